@@ -1,0 +1,1 @@
+"""Vision Dragon Hatchling."""

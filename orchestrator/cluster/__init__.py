@@ -1,0 +1,1 @@
+"""Connecting to Ray, planning resources and keeping slots alive."""

@@ -1,0 +1,1 @@
+"""The experiment file: typed sections, YAML, overrides and the search space."""

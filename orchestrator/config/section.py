@@ -1,0 +1,35 @@
+"""What every section of the experiment file has in common."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
+
+from orchestrator.references import describe
+
+
+def _no_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number, not true or false")
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_no_boolean)]
+Real = Annotated[float, BeforeValidator(_no_boolean), Field(allow_inf_nan=False)]
+Count = Annotated[Whole, Field(gt=0)]
+Positive = Annotated[Real, Field(gt=0)]
+Reference = Annotated[str | Callable[..., Any], PlainSerializer(describe, when_used="json")]
+"""`file.py:name`, `package.module:name` or, from Python, the object itself."""
+
+
+class Section(BaseModel):
+    """Typed settings, with the help text of each on its field."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, arbitrary_types_allowed=True)
+
+    def idle_keys(self) -> dict[str, str]:
+        """The keys that were given but have no effect beside the others, each with the reason.
+
+        One is an error only if it is idle in every trial, which a section cannot know.
+        """
+        return {}

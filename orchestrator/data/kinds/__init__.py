@@ -1,0 +1,1 @@
+"""What each kind of data needs in order to be read and encoded."""

@@ -1,0 +1,1 @@
+"""Tables from files, as people and their tools save them."""

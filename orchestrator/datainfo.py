@@ -1,0 +1,64 @@
+"""What a model is told about its data."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Label = str | int | float | bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataInfo:
+    """Passed to a model that has a parameter called `data`. Shapes are those of one row.
+
+    | kind    | `inputs`                      | `labels`                                 |
+    |---------|-------------------------------|------------------------------------------|
+    | table   | float32 [features], or shape  | int64 [], or float32 [targets]           |
+    | arrays  | float32, as stored            | int64 [] or [time]; float32 [..., targets] |
+    | series  | float32 [window, channels]    | float32 [horizon, targets]               |
+    | tokens  | int64 [length]                | int64 [length] or []                     |
+    | images  | float32 [channels, h, w]      | int64 [], or absent                      |
+    | dataset | the user's, with their dtypes | the user's                               |
+    """
+
+    kind: Literal["table", "series", "tokens", "images", "arrays", "dataset"]
+    input_shape: tuple[int, ...]
+    """Of `inputs`; empty where the inputs have names of their own."""
+    problem: Literal["classification", "regression"] | None = None
+    """None without labels."""
+    label_shape: tuple[int, ...] = ()
+    classes: tuple[Label, ...] = ()
+    """The user's own labels, in the order of the logits."""
+    named_inputs: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """What a plain module gets as keywords: a dataset's named tensors, or `lengths`."""
+    vocab_size: int | None = None
+    ignore_label: int = -100
+    """A label that counts in no loss and no metric."""
+    target_channels: tuple[int, ...] = ()
+    """Series: where each target lies among the input channels; empty unless all are inputs."""
+    target_scale: tuple[float, ...] = ()
+    """What turns an error on each scaled target into the units that metrics are reported in."""
+    pixel_mean: tuple[float, ...] = ()
+    pixel_std: tuple[float, ...] = ()
+    """Images: `inputs * pixel_std + pixel_mean` lies in [0, 1]."""
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.classes)
+
+    @property
+    def output_size(self) -> int:
+        """The last dimension of a model's output: one logit per class, or one value per target."""
+        if self.problem == "regression":
+            return self.label_shape[-1] if self.label_shape else 1
+        return self.num_classes
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "DataInfo":
+        values = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
+        named = {name: tuple(shape) for name, shape in stored["named_inputs"].items()}
+        return cls(**{**values, "named_inputs": named})

@@ -1,0 +1,28 @@
+"""Errors whose message is all that a user needs: the command line shows no traceback for them."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class OrchestratorError(Exception):
+    """The base of this package's errors."""
+
+
+class InputError(OrchestratorError, ValueError):
+    """A setting, file or argument is wrong. The command line exits with 2."""
+
+
+class RunError(OrchestratorError, RuntimeError):
+    """The input was good but the work could not be done. The command line exits with 1."""
+
+
+def suggest(wrong: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest known spelling, or else lists them."""
+    names = list(known)
+    by_lower = {name.lower(): name for name in names}
+    if close := difflib.get_close_matches(wrong.lower(), by_lower, n=1):
+        return f"Did you mean {by_lower[close[0]]!r}?"
+    if not names:
+        return "There are none to choose from."
+    more = f" and {len(names) - 30} more" if len(names) > 30 else ""
+    return f"Choose from: {', '.join(names[:30])}{more}."

@@ -1,0 +1,95 @@
+"""Finding the user's code from `file.py:name` or `package.module:name`."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from orchestrator.errors import InputError, suggest
+
+SHIPPED_MODELS = {
+    "mlp": "orchestrator.models.mlp:MLP",
+    "fastgrnn": "orchestrator.models.fastgrnn:FastGRNN",
+    "ssm": "orchestrator.models.ssm:SelectiveSSM",
+    "trm": "orchestrator.models.trm:TinyRecursiveModel",
+    "dragon": "orchestrator.models.dragon:VisionDragon",
+}
+
+
+def describe(reference: str | Callable[..., Any]) -> str:
+    """A reference as text, for the record."""
+    if isinstance(reference, str):
+        return reference
+    named = reference if hasattr(reference, "__qualname__") else type(reference)
+    return f"{named.__module__}:{named.__qualname__}"
+
+
+def source_file(reference: object) -> Path | None:
+    """The file of a `file.py:name` reference; None for anything else."""
+    if not isinstance(reference, str):
+        return None
+    place = reference.rpartition(":")[0]
+    return Path(place) if place.endswith(".py") else None
+
+
+def resolve(reference: str | Callable[..., Any], key: str) -> Callable[..., Any]:
+    """The class or function that the setting `key` names."""
+    if not isinstance(reference, str):
+        return reference
+    place, _, name = reference.rpartition(":") if ":" in reference else reference.rpartition(".")
+    if not place or not name or name == "py":
+        raise InputError(f"{key}: write {reference!r} as file.py:name or package.module:name.")
+    path = source_file(reference)
+    found: Any = _import_file(path, key) if path else _import_module(place, key)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            public = [n for n, v in vars(found).items() if callable(v) and n[0] != "_"]
+            raise InputError(f"{key}: {place} has no {part!r}. {suggest(part, public)}")
+        found = getattr(found, part)
+    if not callable(found):
+        raise InputError(f"{key}: {reference} is not a class or a function.")
+    return found  # type: ignore[no-any-return]
+
+
+def _import_module(name: str, key: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name and f"{name}.".startswith(f"{error.name}."):
+            raise InputError(f"{key}: there is no module {name!r} to import.") from None
+        raise
+
+
+def _import_file(path: Path, key: str) -> ModuleType:
+    """Import a file as running it would: its siblings, and its own package, can be imported."""
+    if not path.is_file():
+        raise InputError(f"{key}: there is no file {path}.")
+    path = path.resolve()
+    root = path.parent
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        root = root.parent
+    if str(root) not in sys.path:
+        sys.path.insert(0, str(root))
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    # Named by place and content, so that another net.py, or this one edited, is another module.
+    digest = hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]
+    package = path.parent.relative_to(root).parts
+    name = ".".join([*package, f"_user_{digest}"])
+    if name in sys.modules:
+        return sys.modules[name]
+    importlib.invalidate_caches()
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        # Compiled from source: cached bytecode misses an edit made within the same second.
+        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module

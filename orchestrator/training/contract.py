@@ -1,0 +1,102 @@
+"""What the loop needs from its caller, and what it gives back. Importing this loads no torch."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+from orchestrator.datainfo import DataInfo
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def share(size: int, index: int, parts: int) -> range:
+    """The places that part `index` takes of `size`. Earlier parts are never the smaller ones."""
+    each, extra = divmod(size, parts)
+    start = index * each + min(index, extra)
+    return range(start, start + each + (index < extra))
+
+
+class Rows(Protocol):
+    """One split of the data."""
+
+    def __len__(self) -> int: ...
+
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        seed: int = 0,
+        epoch: int = 0,
+        start: int = 0,
+        rank: int = 0,
+        workers: int = 1,
+    ) -> Iterator[dict[str, "Tensor"]]:
+        """One worker's part of each batch of an epoch, from batch `start` on, as CPU tensors.
+
+        An epoch has ceil(rows / batch_size) batches, and every worker gets that many. The
+        worker's part is the places `share(batch_size, rank, workers)` that the batch fills,
+        so in the last batch it may have no rows. The training split's order depends on `seed`
+        and `epoch` alone; other splits keep one order. Global random state is left untouched.
+
+        Keys: `inputs` or the named inputs, `labels`, and for distillation `soft_logits`.
+        """
+        ...
+
+
+@dataclass(frozen=True)
+class TrialData:
+    info: DataInfo
+    train: Rows
+    validation: Rows | None = None
+    test: Rows | None = None
+    preprocessing: Mapping[str, Any] = field(default_factory=dict)
+    """JSON that rebuilds the encoding of raw rows. It is saved with the model."""
+
+
+class Observer:
+    """Hears from the loop, on rank 0 only. As it stands it lets a run go to its end in silence."""
+
+    def started(self, step: int, total_steps: int) -> None:
+        """The loop begins, or goes on from the checkpoint at `step`."""
+
+    def logged(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Training metrics, and whatever callbacks log."""
+
+    def validated(self, step: int, metrics: Mapping[str, float], best: bool) -> bool:
+        """Whether to go on. `best` says that these weights are now the ones in `best/`.
+
+        Called before this step's checkpoint is written, so a resumed run may repeat a call.
+        """
+        return True
+
+    def checkpointing(self, step: int) -> None:
+        """A checkpoint is about to be written: nothing logged so far will be logged again."""
+
+    def artifact(self, name: str) -> None:
+        """A file was written, at `name` below the trial's folder."""
+
+    def notice(self, text: str) -> None:
+        """Something that the user should read."""
+
+    def interrupted(self) -> bool:
+        """Whether to write a checkpoint and leave. Asked at every update, so it must be cheap."""
+        return False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a run of the loop ended. It is the same on every rank."""
+
+    status: Literal["completed", "stopped", "diverged", "interrupted"]
+    """`stopped` is the observer's doing; patience and callbacks end a run as `completed`.
+
+    `interrupted` can be resumed: the observer asked for it, or the memory cap was reached.
+    """
+    steps: int
+    best_step: int | None = None
+    """The step of the weights in `best/`; None where there are none."""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    """Those of the best validation, with the training metrics of that time."""
+    reason: str | None = None
+    """Why the run ended early, as a sentence for the user."""
