@@ -88,7 +88,7 @@ class Task(nn.Module):
         raise NotImplementedError(f"{type(self).__name__} needs a predict(batch) method")
 
     def score(self, outputs: Tensor, batch: Batch) -> Step:
-        """The standard loss and metrics of `outputs`, following `train.loss` and `train.distill`."""
+        """The standard loss and metrics of `outputs`, by `train.loss` and `train.distill`."""
         if self.objective is None:
             raise RunError("Task.score works only in a task that the trainer has built.")
         return self.objective(outputs, batch)
@@ -98,7 +98,7 @@ class Task(nn.Module):
         return {}
 
     def parameter_groups(self) -> Sequence[Mapping[str, Any]]:
-        """Groups of `params` with their own `weight_decay` or `lr_scale`. The rest form one more."""
+        """Groups of `params` with their own `weight_decay` or `lr_scale`; the rest form one."""
         return []
 
     def checkpoint_layers(self) -> Sequence[nn.Sequential]:
