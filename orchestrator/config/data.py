@@ -1,0 +1,251 @@
+"""The `data` section: where the rows come from, and how they are split and read."""
+
+import os
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, model_validator
+
+from orchestrator.config.section import Count, Positive, Real, Reference, Section, Whole
+from orchestrator.references import describe
+from orchestrator.storage import Folder, is_uri
+
+Kind = Literal["table", "series", "tokens", "images", "arrays", "dataset"]
+
+BUILTIN_PREFIX = "builtin:"
+OBJECT_PREFIX = "<python object: "
+"""Begins what stands in a saved experiment for data that was handed over in memory."""
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
+
+_FUNCTION = re.compile(r"(.+\.py|[^\W\d][\w.]*):[^\W\d][\w.]*")
+_READING = {"columns", "separator", "decimal", "encoding", "missing"}
+_COMMON = {"train", "validation", "test", "kind", "seed", "shuffle", "transform", "collate"}
+_KEYS: dict[Kind, set[str]] = {
+    "table": _READING
+    | {"target", "features", "ignore", "categorical", "problem", "normalize", "shape"}
+    | {"soft_targets", "group"},
+    "series": _READING
+    | {"target", "features", "ignore", "normalize", "window", "horizon", "stride"},
+    "tokens": _READING - {"decimal"} | {"target", "features", "group"},
+    "images": {"target", "features", "normalize", "shape", "mean", "std", "group"},
+    "arrays": {"problem", "normalize", "shape"},
+    "dataset": {"problem"},
+}
+
+
+def is_function(source: object) -> bool:
+    """Whether a source of data is, or names, a function of the user's that makes it."""
+    if isinstance(source, str):
+        plain = is_uri(source) or source.startswith(BUILTIN_PREFIX)
+        return not plain and _FUNCTION.fullmatch(source) is not None
+    return callable(source)
+
+
+class RowRange(Section):
+    """Rows of `data.train`, counted from 0 without the header."""
+
+    rows: tuple[Whole, Whole] = Field(description="The first row, and the one after the last.")
+
+
+def _source(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    wrong = value is None or isinstance(value, int | float | dict | list | tuple | bytes)
+    if wrong or (isinstance(value, str) and not value.strip()):
+        raise ValueError("should be a file, folder, glob, URI, builtin:NAME or file.py:function")
+    return value
+
+
+def _held_out(value: Any) -> Any:
+    if value is None or value is False:
+        return 0.0
+    if isinstance(value, dict):
+        rows = value.get("rows")
+        pair = isinstance(rows, list | tuple) and [type(row) for row in rows] == [int, int]
+        if len(value) != 1 or not pair or not 0 <= value["rows"][0] < value["rows"][1]:
+            raise ValueError("as a range should be {rows: [start, stop]}, with 0 <= start < stop")
+        return RowRange(**value)
+    if isinstance(value, int | float):
+        if not 0 <= value < 1:
+            raise ValueError("as a fraction should be at least 0 and below 1")
+        return float(value)
+    return value if isinstance(value, RowRange) else _source(value)
+
+
+def _dump_source(value: Any, info: Any) -> Any:
+    if isinstance(value, RowRange):
+        return {"rows": list(value.rows)}
+    if info.mode != "json" or isinstance(value, str | float):
+        return value
+    return describe(value) if callable(value) else f"{OBJECT_PREFIX}{type(value).__name__}>"
+
+
+def _text(value: Any) -> Any:
+    """A column called 2024, or a cell that reads -999, is a number to YAML."""
+    return str(value) if isinstance(value, int | float) and not isinstance(value, bool) else value
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Source = Annotated[Any, PlainValidator(_source), PlainSerializer(_dump_source)]
+HeldOut = Annotated[Any, PlainValidator(_held_out), PlainSerializer(_dump_source)]
+Name = Annotated[str, BeforeValidator(_text)]
+Names = Annotated[list[Name], BeforeValidator(_listed)]
+
+
+class DataConfig(Section):
+    """Where the rows come from, and how they are split and read."""
+
+    train: Source = Field(
+        description="A file, folder, glob, URI, builtin:NAME or file.py:function. From Python "
+        "also a pandas frame, an Arrow table, a Ray Dataset or a torch Dataset."
+    )
+    validation: HeldOut = Field(
+        0.2,
+        description="A fraction of `train`, rows of it as {rows: [start, stop]}, a source of its "
+        "own, or 0 for none.",
+    )
+    test: HeldOut = Field(0.0, description="As `validation`. Scored once, with the best model.")
+    kind: Literal["table", "series", "tokens", "images", "arrays"] | None = Field(
+        None, description="What the data is. Inferred where that is clear."
+    )
+    target: Name | list[Name] | None = Field(
+        None,
+        description="The column to predict, or several numeric ones. For a series the default is "
+        "every numeric column.",
+    )
+    features: Names | None = Field(None, description="The input columns. By default all others.")
+    ignore: Names = Field([], description="Columns to leave out.")
+    categorical: Names = Field([], description="Numeric columns to read as categories.")
+    problem: Literal["classification", "regression"] | None = Field(
+        None, description="Whether the target holds classes or values. Inferred unless given."
+    )
+    normalize: bool = Field(True, description="Z-scores, fitted on the training rows alone.")
+    shape: Annotated[list[Count], BeforeValidator(_listed), Field(min_length=1)] | None = Field(
+        None,
+        description="Reshape each row's features. For images, the [height, width] or "
+        "[channels, height, width] to bring them to.",
+    )
+    soft_targets: Name | list[Name] | dict[Any, Name] | None = Field(
+        None,
+        description="Columns of a teacher's probabilities, as {class: column}. A bare column "
+        "belongs to the class that ends its name, or with two classes to the positive one.",
+    )
+    columns: Names | None = Field(None, description="Column names for a file without a header.")
+    separator: str | None = Field(None, description="Between cells. Detected unless given.")
+    decimal: Literal[".", ","] | None = Field(
+        None, description="The decimal mark. Detected unless given."
+    )
+    encoding: str | None = Field(None, description="Of a text file. Detected unless given.")
+    missing: Names | None = Field(
+        None, description="The spellings of a missing value. By default the usual ones."
+    )
+    window: Count | None = Field(None, description="Series: the rows that the model sees.")
+    horizon: Count = Field(1, description="Series: the rows that it predicts.")
+    stride: Count = Field(1, description="Series: the rows between two training windows.")
+    seed: Annotated[Whole, Field(ge=0)] | None = Field(
+        None, description="Of the split. By default the experiment's."
+    )
+    group: Name | None = Field(
+        None, description="A column whose equal values keep their rows in one split."
+    )
+    shuffle: bool = Field(True, description="Give each epoch a new order of the training rows.")
+    mean: Annotated[list[Real], BeforeValidator(_listed)] | None = Field(
+        None, description="Images: each channel's mean, of pixels in [0, 1]. Fitted unless given."
+    )
+    std: Annotated[list[Positive], BeforeValidator(_listed)] | None = Field(
+        None, description="Images: each channel's standard deviation. Fitted unless given."
+    )
+    transform: Reference | None = Field(
+        None,
+        description="file.py:function, from a row's inputs to new ones. It sees training rows "
+        "only, or all rows if it has a parameter called `training`.",
+    )
+    collate: Reference | None = Field(
+        None, description="file.py:function, from a list of items to a batch."
+    )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.features is not None and self.ignore:
+            raise ValueError("give `features` or `ignore`, not both")
+        if self.features == [] or self.target == []:
+            raise ValueError("`features` and `target` cannot be empty lists")
+        if self.kind == "series" and self.window is None:
+            raise ValueError("a series needs `window`, the number of rows that the model sees")
+        held = (self.validation, self.test)
+        if sum(part for part in held if isinstance(part, float)) >= 1:
+            raise ValueError("`validation` and `test` leave no rows to train on")
+        ranges = sorted(part.rows for part in held if isinstance(part, RowRange))
+        if len(ranges) == 2 and ranges[0][1] > ranges[1][0]:
+            raise ValueError("the rows of `validation` and `test` overlap")
+        return self
+
+    @property
+    def targets(self) -> list[str]:
+        return [self.target] if isinstance(self.target, str) else list(self.target or [])
+
+    def sources(self) -> dict[str, Any]:
+        """The splits that have data of their own, by name."""
+        given = {"train": self.train, "validation": self.validation, "test": self.test}
+        return {k: v for k, v in given.items() if not isinstance(v, float | RowRange)}
+
+    def inferred_kind(self) -> Kind:
+        """`kind`, or what the settings and the names of the files say."""
+        if self.kind:
+            return self.kind
+        if self.window:
+            return "series"
+        if isinstance(self.train, str) and not is_function(self.train):
+            return _kind_of_files(self.train)
+        is_frame = hasattr(type(self.train), "columns") and hasattr(type(self.train), "shape")
+        return "table" if self.target or is_frame else "dataset"
+
+    def idle_keys(self) -> dict[str, str]:
+        given = {key for key in self.model_fields_set if self._differs(key)}
+        kind = self.inferred_kind()
+        unused = sorted(given - _COMMON - _KEYS[kind])
+        idle = dict.fromkeys(unused, f"data of the kind {kind!r} does not use it")
+        if not any(isinstance(part, float) and part for part in (self.validation, self.test)):
+            idle |= dict.fromkeys(given & {"group", "seed"}, "no split is a fraction of data.train")
+        elif kind == "series" and "seed" in given:
+            idle["seed"] = "a series is split by time, not at random"
+        if not self.normalize:
+            idle |= dict.fromkeys(given & {"mean", "std"}, "data.normalize is false")
+        return idle
+
+    def _differs(self, key: str) -> bool:
+        """A saved experiment spells out every default, and those are no mistake."""
+        return (
+            key in _COMMON - {"seed"} or getattr(self, key) != type(self).model_fields[key].default
+        )
+
+
+def _kind_of_files(location: str) -> Kind:
+    name = (location.partition("?")[0] if is_uri(location) else location).lower()
+    if name.endswith(".npz"):
+        return "arrays"
+    if name.endswith(IMAGE_SUFFIXES):
+        return "images"
+    folder = Folder.at(location)
+    if name.startswith(BUILTIN_PREFIX) or "*" in name or not _is_folder(folder):
+        return "table"
+    names = [name for name in folder.names() if not name.startswith(".")]
+    if any(name.endswith("inputs.npy") for name in names):
+        return "tokens"
+    inside = [
+        file for name in names[:5] if _is_folder(folder / name) for file in (folder / name).names()
+    ]
+    return "images" if any(n.lower().endswith(IMAGE_SUFFIXES) for n in names + inside) else "table"
+
+
+def _is_folder(folder: Folder) -> bool:
+    if folder.local:
+        return folder.local.is_dir()
+    filesystem, path = folder.arrow()
+    try:
+        return bool(filesystem.get_file_info(path).type.name == "Directory")
+    except OSError:
+        return False  # Reading it will say what is wrong.
