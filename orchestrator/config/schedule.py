@@ -1,0 +1,114 @@
+"""The `schedule` section."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from orchestrator.config.duration import Duration, Interval
+from orchestrator.config.named import Named, is_reference
+from orchestrator.config.section import Count, Positive, Real, Reference
+from orchestrator.errors import suggest
+
+Rate = Annotated[Real, Field(ge=0)]
+
+_COMMON = ("warmup_steps", "total_steps")
+SCHEDULE_KEYS = {
+    "constant": ("warmup_steps",),
+    "linear": (*_COMMON, "final_lr"),
+    "cosine": (*_COMMON, "min_lr"),
+    "polynomial": (*_COMMON, "final_lr", "power"),
+    "step": (*_COMMON, "factor", "every", "milestones"),
+    "exponential": (*_COMMON, "rate", "every"),
+    "one_cycle": ("total_steps", "warmup_pct"),
+    "noam": (*_COMMON, "model_size"),
+    "inverse_sqrt": ("warmup_steps",),
+    "wsd": (*_COMMON, "decay_steps", "min_lr"),
+    "cyclical": (*_COMMON, "period", "min_lr"),
+    "warm_restarts": (*_COMMON, "period", "mult", "min_lr"),
+}
+
+
+class ScheduleConfig(Named):
+    """How the learning rate changes. A length is in updates, epochs (`2ep`) or percent (`5%`)."""
+
+    name: Reference = Field(
+        default="constant",
+        description=f"{', '.join(f'`{name}`' for name in SCHEDULE_KEYS)}, or `file.py:function`: "
+        "a function of (update, total updates) that returns a multiple of `optimizer.lr`.",
+    )
+    warmup_steps: Duration | None = Field(
+        default=None,
+        description="The rate rises from 0 for this long. By default 0, or 10% for `noam`. "
+        "`one_cycle` has `warmup_pct` instead.",
+    )
+    total_steps: Interval | None = Field(
+        default=None, description="The length that the schedule spans. By default the run's."
+    )
+    min_lr: Rate | None = Field(
+        default=None,
+        description="`cosine`, `wsd`, `cyclical`, `warm_restarts`: the lowest rate. By default 0.",
+    )
+    final_lr: Rate | None = Field(
+        default=None, description="`linear`, `polynomial`: the rate at the end. By default 0."
+    )
+    power: Positive | None = Field(
+        default=None, description="`polynomial`: the exponent. By default 2."
+    )
+    factor: Positive | None = Field(
+        default=None, description="`step`: what each drop multiplies the rate by. By default 0.1."
+    )
+    every: Interval | None = Field(
+        default=None,
+        description="`step`: the time between drops, by default a third of the run. "
+        "`exponential`: the time between decays, by default 1.",
+    )
+    milestones: Annotated[list[Duration], Field(min_length=1)] | None = Field(
+        default=None, description="`step`: when the rate drops, in place of `every`."
+    )
+    rate: Positive | None = Field(
+        default=None,
+        description="`exponential`: what each decay multiplies the rate by. "
+        "By default the run ends at a hundredth of `optimizer.lr`.",
+    )
+    warmup_pct: Annotated[Real, Field(ge=0, lt=1)] | None = Field(
+        default=None, description="`one_cycle`: the fraction of the run that rises. By default 0.3."
+    )
+    model_size: Count | None = Field(
+        default=None,
+        description="`noam`: the model's width. By default that of the model's arguments, else 1.",
+    )
+    decay_steps: Interval | None = Field(
+        default=None, description="`wsd`: the length of the final decay. By default 20%."
+    )
+    period: Interval | None = Field(
+        default=None,
+        description="`cyclical`, `warm_restarts`: the length of the first cycle. "
+        "By default a quarter of the run.",
+    )
+    mult: Annotated[Real, Field(ge=1)] | None = Field(
+        default=None,
+        description="`warm_restarts`: each cycle is this many times the last. By default 1.",
+    )
+
+    @field_validator("name")
+    @classmethod
+    def _known_name(cls, name: Any) -> Any:
+        if not is_reference(name) and name not in SCHEDULE_KEYS:
+            raise ValueError(f"{name!r} is no schedule. {suggest(name, SCHEDULE_KEYS)}")
+        return name
+
+    @model_validator(mode="after")
+    def _one_way_to_step(self) -> Self:
+        if self.name == "step" and self.every and self.milestones:
+            raise ValueError("give schedule.every or schedule.milestones, not both")
+        return self
+
+    def idle_keys(self) -> dict[str, str]:
+        name = "user's own" if is_reference(self.name) else str(self.name)
+        used = SCHEDULE_KEYS.get(name, _COMMON)
+        return {
+            key: f"the {name} schedule does not use it; it is for "
+            + ", ".join(other for other, keys in SCHEDULE_KEYS.items() if key in keys)
+            for key, value in self
+            if key != "name" and value is not None and key not in used
+        }

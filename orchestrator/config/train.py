@@ -1,0 +1,207 @@
+"""The `train` section."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from orchestrator.config.duration import Interval
+from orchestrator.config.named import Named
+from orchestrator.config.section import Count, Positive, Real, Reference, Section, Whole
+
+Mode = Literal["min", "max"]
+Loss = Literal["cross_entropy", "binary", "mse", "mae", "huber"]
+
+LOSS_KEYS = ("loss", "huber_delta")
+"""The settings that change what `val/loss` measures. Distillation does not."""
+
+_LOWER = {"loss", "error", "err", "mse", "rmse", "mae", "mape", "nll", "perplexity", "ppl"}
+_HIGHER = {"accuracy", "acc", "auc", "auroc", "f1", "precision", "recall", "psnr", "iou", "r2"}
+
+
+def infer_mode(name: str) -> Mode | None:
+    """Whether lower or higher is better, where a metric's name leaves no doubt."""
+    words = set(re.split(r"[^a-z0-9]+", name.lower()))
+    lower, higher = bool(words & _LOWER), bool(words & _HIGHER)
+    if lower == higher:
+        return None
+    return "min" if lower else "max"
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _as_list(value: Any) -> Any:
+    if value is None:
+        return []
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Location = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
+Patterns = Annotated[list[str], BeforeValidator(_as_list)]
+
+
+class DistillConfig(Section):
+    """Learning from a teacher's run folder, or from `data.soft_targets`."""
+
+    teacher: Location | None = Field(
+        default=None, description="The run folder of a classifier with the same classes."
+    )
+    temperature: Positive = Field(default=3.0, description="Softens both distributions.")
+    alpha: Annotated[Real, Field(ge=0, le=1)] = Field(
+        default=0.5, description="The weight of the soft loss; the hard loss has the rest."
+    )
+
+
+class InitConfig(Section):
+    """Weights to start from. A bare path is short for `{path: …}`."""
+
+    path: Location = Field(description="A run folder, a model folder or a `.safetensors` file.")
+    skip: Patterns = Field(
+        default=[], description="Name patterns of tensors to leave as the model made them."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, value: Any) -> Any:
+        return value if isinstance(value, Mapping | cls) else {"path": value}
+
+
+class CallbackConfig(Named):
+    """One callback. Any further key goes to its constructor."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: Reference = Field(description="A subclass of `orchestrator.Callback`.")
+
+    @field_validator("name", mode="before")
+    @classmethod
+    def _no_instance(cls, name: Any) -> Any:
+        if not isinstance(name, str) and not callable(name):
+            raise ValueError("should be file.py:Class or the class itself; each run makes its own")
+        return name
+
+
+class TrainConfig(Section):
+    """The training loop. An interval is in updates, epochs (`2ep`) or percent of the run (`5%`)."""
+
+    epochs: Count | None = Field(
+        default=10, description="Passes over the training rows. `max_steps` alone lifts this limit."
+    )
+    max_steps: Count | None = Field(
+        default=None, description="Updates. With `epochs` too, the first reached ends the run."
+    )
+    batch_size: Count = Field(
+        default=32, description="Rows per update, over all workers and micro-batches."
+    )
+    grad_accum_steps: Count = Field(
+        default=1, description="Cuts each batch into this many micro-batches, to save memory."
+    )
+    precision: Literal["fp32", "bf16", "fp16"] = Field(
+        default="fp32", description="`bf16` and `fp16` are by autocast; the weights stay fp32."
+    )
+    loss_scale: Literal["dynamic"] | Positive = Field(
+        default="dynamic", description="For `fp16`: `dynamic`, or a fixed factor."
+    )
+    grad_clip: Positive | None = Field(
+        default=1.0, description="The largest global norm of the gradient; null for no clipping."
+    )
+    ema_decay: Annotated[Real, Field(gt=0, lt=1)] | None = Field(
+        default=None,
+        description="Validate and save a moving average of the weights. The decay warms up.",
+    )
+    patience: Count | None = Field(
+        default=None, description="End the run after this many validations without improvement."
+    )
+    eval_every: Interval | None = Field(
+        default=None, description="The interval between validations; null is once per epoch."
+    )
+    save_every: Interval | None = Field(
+        default=None, description="The interval between checkpoints, beside those at validations."
+    )
+    log_every: Interval = Field(default=10, description="The interval between training metrics.")
+    keep_checkpoints: Annotated[Whole, Field(ge=0)] | Literal["all"] = Field(
+        default=2, description="How many to keep, or `all`. With 0 the best model is still saved."
+    )
+    gradient_checkpointing: Count | None = Field(
+        default=None, description="Recompute activations, in segments of this many layers."
+    )
+    compile: bool | Literal["cuda_graphs"] = Field(
+        default=False, description="Train through `torch.compile`: false, true or `cuda_graphs`."
+    )
+    loss: Loss | None = Field(
+        default=None,
+        description="`cross_entropy`, `binary`, `mse`, `mae` or `huber`. "
+        "By default it follows from the target and the model's output.",
+    )
+    huber_delta: Positive = Field(
+        default=1.0, description="Where the `huber` loss turns from squared to linear."
+    )
+    metric: str = Field(
+        default="val/loss", description="What picks the best model and counts for `patience`."
+    )
+    mode: Mode | None = Field(
+        default=None, description="`min` or `max`. By default it follows from the metric's name."
+    )
+    device: Literal["auto", "cpu", "cuda", "mps"] = Field(
+        default="auto", description="`auto` is `cuda` for a worker that has a GPU, else `cpu`."
+    )
+    init_from: InitConfig | None = Field(
+        default=None,
+        description="Start from these weights. Tensors that do not fit are skipped and named.",
+    )
+    freeze: Patterns = Field(
+        default=[], description="Name patterns of parameters not to train, such as `encoder.*`."
+    )
+    lr_scales: dict[str, Positive] = Field(
+        default={},
+        description="Name patterns of parameters, each with a multiple of the learning rate.",
+    )
+    callbacks: Annotated[list[CallbackConfig], BeforeValidator(_as_list)] = Field(
+        default=[], description="Subclasses of `orchestrator.Callback`, with their arguments."
+    )
+    max_memory_mb: Positive | None = Field(
+        default=None,
+        description="Write a checkpoint and stop when a worker uses more: "
+        "device memory on a GPU, else resident memory.",
+    )
+    memory_check_every: Interval = Field(
+        default=10, description="The interval between checks of `max_memory_mb`."
+    )
+    memory_cleanup_every: Interval | None = Field(
+        default=None, description="The interval at which to collect garbage and free GPU caches."
+    )
+    distill: DistillConfig | None = Field(
+        default=None, description="Distillation, for classifiers."
+    )
+
+    @property
+    def direction(self) -> Mode:
+        """`mode`, given or inferred."""
+        return self.mode or infer_mode(self.metric) or "min"
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        if self.max_steps and "epochs" not in self.model_fields_set:
+            self.__dict__["epochs"] = None  # Still counts as unset.
+        if not self.epochs and not self.max_steps:
+            raise ValueError("give train.epochs or train.max_steps, or the run would never end")
+        if not self.mode and not infer_mode(self.metric):
+            raise ValueError(f"set train.mode to min or max: {self.metric!r} could be either")
+        return self
+
+    def idle_keys(self) -> dict[str, str]:
+        needs = {
+            "loss_scale": (self.precision == "fp16", "only train.precision fp16 scales the loss"),
+            "huber_delta": (self.loss == "huber", "train.loss is not huber"),
+            "save_every": (self.keep_checkpoints != 0, "train.keep_checkpoints is 0"),
+            "memory_check_every": (self.max_memory_mb, "train.max_memory_mb is not set"),
+        }
+        return {
+            key: reason
+            for key, (used, reason) in needs.items()
+            if not used and getattr(self, key) != type(self).model_fields[key].default
+        }
