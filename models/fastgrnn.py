@@ -12,7 +12,7 @@ from orchestrator.task import Batch
 
 from .checks import check_count, check_fraction
 from .fastgrnn_cell import run_cell
-from .shapes import check_labelled_numbers, output_shape, zero_padding
+from .shapes import check_labelled, output_shape, zero_padding
 
 RESELECT_EVERY = 15
 """Updates between two choices of the weights to keep, in the second phase."""
@@ -109,7 +109,7 @@ class FastGRNN(Task):
 
 
 def _check_data(data: DataInfo, u_rank: int | None) -> None:
-    check_labelled_numbers("fastgrnn", data)
+    check_labelled("fastgrnn", data)
     if len(data.input_shape) not in (1, 2):
         raise InputError(
             "model.name: fastgrnn reads rows of [features] or [time, features], "

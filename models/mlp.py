@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from orchestrator import DataInfo
 
 from .checks import check_count, check_fraction
-from .shapes import check_labelled_numbers, output_shape, zero_padding
+from .shapes import check_labelled, output_shape, zero_padding
 
 
 class MLP(nn.Module):
@@ -20,7 +20,7 @@ class MLP(nn.Module):
         check_count("hidden_size", hidden_size)
         check_count("num_layers", num_layers)
         check_fraction("dropout", dropout)
-        check_labelled_numbers("mlp", data)
+        check_labelled("mlp", data)
         self.model_size = hidden_size
         self.output_shape = output_shape(data)
         widths = [math.prod(data.input_shape)] + [hidden_size] * (num_layers - 1)

@@ -1,4 +1,4 @@
-"""What the models that read numbers and learn from labels need to know of their data."""
+"""What the MLP, FastGRNN and the SSM share: checks of the data, output shapes and padding."""
 
 import torch
 from torch import Tensor
@@ -6,12 +6,12 @@ from torch import Tensor
 from orchestrator import DataInfo, InputError
 
 
-def check_labelled_numbers(model: str, data: DataInfo) -> None:
-    """Refuse data other than one tensor of numbers for each row, with labels."""
+def check_labelled(model: str, data: DataInfo, *, tokens: bool = False) -> None:
+    """Refuse data other than one input tensor for each row, with labels."""
     if data.problem is None:
         raise InputError(f"model.name: {model} learns from labels, and this data has none.")
-    if data.kind == "tokens":
-        raise InputError(f"model.name: {model} reads numbers, not tokens. Try trm.")
+    if data.kind == "tokens" and not tokens:
+        raise InputError(f"model.name: {model} reads numbers, not tokens. Try ssm or trm.")
     others = sorted(set(data.named_inputs) - {"inputs", "lengths"})
     if others:
         raise InputError(
@@ -27,9 +27,14 @@ def output_shape(data: DataInfo) -> tuple[int, ...]:
     return data.label_shape or (1,)
 
 
+def within_lengths(sequences: Tensor, lengths: Tensor) -> Tensor:
+    """For [rows, time, ...], a mask [rows, time] of the steps that are no padding."""
+    return torch.arange(sequences.shape[1], device=lengths.device) < lengths[:, None]
+
+
 def zero_padding(sequences: Tensor, lengths: Tensor | None) -> Tensor:
     """[rows, time, ...] with zeros past each row's length, whatever lay there, even NaN."""
     if lengths is None:
         return sequences
-    past_end = torch.arange(sequences.shape[1], device=lengths.device) >= lengths[:, None]
-    return sequences.masked_fill(past_end[(..., *[None] * (sequences.ndim - 2))], 0)
+    padding = ~within_lengths(sequences, lengths)
+    return sequences.masked_fill(padding.view(padding.shape + (1,) * (sequences.ndim - 2)), 0)
