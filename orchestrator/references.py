@@ -74,8 +74,8 @@ def _import_file(path: Path, key: str) -> ModuleType:
         root = root.parent
     if str(root) not in sys.path:
         sys.path.insert(0, str(root))
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
+    # The folder above too, since `models/` is a package even without an `__init__.py`.
+    sys.path += [str(p) for p in (path.parent, path.parent.parent) if str(p) not in sys.path]
     # Named by place and content, so that another net.py, or this one edited, is another module.
     digest = hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]
     package = path.parent.relative_to(root).parts

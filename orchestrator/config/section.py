@@ -1,5 +1,6 @@
 """What every section of the experiment file has in common."""
 
+import re
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -14,10 +15,21 @@ def _no_boolean(value: Any) -> Any:
     return value
 
 
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    part = r"(\d+(?:\.\d+)?)\s*(s|sec|m|min|h|d)\s*"
+    if not re.fullmatch(f"(?:{part})+", value):
+        raise ValueError(f"should be seconds, or a time such as 90s, 30m or 2h, not {value!r}")
+    units = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+    return sum(float(number) * units[unit[0]] for number, unit in re.findall(part, value))
+
+
 Whole = Annotated[int, BeforeValidator(_no_boolean)]
 Real = Annotated[float, BeforeValidator(_no_boolean), Field(allow_inf_nan=False)]
 Count = Annotated[Whole, Field(gt=0)]
 Positive = Annotated[Real, Field(gt=0)]
+Seconds = Annotated[Positive, BeforeValidator(_seconds)]
 Reference = Annotated[str | Callable[..., Any], PlainSerializer(describe, when_used="json")]
 """`file.py:name`, `package.module:name` or, from Python, the object itself."""
 

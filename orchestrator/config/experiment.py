@@ -1,0 +1,103 @@
+"""An experiment: all that a run or a sweep needs to know."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, Field, PrivateAttr, ValidationError, field_validator
+
+from orchestrator.config import effect, paths, problems, tree, yaml_io
+from orchestrator.config import overrides as overriding
+from orchestrator.config.data import DataConfig
+from orchestrator.config.model import ModelConfig
+from orchestrator.config.optimizer import OptimizerConfig
+from orchestrator.config.scaling import ScalingConfig
+from orchestrator.config.schedule import ScheduleConfig
+from orchestrator.config.section import Section, Whole
+from orchestrator.config.shipped import find_experiment
+from orchestrator.config.sweep import SweepConfig
+from orchestrator.config.tracking import TrackingConfig
+from orchestrator.config.train import TrainConfig
+from orchestrator.errors import InputError
+
+
+class Experiment(Section):
+    """Build one with `from_file` or `from_dict`."""
+
+    name: str = Field(
+        "experiment",
+        min_length=1,
+        description="Names the run folder and the MLflow experiment. By default the file's name.",
+    )
+    seed: Annotated[Whole, Field(ge=0, lt=2**32)] = Field(
+        0, description="Fixes the split, the first weights, the batch order and the search."
+    )
+    model: ModelConfig
+    data: DataConfig
+    train: TrainConfig = Field(default_factory=TrainConfig)
+    optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
+    schedule: ScheduleConfig = Field(default_factory=ScheduleConfig)
+    scaling: ScalingConfig = Field(default_factory=ScalingConfig)
+    tracking: TrackingConfig | Literal[False] = Field(default_factory=TrackingConfig)
+    sweep: SweepConfig = Field(default_factory=SweepConfig)
+
+    _written_choices: dict[str, list[Any]] = PrivateAttr(default_factory=dict)
+    """Each `choice` of the search space before its paths were made absolute."""
+
+    @field_validator("name", mode="before")
+    @classmethod
+    def _whole_number_as_name(cls, name: Any) -> Any:
+        return str(name) if type(name) is int else name
+
+    @field_validator("tracking", mode="before")
+    @classmethod
+    def _switched_on(cls, value: Any) -> Any:
+        return {} if value is True else value
+
+    @classmethod
+    def from_file(cls, path: "str | os.PathLike[str]", overrides: Iterable[str] = ()) -> Self:
+        """From a YAML file, or the name of a shipped experiment, and `a.b=value` overrides."""
+        file = find_experiment(os.fspath(path))
+        settings = yaml_io.read(file)
+        if not isinstance(settings, dict):
+            raise InputError(f"{path} is no experiment: it needs the keys `model` and `data`.")
+        return cls._load({"name": file.stem, **settings}, file.parent, overrides)
+
+    @classmethod
+    def from_dict(cls, settings: Mapping[str, Any], overrides: Iterable[str] = ()) -> Self:
+        """From the content of such a file. A model may be a class here, and data a frame."""
+        return cls._load(dict(settings), Path.cwd(), overrides)
+
+    @classmethod
+    def _load(cls, written: tree.Tree, base: Path, overrides: Iterable[str]) -> Self:
+        # A section with nothing under its heading reads as null.
+        written = {k: v for k, v in written.items() if v is not None or k not in cls.model_fields}
+        changes = overriding.parse(overrides)
+        settings = overriding.apply(paths.anchor("", written, base), changes, Path.cwd())
+        experiment = cls._checked(settings)
+        space = overriding.apply(written, changes, None).get("sweep", {}).get("space", {})
+        experiment._written_choices = {k: v["choice"] for k, v in space.items() if v.get("choice")}
+        effect.refuse_idle_settings(experiment)
+        return experiment
+
+    @classmethod
+    def _checked(cls, settings: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(settings)
+        except ValidationError as error:
+            raise InputError(problems.explain(error, cls)) from None
+
+    def _with(self, values: Mapping[str, Any]) -> Self:
+        """A copy with dotted keys set, as a trial sets them."""
+        changed = tree.assign_all(_given(self), values)
+        touched = {tree.split(key)[0] for key in values}
+        kept = {name: getattr(self, name) for name in self.model_fields_set - touched}
+        return self._checked(changed | kept)
+
+
+def _given(value: Any) -> Any:
+    """Like `model_dump(exclude_unset=True)`, but the user's own objects pass untouched."""
+    if not isinstance(value, BaseModel):
+        return value
+    return {name: _given(item) for name, item in value if name in value.model_fields_set}

@@ -1,0 +1,44 @@
+"""The `model` section."""
+
+from typing import Any
+
+from pydantic import ConfigDict, Field, field_validator, model_validator
+
+from orchestrator.config import tree
+from orchestrator.config.section import Reference, Section
+from orchestrator.errors import suggest
+from orchestrator.references import SHIPPED_MODELS
+
+
+class ModelConfig(Section):
+    model_config = ConfigDict(extra="allow")
+
+    name: Reference = Field(
+        description="A shipped model, `file.py:Class` or `package.module:Class`. "
+        "Every other key of the section is passed to it."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_name(cls, value: Any) -> Any:
+        return tree.expand("model", value)
+
+    @field_validator("name")
+    @classmethod
+    def _known(cls, name: Any) -> Any:
+        if hasattr(name, "state_dict") and not isinstance(name, type):
+            raise ValueError("give the class, or a function that builds the model, not an instance")
+        if not isinstance(name, str) or name in SHIPPED_MODELS:
+            return name
+        if name.endswith(".py"):
+            raise ValueError(f"name the class too, as in {name}:Net")
+        if not {":", "."} & set(name):
+            raise ValueError(
+                f"there is no shipped model {name!r}. {suggest(name, SHIPPED_MODELS)} "
+                "Your own is written file.py:Class"
+            )
+        return name
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})

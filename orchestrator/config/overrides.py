@@ -1,0 +1,52 @@
+"""`a.b=value` arguments."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config import paths, tree, yaml_io
+from orchestrator.config.sweep import DEFAULT_SPACE
+from orchestrator.errors import InputError
+
+
+def parse(overrides: Iterable[str]) -> list[tuple[str, Any]]:
+    """Keys and values in the order given, with paths as they were written."""
+    if isinstance(overrides, str):
+        overrides = [overrides]
+    return [_parse_one(text) for text in overrides]
+
+
+def _parse_one(text: str) -> tuple[str, Any]:
+    key, equals, written = text.partition("=")
+    if not equals:
+        raise InputError(f"{text!r} is not an override. Write key=value, like train.epochs=3.")
+    key = key.strip()
+    value = yaml_io.parse(written, f"The override {key}")
+    return key, written if key == "name" and not isinstance(value, str) else value
+
+
+def apply(settings: tree.Tree, changes: Iterable[tuple[str, Any]], base: Path | None) -> tree.Tree:
+    """`settings` with the changes made, their paths taken from `base` if there is one."""
+    for key, written in changes:
+        value = paths.anchor(key, written, base) if base else written
+        settings = _hold(tree.assign(settings, key, value), key, value)
+    return settings
+
+
+def _hold(settings: tree.Tree, key: str, value: Any) -> tree.Tree:
+    """Keep the search from undoing an override: what is overridden is no longer swept."""
+    sweep = settings.get("sweep", {})
+    if not isinstance(sweep, Mapping):
+        return settings
+    space = sweep.get("space", DEFAULT_SPACE)
+    if not isinstance(space, Mapping):
+        return settings
+    value = tree.expand(key, value)
+    held = {key, key.removesuffix(".name")}
+    if isinstance(value, Mapping):
+        held |= set(tree.flatten(value, f"{key}."))
+    free = {k: v for k, v in space.items() if k not in held and v is not None}
+    section, _, inner = key.partition(".")
+    if inner and section in free and tree.CARRIED.get(section) != inner:
+        free[key] = {"choice": [value]}  # each choice of the section would drop it otherwise
+    return settings if free == space else tree.assign(settings, "sweep.space", free)

@@ -1,0 +1,33 @@
+"""The `scaling` section."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from orchestrator.config.section import Count, Seconds, Real, Section, Whole
+
+
+class ScalingConfig(Section):
+    workers: Count = Field(1, description="Processes that train one trial together, with DDP.")
+    cpus_per_worker: Count | Literal["auto"] = Field(
+        "auto", description="Also torch's threads. `auto` shares the CPUs among the workers."
+    )
+    gpus_per_worker: Annotated[Real, Field(ge=0, le=1)] | Literal["auto"] = Field(
+        "auto",
+        description="0, 1, or a fraction so that one-worker trials share a GPU. "
+        "`auto` is 1 where the cluster has GPUs.",
+    )
+    max_failures: Annotated[Whole, Field(ge=0)] = Field(
+        3, description="How often a trial goes on from its checkpoint after losing a worker."
+    )
+    timeout: Seconds = Field(
+        1800, description="How long workers wait for each other before the trial counts as hung."
+    )
+
+    @model_validator(mode="after")
+    def _whole_gpus_for_ddp(self) -> Self:
+        if self.workers > 1 and self.gpus_per_worker not in ("auto", 0, 1):
+            raise ValueError(
+                "a fraction in gpus_per_worker needs workers: 1, as NCCL shares no GPU"
+            )
+        return self

@@ -1,0 +1,53 @@
+"""The syntax of the search space."""
+
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from orchestrator.config.section import Real, Section, Whole
+
+
+class Dimension(Section):
+    """The values that one key may take. Exactly one field is set."""
+
+    choice: list[Any] | None = Field(None, min_length=1, description="One of these values.")
+    uniform: tuple[Real, Real] | None = Field(None, description="A number in [low, high].")
+    loguniform: tuple[Real, Real] | None = Field(
+        None, description="A number in [low, high], each order of magnitude equally likely."
+    )
+    randint: tuple[Whole, Whole] | None = Field(
+        None, description="A whole number from low to high, both included."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_kind(cls, value: Any) -> Any:
+        if isinstance(value, cls):
+            return value
+        if isinstance(value, dict):
+            value = {kind: values for kind, values in value.items() if values is not None}
+        if not isinstance(value, dict) or len(value) != 1:
+            raise ValueError(
+                "should be one of {choice: [...]}, {uniform: [low, high]}, "
+                "{loguniform: [low, high]} and {randint: [low, high]}"
+            )
+        return value
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.bounds and self.bounds[0] >= self.bounds[1]:
+            raise ValueError(f"needs [low, high] with low below high, not {list(self.bounds)}")
+        if self.loguniform and self.loguniform[0] <= 0:
+            raise ValueError(
+                f"loguniform needs bounds above 0, not {list(self.loguniform)}. They are the "
+                "values themselves, not exponents: try [1e-4, 1e-1], or use uniform"
+            )
+        return self
+
+    @property
+    def bounds(self) -> tuple[float, float] | None:
+        return self.uniform or self.loguniform or self.randint
+
+    def extremes(self) -> list[Any]:
+        """Enough values to tell whether all are valid: every choice, or both bounds."""
+        return self.choice or list(self.bounds or ())

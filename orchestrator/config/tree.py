@@ -1,0 +1,70 @@
+"""Settings as nested mappings, addressed by dotted keys."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from orchestrator.errors import InputError
+
+Tree = dict[str, Any]
+
+NAMED_SECTIONS = ("model", "optimizer", "schedule")
+"""Sections that may be written as just their name."""
+
+CARRIED = {"optimizer": "lr", "schedule": "warmup_steps"}
+"""What outlives the replacement of its section, so that it can be set or swept on its own."""
+
+SPACE = "sweep.space."
+
+
+def split(key: str) -> list[str]:
+    """The steps of a dotted key. A key of the search space is one step, dots and all."""
+    if key.startswith(SPACE):
+        return ["sweep", "space", key.removeprefix(SPACE)]
+    return key.split(".")
+
+
+def expand(section: str, value: Any) -> Any:
+    """A section that is written as its name, as a mapping."""
+    if section in NAMED_SECTIONS and (isinstance(value, str) or callable(value)):
+        return {"name": value}
+    return value
+
+
+def assign(tree: Mapping[str, Any], key: str, value: Any) -> Tree:
+    """A copy of `tree` with `key` set. A mapping replaces what was there."""
+    steps = split(key)
+    if not all(steps):
+        raise InputError(f"{key!r} is not a key. Write it like train.epochs.")
+    value = expand(key, value)
+    old = tree.get(key)
+    if isinstance(value, Mapping) and isinstance(old, Mapping) and CARRIED.get(key) in old:
+        value = {CARRIED[key]: old[CARRIED[key]], **value}
+    return _assign(tree, steps, value)
+
+
+def _assign(tree: Mapping[str, Any], steps: list[str], value: Any) -> Tree:
+    first, *rest = steps
+    if not rest:
+        return {**tree, first: value}
+    inner = expand(first, tree.get(first))
+    if first == "init_from" and isinstance(inner, str):
+        inner = {"path": inner}
+    return {**tree, first: _assign(inner if isinstance(inner, Mapping) else {}, rest, value)}
+
+
+def assign_all(tree: Mapping[str, Any], values: Mapping[str, Any]) -> Tree:
+    """Whole sections first, so that they do not undo the keys inside them."""
+    result = dict(tree)
+    for key in sorted(values, key=lambda key: key.count(".")):
+        result = assign(result, key, values[key])
+    return result
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:
+    flat: Tree = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping) and value and prefix != SPACE:
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
