@@ -1,1 +1,5 @@
 """Vision Dragon Hatchling."""
+
+from .model import VisionDragon
+
+__all__ = ["VisionDragon"]
