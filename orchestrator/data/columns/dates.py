@@ -1,0 +1,122 @@
+"""Dates and times from cells, as seconds since 1970 in UTC."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from orchestrator.data.readers import Chunk, arrays
+from orchestrator.data.readers.arrays import Floats, Mask
+from orchestrator.data.readers.cells import NO_NUMBER
+from orchestrator.errors import InputError
+
+DAY = 86_400
+_MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
+_NAME = rf"(?P<name>{'|'.join(_MONTHS)})(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?\.?"
+_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
+_YEAR = r"(?P<year>\d{4}|\d\d)"
+_CLOCK = (
+    r"(?P<hour>\d\d?):(?P<minute>[0-5]\d)(?::(?P<second>[0-6]\d(?:\.\d+)?))? ?(?P<half>[ap]m)? ?"
+    r"(?:z|utc|gmt)?(?:(?P<zone>[-+]\d\d):?(?P<zone_minute>\d\d)?)?"
+)
+_DAYS = (
+    r"(?P<year>\d{4})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?)",
+    rf"(?P<one>\d\d?)[-/](?P<two>\d\d?)[-/]{_YEAR}",
+    r"(?P<day>\d\d?)\. ?(?P<month>\d\d?)\. ?(?P<year>\d{4})",
+    r"(?P<day>\d\d)\.(?P<month>\d\d)\.(?P<year>\d\d)",
+    rf"{_WEEKDAY}(?P<day>\d\d?)(?:st|nd|rd|th|\.)?[ -]?{_NAME},?[ -]?{_YEAR}",
+    rf"{_WEEKDAY}{_NAME} (?P<day>\d\d?)(?:st|nd|rd|th)?,? {_YEAR}",
+    r"(?P<year>(?:19|20)\d\d)-(?P<month>\d\d)",
+)
+_FORMS = (*(rf"^{day}(?:(?:t|,? +){_CLOCK})?$" for day in _DAYS), f"^{_CLOCK}$")
+_LIKELY = rf"^\d+[-/.] ?\d+[-/.]|^\d{{4}}-\d\d$|^\d\d?:\d\d|({'|'.join(_MONTHS)}).*\d\d"
+
+
+@dataclass(frozen=True)
+class Dates:
+    seconds: dict[str, Floats]
+    """Read day first (`dmy`) and month first (`mdy`). NaN where a cell is no such date."""
+    other: Mask
+    """The cells that hold something else than a date."""
+
+    @property
+    def doubtful(self) -> Mask:
+        return np.abs(self.seconds["dmy"] - self.seconds["mdy"]) > 0
+
+
+def is_date_type(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_timestamp(kind) or pa.types.is_date(kind) or pa.types.is_time(kind))
+
+
+def read_dates(chunk: Chunk, name: str) -> Dates:
+    column = arrays.whole(chunk.table[name])
+    if not arrays.is_text(column):
+        seconds = _typed(column) if is_date_type(column.type) else np.full(len(column), np.nan)
+        return Dates({"dmy": seconds, "mdy": seconds}, np.isnan(seconds) & arrays.present(column))
+    spellings, places = arrays.distinct(column)
+    lower = pc.utf8_lower(spellings)
+    both = _parse(lower)
+    if order := chunk.style.date_orders.get(name):
+        both = dict.fromkeys(both, both[order])
+    other = np.isnan(both["dmy"]) & np.isnan(both["mdy"]) & ~arrays.among(lower, sorted(NO_NUMBER))
+    by_row = {order: np.append(seconds, np.nan)[places] for order, seconds in both.items()}
+    return Dates(by_row, np.append(other, False)[places])
+
+
+def doubtful_order(where: str) -> InputError:
+    return InputError(
+        f"{where} has either the day or the month first, and the data does not show which. "
+        "Set data.date_order to dmy or mdy, or write dates as 2024-01-31."
+    )
+
+
+def _typed(column: pa.Array) -> Floats:
+    per_second = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}[getattr(column.type, "unit", "ms")]
+    ticks = arrays.floats(column.view(pa.int32() if column.type.bit_width == 32 else pa.int64()))
+    return ticks * DAY if pa.types.is_date32(column.type) else ticks / per_second
+
+
+def _parse(spellings: pa.Array) -> dict[str, Floats]:
+    both = {order: np.full(len(spellings), np.nan) for order in ("dmy", "mdy")}
+    pending = np.flatnonzero(arrays.matches(spellings, _LIKELY))
+    for form in _FORMS:
+        if len(pending) == 0:
+            break
+        found = pc.extract_regex(spellings.take(arrays.to_arrow(pending)), form)
+        fits = arrays.present(found)
+        fields = _fields(found.drop_null())
+        for order, (day, month) in {"dmy": ("one", "two"), "mdy": ("two", "one")}.items():
+            ordered = {"day": fields[day], "month": fields[month]} if "one" in fields else {}
+            both[order][pending[fits]] = _seconds(fields | ordered)
+        pending = pending[~fits]
+    return both
+
+
+def _fields(found: pa.StructArray) -> dict[str, Floats]:
+    """NaN for a field that a cell lacks."""
+    text = dict(zip((field.name for field in found.type), found.flatten(), strict=True))
+    fields = {}
+    for name, column in text.items():
+        if words := {"name": ["", *_MONTHS], "half": ["am", "pm"]}.get(name):
+            column = pc.index_in(column, value_set=arrays.texts(words))
+        else:
+            column = arrays.without(column, arrays.among(column, [""]))
+        fields["month" if name == "name" else name] = arrays.floats(column)
+    return fields
+
+
+def _seconds(fields: dict[str, Floats]) -> Floats:
+    hour, minute, second, zone, zone_minute = (
+        np.nan_to_num(fields[name]) for name in ("hour", "minute", "second", "zone", "zone_minute")
+    )
+    hour = np.where(np.isnan(fields["half"]), hour, hour % 12 + 12 * fields["half"])
+    clock = 3600 * (hour - zone) + 60 * (minute - np.copysign(zone_minute, zone)) + second
+    if "year" not in fields:
+        return np.where(hour <= 24, clock, np.nan)
+    year, month, day = fields["year"], fields["month"], fields.get("day", np.ones_like(hour))
+    year = np.where(year < 100, year + np.where(year < 69, 2000, 1900), year)
+    months = (12 * (year - 1970) + month - 1).astype(np.int64).astype("datetime64[M]")
+    first, following = (m.astype("datetime64[D]").astype(np.int64) for m in (months, months + 1))
+    valid = (month >= 1) & (month <= 12) & (day >= 1) & (day <= following - first) & (hour <= 24)
+    return np.where(valid, DAY * (first + day - 1) + clock, np.nan)

@@ -1,0 +1,152 @@
+"""A fitted way from a table's rows to a model's inputs and labels, and back."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orchestrator.data.columns.features import FEATURES, Feature, Number
+from orchestrator.data.columns.keys import look_up, number_key
+from orchestrator.data.columns.numerals import LARGEST, cell, numbers
+from orchestrator.data.readers import Chunk
+from orchestrator.data.readers.arrays import Floats, Mask
+from orchestrator.data.readers.names import pair_up
+from orchestrator.datainfo import Label
+from orchestrator.errors import InputError, suggest
+
+FORMAT = 1
+NO_LABEL = -100
+
+
+@dataclass(frozen=True)
+class TableEncoder:
+    """Columns are found by name, in any order and letter case. Others are ignored."""
+
+    inputs: list[Feature]
+    targets: list[str]
+    classes: tuple[Label, ...] = ()
+    scales: list[Number] = field(default_factory=list)
+    """Regression: one for each target."""
+    notes: list[str] = field(default_factory=list)
+    """What was left out, filled in or assumed."""
+    descriptions: list[tuple[str, str]] = field(default_factory=list)
+    """Each column, and how it was read."""
+
+    @property
+    def problem(self) -> Literal["classification", "regression"] | None:
+        return "classification" if self.classes else "regression" if self.scales else None
+
+    @property
+    def width(self) -> int:
+        return sum(feature.width for feature in self.inputs)
+
+    @property
+    def feature_columns(self) -> list[str]:
+        return [feature.name for feature in self.inputs]
+
+    @property
+    def target_scale(self) -> tuple[float, ...]:
+        """What one unit of each scaled target is in the user's units."""
+        return tuple((scale.deviation or [1.0])[0] or 1.0 for scale in self.scales)
+
+    def features(self, chunk: Chunk) -> NDArray[np.float32]:
+        """[rows, width]"""
+        result, start = np.empty((self.width, len(chunk)), np.float32), 0
+        for feature, column in zip(self.inputs, _find(self.feature_columns, chunk), strict=True):
+            result[start : start + feature.width] = feature.encode(chunk, column).T
+            start += feature.width
+        return np.ascontiguousarray(result.T)
+
+    def has_target(self, chunk: Chunk) -> Mask:
+        """False for a row whose target, or one of whose targets, is missing or infinite."""
+        if self.classes:
+            return self._places(chunk) != -2  # type: ignore[no-any-return]
+        return ~np.isnan(self._values(chunk)).any(1)  # type: ignore[no-any-return]
+
+    def labels(self, chunk: Chunk) -> NDArray[Any]:
+        """Classes as int64 [rows], or scaled values as float32 [rows, targets].
+
+        A row without a target has -100 or NaN.
+        """
+        if not self.classes:
+            return ((self._values(chunk) - self._centres) / self.target_scale).astype(np.float32)
+        places = self._places(chunk)
+        if (places == -1).any():
+            raise self._unknown_label(chunk, places == -1)
+        return np.where(places == -2, NO_LABEL, places)
+
+    def decode_targets(self, values: Any) -> NDArray[Any]:
+        """The user's labels of class numbers, or the user's units of [..., targets]."""
+        if self.classes:
+            kind = object if isinstance(self.classes[0], str) else None
+            return np.array(self.classes, kind)[np.asarray(values)]  # type: ignore[no-any-return]
+        return np.asarray(values, np.float64) * self.target_scale + self._centres
+
+    def to_json(self) -> dict[str, Any]:
+        kinds = {kind: name for name, kind in FEATURES.items()}
+        return {
+            "format": FORMAT,
+            "inputs": [{"type": kinds[type(f)], **dataclasses.asdict(f)} for f in self.inputs],
+            "targets": self.targets,
+            "classes": list(self.classes),
+            "scales": [dataclasses.asdict(scale) for scale in self.scales],
+            "notes": self.notes,
+            "descriptions": [list(pair) for pair in self.descriptions],
+        }
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "TableEncoder":
+        if stored["format"] > FORMAT:
+            raise InputError(
+                f"These column encodings have format {stored['format']}, and this version reads "
+                f"up to {FORMAT}. Upgrade experiment-orchestrator."
+            )
+        inputs = [
+            FEATURES[entry["type"]](**{k: v for k, v in entry.items() if k != "type"})
+            for entry in stored["inputs"]
+        ]
+        return cls(
+            inputs,
+            list(stored["targets"]),
+            tuple(stored["classes"]),
+            [Number(**scale) for scale in stored["scales"]],
+            list(stored["notes"]),
+            [(name, text) for name, text in stored["descriptions"]],
+        )
+
+    @property
+    def _centres(self) -> Floats:
+        return np.array([scale.mean[0] for scale in self.scales])
+
+    def _values(self, chunk: Chunk) -> Floats:
+        values = np.empty((len(chunk), len(self.scales)))
+        for place, column in enumerate(_find(self.targets, chunk)):
+            values[:, place] = numbers(chunk, column, unit=self.scales[place].unit)
+        return np.where(np.abs(values) <= LARGEST, values, np.nan)
+
+    def _places(self, chunk: Chunk) -> NDArray[np.int64]:
+        numeric = not isinstance(self.classes[0], str | bool)
+        known = [number_key(float(label)) if numeric else str(label) for label in self.classes]
+        return look_up(chunk, _find(self.targets, chunk)[0], known, numeric)
+
+    def _unknown_label(self, chunk: Chunk, cells: Mask) -> InputError:
+        column = _find(self.targets, chunk)[0]
+        label = str(chunk.table[column][int(cells.argmax())].as_py())
+        return InputError(
+            f"{cell(chunk, column, cells)} is a label that no training row has. "
+            f"{suggest(label, map(str, self.classes))} Spell each label one way in all files."
+        )
+
+
+def _find(names: Sequence[str], chunk: Chunk) -> list[str]:
+    columns = chunk.table.column_names
+    pairs = pair_up(names, columns)
+    if absent := [name for name in names if name not in pairs]:
+        spare = [column for column in columns if column not in pairs.values()]
+        more = f", nor {len(absent) - 1} more of the training data's" if absent[1:] else ""
+        advice = suggest(absent[0], spare) if spare else ""
+        raise InputError(f"{chunk.file} has no column {absent[0]!r}{more}. {advice}".strip())
+    return [pairs[name] for name in names]

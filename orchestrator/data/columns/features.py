@@ -1,0 +1,132 @@
+"""How each kind of column becomes a model's inputs. Every field is stored as JSON."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from orchestrator.data.columns.dates import DAY, doubtful_order, read_dates
+from orchestrator.data.columns.keys import look_up
+from orchestrator.data.columns.numerals import LARGEST, cell, numbers
+from orchestrator.data.columns.statistics import Moments
+from orchestrator.data.columns.vectors import read_vectors
+from orchestrator.data.readers import Chunk
+from orchestrator.data.readers.arrays import Floats
+from orchestrator.errors import InputError
+
+_YEAR = 365.2425 * DAY
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """Numbers, with the mean in place of one that is missing or infinite."""
+
+    name: str
+    mean: list[float]
+    deviation: list[float] | None
+    """None leaves the numbers as they are. Where it is 0 they become 0."""
+
+    @staticmethod
+    def statistics(
+        moments: Moments, normalize: bool, width: int = 1
+    ) -> tuple[list[float], list[float] | None]:
+        mean, deviation = (np.broadcast_to(x, width) for x in (moments.mean, moments.deviation))
+        return mean.tolist(), deviation.tolist() if normalize else None
+
+    @property
+    def width(self) -> int:
+        return len(self.mean)
+
+    def scale(self, values: Floats) -> Floats:
+        """[rows, len(mean)], in and out."""
+        mean = np.array(self.mean)
+        if not (good := np.abs(values) <= LARGEST).all():
+            values = np.where(good, values, mean)
+        if self.deviation is None:
+            return values
+        factor = np.array([1 / deviation if deviation else 0.0 for deviation in self.deviation])
+        return ((values - mean) * factor).clip(-LARGEST, LARGEST)
+
+
+@dataclass(frozen=True)
+class Number(Scaled):
+    """A number, or a boolean as 0 or 1."""
+
+    unit: str = ""
+
+    def encode(self, chunk: Chunk, column: str) -> Floats:
+        return self.scale(numbers(chunk, column, unit=self.unit)[:, None])
+
+
+@dataclass(frozen=True)
+class Vector(Scaled):
+    """A list of numbers, as long in every row."""
+
+    def encode(self, chunk: Chunk, column: str) -> Floats:
+        values = np.full((len(chunk), self.width), np.nan)
+        if chunk.table[column].null_count < len(chunk):
+            if (found := read_vectors(chunk, column)) is None:
+                raise InputError(f"{chunk.file}: column {column!r} should hold lists of numbers.")
+            flat, lengths = found
+            if (wrong := (lengths != self.width) & (lengths > 0)).any():
+                raise InputError(f"{cell(chunk, column, wrong)} should hold {self.width} numbers.")
+            values[lengths > 0] = flat.reshape(-1, self.width)
+        return self.scale(values)
+
+
+@dataclass(frozen=True)
+class Date(Scaled):
+    """The time as a z-score, then the sine and cosine of its place in the year, week and day."""
+
+    order: str | None = None
+    clock: bool = False
+    """Without times of day there are no inputs for the place in the day."""
+
+    @property
+    def width(self) -> int:
+        return 7 if self.clock else 5
+
+    def encode(self, chunk: Chunk, column: str) -> Floats:
+        dates = read_dates(chunk, column)
+        either = np.fmax(*dates.seconds.values())
+        seconds = dates.seconds[self.order] if self.order else either
+        if (wrong := dates.other | (np.isnan(seconds) & ~np.isnan(either))).any():
+            raise InputError(
+                f"{cell(chunk, column, wrong)} is not a date like the others. "
+                "Write it as 2024-01-31, or list it in data.missing."
+            )
+        if not self.order and dates.doubtful.any():
+            raise doubtful_order(cell(chunk, column, dates.doubtful))
+        periods = np.array([_YEAR, 7 * DAY, DAY][: self.width // 2])
+        angles = 2 * np.pi * (seconds[:, None] % periods) / periods
+        cycles = np.stack([np.sin(angles), np.cos(angles)], -1).reshape(len(chunk), self.width - 1)
+        return np.hstack([self.scale(seconds[:, None]), np.nan_to_num(cycles)])
+
+
+@dataclass(frozen=True)
+class Category:
+    """One input for each known value. An unknown value sets none."""
+
+    name: str
+    values: list[str]
+    numeric: bool
+    """The values are numbers, however a file spells them."""
+    gaps: bool
+    """Training rows had missing cells, which get a last input of their own."""
+
+    @property
+    def width(self) -> int:
+        return len(self.values) + self.gaps
+
+    def encode(self, chunk: Chunk, column: str) -> Floats:
+        places = look_up(chunk, column, self.values, self.numeric)
+        places[places == -2] = len(self.values)
+        return places[:, None] == np.arange(self.width)  # type: ignore[no-any-return]
+
+
+Feature = Number | Vector | Date | Category
+FEATURES: dict[str, type[Feature]] = {
+    "number": Number,
+    "list": Vector,
+    "date": Date,
+    "category": Category,
+}

@@ -1,0 +1,194 @@
+"""From profiles and settings to an encoder."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from orchestrator.data.columns import kinds
+from orchestrator.data.columns.encoder import TableEncoder
+from orchestrator.data.columns.features import Category, Date, Feature, Number, Scaled, Vector
+from orchestrator.data.columns.profile import ColumnProfile, Profile
+from orchestrator.data.columns.statistics import MAX_DISTINCT, Moments
+from orchestrator.data.columns.targets import Target, fit_target
+from orchestrator.data.readers.names import match_column
+from orchestrator.errors import InputError
+
+COMMON_CATEGORIES = 256
+"""How many of a column's values get an input, unless `data.categorical` names the column."""
+
+
+@dataclass(frozen=True)
+class ColumnSpec:
+    targets: Sequence[str] = ()
+    features: Sequence[str] | None = None
+    ignore: Sequence[str] = ()
+    categorical: Sequence[str] = ()
+    normalize: bool = True
+    problem: str | None = None
+    numeric_only: bool = False
+    """For a series: only numbers are inputs, and they include the targets."""
+
+
+@dataclass
+class _Choice:
+    feature: Feature | None
+    description: str
+    notes: list[str] = field(default_factory=list)
+
+
+def fit(whole: Profile, train: Profile, spec: ColumnSpec) -> TableEncoder:
+    """Types come from the whole data; statistics, categories and classes from training rows."""
+    if train.rows == 0:
+        raise InputError("There are no training rows.")
+    spec = _matched(spec, list(whole.columns))
+    targets = _fit_targets(whole, train, spec)
+    choices = {
+        name: _choose(name, whole, train, spec)
+        for name in (whole.columns if spec.features is None else spec.features)
+        if name not in spec.ignore and (spec.numeric_only or name not in targets)
+    }
+    inputs = [choice.feature for choice in choices.values() if choice.feature]
+    if not inputs:
+        reasons = "".join(f" {name!r} is {c.description}." for name, c in [*choices.items()][:5])
+        raise InputError(f"No column is left as an input.{reasons}")
+    described = dict.fromkeys(whole.columns, "ignored")
+    described |= {name: chosen.description for name, chosen in (choices | targets).items()}
+    notes = [note for chosen in (*targets.values(), *choices.values()) for note in chosen.notes]
+    return TableEncoder(
+        inputs,
+        list(targets),
+        next((target.classes for target in targets.values()), ()),
+        [target.scale for target in targets.values() if target.scale],
+        [*whole.notes, *_shortened(notes)],
+        list(described.items()),
+    )
+
+
+def _matched(spec: ColumnSpec, columns: list[str]) -> ColumnSpec:
+    def match(names: Sequence[str], key: str) -> list[str]:
+        return list(dict.fromkeys(match_column(name, columns, f"data.{key}") for name in names))
+
+    targets, ignore = match(spec.targets, "target"), match(spec.ignore, "ignore")
+    features = None if spec.features is None else match(spec.features, "features")
+    categorical = match(spec.categorical, "categorical")
+    for name in targets:
+        if name in (features or ()) and not spec.numeric_only:
+            raise InputError(f"data.features: {name!r} is the target, so it cannot be an input.")
+    for name in categorical:
+        if name in targets:
+            raise InputError(f"data.categorical: {name!r} is the target. Set data.problem instead.")
+        if name in ignore or name not in (features or columns):
+            raise InputError(f"data.categorical: {name!r} is not among the inputs.")
+    return ColumnSpec(
+        targets, features, ignore, categorical, spec.normalize, spec.problem, spec.numeric_only
+    )
+
+
+def _fit_targets(whole: Profile, train: Profile, spec: ColumnSpec) -> dict[str, Target]:
+    if len(spec.targets) > 1 and spec.problem == "classification":
+        raise InputError(
+            "data.target: classification takes one column. Several are for regression."
+        )
+    problem = "regression" if len(spec.targets) > 1 or spec.numeric_only else spec.problem
+    return {
+        name: fit_target(
+            name, whole.columns[name], train.columns.get(name, ColumnProfile()), problem
+        )
+        for name in spec.targets
+    }
+
+
+def _choose(name: str, whole: Profile, train: Profile, spec: ColumnSpec) -> _Choice:
+    column, fitted = whole.columns[name], train.columns.get(name, ColumnProfile())
+    kind = kinds.kind_of(column)
+    asked = spec.features is not None or name in (*spec.categorical, *spec.targets)
+    if kind == "text" and name not in spec.categorical:
+        kinds.check_strays(name, column, "name the column in data.categorical or data.ignore")
+    if reason := _unusable(name, column, kind, spec, asked):
+        if asked:
+            key = "categorical" if name in spec.categorical else "features"
+            raise InputError(f"data.{key}: column {name!r} cannot be an input: it holds {reason}.")
+        return _Choice(None, f"left out: {reason}", [f"Left out {name!r}: it holds {reason}."])
+    if kind == "number":
+        kinds.check_marks(column)
+    if kind == "text" or name in spec.categorical:
+        return _category(name, column, fitted, train.rows, name in spec.categorical)
+    choice = _scaled(name, column, fitted, spec.normalize)
+    valid = {"date": "date", "list": "list", "boolean": "word"}.get(kind, "number")
+    gaps = whole.rows - column.cells[valid] + column.cells["infinite"]
+    if gaps and kind != "empty":
+        what = "missing or infinite" if column.cells["infinite"] else "missing"
+        choice.notes.append(f"{name!r}: {gaps:,} {what} value(s) take the training mean.")
+    return choice
+
+
+def _unusable(name: str, column: ColumnProfile, kind: str, spec: ColumnSpec, asked: bool) -> str:
+    """Why a column cannot be an input; empty if it can."""
+    if spec.numeric_only and kind not in ("number", "boolean"):
+        return {"empty": "no values", "date": "dates"}.get(kind, "other things than numbers")
+    if kind == "opaque":
+        return "neither numbers nor text"
+    if kind == "list" and len(column.lengths) > 1:
+        return f"lists of {min(column.lengths)} to {max(column.lengths)} numbers, not of one length"
+    if name in spec.categorical or (kind == "text" and asked):
+        too_many = column.counts(_by_number(column)) is None
+        return f"too many distinct values for categories (over {MAX_DISTINCT:,})" * too_many
+    if kind == "text" and kinds.is_free_text(column):
+        return "IDs or free text"
+    return "IDs" if kind == "number" and not asked and kinds.is_numeric_id(name, column) else ""
+
+
+def _by_number(column: ColumnProfile) -> bool:
+    return kinds.kind_of(column) == "number" and not column.cells["code"] and not column.units
+
+
+def _category(
+    name: str, column: ColumnProfile, fitted: ColumnProfile, rows: int, asked: bool
+) -> _Choice:
+    counts = fitted.counts(_by_number(column)) or {}
+    common = sorted(counts, key=lambda value: (-counts[value], value))
+    values = sorted(common if asked else common[:COMMON_CATEGORIES])
+    feature = Category(name, values, _by_number(column), gaps=sum(counts.values()) < rows)
+    choice = _Choice(feature, f"category, {len(values)} value(s){' and missing' * feature.gaps}")
+    if len(values) < len(common):
+        choice.notes.append(
+            f"{name!r}: the {len(values)} most common of its {len(common):,} values are inputs, "
+            "and the rest count as unknown. Name it in data.categorical to use them all."
+        )
+    if not asked and column.cells["number"] - column.cells["unit"] >= column.cells["present"] / 2:
+        choice.notes.append(
+            f"{kinds.stray_of(name, column)} is not a number, so that column is read as "
+            "categories. If it marks a missing value, list it in data.missing."
+        )
+    return choice
+
+
+def _scaled(name: str, column: ColumnProfile, fitted: ColumnProfile, normalize: bool) -> _Choice:
+    kind = kinds.kind_of(column)
+    if kind == "date":
+        order = kinds.date_order(column)
+        statistics = Scaled.statistics(fitted.dates.get(order or "dmy", Moments()), True)
+        first = {"dmy": ", day first", "mdy": ", month first", None: ""}[order]
+        return _Choice(Date(name, *statistics, order, column.cells["clock"] > 0), f"date{first}")
+    if kind == "list":
+        [width] = column.lengths
+        vector = Vector(name, *Scaled.statistics(fitted.lists, normalize, width))
+        return _Choice(vector, f"list of {width} numbers")
+    if kind == "boolean":
+        return _Choice(Number(name, *Scaled.statistics(fitted.truths(), False)), kind)
+    unit = kinds.unit_of(column) or ""
+    number = Number(name, *Scaled.statistics(fitted.numbers, normalize), unit)
+    choice = _Choice(number, f"number in {unit}" if unit else kind)
+    if not fitted.numbers.count:
+        choice.notes.append(f"{name!r} has no value in any training row and becomes 0.")
+    elif number.deviation == [0]:
+        choice.notes.append(f"{name!r} is the same in all training rows and becomes 0.")
+    elif kind == "number" and column.whole and kinds.has_id_name(name):
+        choice.notes.append(f"{name!r} is read as a number. See data.categorical and data.ignore.")
+    return choice
+
+
+def _shortened(notes: list[str], most: int = 25) -> list[str]:
+    if len(notes) <= most:
+        return notes
+    notes = sorted(notes, key=lambda note: not note.startswith(("The target", "Left out")))
+    return [*notes[: most - 1], f"There are {len(notes) - most + 1} more notes on columns."]

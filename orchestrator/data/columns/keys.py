@@ -1,0 +1,76 @@
+"""Cells as text, for categories, classes and groups."""
+
+import contextlib
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from orchestrator.data.columns.numerals import TRUTHS, is_number_type, read_numerals
+from orchestrator.data.readers import Chunk, arrays
+from orchestrator.errors import InputError
+
+CODE = r"^(0\d+|\d{16,})$"
+"""Digits that would not survive being read as a number."""
+
+
+def as_text(chunk: Chunk, name: str) -> pa.Array:
+    column = arrays.whole(chunk.table[name])
+    if pa.types.is_floating(column.type):
+        column = arrays.without(column, np.isnan(arrays.floats(column)))
+    if not (column.type.num_fields or pa.types.is_binary(column.type)):
+        with contextlib.suppress(pa.ArrowException):
+            return column.cast(pa.string())
+    raise InputError(f"{chunk.file}: column {name!r} holds {column.type}, not text or numbers.")
+
+
+def number_key(value: float) -> str:
+    """Seven digits, so that float32 and float64 agree."""
+    return str(int(value)) if value.is_integer() else f"{value:.7g}"
+
+
+def loose_key(text: str) -> str:
+    """What a spreadsheet leaves of a value: `TRUE` for `true`, 7 for 007 or 7.0."""
+    if re.fullmatch(r"[-+]?\d{1,15}([.,]\d+)?", text):
+        return number_key(float(text.replace(",", ".")))
+    return " ".join(text.casefold().split())
+
+
+def label_keys(chunk: Chunk, column: str, decimal: str | None = None) -> NDArray[np.object_]:
+    """One string for all spellings of a value (1, 1.0, 1E+00), and None for a missing one."""
+    spellings, places = arrays.distinct(as_text(chunk, column))
+    keys = np.array([*spellings.to_pylist(), None], object)
+    truths = np.flatnonzero(arrays.among(pc.utf8_lower(spellings), list(TRUTHS)))
+    keys[truths] = [key.lower() for key in keys[truths]]
+    if arrays.is_text(chunk.table[column]) or is_number_type(chunk.table[column].type):
+        numerals = read_numerals(chunk, column, decimal)
+        values = np.full(len(keys), np.nan)
+        values[places] = numerals.values
+        exact = np.append(arrays.matches(spellings, r"^(-?\d+|true|false)$"), True)
+        for cells in numerals.units.values():
+            exact[places[cells]] = True
+        numeric = np.flatnonzero(np.isfinite(values) & ~exact)
+        keys[numeric] = [number_key(value) for value in values[numeric].tolist()]
+    return keys[places]
+
+
+def look_up(chunk: Chunk, name: str, known: Sequence[str], numeric: bool) -> NDArray[np.int64]:
+    """Each cell's place in `known`: -1 for one that is not there, -2 for a missing one."""
+    exact = {key: place for place, key in enumerate(known)}
+    loose: dict[str, int] = {}
+    for key, place in exact.items():
+        loose[loose_key(key)] = -1 if loose_key(key) in loose else place
+    spellings, places = arrays.distinct(as_text(chunk, name))
+    keys = spellings.to_pylist()
+    found = [exact[key] if key in exact else loose.get(loose_key(key), -1) for key in keys]
+    result = np.array([*found, -2], np.int64)[places]
+    if numeric:
+        numerals = read_numerals(chunk, name)
+        values, places = np.unique(numerals.values, return_inverse=True)
+        found = [exact.get(number_key(value), -1) for value in values.tolist()]
+        result = np.where(np.isfinite(numerals.values), np.array(found, np.int64)[places], -2)
+        result[numerals.other] = -1
+    return result

@@ -1,0 +1,105 @@
+"""What a column is, judged from all of its cells."""
+
+import re
+from typing import Literal
+
+from orchestrator.data.columns.dates import doubtful_order
+from orchestrator.data.columns.numerals import TRUTHS, doubtful_decimal, is_currency
+from orchestrator.data.columns.profile import ColumnProfile
+from orchestrator.data.readers.cells import NO_NUMBER
+from orchestrator.errors import InputError
+
+Kind = Literal["empty", "number", "boolean", "date", "list", "text", "opaque"]
+
+_ID_NAME = re.compile(
+    r"(?i:(.*[\W_])?(id|uuid|guid)|id[\W_].*|index|idx|key|#|n[or]\.?|row[\W_]?(id|n[or]|num(ber)?)?"
+    r"|unnamed: 0|column 1)|.*[a-z](Id|ID)"
+)
+_FEW = 20
+
+
+def kind_of(column: ColumnProfile) -> Kind:
+    cells = column.cells
+    if cells["opaque"]:
+        return "opaque"
+    if not cells["word"]:
+        if not cells["number"]:
+            return "empty"
+        return "number" if unit_of(column) is not None else "text"
+    if cells["list"] == cells["word"] and not cells["number"]:
+        return "list"
+    if cells["date"] == cells["word"] and not cells["number"]:
+        return "date"
+    words = {text.lower() for text in column.texts or ()} - NO_NUMBER
+    is_boolean = not cells["number"] and bool(words) and words <= TRUTHS.keys()
+    # A third answer, such as unknown, is a category.
+    return "boolean" if is_boolean and cells["word"] == cells["present"] else "text"
+
+
+def unit_of(column: ColumnProfile) -> str | None:
+    """The one unit of all the numbers, empty if they have none, and None if they differ."""
+    if len(column.units) != 1:
+        return None if column.units else ""
+    [(unit, count)] = column.units.items()
+    return unit if count == column.cells["number"] or is_currency(unit) else None
+
+
+def date_order(column: ColumnProfile) -> str | None:
+    orders = [order for order in ("dmy", "mdy") if column.cells[order]]
+    if len(orders) == 1:
+        return orders[0]
+    if column.cells["either order"]:
+        raise doubtful_order(column.examples["either order"])
+    return None
+
+
+def has_id_name(name: str) -> bool:
+    return _ID_NAME.fullmatch(name) is not None
+
+
+def is_numeric_id(name: str, column: ColumnProfile) -> bool:
+    """Only a name can tell an ID from a measurement that never repeats."""
+    if not column.whole or not has_id_name(name):
+        return False
+    return column.tally is None or len(column.tally.values) > 0.9 * column.cells["number"] > 1
+
+
+def is_free_text(column: ColumnProfile) -> bool:
+    """Too many values occur once for a model to learn anything from them."""
+    counts = column.counts(numeric=False)
+    if counts is None:
+        return True
+    distinct, total = len(counts), counts.total()
+    return (distinct > _FEW and 2 * distinct > total) or distinct == total >= _FEW // 2
+
+
+def check_marks(column: ColumnProfile) -> None:
+    if column.cells["either mark"]:
+        raise doubtful_decimal(column.examples["either mark"])
+
+
+def check_strays(name: str, column: ColumnProfile, other_fix: str) -> None:
+    """Refuse a column of measurements or dates that a few stray cells would turn into text."""
+    cells = column.cells
+    if cells["date"] > cells["present"] / 2:
+        where = column.examples.get("no date", f"Some numbers in column {name!r}: each")
+        raise InputError(
+            f"{where} is not a date, unlike most of that column. Correct it, list it in "
+            f"data.missing, or {other_fix}."
+        )
+    plain = cells["number"] - cells["unit"] * (unit_of(column) is None)
+    many = column.tally is None or len(column.tally.values) > _FEW
+    measured = (
+        plain > cells["present"] / 2
+        if not column.whole
+        else many and plain >= 0.9 * cells["present"]
+    )
+    if measured and not has_id_name(name) and not cells["code"]:
+        raise InputError(
+            f"{stray_of(name, column)} is not a plain number, unlike most of that column. "
+            f"Correct it, list it in data.missing, or {other_fix}."
+        )
+
+
+def stray_of(name: str, column: ColumnProfile) -> str:
+    return column.examples.get("word") or column.examples.get("unit") or f"A cell of {name!r}"

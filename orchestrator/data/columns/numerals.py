@@ -1,0 +1,184 @@
+"""Numbers from cells, as people and spreadsheets write them."""
+
+import unicodedata
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from orchestrator.data.readers import Chunk, arrays
+from orchestrator.data.readers.arrays import Floats, Mask
+from orchestrator.data.readers.cells import NO_NUMBER
+from orchestrator.errors import InputError
+
+LARGEST = float(np.finfo(np.float32).max)
+"""Anything larger counts as infinite."""
+TRUTHS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
+
+_EXPONENT = r"(?:[eE][-+]?\d+)?"
+_PLAIN = rf"^[-+]?((\d+\.?\d*|\.\d+){_EXPONENT}|(?i:inf|infinity))$"
+_EITHER_MARK = r"^[1-9]\d{0,2}[.,]\d{3}$"
+_DRESSED = (
+    r"^(?P<open>\(?)(?P<sign>[-+]?)(?P<currency>(?:\p{Sc}|(?:R|US)\$)?) ?(?P<inner>-?)"
+    rf"(?P<digits>[\d.,' ]*\d[.,]?|(?i:inf|infinity))(?P<exponent>{_EXPONENT}) ?"
+    r"(?P<unit>(?:[\p{Sc}%]|[\p{L}°][\p{L}/]{0,6}[23]?)?)(?P<close>[)-]?)$"
+)
+_SYMBOLS = str.maketrans({"−": "-", "–": "-", "’": "'", "∞": "inf"})
+
+
+@dataclass(frozen=True)
+class Numerals:
+    values: Floats
+    """NaN where a cell is missing or is no number."""
+    other: Mask
+    """The cells that hold something else than a number."""
+    doubtful: Mask
+    """Those like 1,234, in a file that does not show its decimal mark."""
+    units: dict[str, Mask] = field(default_factory=dict)
+    """The cells that have each unit or currency sign. Percentages are fractions in `values`."""
+
+    def take(self, places: np.ndarray) -> "Numerals":
+        """One past the end is a missing cell."""
+        return Numerals(
+            np.append(self.values, np.nan)[places],
+            np.append(self.other, False)[places],
+            np.append(self.doubtful, False)[places],
+            {unit: np.append(cells, False)[places] for unit, cells in self.units.items()},
+        )
+
+
+def is_number_type(kind: pa.DataType) -> bool:
+    tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
+    return any(test(kind) for test in (*tests, pa.types.is_null, pa.types.is_duration))
+
+
+def read_numerals(chunk: Chunk, name: str, decimal: str | None = None) -> Numerals:
+    """`decimal` decides only what the chunk's own file leaves open."""
+    column = arrays.whole(chunk.table[name])
+    nowhere = np.zeros(len(column), bool)
+    if pa.types.is_duration(column.type):
+        per_second = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}[column.type.unit]
+        return Numerals(arrays.floats(column.cast(pa.int64())) / per_second, nowhere, nowhere)
+    if is_number_type(column.type):
+        return Numerals(arrays.floats(column), nowhere, nowhere)
+    if not arrays.is_text(column):
+        return Numerals(np.full(len(column), np.nan), arrays.present(column), nowhere)
+    mark = chunk.style.decimals.get(name, chunk.style.decimal or decimal)
+    if mark and (values := _all_plain(column, mark)) is not None:
+        return Numerals(values, nowhere, nowhere)
+    spellings, places = arrays.distinct(column)
+    return parse(spellings, mark).take(places)
+
+
+def numbers(
+    chunk: Chunk, column: str, decimal: str | None = None, unit: str | None = None
+) -> Floats:
+    """A column's numbers, with NaN where one is missing. Any other cell is an error.
+
+    True and yes are 1. With `unit`, a cell that has another unit is an error too.
+    """
+    numerals = read_numerals(chunk, column, decimal)
+    values, wrong = numerals.values, numerals.other
+    if wrong.any() and arrays.is_text(chunk.table[column]):
+        values, lower = values.copy(), pc.utf8_lower(chunk.table[column])
+        for word, value in TRUTHS.items():
+            values[arrays.among(lower, [word])] = value
+        wrong = wrong & np.isnan(values)
+    if wrong.any():
+        raise InputError(
+            f"{cell(chunk, column, wrong)} is not a number. Correct it, or list it in data.missing."
+        )
+    if numerals.doubtful.any():
+        raise doubtful_decimal(cell(chunk, column, numerals.doubtful))
+    for found, cells in numerals.units.items():
+        if unit is not None and found != unit and (unit or not is_currency(found)):
+            expected = f"numbers in {unit}" if unit else "plain numbers"
+            raise InputError(f"{cell(chunk, column, cells)} has a unit, among {expected}.")
+    return values
+
+
+def cell(chunk: Chunk, column: str, cells: Mask) -> str:
+    """The first of some cells, for a message."""
+    index = int(cells.argmax())
+    value = str(chunk.table[column][index].as_py())
+    return f"{chunk.where(index)}: {value[:60]!r} in column {column!r}"
+
+
+def doubtful_decimal(where: str) -> InputError:
+    return InputError(
+        f"{where} has either a decimal mark or a thousands mark, and the file does not show "
+        "which. Set data.decimal to '.' or ','."
+    )
+
+
+def is_currency(unit: str) -> bool:
+    return unicodedata.category(unit[-1]) == "Sc"
+
+
+def parse(spellings: pa.Array, mark: str | None) -> Numerals:
+    """Of strings without nulls."""
+    values, doubtful = np.full(len(spellings), np.nan), np.zeros(len(spellings), bool)
+    units: dict[str, Mask] = {}
+    plain = arrays.matches(spellings, _PLAIN)
+    if mark != ".":
+        plain &= ~arrays.matches(spellings, r"\.")
+    values[plain] = arrays.floats(spellings.filter(arrays.to_arrow(plain)))
+    rest = ~plain & arrays.matches(spellings, r"\p{Nd}|∞|^−(?i:inf)")
+    if rest.any():
+        values[rest], doubtful[rest], found = _dressed(
+            spellings.filter(arrays.to_arrow(rest)), mark
+        )
+        names, places = arrays.distinct(arrays.without(found, np.isnan(values[rest])))
+        if len(names) > 20:  # Codes such as 12AB, not measurements.
+            values[np.flatnonzero(rest)[~arrays.among(found, [""])]] = np.nan
+        for place, unit in enumerate(names.to_pylist() if len(names) <= 20 else ()):
+            if unit:
+                units[unit] = np.zeros(len(spellings), bool)
+                units[unit][rest] = places == place
+    gaps = arrays.among(pc.utf8_lower(spellings), sorted(NO_NUMBER))
+    return Numerals(values, np.isnan(values) & ~gaps, doubtful, units)
+
+
+def _all_plain(column: pa.Array, mark: str) -> Floats | None:
+    """The quick way, for a column that holds nothing but numbers as programs write them."""
+    if mark == ",":
+        if arrays.mask(pc.match_substring(column, ".")).any():
+            return None
+        column = pc.replace_substring(column, ",", ".")
+    try:
+        column.slice(0, 16).cast(pa.float64())  # Failing is slow, so fail early.
+        return arrays.floats(column)
+    except pa.ArrowInvalid:
+        return None
+
+
+def _dressed(spellings: pa.Array, mark: str | None) -> tuple[Floats, Mask, pa.Array]:
+    """Values, doubts and units of cells such as (1,234.50), 12 kg and 1.234,5 €."""
+    if not pc.all(pc.string_is_ascii(spellings)).as_py():
+        plain = (unicodedata.normalize("NFKC", text) for text in spellings.to_pylist())
+        spellings = arrays.texts([text.translate(_SYMBOLS) for text in plain])
+    found = pc.extract_regex(spellings, _DRESSED)
+    part = dict(zip((field.name for field in found.type), found.flatten(), strict=True))
+    nothing = arrays.texts([""])[0]
+    values = np.full(len(spellings), np.nan)
+    for point in mark or ",.":
+        other = "," if point == "." else r"\."
+        grouped = rf"[1-9]\d{{0,2}}(([{other}' ]\d{{3}})+|(,\d\d)+,\d{{3}})"
+        fits = arrays.matches(part["digits"], rf"^((\d*|{grouped})([{point}]\d*)?|[a-zA-Z]+)$")
+        bare = pc.replace_substring_regex(part["digits"], f"[{other}' ]", "")
+        joined = pc.binary_join_element_wise(
+            pc.replace_substring(bare, ",", "."), part["exponent"], nothing
+        )
+        fits &= arrays.matches(joined, _PLAIN)
+        values[fits] = arrays.floats(joined.filter(arrays.to_arrow(fits)))
+    opened, closed = arrays.among(part["open"], ["("]), arrays.among(part["close"], [")"])
+    minuses = sum(
+        arrays.among(part[name], ["-"]).astype(int) for name in ("sign", "inner", "close")
+    )
+    values[(opened != closed) | (minuses + opened > 1)] = np.nan
+    values[minuses + opened == 1] *= -1
+    values[arrays.among(part["unit"], ["%"])] /= 100
+    doubtful = arrays.matches(part["digits"], _EITHER_MARK) & ~np.isnan(values) & (mark is None)
+    doubtful &= arrays.among(part["exponent"], [""])
+    return values, doubtful, pc.binary_join_element_wise(part["currency"], part["unit"], nothing)

@@ -1,0 +1,206 @@
+"""What is in each column, gathered chunk by chunk before any type is decided."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from orchestrator.data.columns.dates import DAY, is_date_type, read_dates
+from orchestrator.data.columns.keys import CODE, as_text, number_key
+from orchestrator.data.columns.numerals import (
+    LARGEST,
+    TRUTHS,
+    Numerals,
+    cell,
+    is_number_type,
+    read_numerals,
+)
+from orchestrator.data.columns.statistics import MAX_DISTINCT, Moments, Tally, add_counts
+from orchestrator.data.columns.vectors import read_vectors
+from orchestrator.data.readers import Chunk, arrays
+
+_LONGEST_CATEGORY = 1000
+_MOST_NOTES = 50
+
+
+@dataclass
+class ColumnProfile:
+    """Each kind of cell that a column holds, counted on its own."""
+
+    cells: Counter[str] = field(default_factory=Counter)
+    """The cells that are `present`, and those that are a `number`, an `infinite` one, a `word`
+    (no number and no gap), a `code` (007), a `date`, a `dmy` or `mdy` date only, a date with a
+    `clock` time, a `list`, or `opaque`."""
+    examples: dict[str, str] = field(default_factory=dict)
+    """For messages: the first `word`, `unit`, `no date`, `either mark` and `either order`."""
+    numbers: Moments = field(default_factory=Moments)
+    whole: bool = True
+    tally: Tally | None = field(default_factory=lambda: Tally(np.empty(0), np.empty(0)))
+    """Of all numbers. None once there are too many, as for `texts`."""
+    texts: Counter[str] | None = field(default_factory=Counter)
+    """Of the cells stored as text or as booleans."""
+    stored: Tally | None = field(default_factory=lambda: Tally(np.empty(0), np.empty(0)))
+    """Of the cells stored as numbers."""
+    units: Counter[str] = field(default_factory=Counter)
+    dates: dict[str, Moments] = field(default_factory=dict)
+    """By date order."""
+    lengths: frozenset[int] = frozenset()
+    """The least and the greatest, of lists."""
+    lists: Moments = field(default_factory=Moments)
+
+    @classmethod
+    def of(cls, chunk: Chunk, name: str, decimal: str | None) -> "ColumnProfile":
+        column, profile = chunk.table[name], cls()
+        profile.cells["present"] = len(column) - column.null_count
+        if pa.types.is_boolean(column.type):
+            profile._add_texts(as_text(chunk, name))
+            profile.cells["word"] = profile.cells["present"]
+        elif is_number_type(column.type):
+            profile._add_numbers(read_numerals(chunk, name).values)
+            profile.cells["present"], profile.stored = profile.cells["number"], profile.tally
+        elif is_date_type(column.type):
+            profile._add_dates(chunk, name)
+            profile._add_texts(as_text(chunk, name))
+            profile.cells["word"] = profile.cells["present"]
+        elif arrays.is_text(column):
+            profile._add_written(chunk, name, read_numerals(chunk, name, decimal))
+        elif not profile._add_lists(chunk, name):
+            profile.cells["opaque"] = profile.cells["word"] = profile.cells["present"]
+        return profile
+
+    def merge(self, other: "ColumnProfile") -> "ColumnProfile":
+        whole, lengths = self.whole and other.whole, self.lengths | other.lengths
+        dates = {
+            order: self.dates.get(order, Moments()).merge(other.dates.get(order, Moments()))
+            for order in self.dates | other.dates
+        }
+        return ColumnProfile(
+            cells=self.cells + other.cells,
+            examples=other.examples | self.examples,
+            numbers=self.numbers.merge(other.numbers),
+            whole=whole,
+            tally=self.tally and other.tally and self.tally.merge(other.tally, whole),
+            texts=add_counts(self.texts, other.texts),
+            stored=self.stored and other.stored and self.stored.merge(other.stored, whole),
+            units=Counter(dict((self.units + other.units).most_common(20))),
+            dates=dates,
+            lengths=frozenset({min(lengths), max(lengths)} if lengths else ()),
+            lists=self.lists.merge(other.lists) if len(lengths) == 1 else Moments(),
+        )
+
+    def counts(self, numeric: bool) -> Counter[str] | None:
+        """How often each value occurs: by its number, or as it is written."""
+        tally = self.tally if numeric else self.stored
+        if tally is None:
+            return None
+        counts: Counter[str] = Counter()
+        for value, count in zip(tally.values.tolist(), tally.counts.tolist(), strict=True):
+            counts[number_key(value)] += int(count)
+        return counts if numeric else add_counts(counts, self.texts)
+
+    def truths(self) -> Moments:
+        """Of a column of booleans, as 0 and 1."""
+        moments = Moments()
+        for text, count in (self.texts or {}).items():
+            value = TRUTHS[text.lower()]
+            moments = moments.merge(Moments(count, value, 0.0, value, value))
+        return moments
+
+    def _add_numbers(self, values: arrays.Floats) -> None:
+        self.numbers = Moments.of(values)
+        self.cells["number"] = len(values)
+        if self.numbers.count < len(values):
+            self.cells["number"] = int((~np.isnan(values)).sum())
+            self.cells["infinite"] = self.cells["number"] - int(self.numbers.count)
+            values = values[np.abs(values) <= LARGEST]
+        self.whole = all(np.array_equal(part, np.rint(part)) for part in (values[:32], values))
+        self.tally = Tally.of(values, self.whole)
+
+    def _add_texts(self, column: pa.Array) -> None:
+        spellings, places = arrays.distinct(column)
+        longest = pc.max(pc.binary_length(spellings)).as_py() or 0
+        if len(spellings) > MAX_DISTINCT or longest > _LONGEST_CATEGORY:
+            self.texts = None
+            return
+        counts = np.bincount(places, minlength=len(spellings))[: len(spellings)]
+        self.texts = Counter(dict(zip(spellings.to_pylist(), counts.tolist(), strict=True)))
+
+    def _add_written(self, chunk: Chunk, name: str, numerals: Numerals) -> None:
+        column = arrays.whole(chunk.table[name])
+        self._add_numbers(numerals.values)
+        if self.tally is None and not self.whole and not numerals.other.any():
+            self.texts = None  # Measurements, which will never be categories.
+        else:
+            self._add_texts(column)
+        self.cells["code"] = int(arrays.matches(column, CODE).sum()) if self.whole else 0
+        self._count(chunk, name, "word", numerals.other)
+        self._count(chunk, name, "either mark", numerals.doubtful)
+        for unit, cells in numerals.units.items():
+            self.units[unit] = int(cells.sum())
+            self._count(chunk, name, "unit", cells)
+        if self.cells["word"] and not self._add_lists(chunk, name):
+            self._add_dates(chunk, name)
+
+    def _add_dates(self, chunk: Chunk, name: str) -> None:
+        dates = read_dates(chunk, name)
+        day_first, month_first = (~np.isnan(dates.seconds[order]) for order in ("dmy", "mdy"))
+        self._count(chunk, name, "no date", dates.other)
+        if not (day_first | month_first).any():
+            return
+        self.cells["date"] = int((day_first | month_first).sum())
+        self.cells["dmy"] = int((day_first & ~month_first).sum())
+        self.cells["mdy"] = int((month_first & ~day_first).sum())
+        if order := chunk.style.date_orders.get(name):
+            self.cells[order] += 1
+        self.cells["clock"] = int((np.fmax(*dates.seconds.values()) % DAY > 0).sum())
+        self._count(chunk, name, "either order", dates.doubtful)
+        self.dates = {order: Moments.of(seconds) for order, seconds in dates.seconds.items()}
+
+    def _add_lists(self, chunk: Chunk, name: str) -> bool:
+        if (found := read_vectors(chunk, name)) is None:
+            return False
+        values, lengths = found[0], found[1][found[1] > 0]
+        self.cells["list"] = self.cells["word"] = len(lengths)
+        self.lengths = frozenset(map(int, (lengths.min(), lengths.max())) if len(lengths) else ())
+        if len(self.lengths) == 1:
+            self.lists = Moments.of(values.reshape(len(lengths), -1))
+        self.texts = None
+        return True
+
+    def _count(self, chunk: Chunk, name: str, kind: str, cells: arrays.Mask) -> None:
+        if cells.any():
+            self.cells[kind] += int(cells.sum())
+            self.examples.setdefault(kind, cell(chunk, name, cells))
+
+
+@dataclass(frozen=True)
+class Profile:
+    """`Profile()` is that of no rows."""
+
+    rows: int = 0
+    columns: dict[str, ColumnProfile] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, chunk: Chunk, decimal: str | None = None) -> "Profile":
+        """`decimal` decides only what the chunk's own file leaves open."""
+        columns = {
+            name: ColumnProfile.of(chunk, name, decimal) for name in chunk.table.column_names
+        }
+        return cls(len(chunk), columns, chunk.notes)
+
+    @classmethod
+    def of_all(cls, chunks: Iterable[Chunk]) -> "Profile":
+        return functools.reduce(cls.merge, map(cls.of, chunks), cls())
+
+    def merge(self, other: "Profile") -> "Profile":
+        """Neither is changed. `other` holds the later rows."""
+        columns = dict(self.columns)
+        for name, column in other.columns.items():
+            columns[name] = columns[name].merge(column) if name in columns else column
+        notes = tuple(dict.fromkeys(self.notes + other.notes))[:_MOST_NOTES]
+        return replace(self, rows=self.rows + other.rows, columns=columns, notes=notes)

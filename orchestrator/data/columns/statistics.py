@@ -1,0 +1,94 @@
+"""Summaries of bounded size that can be merged."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from orchestrator.data.columns.numerals import LARGEST
+from orchestrator.data.readers.arrays import Floats
+
+MAX_DISTINCT = 10_000
+"""The limit on classes, and on the values of a column of categories."""
+MAX_DISTINCT_FRACTIONS = 100
+Key = TypeVar("Key")
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Of the finite values. Each field is a number, or for lists one number for each place."""
+
+    count: Any = 0
+    mean: Any = 0.0
+    squares: Any = 0.0
+    """The sum of squared distances from the mean."""
+    low: Any = np.inf
+    high: Any = -np.inf
+
+    @classmethod
+    def of(cls, values: Floats) -> "Moments":
+        """Over the first axis."""
+        if len(values) == 0:
+            return cls()
+        low, high = values.min(0), values.max(0)
+        if np.all(low >= -LARGEST) and np.all(high <= LARGEST):
+            mean = values.mean(0)
+            centred = values - mean
+            return cls(len(values), mean, np.einsum("i...,i...->...", centred, centred), low, high)
+        good = np.abs(values) <= LARGEST
+        count = good.sum(0)
+        mean = values.sum(0, where=good) / np.maximum(count, 1)
+        squares = (np.where(good, values - mean, 0) ** 2).sum(0)
+        low, high = (
+            values.min(0, initial=np.inf, where=good),
+            values.max(0, initial=-np.inf, where=good),
+        )
+        return cls(count, mean, squares, low, high)
+
+    def merge(self, other: "Moments") -> "Moments":
+        """Chan's formula, which keeps its precision where the mean dwarfs the spread."""
+        count = self.count + other.count
+        share, gap = other.count / np.maximum(count, 1), other.mean - self.mean
+        return Moments(
+            count,
+            self.mean + gap * share,
+            self.squares + other.squares + gap**2 * self.count * share,
+            np.minimum(self.low, other.low),
+            np.maximum(self.high, other.high),
+        )
+
+    @property
+    def deviation(self) -> Any:
+        """Exactly 0 where the values are all alike, or there are none."""
+        return np.where(self.high > self.low, np.sqrt(self.squares / np.maximum(self.count, 1)), 0)
+
+
+@dataclass(frozen=True)
+class Tally:
+    """How often each number occurs, in arrays: a Counter is too slow for wide tables."""
+
+    values: Floats
+    counts: Floats
+
+    @classmethod
+    def of(cls, values: Floats, whole: bool) -> "Tally | None":
+        """Of finite values. None where there are too many distinct ones."""
+        limit = MAX_DISTINCT if whole else MAX_DISTINCT_FRACTIONS
+        if len(values) > 4 * limit and len(np.unique(values[: 2 * limit])) > limit:
+            return None
+        distinct, counts = np.unique(values, return_counts=True)
+        return cls(distinct, counts.astype(float)) if len(distinct) <= limit else None
+
+    def merge(self, other: "Tally", whole: bool) -> "Tally | None":
+        distinct, places = np.unique(np.append(self.values, other.values), return_inverse=True)
+        if len(distinct) > (MAX_DISTINCT if whole else MAX_DISTINCT_FRACTIONS):
+            return None
+        return Tally(distinct, np.bincount(places, np.append(self.counts, other.counts)))
+
+
+def add_counts(one: Counter[Key] | None, other: Counter[Key] | None) -> Counter[Key] | None:
+    if one is None or other is None:
+        return None
+    total = one + other
+    return total if len(total) <= MAX_DISTINCT else None

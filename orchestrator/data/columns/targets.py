@@ -1,0 +1,112 @@
+"""Deciding whether a target holds classes or values, and which classes."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+
+from orchestrator.data.columns import kinds
+from orchestrator.data.columns.features import Number
+from orchestrator.data.columns.keys import loose_key
+from orchestrator.data.columns.profile import ColumnProfile
+from orchestrator.data.columns.statistics import MAX_DISTINCT
+from orchestrator.datainfo import Label
+from orchestrator.errors import InputError
+
+_FEW_CLASSES = 20
+_CLASS_NAME = re.compile(r"label|class|categor", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Target:
+    description: str
+    classes: tuple[Label, ...] = ()
+    scale: Number | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def fit_target(
+    name: str, whole: ColumnProfile, train: ColumnProfile, problem: str | None
+) -> Target:
+    kind = kinds.kind_of(whole)
+    if kind == "empty" or not train.cells["present"]:
+        raise InputError(f"data.target: column {name!r} has no value in any training row.")
+    if kind in ("list", "opaque") or (kind == "date" and problem != "classification"):
+        raise InputError(f"data.target: column {name!r} should hold numbers or labels.")
+    kinds.check_marks(whole)
+    if kind == "text" and problem is None:
+        kinds.check_strays(name, whole, "set data.problem to classification")
+    if problem == "regression" and kind == "text":
+        raise InputError(
+            f"{kinds.stray_of(name, whole)} is not a number, which a target must be for "
+            "regression, for a series, and beside other targets."
+        )
+    notes = []
+    if problem is None and kind == "number":
+        problem, notes = _infer(name, whole)
+    if problem == "regression":
+        moments = train.truths() if kind == "boolean" else train.numbers
+        scale = Number(name, *Number.statistics(moments, True), kinds.unit_of(whole) or "")
+        return Target("target: a number", scale=scale, notes=notes)
+    if problem is None and kind == "text" and kinds.is_free_text(whole):
+        raise InputError(
+            f"data.target: most values of {name!r} occur only once, as IDs and free text do. "
+            "If they are classes all the same, set data.problem to classification."
+        )
+    classes = _classes(name, whole, train, kind)
+    shown = ", ".join(map(repr, classes[:6])) + ", …" * (len(classes) > 6)
+    return Target(
+        f"target: {len(classes)} classes ({shown})", classes, notes=notes + _alike(name, classes)
+    )
+
+
+def _infer(name: str, column: ColumnProfile) -> tuple[str, list[str]]:
+    if not column.whole or column.tally is None or column.units:
+        return "regression", []
+    distinct = len(column.tally.values)
+    repeated = 2 * distinct <= column.cells["number"]
+    if distinct <= 2 or (repeated and (column.cells["code"] or _CLASS_NAME.search(name))):
+        return "classification", []
+    chosen, other = "classification", "regression"
+    if not repeated or distinct > _FEW_CLASSES:
+        chosen, other = other, chosen
+    note = (
+        f"The target {name!r} has {distinct} distinct whole numbers and is used for {chosen}. "
+        f"Set data.problem to {other} if that is wrong."
+    )
+    return chosen, [note] * (repeated or distinct <= _FEW_CLASSES)
+
+
+def _classes(name: str, whole: ColumnProfile, train: ColumnProfile, kind: str) -> tuple[Label, ...]:
+    numeric = kind == "number" and not whole.cells["code"] and not whole.units
+    counts = train.counts(numeric)
+    if counts is None:
+        raise InputError(
+            f"data.target: column {name!r} has too many distinct values to be classes; the limit "
+            f"is {MAX_DISTINCT:,}. If they are measurements, set data.problem to regression."
+        )
+    classes: list[Label] = [*sorted(counts)]
+    if numeric:
+        classes = [*sorted(map(int if whole.whole else float, counts))]
+    elif kind == "boolean":
+        classes = _truths(counts)
+    if len(classes) < 2:
+        raise InputError(
+            f"data.target: the training rows have fewer than two classes in {name!r}: {classes}."
+        )
+    return tuple(classes)
+
+
+def _truths(counts: Counter[str]) -> list[Label]:
+    """Letter case makes no class of its own here."""
+    spellings = {text.lower(): text for text in sorted(counts, key=lambda t: (counts[t], t))}
+    if spellings.keys() <= {"true", "false"}:
+        return [word == "true" for word in sorted(spellings)]
+    return [spellings[word] for word in sorted(spellings)]
+
+
+def _alike(name: str, classes: tuple[Label, ...]) -> list[str]:
+    seen: dict[str, Label] = {}
+    for label in classes:
+        if (first := seen.setdefault(loose_key(str(label).rstrip(".")), label)) != label:
+            return [f"{first!r} and {label!r} are two classes of {name!r}. Is one misspelt?"]
+    return []

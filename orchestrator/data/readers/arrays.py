@@ -1,0 +1,88 @@
+"""Between Arrow, numpy and Python values.
+
+pyarrow's own conversions import pandas, which costs each worker half a second and much memory.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+
+def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    if not isinstance(column, pa.ChunkedArray):
+        return column
+    if column.num_chunks == 0:
+        return pa.nulls(0, column.type)
+    return column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks)
+
+
+def is_text(column: pa.Array | pa.ChunkedArray) -> bool:
+    return bool(pa.types.is_string(column.type) or pa.types.is_large_string(column.type))
+
+
+def to_arrow(values: NDArray[Any]) -> pa.Array:
+    """Of numbers or booleans, in one dimension."""
+    data = np.packbits(values, bitorder="little") if values.dtype == bool else values
+    buffer = pa.py_buffer(np.ascontiguousarray(data))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, buffer])
+
+
+def texts(values: Sequence[str]) -> pa.Array:
+    encoded = [value.encode(errors="replace") for value in values]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
+    return pa.Array.from_buffers(pa.string(), len(encoded), buffers)
+
+
+def to_numpy(column: pa.Array | pa.ChunkedArray, dtype: type[Any]) -> NDArray[Any]:
+    """A view that must not be written to. Nulls have arbitrary values."""
+    array = whole(column).cast(pa.from_numpy_dtype(dtype), safe=False)
+    if len(array) == 0:
+        return np.empty(0, dtype)
+    return np.frombuffer(array.buffers()[1], dtype, array.offset + len(array))[array.offset :]
+
+
+def present(column: pa.Array | pa.ChunkedArray) -> Mask:
+    if column.null_count == 0:
+        return np.ones(len(column), bool)
+    return to_numpy(pc.is_valid(column), np.uint8).astype(bool)
+
+
+def mask(column: pa.Array | pa.ChunkedArray) -> Mask:
+    """Null is false."""
+    return to_numpy(column, np.uint8).astype(bool) & present(column)
+
+
+def floats(column: pa.Array | pa.ChunkedArray) -> Floats:
+    """Null is NaN."""
+    values = to_numpy(column, np.float64)
+    return np.where(present(column), values, np.nan) if column.null_count else values
+
+
+def matches(column: pa.Array, pattern: str) -> Mask:
+    return mask(pc.match_substring_regex(column, pattern))
+
+
+def among(column: pa.Array, values: Sequence[str]) -> Mask:
+    return mask(pc.is_in(column, value_set=texts(values).cast(column.type)))
+
+
+def without(column: pa.Array, unwanted: Mask) -> pa.Array:
+    """With null in the unwanted places."""
+    if not unwanted.any():
+        return column
+    return pc.if_else(to_arrow(unwanted), pa.nulls(len(column), column.type), column)
+
+
+def distinct(column: pa.Array) -> tuple[pa.Array, NDArray[np.intp]]:
+    """The distinct values, and each row's place among them. A null's place is one past the end."""
+    encoded = pc.dictionary_encode(column)
+    places = np.where(present(column), to_numpy(encoded.indices, np.int32), len(encoded.dictionary))
+    return encoded.dictionary, places.astype(np.intp)

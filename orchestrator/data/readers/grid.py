@@ -1,0 +1,93 @@
+"""Rows that people put among the data of a CSV file or a sheet: empty ones, headers, totals."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from orchestrator.data.readers import arrays
+from orchestrator.data.readers.cells import trim
+from orchestrator.data.readers.chunk import Chunk
+from orchestrator.data.readers.header import Header, is_numeric
+from orchestrator.errors import InputError
+
+_TOTAL = re.compile(
+    r"((grand |sub)?totals?|sum|summe|gesamt(summe)?|totale|totaal|итого|合计|合計):?",
+    re.IGNORECASE,
+)
+
+
+def named_cells(row: Sequence[Any], header: Header, where: str) -> list[Any]:
+    """The cells of the named columns, from a row that is long enough to have them."""
+    cells = [row[place] for place in header.places]
+    if _filled(row) != _filled(cells):
+        stray = next(i for i, c in enumerate(row) if i not in header.places and _filled([c]))
+        raise InputError(
+            f"{where} has {str(row[stray])[:60]!r} in column {stray + 1}, which has no name in the "
+            "header. If a separator is part of a cell, put that cell in double quotes."
+        )
+    return cells
+
+
+def data_rows(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+    held = None
+    for raw in chunks:
+        chunk = _without_headers(_without_empty_rows(raw))
+        if held is not None and len(chunk) == 0:
+            held = held.noting(*chunk.notes)
+            continue
+        if held is not None:
+            yield held
+        held = chunk
+    if held is not None:
+        yield _without_total(held)
+
+
+def _filled(cells: Sequence[Any]) -> int:
+    return sum(cell is not None and bool(str(cell).strip()) for cell in cells)
+
+
+def _without_empty_rows(chunk: Chunk) -> Chunk:
+    columns = [trim(arrays.whole(column)) for column in chunk.table.columns]
+    chunk = replace(chunk, table=pa.Table.from_arrays(columns, chunk.table.column_names))
+    keep = np.zeros(len(chunk), bool)
+    for column in columns:
+        keep |= arrays.present(column)
+    if len(columns) == 1 and not keep[: len(np.trim_zeros(keep, "b"))].all():
+        chunk = chunk.noting(
+            f"{chunk.file}: empty rows were skipped. Write NA for a missing value."
+        )
+    return chunk.filter(keep)
+
+
+def _without_headers(chunk: Chunk) -> Chunk:
+    """Files that were joined end to end have a header each."""
+    repeats = np.full(len(chunk), chunk.table.num_columns > 1)
+    for name, column in zip(chunk.table.column_names, chunk.table.columns, strict=True):
+        if not repeats.any() or not arrays.is_text(column) or is_numeric(name):
+            return chunk
+        repeats &= arrays.among(column, [name, f'"{name}"'])
+    if not repeats.any():
+        return chunk
+    note = f"{chunk.where(int(repeats.argmax()))} repeats the header and was skipped."
+    return chunk.filter(~repeats).noting(note)
+
+
+def _without_total(chunk: Chunk) -> Chunk:
+    """A last row of numbers and gaps, under a word such as Total that no other row has."""
+    if len(chunk) < 2:
+        return chunk
+    last = [column[len(chunk) - 1].as_py() for column in chunk.table.columns]
+    words = [(i, cell) for i, cell in enumerate(last) if cell and not is_numeric(str(cell))]
+    if not words or any(last[: words[0][0]]) or not _TOTAL.fullmatch(str(words[0][1])):
+        return chunk
+    place, word = words[0]
+    if any(not re.search(r"\d", str(cell)) for _, cell in words[1:]):
+        return chunk
+    if arrays.among(chunk.table.column(place), [word]).sum() > 1:
+        return chunk
+    note = f"{chunk.where(len(chunk) - 1)} was taken for a row of totals and skipped."
+    return chunk.filter(np.arange(len(chunk)) < len(chunk) - 1).noting(note)

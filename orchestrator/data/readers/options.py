@@ -1,0 +1,41 @@
+"""How to read a table, and the limits on what is read."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+MAX_ROW_BYTES = 16 * 2**20
+MAX_COLUMNS = 50_000
+CHUNK_BYTES = 4 * 2**20
+"""About how much of a text file makes one chunk."""
+CHUNK_CELLS = 2_000_000
+CHUNK_ROWS = 65_536
+PART_BYTES = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """The `data` settings that concern reading. What is None is detected in each file."""
+
+    columns: Sequence[str] | None = None
+    separator: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    missing: Sequence[str | float] | None = None
+    date_order: str | None = None
+    hints: bool = False
+    """The values come from another file, and decide only what this one leaves open."""
+    optional: Sequence[str] = ()
+    """Those of `columns` that a file without a header may lack, such as the target."""
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "ReadOptions":
+        return cls(**stored)
+
+
+def chunk_rows(columns: int) -> int:
+    return max(1, min(CHUNK_ROWS, CHUNK_CELLS // max(columns, 1)))
