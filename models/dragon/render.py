@@ -1,6 +1,7 @@
 """Scenes as files: a PNG, and a GIF or an MP4."""
 
 import io
+import math
 import shutil
 import subprocess
 import tempfile
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 # In pixels, and all even, as H.264 needs a frame's sides to be.
 _TILE = 96
+_LARGEST_TILE = 224
 _GAP = 4
 _CAPTION = 18
 _FFMPEG_TIMEOUT_S = 60
@@ -50,9 +52,9 @@ def _sheet(columns: list[Column], footer: str = "") -> "Image":
     from PIL import Image, ImageDraw
 
     rows, _, height, width = columns[0].pictures.shape
-    across = max(_TILE // width, 1) * width
-    across += across % 2
-    down = 2 * max(round(across * height / width / 2), 1)
+    longest = max(height, width)
+    zoom = _TILE // longest or min(_LARGEST_TILE / longest, 1)
+    across, down = (2 * math.ceil(side * zoom / 2) for side in (width, height))
     pitch = max(across, _TILE) + _GAP
     bottom = _CAPTION + rows * (down + _GAP)
     sheet = Image.new(

@@ -132,8 +132,7 @@ class Saccade(nn.Module):
         with torch.no_grad():
             canvases = [self._blank(), *(look.canvas for look in looks)]
             errors = torch.stack([(c.image() - images).square().mean((1, 2, 3)) for c in canvases])
-            # A glimpse earns the fall in error from just before it to the rollout's end.
-            advantages = group_advantages(errors[:-1] - errors[-1], self.settings.rollouts)
+            advantages = group_advantages(errors[:-1] - errors[1:], self.settings.rollouts)
         log_probs = torch.stack([look.log_prob for look in looks])  # [depth, batch·rollouts]
         loss = -row_mean(advantages * log_probs)
         return Step(

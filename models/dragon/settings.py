@@ -38,7 +38,7 @@ class ReconSettings(Group):
 
 class SaccadeSettings(Group):
     rollouts: int = Field(default=4, ge=2, description="Rollouts of each image in training.")
-    policy_weight: float = Field(default=0.01, gt=0, description="Weight of `policy_loss`.")
+    policy_weight: float = Field(default=0.1, gt=0, description="Weight of `policy_loss`.")
 
 
 class ArtifactSettings(Group):
@@ -188,7 +188,7 @@ def _check_patches(settings: Settings, height: int, width: int) -> None:
 def _explain(problem: Mapping[str, Any]) -> str:
     first, *rest = problem["loc"][:2]
     key = ".".join(map(str, ["model", first, *rest]))
-    if problem["type"] == "extra_forbidden":
+    if problem["type"] in ("extra_forbidden", "invalid_key"):
         return f"{key} is not a setting. {_hint(rest[0], tuple(_GROUPS[first].model_fields))}"
     if problem["type"] == "model_type":
         names = ", ".join(_GROUPS[first].model_fields)
