@@ -1,0 +1,36 @@
+"""Checking settings against the signature of the class or function that they go to."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from orchestrator.errors import InputError, suggest
+from orchestrator.references import describe
+
+_BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+def parameters_of(factory: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """Empty for what has no signature, such as a class written in C."""
+    try:
+        return inspect.signature(factory).parameters
+    except ValueError:
+        return {}
+
+
+def check_arguments(
+    factory: Callable[..., Any], given: Collection[str], section: str, *, ours: Collection[str] = ()
+) -> None:
+    """Refuse unknown and missing keywords. `ours` are the parameters that the trainer fills."""
+    parameters = parameters_of(factory).values()
+    known = {p.name: p for p in parameters if p.kind in _BY_NAME and p.name not in ours}
+    name = describe(factory).rpartition(":")[2]
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+        for key in given:
+            if key not in known:
+                raise InputError(
+                    f"{section}.{key}: {name} takes no such argument. {suggest(key, known)}"
+                )
+    for key, parameter in known.items():
+        if parameter.default is parameter.empty and key not in given:
+            raise InputError(f"{section}.{key}: {name} needs this argument.")

@@ -1,0 +1,64 @@
+"""Moving batches to the device and cutting them into micro-batches."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orchestrator.task import Batch
+from orchestrator.training.contract import share
+from orchestrator.training.group import Group
+
+
+def rows_of(batch: Any) -> int:
+    """The length of a tensor, or of the first one in a mapping or tuple."""
+    while isinstance(batch, Mapping | tuple | list):
+        batch = next(iter(batch.values() if isinstance(batch, Mapping) else batch))
+    return int(batch.shape[0])
+
+
+class Cutter:
+    """Cuts one worker's part of a batch by its places in a full batch, however short it is."""
+
+    def __init__(self, batch_size: int, parts: int, group: Group) -> None:
+        mine = share(batch_size, group.rank, group.size)
+        self._first = mine.start
+        self._parts = [share(len(mine), index, parts) for index in range(parts)]
+
+    def __call__(self, batch: Batch) -> list[tuple[Batch, int]]:
+        """The micro-batches that have rows, each with its first place. No rows gives one, empty."""
+        if len(self._parts) == 1:
+            return [(batch, self._first)]
+        rows = rows_of(batch)
+        return [
+            ({k: v[part.start : part.stop] for k, v in batch.items()}, self._first + part.start)
+            for part in self._parts
+            if part and part.start < rows
+        ] or [(batch, self._first)]
+
+
+def on_device(batches: Iterable[Batch], device: torch.device) -> Iterator[Batch]:
+    if device.type == "cpu":
+        return iter(batches)
+    if device.type == "cuda":
+        return _prefetched(batches, device)
+    return ({name: value.to(device) for name, value in batch.items()} for batch in batches)
+
+
+def _prefetched(batches: Iterable[Batch], device: torch.device) -> Iterator[Batch]:
+    """Copies each batch from pinned memory on a side stream, while the one before is in use."""
+    copying = torch.cuda.Stream(device)
+    ready: dict[str, Tensor] | None = None
+    for batch in batches:
+        with torch.cuda.stream(copying):
+            coming = {k: v.pin_memory().to(device, non_blocking=True) for k, v in batch.items()}
+        if ready is not None:
+            yield ready
+        computing = torch.cuda.current_stream(device)
+        computing.wait_stream(copying)
+        for tensor in coming.values():
+            tensor.record_stream(computing)  # Or the side stream could reuse its memory too soon.
+        ready = coming
+    if ready is not None:
+        yield ready

@@ -1,0 +1,115 @@
+"""From the `model` section to a task."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from orchestrator.config.train import TrainConfig
+from orchestrator.datainfo import DataInfo
+from orchestrator.errors import InputError
+from orchestrator.references import SHIPPED_MODELS, describe, resolve
+from orchestrator.task import Batch, Prediction, Step, Task
+from orchestrator.training.arguments import check_arguments, parameters_of
+from orchestrator.training.objective import Objective
+from orchestrator.training.randomness import keeping_random_state, seed_all
+
+if TYPE_CHECKING:
+    from orchestrator.config.model import ModelConfig
+
+_WIDTH_NAMES = ("d_model", "hidden_size", "width", "dim", "embed_dim", "hidden_dim", "hidden")
+
+
+class ModuleTask(Task):
+    """A plain module, with the standard loss."""
+
+    def __init__(self, module: nn.Module, info: DataInfo) -> None:
+        super().__init__()
+        self.module = module
+        self.keywords = tuple(name for name in info.named_inputs if name != "inputs")
+
+    def step(self, batch: Batch) -> Step:
+        outputs = self.predict(batch)
+        return self.score(outputs if isinstance(outputs, Tensor) else outputs.outputs, batch)
+
+    def predict(self, batch: Batch) -> Tensor | Prediction:
+        inputs = (batch["inputs"],) if "inputs" in batch else ()
+        result = self.module(*inputs, **{name: batch[name] for name in self.keywords})
+        return result if isinstance(result, Tensor | Prediction) else _main_output(result)
+
+
+def _main_output(result: Any) -> Tensor:
+    if isinstance(result, Mapping):
+        found = result.get("logits")
+    elif isinstance(result, tuple | list) and result and not hasattr(result, "logits"):
+        found = result[0]
+    else:
+        found = getattr(result, "logits", None)
+    if not isinstance(found, Tensor):
+        raise InputError(
+            f"model: it returned a {type(result).__name__}. It should return a tensor of logits "
+            "or values, a tuple that starts with one, or a mapping with `logits`."
+        )
+    return found
+
+
+def own_module(task: Task) -> nn.Module:
+    """The module as its author wrote it. Saved weights and name patterns refer to this."""
+    return task.module if isinstance(task, ModuleTask) else task
+
+
+def build_task(
+    model: "ModelConfig", info: DataInfo, train: TrainConfig | None = None, seed: int = 0
+) -> Task:
+    """A new task on the CPU. Its weights depend on `seed`, and on no other random state."""
+    return make_task(model.name, model.arguments, info, train or TrainConfig(), seed)
+
+
+def make_task(
+    name: str | Callable[..., Any],
+    arguments: Mapping[str, Any],
+    info: DataInfo,
+    train: TrainConfig,
+    seed: int = 0,
+) -> Task:
+    """`build_task`, from the parts of a `model` section."""
+    objective = Objective(info, train)
+    with keeping_random_state():
+        factory = _checked_factory(name, arguments)
+        ours = {"data": info} if "data" in parameters_of(factory) else {}
+        seed_all(seed)
+        module = factory(**{**ours, **copy.deepcopy(dict(arguments))})
+    if not isinstance(module, nn.Module):
+        raise InputError(
+            f"model.name: {describe(name)} gave a {type(module).__name__}, not a torch.nn.Module."
+        )
+    task = module if isinstance(module, Task) else ModuleTask(module, info)
+    task.objective = objective
+    return task
+
+
+def check_model_arguments(model: "ModelConfig") -> None:
+    """Find the model and check the names of its arguments, without building it."""
+    _checked_factory(model.name, model.arguments)
+
+
+def model_width(model: "ModelConfig") -> int | None:
+    """The model's width, where one of its arguments has a usual name for that."""
+    parameters = parameters_of(_checked_factory(model.name, model.arguments))
+    values = {name: parameter.default for name, parameter in parameters.items()}
+    values.update(model.arguments)
+    return next((values[name] for name in _WIDTH_NAMES if type(values.get(name)) is int), None)
+
+
+def _checked_factory(
+    name: str | Callable[..., Any], arguments: Mapping[str, Any]
+) -> Callable[..., Any]:
+    factory = resolve(SHIPPED_MODELS.get(name, name) if isinstance(name, str) else name, "model")
+    if isinstance(factory, nn.Module):
+        raise InputError(
+            "model.name: give the class, or a function that returns the module, "
+            "rather than an instance. Each run builds its own."
+        )
+    check_arguments(factory, arguments, "model", ours=() if "data" in arguments else ("data",))
+    return factory

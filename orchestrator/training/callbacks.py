@@ -1,0 +1,89 @@
+"""The user's own code at four points of a run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from orchestrator.config.train import CallbackConfig
+from orchestrator.errors import InputError
+from orchestrator.references import describe, resolve
+from orchestrator.task import Number
+from orchestrator.training.arguments import check_arguments
+
+
+@dataclass
+class Run:
+    """What a callback sees of the run, and how it answers."""
+
+    model: nn.Module
+    optimizer: Optimizer
+    rank: int
+    total_steps: int
+    step: int = 0
+    """Updates done."""
+    _logged: dict[str, float] = field(default_factory=dict, repr=False)
+    _stop: bool = field(default=False, repr=False)
+
+    def log(self, metrics: Mapping[str, Number]) -> None:
+        """Record metrics at this step, under the names given. Those of rank 0 are kept."""
+        self._logged.update({name: float(value) for name, value in metrics.items()})
+
+    def stop(self) -> None:
+        """End the run as completed, after a last validation. Any one worker may ask."""
+        self._stop = True
+
+
+class Callback:
+    """Override any of these. Each worker has its own instance: see `run.rank`."""
+
+    def on_start(self, run: Run) -> None:
+        """Before the first update, also of a resumed run."""
+
+    def on_update(self, run: Run, loss: Number) -> None:
+        """After each update. On a GPU the loss is a tensor, and reading it waits for the device."""
+
+    def on_validation(self, run: Run, metrics: Mapping[str, float]) -> None:
+        """After each validation. What is logged here can be `train.metric`."""
+
+    def on_end(self, run: Run, status: str) -> None:
+        """`status` is `completed`, `stopped`, `diverged` or `interrupted`."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and JSON values to keep in checkpoints."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take up what `state_dict` returned."""
+
+
+class Callbacks:
+    """All the callbacks of a run. Each event returns what they logged in it."""
+
+    def __init__(self, configs: Sequence[CallbackConfig], run: Run) -> None:
+        self.members = [_build(config) for config in configs]
+        self._run = run
+
+    @property
+    def want_stop(self) -> bool:
+        return self._run._stop
+
+    def call(self, event: str, step: int, *arguments: Any) -> dict[str, float]:
+        self._run.step = step
+        for member in self.members:
+            getattr(member, event)(self._run, *arguments)
+        logged, self._run._logged = self._run._logged, {}
+        return logged
+
+
+def _build(config: CallbackConfig) -> Callback:
+    factory, arguments = resolve(config.name, "train.callbacks"), config.model_extra or {}
+    check_arguments(factory, arguments, "train.callbacks")
+    callback = factory(**arguments)
+    if not isinstance(callback, Callback):
+        raise InputError(
+            f"train.callbacks: {describe(config.name)} is no subclass of orchestrator.Callback."
+        )
+    return callback

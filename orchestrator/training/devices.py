@@ -1,0 +1,62 @@
+"""Choosing the device, and measuring and freeing its memory."""
+
+import gc
+from itertools import chain
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from orchestrator.errors import InputError
+from orchestrator.training.group import Group
+
+_MB = 2**20
+
+
+def choose_device(name: str, group: Group) -> torch.device:
+    if name == "auto":
+        # A group that was formed without NCCL was given no GPUs, whatever its machine has.
+        has_gpu = not dist.is_initialized() or "nccl" in dist.get_backend_config()
+        name = "cuda" if has_gpu and torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    if name == "mps" and group.size > 1:
+        raise InputError("train.device: mps works with one worker only. Set scaling.workers to 1.")
+    if not torch.get_device_module(name).is_available():
+        raise InputError(f"train.device: torch finds no {name} device on this worker.")
+    return torch.device(name, torch.cuda.current_device() if name == "cuda" else 0)
+
+
+def device_of(module: nn.Module) -> torch.device:
+    first = next(chain(module.parameters(), module.buffers()), None)
+    return torch.device("cpu") if first is None else first.device
+
+
+class Memory:
+    """This worker's memory, in MiB."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._process = psutil.Process()
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)
+
+    def metrics(self) -> dict[str, float]:
+        used = {"memory_mb": self._process.memory_info().rss / _MB}
+        if self._device.type == "cuda":
+            used["device_memory_mb"] = torch.cuda.memory_reserved(self._device) / _MB
+            used["device_peak_mb"] = torch.cuda.max_memory_allocated(self._device) / _MB
+        elif self._device.type == "mps":
+            used["device_memory_mb"] = torch.mps.driver_allocated_memory() / _MB
+        return used
+
+    def used(self) -> float:
+        """What `train.max_memory_mb` limits."""
+        metrics = self.metrics()
+        return metrics.get("device_memory_mb", metrics["memory_mb"])
+
+    def clean_up(self) -> None:
+        gc.collect()
+        if self._device.type != "cpu":
+            torch.get_device_module(self._device).empty_cache()

@@ -1,0 +1,121 @@
+"""Metrics over a whole split, with every row counted once."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from orchestrator.config.train import TrainConfig
+from orchestrator.errors import InputError
+from orchestrator.task import Batch, Step, Task
+from orchestrator.training.batches import Cutter, on_device, rows_of
+from orchestrator.training.contract import Rows
+from orchestrator.training.devices import device_of
+from orchestrator.training.group import ALONE, Group
+from orchestrator.training.meter import Meter, means
+
+Observations = Mapping[str, Sequence[tuple[Tensor, ...]]]
+
+
+def evaluate(task: Task, batches: Iterable[Batch], *, group: Group = ALONE) -> dict[str, float]:
+    """`loss`, `rows` and the task's metrics, in fp32. In a group, each passes its own batches."""
+    meter, rows = Meter(), 0
+    observed = defaultdict(list)
+    with evaluating(task):
+        for batch in batches:
+            if not (count := rows_of(batch)):
+                continue
+            step = checked(task.step(batch), count)
+            meter.add(step)
+            rows += count
+            for name, values in step.observed.items():
+                observed[name].append(tuple(value.cpu() for value in values))
+    totals, observations, counts = zip(*group.gather((meter.totals(), observed, rows)), strict=True)
+    return {**means(totals), **_whole_set(task, observations), "rows": sum(counts)}
+
+
+def placed_batches(task: Task, rows: Rows, train: TrainConfig, group: Group) -> Iterator[Batch]:
+    """This worker's micro-batches of a split, on the task's device. Keeps `task.position` true."""
+    cut = Cutter(train.batch_size, train.grad_accum_steps, group)
+    batches = rows.batches(train.batch_size, rank=group.rank, workers=group.size)
+    for batch in on_device(batches, device_of(task)):
+        for part, offset in cut(batch):
+            if (task.position.offset, task.position.batch_size) != (offset, train.batch_size):
+                task.position = dataclasses.replace(
+                    task.position, offset=offset, batch_size=train.batch_size
+                )
+            yield part
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Eval mode without gradients. Afterwards each layer is in the mode that it had."""
+    training = [layer for layer in module.modules() if layer.training]
+    module.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        if training:
+            module.train()
+            for layer in set(module.modules()).difference(training):
+                layer.training = False
+
+
+def checked(step: Any, rows: int) -> Step:
+    """What `Task.step` returned, with its count filled in."""
+    if not isinstance(step, Step) or not isinstance(step.loss, Tensor):
+        raise InputError(
+            "model: step(batch) should return orchestrator.Step(loss, …) with a tensor as its "
+            f"loss, but returned {step!r:.80}."
+        )
+    if step.loss.numel() != 1:
+        raise InputError(
+            f"model: the loss should be one number, a mean, but has shape {list(step.loss.shape)}."
+        )
+    return Step(step.loss, step.metrics, rows, step.observed) if step.count is None else step
+
+
+def _whole_set(task: Task, workers: Sequence[Observations]) -> dict[str, float]:
+    """Replays all workers' observations: torchmetrics' own sync fails on a worker with none."""
+    metrics = task.whole_set_metrics()
+    results: dict[str, float] = {}
+    for name in dict.fromkeys(name for observed in workers for name in observed):
+        updates = [values for observed in workers for values in observed.get(name, ())]
+        if name in metrics:
+            results.update(_replay(name, metrics[name], updates))
+        elif name == "auc":
+            results.update(_auc(*(torch.cat(column) for column in zip(*updates, strict=True))))
+        else:
+            raise InputError(f"model: Step.observed has {name!r}, but whole_set_metrics does not.")
+    return results
+
+
+def _replay(name: str, metric: Any, updates: Iterable[tuple[Tensor, ...]]) -> dict[str, float]:
+    metric.cpu().reset()
+    for part in metric.modules():
+        part.distributed_available_fn = lambda: False
+    for values in updates:
+        metric.update(*values)
+    value = metric.compute()
+    if isinstance(value, Mapping):
+        return {f"{name}_{key}": float(each) for key, each in value.items()}
+    if value.numel() > 1:
+        return {f"{name}_{index}": each for index, each in enumerate(value.flatten().tolist())}
+    return {name: float(value)}
+
+
+def _auc(scores: Tensor, labels: Tensor) -> dict[str, float]:
+    """By rank sums, with ties counted half. Importing torchmetrics costs more than a trial."""
+    positive = labels == 1
+    positives, negatives = int(positive.sum()), int((~positive).sum())
+    if not positives or not negatives:
+        return {}
+    _, which, ties = scores.unique(return_inverse=True, return_counts=True)
+    ranks = ties.cumsum(0) - (ties.double() - 1) / 2
+    wins = float(ranks[which[positive]].sum()) - positives * (positives + 1) / 2
+    return {"auc": wins / (positives * negatives)}

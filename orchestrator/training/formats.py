@@ -1,0 +1,16 @@
+"""The version that every JSON file of the trainer carries."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from orchestrator.errors import InputError
+
+FORMAT = 1
+
+
+def check_format(document: Mapping[str, Any], source: str) -> None:
+    if document["format"] > FORMAT:
+        raise InputError(
+            f"{source} has format {document['format']}, and this version reads up to {FORMAT}. "
+            "Upgrade experiment-orchestrator."
+        )

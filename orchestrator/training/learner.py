@@ -1,0 +1,207 @@
+"""One worker's model and optimizer, put together as the settings ask."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from orchestrator.errors import InputError
+from orchestrator.task import Artifact, Batch, Position, Step, Task
+from orchestrator.training import finetune, randomness
+from orchestrator.training.batch_norm import allowing_one_row, batch_norms
+from orchestrator.training.batches import Cutter, rows_of
+from orchestrator.training.build import build_task, model_width, own_module
+from orchestrator.training.compiling import compile_step
+from orchestrator.training.contract import Rows, TrialData
+from orchestrator.training.evaluation import evaluate, evaluating, placed_batches
+from orchestrator.training.group import ALONE, Group
+from orchestrator.training.meter import Meter, merge
+from orchestrator.training.objective import Objective
+from orchestrator.training.optimizers import build_optimizer
+from orchestrator.training.plan import Plan
+from orchestrator.training.schedules import Schedule
+from orchestrator.training.segments import Segments
+from orchestrator.training.update import Update, Updater
+from orchestrator.training.weights import load_weights, persistent_buffers, to_bytes, weights_of
+
+if TYPE_CHECKING:
+    from orchestrator.config.experiment import Experiment
+
+
+class Learner:
+    def __init__(
+        self,
+        experiment: "Experiment",
+        data: TrialData,
+        group: Group,
+        device: torch.device,
+        *,
+        resuming: bool,
+        notice: Callable[[str], None],
+    ) -> None:
+        train = self._train = experiment.train
+        self._seed, self._group, self._device = experiment.seed, group, device
+        self._plan = Plan.of(train, len(data.train))
+        self._update_seeds = randomness.derive_seed(self._seed, "updates")
+        self._cut = Cutter(train.batch_size, train.grad_accum_steps, group)
+        self.validations = 0
+        self.meter = Meter()
+
+        self.task = self._build_task(experiment, data)
+        if train.init_from and not resuming:
+            notice(finetune.initialise(own_module(self.task), train.init_from))
+        self.task.to(device).train()
+        finetune.freeze(own_module(self.task), train.freeze)
+        self.updater = self._build_updater(experiment)
+        if slowness := self.updater.precision.slowness():
+            notice(slowness)
+        size = train.gradient_checkpointing
+        self._segments = Segments(self.task, size) if size else None
+        self._step = compile_step(self.task.step, train, device, notice)
+        self._norms = batch_norms([self.task])
+        self._average = cast(Task | None, self.updater.average)
+        self._buffers = persistent_buffers(self.task) if group.size > 1 else []
+        self._seed_own_stream()
+
+    @property
+    def scored(self) -> Task:
+        """The task that is validated and saved."""
+        return self.task if self._average is None else self._average
+
+    def update(self, batch: Batch) -> Update:
+        task, parts = self.task, self._cut(batch)
+        offsets = {id(part): offset for part, offset in parts}
+
+        def loss_of(part: Batch) -> Step:
+            self._place(task, offsets[id(part)])
+            return self._step(part)
+
+        lone_row = self._norms and any(rows_of(part) == 1 for part, _ in parts)
+        with allowing_one_row(self._norms) if lone_row else nullcontext():
+            update = self.updater.update(loss_of, [part for part, _ in parts])
+        if not update.skipped or math.isfinite(update.loss):
+            for step in update.steps:
+                self.meter.add(step)
+        if type(task).after_update is not Task.after_update:
+            self._place(task)
+            self._place(self.scored)
+            with torch.no_grad():
+                task.after_update(self._average)
+        return update
+
+    def check_settings_took_effect(self, batch: Batch) -> None:
+        """After an update on `batch`, refuse settings that the model has passed over."""
+        distilling = "soft_logits" in batch
+        if self._train.distill and not distilling:
+            raise InputError("train.distill: it needs a `teacher`, or else data.soft_targets.")
+        scored = isinstance(self.task.objective, Objective) and self.task.objective.called
+        if (self._train.loss or distilling) and not scored:
+            key = "train.loss" if self._train.loss else "train.distill or data.soft_targets"
+            raise InputError(
+                f"{key}: this model has a loss of its own, so the setting would have no effect. "
+                "A Task takes it up by calling self.score(outputs, batch) in its step."
+            )
+        if self._segments and not self._segments.called:
+            raise InputError(
+                "train.gradient_checkpointing: the model ran no stack of layers to cut up. It "
+                "needs an nn.ModuleList, or an nn.Sequential that it calls whole. "
+                "A Task names its stacks in checkpoint_layers()."
+            )
+
+    def validate(self, rows: Rows) -> dict[str, float]:
+        task = self.scored
+        for name in self._buffers:  # Score rank 0's batch statistics, which are the ones saved.
+            dist.broadcast(task.get_buffer(name), src=0)
+        self._place(task)
+        with randomness.keeping_random_state(self._device):
+            batches = placed_batches(task, rows, self._train, self._group)
+            metrics = evaluate(task, batches, group=self._group)
+        self.validations += 1
+        return metrics
+
+    def may_be_best(self) -> bool:
+        self._place(self.task)
+        return self.task.may_be_best()
+
+    def artifacts(self, rows: Rows) -> list[Artifact]:
+        task = self.scored
+        if type(task).artifacts is Task.artifacts:
+            return []
+        self._place(task)
+        with randomness.keeping_random_state(self._device), evaluating(task):
+            return list(task.artifacts(next(placed_batches(task, rows, self._train, self._group))))
+
+    def weights(self) -> bytes:
+        return to_bytes(weights_of(own_module(self.scored)))
+
+    def shared_state(self) -> dict[str, Any]:
+        """What is the same on every worker."""
+        return {"model": weights_of(own_module(self.task)), **self.updater.state_dict()}
+
+    def own_state(self) -> dict[str, Any]:
+        self._place(self.task)
+        return {
+            "random": randomness.random_state(self._device),
+            "task": {k: v.detach().cpu() for k, v in self.task.training_state().items()},
+            "meter": self.meter.totals(),
+        }
+
+    def load_state(self, shared: Mapping[str, Any], workers: list[Mapping[str, Any]]) -> None:
+        """`workers` are the own states of those that saved, who may be more or fewer than now."""
+        load_weights(own_module(self.task), shared["model"], "the checkpoint")
+        self.updater.load_state_dict(shared)
+        self._place(self.task)
+        self.task.load_training_state(
+            [{k: v.to(self._device) for k, v in state["task"].items()} for state in workers]
+        )
+        rank, size = self._group.rank, self._group.size
+        self.meter = Meter(merge(state["meter"] for state in workers[rank::size]))
+        self._seed_own_stream()
+        if rank < len(workers):
+            randomness.set_random_state(workers[rank]["random"], self._device)
+
+    def _build_task(self, experiment: "Experiment", data: TrialData) -> Task:
+        task = build_task(experiment.model, data.info, self._train, self._seed)
+        if task.couples_rows and self._train.grad_accum_steps > 1:
+            raise InputError(
+                "train.grad_accum_steps: this model's loss compares the rows of a batch with each "
+                "other, so it cannot be cut into micro-batches. Use 1, or more workers."
+            )
+        if any(map(nn.parameter.is_lazy, task.parameters())):
+            randomness.seed_all(self._seed)
+            with evaluating(task):
+                task.predict(next(placed_batches(task, data.train, self._train, ALONE)))
+        return task
+
+    def _build_updater(self, experiment: "Experiment") -> Updater:
+        train, plan = self._train, self._plan
+        width = model_width(experiment.model) if experiment.schedule.name == "noam" else None
+        schedule = Schedule(
+            experiment.schedule, experiment.optimizer.lr, plan.total, plan.epoch, width
+        ).build()
+        return Updater(
+            self.task,
+            build_optimizer(experiment.optimizer, self.task, train.lr_scales),
+            precision=train.precision,
+            loss_scale=train.loss_scale,
+            grad_clip=train.grad_clip,
+            ema_decay=train.ema_decay,
+            schedule=lambda t, _: schedule(t),
+            total_steps=plan.total,
+        )
+
+    def _seed_own_stream(self) -> None:
+        seed = randomness.derive_seed(self._seed, self._group.rank, self.updater.step)
+        randomness.seed_all(seed, self._device)
+
+    def _place(self, task: Task, offset: int = 0) -> None:
+        done = self.updater.step
+        seed = (self._update_seeds + done * 0x9E3779B1) % 2**31  # An odd stride repeats no seed.
+        # Module.__setattr__ is slow, and has nothing to register here.
+        task.__dict__["position"] = Position(
+            done, self._plan.total, self.validations, seed, self._train.batch_size, offset
+        )

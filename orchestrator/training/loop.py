@@ -1,0 +1,301 @@
+"""The training loop. It knows nothing of Ray: every rank of a process group runs it alike."""
+
+import math
+import time
+from collections.abc import Generator, Mapping
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from orchestrator.errors import InputError, suggest
+from orchestrator.storage import Folder
+from orchestrator.task import Batch
+from orchestrator.training.batches import on_device
+from orchestrator.training.build import build_task, own_module
+from orchestrator.training.callbacks import Callbacks, Run
+from orchestrator.training.checkpoints import Checkpoint
+from orchestrator.training.contract import Observer, Outcome, Rows, TrialData
+from orchestrator.training.devices import Memory, choose_device
+from orchestrator.training.evaluation import evaluate, placed_batches
+from orchestrator.training.group import Group
+from orchestrator.training.learner import Learner
+from orchestrator.training.meter import Meter, means
+from orchestrator.training.plan import Plan, due
+from orchestrator.training.progress import Progress
+from orchestrator.training.randomness import keeping_random_state, seed_all
+from orchestrator.training.records import Records, finite
+from orchestrator.training.saved_model import read_description, restore
+from orchestrator.training.update import Update
+
+if TYPE_CHECKING:
+    from orchestrator.config.experiment import Experiment
+
+# Asking a GPU whether the loss is finite makes the host wait for it, so that is done this seldom.
+_GPU_POLL_EVERY = 10
+# A full garbage collection takes longer than a small trial, so only a large model is worth one.
+_LARGE_MODEL = 1_000_000
+
+
+class Trainer:
+    """Trains one model into `folder`, going on from the checkpoint there if there is one."""
+
+    _learner: Learner
+    _callbacks: Callbacks
+    _records: Records
+    """On rank 0 only."""
+
+    def __init__(
+        self,
+        experiment: "Experiment",
+        data: TrialData,
+        folder: Folder,
+        observer: Observer | None = None,
+    ) -> None:
+        self._experiment, self._data, self._folder = experiment, data, folder
+        self._train = experiment.train
+        self._group = Group.current()
+        self._leads = self._group.rank == 0
+        self._observer = observer if observer and self._leads else Observer()
+        self._plan = Plan.of(self._train, len(data.train))
+        self._device = choose_device(self._train.device, self._group)
+        self._memory = Memory(self._device)
+        self._validation = data.validation or None
+        if self._train.patience and not self._validation:
+            raise InputError("train.patience: it counts validations, and data.validation is empty.")
+
+    def run(self) -> Outcome:
+        found = self._group.lead(self._open)
+        if isinstance(found, Outcome):
+            return found
+        try:
+            self._start(found)
+            with closing(self._batches()) as batches:
+                for batch in batches:
+                    if outcome := self._step(batch):
+                        return self._end(outcome)
+            return self._end(self._complete())
+        finally:
+            self._release()
+
+    def _batches(self) -> Generator[Batch, None, None]:
+        """This worker's rows of each update. Which they are follows from the seed and the step."""
+        while not self._finished:
+            epoch, start = divmod(self._progress.step, self._plan.epoch)
+            batches = self._data.train.batches(
+                self._train.batch_size,
+                seed=self._experiment.seed,
+                epoch=epoch,
+                start=start,
+                rank=self._group.rank,
+                workers=self._group.size,
+            )
+            for batch in on_device(batches, self._device):
+                yield batch
+                if self._finished:
+                    return
+
+    @property
+    def _finished(self) -> bool:
+        return self._progress.step >= self._plan.total or self._progress.ended_early is not None
+
+    def _step(self, batch: Batch) -> Outcome | None:
+        """One update and all that is due after it. An outcome means that the run is cut short."""
+        plan, updater = self._plan, self._learner.updater
+        update = self._learner.update(batch)
+        step = self._progress.step = updater.step
+        if step == 1:
+            self._group.lead(lambda: self._learner.check_settings_took_effect(batch))
+        if self._callbacks.members:
+            self._log(self._callbacks.call("on_update", step, update.loss))
+            self._hear_callbacks()
+        if due(step, plan.memory_cleanup_every):
+            self._memory.clean_up()
+        over_cap = self._check_memory() if due(step, plan.memory_check_every) else None
+
+        validating = due(step, plan.eval_every) or self._finished
+        saving = validating or due(step, plan.save_every) or over_cap is not None
+        polling = saving or self._device.type == "cpu" or due(step, _GPU_POLL_EVERY)
+        if polling and (reason := updater.divergence()):
+            return self._outcome("diverged", reason)
+        if validating or due(step, plan.log_every):
+            training = self._log_training(update)
+            if validating and (outcome := self._validate(training)):
+                return outcome
+
+        if self._observer.interrupted():
+            updater.gradients.raise_flag()
+        interrupted = polling and updater.gradients.flag_raised()
+        if saving or interrupted:
+            self._save_checkpoint()
+        if (interrupted or over_cap) and not self._finished:
+            return self._outcome("interrupted", over_cap)
+        return None
+
+    def _validate(self, training: dict[str, float]) -> Outcome | None:
+        if not self._validation:
+            self._progress.latest = training
+            return None
+        began, rows = time.perf_counter(), self._validation
+        scores = {f"val/{name}": value for name, value in self._learner.validate(rows).items()}
+        if self._callbacks.members:
+            scores |= self._callbacks.call("on_validation", self._progress.step, dict(scores))
+            self._hear_callbacks()
+        self._progress, outcome = self._group.lead(
+            lambda: (self._progress, self._judge(scores, training, rows))
+        )
+        self._clock += time.perf_counter() - began
+        return outcome
+
+    def _judge(
+        self, scores: dict[str, float], training: dict[str, float], rows: Rows
+    ) -> Outcome | None:
+        """Rank a validation, keep its weights if they are the best, and ask the observer."""
+        progress, name, metrics = self._progress, self._train.metric, training | scores
+        if name not in metrics:
+            raise InputError(f"train.metric: there is no {name!r}. {suggest(name, metrics)}")
+        for key in (name, "val/loss"):
+            if not math.isfinite(metrics.get(key, 0.0)):
+                return self._outcome("diverged", f"{key} is {metrics[key]}.")
+        progress.validations += 1
+        progress.latest = finite(metrics)
+        best = self._learner.may_be_best() and progress.rank(progress.latest, self._train)
+        if best:
+            self._records.save_best(progress, self._learner.weights())
+        self._records.remember(progress.step, finite(scores))
+        self._records.save_artifacts(progress.step, self._learner.artifacts(rows))
+        go_on = self._observer.validated(
+            progress.step, finite(scores) | {name: metrics[name]}, best
+        )
+        return None if go_on or self._finished else self._outcome("stopped")
+
+    def _log_training(self, update: Update) -> dict[str, float]:
+        """Log the means since the last time. Returns those that do not depend on the machine."""
+        learner, step, now = self._learner, self._progress.step, time.perf_counter()
+        totals, memory = zip(
+            *self._group.gather((learner.meter.totals(), self._memory.metrics())), strict=True
+        )
+        learner.meter = Meter()
+        values = {**means(totals), "lr": update.lr, "grad_norm": float(update.grad_norm)}
+        if learner.updater.precision.scales:
+            values["loss_scale"] = learner.updater.precision.loss_scale
+        measured = {name: max(worker[name] for worker in memory) for name in memory[0]}
+        rows = self._rows_before(step) - self._rows_before(self._clock_step)
+        measured["rows_per_s"] = rows / max(now - self._clock, 1e-9)
+        self._clock, self._clock_step = now, step
+        self._log({f"train/{name}": value for name, value in (values | measured).items()})
+        return {f"train/{name}": value for name, value in values.items()}
+
+    def _rows_before(self, step: int) -> int:
+        epochs, batches = divmod(step, self._plan.epoch)
+        return epochs * len(self._data.train) + batches * self._train.batch_size
+
+    def _log(self, metrics: Mapping[str, float]) -> None:
+        if self._leads:
+            self._records.log(self._progress.step, metrics)
+
+    def _hear_callbacks(self) -> None:
+        if any(self._group.gather(self._callbacks.want_stop)):
+            self._progress.ended_early = "A callback asked to stop."
+
+    def _check_memory(self) -> str | None:
+        used, cap = max(self._group.gather(self._memory.used())), self._train.max_memory_mb
+        if cap and used > cap:
+            return f"A worker uses {used:.0f} MB, which is over train.max_memory_mb ({cap:g})."
+        return None
+
+    def _save_checkpoint(self) -> None:
+        if self._train.keep_checkpoints == 0:
+            return
+        callbacks = [member.state_dict() for member in self._callbacks.members]
+        workers = self._group.gather({**self._learner.own_state(), "callbacks": callbacks})
+
+        def save() -> None:
+            state = {"progress": vars(self._progress), "workers": workers}
+            self._records.save_checkpoint(self._progress, self._learner.shared_state() | state)
+
+        self._group.lead(save)
+
+    def _open(self) -> Outcome | Checkpoint | None:
+        self._records = Records(
+            self._experiment, self._data, self._plan.total, self._folder, self._observer
+        )
+        return self._records.open()
+
+    def _start(self, checkpoint: Checkpoint | None) -> None:
+        learner = self._learner = Learner(
+            self._experiment,
+            self._data,
+            self._group,
+            self._device,
+            resuming=checkpoint is not None,
+            notice=self._observer.notice,
+        )
+        rank = self._group.rank
+        run = Run(own_module(learner.task), learner.updater.optimizer, rank, self._plan.total)
+        self._callbacks = Callbacks(self._train.callbacks, run)
+        self._progress = Progress()
+        if checkpoint:
+            state = checkpoint.state()
+            self._progress = Progress(**state["progress"])
+            learner.validations = self._progress.validations
+            learner.load_state(state, state["workers"])
+            saved = state["workers"][rank % len(state["workers"])]["callbacks"]
+            for member, own in zip(self._callbacks.members, saved, strict=False):
+                member.load_state_dict(own)
+        step = self._progress.step
+        self._group.lead(lambda: self._records.rewind(self._progress, learner.weights))
+        self._observer.started(step, self._plan.total)
+        self._log(self._callbacks.call("on_start", step))
+        self._clock, self._clock_step = time.perf_counter(), step
+
+    def _complete(self) -> Outcome:
+        progress = self._progress
+        last_is_best = progress.best_step is None
+        if last_is_best:
+            progress.best_step, progress.best = progress.step, progress.latest
+
+        def save() -> None:
+            weights = self._learner.weights()
+            self._records.save_last(progress, weights)
+            if last_is_best:
+                self._records.save_best(progress, weights)
+
+        self._group.lead(save)
+        return self._outcome("completed", progress.ended_early)
+
+    def _outcome(self, status: Any, reason: str | None = None) -> Outcome:
+        progress = self._progress
+        return Outcome(status, progress.step, progress.best_step, progress.best, reason)
+
+    def _end(self, outcome: Outcome) -> Outcome:
+        self._log(self._callbacks.call("on_end", outcome.steps, outcome.status))
+        self._group.lead(lambda: self._records.close(outcome))
+        return outcome
+
+    def _release(self) -> None:
+        """Leave nothing behind for the next run in this process."""
+        learner = vars(self).pop("_learner", None)
+        size = sum(p.numel() for p in learner.task.parameters()) if learner else 0
+        del learner
+        for name in ("_callbacks", "_records"):
+            vars(self).pop(name, None)
+        if self._train.compile:
+            torch.compiler.reset()
+        if self._train.compile or self._device.type != "cpu" or size > _LARGE_MODEL:
+            self._memory.clean_up()
+
+
+def score_test(experiment: "Experiment", data: TrialData, folder: Folder) -> dict[str, float]:
+    """The `test/…` metrics of the run's best model. Every rank calls this."""
+    if not data.test:
+        return {}
+    group = Group.current()
+    device = choose_device(experiment.train.device, group)
+    task = build_task(experiment.model, data.info, experiment.train, experiment.seed)
+    restore(task, folder / "best", read_description(folder / "best"))
+    with keeping_random_state(device):
+        seed_all(experiment.seed, device)
+        batches = placed_batches(task.to(device), data.test, experiment.train, group)
+        metrics = evaluate(task, batches, group=group)
+    return finite({f"test/{name}": value for name, value in metrics.items()})

@@ -1,0 +1,74 @@
+"""Means of losses and metrics over batches and workers, each weighted by its count."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from orchestrator.errors import InputError
+from orchestrator.task import Number, Step
+
+Totals = Mapping[str, Sequence[float]]
+"""For each name, the weighted sum and the sum of the weights."""
+
+_MOST_PENDING = 4096
+
+
+class Meter:
+    """Leaves values on their device until it is read, so that adding one never waits for a GPU."""
+
+    def __init__(self, totals: Totals | None = None) -> None:
+        self._totals = {name: list(pair) for name, pair in (totals or {}).items()}
+        self._pending: list[tuple[str, Number, Number]] = []
+
+    def add(self, step: Step) -> None:
+        """`step.count` must be filled in."""
+        assert step.count is not None
+        self._pending.append(("loss", step.loss.detach(), step.count))
+        for name, metric in step.metrics.items():
+            value, count = metric if isinstance(metric, tuple) else (metric, step.count)
+            if isinstance(value, Tensor):
+                if value.numel() != 1:
+                    raise InputError(
+                        f"model: the metric {name!r} should be one number, "
+                        f"but has shape {list(value.shape)}."
+                    )
+                value = value.detach() if value.requires_grad else value
+            self._pending.append((name, value, count))
+        if len(self._pending) > _MOST_PENDING:
+            self.totals()
+
+    def totals(self) -> Totals:
+        numbers = _to_floats([x for _, value, count in self._pending for x in (value, count)])
+        for (name, _, _), value, count in zip(
+            self._pending, numbers[::2], numbers[1::2], strict=True
+        ):
+            if count:  # The mean of nothing may be NaN.
+                total = self._totals.setdefault(name, [0.0, 0.0])
+                total[0] += value * count
+                total[1] += count
+        self._pending.clear()
+        return self._totals
+
+
+def merge(parts: Iterable[Totals]) -> Totals:
+    merged: dict[str, Sequence[float]] = {}
+    for part in parts:
+        for name, (weighted, count) in part.items():
+            before = merged.get(name, (0.0, 0.0))
+            merged[name] = [before[0] + weighted, before[1] + count]
+    return merged
+
+
+def means(parts: Iterable[Totals]) -> dict[str, float]:
+    return {name: weighted / count for name, (weighted, count) in merge(parts).items()}
+
+
+def _to_floats(values: list[Number]) -> list[float]:
+    """Whatever is on an accelerator comes over in one transfer."""
+    remote = {i: v for i, v in enumerate(values) if isinstance(v, Tensor) and not v.is_cpu}
+    if remote:
+        fetched = torch.stack([value.float().reshape(()) for value in remote.values()]).tolist()
+        for index, value in zip(remote, fetched, strict=True):
+            values[index] = value
+    return [float(value) for value in values]

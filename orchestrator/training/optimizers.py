@@ -1,0 +1,96 @@
+"""Building the optimizer, with its parameter groups."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from orchestrator.config.optimizer import OptimizerConfig
+from orchestrator.errors import InputError, suggest
+from orchestrator.references import describe, resolve
+from orchestrator.task import Task
+from orchestrator.training.arguments import check_arguments, parameters_of
+from orchestrator.training.build import own_module
+from orchestrator.training.finetune import matching_parameters
+
+_BUILT_IN = {
+    "adamw": torch.optim.AdamW,
+    "adam": torch.optim.Adam,
+    "sgd": torch.optim.SGD,
+    "adagrad": torch.optim.Adagrad,
+}
+_GROUP_KEYS = ("params", "weight_decay", "lr_scale")
+
+
+def build_optimizer(
+    config: OptimizerConfig, task: Task, lr_scales: Mapping[str, float]
+) -> Optimizer:
+    """Over the parameters that are not frozen, which must be on their device already."""
+    groups = _groups(task, config.lr, lr_scales)
+    arguments = config.arguments
+    if isinstance(config.name, str) and config.name in _BUILT_IN:
+        if isinstance(arguments.get("betas"), list):
+            arguments["betas"] = tuple(
+                float(b) if type(b) is int else b for b in arguments["betas"]
+            )
+        arguments.update(_fastest(config.name, arguments, task))
+        try:
+            return _BUILT_IN[config.name](groups, **arguments)
+        except (ValueError, TypeError, IndexError, RuntimeError) as error:
+            raise InputError(f"optimizer: {config.name} refuses its settings. {error}") from None
+    factory = resolve(config.name, "optimizer.name")
+    check_arguments(factory, arguments, "optimizer", ours=list(parameters_of(factory))[:1])
+    optimizer = factory(groups, **arguments)
+    if not isinstance(optimizer, Optimizer):
+        raise InputError(f"optimizer.name: {describe(config.name)} is no torch optimizer.")
+    if any(
+        p.default is p.empty for n, p in parameters_of(optimizer.step).items() if n == "closure"
+    ):
+        raise InputError(
+            f"optimizer.name: {describe(config.name)} evaluates the loss several times in a step, "
+            "which the trainer does not do."
+        )
+    return optimizer
+
+
+def _groups(task: Task, lr: float, lr_scales: Mapping[str, float]) -> list[dict[str, Any]]:
+    """One group for each pair of decay and rate. The user's scales multiply the model's own."""
+    own: dict[nn.Parameter, Mapping[str, Any]] = {}
+    for group in task.parameter_groups():
+        for key in group.keys() - _GROUP_KEYS:
+            raise InputError(f"model: a parameter group has {key!r}. {suggest(key, _GROUP_KEYS)}")
+        own.update(dict.fromkeys(group["params"], group))
+    scales: dict[nn.Parameter, float] = {}
+    for pattern, scale in lr_scales.items():
+        found = matching_parameters(own_module(task), pattern, "train.lr_scales")
+        scales.update(dict.fromkeys(found, scale))
+    members: dict[tuple[float | None, float], list[nn.Parameter]] = {}
+    for parameter in task.parameters():
+        if parameter.requires_grad:
+            group = own.get(parameter, {})
+            scale = group.get("lr_scale", 1.0) * scales.get(parameter, 1.0)
+            members.setdefault((group.get("weight_decay"), scale), []).append(parameter)
+    if not members:
+        raise InputError("model: it has no parameter to train, or train.freeze covers them all.")
+    return [
+        {"params": params, "lr": lr * scale, **({} if decay is None else {"weight_decay": decay})}
+        for (decay, scale), params in members.items()
+    ]
+
+
+def _fastest(name: str, arguments: Mapping[str, Any], task: Task) -> dict[str, bool]:
+    """The fused kernel wherever it is safe, unless the user chose."""
+    sparse = any(getattr(module, "sparse", False) is True for module in task.modules())
+    if sparse or "fused" in arguments or "foreach" in arguments:
+        return {}
+    parameters = [p for p in task.parameters() if p.requires_grad]
+    # Fused kernels assume that a parameter and its state have one layout, and a loaded state is
+    # contiguous. Fused momentum fails when some parameter has had no gradient yet.
+    safe = (
+        all(p.is_floating_point() and p.is_contiguous() for p in parameters)
+        and not arguments.get("momentum")
+        and (name != "adagrad" or parameters[0].is_cpu)
+    )
+    return {"fused": True} if safe else {"foreach": True}

@@ -1,0 +1,113 @@
+"""All that a run keeps in its folder and tells its observer. Only rank 0 has one of these."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import PurePosixPath
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.errors import RunError
+from orchestrator.storage import Folder
+from orchestrator.task import Artifact
+from orchestrator.training.checkpoints import BEST, Checkpoint, Checkpoints
+from orchestrator.training.contract import Observer, Outcome, TrialData
+from orchestrator.training.history import History
+from orchestrator.training.progress import Progress
+from orchestrator.training.saved_model import ModelWriter
+
+if TYPE_CHECKING:
+    from orchestrator.config.experiment import Experiment
+
+
+def finite(metrics: Mapping[str, float]) -> dict[str, float]:
+    """Without the values that JSON cannot hold."""
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+
+class Records:
+    """`best/` and the history are written before the checkpoint of their step.
+
+    After a kill they may so be ahead of the checkpoint, and `rewind` takes them back to it.
+    """
+
+    def __init__(
+        self,
+        experiment: "Experiment",
+        data: TrialData,
+        total_steps: int,
+        folder: Folder,
+        observer: Observer,
+    ) -> None:
+        self._folder = folder
+        self._observer = observer
+        self._history = History(folder)
+        self._checkpoints = Checkpoints(folder / "checkpoints", experiment.train.keep_checkpoints)
+        self._models = ModelWriter(experiment, data, total_steps)
+        self._best: bytes | None = None
+
+    def open(self) -> Outcome | Checkpoint | None:
+        """How an earlier run in this folder ended, or else where to go on from."""
+        self._history.read(self._observer.notice)
+        outcome = self._history.outcome
+        if outcome and not (outcome.status == "completed" and self._checkpoints):
+            return outcome
+        checkpoint = self._checkpoints.load_latest(self._observer.notice)
+        self._best = checkpoint.files.get(BEST) if checkpoint else None
+        return checkpoint
+
+    def rewind(self, progress: Progress, weights: Callable[[], bytes]) -> None:
+        self._history.rewind(progress.step or -1)
+        with self._writing("best/"):
+            if progress.best_step is None:
+                self._folder.remove("best")
+            else:
+                self.save_best(progress, self._best or weights())
+
+    def remember(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._history.add(step, metrics)
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        if metrics := finite(metrics):
+            self._history.add(step, metrics)
+            self._observer.logged(step, metrics)
+
+    def save_best(self, progress: Progress, weights: bytes) -> None:
+        assert progress.best_step is not None
+        with self._writing("best/"):
+            self._models.write(self._folder / "best", weights, progress.best_step, progress.best)
+        self._best = weights
+
+    def save_last(self, progress: Progress, weights: bytes) -> None:
+        with self._writing("last/"):
+            self._models.write(self._folder / "last", weights, progress.step, progress.latest)
+
+    def save_artifacts(self, step: int, artifacts: Iterable[Artifact]) -> None:
+        for artifact in artifacts:
+            file = PurePosixPath(artifact.name)
+            stem = file.stem if artifact.overwrite else f"{file.stem}-{step:08d}"
+            name = f"artifacts/{stem}{file.suffix}"
+            with self._writing(name):
+                self._folder.write(name, artifact.content)
+            self._observer.artifact(name)
+
+    def save_checkpoint(self, progress: Progress, state: Mapping[str, Any]) -> None:
+        self._observer.checkpointing(progress.step)
+        older_best = None if progress.best_step == progress.step else self._best
+        with self._writing(f"the checkpoint of step {progress.step}"):
+            self._history.write()
+            self._checkpoints.save(progress.step, state, older_best)
+
+    def close(self, outcome: Outcome) -> None:
+        self._history.outcome = None if outcome.status == "interrupted" else outcome
+        with self._writing("the history"):
+            self._history.write()
+
+    @contextmanager
+    def _writing(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(
+                f"Cannot write {what} in {self._folder}: {error.strerror or error}. "
+                "Earlier checkpoints are intact: put that right, then resume the run."
+            ) from error

@@ -1,0 +1,146 @@
+"""Learning-rate schedules, as multiples of the optimizer's rate."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
+
+from orchestrator.config.duration import in_updates
+from orchestrator.config.named import is_reference
+from orchestrator.config.schedule import ScheduleConfig
+from orchestrator.errors import InputError
+from orchestrator.references import describe, resolve
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Maps t, the updates done before this one, to a multiple of `lr`."""
+
+    config: ScheduleConfig
+    lr: float
+    run: int
+    """Updates in the run."""
+    epoch: int | None = None
+    """Updates in an epoch."""
+    width: int | None = None
+    """The model's, for `noam`."""
+
+    def build(self) -> Callable[[int], float]:
+        name = self.config.name
+        if name == "one_cycle":
+            return self._one_cycle()
+        if name == "noam":
+            return self._noam()
+        after = self._users() if is_reference(name) else getattr(self, f"_{name}")()
+        warmup = self._warmup
+        return lambda t: t / warmup if t < warmup else after(t)
+
+    def _updates(self, duration: int | str | None, default: int) -> int:
+        if duration is None:
+            return default
+        return in_updates(duration, epoch=self.epoch, total=self.run)
+
+    def _multiple(self, rate: float | None) -> float:
+        return rate / self.lr if rate and self.lr else 0.0
+
+    @property
+    def _total(self) -> int:
+        return self._updates(self.config.total_steps, self.run)
+
+    @property
+    def _warmup(self) -> int:
+        return self._updates(self.config.warmup_steps, 0)
+
+    @property
+    def _span(self) -> int:
+        return max(self._total - self._warmup, 1)
+
+    def _constant(self) -> Callable[[int], float]:
+        return lambda t: 1.0
+
+    def _linear(self) -> Callable[[int], float]:
+        return self._fall(lambda p: 1 - p, self.config.final_lr, self._warmup, self._span)
+
+    def _cosine(self) -> Callable[[int], float]:
+        return self._fall(_half_cosine, self.config.min_lr, self._warmup, self._span)
+
+    def _polynomial(self) -> Callable[[int], float]:
+        power = self.config.power or 2.0
+        final = self.config.final_lr
+        return self._fall(lambda p: math.pow(1 - p, power), final, self._warmup, self._span)
+
+    def _wsd(self) -> Callable[[int], float]:
+        length = self._updates(self.config.decay_steps, max(self._total // 5, 1))
+        return self._fall(lambda p: 1 - p, self.config.min_lr, self._total - length, length)
+
+    def _fall(
+        self, shape: Callable[[float], float], lowest: float | None, start: int, length: int
+    ) -> Callable[[int], float]:
+        """From 1 at `start` to `lowest` after `length` updates, and level on either side."""
+        low = self._multiple(lowest)
+        return lambda t: low + (1 - low) * shape(min(max(t - start, 0) / length, 1.0))
+
+    def _step(self) -> Callable[[int], float]:
+        factor, warmup = self.config.factor or 0.1, self._warmup
+        if self.config.milestones:
+            milestones = [self._updates(milestone, 0) for milestone in self.config.milestones]
+            return lambda t: factor ** sum(milestone <= t for milestone in milestones)
+        every = self._updates(self.config.every, math.ceil(self._span / 3))
+        return lambda t: factor ** ((t - warmup) // every)
+
+    def _exponential(self) -> Callable[[int], float]:
+        every, warmup = self._updates(self.config.every, 1), self._warmup
+        rate = self.config.rate or math.pow(0.01, every / self._span)
+        return lambda t: rate ** ((t - warmup) // every)
+
+    def _inverse_sqrt(self) -> Callable[[int], float]:
+        warmup = max(self._warmup, 1)
+        return lambda t: math.sqrt(warmup / max(t, 1))
+
+    def _cyclical(self) -> Callable[[int], float]:
+        period, warmup = self._updates(self.config.period, max(self._span // 4, 2)), self._warmup
+        low = self._multiple(self.config.min_lr)
+        return lambda t: low + (1 - low) * (1 - abs(2 * ((t - warmup) % period) / period - 1))
+
+    def _warm_restarts(self) -> Callable[[int], float]:
+        first, warmup = self._updates(self.config.period, max(self._span // 4, 2)), self._warmup
+        low, mult = self._multiple(self.config.min_lr), self.config.mult or 1.0
+
+        def multiple(t: int) -> float:
+            into: float = t - warmup if mult > 1 else (t - warmup) % first
+            period: float = first
+            while into >= period:
+                into, period = into - period, period * mult
+            return low + (1 - low) * _half_cosine(into / period)
+
+        return multiple
+
+    def _one_cycle(self) -> Callable[[int], float]:
+        fraction = 0.3 if self.config.warmup_pct is None else self.config.warmup_pct
+        rise = math.floor(fraction * self._total)
+        fall = self._fall(_half_cosine, self.lr / 1e4, rise, max(self._total - rise, 1))
+        return lambda t: (1 + 24 * t / rise) / 25 if t < rise else fall(t)
+
+    def _noam(self) -> Callable[[int], float]:
+        warmup = max(self._updates(self.config.warmup_steps, self._total // 10), 1)
+        size = self.config.model_size or self.width or 1
+        return lambda t: min(1, math.pow((t + 1) / warmup, 1.5)) / math.sqrt(size * (t + 1))
+
+    def _users(self) -> Callable[[int], float]:
+        function, total = resolve(self.config.name, "schedule.name"), self._total
+
+        def multiple(t: int) -> float:
+            value = function(t, total)
+            number = value.item() if hasattr(value, "item") else value
+            if not isinstance(number, Real) or not 0 <= float(number) < math.inf:
+                raise InputError(
+                    f"schedule.name: {describe(self.config.name)} returned {value!r} for update "
+                    f"{t}. It should return a multiple of the rate, finite and not negative."
+                )
+            return float(number)
+
+        return multiple
+
+
+def _half_cosine(progress: float) -> float:
+    return (1 + math.cos(math.pi * progress)) / 2

@@ -1,0 +1,193 @@
+"""One update: accumulate, unscale, clip, schedule, step."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from orchestrator.config.schedule import ScheduleConfig
+from orchestrator.errors import InputError
+from orchestrator.task import Number, Step
+from orchestrator.training.average import Average
+from orchestrator.training.devices import device_of
+from orchestrator.training.gradients import Gradients, LossFunction, as_number
+from orchestrator.training.precision import Precision
+from orchestrator.training.schedules import Schedule
+from orchestrator.training.weights import load_weights, weights_of
+
+# In a row, under fp16. A dynamic scale falls from its start to 1 in 16 skips, and no scale
+# cures a loss that is not finite.
+MOST_SKIPS = 30
+MOST_BAD_LOSSES = 3
+_DEVICE_OPTIONS = ("fused", "foreach", "capturable")
+
+
+class Update(NamedTuple):
+    """What one update did. On a GPU the numbers are tensors, so that nothing waits for it."""
+
+    loss: Number
+    """The mean over the items of all micro-batches and workers."""
+    grad_norm: Number
+    """Before clipping."""
+    lr: float
+    skipped: bool
+    """The fp16 gradients overflowed, and the weights are as they were."""
+    steps: list[Step]
+    """What the loss function returned on this worker."""
+
+
+class Updater:
+    """The trainer's update, for a loop of your own.
+
+        updater = Updater(model, optimizer, precision="bf16", schedule="cosine", total_steps=900)
+        for micro_batches in batches:
+            updater.update(lambda part: F.cross_entropy(model(part[0]), part[1]), micro_batches)
+
+    The arguments mean what the settings of the same names do. `schedule` is a name, a mapping
+    like the `schedule` section, or a function of (update, total_steps). Move the model to its
+    device first. Under torch.distributed pass the plain model: it is wrapped in DDP here.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        *,
+        precision: Literal["fp32", "bf16", "fp16"] = "fp32",
+        loss_scale: Literal["dynamic"] | float = "dynamic",
+        grad_clip: float | None = 1.0,
+        ema_decay: float | None = None,
+        schedule: str | Mapping[str, Any] | Callable[[int, int], float] | None = None,
+        total_steps: int | None = None,
+    ) -> None:
+        _check(model, grad_clip, ema_decay)
+        self.step = 0
+        """Updates so far, skipped ones included."""
+        self.optimizer = optimizer
+        self.precision = Precision(precision, loss_scale, device_of(model))
+        self.gradients = Gradients(model, self.precision)
+        self._average = Average(model, ema_decay) if ema_decay else None
+        self._parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        self._rates = [float(group["lr"]) for group in optimizer.param_groups]
+        self._lr = float(optimizer.defaults.get("lr", self._rates[0]))
+        self._schedule = _schedule(schedule, self._lr, total_steps)
+        self._clip = grad_clip
+        self._skips = self._bad_losses = 0
+        self._poison: Number = 0.0  # NaN ever after a loss or a norm that was not finite.
+
+    @property
+    def average(self) -> nn.Module | None:
+        """A copy of the model that holds the EMA of its weights."""
+        return self._average.model if self._average else None
+
+    def update(self, loss_of: LossFunction, micro_batches: Sequence[Any]) -> Update:
+        """Make one update from all the micro-batches, as if they were one batch.
+
+        A micro-batch is a tensor, or a tuple or mapping of them. `loss_of` runs under autocast
+        and returns the mean loss of its rows, or a `Step` with a count of its own.
+        """
+        for parameter in self._parameters:
+            parameter.grad = None
+        loss, correction, steps = self.gradients.accumulate(loss_of, micro_batches)
+        norm = self._unscale_and_clip(correction)
+        multiple = self._schedule(self.step)
+        skipped = self._judge(loss, norm)
+        if not skipped:
+            for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
+                group["lr"] = rate * multiple
+            self.optimizer.step()
+            if self._average:
+                self._average.update()
+        self.step += 1
+        return Update(loss, norm, self._lr * multiple, skipped, steps)
+
+    def divergence(self) -> str | None:
+        """Why training cannot go on, if so. The same on every worker; waits for a GPU."""
+        if math.isnan(self._poison) or self._bad_losses >= MOST_BAD_LOSSES:
+            return "The training loss or its gradient is not finite."
+        if self._skips >= MOST_SKIPS:
+            return f"The fp16 gradients overflowed in {self._skips} updates in a row."
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but the model's own weights. The schedule's whole state is the step."""
+        average = self._average
+        return {
+            "step": self.step,
+            "optimizer": self.optimizer.state_dict(),
+            "scaler": self.precision.state_dict(),
+            "skips": [self._skips, self._bad_losses],
+            "typical_count": self.gradients.typical_count,
+            "ema": average and {"updates": average.updates, "weights": weights_of(average.model)},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        # How the optimizer computes suits the device that it is on now, not the one it was on.
+        groups = [
+            {**stored, **{key: group[key] for key in _DEVICE_OPTIONS if key in group}}
+            for stored, group in zip(
+                state["optimizer"]["param_groups"], self.optimizer.param_groups, strict=True
+            )
+        ]
+        self.optimizer.load_state_dict({**state["optimizer"], "param_groups": groups})
+        self.precision.load_state_dict(state["scaler"])
+        self.step = state["step"]
+        self._skips, self._bad_losses = state["skips"]
+        self._poison = 0.0
+        self.gradients.typical_count = state["typical_count"]
+        if self._average:
+            self._average.updates = state["ema"]["updates"]
+            load_weights(self._average.model, state["ema"]["weights"], "the saved average")
+
+    def _unscale_and_clip(self, correction: Number) -> Number:
+        """Leaves the clipped gradient of the mean loss, and returns its norm before clipping."""
+        grads = [p.grad for p in self._parameters if p.grad is not None]
+        if not grads:
+            return 0.0
+        self.precision.unscale(self.optimizer)
+        dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
+        norm = as_number(torch.stack(torch._foreach_norm(dense)).square().sum().sqrt())
+        norm, factor = norm * correction, correction
+        if self._clip:
+            room = self._clip / (norm + 1e-6)
+            factor = factor * (room.clamp(max=1.0) if isinstance(room, Tensor) else min(room, 1.0))
+        if isinstance(factor, Tensor) or factor != 1.0:
+            torch._foreach_mul_(grads, factor)
+        return norm
+
+    def _judge(self, loss: Number, norm: Number) -> bool:
+        """Whether to skip this update. Only fp16 needs the answer at once."""
+        if not self.precision.scales:
+            self._poison = self._poison + (loss + norm) * 0.0
+            return False
+        skipped = not math.isfinite(loss + norm)
+        self._skips = self._skips + 1 if skipped else 0
+        self._bad_losses = self._bad_losses + 1 if skipped and not math.isfinite(loss) else 0
+        return skipped
+
+
+def _check(model: nn.Module, grad_clip: float | None, ema_decay: float | None) -> None:
+    if isinstance(model, DistributedDataParallel):
+        raise InputError("model: pass the plain model, and call that. Updater wraps it in DDP.")
+    if grad_clip is not None and not grad_clip > 0:
+        raise InputError(f"grad_clip: {grad_clip!r} is not above 0. None turns clipping off.")
+    if ema_decay is not None and not 0 < ema_decay < 1:
+        raise InputError(f"ema_decay: {ema_decay!r} is not between 0 and 1.")
+
+
+def _schedule(schedule: Any, lr: float, total_steps: int | None) -> Callable[[int], float]:
+    if schedule is None:
+        return lambda t: 1.0
+    if not total_steps:
+        raise InputError("total_steps: a schedule needs the number of updates in the run.")
+    try:
+        config = ScheduleConfig.model_validate(schedule)
+        for key, reason in config.idle_keys().items():
+            raise ValueError(f"{key} has no effect: {reason}")
+        return Schedule(config, lr, total_steps).build()
+    except ValueError as error:
+        raise InputError(f"schedule: {error}") from None
