@@ -4,24 +4,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .chance import Chance
 from .pixels import cell_centres
 from .settings import AugmentSettings
 
 _MAX_ASPECT = 4 / 3
 
 
-def augment(pixels: Tensor, views: int, settings: AugmentSettings, chance: Chance) -> Tensor:
-    """[batch, channels, h, w] in [0, 1] to [batch·views, channels, h, w], each image's together."""
-    draws = chance.uniform("augment", views, 7).flatten(0, 1)
-    pixels = pixels.repeat_interleave(views, dim=0)
+def augment(pixels: Tensor, settings: AugmentSettings, draws: Tensor) -> Tensor:
+    """[batch, channels, h, w] in [0, 1] to [batch, views, channels, h, w], by `Draws.views`."""
+    batch, views = draws.shape[:2]
+    pixels, draws = pixels.repeat_interleave(views, dim=0), draws.flatten(0, 1)
     if settings.flip:
         pixels = torch.where(draws[:, 0, None, None, None] < 0.5, pixels.flip(-1), pixels)
     if settings.crop < 1:
         pixels = _crop(pixels, settings.crop, draws[:, 1:5])
     if settings.jitter:
         pixels = _relight(pixels, 1 + settings.jitter * (2 * draws[:, 5:] - 1))
-    return pixels
+    return pixels.unflatten(0, (batch, views))
 
 
 def _crop(pixels: Tensor, least_area: float, draws: Tensor) -> Tensor:

@@ -21,6 +21,18 @@ def untracked_steps(depth: int, backprop_steps: int) -> int:
     return max(depth - backprop_steps, 0) if backprop_steps else 0
 
 
+class _ClsOnly(nn.Module):
+    """A last step, after which nothing reads the patches."""
+
+    def __init__(self, block: DragonBlock) -> None:
+        super().__init__()
+        self.block = block
+
+    def forward(self, state: Tensor) -> Tensor:
+        cls: Tensor = self.block(state, first_only=True)
+        return cls
+
+
 class Encoder(nn.Module):
     def __init__(self, shape: tuple[int, ...], settings: Settings) -> None:
         super().__init__()
@@ -32,9 +44,13 @@ class Encoder(nn.Module):
         self.positions = nn.Parameter(_POSITION_STD * torch.randn(height * width // patch**2, size))
         self.cls = nn.Parameter(0.02 * torch.randn(size))
         self.block = DragonBlock(size, settings.heads, settings.latent_size, settings.dropout)
-        # The block 0, 1, 2… times over, for gradient checkpointing to cut into segments.
-        # A plain list, so that the weights are saved under one name.
-        self.stacks = [nn.Sequential(*[self.block] * n) for n in range(settings.max_steps)]
+        # Each length of rollout as a stack, for gradient checkpointing to cut into segments.
+        # A plain dict, so that the block's weights are saved under one name.
+        self.stacks = {
+            (steps, cls_only): nn.Sequential(*[self.block] * (steps - 1), last)
+            for steps in range(1, (settings.backprop_steps or settings.max_steps) + 1)
+            for cls_only, last in ((False, self.block), (True, _ClsOnly(self.block)))
+        }
 
     def embed(self, images: Tensor, depth: int) -> Tensor:
         """The embeddings [batch, size]: the CLS token's last state."""
@@ -57,7 +73,7 @@ class Encoder(nn.Module):
                 for _ in range(untracked):
                     state = self.block(state)
             state = cut(state, start)
-        last: Tensor = self.block(self.stacks[depth - untracked - 1](state), cls_only)
+        last: Tensor = self.stacks[depth - untracked, cls_only](state)
         return last
 
     def states(self, start: Tensor, depth: int) -> list[Tensor]:

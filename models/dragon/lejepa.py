@@ -8,7 +8,6 @@ from torch.nn import functional as F
 from orchestrator import Step
 
 from .block import mlp
-from .chance import Chance
 from .pixels import row_mean
 from .settings import LejepaSettings
 
@@ -50,10 +49,9 @@ class Lejepa(nn.Module):
         self.settings = settings
         self.projector = mlp(size, 4 * size, settings.projection_size)
 
-    def forward(self, embeddings: Tensor, chance: Chance) -> Step:
+    def forward(self, embeddings: Tensor, directions: Tensor) -> Step:
         """`embeddings` is [batch, views, size]."""
         z = self.projector(embeddings).float()
-        directions = chance.shared_normal("directions", z.shape[-1], self.settings.directions)
         invariance = row_mean((z - z.mean(1, keepdim=True)).square())
         spread = sigreg(z, directions, across_workers=self.training)
         loss = torch.lerp(invariance, spread, self.settings.sigreg_weight)

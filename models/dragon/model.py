@@ -13,7 +13,7 @@ from orchestrator.task import Batch
 
 from . import scenes
 from .augment import augment as augmented
-from .chance import Chance
+from .draws import Draws, draw
 from .encoder import Encoder
 from .lejepa import Lejepa
 from .pixels import Pixels, row_mean
@@ -84,10 +84,8 @@ class VisionDragon(Task):
         )
 
     def step(self, batch: Batch) -> Step:
-        if self.training and self.position.update == 0 and self.settings.artifacts:
-            # A wrong path is refused now and not when built: a saved model must load anywhere.
-            find_ffmpeg(self.settings.artifacts.ffmpeg)
-        parts, embeddings = self._self_supervise(batch["inputs"].float())
+        images = batch["inputs"].float()
+        parts, embeddings = self._self_supervise(images, self._prepare(images))
         if self.probe is not None:
             assert embeddings is not None
             parts.append(self._probe(self.probe(embeddings.detach()), batch["labels"]))
@@ -95,7 +93,7 @@ class VisionDragon(Task):
             scored = self.score(self.head(embeddings), batch)
             if not parts:
                 return scored
-            parts.append(_as_part(scored, len(batch["inputs"])))
+            parts.append(_as_part(scored, len(images)))
         return Step(
             torch.stack([part.loss for part in parts]).sum(),
             {name: value for part in parts for name, value in part.metrics.items()},
@@ -114,7 +112,7 @@ class VisionDragon(Task):
         return []
 
     def checkpoint_layers(self) -> Sequence[nn.Sequential]:
-        return self.network.stacks[1:] if isinstance(self.network, Encoder) else []
+        return list(self.network.stacks.values()) if isinstance(self.network, Encoder) else []
 
     @torch.no_grad()
     def artifacts(self, batch: Batch) -> Sequence[Artifact]:
@@ -124,50 +122,47 @@ class VisionDragon(Task):
         images = batch["inputs"][: settings.images].float()
         if isinstance(self.network, Saccade):
             return render(scenes.glimpses(self.network, images, depth), settings)
-        chance = Chance(0, range(len(images)), images.device)
-        views = self._views(images, chance) if self.settings.augment else None
-        scene = scenes.rollout(self.network, self.recon, self.pixels, images, views, depth, chance)
+        draws = draw(self.settings, images, seed=None)
+        views = self._views(images, draws) if self.settings.augment else None
+        scene = scenes.rollout(self.network, self.recon, self.pixels, images, views, draws)
         return render(scene, settings)
 
-    def _self_supervise(self, images: Tensor) -> tuple[list[Step], Tensor | None]:
+    @torch.compiler.disable  # or each update's position would be compiled in
+    def _prepare(self, images: Tensor) -> Draws:
+        position, settings = self.position, self.settings
+        if self.training and position.update == 0 and settings.artifacts:
+            # A wrong path is refused now and not when built: a saved model must load anywhere.
+            find_ffmpeg(settings.artifacts.ffmpeg)
+        return draw(settings, images, position.seed if self.training else None, position.offset)
+
+    def _self_supervise(self, images: Tensor, draws: Draws) -> tuple[list[Step], Tensor | None]:
         """The objectives that need no labels, and embeddings for those that do."""
-        chance, depth = self._draw(images)
         parts: list[Step] = []
         embeddings = None
         if self.lejepa or (self.settings.augment and self.training):
-            views = self._views(images, chance)
+            views = self._views(images, draws)
             if self.training:
                 images = views[:, 0]
             if self.lejepa:
-                embedded = self.network.embed(views.flatten(0, 1), depth)
+                embedded = self.network.embed(views.flatten(0, 1), draws.depth)
                 embedded = embedded.unflatten(0, views.shape[:2])
-                parts.append(self.lejepa(embedded, chance))
+                parts.append(self.lejepa(embedded, draws.directions))
                 embeddings = embedded[:, 0] if self.training else None
         if isinstance(self.network, Saccade):
-            part, embeddings = self.network(images, depth, chance)
+            part, embeddings = self.network(images, draws)
             parts.append(part)
         if self.recon:
-            parts.append(self.recon(self.network, images, depth, chance))
+            parts.append(self.recon(self.network, images, draws))
         if embeddings is None and (self.head or self.probe):
             with torch.set_grad_enabled(torch.is_grad_enabled() and self.head is not None):
-                embeddings = self.network.embed(images, depth)
+                embeddings = self.network.embed(images, draws.depth)
         return parts, embeddings
 
-    def _draw(self, images: Tensor) -> tuple[Chance, int]:
-        """This batch's random numbers and depth. Every validation gets the same."""
-        position, settings = self.position, self.settings
-        places = range(position.offset, position.offset + len(images))
-        if not self.training:
-            return Chance(0, places, images.device), settings.max_steps
-        chance = Chance(position.seed, places, images.device)
-        return chance, chance.integer("depth", settings.min_steps, settings.max_steps)
-
-    def _views(self, images: Tensor, chance: Chance) -> Tensor:
+    def _views(self, images: Tensor, draws: Draws) -> Tensor:
         """[batch, views, channels, height, width]."""
         assert self.settings.augment is not None
-        count = self.settings.lejepa.views if self.settings.lejepa else 1
-        views = augmented(self.pixels.restore(images), count, self.settings.augment, chance)
-        return self.pixels.normalize(views).unflatten(0, (len(images), count))
+        views = augmented(self.pixels.restore(images), self.settings.augment, draws.views)
+        return self.pixels.normalize(views)
 
     def _probe(self, logits: Tensor, labels: Tensor) -> Step:
         losses = F.cross_entropy(

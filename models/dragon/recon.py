@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from orchestrator import Step
 
 from .block import mlp
-from .chance import Chance
+from .draws import Draws
 from .encoder import Encoder
 from .pixels import Pixels, from_patches, row_mean, to_patches
 from .settings import ReconSettings
@@ -22,17 +22,18 @@ class Recon(nn.Module):
         self.mask_token = nn.Parameter(0.02 * torch.randn(size))
         self.decoder = mlp(size, 2 * size, encoder.patch_embedding.in_features)
 
-    def forward(self, encoder: Encoder, images: Tensor, depth: int, chance: Chance) -> Step:
-        mask = self.mask(chance)
-        guess = self.fill(images, mask, encoder.rollout(self.tokens(encoder, images, mask), depth))
+    def forward(self, encoder: Encoder, images: Tensor, draws: Draws) -> Step:
+        mask = self.mask(draws)
+        state = encoder.rollout(self.tokens(encoder, images, mask), draws.depth)
+        guess = self.fill(images, mask, state)
         coverage = self.hidden / self.patches
         loss = row_mean((guess - images).square()) / coverage
         psnr = row_mean(self.pixels.psnr(guess, images, coverage))
         return Step(loss, {"recon_loss": loss.detach(), "recon_psnr": psnr})
 
-    def mask(self, chance: Chance) -> Tensor:
+    def mask(self, draws: Draws) -> Tensor:
         """[batch, patches, 1], true for the same number of patches in every image."""
-        return (chance.uniform("mask", self.patches).argsort(dim=1) < self.hidden).unsqueeze(-1)
+        return (draws.masks.argsort(dim=1) < self.hidden).unsqueeze(-1)
 
     def tokens(self, encoder: Encoder, images: Tensor, mask: Tensor) -> Tensor:
         return encoder.tokens(torch.where(mask, self.mask_token, encoder.patches(images)))

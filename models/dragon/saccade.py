@@ -10,7 +10,7 @@ from torch.distributions import Normal
 from orchestrator import Step
 
 from .block import DragonBlock, mlp
-from .chance import Chance
+from .draws import Draws
 from .encoder import cut, untracked_steps
 from .glimpse import Canvas, Glimpse
 from .pixels import Pixels, row_mean
@@ -74,15 +74,14 @@ class Saccade(nn.Module):
         self.decoder = mlp(size, 2 * size, patch_values)
         self.backdrop = nn.Parameter(torch.zeros(shape))
 
-    def forward(self, images: Tensor, depth: int, chance: Chance) -> tuple[Step, Tensor]:
+    def forward(self, images: Tensor, draws: Draws) -> tuple[Step, Tensor]:
         """The loss, and an embedding of each image. Only training adds noise and rollouts."""
         if not self.training:
-            last = self.rollout(images, depth)[-1]
+            last = self.rollout(images, draws.depth)[-1]
             return self._reconstruction(last.canvas.image(), images), last.state[:, 0]
         group = self.settings.rollouts
         images = images.repeat_interleave(group, dim=0)
-        noise = chance.normal("saccade", group, depth, 3).flatten(0, 1)
-        looks = self.rollout(images, depth, noise)
+        looks = self.rollout(images, draws.depth, draws.actions.flatten(0, 1))
         recon = self._reconstruction(looks[-1].canvas.image(), images)
         policy = self._reinforce(looks, images)
         loss = recon.loss + self.settings.policy_weight * policy.loss

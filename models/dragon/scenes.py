@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .chance import Chance
+from .draws import Draws
 from .encoder import Encoder
 from .pixels import Pixels
 from .recon import Recon
@@ -39,20 +39,19 @@ def rollout(
     pixels: Pixels,
     images: Tensor,
     views: Tensor | None,
-    depth: int,
-    chance: Chance,
+    draws: Draws,
 ) -> Scene:
     """A frame for each Dragon step. `views` is [images, views, channels, height, width]."""
     given = Column("input", pixels.restore(images))
-    frames = [[given] for _ in range(depth)]
+    frames = [[given] for _ in range(draws.depth)]
     if recon:
-        mask = recon.mask(chance)
+        mask = recon.mask(draws)
         masked = Column("masked", recon.cover(given.pictures, mask, 0.5))
-        states = encoder.states(recon.tokens(encoder, images, mask), depth)
+        states = encoder.states(recon.tokens(encoder, images, mask), draws.depth)
         for frame, state in zip(frames, states, strict=True):
             guess = pixels.restore(recon.fill(images, mask, state))
             frame += [masked, Column("reconstruction", guess)]
-    states = encoder.states(encoder.tokens(encoder.patches(images)), depth)
+    states = encoder.states(encoder.tokens(encoder.patches(images)), draws.depth)
     for frame, state in zip(frames, states, strict=True):
         # Measured from the image's mean token, since LayerNorm gives all tokens one norm.
         tokens = state[:, 1:].float()

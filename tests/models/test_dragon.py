@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from orchestrator import DataInfo, Step
 from orchestrator.models.dragon.block import DragonBlock, attend
 from orchestrator.task import Position
+from orchestrator.training.segments import Segments
 from tests.models.cases_dragon import images, smooth_rows
 from tests.models.dragon_tools import dragon, gradients, part, value
 
@@ -109,6 +110,21 @@ def test_the_cut_hands_its_gradient_to_the_first_state():
     )
 
 
+@pytest.mark.parametrize("objective", ["supervised", "recon"])
+def test_gradient_checkpointing_saves_less_for_the_same_gradient(objective):
+    def measured(model):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+            loss = model.step(BATCH).loss
+        return sum(t.numel() for t in saved), gradients(model, loss)
+
+    size, expected = measured(dragon(objectives=objective, steps=4))
+    Segments(model := dragon(objectives=objective, steps=4), 2)
+    smaller, found = measured(model)
+    assert smaller < size / 3
+    assert_close(found, expected)
+
+
 @pytest.mark.parametrize("arguments", EVERY_OBJECTIVE)
 def test_every_parameter_trains_behind_a_cut(arguments):
     model = dragon(**arguments, steps=3, backprop_steps=2)
@@ -179,3 +195,13 @@ def test_predict_gives_logits_where_there_are_labels_and_embeddings_always():
 def test_a_dataset_with_numeric_targets_gets_one_output_for_each():
     info = DataInfo(kind="dataset", input_shape=(1, 8, 8), problem="regression", label_shape=(2,))
     assert dragon(info).predict(BATCH).outputs.shape == (6, 2)
+
+
+def test_a_compiled_step_is_not_compiled_again_for_each_update():
+    model, graphs, counts = dragon(objectives="recon", augment=True, steps=1), [], []
+    step = torch.compile(model.step, backend=lambda graph, _: graphs.append(graph) or graph)
+    for update in range(3):
+        model.position = Position(update=update, seed=update)
+        assert_close(step(BATCH).loss, model.step(BATCH).loss)
+        counts.append(len(graphs))
+    assert counts[0] == counts[2] > 0

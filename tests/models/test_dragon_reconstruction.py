@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from orchestrator import DataInfo
-from orchestrator.models.dragon.chance import Chance
+from orchestrator.models.dragon.draws import draw
 from orchestrator.models.dragon.glimpse import Canvas, Glimpse
 from orchestrator.models.dragon.pixels import from_patches, to_patches
 from orchestrator.models.dragon.saccade import group_advantages
@@ -21,8 +21,8 @@ UNLABELLED = images(classes=0)
 BATCH = smooth_rows(UNLABELLED, 5)
 
 
-def chance(rows):
-    return Chance(0, range(rows), torch.device("cpu"))
+def validation_mask(model):
+    return model.recon.mask(draw(model.settings, BATCH["inputs"], seed=None))
 
 
 def test_patches_are_those_of_unfold_and_fold_back():
@@ -34,7 +34,7 @@ def test_patches_are_those_of_unfold_and_fold_back():
 
 def test_recon_scores_three_quarters_of_the_patches_with_psnr_on_real_pixels():
     model = dragon(UNLABELLED, objectives="recon", patch_size=2).eval()
-    mask = model.recon.mask(chance(5))
+    mask = validation_mask(model)
     assert mask.sum((1, 2)).tolist() == [12] * 5 and len(mask.unique(dim=0)) == 5
     for weights in model.recon.decoder.parameters():
         torch.nn.init.zeros_(weights)  # so that it guesses the mean pixel
@@ -46,7 +46,7 @@ def test_recon_scores_three_quarters_of_the_patches_with_psnr_on_real_pixels():
 
 def test_recon_cannot_see_the_hidden_patches():
     model = dragon(UNLABELLED, objectives="recon")
-    recon, mask = model.recon, model.recon.mask(chance(5))
+    recon, mask = model.recon, validation_mask(model)
     blotted = recon.cover(BATCH["inputs"], mask, 9.0)
     assert (blotted == 9).float().mean() == 0.75
     assert torch.equal(*(recon.tokens(model.network, x, mask) for x in (BATCH["inputs"], blotted)))
