@@ -3,31 +3,58 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from orchestrator import environment
 from orchestrator.errors import InputError, OrchestratorError, RunError
 
 if TYPE_CHECKING:
+    from orchestrator.api import resume, status, sweep, train
+    from orchestrator.config.experiment import Experiment
     from orchestrator.datainfo import DataInfo
+    from orchestrator.inference.predictor import load
     from orchestrator.task import Artifact, Prediction, Step, Task
+    from orchestrator.tracking.result import Result
+    from orchestrator.training.callbacks import Callback
+    from orchestrator.training.update import Updater
 
 __all__ = [
     "Artifact",
+    "Callback",
     "DataInfo",
+    "Experiment",
     "InputError",
     "OrchestratorError",
     "Prediction",
+    "Result",
     "RunError",
     "Step",
     "Task",
+    "Updater",
+    "load",
+    "resume",
+    "status",
+    "sweep",
+    "train",
 ]
 
 # Loaded on first use, so that the command line starts without torch or Ray.
 _HOMES = {
     "Artifact": "task",
+    "Callback": "training.callbacks",
     "DataInfo": "datainfo",
+    "Experiment": "config.experiment",
     "Prediction": "task",
+    "Result": "tracking.result",
     "Step": "task",
     "Task": "task",
+    "Updater": "training.update",
+    "load": "inference.predictor",
+    "resume": "api",
+    "status": "api",
+    "sweep": "api",
+    "train": "api",
 }
+
+environment.set_defaults()
 
 
 def __getattr__(name: str) -> Any:

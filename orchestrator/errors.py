@@ -2,6 +2,10 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from orchestrator.tracking.result import Result
 
 
 class OrchestratorError(Exception):
@@ -14,6 +18,17 @@ class InputError(OrchestratorError, ValueError):
 
 class RunError(OrchestratorError, RuntimeError):
     """The input was good but the work could not be done. The command line exits with 1."""
+
+    result: "Result | None" = None
+    """Of the job that failed, where one was started."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal ended a job, which can be resumed."""
+
+    def __init__(self, signal: int, result: "Result") -> None:
+        super().__init__(f"Interrupted. Resume the job in {result.folder}.")
+        self.signal, self.result = signal, result
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:

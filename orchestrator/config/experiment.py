@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, PrivateAttr, ValidationError, field_validator
+from pydantic_core import to_jsonable_python
 
 from orchestrator.config import effect, paths, problems, tree, yaml_io
 from orchestrator.config import overrides as overriding
@@ -20,6 +21,7 @@ from orchestrator.config.sweep import SweepConfig
 from orchestrator.config.tracking import TrackingConfig
 from orchestrator.config.train import TrainConfig
 from orchestrator.errors import InputError
+from orchestrator.references import describe
 
 
 class Experiment(Section):
@@ -77,7 +79,8 @@ class Experiment(Section):
         settings = overriding.apply(paths.anchor("", written, base), changes, Path.cwd())
         experiment = cls._checked(settings)
         space = overriding.apply(written, changes, None).get("sweep", {}).get("space", {})
-        experiment._written_choices = {k: v["choice"] for k, v in space.items() if v.get("choice")}
+        choices = {key: kinds["choice"] for key, kinds in space.items() if "choice" in kinds}
+        experiment._written_choices = to_jsonable_python(choices, fallback=describe)
         effect.refuse_idle_settings(experiment)
         return experiment
 
@@ -94,6 +97,10 @@ class Experiment(Section):
         touched = {tree.split(key)[0] for key in values}
         kept = {name: getattr(self, name) for name in self.model_fields_set - touched}
         return self._checked(changed | kept)
+
+    def _json(self, *, defaults: bool = False) -> tree.Tree:
+        """The settings as plain data, with Python objects named in their place."""
+        return self.model_dump(mode="json", exclude_unset=not defaults, fallback=describe)
 
 
 def _given(value: Any) -> Any:

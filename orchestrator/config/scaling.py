@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from orchestrator.config.section import Count, Seconds, Real, Section, Whole
+from orchestrator.config.section import Count, Real, Seconds, Section, Whole
 
 
 class ScalingConfig(Section):

@@ -11,6 +11,12 @@ def shipped_experiments() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
+def describe_experiments() -> dict[str, str]:
+    """Each begins with a comment of one line."""
+    files = shipped_experiments().items()
+    return {name: path.read_text("utf-8").partition("\n")[0].lstrip("# ") for name, path in files}
+
+
 def find_experiment(name: str) -> Path:
     """A file of that name, or else the shipped experiment."""
     path = Path(name).expanduser()

@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from orchestrator.config.section import Real, Section, Whole
 
@@ -24,9 +24,7 @@ class Dimension(Section):
     def _one_kind(cls, value: Any) -> Any:
         if isinstance(value, cls):
             return value
-        if isinstance(value, dict):
-            value = {kind: values for kind, values in value.items() if values is not None}
-        if not isinstance(value, dict) or len(value) != 1:
+        if not isinstance(value, dict) or len(value) != 1 or None in value.values():
             raise ValueError(
                 "should be one of {choice: [...]}, {uniform: [low, high]}, "
                 "{loguniform: [low, high]} and {randint: [low, high]}"
@@ -43,6 +41,10 @@ class Dimension(Section):
                 "values themselves, not exponents: try [1e-4, 1e-1], or use uniform"
             )
         return self
+
+    @model_serializer(mode="wrap")
+    def _only_its_kind(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {kind: values for kind, values in handler(self).items() if values is not None}
 
     @property
     def bounds(self) -> tuple[float, float] | None:

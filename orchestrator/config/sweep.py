@@ -1,11 +1,12 @@
 """The `sweep` section."""
 
 import math
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from orchestrator.config.section import Count, Seconds, Real, Section
+from orchestrator.config.section import Count, Real, Seconds, Section
 from orchestrator.config.space import Dimension
 from orchestrator.errors import suggest
 
@@ -86,6 +87,11 @@ class SweepConfig(Section):
                 if dimension.uniform or dimension.loguniform:
                     raise ValueError(f"a grid needs choice or randint for {key}, not a range")
         return self
+
+    def values_of(self, draw: Mapping[str, float]) -> dict[str, Any]:
+        """The settings that a draw stands for: it has a number, or the index of a choice."""
+        choices = {key: self.space[key].choice for key in draw}
+        return {key: c[int(draw[key])] if c else draw[key] for key, c in choices.items()}
 
     @property
     def planned_trials(self) -> int:

@@ -60,8 +60,8 @@ def dump(value: Any, *, inline: bool = False) -> str:
     """A document, or with `inline` a value on one line."""
     yaml, text = _yaml(), io.StringIO()
     yaml.representer.default_flow_style = inline
-    yaml.dump([value] if inline else value, text)
-    return text.getvalue().strip()[1:-1] if inline else text.getvalue()
+    yaml.dump(value, text)
+    return text.getvalue().removesuffix("\n...\n").strip() if inline else text.getvalue()
 
 
 def parse(text: str, origin: str) -> Any:

@@ -1,0 +1,130 @@
+"""The functions behind the commands. Each imports what it needs, so that mistakes fail fast."""
+
+import os
+import re
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from orchestrator.config.experiment import Experiment
+from orchestrator.errors import InputError
+from orchestrator.storage import Folder
+from orchestrator.tracking import layout, lock
+from orchestrator.tracking.journal import holds_run, read_state
+from orchestrator.tracking.mlflow_uri import tracking_uri
+from orchestrator.tracking.result import Result, result_of
+from orchestrator.tracking.state import JobState
+from orchestrator.tracking.status import current_state
+from orchestrator.tuning import resuming
+from orchestrator.tuning.preflight import preflight
+
+Location = str | os.PathLike[str]
+
+
+def train(
+    experiment: Experiment,
+    out: Location | None = None,
+    *,
+    address: str | None = None,
+    quiet: bool = False,
+) -> Result:
+    """One run, into the folder or URI `out`. The `sweep` section is ignored.
+
+    Raises `InputError` for a mistake, `RunError` if the run fails, and `KeyboardInterrupt`
+    after a signal. The last two carry the job's `result`.
+    """
+    return _start("train", experiment, out, address, quiet)
+
+
+def sweep(
+    experiment: Experiment,
+    out: Location | None = None,
+    *,
+    address: str | None = None,
+    quiet: bool = False,
+) -> Result:
+    """A search with ASHA. Raises as `train` does, but only if no trial succeeds."""
+    return _start("sweep", experiment, out, address, quiet)
+
+
+def resume(
+    directory: Location,
+    overrides: Iterable[str] = (),
+    *,
+    address: str | None = None,
+    quiet: bool = False,
+    model: Callable[..., Any] | None = None,
+    data: Any = None,
+) -> Result:
+    """Go on with an interrupted job, or extend a sweep with `sweep.trials=N`.
+
+    A job that was given Python objects needs them again: `model` is the class, and `data` the
+    training data or a mapping with `train`, `validation` and `test`.
+    """
+    run = Folder.at(directory)
+    read_state(run)  # before the lock makes a folder of a misspelt name
+    splits = data if isinstance(data, Mapping) else {"train": data}
+    objects = {"model.name": model} | {f"data.{split}": rows for split, rows in splits.items()}
+    with lock.drive(run):
+        state = read_state(run)
+        given = {key: value for key, value in objects.items() if value is not None}
+        experiment = resuming.continued_experiment(state, run, overrides, given)
+        uri = resuming.continued_tracking_uri(state, experiment)
+        from orchestrator.inference.code import locate_code
+
+        located = locate_code(experiment, run)
+        preflight(located, state.kind)
+        resuming.refuse_changed_data(state, located)
+        from orchestrator.tuning.job import Job
+
+        return Job(experiment, run, state, uri).run(address, quiet)
+
+
+def status(directory: Location) -> Result:
+    """How a job stands, while it runs or afterwards."""
+    run = Folder.at(directory)
+    return result_of(current_state(run), run)
+
+
+def _start(
+    kind: str, experiment: Experiment, out: Location | None, address: str | None, quiet: bool
+) -> Result:
+    if not isinstance(experiment, Experiment):
+        raise InputError(f"{kind} takes an Experiment; make one with Experiment.from_file(...).")
+    if out is not None:
+        _refuse_taken(Folder.at(out))
+    uri = tracking_uri(experiment.tracking)
+    preflight(experiment, kind)
+    from orchestrator.tuning.job import Job
+
+    run = _new_folder(experiment.name) if out is None else Folder.at(out)
+    with lock.drive(run):
+        _refuse_taken(run)
+        return Job(experiment, run, JobState(kind=kind), uri).run(address, quiet)
+
+
+def _refuse_taken(run: Folder) -> None:
+    if holds_run(run):
+        raise InputError(
+            f"{run} already holds a run. Go on with it by `orchestrator resume`, or choose "
+            "another --out."
+        )
+    if clashes := [name for name in layout.OURS if run.exists(name)]:
+        raise InputError(f"A run in {run} would overwrite its {clashes[0]}. Choose another --out.")
+
+
+def _new_folder(name: str) -> Folder:
+    stem = re.sub(r"[^\w.-]+", "-", name).strip(".-")[:60] or "run"
+    first = Folder.at(f"runs/{stem}-{time.strftime('%Y%m%d-%H%M%S')}")
+    folder, count = first, 1
+    while True:
+        assert folder.local
+        try:
+            folder.local.mkdir(parents=True)
+        except FileExistsError:  # another command began in the same second
+            count += 1
+            folder = Folder(f"{first}-{count}")
+        except OSError as error:
+            raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
+        else:
+            return folder

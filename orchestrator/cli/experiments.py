@@ -1,0 +1,60 @@
+"""The commands that help to write an experiment file."""
+
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import orchestrator
+from orchestrator.cli.arguments import Data, ExperimentName, Overrides
+from orchestrator.errors import InputError
+
+
+def init(
+    data: Data,
+    target: Annotated[str, typer.Option("--target", metavar="COL", help="The column to predict.")],
+    overrides: Overrides = None,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE")] = Path(
+        "experiment.yaml"
+    ),
+) -> None:
+    """Look at the data and write an experiment file that runs as it is."""
+    from orchestrator.data.starter import starter_file
+    from orchestrator.storage import Folder
+
+    if output.exists():
+        raise InputError(f"{output} exists already. Delete it, or name another file with -o.")
+    text = starter_file(data, target, output, overrides or [])
+    Folder.at(output.parent).write(output.name, text.encode())
+    print(f"Wrote {output}.\nNext: orchestrator sweep {shlex.quote(str(output))}")
+
+
+def check(experiment: ExperimentName, overrides: Overrides = None) -> None:
+    """Without Ray: validate, show the settings and columns, and try one update on a sample."""
+    from orchestrator.tuning.checking import check_experiment
+
+    loaded = orchestrator.Experiment.from_file(experiment, overrides or [])
+    for paragraph in check_experiment(loaded):
+        print(paragraph, flush=True)
+
+
+def list_shipped() -> None:
+    """List the shipped models, experiments and datasets."""
+    from rich.table import Table
+
+    from orchestrator.config.shipped import describe_experiments
+    from orchestrator.data.builtin import BUILTIN
+    from orchestrator.references import SHIPPED_MODELS
+    from orchestrator.tracking.console import open_console
+    from orchestrator.tracking.summary import plain
+
+    console = open_console(sys.stdout)
+    console.print(f"Models\n  {', '.join(SHIPPED_MODELS)}", highlight=False)
+    datasets = {f"builtin:{name}": text for name, text in BUILTIN.items()}
+    for title, entries in (("Experiments", describe_experiments()), ("Datasets", datasets)):
+        table = Table.grid(padding=(0, 2))
+        for name, text in entries.items():
+            table.add_row(f"  {name}", plain(text))
+        console.print("", title, table, sep="\n", soft_wrap=False)

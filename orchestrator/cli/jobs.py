@@ -1,0 +1,96 @@
+"""The commands that run jobs and look at them."""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import orchestrator
+from orchestrator.cli.arguments import Address, Directory, ExperimentName, Json, Out, Overrides
+from orchestrator.errors import Interrupted, RunError
+
+if TYPE_CHECKING:
+    from orchestrator import Result
+
+
+def train(
+    experiment: ExperimentName,
+    overrides: Overrides = None,
+    out: Out = None,
+    address: Address = None,
+    as_json: Json = False,
+) -> None:
+    """Train once. The sweep section is ignored."""
+    loaded = orchestrator.Experiment.from_file(experiment, overrides or [])
+    _run(lambda: orchestrator.train(loaded, out, address=address), as_json)
+
+
+def sweep(
+    experiment: ExperimentName,
+    overrides: Overrides = None,
+    out: Out = None,
+    address: Address = None,
+    as_json: Json = False,
+) -> None:
+    """Search for the best settings, stopping poor trials early."""
+    loaded = orchestrator.Experiment.from_file(experiment, overrides or [])
+    _run(lambda: orchestrator.sweep(loaded, out, address=address), as_json)
+
+
+def resume(
+    directory: Directory,
+    overrides: Overrides = None,
+    address: Address = None,
+    as_json: Json = False,
+) -> None:
+    """Go on with an interrupted job, or extend a sweep with sweep.trials=N."""
+    _run(lambda: orchestrator.resume(directory, overrides or [], address=address), as_json)
+
+
+def status(directory: Directory, as_json: Json = False) -> None:
+    """Show a job's progress and leaderboard, also while it runs."""
+    from orchestrator.storage import Folder
+    from orchestrator.tracking.console import open_console
+    from orchestrator.tracking.result import result_of
+    from orchestrator.tracking.status import current_state
+    from orchestrator.tracking.summary import problems, summary
+
+    run = Folder.at(directory)
+    state = current_state(run)
+    if as_json:
+        _print_json(result_of(state, run))
+    else:
+        open_console(sys.stdout).print(*problems(state), summary(state, run))
+
+
+def ui(port: Annotated[int, typer.Option(min=1, max=65535, help="On 127.0.0.1.")] = 5000) -> None:
+    """Open MLflow's UI on the default store, for this machine only."""
+    from orchestrator.tracking.mlflow_uri import ui_command
+
+    command = ui_command(port)
+    print(f"MLflow is starting at http://127.0.0.1:{port}. Ctrl-C stops it.", flush=True)
+    os.execv(command[0], command)
+
+
+def _run(job: "Callable[[], Result]", as_json: bool) -> None:
+    result = None
+    try:
+        with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+            result = job()
+    except Interrupted as interruption:
+        result = interruption.result
+        raise typer.Exit(128 + interruption.signal) from None
+    except RunError as error:
+        result = error.result
+        raise
+    finally:
+        if as_json and result:
+            _print_json(result)
+
+
+def _print_json(result: "Result") -> None:
+    print(json.dumps(result.to_dict(), indent=2))

@@ -1,0 +1,55 @@
+"""The `orchestrator` command."""
+
+import os
+import sys
+
+import typer
+
+from orchestrator.cli import experiments, jobs, models
+from orchestrator.errors import InputError
+from orchestrator.failure import Failure
+from orchestrator.redact import redact
+
+app = typer.Typer(
+    help="Train and sweep PyTorch models on Ray.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    experiments.init,
+    experiments.check,
+    jobs.train,
+    jobs.sweep,
+    jobs.resume,
+    jobs.status,
+    models.evaluate,
+    models.predict,
+    jobs.ui,
+):
+    app.command()(command)
+app.command("list")(experiments.list_shipped)
+
+
+def run(arguments: list[str]) -> int:
+    """The exit code: 0 done, 1 failed, 2 bad input, 128 and the signal's number if interrupted."""
+    try:
+        app(arguments, prog_name="orchestrator")
+    except SystemExit as end:
+        return end.code if isinstance(end.code, int) else 1
+    except Exception as error:
+        print(f"Error: {redact(str(Failure.of(error)))}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    return 0
+
+
+def main() -> None:
+    code = run(sys.argv[1:])
+    if "ray" not in sys.modules:
+        sys.exit(code)
+    # All is written and Ray is stopped. Unloading it, torch and MLflow would take seconds more.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)

@@ -1,0 +1,61 @@
+"""What the driver needs of Ray that has no public API. `trainer.py` has the same for Ray Train."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import ray
+from ray._private import ray_constants, state, utils
+from ray.core.generated import gcs_pb2
+from ray.util.placement_group import PlacementGroup
+
+
+def address_of_ray_start() -> str | None:
+    """Where the last `ray start` on this machine said that its cluster is."""
+    return utils.read_ray_address() or None
+
+
+@contextlib.contextmanager
+def loopback_only() -> Iterator[None]:
+    """Have a new cluster listen on 127.0.0.1, as Ray does by itself on macOS and Windows.
+
+    Asking `ray.init` for that address is not enough: it swaps it for a reachable one.
+    """
+    name = ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR
+    variable, constant = os.environ.get(name), ray_constants.ENABLE_RAY_CLUSTER
+    os.environ[name], ray_constants.ENABLE_RAY_CLUSTER = "0", False
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = constant
+        if variable is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = variable
+
+
+def autoscaler_node_types() -> list[tuple[dict[str, float], int]]:
+    """The resources of each type of node that may be started, and how many; -1 is no limit."""
+    config = state.state.get_cluster_config()
+    groups = config.node_group_configs if config else []
+    return [(dict(group.resources), group.max_count) for group in groups if group.max_count]
+
+
+def remove_placement_groups(creator: Any) -> None:
+    """Free what an actor reserved, which otherwise stays reserved until the driver exits."""
+    for row in state.state._connect_and_get_accessor().get_placement_group_table():
+        group = gcs_pb2.PlacementGroupTableData.FromString(row)  # type: ignore[attr-defined]
+        if group.creator_actor_id == creator._actor_id.binary() and group.state != group.REMOVED:
+            handle = PlacementGroup(ray.PlacementGroupID(group.placement_group_id))
+            ray.util.remove_placement_group(handle)
+
+
+def session_folder() -> str:
+    """Where Ray keeps this cluster's own files on this node."""
+    return str(ray._private.worker.global_worker.node.get_session_dir_path())
+
+
+def this_node() -> dict[str, str]:
+    """A label selector that keeps an actor beside the caller, safe from the loss of other nodes."""
+    return {"ray.io/node-id": ray.get_runtime_context().get_node_id()}

@@ -1,0 +1,81 @@
+"""The function that Ray Train runs on each worker of a slot: one order after another."""
+
+import contextlib
+import os
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+import ray.train
+import torch
+
+from orchestrator.cluster.messages import Letter, Order
+from orchestrator.cluster.reporter import Line, Reporter
+from orchestrator.failure import Failure
+from orchestrator.inference.code import locate_code
+from orchestrator.training.contract import TrialData
+from orchestrator.training.loop import Trainer, score_test
+
+
+@dataclass(frozen=True)
+class WorkerSetup:
+    mailbox: Any
+    slot: int
+    threads: int
+    directory: str
+    import_path: list[str]
+
+
+def serve(config: Mapping[str, WorkerSetup]) -> None:
+    setup = config["setup"]
+    _take_after_driver(setup)
+    rank = ray.train.get_context().get_world_rank()
+    line = Line(setup.mailbox, setup.slot, rank)
+    opened: dict[str, TrialData] = {}
+    line.send(Letter(end="ready"))
+    while True:
+        [reference] = ray.get(setup.mailbox.next_order.remote(setup.slot, rank))
+        torch.set_num_threads(setup.threads)
+        with _reporting(line) as reporter:
+            reporter.finish(_carry_out(ray.get(reference), opened, reporter))
+
+
+def _take_after_driver(setup: WorkerSetup) -> None:
+    """Let the user's imports and relative paths mean here what they meant on the driver."""
+    with contextlib.suppress(OSError):
+        os.chdir(setup.directory)
+    sys.path += [entry for entry in setup.import_path if entry not in sys.path]
+
+
+def _carry_out(order: Order, opened: dict[str, TrialData], reporter: Reporter) -> Any:
+    if order.data_key not in opened:
+        opened.clear()  # one set at a time, so that a sweep over data settings stays flat
+        opened[order.data_key] = ray.get(order.data).open()
+    experiment, data = locate_code(order.experiment, order.run), opened[order.data_key]
+    if order.action == "test":
+        return score_test(experiment, data, order.folder)
+    return Trainer(experiment, data, order.folder, reporter).run()
+
+
+@contextlib.contextmanager
+def _reporting(line: Line) -> Iterator[Reporter]:
+    """Whatever the user's code raises, `sys.exit` included, ends the order and not the worker."""
+    reporter = Reporter(line)
+    try:
+        yield reporter
+    except BaseException as error:
+        traceback.print_exc()
+        reporter.fail(Failure.of(error), cut_off=_is_collective(error), spoiled=_spoils(error))
+
+
+def _is_collective(error: BaseException) -> bool:
+    # Gloo's errors are plain RuntimeErrors that begin with the place in its source.
+    from_gloo = isinstance(error, RuntimeError) and "gloo" in str(error)
+    return from_gloo or isinstance(error, torch.distributed.DistError)
+
+
+def _spoils(error: BaseException) -> bool:
+    return isinstance(error, torch.AcceleratorError | torch.OutOfMemoryError | MemoryError)

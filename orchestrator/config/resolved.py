@@ -1,0 +1,32 @@
+"""An experiment with every default spelled out, as `experiment.yaml` and `check` show it."""
+
+from orchestrator.config import tree, yaml_io
+from orchestrator.config.experiment import Experiment
+from orchestrator.config.ranking import ranking_of
+from orchestrator.redact import redact
+
+
+def resolved(experiment: Experiment) -> tree.Tree:
+    """Settings that load as the same experiment, for `train` and for `sweep`."""
+    settings, given = experiment._json(defaults=True), experiment._json()
+    settings["sweep"]["metric"], settings["sweep"]["mode"] = ranking_of(experiment, "sweep")
+    settings["sweep"]["trials"] = experiment.sweep.planned_trials
+    # These defaults depend on another key, so they must stay unset where that one is swept.
+    for section, key, decisive in _DEPENDENT:
+        if key not in given.get(section, {}) and decisive in experiment.sweep.space:
+            del settings[section][key]
+    for section in ("data", "schedule"):
+        settings[section] = {k: v for k, v in settings[section].items() if v not in (None, [])}
+    if "test" not in given["data"]:
+        del settings["data"]["test"]
+    return settings
+
+
+def resolved_text(experiment: Experiment) -> str:
+    return redact(yaml_io.dump(resolved(experiment)))
+
+
+_DEPENDENT = [
+    ("train", "epochs", "train.max_steps"),
+    ("optimizer", "weight_decay", "optimizer.name"),
+]

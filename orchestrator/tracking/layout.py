@@ -1,0 +1,16 @@
+"""Where things lie in a run folder."""
+
+from orchestrator.storage import Folder
+
+EXPERIMENT = "experiment.yaml"
+RESULT = "result.json"
+LOG = "orchestrator.log"
+BEST = "best"
+CODE = "code"
+OURS = (EXPERIMENT, RESULT, BEST, CODE, "last", "trials", "checkpoints", "history.json")
+"""What a job may write over."""
+
+
+def trial_folder(run: Folder, kind: str, key: str) -> Folder:
+    """A single run keeps its models and checkpoints at the top."""
+    return run if kind == "train" else run / "trials" / key

@@ -1,0 +1,119 @@
+"""One job's runs in an MLflow store, through calls that are safe to repeat."""
+
+import contextlib
+import itertools
+import json
+import re
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.exceptions import MlflowException
+
+from orchestrator.redact import redact
+from orchestrator.storage import Folder
+from orchestrator.tracking.mlflow_uri import connection_uri, sqlite_file
+from orchestrator.tracking.state import Point
+
+JOB_TAG = "orchestrator.job"
+TRIAL_TAG = "orchestrator.trial"
+
+# MLflow's limits on one request, one name and one value.
+_MOST_METRICS, _MOST_PARAMS, _LONGEST_NAME, _LONGEST_VALUE = 800, 100, 250, 6000
+
+
+def safe_name(name: str) -> str:
+    """MLflow allows few characters in a name, and refuses one that is an odd path."""
+    parts = [re.sub(r"[^\w .-]", "_", part) for part in name.split("/")]
+    cleaned = "/".join(part if part.strip(".") else "_" for part in parts)
+    return re.sub(r"^\.\.", "_.", cleaned)[:_LONGEST_NAME].rstrip("/")
+
+
+def _text(value: Any) -> str:
+    text = redact(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+    return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 1]}…"
+
+
+class Store:
+    def __init__(self, uri: str, experiment: str, job: str) -> None:
+        self._job = job
+        file = sqlite_file(uri)
+        with _creation_lock(file):
+            self._client = MlflowClient(connection_uri(uri))
+            self._experiment = self._open_experiment(experiment[:400], file)
+
+    def runs(self) -> dict[str | None, Run]:
+        """The job's runs so far, by trial. A sweep's own is under None."""
+        found: dict[str | None, Run] = {}
+        token, query = None, f"tags.`{JOB_TAG}` = '{self._job}'"
+        while True:
+            page = self._client.search_runs([self._experiment], query, page_token=token)
+            found |= {run.data.tags.get(TRIAL_TAG): run for run in page}
+            if not (token := page.token):
+                return found
+
+    def create(self, name: str, trial: str | None, began: float, tags: Mapping[str, str]) -> str:
+        own = {JOB_TAG: self._job, **({TRIAL_TAG: trial} if trial else {})}
+        run = self._client.create_run(self._experiment, int(began * 1000), {**tags, **own}, name)
+        return str(run.info.run_id)
+
+    def logged_steps(self, run: Run) -> set[tuple[str, int]]:
+        histories = (self._client.get_metric_history(run.info.run_id, m) for m in run.data.metrics)
+        return {(point.key, point.step) for history in histories for point in history}
+
+    def log(
+        self, run: str, points: Sequence[Point], params: Mapping[str, Any], tags: Mapping[str, Any]
+    ) -> None:
+        metrics = [Metric(safe_name(p.metric), p.value, int(p.time * 1000), p.step) for p in points]
+        settings = [Param(safe_name(key), _text(value)) for key, value in params.items()]
+        labels = [RunTag(safe_name(key), _text(value)) for key, value in tags.items()]
+        while metrics or settings or labels:
+            batch = metrics[:_MOST_METRICS], settings[:_MOST_PARAMS], labels[:_MOST_PARAMS]
+            self._client.log_batch(run, *batch, synchronous=True)
+            del metrics[:_MOST_METRICS], settings[:_MOST_PARAMS], labels[:_MOST_PARAMS]
+
+    def upload(self, run: str, folder: Folder, name: str) -> None:
+        """The file `name` of a folder becomes the artifact of that name."""
+        inside = name.rpartition("/")[0] or None
+        with tempfile.TemporaryDirectory() if not folder.local else contextlib.nullcontext() as tmp:
+            source = Folder(tmp) if tmp else folder
+            if tmp:
+                source.write(name, folder.read(name))
+            self._client.log_artifact(run, str(source / name), inside)
+
+    def set_status(self, run: str, status: str, ended: float | None) -> None:
+        if status == "RUNNING":
+            self._client.update_run(run, status)
+        else:
+            self._client.set_terminated(run, status, int(ended * 1000) if ended else None)
+
+    def _open_experiment(self, name: str, database: Path | None) -> str:
+        """A deleted experiment keeps its name, so the next free one is taken: churn-2."""
+        artifacts = (database.parent / "mlflow-artifacts").as_uri() if database else None
+        for candidate in itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2))):
+            found = self._client.get_experiment_by_name(candidate)
+            if found is None:
+                try:
+                    return str(self._client.create_experiment(candidate, artifacts))
+                except MlflowException:
+                    # Another command may have been quicker.
+                    if (found := self._client.get_experiment_by_name(candidate)) is None:
+                        raise
+            if found.lifecycle_stage == "active":
+                return str(found.experiment_id)
+        raise AssertionError("the names never run out")
+
+
+@contextlib.contextmanager
+def _creation_lock(database: Path | None) -> Iterator[None]:
+    """Commands that create the same SQLite store at once would break each other's migrations."""
+    if database is None:
+        yield
+        return
+    database.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(database.with_name(f".{database.name}.lock")):
+        yield

@@ -1,0 +1,222 @@
+"""What is known of a job: the journal's events, folded."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+Event = dict[str, Any]
+
+ENDED = ("completed", "stopped", "diverged", "failed")
+
+
+class Point(NamedTuple):
+    metric: str
+    value: float
+    step: int
+    time: float
+
+
+@dataclass
+class TrialState:
+    number: int
+    repeat: int
+    """0 in the search; from 1 on, the same settings on a fresh seed."""
+    draw: dict[str, float]
+    """For each key of the search space a number, or the index of a choice."""
+    params: dict[str, Any]
+    """The values that the draw stands for, as the user wrote them."""
+    created: float
+    status: str = "pending"
+    steps: int = 0
+    total_steps: int | None = None
+    points: list[Point] = field(default_factory=list)
+    verdicts: dict[int, bool] = field(default_factory=dict)
+    """For the step of each validation, whether the trial was let go on."""
+    best_step: int | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    """Of the best validation; until there is one, of the latest."""
+    artifacts: list[str] = field(default_factory=list)
+    losses: int = 0
+    """Workers lost since the job was last started or resumed."""
+    reason: str | None = None
+    error: str | None = None
+    cause: str | None = None
+    """Of a failure: `input`, `code`, or `machine` for one that another try may not meet."""
+    ended: float | None = None
+    mlflow_run_id: str | None = None
+    _latest: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def key(self) -> str:
+        return trial_key(self.number, self.repeat)
+
+    def score(self, metric: str) -> float | None:
+        """None for a trial that cannot win."""
+        value = self.metrics.get(metric)
+        sound = self.best_step is not None and self.status not in ("diverged", "failed")
+        return value if sound and value is not None and math.isfinite(value) else None
+
+    def add_points(self, metrics: Mapping[str, float], step: int, time: float) -> None:
+        """Steps that are done again after a resume keep the points they have."""
+        self.steps = max(self.steps, step)
+        for name, value in metrics.items():
+            if step > self._latest.get(name, -1):
+                self._latest[name] = step
+                self.points.append(Point(name, value, step, time))
+
+
+def trial_key(number: int, repeat: int = 0) -> str:
+    return f"{number}-seed{repeat}" if repeat else str(number)
+
+
+def repeat_seed(seed: int, repeat: int) -> int:
+    return (seed + repeat) % 2**32
+
+
+@dataclass
+class JobState:
+    id: str = ""
+    kind: str = "train"
+    settings: dict[str, Any] = field(default_factory=dict)
+    written_choices: dict[str, list[Any]] = field(default_factory=dict)
+    provenance: dict[str, str] = field(default_factory=dict)
+    metric: str = "val/loss"
+    mode: str = "min"
+    planned: int = 0
+    status: str = "running"
+    error: str | None = None
+    began: float = 0.0
+    """When the job was first started."""
+    updated: float = 0.0
+    seconds: float = 0.0
+    """Spent running, over all resumes."""
+    trials: dict[str, TrialState] = field(default_factory=dict)
+    data: dict[str, Event] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
+    confirmation: Event | None = None
+    winner: str | None = None
+    tested: dict[str, dict[str, float]] = field(default_factory=dict)
+    tracking_uri: str | None = None
+    mlflow_run_id: str | None = None
+
+    @property
+    def name(self) -> str:
+        return str(self.settings["name"])
+
+    @property
+    def searched(self) -> list[TrialState]:
+        return [trial for trial in self.trials.values() if not trial.repeat]
+
+    def ranked(self) -> list[TrialState]:
+        """The search's trials that have a score, best first; the earlier wins a tie."""
+        sign = 1 if self.mode == "min" else -1
+        scored = [(t.score(self.metric), t) for t in self.searched]
+        return [
+            t for _, _, t in sorted((sign * s, t.number, t) for s, t in scored if s is not None)
+        ]
+
+    def deserves_retry(self, trial: TrialState) -> bool:
+        """On a resume: after a fault of the machine, or when the user has had to mend something."""
+        return trial.status == "failed" and (trial.cause == "machine" or self.status == "failed")
+
+    def apply(self, event: Event) -> None:
+        handler: Callable[[Event], None] = getattr(self, f"_on_{event['event']}")
+        if event["event"] not in ("job", "opened", "mlflow"):
+            self.seconds += max(0.0, event["time"] - self.updated)
+        if event["event"] != "mlflow":
+            self.updated = event["time"]
+        handler(event)
+
+    def abandon(self, status: str) -> None:
+        """Nothing is running any more."""
+        self.status = status
+        for trial in self.trials.values():
+            if trial.status == "running":
+                trial.status = "pending"
+
+    def _on_job(self, event: Event) -> None:
+        self.id, self.kind, self.began = event["id"], event["kind"], event["time"]
+        self.metric, self.mode = event["metric"], event["mode"]
+        self.written_choices, self.provenance = event["written_choices"], event["provenance"]
+
+    def _on_opened(self, event: Event) -> None:
+        self.abandon("running")
+        self.settings, self.planned, self.error = event["settings"], event["planned"], None
+        self.tracking_uri, self.confirmation, self.winner = event["tracking_uri"], None, None
+        for trial in self.trials.values():
+            trial.losses = 0
+
+    def _on_data(self, event: Event) -> None:
+        self.data[event["fingerprint"]] = event
+
+    def _on_notice(self, event: Event) -> None:
+        self.notices.append(event["text"])
+
+    def _on_trial(self, event: Event) -> None:
+        fields = [event[name] for name in ("number", "repeat", "draw", "params", "time")]
+        trial = TrialState(*fields)
+        self.trials[trial.key] = trial
+
+    def _on_leased(self, event: Event) -> None:
+        trial = self.trials[event["trial"]]
+        trial.status, trial.reason, trial.error, trial.ended = "running", None, None, None
+
+    def _on_started(self, event: Event) -> None:
+        trial = self.trials[event["trial"]]
+        trial.steps, trial.total_steps = event["step"], event["total_steps"]
+
+    def _on_logged(self, event: Event) -> None:
+        self.trials[event["trial"]].add_points(event["metrics"], event["step"], event["time"])
+
+    def _on_validated(self, event: Event) -> None:
+        self._on_logged(event)
+        trial = self.trials[event["trial"]]
+        trial.verdicts[event["step"]] = event["proceed"]
+        if event["best"]:
+            trial.best_step = event["step"]
+        if event["best"] or trial.best_step is None:
+            trial.metrics = event["metrics"]
+
+    def _on_artifact(self, event: Event) -> None:
+        self.trials[event["trial"]].artifacts.append(event["name"])
+
+    def _on_paused(self, event: Event) -> None:
+        trial = self.trials[event["trial"]]
+        trial.status, trial.reason = "pending", event["reason"]
+        trial.losses += event["lost"]
+
+    def _on_ended(self, event: Event) -> None:
+        trial = self.trials[event["trial"]]
+        trial.status, trial.ended, trial.reason = event["status"], event["time"], event["reason"]
+        trial.steps, trial.best_step = event["steps"], event["best_step"]
+        trial.metrics = event["metrics"] or trial.metrics
+
+    def _on_failed(self, event: Event) -> None:
+        trial = self.trials[event["trial"]]
+        trial.status, trial.ended = "failed", event["time"]
+        trial.error, trial.cause = event["error"], event["cause"]
+
+    def _on_reopened(self, event: Event) -> None:
+        self.trials[event["trial"]].status = "pending"
+
+    def _on_confirmed(self, event: Event) -> None:
+        self.confirmation = event["confirmation"]
+
+    def _on_won(self, event: Event) -> None:
+        self.winner = event["trial"]
+
+    def _on_tested(self, event: Event) -> None:
+        trial = self.trials[event["trial"]]
+        self.tested[trial.key] = event["metrics"]
+        trial.add_points(event["metrics"], trial.best_step or 0, event["time"])
+
+    def _on_mlflow(self, event: Event) -> None:
+        if event["trial"] is not None:
+            self.trials[event["trial"]].mlflow_run_id = event["run_id"]
+        if event["trial"] is None or self.kind == "train":
+            self.mlflow_run_id = event["run_id"]
+
+    def _on_closed(self, event: Event) -> None:
+        self.abandon(event["status"])
+        self.error = event["error"]

@@ -1,0 +1,158 @@
+"""A job from its first event to its last: one process's turn at a run folder."""
+
+import contextlib
+import logging
+import signal
+import time
+import uuid
+from collections.abc import Iterator
+
+from orchestrator.config.experiment import Experiment
+from orchestrator.config.ranking import ranking_of
+from orchestrator.config.resolved import resolved_text
+from orchestrator.errors import InputError, Interrupted, RunError
+from orchestrator.failure import Failure
+from orchestrator.inference.code import locate_code, snapshot_code
+from orchestrator.storage import Folder
+from orchestrator.tracking import journal as journals
+from orchestrator.tracking import layout
+from orchestrator.tracking.console import Progress, open_console
+from orchestrator.tracking.logfile import quiet_terminal
+from orchestrator.tracking.mlflow_mirror import Mirror
+from orchestrator.tracking.provenance import provenance
+from orchestrator.tracking.result import Result, result_of
+from orchestrator.tracking.state import JobState
+from orchestrator.tracking.summary import summary
+from orchestrator.tuning.execution import execute, verdict
+from orchestrator.tuning.signals import Signals
+
+logger = logging.getLogger(__name__)
+
+_RESULT_SECONDS = 5
+
+
+class Job:
+    """Its caller holds the folder's lock. `state` is empty, apart from `kind`, for a new job."""
+
+    def __init__(
+        self, experiment: Experiment, run: Folder, state: JobState, tracking_uri: str | None
+    ) -> None:
+        self._experiment, self._run, self._state, self._uri = experiment, run, state, tracking_uri
+        self._new = not state.id
+        self._journal = journals.Journal(run, state)
+        self._mirror: Mirror | None = None
+        self._written = 0.0
+
+    def run(self, address: str | None, quiet: bool) -> Result:
+        """Raises for every ending but `finished`, after the record is complete."""
+        with Signals() as signals, self._terminal(quiet) as progress:
+            self._open()
+            error: BaseException | None
+            try:
+                execute(
+                    locate_code(self._experiment, self._run),
+                    self._journal,
+                    self._run,
+                    signals,
+                    address,
+                    tick=lambda: self._tick(progress),
+                )
+                error = verdict(self._state)
+            except (Exception, KeyboardInterrupt) as raised:
+                logger.warning("The job ended with an exception.", exc_info=True)
+                error = raised
+            progress.close()
+            if isinstance(error, KeyboardInterrupt):
+                signals.received = signals.received or signal.SIGINT
+            return self._close(error, signals.received if error else None, progress)
+
+    @contextlib.contextmanager
+    def _terminal(self, quiet: bool) -> Iterator[Progress]:
+        with quiet_terminal(self._run) as streams:
+            out, err = (open_console(stream, quiet=quiet) for stream in streams)
+            progress = Progress(self._state, out, err)
+            self._journal.listeners.append(progress.hear)
+            with contextlib.closing(progress), contextlib.closing(self._journal):
+                yield progress
+
+    def _open(self) -> None:
+        experiment, kind = self._experiment, self._state.kind
+        if self._new:
+            snapshot_code(experiment, self._run)
+            metric, mode = ranking_of(experiment, kind)
+            self._journal.record(
+                "job",
+                format=journals.FORMAT,
+                id=uuid.uuid4().hex,
+                kind=kind,
+                metric=metric,
+                mode=mode,
+                written_choices=experiment._written_choices,
+                provenance=provenance(experiment),
+            )
+        reopened = [t.key for t in self._state.trials.values() if self._state.deserves_retry(t)]
+        self._journal.record(
+            "opened",
+            settings=experiment._json(),
+            planned=experiment.sweep.planned_trials if kind == "sweep" else 1,
+            tracking_uri=self._uri,
+        )
+        for key in reopened:
+            self._journal.record("reopened", trial=key)
+        self._run.write(layout.EXPERIMENT, resolved_text(experiment).encode())
+        self._journal.sync()
+        self._write_result()
+        if self._uri:
+            self._mirror = Mirror(self._uri, self._journal, self._run)
+
+    def _tick(self, progress: Progress) -> None:
+        if self._mirror and self._state.data:
+            self._mirror.start()
+        with self._journal.lock:
+            progress.tick()
+        if time.monotonic() - self._written > _RESULT_SECONDS:
+            self._write_result()
+
+    def _write_result(self) -> Result:
+        result = result_of(self._state, self._run)
+        self._run.write_json(layout.RESULT, result.to_dict())
+        self._written = time.monotonic()
+        return result
+
+    def _close(self, error: BaseException | None, received: int | None, shown: Progress) -> Result:
+        refused = isinstance(error, InputError) and not received
+        if refused and self._new and not any(t.steps for t in self._state.trials.values()):
+            self._withdraw(error)
+        held = any(t.status == "pending" and t.reason for t in self._state.trials.values())
+        status = "finished" if not error else "interrupted" if received or held else "failed"
+        cause = str(Failure.of(error)) if error and not received else None
+        self._journal.record("closed", status=status, error=cause)
+        self._journal.sync()
+        self._write_result()
+        if self._mirror and (problem := self._mirror.close()):
+            shown.say(
+                f"MLflow's record is incomplete: {problem}\n"
+                "`orchestrator resume` on the run folder sends the rest.",
+                "yellow",
+            )
+        result = self._write_result()
+        if not refused:
+            shown.show(summary(self._state, self._run))
+        if received:
+            raise Interrupted(received, result)
+        if isinstance(error, RunError):
+            error.result = result
+        if error:
+            raise error
+        return result
+
+    def _withdraw(self, error: BaseException | None) -> None:
+        """Bad input stopped the job before its first update: leave the folder free for another."""
+        self._journal.record("closed", status="failed", error=str(error))
+        if self._mirror and self._state.data:
+            self._mirror.close()
+        self._journal.close()
+        for name in (journals.FOLDER, *layout.OURS):
+            self._run.remove(name)
+        assert error is not None
+        raise error

@@ -1,0 +1,117 @@
+"""All that can be found wrong before Ray starts, the quickest checks first."""
+
+import contextlib
+from collections.abc import Iterator
+
+from orchestrator.config import effect
+from orchestrator.config.experiment import Experiment
+from orchestrator.config.ranking import ranking_of
+from orchestrator.config.train import LOSS_KEYS
+from orchestrator.errors import InputError, OrchestratorError, suggest
+from orchestrator.failure import Failure
+from orchestrator.references import resolve
+from orchestrator.storage import Folder
+
+USUAL_METRICS = ("val/loss", "val/accuracy", "val/auc", "val/mse", "val/mae")
+
+
+def preflight(experiment: Experiment, kind: str) -> None:
+    def variants(section: str) -> list[Experiment]:
+        return list(effect.variants(experiment, section)) if kind == "sweep" else [experiment]
+
+    if kind == "sweep":
+        _check_sweep(experiment)
+    from orchestrator.data.prepare import check_sources
+
+    for variant in variants("data"):
+        check_sources(variant.data)
+        if kind == "sweep" and isinstance(variant.data.validation, float):
+            _require(variant.data.validation > 0, "A sweep needs data.validation to rank trials.")
+    for variant in variants("train"):
+        _check_folders(variant)
+    with _users_code():
+        from orchestrator.training.build import check_model_arguments
+
+        for variant in variants("model"):
+            check_model_arguments(variant.model)
+        for section in ("optimizer", "schedule", "train", "data"):
+            for variant in variants(section):
+                _check_references(variant)
+    _check_metric(variants("model")[0], kind)
+
+
+def _require(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise InputError(otherwise)
+
+
+def _check_sweep(experiment: Experiment) -> None:
+    space = experiment.sweep.space
+    _require(bool(space), "sweep.space is empty, so there is nothing to search. Use `train`.")
+    effect.refuse_idle_dimensions(experiment)
+    for key in ("train.metric", "train.mode"):
+        _require(key not in space, f"{key} cannot be swept: all trials are ranked in one way.")
+    if ranking_of(experiment, "sweep")[0] != "val/loss":
+        return
+    for key, dimension in space.items():
+        section, _, name = key.partition(".")
+        of_the_model = section == "model" and {"loss", "objective", "objectives"} & {
+            *name.split("_")
+        }
+        _require(
+            len(dimension.extremes()) == 1
+            or not (of_the_model or (section == "train" and name in LOSS_KEYS)),
+            f"{key} changes what val/loss measures, so the trials' scores cannot be compared. "
+            "Set sweep.metric to one that does not depend on it, such as val/accuracy or val/mae.",
+        )
+
+
+def _check_folders(experiment: Experiment) -> None:
+    train = experiment.train
+    places = {
+        "train.init_from": train.init_from and train.init_from.path,
+        "train.distill.teacher": train.distill and train.distill.teacher,
+    }
+    for key, place in places.items():
+        _require(not place or Folder.at(place).exists(), f"{key}: there is nothing at {place}.")
+
+
+def _check_references(experiment: Experiment) -> None:
+    named = [("optimizer.name", experiment.optimizer.name)]
+    named += [("schedule.name", experiment.schedule.name)]
+    named += [("train.callbacks", callback.name) for callback in experiment.train.callbacks]
+    for key, reference in named:
+        if isinstance(reference, str) and not reference.isidentifier():
+            resolve(reference, key)
+    for key in ("transform", "collate"):
+        if reference := getattr(experiment.data, key):
+            resolve(reference, f"data.{key}")
+
+
+@contextlib.contextmanager
+def _users_code() -> Iterator[None]:
+    try:
+        yield
+    except OrchestratorError:
+        raise
+    except Exception as error:
+        raise InputError(f"Your code cannot be imported:\n{Failure.of(error)}") from error
+
+
+def _check_metric(experiment: Experiment, kind: str) -> None:
+    """Only the model knows its own metrics, so an unusual name is tried out on a sample."""
+    metric = ranking_of(experiment, kind)[0]
+    if metric in USUAL_METRICS:
+        return
+    from orchestrator.tuning.rehearsal import rehearse
+
+    try:
+        produced = rehearse(experiment).metrics
+    except Exception:
+        return  # the job itself reports this, with a record
+    key = "train" if metric == experiment.train.metric else "sweep"
+    known = [name for name in produced if name.startswith("val/")]
+    _require(
+        metric in produced or bool(experiment.train.callbacks),
+        f"{key}.metric: there is no metric {metric!r}. {suggest(metric, known)}",
+    )
