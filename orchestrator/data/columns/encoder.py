@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.data.columns.features import FEATURES, Feature, Number
-from orchestrator.data.columns.keys import look_up, number_key
+from orchestrator.data.columns.keys import ABSENT, UNKNOWN, look_up, loose_key, number_key
 from orchestrator.data.columns.numerals import LARGEST, cell, numbers
 from orchestrator.data.readers import Chunk
 from orchestrator.data.readers.arrays import Floats, Mask
@@ -63,7 +63,7 @@ class TableEncoder:
     def has_target(self, chunk: Chunk) -> Mask:
         """False for a row whose target, or one of whose targets, is missing or infinite."""
         if self.classes:
-            return self._places(chunk) != -2  # type: ignore[no-any-return]
+            return self._places(chunk) != ABSENT  # type: ignore[no-any-return]
         return ~np.isnan(self._values(chunk)).any(1)  # type: ignore[no-any-return]
 
     def labels(self, chunk: Chunk) -> NDArray[Any]:
@@ -74,9 +74,9 @@ class TableEncoder:
         if not self.classes:
             return ((self._values(chunk) - self._centres) / self.target_scale).astype(np.float32)
         places = self._places(chunk)
-        if (places == -1).any():
-            raise self._unknown_label(chunk, places == -1)
-        return np.where(places == -2, NO_LABEL, places)
+        if (places == UNKNOWN).any():
+            raise self._unknown_label(chunk, places == UNKNOWN)
+        return np.where(places == ABSENT, NO_LABEL, places)
 
     def decode_targets(self, values: Any) -> NDArray[Any]:
         """The user's labels of class numbers, or the user's units of [..., targets]."""
@@ -130,7 +130,7 @@ class TableEncoder:
     def _places(self, chunk: Chunk) -> NDArray[np.int64]:
         numeric = not isinstance(self.classes[0], str | bool)
         known = [number_key(float(label)) if numeric else str(label) for label in self.classes]
-        return look_up(chunk, _find(self.targets, chunk)[0], known, numeric)
+        return look_up(chunk, _find(self.targets, chunk)[0], known, numeric, loose_key)
 
     def _unknown_label(self, chunk: Chunk, cells: Mask) -> InputError:
         column = _find(self.targets, chunk)[0]

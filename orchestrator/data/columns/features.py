@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from orchestrator.data.columns.dates import DAY, doubtful_order, read_dates
-from orchestrator.data.columns.keys import look_up
+from orchestrator.data.columns.keys import ABSENT, look_up, looser_key
 from orchestrator.data.columns.numerals import LARGEST, cell, numbers
 from orchestrator.data.columns.statistics import Moments
 from orchestrator.data.columns.vectors import read_vectors
@@ -118,8 +118,8 @@ class Category:
         return len(self.values) + self.gaps
 
     def encode(self, chunk: Chunk, column: str) -> Floats:
-        places = look_up(chunk, column, self.values, self.numeric)
-        places[places == -2] = len(self.values)
+        places = look_up(chunk, column, self.values, self.numeric, looser_key)
+        places[places == ABSENT] = len(self.values)
         return places[:, None] == np.arange(self.width)  # type: ignore[no-any-return]
 
 

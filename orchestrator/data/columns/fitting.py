@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from orchestrator.data.columns import kinds
 from orchestrator.data.columns.encoder import TableEncoder
 from orchestrator.data.columns.features import Category, Date, Feature, Number, Scaled, Vector
+from orchestrator.data.columns.keys import looser_key
 from orchestrator.data.columns.profile import ColumnProfile, Profile
 from orchestrator.data.columns.statistics import MAX_DISTINCT, Moments
 from orchestrator.data.columns.targets import Target, fit_target
@@ -146,9 +147,16 @@ def _category(
 ) -> _Choice:
     counts = fitted.counts(_by_number(column)) or {}
     common = sorted(counts, key=lambda value: (-counts[value], value))
+    twins = {} if asked else _twins(common)
+    common = [value for value in common if value not in twins]
     values = sorted(common if asked else common[:COMMON_CATEGORIES])
     feature = Category(name, values, _by_number(column), gaps=sum(counts.values()) < rows)
     choice = _Choice(feature, f"category, {len(values)} value(s){' and missing' * feature.gaps}")
+    for rare, usual in [*twins.items()][:1]:
+        choice.notes.append(
+            f"{name!r}: {rare!r} counts as {usual!r}. To keep such spellings apart, name the "
+            "column in data.categorical."
+        )
     if len(values) < len(common):
         choice.notes.append(
             f"{name!r}: the {len(values)} most common of its {len(common):,} values are inputs, "
@@ -160,6 +168,14 @@ def _category(
             "categories. If it marks a missing value, list it in data.missing."
         )
     return choice
+
+
+def _twins(common: list[str]) -> dict[str, str]:
+    """The commoner spelling of each word that has one. Short codes, such as Aa and AA, differ."""
+    usual: dict[str, str] = {}
+    words = (value for value in common if sum(map(str.isalpha, value)) > 2)
+    pairs = ((word, usual.setdefault(looser_key(word), word)) for word in words)
+    return {word: first for word, first in pairs if word != first}
 
 
 def _scaled(name: str, column: ColumnProfile, fitted: ColumnProfile, normalize: bool) -> _Choice:
@@ -184,6 +200,11 @@ def _scaled(name: str, column: ColumnProfile, fitted: ColumnProfile, normalize: 
         choice.notes.append(f"{name!r} is the same in all training rows and becomes 0.")
     elif kind == "number" and column.whole and kinds.has_id_name(name):
         choice.notes.append(f"{name!r} is read as a number. See data.categorical and data.ignore.")
+    elif kinds.is_day_number(name, column):
+        choice.notes.append(
+            f"{name!r} is read as a number. If it holds a spreadsheet's dates, format them as "
+            "dates there, or name it in data.ignore."
+        )
     return choice
 
 

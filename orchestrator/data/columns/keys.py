@@ -2,7 +2,8 @@
 
 import contextlib
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,7 @@ from orchestrator.errors import InputError
 
 CODE = r"^(0\d+|\d{16,})$"
 """Digits that would not survive being read as a number."""
+UNKNOWN, ABSENT = -1, -2
 
 
 def as_text(chunk: Chunk, name: str) -> pa.Array:
@@ -36,7 +38,12 @@ def loose_key(text: str) -> str:
     """What a spreadsheet leaves of a value: `TRUE` for `true`, 7 for 007 or 7.0."""
     if re.fullmatch(r"[-+]?\d{1,15}([.,]\d+)?", text):
         return number_key(float(text.replace(",", ".")))
-    return " ".join(text.casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def looser_key(text: str) -> str:
+    """Also without a full stop at the end."""
+    return loose_key(text.rstrip("."))
 
 
 def label_keys(chunk: Chunk, column: str, decimal: str | None = None) -> NDArray[np.object_]:
@@ -53,24 +60,33 @@ def label_keys(chunk: Chunk, column: str, decimal: str | None = None) -> NDArray
         for cells in numerals.units.values():
             exact[places[cells]] = True
         numeric = np.flatnonzero(np.isfinite(values) & ~exact)
-        keys[numeric] = [number_key(value) for value in values[numeric].tolist()]
+        keys[numeric] = [f"{value:.15g}" for value in values[numeric].tolist()]
     return keys[places]
 
 
-def look_up(chunk: Chunk, name: str, known: Sequence[str], numeric: bool) -> NDArray[np.int64]:
-    """Each cell's place in `known`: -1 for one that is not there, -2 for a missing one."""
+def look_up(
+    chunk: Chunk, name: str, known: Sequence[str], numeric: bool, fold: Callable[[str], str]
+) -> NDArray[np.int64]:
+    """Each cell's place in `known`, or UNKNOWN or ABSENT.
+
+    A spelling that is not there stands for the one that `fold` makes equal to it, if only one.
+    """
+    if numeric:
+        return _look_up_numbers(chunk, name, known)
     exact = {key: place for place, key in enumerate(known)}
     loose: dict[str, int] = {}
     for key, place in exact.items():
-        loose[loose_key(key)] = -1 if loose_key(key) in loose else place
+        loose[fold(key)] = UNKNOWN if fold(key) in loose else place
     spellings, places = arrays.distinct(as_text(chunk, name))
     keys = spellings.to_pylist()
-    found = [exact[key] if key in exact else loose.get(loose_key(key), -1) for key in keys]
-    result = np.array([*found, -2], np.int64)[places]
-    if numeric:
-        numerals = read_numerals(chunk, name)
-        values, places = np.unique(numerals.values, return_inverse=True)
-        found = [exact.get(number_key(value), -1) for value in values.tolist()]
-        result = np.where(np.isfinite(numerals.values), np.array(found, np.int64)[places], -2)
-        result[numerals.other] = -1
-    return result
+    found = [exact[key] if key in exact else loose.get(fold(key), UNKNOWN) for key in keys]
+    return np.array([*found, ABSENT], np.int64)[places]
+
+
+def _look_up_numbers(chunk: Chunk, name: str, known: Sequence[str]) -> NDArray[np.int64]:
+    exact = {key: place for place, key in enumerate(known)}
+    numerals = read_numerals(chunk, name)
+    values, places = np.unique(numerals.values, return_inverse=True)
+    found = np.array([exact.get(number_key(x), UNKNOWN) for x in values.tolist()], np.int64)
+    result = np.where(np.isfinite(numerals.values), found[places], ABSENT)
+    return np.where(numerals.other | numerals.doubtful, UNKNOWN, result)

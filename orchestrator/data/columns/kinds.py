@@ -59,9 +59,16 @@ def has_id_name(name: str) -> bool:
 
 def is_numeric_id(name: str, column: ColumnProfile) -> bool:
     """Only a name can tell an ID from a measurement that never repeats."""
-    if not column.whole or not has_id_name(name):
+    counts_up = column.numbers.high - column.numbers.low < 2 * column.cells["number"]
+    if not column.whole or not (has_id_name(name) or (counts_up and name.lower().endswith("id"))):
         return False
     return column.tally is None or len(column.tally.values) > 0.9 * column.cells["number"] > 1
+
+
+def is_day_number(name: str, column: ColumnProfile) -> bool:
+    """Whether these may be the days since 1900 that a spreadsheet keeps behind its dates."""
+    named = re.search(r"date|time|day|when", name, re.IGNORECASE)
+    return bool(named and 20_000 < column.numbers.low <= column.numbers.high < 60_000)
 
 
 def is_free_text(column: ColumnProfile) -> bool:

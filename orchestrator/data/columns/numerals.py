@@ -94,7 +94,9 @@ def numbers(
     for found, cells in numerals.units.items():
         if unit is not None and found != unit and (unit or not is_currency(found)):
             expected = f"numbers in {unit}" if unit else "plain numbers"
-            raise InputError(f"{cell(chunk, column, cells)} has a unit, among {expected}.")
+            raise InputError(
+                f"{cell(chunk, column, cells)} has a unit, but the model was trained on {expected}."
+            )
     return values
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from orchestrator.data.columns import kinds
 from orchestrator.data.columns.features import Number
-from orchestrator.data.columns.keys import loose_key
+from orchestrator.data.columns.keys import looser_key
 from orchestrator.data.columns.profile import ColumnProfile
 from orchestrator.data.columns.statistics import MAX_DISTINCT
 from orchestrator.datainfo import Label
@@ -107,6 +107,6 @@ def _truths(counts: Counter[str]) -> list[Label]:
 def _alike(name: str, classes: tuple[Label, ...]) -> list[str]:
     seen: dict[str, Label] = {}
     for label in classes:
-        if (first := seen.setdefault(loose_key(str(label).rstrip(".")), label)) != label:
+        if (first := seen.setdefault(looser_key(str(label)), label)) != label:
             return [f"{first!r} and {label!r} are two classes of {name!r}. Is one misspelt?"]
     return []

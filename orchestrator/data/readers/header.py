@@ -131,6 +131,8 @@ class _Body:
         return 2 * len(values) > len(self.numeric) and not any(map(is_numeric, values))
 
     def is_units(self, row: Row) -> bool:
+        if set(row) - {""} == {"-"}:
+            return bool(self.numeric) and len(row) > 1
         values = self._values(row)
         if not values or any(map(is_numeric, values)) or max(map(len, values)) > 20:
             return False

@@ -71,7 +71,7 @@ def _blocks(file: File, options: ReadOptions) -> Iterator[Records]:
             yield {
                 number: _record(_parse(line, file, number), file, number)
                 for number, line in numbered
-                if line.strip() and not line.startswith("```")
+                if line.strip() and not line.startswith(("```", "#", "//"))
             }
             lines, first = text.read(CHUNK_BYTES), first + len(numbered)
 

@@ -39,8 +39,12 @@ class Part:
                 continue
             columns = [self._column(chunk, name) for name in self.columns.values()]
             table = pa.Table.from_arrays(columns, list(self.columns))
-            style = style or detect_style(table, self.separator, self.options)
-            yield replace(chunk, table=table, style=style)
+            if style is None:
+                first = detect_style(replace(chunk, table=table), self.separator, self.options)
+                style = first.style
+                yield first
+            else:
+                yield replace(chunk, table=table, style=style)
 
     def _column(self, chunk: Chunk, name: str | None) -> pa.Array:
         if name is None:
@@ -101,9 +105,11 @@ def _open_file(file: File, options: ReadOptions) -> Contents:
         workbook = start.startswith(b"PK\x03\x04") and _is_workbook(handle)
     if not start:
         raise InputError(f"{file} is empty.")
+    if start == b"version " and _is_pointer(file):
+        raise InputError(f"{file} is a Git LFS pointer, not the data. Run `git lfs pull`.")
     if workbook:
         return open_spreadsheet(file, options)
-    if start.startswith(b"PAR1") and (suffix(file.location) != "csv" or b"\x15" in start):
+    if start.startswith(b"PAR1\x15") or suffix(file.location) in ("parquet", "pq"):
         return open_parquet(file)
     if start.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):
         return open_arrow(file)
@@ -112,6 +118,11 @@ def _open_file(file: File, options: ReadOptions) -> Contents:
     if suffix(file.location) in ("jsonl", "ndjson", "json") or start.startswith(b'{"'):
         return open_json_lines(file, options)
     return open_delimited(file, options)
+
+
+def _is_pointer(file: File) -> bool:
+    with file.open() as handle:
+        return b"git-lfs" in handle.read(40)
 
 
 def _is_workbook(handle: Any) -> bool:

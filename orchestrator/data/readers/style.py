@@ -1,11 +1,13 @@
 """Telling from a file's first rows how it writes numbers and dates."""
 
+from dataclasses import replace
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.data.readers import arrays
-from orchestrator.data.readers.chunk import Style
+from orchestrator.data.readers.chunk import Chunk, Style
 from orchestrator.data.readers.options import ReadOptions
 
 _BEFORE, _AFTER = r"^[-+−(]?\p{Sc}?[ \x{a0}]?-?", r"([eE][-+]?\d+)?[^\d.,]{0,8}$"
@@ -32,25 +34,36 @@ _SIGNS = {
 }
 
 
-def detect_style(table: pa.Table, separator: str | None, options: ReadOptions) -> Style:
+def detect_style(chunk: Chunk, separator: str | None, options: ReadOptions) -> Chunk:
+    """The chunk with its style, and with a note on what had to be assumed."""
+    table = chunk.table
     names = [name for name in table.column_names if arrays.is_text(table[name])]
     shares = _shares([table[name] for name in names])
     signs = {name: {s for s in _SIGNS if shares[s][i] > 0} for i, name in enumerate(names)}
-    orders = _date_orders(signs, options)
+    numeric = {name: signs[name] for i, name in enumerate(names) if shares["number"][i] >= 0.5}
+    style, doubt = _decimal_marks(numeric, separator, options)
+    chunk = replace(chunk, style=replace(style, date_orders=_date_orders(signs, options)))
+    return chunk.noting(f"{chunk.file}: {doubt} If not, set data.decimal.") if doubt else chunk
+
+
+def _decimal_marks(
+    signs: dict[str, set[str]], separator: str | None, options: ReadOptions
+) -> tuple[Style, str]:
     if options.decimal and not options.hints:
-        return Style(options.decimal, {}, orders)
-    numeric = [name for i, name in enumerate(names) if shares["number"][i] >= 0.5]
-    marks = {name: found for name in numeric if (found := signs[name] & {".", ","})}
-    decimals = {name: _only(found) for name, found in marks.items()}
+        return Style(options.decimal), ""
+    marks = {name: shown for name in signs if (shown := signs[name] & {".", ","})}
     if marks:
-        return Style(_only(set().union(*marks.values())), decimals, orders)
+        shared = _only(set().union(*marks.values()))
+        odd = next((name for name in marks if "," in marks[name] and not shared), None)
+        doubt = f"commas in column {odd!r} seem to be decimal marks." if odd else ""
+        return Style(shared, {name: _only(shown) for name, shown in marks.items()}), doubt
     if options.decimal and options.separator == separator:
-        return Style(options.decimal, {}, orders)
-    if separator == ",":
-        return Style(".", {}, orders)
+        return Style(options.decimal), ""
+    grouped = [name for name in signs if "grouped" in signs[name]]
+    if grouped and separator == ",":
+        return Style("."), f"commas in column {grouped[0]!r} seem to mark thousands."
     # Semicolons are what spreadsheets use where the comma is the decimal mark.
-    doubtful = dict.fromkeys(name for name in numeric if "grouped" in signs[name])
-    return Style(None if separator == ";" else ".", doubtful, orders)
+    return Style(None if separator == ";" else ".", dict.fromkeys(grouped)), ""
 
 
 def _shares(columns: list[pa.ChunkedArray]) -> dict[str, arrays.Floats]:
