@@ -20,7 +20,7 @@ def augment(pixels: Tensor, settings: AugmentSettings, draws: Tensor) -> Tensor:
         pixels = _crop(pixels, settings.crop, draws[:, 1:5])
     if settings.jitter:
         pixels = _relight(pixels, 1 + settings.jitter * (2 * draws[:, 5:] - 1))
-    return pixels.unflatten(0, (batch, views))
+    return torch.unflatten(pixels, 0, (batch, views))
 
 
 def _crop(pixels: Tensor, least_area: float, draws: Tensor) -> Tensor:
@@ -45,4 +45,4 @@ def _coordinates(centre: Tensor, extent: Tensor, count: int) -> Tensor:
 def _relight(pixels: Tensor, factors: Tensor) -> Tensor:
     brightness, contrast = factors.T[..., None, None, None]
     grey = pixels.mean((1, 2, 3), keepdim=True)
-    return (brightness * torch.lerp(grey, pixels, contrast)).clamp(0, 1)
+    return torch.clamp(brightness * torch.lerp(grey, pixels, contrast), 0, 1)

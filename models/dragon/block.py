@@ -20,7 +20,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         if asking * tokens * (latent + size) <= (asking + tokens) * latent * size:
             scores = queries @ keys.mT
             weights = scores / (scores.sum(-1, keepdim=True) + _EPSILON)
-            return (weights.flatten(1, 2) @ values).unflatten(1, queries.shape[1:3])
+            return torch.unflatten(weights.flatten(1, 2) @ values, 1, queries.shape[1:3])
         totals = queries @ keys.sum(2).unsqueeze(-1)
         return queries @ (keys.mT @ values.unsqueeze(1)) / (totals + _EPSILON)
 

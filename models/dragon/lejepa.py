@@ -25,7 +25,7 @@ def sigreg(z: Tensor, directions: Tensor, across_workers: bool = False) -> Tenso
         angles = (z.float() @ F.normalize(directions, dim=0)).unsqueeze(-1) * knots
         sums = torch.stack([angles.cos().sum(0), angles.sin().sum(0)])  # [2, views, count, knots]
         (real, imaginary), rows = _batch_mean(sums, len(z), across_workers)
-        return rows * (((real - normal).square() + imaginary.square()) @ weights).mean()
+        return rows * torch.mean(((real - normal).square() + imaginary.square()) @ weights)
 
 
 def _batch_mean(sums: Tensor, rows: int, across_workers: bool) -> tuple[Tensor, Tensor | int]:

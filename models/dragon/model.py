@@ -127,7 +127,8 @@ class VisionDragon(Task):
         scene = scenes.rollout(self.network, self.recon, self.pixels, images, views, draws)
         return render(scene, settings)
 
-    @torch.compiler.disable  # or each update's position would be compiled in
+    # Kept from the compiler, which would otherwise start again for each update's position.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _prepare(self, images: Tensor) -> Draws:
         position, settings = self.position, self.settings
         if self.training and position.update == 0 and settings.artifacts:

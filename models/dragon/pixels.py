@@ -33,13 +33,13 @@ class Pixels(nn.Module):
 
 def to_patches(images: Tensor, size: int) -> Tensor:
     """[batch, channels, height, width] to [batch, patches, channels·size²], row by row."""
-    cells = images.unflatten(3, (-1, size)).unflatten(2, (-1, size))
+    cells: Tensor = images.unflatten(3, (-1, size)).unflatten(2, (-1, size))
     return cells.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2)
 
 
 def from_patches(patches: Tensor, size: int, width: int) -> Tensor:
     """The inverse of `to_patches`, for images `width` pixels wide."""
-    cells = patches.unflatten(2, (-1, size, size)).unflatten(1, (-1, width // size))
+    cells: Tensor = patches.unflatten(2, (-1, size, size)).unflatten(1, (-1, width // size))
     return cells.permute(0, 3, 1, 4, 2, 5).flatten(4).flatten(2, 3)
 
 

@@ -149,6 +149,6 @@ class Saccade(nn.Module):
 
 def group_advantages(rewards: Tensor, group: int) -> Tensor:
     """Rewards [depth, batch·group], standardised among the rollouts of each image and step."""
-    grouped = rewards.unflatten(1, (-1, group))
+    grouped = torch.unflatten(rewards, 1, (-1, group))
     centred = grouped - grouped.mean(-1, keepdim=True)
     return (centred / (centred.square().mean(-1, keepdim=True).sqrt() + 1e-8)).flatten(1)

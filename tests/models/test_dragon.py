@@ -126,9 +126,12 @@ def test_gradient_checkpointing_saves_less_for_the_same_gradient(objective):
 
 
 @pytest.mark.parametrize("arguments", EVERY_OBJECTIVE)
-def test_every_parameter_trains_behind_a_cut(arguments):
+@pytest.mark.parametrize("autocast", [False, True], ids=["fp32", "bf16"])
+def test_every_parameter_trains_behind_a_cut(arguments, autocast):
     model = dragon(**arguments, steps=3, backprop_steps=2)
-    found = gradients(model, model.step(BATCH).loss)
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        loss = model.step(BATCH).loss
+    found = gradients(model, loss)
     assert [name for name, gradient in found.items() if not gradient.any()] == []
 
 

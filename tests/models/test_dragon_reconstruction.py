@@ -13,7 +13,7 @@ from orchestrator.models.dragon.draws import draw
 from orchestrator.models.dragon.glimpse import Canvas, Glimpse
 from orchestrator.models.dragon.pixels import from_patches, to_patches
 from orchestrator.models.dragon.saccade import group_advantages
-from orchestrator.models.dragon.spots import spots
+from orchestrator.models.dragon.sample_data import scatter_shapes
 from tests.models.cases_dragon import images, smooth_rows
 from tests.models.dragon_tools import dragon, fit, value
 
@@ -123,7 +123,8 @@ def test_policy_diagnostics_start_at_the_values_of_their_normal():
 
 def test_a_trained_policy_beats_random_glimpses_on_small_shapes():
     info = DataInfo(kind="images", input_shape=(1, 24, 24), pixel_mean=(0.05,), pixel_std=(0.2,))
-    train, unseen = ({"inputs": (spots(1000, s).tensors[0] - 0.05) / 0.2} for s in (0, 1))
+    pixels = torch.from_numpy(scatter_shapes(2000, seed=0)[0]).unsqueeze(1)
+    train, unseen = ({"inputs": (half - 0.05) / 0.2} for half in pixels.chunk(2))
 
     def trained(at_random):
         model = dragon(info, objectives="saccade", hidden_size=32, patch_size=6)
