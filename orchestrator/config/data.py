@@ -18,7 +18,7 @@ OBJECT_PREFIX = "<python object: "
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
 
 _FUNCTION = re.compile(r"(.+\.py|[^\W\d][\w.]*):[^\W\d][\w.]*")
-_READING = {"columns", "separator", "decimal", "encoding", "missing"}
+_READING = {"columns", "separator", "decimal", "encoding", "missing", "date_order"}
 _COMMON = {"train", "validation", "test", "kind", "seed", "shuffle", "transform", "collate"}
 _KEYS: dict[Kind, set[str]] = {
     "table": _READING
@@ -26,10 +26,10 @@ _KEYS: dict[Kind, set[str]] = {
     | {"soft_targets", "group"},
     "series": _READING
     | {"target", "features", "ignore", "normalize", "window", "horizon", "stride"},
-    "tokens": _READING - {"decimal"} | {"target", "features", "group"},
+    "tokens": _READING - {"decimal", "date_order"} | {"target", "features", "group"},
     "images": {"target", "features", "normalize", "shape", "mean", "std", "group"},
     "arrays": {"problem", "normalize", "shape"},
-    "dataset": {"problem"},
+    "dataset": {"target", "problem"},
 }
 
 
@@ -138,6 +138,10 @@ class DataConfig(Section):
     decimal: Literal[".", ","] | None = Field(
         None, description="The decimal mark. Detected unless given."
     )
+    date_order: Literal["dmy", "mdy"] | None = Field(
+        None,
+        description="Whether 01/02/2024 has the day or the month first. Detected unless given.",
+    )
     encoding: str | None = Field(None, description="Of a text file. Detected unless given.")
     missing: Names | None = Field(
         None, description="The spellings of a missing value. By default the usual ones."
@@ -160,8 +164,8 @@ class DataConfig(Section):
     )
     transform: Reference | None = Field(
         None,
-        description="file.py:function, from a row's inputs to new ones. It sees training rows "
-        "only, or all rows if it has a parameter called `training`.",
+        description="file.py:function, from a row's inputs to new ones. It sees every split; "
+        "a parameter called `training` tells it when to augment.",
     )
     collate: Reference | None = Field(
         None, description="file.py:function, from a list of items to a batch."
@@ -203,24 +207,24 @@ class DataConfig(Section):
         is_frame = hasattr(type(self.train), "columns") and hasattr(type(self.train), "shape")
         return "table" if self.target or is_frame else "dataset"
 
+    def keys_unused_by(self, kind: Kind) -> list[str]:
+        return sorted(self._given() - _COMMON - _KEYS[kind])
+
     def idle_keys(self) -> dict[str, str]:
-        given = {key for key in self.model_fields_set if self._differs(key)}
-        kind = self.inferred_kind()
-        unused = sorted(given - _COMMON - _KEYS[kind])
-        idle = dict.fromkeys(unused, f"data of the kind {kind!r} does not use it")
+        given, kind = self._given(), self.inferred_kind()
+        reason = f"data of the kind {kind!r} does not use it"
+        idle = dict.fromkeys(self.keys_unused_by(kind), reason)
         if not any(isinstance(part, float) and part for part in (self.validation, self.test)):
-            idle |= dict.fromkeys(given & {"group", "seed"}, "no split is a fraction of data.train")
-        elif kind == "series" and "seed" in given:
-            idle["seed"] = "a series is split by time, not at random"
+            idle |= dict.fromkeys(given & {"group"}, "no split is a fraction of data.train")
         if not self.normalize:
             idle |= dict.fromkeys(given & {"mean", "std"}, "data.normalize is false")
         return idle
 
-    def _differs(self, key: str) -> bool:
+    def _given(self) -> set[str]:
         """A saved experiment spells out every default, and those are no mistake."""
-        return (
-            key in _COMMON - {"seed"} or getattr(self, key) != type(self).model_fields[key].default
-        )
+        fields = type(self).model_fields
+        keys = self.model_fields_set - {"train", "validation", "test"}
+        return {key for key in keys if getattr(self, key) != fields[key].default}
 
 
 def _kind_of_files(location: str) -> Kind:

@@ -1,0 +1,96 @@
+"""The two ways to map a function over the parts of the data. Both keep the parts' order."""
+
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, TypeVar
+
+import pyarrow as pa
+
+from orchestrator.errors import OrchestratorError
+
+Engine = Literal["ray", "local"]
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+READ_AHEAD_BYTES = 128 << 20
+
+
+def run(
+    engine: Engine, function: Callable[[Item], Result], items: Sequence[Item]
+) -> Iterator[Result]:
+    """The function's small result for each item. This package's errors arrive as themselves."""
+    if engine == "local":
+        yield from map(function, items)
+        return
+    import ray
+
+    # An item may hold a slice of a data frame, which only its own task should be sent.
+    stored = [ray.put(item) for item in items]
+
+    def compute(index: int) -> pa.Table:
+        result: object
+        try:
+            result = function(ray.get(stored[index]))
+        except OrchestratorError as error:
+            result = error
+        return pa.table({"result": pa.array([pickle.dumps(result)], pa.large_binary())})
+
+    # Half the cores: workers are starting meanwhile, and Arrow reads with threads of its own.
+    concurrency = max(1, int(ray.cluster_resources().get("CPU", 1)) // 2)
+    for table in _tables(_dataset(compute, range(len(items)), concurrency)):
+        for content in table["result"].to_pylist():
+            result = pickle.loads(content)
+            if isinstance(result, OrchestratorError):
+                raise result
+            yield result
+
+
+def stream(
+    engine: Engine, read: Callable[[int], pa.Table], numbers: Sequence[int]
+) -> Iterator[pa.Table]:
+    """The tables that `read` gives, with only a few of them in memory at once."""
+    if engine == "local":
+        return map(read, numbers)
+    from ray.data import ExecutionResources
+
+    dataset = _dataset(read, numbers, concurrency=1)
+    limits = ExecutionResources.for_limits(object_store_memory=READ_AHEAD_BYTES)
+    dataset.context.execution_options.resource_limits = limits
+    return _tables(dataset)
+
+
+def hold(read: Callable[[int], pa.Table], numbers: Sequence[int]) -> list[Any]:
+    """References to the tables that `read` gives, in Ray's object store."""
+    return list(_dataset(read, numbers, concurrency=1).to_arrow_refs())
+
+
+def in_order(dataset: Any) -> Any:
+    """Set a Ray Dataset to keep its order, and to run in silence."""
+    context = dataset.context
+    context.execution_options.preserve_order = True
+    context.enable_progress_bars = context.enable_operator_progress_bars = False
+    context.print_on_execution_start = False
+    # A stream stands still during a validation, however long that takes.
+    context.execution_no_progress_timeout_s = -1
+    return dataset
+
+
+def _dataset(compute: Callable[[int], pa.Table], numbers: Sequence[int], concurrency: int) -> Any:
+    import ray.data
+
+    def data_task(batch: Any) -> Iterator[pa.Table]:
+        yield from map(compute, batch["item"].to_pylist())
+
+    dataset = in_order(ray.data.from_items(list(numbers), override_num_blocks=len(numbers)))
+    # No CPU is reserved, since training workers may hold them all.
+    return dataset.map_batches(
+        data_task,
+        batch_size=None,
+        batch_format="pyarrow",
+        num_cpus=0,
+        compute=ray.data.TaskPoolStrategy(size=concurrency),
+    )
+
+
+def _tables(dataset: Any) -> Iterator[pa.Table]:
+    yield from dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)

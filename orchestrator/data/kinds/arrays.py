@@ -1,0 +1,199 @@
+"""`arrays`: an .npz of `inputs` and `labels`, and `lengths` if the inputs are padded sequences."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from orchestrator.data.blocks import Array, Block
+from orchestrator.data.kinds.base import Fitted, Kind, Source, merged
+from orchestrator.data.kinds.labels import (
+    IGNORED,
+    LabelCoder,
+    LabelSummary,
+    label_array,
+    label_keys,
+    steps_within,
+)
+from orchestrator.data.kinds.moments import Moments
+from orchestrator.data.kinds.numpy_files import ArrayChunk, open_arrays
+from orchestrator.datainfo import DataInfo
+from orchestrator.errors import InputError
+
+
+@dataclass(frozen=True)
+class ArraySummary:
+    file: str
+    shape: tuple[int, ...]
+    """Of one row's inputs, where all rows must agree on it."""
+    names: frozenset[str]
+    labels: LabelSummary | None
+    inputs: Any
+    """A summary that is each kind's own."""
+
+    @classmethod
+    def of(cls, chunk: ArrayChunk, inputs: Any = None, same_shape: bool = True) -> "ArraySummary":
+        shape = chunk.arrays["inputs"].shape[1:] if same_shape else ()
+        labels = LabelSummary.of(chunk) if "labels" in chunk.arrays else None
+        return cls(chunk.file, shape, frozenset(chunk.arrays) - {"groups"}, labels, inputs)
+
+    def merge(self, other: "ArraySummary") -> "ArraySummary":
+        if (self.shape, self.names) != (other.shape, other.names):
+            raise InputError(f"{other._described()}, but {self._described()}.")
+        labels, inputs = merged(self.labels, other.labels), merged(self.inputs, other.inputs)
+        return replace(self, labels=labels, inputs=inputs)
+
+    def _described(self) -> str:
+        shape = f", with inputs of shape {list(self.shape)}" if self.shape else ""
+        return f"{self.file} has {' and '.join(sorted(self.names))}{shape}"
+
+
+class LabelledArrays(Kind):
+    """The kinds whose chunks are named arrays."""
+
+    def usable(self, chunk: ArrayChunk) -> Array:
+        if "labels" not in chunk.arrays:
+            return super().usable(chunk)
+        labels = label_array(chunk)
+        if labels.dtype.kind == "U":
+            return np.asarray(labels != "").reshape(len(chunk), -1).all(1)
+        known = np.isfinite(labels)
+        if labels.ndim == 1 and labels.dtype.kind == "i":
+            known &= labels != IGNORED
+        elif "lengths" in chunk.arrays and labels.ndim > 1:
+            known[~steps_within(chunk, labels.shape[1])] = True
+        return np.asarray(known.reshape(len(chunk), -1).all(1))
+
+    def labels(self, chunk: ArrayChunk) -> pa.Array | None:
+        return label_keys(chunk)
+
+    def groups(self, chunk: ArrayChunk) -> pa.Array | None:
+        groups = chunk.arrays.get("groups")
+        return None if groups is None else pa.array(groups).cast(pa.string())
+
+    def stratifies(self, whole: ArraySummary) -> bool:
+        return True
+
+
+class ArraysKind(LabelledArrays):
+    def open(self, source: Any, train: Source | None) -> Source:
+        return open_arrays(source, ["inputs", "labels"], ["lengths"])
+
+    def open_unseen(self, source: Any, encoder: Any, labelled: bool) -> Source:
+        return open_arrays(source, ["inputs", *["labels"] * labelled], ["lengths"])
+
+    def survey(self, chunk: ArrayChunk) -> ArraySummary:
+        if chunk.arrays["inputs"].dtype.kind in "US":
+            raise InputError(f"{chunk.file}: the inputs are strings, not numbers.")
+        check_lengths(chunk)
+        return ArraySummary.of(chunk)
+
+    def stratifies(self, whole: ArraySummary) -> bool:
+        assert whole.labels
+        return whole.labels.problem(self.config.problem) == "classification"
+
+    def measure(self, chunk: ArrayChunk, whole: ArraySummary) -> ArraySummary:
+        inputs = chunk.arrays["inputs"].reshape(len(chunk), *self._shape(whole))
+        if "lengths" in chunk.arrays:
+            inputs = inputs[steps_within(chunk, inputs.shape[1])]
+        return ArraySummary.of(chunk, Moments.of(inputs.reshape(-1, self._shape(whole)[-1])))
+
+    def fit(self, whole: ArraySummary, train: ArraySummary) -> Fitted:
+        assert whole.labels and train.labels
+        shape, moments = self._shape(whole), train.inputs
+        labels = LabelCoder.fit(train.labels, whole.labels.problem(self.config.problem))
+        if labels.classes and labels.shape not in ((), shape[:1]):
+            raise InputError(
+                f"{whole.file} has labels of shape {list(labels.shape)} for inputs of shape "
+                f"{list(shape)}. Give one class for each row or for each step, not one-hot rows; "
+                "or set data.problem: regression."
+            )
+        std = tuple(moments.std.tolist()) if self.config.normalize else ()
+        padded = "lengths" in whole.names
+        encoder = ArrayEncoder(shape, padded, tuple(moments.mean.tolist()), std, labels)
+        notes = []
+        if gaps := int(moments.gaps.sum()):
+            notes.append(f"{gaps:,} training inputs are not finite; the mean stands in for them.")
+        if not self.config.problem and not labels.classes and whole.labels.type == "whole":
+            notes.append("The labels are read as values. For classes, set data.problem.")
+        scaled = ", z-scores along the last axis" if std else ""
+        columns = [("inputs", f"numbers, shape {list(shape)}{scaled}"), ("labels", str(labels))]
+        return Fitted(encoder, notes, columns + [("lengths", "steps of each row")] * padded)
+
+    def restore(self, stored: Mapping[str, Any]) -> "ArrayEncoder":
+        shape, mean, std = (tuple(stored[name]) for name in ("shape", "mean", "std"))
+        labels = LabelCoder.from_json(stored["labels"])
+        return ArrayEncoder(shape, stored["padded"], mean, std, labels)
+
+    def _shape(self, whole: ArraySummary) -> tuple[int, ...]:
+        stored, padded = whole.shape or (1,), "lengths" in whole.names
+        if padded and len(stored) == 1:
+            stored = (*stored, 1)
+        shape = tuple(self.config.shape or stored)
+        steps_kept = not padded or (len(shape) > 1 and shape[0] == stored[0])
+        if math.prod(shape) != math.prod(stored) or not steps_kept:
+            raise InputError(
+                f"data.shape {list(shape)} does not fit the rows of {whole.file}, whose shape is "
+                f"{list(stored)}."
+            )
+        return shape
+
+
+@dataclass(frozen=True)
+class ArrayEncoder:
+    shape: tuple[int, ...]
+    padded: bool
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    """Empty without normalisation."""
+    labels: LabelCoder
+
+    @property
+    def info(self) -> DataInfo:
+        named: dict[str, tuple[int, ...]] = {"lengths": ()} if self.padded else {}
+        info = DataInfo(kind="arrays", input_shape=self.shape, named_inputs=named)
+        return self.labels.describe(info)
+
+    def encode(self, chunk: ArrayChunk, labelled: bool) -> Block:
+        mean, inputs = np.array(self.mean), self._shaped(chunk)
+        inputs = np.where(np.isfinite(inputs), inputs, mean)
+        inputs = (inputs - mean) / np.array(self.std) if self.std else inputs
+        block = {"inputs": inputs.astype(np.float32)}
+        if self.padded:
+            within = steps_within(chunk, inputs.shape[1])
+            block["inputs"][~within] = 0
+            block["lengths"] = within.sum(1, dtype=np.int64)
+        return block | ({"labels": self.labels.encode(chunk)} if labelled else {})
+
+    def decode(self, values: Array) -> dict[str, pa.Array] | None:
+        return self.labels.decode(values)
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def _shaped(self, chunk: ArrayChunk) -> Array:
+        check_lengths(chunk)
+        inputs = chunk.arrays["inputs"]
+        given = inputs.shape[1:]
+        if self.padded and given and math.prod(given[1:]) == math.prod(self.shape[1:]):
+            return inputs.reshape(len(chunk), given[0], *self.shape[1:])  # Any number of steps.
+        if math.prod(given) != math.prod(self.shape) or inputs.dtype.kind in "US":
+            raise InputError(
+                f"{chunk.file} has inputs of shape {list(given)} ({inputs.dtype}), but the model "
+                f"takes numbers of shape {list(self.shape)}."
+            )
+        return inputs.reshape(len(chunk), *self.shape)
+
+
+def check_lengths(chunk: ArrayChunk) -> None:
+    lengths, inputs = chunk.arrays.get("lengths"), chunk.arrays["inputs"]
+    if lengths is None:
+        return
+    if lengths.ndim != 1 or lengths.dtype.kind not in "iu" or inputs.ndim < 2:
+        raise InputError(f"{chunk.file}: `lengths` needs one whole number for each sequence.")
+    steps = inputs.shape[1]
+    chunk.refuse((lengths < 1) | (lengths > steps), f"the length is not between 1 and {steps}.")

@@ -1,0 +1,164 @@
+"""What preparation and prediction need from each kind of data."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from orchestrator.config.data import DataConfig
+from orchestrator.data.blocks import Array, Block
+from orchestrator.datainfo import DataInfo
+
+
+class Chunk(Protocol):
+    """Raw rows, few enough to hold in memory."""
+
+    def __len__(self) -> int: ...
+
+    def filter(self, keep: Array) -> Self: ...
+
+
+class Part(Protocol):
+    """A stretch of a source that one task reads. It can be pickled."""
+
+    def read(self) -> Iterator[Any]: ...
+
+
+class Summary(Protocol):
+    """Statistics of bounded size."""
+
+    def merge(self, other: Self) -> Self: ...
+
+
+S = TypeVar("S", bound=Summary)
+
+
+def merged(first: S | None, second: S | None) -> S | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return first.merge(second)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A part that is in memory."""
+
+    chunk: Chunk
+
+    def read(self) -> Iterator[Chunk]:
+        yield self.chunk
+
+
+@dataclass(frozen=True)
+class Source:
+    """An opened file, folder or object."""
+
+    parts: Sequence[Part]
+    content: Callable[[], Iterable[bytes]]
+    """Gives bytes that differ whenever the rows do, and that do not depend on where those lie."""
+    notes: Sequence[str] = ()
+    summary: Summary | None = None
+    """What is known without reading the parts. It is merged with their surveys."""
+
+    def chunks(self) -> Iterator[Any]:
+        return (chunk for part in self.parts for chunk in part.read() if len(chunk))
+
+
+class Encoder(Protocol):
+    """From raw rows to arrays, and from a model's values to the user's units."""
+
+    @property
+    def info(self) -> DataInfo: ...
+
+    def encode(self, chunk: Any, labelled: bool) -> Block:
+        """The rows as they are stored: `inputs`, and `labels` if asked for."""
+        ...
+
+    def decode(self, values: Array) -> dict[str, pa.Array] | None:
+        """The columns of a prediction, from regressed values or from the indices of classes.
+
+        None where `info.classes` says it all.
+        """
+        ...
+
+    def to_json(self) -> dict[str, Any]: ...
+
+
+@dataclass(frozen=True)
+class Fitted:
+    encoder: Encoder
+    notes: Sequence[str] = ()
+    columns: Sequence[tuple[str, str]] = ()
+
+
+@dataclass(frozen=True)
+class Kind:
+    """Reads one kind of data. All but `open` and `sample` may run in tasks, without torch."""
+
+    config: DataConfig
+    sample_rows: int | None = None
+    """Set where only about so many rows are to be read."""
+
+    def open(self, source: Any, train: Source | None) -> Source:
+        """Find a source's parts, without reading much. A held-out source is given `train`."""
+        raise NotImplementedError
+
+    def open_unseen(self, source: Any, encoder: Any, labelled: bool) -> Source:
+        """As `open`, for a model that is already trained."""
+        raise NotImplementedError
+
+    def sample(self, source: Source, rows: int) -> tuple[Sequence[Part], bool]:
+        """Parts with at least so many rows, from all over a source, and whether that is all."""
+        count = len(source.parts)
+        spread = sorted(set(np.linspace(0, count - 1, min(count, 4), dtype=int).tolist()))
+        parts, whole = [], len(spread) == count
+        for index in spread:
+            chunks = source.parts[index].read()
+            parts += first_rows(chunks, -(-rows // len(spread)))
+            whole = whole and next(chunks, None) is None
+        return parts, whole
+
+    def survey(self, chunk: Any) -> Summary | None:
+        """What every row of every split has a say in, such as types and sizes."""
+        raise NotImplementedError
+
+    def usable(self, chunk: Any) -> Array:
+        """Which rows have a target, where they need one."""
+        return np.ones(len(chunk), bool)
+
+    def labels(self, chunk: Any) -> pa.Array | None:
+        """Each row's label as text, if it has just one."""
+        return None
+
+    def groups(self, chunk: Any) -> pa.Array | None:
+        return None
+
+    def stratifies(self, whole: Any) -> bool:
+        """Whether the labels are classes."""
+        return False
+
+    def measure(self, chunk: Any, whole: Any) -> Summary | None:
+        """What only training rows have a say in, such as means and categories."""
+        raise NotImplementedError
+
+    def fit(self, whole: Any, train: Any) -> Fitted:
+        raise NotImplementedError
+
+    def soft_logits(self, chunk: Any, info: DataInfo) -> Array | None:
+        """[rows, classes], where the rows hold a teacher's probabilities."""
+        return None
+
+    def restore(self, stored: Mapping[str, Any]) -> Encoder:
+        """The inverse of `Encoder.to_json`."""
+        raise NotImplementedError
+
+
+def first_rows(chunks: Iterator[Chunk], rows: int) -> list[Loaded]:
+    """Whole chunks, until there are so many rows."""
+    parts = []
+    while rows > 0 and (chunk := next(chunks, None)) is not None:
+        parts.append(Loaded(chunk))
+        rows -= len(chunk)
+    return parts

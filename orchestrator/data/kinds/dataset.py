@@ -1,0 +1,160 @@
+"""The user's own map-style dataset. Only the indices of its items are split and stored."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from orchestrator.data.blocks import Array, Block
+from orchestrator.data.kinds.base import Fitted, Kind, Loaded, Source, merged
+from orchestrator.data.kinds.labels import IGNORED, MAX_CLASSES, label_keys
+from orchestrator.data.kinds.numpy_files import ArrayChunk
+from orchestrator.data.sources import is_items
+from orchestrator.datainfo import DataInfo, Label
+from orchestrator.errors import InputError
+
+_BATCH = 64
+_SPOT_CHECKS = 256
+
+
+@dataclass(frozen=True)
+class LabelRange:
+    real: bool
+    binary: bool
+    lowest: float
+    highest: float
+    names: tuple[Label, ...] = ()
+
+    @classmethod
+    def of(cls, labels: Array) -> "LabelRange":
+        counted = labels[labels != IGNORED]
+        binary = labels.size == len(labels) and bool(np.isin(counted, (0, 1)).all())
+        return cls(labels.dtype.kind == "f", binary, counted.min(initial=0), counted.max(initial=0))
+
+    def merge(self, other: "LabelRange") -> "LabelRange":
+        lowest, highest = min(self.lowest, other.lowest), max(self.highest, other.highest)
+        real, binary = self.real or other.real, self.binary and other.binary
+        return LabelRange(real, binary, lowest, highest, self.names or other.names)
+
+
+class DatasetKind(Kind):
+    def open(self, source: Any, train: Source | None) -> Source:
+        """Reads every item, unless the dataset lists its labels in `targets`."""
+        if not is_items(source):
+            raise InputError("it should be a torch Dataset, as data.train is.")
+        if not len(source):
+            raise InputError("the dataset has no items.")
+        rows = _spread(len(source), self.sample_rows or len(source))
+        spots = _spread(len(source), _SPOT_CHECKS)
+        listed = _listed_targets(source)
+        scan = None if listed is None else self._scan(source, spots)
+        if listed is not None and scan and np.array_equal(scan.labels, listed[spots]):
+            scan = _Scan(scan.digest + listed.tobytes(), listed[rows], LabelRange.of(listed))
+        else:
+            scan = self._scan(source, rows)
+        arrays = {"index": rows} | ({} if scan.labels is None else {"labels": scan.labels})
+        names = getattr(source, "classes", None)
+        summary = scan.range
+        if summary and isinstance(names, Sequence) and all(isinstance(n, str) for n in names):
+            summary = replace(summary, names=tuple(names))
+        content = [scan.digest, f"{len(source)} {summary}".encode()]
+        return Source([Loaded(ArrayChunk(arrays, "the dataset", rows))], content.copy, (), summary)
+
+    def survey(self, chunk: ArrayChunk) -> None:
+        return None
+
+    def labels(self, chunk: ArrayChunk) -> pa.Array | None:
+        return label_keys(chunk)
+
+    def stratifies(self, whole: LabelRange | None) -> bool:
+        if whole is None:
+            return False
+        inferred = "regression" if whole.real and not whole.binary else "classification"
+        return (self.config.problem or inferred) == "classification"
+
+    def measure(self, chunk: ArrayChunk, whole: LabelRange | None) -> None:
+        return None
+
+    def fit(self, whole: LabelRange | None, train: None) -> Fitted:
+        if whole is None or not self.stratifies(whole):
+            return Fitted(IndexEncoder(whole and "regression", ()))
+        if not 0 <= whole.lowest <= whole.highest < MAX_CLASSES * 20:
+            raise InputError(
+                f"The dataset's labels go from {whole.lowest} to {whole.highest}. Classes should "
+                "count from 0; for values, set data.problem: regression."
+            )
+        named = len(set(whole.names)) == len(whole.names) > whole.highest
+        classes = whole.names if named else tuple(range(max(2, int(whole.highest) + 1)))
+        return Fitted(IndexEncoder("classification", classes))
+
+    def restore(self, stored: Mapping[str, Any]) -> "IndexEncoder":
+        return IndexEncoder(stored["problem"], tuple(stored["classes"]))
+
+    def _scan(self, dataset: Any, rows: Array) -> "_Scan":
+        import torch
+
+        digest, single, summary = hashlib.sha256(), [], None
+        for batch in self._batches(dataset, rows):
+            for name, values in sorted(batch.items()):
+                digest.update(f"{name} {values.dtype} {values.shape}".encode())
+                digest.update(values.detach().cpu().reshape(-1).clone().view(torch.uint8).numpy())
+            if (found := batch.get("labels")) is not None:
+                labels = (found.double() if found.is_floating_point() else found.long()).numpy(
+                    force=True
+                )
+                summary = merged(summary, LabelRange.of(labels))
+                single += [labels.reshape(-1)] if labels.size == len(labels) else []
+        each = np.concatenate(single) if sum(map(len, single)) == len(rows) else None
+        return _Scan(digest.digest(), each, summary)
+
+    def _batches(self, dataset: Any, rows: Array) -> Iterator[Any]:
+        from orchestrator.data.hooks import Hooks
+
+        hooks = Hooks(self.config)
+        for first in range(0, len(rows), _BATCH):
+            yield hooks.batch(dataset, rows[first : first + _BATCH].tolist(), first=first)
+
+
+@dataclass(frozen=True)
+class _Scan:
+    digest: bytes
+    labels: Any
+    """One for each item, or None."""
+    range: LabelRange | None
+
+
+@dataclass(frozen=True)
+class IndexEncoder:
+    problem: Any
+    classes: tuple[Label, ...]
+
+    @property
+    def info(self) -> DataInfo:
+        """Without the shapes, which a batch of items tells."""
+        return DataInfo(kind="dataset", input_shape=(), problem=self.problem, classes=self.classes)
+
+    def encode(self, chunk: ArrayChunk, labelled: bool) -> Block:
+        return {"index": chunk.arrays["index"]}
+
+    def decode(self, values: Array) -> None:
+        return None
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+def _spread(length: int, count: int) -> Array:
+    return np.linspace(0, length - 1, min(length, count)).round().astype(np.int64)
+
+
+def _listed_targets(dataset: Any) -> Array | None:
+    try:
+        listed = np.asarray(getattr(dataset, "targets", ()))
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    fits = listed.shape == (len(dataset),) and listed.dtype.kind in "iu"
+    return listed.astype(np.int64) if fits else None

@@ -1,0 +1,226 @@
+"""`images`: class folders, a column of encoded images, or arrays of pixels."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from orchestrator.data.blocks import Array, Block
+from orchestrator.data.kinds import image_sources, pictures
+from orchestrator.data.kinds.arrays import ArraySummary, LabelledArrays
+from orchestrator.data.kinds.base import Fitted, Source
+from orchestrator.data.kinds.labels import LabelCoder
+from orchestrator.data.kinds.numpy_files import ArrayChunk, open_arrays
+from orchestrator.data.readers.files import File, suffix
+from orchestrator.datainfo import DataInfo
+from orchestrator.errors import InputError
+
+_LARGEST_SHAPE = 2048 * 2048
+_LARGEST_KEPT_SIDE = 512
+_LARGEST_CHOSEN_SIDE = 224
+
+
+@dataclass(frozen=True)
+class Sizes:
+    count: int
+    sides: int
+    """The sum of all heights and widths."""
+    shared: tuple[int, int] | None
+    channels: int
+    lowest: float = 0
+    highest: float = 0
+    """Of pixels that are given as real numbers."""
+
+    def merge(self, other: "Sizes") -> "Sizes":
+        return Sizes(
+            self.count + other.count,
+            self.sides + other.sides,
+            self.shared if self.shared == other.shared else None,
+            max(self.channels, other.channels),
+            min(self.lowest, other.lowest),
+            max(self.highest, other.highest),
+        )
+
+
+@dataclass(frozen=True)
+class Histogram:
+    counts: Array
+    """[channels, 256]"""
+
+    def merge(self, other: "Histogram") -> "Histogram":
+        return Histogram(self.counts + other.counts)
+
+    def moments(self) -> tuple[Array, Array]:
+        shares, levels = self.counts / self.counts.sum(1, keepdims=True), np.arange(256) / 255
+        mean = shares @ levels
+        std = np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1))
+        return mean, np.where(std > 1e-9, std, 1.0)
+
+
+class ImagesKind(LabelledArrays):
+    def open(self, source: Any, train: Source | None) -> Source:
+        return self._open(source, labelled=True, grouped=train is None)
+
+    def open_unseen(self, source: Any, encoder: Any, labelled: bool) -> Source:
+        return self._open(source, labelled, grouped=False)
+
+    def _open(self, source: Any, labelled: bool, grouped: bool) -> Source:
+        is_path = isinstance(source, str)
+        if suffix(source) in ("npz", "npy") if is_path else not hasattr(source, "columns"):
+            opened = open_arrays(source, ["inputs"], ["labels"] * labelled)
+        elif is_path and (found := image_sources.list_images(source)):
+            opened = image_sources.open_files(str(File(source)), found, self.sample_rows)
+        else:
+            return image_sources.open_column(source, self.config, labelled, grouped)
+        if grouped and (
+            keys := [k for k in ("target", "features", "group") if getattr(self.config, k)]
+        ):
+            raise InputError(f"data.{keys[0]} would have no effect: the images are not in a table.")
+        return opened
+
+    def survey(self, chunk: ArrayChunk) -> ArraySummary:
+        inputs, low, high = chunk.arrays["inputs"], 0, 0
+        if inputs.dtype == object:
+            shapes = [pictures.shape_of(image, chunk.where(i)) for i, image in enumerate(inputs)]
+        else:
+            shapes = [_channels_first(chunk).shape[1:]] * len(chunk)
+            chunk.refuse(~np.isfinite(inputs), "a pixel is not a finite number.")
+            if inputs.dtype.kind == "f":
+                low, high = inputs.min(), inputs.max()
+        channels, heights, widths = zip(*shapes, strict=True)
+        shared = (heights[0], widths[0]) if len({shape[1:] for shape in shapes}) == 1 else None
+        sizes = Sizes(len(chunk), sum(heights + widths), shared, max(channels), low, high)
+        return ArraySummary.of(chunk, sizes, same_shape=False)
+
+    def measure(self, chunk: ArrayChunk, whole: ArraySummary) -> ArraySummary:
+        config, histogram = self.config, None
+        if config.normalize and not (config.mean and config.std):
+            planes = self._reader(whole.inputs).pixels(chunk).swapaxes(0, 1)
+            histogram = Histogram(np.stack([np.bincount(p.ravel(), minlength=256) for p in planes]))
+        return ArraySummary.of(chunk, histogram, same_shape=False)
+
+    def fit(self, whole: ArraySummary, train: ArraySummary) -> Fitted:
+        reader = self._reader(whole.inputs)
+        if train.labels and train.labels.shape:
+            raise InputError(f"{train.file} needs one label for each image.")
+        labels = train.labels and LabelCoder.fit(train.labels, "classification")
+        channels, height, width = reader.shape
+        mean, std = train.inputs.moments() if train.inputs else (0.0, 1.0)
+        encoder = ImageEncoder(
+            reader,
+            _per_channel(self.config.mean or mean, channels, "mean"),
+            _per_channel(self.config.std or std, channels, "std"),
+            labels,
+        )
+        notes = []
+        if not self.config.shape and whole.inputs.shared != (height, width):
+            notes.append(
+                f"The images are resized to {height} x {width}; data.shape sets another size."
+            )
+        columns = [("inputs", f"images, shape {list(reader.shape)}")]
+        return Fitted(encoder, notes, columns + [("labels", str(labels))] * bool(labels))
+
+    def restore(self, stored: Mapping[str, Any]) -> "ImageEncoder":
+        reader = PixelReader(**{name: tuple(value) for name, value in stored["reader"].items()})
+        labels = stored["labels"] and LabelCoder.from_json(stored["labels"])
+        return ImageEncoder(reader, tuple(stored["mean"]), tuple(stored["std"]), labels)
+
+    def _reader(self, sizes: Sizes) -> "PixelReader":
+        side = min(_LARGEST_CHOSEN_SIDE, max(1, round(sizes.sides / sizes.count / 16)) * 8)
+        kept = sizes.shared and max(sizes.shared) <= _LARGEST_KEPT_SIDE
+        size = self.config.shape or (sizes.shared if sizes.shared and kept else (side, side))
+        shape = tuple(size) if len(size) == 3 else (sizes.channels, *size)
+        if len(shape) != 3 or shape[0] not in (1, 3, sizes.channels):
+            raise InputError(
+                "data.shape of images should be [height, width] or [channels, height, width] with "
+                f"1 or 3 channels, not {list(size)}."
+            )
+        if shape[1] * shape[2] > _LARGEST_SHAPE:
+            raise InputError(f"data.shape is above the limit of {_LARGEST_SHAPE:,} pixels.")
+        ranges = [(0.0, 1.0), (-1.0, 1.0), (0.0, 255.0)]
+        fitting = (
+            r for r in ranges if r[0] - 0.01 <= sizes.lowest and sizes.highest <= r[1] + 0.01
+        )
+        return PixelReader(shape, next(fitting, (float(sizes.lowest), float(sizes.highest))))
+
+
+@dataclass(frozen=True)
+class PixelReader:
+    shape: tuple[int, ...]
+    levels: tuple[float, ...]
+    """Black and white, where pixels are real numbers."""
+
+    def pixels(self, chunk: ArrayChunk) -> Array:
+        """uint8 [rows, channels, height, width]"""
+        inputs = chunk.arrays["inputs"]
+        if inputs.dtype == object:
+            decoded = [pictures.decode(x, chunk.where(i), self.shape) for i, x in enumerate(inputs)]
+            return np.stack(decoded)
+        pixels = _channels_first(chunk)
+        if pixels.dtype.kind in "fb":
+            black, white = self.levels
+            pixels = ((pixels - np.float32(black)) * (255 / (white - black))).round()
+            chunk.refuse(
+                ~((pixels >= -3) & (pixels <= 258)), f"a pixel is not in {list(self.levels)}."
+            )
+            pixels = pixels.clip(0, 255)
+        chunk.refuse(
+            (pixels < 0) | (pixels > 255), "a pixel is not in [0, 255]. Save real numbers."
+        )
+        pixels = pixels.astype(np.uint8, copy=False)
+        if pixels.shape[1:] == self.shape:
+            return pixels
+        if pixels.shape[1] != self.shape[0] and not (
+            pixels.shape[1] <= 4 and self.shape[0] in (1, 3)
+        ):
+            raise InputError(f"{chunk.file} has {pixels.shape[1]} channels, not {self.shape[0]}.")
+        return np.stack([pictures.resize(image, self.shape) for image in pixels])
+
+
+@dataclass(frozen=True)
+class ImageEncoder:
+    reader: PixelReader
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    labels: LabelCoder | None
+
+    @property
+    def info(self) -> DataInfo:
+        shape = self.reader.shape
+        info = DataInfo(kind="images", input_shape=shape, pixel_mean=self.mean, pixel_std=self.std)
+        return self.labels.describe(info) if self.labels else info
+
+    def encode(self, chunk: ArrayChunk, labelled: bool) -> Block:
+        block = {"inputs": self.reader.pixels(chunk)}
+        if labelled and self.labels:
+            if "labels" not in chunk.arrays:
+                raise InputError(f"{chunk.file} has no labels: no class folders, column or array.")
+            block["labels"] = self.labels.encode(chunk)
+        return block
+
+    def decode(self, values: Array) -> dict[str, pa.Array] | None:
+        return None
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+def _channels_first(chunk: ArrayChunk) -> Array:
+    pixels = chunk.arrays["inputs"]
+    if pixels.ndim not in (3, 4) or pixels.dtype.kind in "US":
+        raise InputError(
+            f"{chunk.file}: images should be numbers of shape [rows, height, width], with or "
+            f"without an axis of channels, not {pixels.dtype} with {pixels.ndim} axes."
+        )
+    if pixels.ndim == 3:
+        return pixels[:, None]
+    return pixels.transpose(0, 3, 1, 2) if pixels.shape[3] < pixels.shape[1] else pixels
+
+
+def _per_channel(values: Any, channels: int, key: str) -> tuple[float, ...]:
+    if np.size(values) not in (1, channels):
+        raise InputError(f"data.{key} has {len(values)} values for images of {channels} channels.")
+    return tuple(np.broadcast_to(values, channels).tolist())

@@ -1,0 +1,93 @@
+"""Single images as uint8 pixels, from files, encoded bytes or arrays."""
+
+import contextlib
+import io
+import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from orchestrator.data.blocks import Array
+from orchestrator.data.readers.files import File
+from orchestrator.errors import InputError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+MAX_PIXELS = 150_000_000
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
+_GREY_MODES = ("1", "L", "LA", "La", "I", "I;16", "I;16B", "I;16L", "F")
+_ORIENTATION = 0x0112
+
+
+@contextlib.contextmanager
+def _opened(picture: File | bytes | None, where: str) -> Iterator["Image"]:
+    from PIL import Image
+
+    if isinstance(picture, File):
+        where = str(picture)
+        with picture.open() as handle:
+            picture = handle.read()
+    too_large = InputError(f"{where} has more than {MAX_PIXELS:,} pixels, which is the limit.")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+            image = Image.open(io.BytesIO(picture or b""), formats=_FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise too_large
+        yield image
+    except InputError:
+        raise
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except Image.UnidentifiedImageError:
+        raise InputError(f"{where} is not an image in one of {', '.join(_FORMATS)}.") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise InputError(f"Cannot read the image {where}: {error}") from None
+
+
+def shape_of(picture: File | bytes | None, where: str) -> tuple[int, int, int]:
+    """Channels, height and width, once upright."""
+    with _opened(picture, where) as image:
+        width, height = image.size
+        if image.format != "TIFF" and image.getexif().get(_ORIENTATION) in (5, 6, 7, 8):
+            width, height = height, width  # Pillow has turned a TIFF already.
+        return 1 if image.mode in _GREY_MODES else 3, height, width
+
+
+def decode(picture: File | bytes | None, where: str, shape: tuple[int, ...]) -> Array:
+    from PIL import ImageOps
+
+    with _opened(picture, where) as image:
+        image.draft(None, (2 * max(shape[1:]),) * 2)  # A large JPEG can be decoded smaller.
+        return _fitted(ImageOps.exif_transpose(image), shape)
+
+
+def resize(pixels: Array, shape: tuple[int, ...]) -> Array:
+    """`pixels` is [channels, height, width]."""
+    from PIL import Image
+
+    if shape[0] == len(pixels):
+        planes = [_fitted(Image.fromarray(plane), (1, *shape[1:])) for plane in pixels]
+        return np.concatenate(planes)
+    return _fitted(
+        Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)), shape
+    )
+
+
+def _fitted(image: "Image", shape: tuple[int, ...]) -> Array:
+    """[channels, height, width], with white behind what is transparent."""
+    from PIL import Image
+
+    channels, height, width = shape
+    if image.mode.startswith("I") or image.mode == "F":
+        # Pillow's own conversion clips these to 255 instead of scaling them.
+        scaled = np.asarray(image) * (255.0 if image.mode == "F" else 255 / 65535)
+        image = Image.fromarray(np.nan_to_num(scaled).clip(0, 255).round().astype(np.uint8))
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    image = image.convert("L" if channels == 1 else "RGB")
+    resized = image.resize((width, height), Image.Resampling.BILINEAR)
+    return np.asarray(resized).reshape(height, width, channels).transpose(2, 0, 1)

@@ -1,0 +1,73 @@
+"""A teacher's probabilities in a table's columns, as logits."""
+
+import re
+
+import numpy as np
+
+from orchestrator.config.data import DataConfig
+from orchestrator.data.blocks import Array
+from orchestrator.data.columns import match_column, numbers
+from orchestrator.data.readers import Chunk
+from orchestrator.datainfo import DataInfo, Label
+from orchestrator.errors import InputError, suggest
+
+_KEY = "data.soft_targets"
+_SMALLEST = 1e-6
+
+
+def columns_of(config: DataConfig) -> list[str]:
+    given = config.soft_targets or []
+    if isinstance(given, dict):
+        return list(given.values())
+    return [given] if isinstance(given, str) else given
+
+
+def by_class(config: DataConfig, info: DataInfo) -> dict[Label, str]:
+    """The column of each class. Of two classes, one may have none."""
+    if not (names := columns_of(config)):
+        return {}
+    if info.problem != "classification":
+        raise InputError(f"{_KEY} are probabilities of classes, but the target is a number.")
+    if isinstance(config.soft_targets, dict):
+        tied = {_class(key, info.classes): name for key, name in config.soft_targets.items()}
+    else:
+        tied = {_class_ending(name, info.classes, alone=len(names) == 1): name for name in names}
+    absent = [label for label in info.classes if label not in tied]
+    if len(tied) < len(names):
+        raise InputError(f"{_KEY}: two columns belong to one class. Write {{class: column}}.")
+    if absent and len(info.classes) > 2:
+        raise InputError(f"{_KEY} has no column for the class {absent[0]!r}.")
+    return tied
+
+
+def logits(config: DataConfig, chunk: Chunk, info: DataInfo) -> Array:
+    """[rows, classes]"""
+    shares = {}
+    for label, name in by_class(config, info).items():
+        values = numbers(chunk, match_column(name, chunk.table.column_names, _KEY), unit="")
+        if (wrong := ~(np.abs(values - 0.5) <= 0.5 + _SMALLEST)).any():
+            row = int(wrong.argmax())
+            raise InputError(f"{chunk.where(row)}: {name!r} is {values[row]}, not a probability.")
+        shares[label] = values
+    rest = 1 - sum(shares.values())
+    stacked = np.stack([shares.get(label, rest) for label in info.classes], axis=1)
+    return np.asarray(np.log(stacked.clip(_SMALLEST, 1)), np.float32)
+
+
+def _class(key: object, classes: tuple[Label, ...]) -> Label:
+    for spell in (str, lambda value: str(value).lower()):
+        if found := [label for label in classes if spell(label) == spell(key)]:
+            return found[0]
+    raise InputError(f"{_KEY}: there is no class {key!r}. {suggest(str(key), map(str, classes))}")
+
+
+def _class_ending(name: str, classes: tuple[Label, ...], alone: bool) -> Label:
+    endings = [c for c in classes if re.search(rf"(?i)(^|[\W_]){re.escape(str(c))}$", name)]
+    if endings:
+        return max(endings, key=lambda label: len(str(label)))
+    if alone and len(classes) == 2:
+        return classes[1]
+    raise InputError(
+        f"{_KEY}: the column {name!r} does not end in the name of a class. Tie each column to its "
+        f"class, as in {{{classes[0]}: {name}}}."
+    )

@@ -1,0 +1,221 @@
+"""`table`: rows of named columns."""
+
+import contextlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from orchestrator.data import columns
+from orchestrator.data.blocks import Array, Block
+from orchestrator.data.columns import ColumnSpec, Profile, TableEncoder, match_column
+from orchestrator.data.columns.numerals import LARGEST, is_number_type, read_numerals
+from orchestrator.data.columns.targets import fit_target
+from orchestrator.data.kinds import soft_targets
+from orchestrator.data.kinds.base import Fitted, Kind, Source
+from orchestrator.data.kinds.table_sources import Table, TableSummary, open_rows, read_options
+from orchestrator.data.readers import Chunk, ReadOptions, arrays
+from orchestrator.datainfo import DataInfo
+from orchestrator.errors import InputError, suggest
+
+
+class Tabular(Kind):
+    """What tables and series have in common."""
+
+    def open(self, source: Any, train: Source | None) -> Table:
+        table = open_rows(source, read_options(self.config, train))
+        if isinstance(train, Table):
+            self._require_columns(table, train)
+            return table.named_like(train)
+        for key, names in self._named().items():
+            for name in names:
+                match_column(name, table.columns, f"data.{key}")
+        return table
+
+    def open_unseen(self, source: Any, encoder: Any, labelled: bool) -> Table:
+        if isinstance(source, Mapping):
+            source = pa.table(source)
+        elif hasattr(source, "__array__") and not hasattr(source, "columns"):
+            source = _as_table(np.asarray(source), encoder.feature_columns)
+        named = self._named()
+        optional = [*named["soft_targets"], *([] if labelled else named["target"])]
+        return open_rows(source, replace(encoder.options, optional=optional))
+
+    def survey(self, chunk: Chunk) -> TableSummary:
+        return TableSummary(Profile.of(chunk))
+
+    def measure(self, chunk: Chunk, whole: TableSummary) -> Profile:
+        return Profile.of(chunk)
+
+    def spec(self) -> ColumnSpec:
+        config, named = self.config, self._named()
+        return ColumnSpec(
+            targets=config.targets,
+            features=config.features,
+            ignore=[
+                *config.ignore,
+                *named["soft_targets"],
+                *named["group"] * (not config.features),
+            ],
+            categorical=config.categorical,
+            normalize=config.normalize,
+            problem=config.problem,
+            numeric_only=bool(config.window),
+        )
+
+    def _named(self) -> dict[str, list[str]]:
+        config = self.config
+        return {
+            "target": config.targets,
+            "features": config.features or [],
+            "ignore": config.ignore,
+            "categorical": config.categorical,
+            "group": [config.group] if config.group else [],
+            "soft_targets": soft_targets.columns_of(config),
+        }
+
+    def _require_columns(self, table: Table, train: Table) -> None:
+        """A held-out table may lack the columns that are not used."""
+        present = table.named_like(train).columns
+        if len(present) == len(train.columns):
+            return
+        needed = [match_column(name, train.columns, "data.target") for name in self.config.targets]
+        with contextlib.suppress(InputError):  # The first rows may be too few to fit anything.
+            first = Profile.of(next(train.chunks()))
+            needed += columns.fit(first, first, self.spec()).feature_columns
+        if absent := [name for name in needed if name not in present]:
+            hint = suggest(absent[0], table.columns)
+            raise InputError(f"there is no column {absent[0]!r}, which data.train has. {hint}")
+
+
+class TableKind(Tabular):
+    def open(self, source: Any, train: Source | None) -> Table:
+        table = super().open(source, train)
+        if not self.config.targets:
+            hint = suggest("target", table.columns)
+            raise InputError(f"data.target is missing. It names the column to predict. {hint}")
+        return table
+
+    def usable(self, chunk: Chunk) -> Array:
+        return np.all([_has_value(chunk, name) for name in self._targets(chunk)], axis=0)
+
+    def labels(self, chunk: Chunk) -> pa.Array | None:
+        names = self._targets(chunk)
+        if len(names) > 1 or self.config.problem == "regression":
+            return None
+        return pa.array(columns.label_keys(chunk, names[0]), pa.string())
+
+    def groups(self, chunk: Chunk) -> pa.Array | None:
+        if not self.config.group:
+            return None
+        name = match_column(self.config.group, chunk.table.column_names, "data.group")
+        return pa.array(columns.label_keys(chunk, name), pa.string())
+
+    def stratifies(self, whole: TableSummary) -> bool:
+        if len(self.config.targets) > 1:
+            return False
+        name = match_column(self.config.targets[0], list(whole.profile.columns), "data.target")
+        column = whole.profile.columns[name]
+        return bool(fit_target(name, column, column, self.config.problem).classes)
+
+    def fit(self, whole: TableSummary, train: Profile) -> Fitted:
+        fitted = columns.fit(whole.profile, train, self.spec())
+        shape = tuple(self.config.shape or [fitted.width])
+        if math.prod(shape) != fitted.width:
+            raise InputError(
+                f"data.shape {list(shape)} holds {math.prod(shape)} values, but a row's columns "
+                f"give {fitted.width}. {' '.join(fitted.notes[:3])}".strip()
+            )
+        encoder = RowEncoder(fitted, shape, whole.options)
+        roles = dict.fromkeys(self._named()["group"], "groups the rows")
+        for label, name in soft_targets.by_class(self.config, encoder.info).items():
+            roles[name] = f"soft target for the class {label!r}"
+        roles = {match_column(k, list(whole.profile.columns), "data"): v for k, v in roles.items()}
+        described = [(n, roles.get(n, d) if d == "ignored" else d) for n, d in fitted.descriptions]
+        return Fitted(encoder, fitted.notes, described)
+
+    def soft_logits(self, chunk: Chunk, info: DataInfo) -> Array | None:
+        return soft_targets.logits(self.config, chunk, info) if self.config.soft_targets else None
+
+    def restore(self, stored: Mapping[str, Any]) -> "RowEncoder":
+        options = ReadOptions.from_json(stored["options"])
+        return RowEncoder(
+            TableEncoder.from_json(stored["columns"]), tuple(stored["shape"]), options
+        )
+
+    def _targets(self, chunk: Chunk) -> list[str]:
+        names = chunk.table.column_names
+        return [match_column(name, names, chunk.file) for name in self.config.targets]
+
+
+@dataclass(frozen=True)
+class RowEncoder:
+    columns: TableEncoder
+    shape: tuple[int, ...]
+    options: ReadOptions
+
+    @property
+    def feature_columns(self) -> list[str]:
+        return self.columns.feature_columns
+
+    @property
+    def info(self) -> DataInfo:
+        return DataInfo(
+            kind="table",
+            input_shape=self.shape,
+            problem=self.columns.problem,
+            label_shape=() if self.columns.classes else (len(self.columns.targets),),
+            classes=self.columns.classes,
+            target_scale=self.columns.target_scale,
+        )
+
+    def encode(self, chunk: Chunk, labelled: bool) -> Block:
+        block = {"inputs": self.columns.features(chunk).reshape(len(chunk), *self.shape)}
+        if not labelled:
+            return block
+        labels = self.columns.labels(chunk)
+        if (gaps := np.isnan(labels).reshape(len(chunk), -1).any(1)).any():
+            raise InputError(
+                f"{chunk.where(int(gaps.argmax()))}: the target is not a number. If it is missing "
+                "there, list its spelling in data.missing."
+            )
+        return block | {"labels": labels}
+
+    def decode(self, values: Array) -> dict[str, pa.Array] | None:
+        if self.columns.classes:
+            return None
+        names = self.columns.targets
+        return named_values(self.columns.decode_targets(values.reshape(-1, len(names))), names)
+
+    def to_json(self) -> dict[str, Any]:
+        options = self.options.to_json()
+        return {"columns": self.columns.to_json(), "shape": self.shape, "options": options}
+
+
+def named_values(values: Array, targets: list[str]) -> dict[str, pa.Array]:
+    """A single target is called `prediction`, and several keep their names."""
+    names = targets if len(targets) > 1 else ["prediction"]
+    return {name: pa.array(column) for name, column in zip(names, values.T, strict=True)}
+
+
+def _has_value(chunk: Chunk, name: str) -> Array:
+    """Among numbers, `inf` and words such as `none` are gaps too."""
+    column = chunk.table[name]
+    if arrays.is_text(column) or is_number_type(column.type):
+        numerals = read_numerals(chunk, name)
+        finite = np.abs(numerals.values) <= LARGEST
+        if not arrays.is_text(column) or (finite.any() and not numerals.other.any()):
+            return finite
+    return arrays.present(column)
+
+
+def _as_table(values: Array, names: list[str]) -> pa.Table:
+    if values.ndim < 2 or math.prod(values.shape[1:]) != len(names):
+        raise InputError(
+            f"An array needs rows of the model's {len(names)} input columns, in their order, "
+            f"but its shape is {list(values.shape)}."
+        )
+    return pa.table(list(values.reshape(len(values), -1).T), names=names)

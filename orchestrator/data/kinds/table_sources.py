@@ -1,0 +1,122 @@
+"""Opening the tables that several kinds read."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from orchestrator.config.data import DataConfig
+from orchestrator.data import digests
+from orchestrator.data.columns import Profile
+from orchestrator.data.kinds.base import Part, Source
+from orchestrator.data.readers import Chunk, ReadOptions, open_table
+from orchestrator.data.readers.names import pair_up
+from orchestrator.data.sources import is_ray_dataset
+from orchestrator.errors import InputError
+
+
+@dataclass(frozen=True)
+class Table(Source):
+    columns: Sequence[str] = ()
+    options: ReadOptions = field(default_factory=ReadOptions)
+    """As detected, for reading other files like this one."""
+
+    def named_like(self, train: "Table") -> "Table":
+        """Only the columns that `train` has too, under its names for them."""
+        pairs = pair_up(train.columns, self.columns)
+        return replace(self, parts=[Renamed(p, pairs) for p in self.parts], columns=list(pairs))
+
+
+@dataclass(frozen=True)
+class TableSummary:
+    profile: Profile
+    options: ReadOptions = field(default_factory=ReadOptions)
+
+    def merge(self, other: "TableSummary") -> "TableSummary":
+        return replace(self, profile=self.profile.merge(other.profile))
+
+
+@dataclass(frozen=True)
+class Renamed:
+    part: Part
+    columns: Mapping[str, str]
+    """By each new name, the old one."""
+
+    def read(self) -> Iterator[Chunk]:
+        names = {old: new for new, old in self.columns.items()}
+        for chunk in self.part.read():
+            style = replace(
+                chunk.style,
+                decimals={names.get(k, k): v for k, v in chunk.style.decimals.items()},
+                date_orders={names.get(k, k): v for k, v in chunk.style.date_orders.items()},
+            )
+            table = chunk.table.select(list(names)).rename_columns(list(names.values()))
+            yield replace(chunk, table=table, style=style)
+
+
+@dataclass(frozen=True)
+class RayBlock:
+    """One block of a user's Ray Dataset, in the object store."""
+
+    reference: Any
+    number: int
+    options: ReadOptions
+
+    def table(self) -> pa.Table:
+        import ray
+
+        return ray.get(self.reference)
+
+    def read(self) -> Iterator[Chunk]:
+        if (table := self.table()).num_rows:
+            for chunk in open_table(table, self.options).read():
+                yield replace(chunk, file=f"block {self.number} of the Ray Dataset")
+
+
+def read_options(config: DataConfig, train: Source | None = None) -> ReadOptions:
+    """A held-out file is read like the training file wherever it leaves room for doubt."""
+    marks = (config.separator, config.decimal, config.encoding, config.date_order)
+    if isinstance(train, Table) and not any(marks):
+        return train.options
+    return ReadOptions(
+        columns=config.columns,
+        separator=config.separator,
+        decimal=config.decimal,
+        encoding=config.encoding,
+        missing=config.missing,
+        date_order=config.date_order,
+    )
+
+
+def open_rows(source: Any, options: ReadOptions) -> Table:
+    if is_ray_dataset(source):
+        return _open_ray(source, options)
+    table = open_table(source, options)
+    content = (
+        partial(digests.of_files, table.files) if table.files else partial(_content, table.parts)
+    )
+    summary = TableSummary(Profile(), table.options)
+    return Table(table.parts, content, table.notes, summary, table.columns, table.options)
+
+
+def _open_ray(dataset: Any, options: ReadOptions) -> Table:
+    """Runs the dataset once, into Ray's object store, which spills to disk."""
+    from orchestrator.data.engines import in_order
+
+    references = in_order(dataset.select_columns(dataset.columns() or [])).to_arrow_refs()
+    parts = [RayBlock(reference, n, options) for n, reference in enumerate(references)]
+    first = next((table for part in parts if (table := part.table()).num_rows), None)
+    if first is None:
+        raise InputError("The Ray Dataset has no rows.")
+    return replace(open_rows(first, options), parts=parts, content=partial(_content, parts))
+
+
+def _content(parts: Sequence[Part]) -> Iterator[bytes]:
+    for part in parts:
+        for chunk in part.read():
+            yield str(chunk.table.schema.remove_metadata()).encode()
+            for batch in chunk.table.to_batches():
+                yield hashlib.sha256(batch.serialize()).digest()

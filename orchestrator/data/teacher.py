@@ -1,0 +1,71 @@
+"""A teacher's logits for the training rows, computed once."""
+
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from orchestrator.data.blocks import Array
+from orchestrator.data.kinds.base import Kind
+from orchestrator.data.passes import Job
+from orchestrator.data.preprocessor import Preprocessor
+from orchestrator.data.splitting import select
+from orchestrator.datainfo import DataInfo
+from orchestrator.errors import InputError
+from orchestrator.storage import Folder
+from orchestrator.task import Prediction
+from orchestrator.training.saved_model import load_model
+
+_BATCH = 256
+_KEY = "train.distill.teacher"
+
+
+class Teacher:
+    def __init__(self, model: Folder, student: DataInfo, dataset: Any = None) -> None:
+        """`dataset` is the student's, if its rows are indices into one."""
+        saved = load_model(model)
+        self._task, self._dataset = saved.task, dataset
+        self._preprocessor = Preprocessor.from_json(saved.preprocessing)
+        self._order = _class_order(saved.info, student)
+
+    def write(self, kind: Kind, jobs: Sequence[Job], folder: Folder) -> None:
+        for job in jobs:
+            content = io.BytesIO()
+            for chunk, masks in job.divided(kind):
+                if "train" in masks:
+                    np.save(content, self._logits(select(chunk, masks["train"])))
+            folder.write(job.teacher_file, content.getvalue())
+
+    @torch.no_grad()
+    def _logits(self, chunk: Any) -> Array:
+        if self._dataset is None:
+            batches = self._preprocessor.chunk_batches([chunk], _BATCH, labelled=False)
+        else:
+            rows = torch.utils.data.Subset(self._dataset, chunk.arrays["index"].tolist())
+            batches = self._preprocessor.batches(rows, _BATCH, labelled=False)
+        outputs = [self._task.predict(batch) for batch in batches]
+        logits = torch.cat([o.outputs if isinstance(o, Prediction) else o for o in outputs]).float()
+        if logits.ndim == 1 or logits.shape[-1] == 1:
+            logits = torch.nn.functional.pad(logits.reshape(len(logits), 1), (1, 0))
+        if not logits.isfinite().all():
+            raise InputError(f"{_KEY} gives logits that are not finite on the training rows.")
+        return logits[..., self._order].cpu().numpy()
+
+
+def _class_order(teacher: DataInfo, student: DataInfo) -> list[int]:
+    """Where each of the student's classes lies among the teacher's."""
+    if teacher.problem != "classification" or student.problem != "classification":
+        raise InputError(f"{_KEY}: the teacher and the student must both be classifiers.")
+    if teacher.kind != student.kind:
+        raise InputError(
+            f"{_KEY} was trained on data of the kind {teacher.kind!r}, not {student.kind!r}."
+        )
+    places = {str(label): place for place, label in enumerate(teacher.classes)}
+    if unknown := [label for label in student.classes if str(label) not in places]:
+        raise InputError(
+            f"{_KEY} does not know the class {unknown[0]!r}. Its classes are "
+            f"{', '.join(map(repr, teacher.classes[:20]))}."
+        )
+    return [places[str(label)] for label in student.classes]
