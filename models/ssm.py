@@ -1,5 +1,6 @@
 """A selective state-space model, for forecasting and for labelling sequences or their steps."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -73,7 +74,8 @@ class SelectiveSSM(Task):
             # Each real step becomes a row, so that padding counts in no loss and no metric.
             real = within_lengths(outputs, batch["lengths"])
             answers = {key: batch[key][real] for key in ("labels", "soft_logits") if key in batch}
-            return self.score(outputs[real], answers)
+            step = self.score(outputs[real], answers)
+            return step if step.count is not None else dataclasses.replace(step, count=real.sum())
         return self.score(outputs, batch)
 
     def predict(self, batch: Batch) -> Prediction:
