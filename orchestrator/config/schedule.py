@@ -75,7 +75,7 @@ class ScheduleConfig(Named):
     )
     model_size: Count | None = Field(
         default=None,
-        description="`noam`: the model's width. By default that of the model's arguments, else 1.",
+        description="`noam`: the model's width. By default the model's own where known, else 1.",
     )
     decay_steps: Interval | None = Field(
         default=None, description="`wsd`: the length of the final decay. By default 20%."

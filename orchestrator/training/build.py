@@ -94,8 +94,10 @@ def check_model_arguments(model: "ModelConfig") -> None:
     _checked_factory(model.name, model.arguments)
 
 
-def model_width(model: "ModelConfig") -> int | None:
-    """The model's width, where one of its arguments has a usual name for that."""
+def model_width(model: "ModelConfig", task: Task) -> int | None:
+    """The model's `model_size` attribute, or else an argument with a usual name for a width."""
+    if isinstance(size := getattr(own_module(task), "model_size", None), int):
+        return size
     parameters = parameters_of(_checked_factory(model.name, model.arguments))
     values = {name: parameter.default for name, parameter in parameters.items()}
     values.update(model.arguments)

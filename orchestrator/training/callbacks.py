@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from orchestrator.config.train import CallbackConfig
@@ -29,7 +29,8 @@ class Run:
 
     def log(self, metrics: Mapping[str, Number]) -> None:
         """Record metrics at this step, under the names given. Those of rank 0 are kept."""
-        self._logged.update({name: float(value) for name, value in metrics.items()})
+        for name, value in metrics.items():
+            self._logged[name] = float(value.detach() if isinstance(value, Tensor) else value)
 
     def stop(self) -> None:
         """End the run as completed, after a last validation. Any one worker may ask."""

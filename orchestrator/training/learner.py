@@ -179,7 +179,8 @@ class Learner:
 
     def _build_updater(self, experiment: "Experiment") -> Updater:
         train, plan = self._train, self._plan
-        width = model_width(experiment.model) if experiment.schedule.name == "noam" else None
+        noam = experiment.schedule.name == "noam"
+        width = model_width(experiment.model, self.task) if noam else None
         schedule = Schedule(
             experiment.schedule, experiment.optimizer.lr, plan.total, plan.epoch, width
         ).build()
