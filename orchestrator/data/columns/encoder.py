@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.data.columns.features import FEATURES, Feature, Number
+from orchestrator.data.columns.features import FEATURES, Category, Feature, Number
 from orchestrator.data.columns.keys import ABSENT, UNKNOWN, look_up, loose_key, number_key
 from orchestrator.data.columns.numerals import LARGEST, cell, numbers
 from orchestrator.data.readers import Chunk
@@ -59,6 +59,18 @@ class TableEncoder:
             result[start : start + feature.width] = feature.encode(chunk, column).T
             start += feature.width
         return np.ascontiguousarray(result.T)
+
+    def surprises(self, chunk: Chunk) -> dict[str, str]:
+        """By column, a note on a category that has no input, or on a column with no values."""
+        notes = {}
+        for feature, column in zip(self.inputs, _find(self.feature_columns, chunk), strict=True):
+            if chunk.table[column].null_count == len(chunk) > 1:
+                notes[column] = f"{chunk.where(0)} and on: column {column!r} has no values."
+            elif isinstance(feature, Category):
+                unknown = feature.places(chunk, column) == UNKNOWN
+                if unknown.any():
+                    notes[column] = f"{cell(chunk, column, unknown)} counts as an unknown category."
+        return notes
 
     def has_target(self, chunk: Chunk) -> Mask:
         """False for a row whose target, or one of whose targets, is missing or infinite."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from orchestrator.data.columns.dates import DAY, doubtful_order, read_dates
 from orchestrator.data.columns.keys import ABSENT, look_up, looser_key
@@ -117,8 +118,11 @@ class Category:
     def width(self) -> int:
         return len(self.values) + self.gaps
 
+    def places(self, chunk: Chunk, column: str) -> NDArray[np.int64]:
+        return look_up(chunk, column, self.values, self.numeric, looser_key)
+
     def encode(self, chunk: Chunk, column: str) -> Floats:
-        places = look_up(chunk, column, self.values, self.numeric, looser_key)
+        places = self.places(chunk, column)
         places[places == ABSENT] = len(self.values)
         return places[:, None] == np.arange(self.width)  # type: ignore[no-any-return]
 

@@ -16,6 +16,10 @@ _FEW_CLASSES = 20
 _CLASS_NAME = re.compile(r"label|class|categor", re.IGNORECASE)
 
 
+class TooFewClassesError(InputError):
+    """The rows have fewer than two classes, which may be so only because they are a sample."""
+
+
 @dataclass(frozen=True)
 class Target:
     description: str
@@ -90,7 +94,7 @@ def _classes(name: str, whole: ColumnProfile, train: ColumnProfile, kind: str) -
     elif kind == "boolean":
         classes = _truths(counts)
     if len(classes) < 2:
-        raise InputError(
+        raise TooFewClassesError(
             f"data.target: the training rows have fewer than two classes in {name!r}: {classes}."
         )
     return tuple(classes)

@@ -56,10 +56,11 @@ def _without_empty_rows(chunk: Chunk) -> Chunk:
     keep = np.zeros(len(chunk), bool)
     for column in columns:
         keep |= arrays.present(column)
-    if len(columns) == 1 and not keep[: len(np.trim_zeros(keep, "b"))].all():
-        chunk = chunk.noting(
-            f"{chunk.file}: empty rows were skipped. Write NA for a missing value."
+    if not keep[: len(np.trim_zeros(keep, "b"))].all():
+        note = (
+            f"{chunk.file}: empty rows were skipped. For a row of missing values, write NA in it."
         )
+        chunk = chunk.noting(note)
     return chunk.filter(keep)
 
 

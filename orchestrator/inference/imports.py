@@ -1,0 +1,109 @@
+"""The user's modules that a file imports: finding them, and keeping two projects' apart."""
+
+import ast
+import contextlib
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import ModuleType
+
+
+def import_root(file: Path) -> Path:
+    """The folder above the file's outermost package, or its own folder if it is in none."""
+    root = file.parent
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        root = root.parent
+    return root
+
+
+def needed_files(file: Path) -> list[Path]:
+    """The file and what it imports from its own project, in turn. Nothing is run."""
+    root = import_root(file)
+    found: set[Path] = set()
+    pending = [file, *_files_of(root, file.parent.relative_to(root).parts)]
+    while pending:
+        path = pending.pop()
+        if path in found or not path.is_relative_to(root):
+            continue
+        found.add(path)
+        for level, parts in _imports(path):
+            bases = path.parents[level - 1 : level] if level else (root, file.parent)
+            if not (level == 0 and parts[:1] == ["orchestrator"]):
+                pending += [module for base in bases for module in _files_of(base, parts)]
+    return sorted(found)
+
+
+def _imports(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """The leading dots and the parts of each name that may be a module."""
+    try:
+        tree = ast.parse(path.read_bytes())
+    except (SyntaxError, ValueError):
+        return  # Importing it will say what is wrong.
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from ((0, alias.name.split(".")) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = node.module.split(".") if node.module else []
+            yield from ((node.level, [*module, alias.name]) for alias in node.names)
+
+
+def _files_of(base: Path, parts: Iterable[str]) -> Iterator[Path]:
+    """Those that importing a dotted name runs."""
+    for part in parts:
+        base /= part
+        yield from filter(Path.is_file, (base / "__init__.py", base.with_name(f"{part}.py")))
+
+
+class Project:
+    """Makes `import helper` mean one project's helper.py, for as long as its code runs.
+
+    One process may load the models of several runs, or of one run beside its edited sources.
+    """
+
+    def __init__(self, main: Path, files: Iterable[Path]) -> None:
+        self._root = import_root(main)
+        self._path = list(dict.fromkeys([str(self._root), str(main.parent)]))
+        self._names = {
+            file.relative_to(base).parts[0].removesuffix(".py")
+            for file in files
+            for base in (self._root, main.parent)
+            if file.is_relative_to(base) and (base == self._root or file.stem != "__init__")
+        } - sys.stdlib_module_names
+        self._modules: dict[str, ModuleType] = {}
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        before = self._take_modules()
+        own = {name: module for name, module in before.items() if self._keeps(module)}
+        sys.modules.update(own | self._modules)
+        added = [entry for entry in self._path if entry not in sys.path]
+        sys.path.insert(0, self._path[0])
+        sys.path.extend(entry for entry in added if entry != self._path[0])
+        try:
+            yield
+        finally:
+            self._modules = self._take_modules()
+            sys.modules.update(
+                {n: m for n, m in self._modules.items() if _is_installed(m)} | before
+            )
+            for entry in {self._path[0], *added}:
+                with contextlib.suppress(ValueError):
+                    sys.path.remove(entry)
+
+    def _take_modules(self) -> dict[str, ModuleType]:
+        names = [name for name in sys.modules if name.partition(".")[0] in self._names]
+        return {name: sys.modules.pop(name) for name in names}
+
+    def _keeps(self, module: ModuleType) -> bool:
+        file = getattr(module, "__file__", None)
+        if _is_installed(module):
+            return True  # A library cannot be imported twice.
+        return file is not None and any(
+            Path(file).is_relative_to(Path(entry, module.__name__.partition(".")[0] + suffix))
+            for entry in self._path
+            for suffix in ("", ".py")
+        )
+
+
+def _is_installed(module: ModuleType) -> bool:
+    return "-packages" in (getattr(module, "__file__", None) or "")

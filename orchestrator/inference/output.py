@@ -1,0 +1,103 @@
+"""A file of predictions, which is written whole or not at all."""
+
+import contextlib
+import itertools
+import json
+import os
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet
+from pyarrow import fs
+
+from orchestrator.data.readers.files import File, find_files
+from orchestrator.errors import InputError, RunError
+from orchestrator.storage import Folder
+
+_SEPARATORS = {".csv": ",", ".tsv": "\t"}
+_SUFFIXES = (*_SEPARATORS, ".parquet", ".pq")
+_ROW_GROUP_BYTES = 16 * 2**20
+
+
+def check_output(output: Folder, data: Any) -> None:
+    shown = File(output.location)
+    if _suffix(output) not in _SUFFIXES or (output.local and output.local.is_dir()):
+        raise InputError(f"The output {shown} should be a file that ends in .csv or .parquet.")
+    inputs: list[File] = []
+    if isinstance(data, str | os.PathLike) and output.exists():
+        with contextlib.suppress(InputError):  # It need not be a table.
+            inputs = find_files(data)
+    for file in inputs:
+        path = Folder(file.location).local
+        if path.samefile(output.local) if path and output.local else str(file) == str(shown):
+            raise InputError(f"The output {shown} is also the input. Name another file.")
+
+
+def write_tables(tables: Iterator[pa.Table], output: Folder) -> None:
+    with _draft_of(output) as draft:
+        first = next(tables)
+        tables = itertools.chain([first], tables)
+        if separator := _SEPARATORS.get(_suffix(output)):
+            options = pyarrow.csv.WriteOptions(delimiter=separator)
+            writer = pyarrow.csv.CSVWriter(str(draft), _flat(first).schema, write_options=options)
+            tables = map(_flat, tables)
+        else:
+            writer = pyarrow.parquet.ParquetWriter(draft, first.schema)
+            tables = _row_groups(tables)
+        with writer:
+            for table in tables:
+                writer.write_table(table)
+
+
+def _suffix(output: Folder) -> str:
+    return Path(output.name).suffix.lower()
+
+
+@contextlib.contextmanager
+def _draft_of(output: Folder) -> Iterator[Path]:
+    """A file that takes the output's place if the block ends well."""
+    shown = File(output.location)
+    folder = output.local.parent if output.local else Path(tempfile.gettempdir())
+    draft = folder / f".{uuid.uuid4().hex}.tmp"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        draft.touch()
+    except OSError as error:
+        raise InputError(f"Cannot write {shown}: {error.strerror}.") from None
+    try:
+        yield draft
+        if output.local:
+            draft.replace(output.local)
+        else:
+            filesystem, path = output.arrow()
+            fs.copy_files(str(draft), path, destination_filesystem=filesystem)
+    except OSError as error:
+        raise RunError(f"{shown} was not written: {error}") from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _flat(table: pa.Table) -> pa.Table:
+    """CSV has no lists, so they are written as JSON."""
+    for place, column in enumerate(table.columns):
+        if column.type.num_fields:
+            cells = [json.dumps(cell, ensure_ascii=False) for cell in column.to_pylist()]
+            table = table.set_column(place, table.column_names[place], pa.array(cells))
+    return table
+
+
+def _row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    held, size = [], 0
+    for table in tables:
+        held.append(table)
+        size += table.nbytes
+        if size >= _ROW_GROUP_BYTES:
+            yield pa.concat_tables(held)
+            held, size = [], 0
+    if held:
+        yield pa.concat_tables(held)
