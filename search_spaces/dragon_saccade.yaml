@@ -2,7 +2,7 @@
 name: dragon_saccade
 model:
   name: dragon
-  objectives: [saccade, probe]
+  objectives: [saccade, supervised]
   hidden_size: 32
   latent_size: 16
   patch_size: 6
@@ -11,14 +11,13 @@ data:
   train: orchestrator.models.dragon.sample_data:generated_shapes
   kind: images
 train:
-  epochs: 18
+  epochs: 14
   batch_size: 16
   eval_every: 2ep
 optimizer: {name: adamw, lr: 1e-2}
 schedule: {name: cosine, warmup_steps: 50}
 sweep:
   trials: 8
-  metric: val/recon_loss
   asha: {grace: 1, reduction_factor: 3}
   space:
     optimizer.lr: {loguniform: [1e-3, 2e-2]}

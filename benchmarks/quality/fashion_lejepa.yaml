@@ -1,4 +1,4 @@
-# Vision Dragon on Fashion-MNIST, without labels. fashion.py writes the files and puts in their paths.
+# Vision Dragon on Fashion-MNIST, without labels. fashion.py writes the files and gives their paths.
 name: fashion_lejepa
 model:
   name: dragon
@@ -15,9 +15,9 @@ data:
   train: train.npz
   validation: validation.npz
 train:
-  max_steps: 7000
+  max_steps: 6000
   batch_size: 64
-  eval_every: 1750
+  eval_every: 1500
   log_every: 100
 optimizer: {name: adamw, lr: 2e-3, weight_decay: 0.05}
 schedule: {name: cosine, warmup_steps: 5%}

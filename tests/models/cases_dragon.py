@@ -43,20 +43,22 @@ CASES = [
         },
         images((3, 8, 8)),
         overfit_metric="sigreg_loss",
-        overfit_ratio=0.4,
+        overfit_rows=32,  # SIGReg falls from 0.4 for each row towards 1
+        overfit_ratio=0.35,
     ),
     _case(
         "recon",
-        {"objectives": "recon", "recon": {"mask_ratio": 0.25}},
+        {"objectives": "recon", "latent_size": 32, "recon": {"mask_ratio": 0.25}},
         images(classes=0),
         overfit_metric="recon_loss",
-        overfit_ratio=0.3,
+        overfit_steps=150,
+        overfit_ratio=0.25,
     ),
     _case(
         "saccade",
         {"objectives": "saccade", "saccade": {"rollouts": 2}},
         images(classes=0),
-        overfit_steps=60,
+        overfit_ratio=0.2,
         overfit_metric="recon_loss",
     ),
 ]
