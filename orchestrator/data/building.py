@@ -40,7 +40,7 @@ def build(inputs: Inputs, folder: Folder, engine: Engine) -> dict[str, Any]:
         from orchestrator.data.teacher import Teacher
 
         dataset = inputs.loaded["train"] if info.kind == "dataset" else None
-        Teacher(inputs.teacher, info, dataset).write(kind, training, folder)
+        Teacher(inputs.teacher, kind, info, dataset).write(training, folder)
     encoding = Encoding(kind, fitted.encoder, folder, sizes, inputs.seed, bool(inputs.teacher))
     splits = encoding.run(engine, jobs)
     return {

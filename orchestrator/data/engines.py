@@ -35,8 +35,8 @@ def run(
             result = error
         return pa.table({"result": pa.array([pickle.dumps(result)], pa.large_binary())})
 
-    # Half the cores: workers are starting meanwhile, and Arrow reads with threads of its own.
-    concurrency = max(1, int(ray.cluster_resources().get("CPU", 1)) // 2)
+    # A further process takes seconds to start, so each should have several items to do.
+    concurrency = max(1, min(int(ray.cluster_resources().get("CPU", 1)), len(items) // 4))
     for table in _tables(_dataset(compute, range(len(items)), concurrency)):
         for content in table["result"].to_pylist():
             result = pickle.loads(content)

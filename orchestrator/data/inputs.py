@@ -10,6 +10,7 @@ from orchestrator.config.data import DataConfig
 from orchestrator.data import digests, sources
 from orchestrator.data.kinds import kind_for
 from orchestrator.data.kinds.base import Kind, Source
+from orchestrator.data.kinds.tokens import labels_each_token
 from orchestrator.errors import InputError
 from orchestrator.references import describe
 from orchestrator.storage import Folder
@@ -73,6 +74,8 @@ class Inputs:
 def kind_name(config: DataConfig, train: Any) -> str:
     """What a function returns is known only once it has been called."""
     name = config.inferred_kind()
+    if name == "arrays" and not config.kind and not config.keys_unused_by("tokens"):
+        return "tokens" if labels_each_token(train) else name
     if not sources.is_items(train):
         return "table" if name == "dataset" else name
     if config.kind or config.window:

@@ -114,6 +114,7 @@ class Encoding:
         return {
             split: StoredSplit(self.folder, tuple(own), layouts[split], self._piece_rows(split))
             for split, own in files.items()
+            if own
         }
 
     def _encode_part(self, job: Job) -> dict[str, tuple[list[Shard], Layout]]:

@@ -52,7 +52,7 @@ def is_items(source: Any) -> bool:
     """Whether this is a map-style dataset, unlike a table or an array."""
     kind = type(source)
     library = kind.__module__.partition(".")[0]
-    if library in ("pandas", "pyarrow", "numpy", "ray") or isinstance(source, str | dict):
+    if library in ("pandas", "polars", "pyarrow", "numpy", "ray") or isinstance(source, str | dict):
         return False
     iterable = any(base.__name__ == "IterableDataset" for base in kind.__mro__)
     indexed = hasattr(kind, "__getitem__") and hasattr(kind, "__len__")

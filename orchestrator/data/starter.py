@@ -33,7 +33,7 @@ def starter_file(data: str, target: str, output: Path | None, overrides: list[st
     first = Experiment.from_dict({"model": "mlp", "data": given}, _of_data(overrides))
     prepared = _look_at(first)
 
-    is_mlp = overriding.apply({"model": "mlp"}, changes, None)["model"] in ("mlp", {"name": "mlp"})
+    is_mlp = tree.flatten(overriding.apply({}, changes, None)).get("model.name", "mlp") == "mlp"
     defaults = {"model": "mlp", "data": given, **_recipe(prepared.rows["train"], is_mlp, changes)}
     settings = overriding.apply(paths.anchor("", defaults, here), changes, here)
     Experiment.from_dict(settings)  # Refuses a wrong override.

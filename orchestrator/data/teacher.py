@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from orchestrator.data.blocks import Array
+from orchestrator.data.kinds.arrays import LabelledArrays
 from orchestrator.data.kinds.base import Kind
 from orchestrator.data.passes import Job
 from orchestrator.data.preprocessor import Preprocessor
@@ -23,17 +24,24 @@ _KEY = "train.distill.teacher"
 
 
 class Teacher:
-    def __init__(self, model: Folder, student: DataInfo, dataset: Any = None) -> None:
+    def __init__(self, model: Folder, kind: Kind, student: DataInfo, dataset: Any) -> None:
         """`dataset` is the student's, if its rows are indices into one."""
         saved = load_model(model)
-        self._task, self._dataset = saved.task, dataset
+        self._task, self._kind, self._dataset = saved.task, kind, dataset
         self._preprocessor = Preprocessor.from_json(saved.preprocessing)
+        kinds = (kind, self._preprocessor.kind)
+        if type(kinds[0]) is not type(kinds[1]) and not all(
+            isinstance(one, LabelledArrays) for one in kinds
+        ):
+            raise InputError(
+                f"{_KEY} cannot read this data: it was trained on another kind ({saved.info.kind})."
+            )
         self._order = _class_order(saved.info, student)
 
-    def write(self, kind: Kind, jobs: Sequence[Job], folder: Folder) -> None:
+    def write(self, jobs: Sequence[Job], folder: Folder) -> None:
         for job in jobs:
             content = io.BytesIO()
-            for chunk, masks in job.divided(kind):
+            for chunk, masks in job.divided(self._kind):
                 if "train" in masks:
                     np.save(content, self._logits(select(chunk, masks["train"])))
             folder.write(job.teacher_file, content.getvalue())
@@ -58,10 +66,6 @@ def _class_order(teacher: DataInfo, student: DataInfo) -> list[int]:
     """Where each of the student's classes lies among the teacher's."""
     if teacher.problem != "classification" or student.problem != "classification":
         raise InputError(f"{_KEY}: the teacher and the student must both be classifiers.")
-    if teacher.kind != student.kind:
-        raise InputError(
-            f"{_KEY} was trained on data of the kind {teacher.kind!r}, not {student.kind!r}."
-        )
     places = {str(label): place for place, label in enumerate(teacher.classes)}
     if unknown := [label for label in student.classes if str(label) not in places]:
         raise InputError(

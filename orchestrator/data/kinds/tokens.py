@@ -157,6 +157,17 @@ class TokenEncoder:
         return dataclasses.asdict(self)
 
 
+def labels_each_token(source: str) -> bool:
+    """Whether an .npz clearly holds tokens: rows of whole numbers, with a label for each."""
+    try:
+        arrays = next(open_arrays(source, ["inputs", "labels"]).chunks()).arrays
+    except InputError:
+        return False  # Opening it for good will say why, and name the setting.
+    inputs, labels = arrays["inputs"], arrays["labels"]
+    whole = inputs.dtype.kind in "iu" and labels.dtype.kind in "iu"
+    return whole and inputs.ndim == 2 and inputs.shape == labels.shape and inputs.shape[1] > 1
+
+
 def _tokens(chunk: ArrayChunk, name: str) -> Array:
     tokens = chunk.arrays[name]
     if tokens.dtype.kind not in "iub" or tokens.ndim != 2:

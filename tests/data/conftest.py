@@ -1,0 +1,34 @@
+from functools import partial
+
+import pytest
+
+from orchestrator.data import order, shards
+from tests.data.helpers import prepared_in
+
+
+@pytest.fixture
+def make(tmp_path):
+    """Prepares the `data` settings that it is given."""
+    return partial(prepared_in, tmp_path / "cache")
+
+
+@pytest.fixture
+def streamed(monkeypatch):
+    """Makes a few thousand rows count as too large for memory."""
+    monkeypatch.setattr(shards, "MEMORY_BYTES", 1000)
+    monkeypatch.setattr(shards, "PIECE_BYTES", 64)
+    monkeypatch.setattr(order, "WINDOW_PIECES", 32)
+
+
+@pytest.fixture
+def in_files(tmp_path):
+    """Writes a frame as a folder of CSV files, each of which is a part of its own."""
+
+    def write(frame, files, name="table"):
+        folder, step = tmp_path / name, -(-len(frame) // files)
+        folder.mkdir()
+        for number, start in enumerate(range(0, len(frame), step)):
+            frame[start : start + step].to_csv(folder / f"part-{number}.csv", index=False)
+        return folder
+
+    return write
