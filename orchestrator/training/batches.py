@@ -1,6 +1,6 @@
 """Moving batches to the device and cutting them into micro-batches."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,8 +13,8 @@ from orchestrator.training.group import Group
 
 def rows_of(batch: Any) -> int:
     """The length of a tensor, or of the first one in a mapping or tuple."""
-    while isinstance(batch, Mapping | tuple | list):
-        batch = next(iter(batch.values() if isinstance(batch, Mapping) else batch))
+    while not hasattr(batch, "shape"):
+        batch = batch[0] if isinstance(batch, tuple | list) else next(iter(batch.values()))
     return int(batch.shape[0])
 
 

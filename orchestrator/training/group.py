@@ -1,14 +1,17 @@
 """The workers of a run, and the few ways in which they agree outside the gradient."""
 
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
+import torch
 import torch.distributed as dist
 
 from orchestrator.errors import OrchestratorError
 
 T = TypeVar("T")
+_SHORT = 2048
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,17 @@ class Group:
         """Every worker's value, in the order of their ranks. Tensors must be on the CPU."""
         if self.size == 1:
             return [value]
+        # One collective carries a short value. all_gather_object needs two: sizes, then contents.
+        content = pickle.dumps(value)
+        fits = len(content) <= _SHORT
+        padded = bytearray((content if fits else b"").ljust(_SHORT, b"\0"))
+        device = "cpu" if "cpu" in dist.get_backend_config() else "cuda"
+        mine = torch.frombuffer(padded, dtype=torch.uint8).to(device)
+        rows = mine.new_empty(self.size, _SHORT)
+        dist.all_gather(list(rows), mine)
+        received = [row.tobytes() for row in rows.cpu().numpy()]
+        if all(each[0] for each in received):  # No pickle starts with a zero.
+            return [pickle.loads(each) for each in received]
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value)
         return values

@@ -42,6 +42,9 @@ class Trainer:
 
     _learner: Learner
     _callbacks: Callbacks
+    _progress: Progress
+    _clock: float
+    _clock_step: int
     _records: Records
     """On rank 0 only."""
 

@@ -26,6 +26,8 @@ class Objective:
         self.huber_delta = train.huber_delta
         self.distill = train.distill or DistillConfig()
         self.called = False
+        # A table's training rows all have a target, and masking them slows a small model down.
+        self._every_label_counts = info.kind == "table" and info.ignore_label < 0
 
     def __call__(self, outputs: Tensor, batch: Batch) -> Step:
         self.called = True
@@ -44,18 +46,21 @@ class Objective:
         labels = batch["labels"]
         logits = self._logits(outputs, labels)  # [items, classes]
         labels = labels.flatten().long()  # [items]
+        training = torch.is_grad_enabled()
+        distilling = training and "soft_logits" in batch
+        if training and self._every_label_counts and not distilling and labels.numel():
+            accuracy = (logits.argmax(1) == labels).mean(dtype=torch.float32)
+            return Step(F.cross_entropy(logits, labels), {"accuracy": accuracy}, labels.numel())
         counted = labels != self.info.ignore_label
         count = counted.sum()
         divisor = count.clamp(min=1)
         loss = F.cross_entropy(logits, labels, ignore_index=self.info.ignore_label, reduction="sum")
-        right = (logits.argmax(1) == labels) & counted
-        observed = {}
-        if not torch.is_grad_enabled():
-            if logits.shape[1] == 2:
-                observed["auc"] = ((logits[:, 1] - logits[:, 0])[counted], labels[counted])
-        elif "soft_logits" in batch:
+        if distilling:
             soft = self._soft_loss(logits, batch["soft_logits"]).where(counted, 0).sum()
             loss = torch.lerp(loss, soft, self.distill.alpha)
+        right = (logits.argmax(1) == labels) & counted
+        ranking = not training and logits.shape[1] == 2
+        observed = {"auc": (logits.diff()[counted, 0], labels[counted])} if ranking else {}
         return Step(loss / divisor, {"accuracy": right.sum() / divisor}, count, observed)
 
     def _logits(self, outputs: Tensor, labels: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Building the optimizer, with its parameter groups."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from orchestrator.training.arguments import check_arguments, parameters_of
 from orchestrator.training.build import own_module
 from orchestrator.training.finetune import matching_parameters
 
-_BUILT_IN = {
+_BUILT_IN: dict[str, Callable[..., Optimizer]] = {
     "adamw": torch.optim.AdamW,
     "adam": torch.optim.Adam,
     "sgd": torch.optim.SGD,

@@ -150,7 +150,7 @@ class Updater:
             return 0.0
         self.precision.unscale(self.optimizer)
         dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
-        norm = as_number(torch.stack(torch._foreach_norm(dense)).square().sum().sqrt())
+        norm = as_number(torch.linalg.vector_norm(torch.stack(torch._foreach_norm(dense))))
         norm, factor = norm * correction, correction
         if self._clip:
             room = self._clip / (norm + 1e-6)

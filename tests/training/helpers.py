@@ -87,8 +87,9 @@ def net(data, hidden=8, dropout=0.0, norm=False, outputs=None):
     )
 
 
-def token_net(data):
-    return nn.Sequential(nn.Embedding(data.vocab_size, 4), nn.Linear(4, data.output_size))
+def token_net(data, sparse=False):
+    embedding = nn.Embedding(data.vocab_size, 4, sparse=sparse)
+    return nn.Sequential(embedding, nn.Linear(4, data.output_size))
 
 
 def experiment(model=net, optimizer=None, schedule="constant", seed=0, **train):

@@ -140,7 +140,7 @@ def test_c4_with_no_good_checkpoint_there_is_no_fresh_start(tmp_path, after):
     found = checkpoints(tmp_path)
     for checkpoint in found:
         truncate(checkpoint / "state.safetensors")
-    with pytest.raises(RunError, match="No checkpoint in .* is usable"):
+    with pytest.raises(RunError, match=r"No checkpoint in .* is usable"):
         run(SCRIPTED, DATA, tmp_path)
     assert checkpoints(tmp_path) == found
 

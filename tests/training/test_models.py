@@ -32,7 +32,7 @@ def test_arguments_are_checked_by_name():
         check_model_arguments(ModelConfig(name=net, hiden=3))
     with pytest.raises(InputError, match=r"model\.out_features: Linear needs"):
         check_model_arguments(ModelConfig(name="torch.nn:Linear", in_features=3))
-    with pytest.raises(InputError, match="not a torch.nn.Module"):
+    with pytest.raises(InputError, match=r"not a torch\.nn\.Module"):
         build_task(ModelConfig(name=lambda: 3), DATA.info)
 
 

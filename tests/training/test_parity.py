@@ -217,15 +217,11 @@ def test_u6_a_parameter_that_is_never_used_is_left_alone(tmp_path, optimizer):
 
 
 def test_sparse_gradients_are_clipped_like_dense_ones(tmp_path):
-    def sparse_net(data):
-        model = token_net(data)
-        model[0].sparse = True
-        return model
-
-    for model in (token_net, sparse_net):
+    for sparse in (False, True):
+        model = {"name": token_net, "sparse": sparse}
         settings = experiment(model, {"name": "sgd", "lr": 0.5}, grad_clip=0.1)
-        run(settings, tokens(), tmp_path / model.__name__)
-    assert_same(saved(tmp_path / "sparse_net"), saved(tmp_path / "token_net"))
+        run(settings, tokens(), tmp_path / str(sparse))
+    assert_same(saved(tmp_path / "True"), saved(tmp_path / "False"))
 
 
 @pytest.mark.parametrize(

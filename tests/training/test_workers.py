@@ -13,6 +13,7 @@ from orchestrator.storage import Folder
 from orchestrator.training import gradients
 from orchestrator.training.group import Group
 from orchestrator.training.loop import score_test
+from orchestrator.training.replica import Replica
 from orchestrator.training.saved_model import load_model
 from tests.training.helpers import (
     Recorder,
@@ -55,19 +56,19 @@ def failure(*arguments):
 
 def count_collectives(*arguments):
     """The all-reduces of gradients, and the trainer's own exchanges."""
-    reduced, distribute = [], gradients._distribute
+    reduced = []
 
     def hook(state, bucket):
         reduced.append(bucket.index())
         return allreduce_hook(state, bucket)
 
-    def counting(model):
-        ddp = distribute(model)
-        ddp.register_comm_hook(None, hook)
-        return ddp
+    def counting(*given, **named):
+        replica = Replica(*given, **named)
+        replica.ddp.register_comm_hook(None, hook)
+        return replica
 
     with (
-        mock.patch.object(gradients, "_distribute", counting),
+        mock.patch.object(gradients, "Replica", counting),
         mock.patch.object(Group, "gather", autospec=True, side_effect=Group.gather) as gather,
         mock.patch.object(Group, "lead", autospec=True, side_effect=Group.lead) as lead,
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce,
@@ -164,12 +165,12 @@ def test_an_error_found_on_rank_0_is_raised_on_all(pool, tmp_path):
     assert all("Did you mean 'val/accuracy'" in message for message in messages)
 
 
-@pytest.mark.parametrize("after", [1, 4, 5])
-def test_c3_two_workers_resume_to_an_identical_checkpoint(pool, tmp_path, after):
+@pytest.mark.parametrize(("workers", "after"), [(2, 1), (2, 4), (2, 5), (3, 2)])
+def test_c3_workers_resume_to_an_identical_checkpoint(pool, tmp_path, workers, after):
     settings, data = experiment(Restless, precision="fp16", ema_decay=0.9), table()
-    whole, _ = together(pool, 2, settings, data, tmp_path / "whole")
-    together(pool, 2, settings, data, tmp_path / "cut", Recorder(interrupt_after=after))
-    resumed, heard = together(pool, 2, settings, data, tmp_path / "cut")
+    whole, _ = together(pool, workers, settings, data, tmp_path / "whole")
+    together(pool, workers, settings, data, tmp_path / "cut", Recorder(interrupt_after=after))
+    resumed, heard = together(pool, workers, settings, data, tmp_path / "cut")
     assert (heard.start, resumed) == (after + 1, whole)
     ends = [contents(checkpoints(tmp_path / name)[-1]) for name in ("whole", "cut")]
     assert ends[0] == ends[1]
@@ -185,6 +186,13 @@ def test_resuming_with_other_numbers_of_workers_loses_no_row(pool, tmp_path):
     assert outcome.metrics == pytest.approx(whole.metrics, rel=1e-3)
     losses = second.series("train/loss") | third.series("train/loss")
     assert losses == pytest.approx(alone.series("train/loss"), rel=1e-4)
+
+
+def test_sparse_gradients_with_a_worker_that_has_no_rows(pool, tmp_path):
+    run(experiment(token_net, SGD), tokens(rows=19), tmp_path / "one")
+    settings = experiment({"name": token_net, "sparse": True}, SGD)
+    together(pool, 3, settings, tokens(rows=19), tmp_path / "three")
+    assert_same(saved(tmp_path / "three"), saved(tmp_path / "one"))
 
 
 @pytest.mark.parametrize("rows", [26, 18, 17])
