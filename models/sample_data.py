@@ -22,14 +22,17 @@ def generated_loads() -> pd.DataFrame:
 def taught_digits() -> pd.DataFrame:
     """Four fifths of the digits, with a teacher's probabilities in `teacher_0` to `teacher_9`.
 
-    The teacher is a support-vector machine that sees these rows alone.
+    The teacher is a kernel logistic regression that sees these rows alone.
     """
-    from sklearn.calibration import CalibratedClassifierCV
-    from sklearn.svm import SVC
+    from sklearn.kernel_approximation import Nystroem
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
 
     rows, _ = _split_digits()
-    pixels = rows.drop(columns="target")
-    teacher = CalibratedClassifierCV(SVC(), ensemble=False).fit(pixels, rows["target"])
+    pixels = rows.drop(columns="target") / 16
+    kernel = Nystroem(gamma=0.1, n_components=400, random_state=0)
+    teacher = make_pipeline(kernel, LogisticRegression(C=1000, max_iter=500))
+    teacher.fit(pixels, rows["target"])
     columns = zip(teacher.classes_, teacher.predict_proba(pixels).T, strict=True)
     return rows.assign(**{f"teacher_{digit}": column for digit, column in columns})
 
