@@ -122,21 +122,21 @@ class TinyRecursiveModel(Task):
 
     def _supervise(self, batch: Batch) -> Step:
         """One supervision step on the examples that this batch's places hold."""
-        held = self._carry.exchange(self._arrivals(batch), self.position.offset)
-        examples = {name: held[name] for name in batch}
+        held = self._take(batch)
         high, low = self._refine(self._embed(held["inputs"]), held["z_high"], held["z_low"])
         q = self._halting_logit(high)
+        step = self._judge(high, q, {name: held[name] for name in batch})
         steps = held["steps"] + 1
         # A state that has overflowed halts, or it would spoil the following updates too.
         busy = (steps < self.max_steps) & q.isfinite() & ((q <= 0) | (steps < held["min_steps"]))
-        held |= {"z_high": high, "z_low": low, "steps": steps}
-        self._carry.keep(held, busy, self.position.offset, self.position.update)
-        step = self._judge(high, q, examples)
-        halted = _mean_where(steps, ~busy)
-        return dataclasses.replace(step, metrics={**step.metrics, "steps_to_halt": halted})
+        metrics = {**step.metrics, "steps_to_halt": _weighted_mean(steps, ~busy)}
+        self._keep(held | {"z_high": high, "z_low": low, "steps": steps}, busy)
+        return dataclasses.replace(step, metrics=metrics)
 
-    def _arrivals(self, batch: Batch) -> dict[str, Tensor]:
-        """The incoming rows as they would enter the carry."""
+    # What reads `position` stays out of torch.compile, which would compile again for each update.
+    @torch.compiler.disable
+    def _take(self, batch: Batch) -> dict[str, Tensor]:
+        """Each place's example and states: those that it holds, or else its row at the start."""
         inputs, position = batch["inputs"], self.position
         end = position.offset + len(inputs)
         # Drawn for the whole batch, so that a place's draw does not depend on how it is cut up.
@@ -145,13 +145,18 @@ class TinyRecursiveModel(Task):
         explores, depth = draws[position.offset : end].T
         min_steps = (explores < self.exploration) * (2 + (depth * (self.max_steps - 1)).long())
         high, low = self._start(len(inputs))
-        return {
+        incoming = {
             **batch,
             "z_high": high,
             "z_low": low,
             "steps": torch.zeros_like(min_steps, device=inputs.device),
-            "min_steps": min_steps.to(inputs.device),
+            "min_steps": min_steps.to(inputs.device, non_blocking=True),
         }
+        return self._carry.exchange(incoming, position.offset)
+
+    @torch.compiler.disable
+    def _keep(self, held: Mapping[str, Tensor], busy: Tensor) -> None:
+        self._carry.keep(held, busy, self.position.offset, self.position.update)
 
     def _solve(self, inputs: Tensor) -> Tensor:
         """z_H after every supervision step of an evaluation."""
@@ -212,17 +217,17 @@ class TinyRecursiveModel(Task):
         exact = (~wrong.any(dim=1)).float()
         # A row weighs as much as its labels, so both losses are means over the same items.
         weights = counted.sum(dim=1)
-        halt_loss, _ = _mean_where(
+        halt_loss, _ = _weighted_mean(
             F.binary_cross_entropy_with_logits(q, exact, reduction="none"), weights
         )
         return dataclasses.replace(
             step,
             loss=step.loss + HALT_LOSS_WEIGHT * halt_loss,
-            metrics={**step.metrics, "exact_accuracy": _mean_where(exact, weights > 0)},
+            metrics={**step.metrics, "exact_accuracy": _weighted_mean(exact, weights > 0)},
         )
 
 
-def _mean_where(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+def _weighted_mean(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """A weighted mean, zero where nothing has weight, and the sum of the weights."""
     total = weights.sum()
     return (values * weights).sum() / total.clamp(min=1), total

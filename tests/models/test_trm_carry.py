@@ -124,3 +124,19 @@ def test_places_beyond_a_short_batch_wait_unchanged():
     after = task.training_state()
     assert after["steps"].tolist() == [2, 2, 1, 1, 1, 1, 1]
     assert all(torch.equal(before[name][2:], after[name][2:]) for name in before)
+
+
+def test_a_compiled_step_is_not_compiled_again_for_each_update():
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    task, plain = tiny_trm(mixer="mlp"), tiny_trm(mixer="mlp")
+    task.step = torch.compile(task.step, backend=backend)
+    compiled = []
+    for update in range(5):
+        torch.testing.assert_close(supervise(task, update).loss, supervise(plain, update).loss)
+        compiled.append(len(graphs))
+    assert 0 < compiled[1] == compiled[-1]
