@@ -1,5 +1,6 @@
 """From rows as they are stored to examples as a model takes them."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,11 +26,14 @@ class Examples:
         """The stored row at which each example begins."""
         return range(0, rows - self.span + 1, stride)
 
-    def loaded(self, rows: Block) -> Block:
-        """All the rows of a split, once they are side by side."""
-        if self.info.kind != "series":
-            return rows
-        return {name: fill_forward(values) for name, values in rows.items()}
+    def without_gaps(self, stored: Iterable[Block]) -> Iterator[Block]:
+        """A gap in a series takes the value before it, which may lie in an earlier block."""
+        last: Block = {}
+        for block in stored:
+            if self.info.kind == "series":
+                block = {name: _filled(rows, last.get(name, 0)) for name, rows in block.items()}
+                last = {name: rows[-1] for name, rows in block.items()}
+            yield block
 
     def cut(self, rows: Block, starts: Array) -> Block:
         if self.info.kind != "series":
@@ -55,10 +59,11 @@ class Examples:
         return block
 
 
-def fill_forward(values: Array) -> Array:
-    """[time, channels] with each gap holding the value before it, or 0 where there is none."""
+def _filled(values: Array, before: Array | float) -> Array:
+    """`values` is [time, channels]."""
     gaps = np.isnan(values)
     if not gaps.any():
         return values
     latest = np.maximum.accumulate(np.where(gaps, 0, np.arange(len(values))[:, None]), axis=0)
-    return np.nan_to_num(np.take_along_axis(values, latest, axis=0))
+    filled = np.take_along_axis(values, latest, axis=0)
+    return np.where(np.isnan(filled), before, filled)

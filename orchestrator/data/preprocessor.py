@@ -128,7 +128,7 @@ class Preprocessor:
         needed = examples.span if labelled else self.info.input_shape[0]
         if (rows := sum(map(blocks.length, encoded))) < needed:
             raise InputError(f"The series has {rows:,} rows, and the model needs {needed:,}.")
-        series = examples.loaded(blocks.join(encoded))
+        series = blocks.join(list(examples.without_gaps(encoded)))
         if not labelled:
             yield {"inputs": series["inputs"][None, -needed:]}
             return

@@ -36,11 +36,16 @@ class StoredSplit:
     shards: tuple[Shard, ...]
     layout: Layout
     piece_rows: int | None
-    """The rows in a piece; None for a split that fits in memory."""
+    """The rows in a piece; None for a split that is not streamed."""
 
     @property
     def rows(self) -> int:
         return sum(shard.rows for shard in self.shards)
+
+    @property
+    def fits(self) -> bool:
+        """Whether a worker keeps the split in its memory."""
+        return not self.piece_rows and sum(shard.size for shard in self.shards) <= 2 * MEMORY_BYTES
 
     def to_json(self) -> dict[str, Any]:
         return {"shards": self.shards, "layout": self.layout, "piece_rows": self.piece_rows}

@@ -1,6 +1,7 @@
 """Where a worker gets a split's encoded rows from: its own memory, or a stream."""
 
 import itertools
+import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -49,8 +50,21 @@ class MemoryStore:
     @cached_property
     def _rows(self) -> Block:
         tables = self._from_ray() or map(self.split.read, range(len(self.split.shards)))
-        parts = [blocks.from_arrow(table, self.split.layout) for table in tables]
-        return self.examples.loaded(blocks.join(parts))
+        stored = (blocks.from_arrow(table, self.split.layout) for table in tables)
+        rows, first = {name: self._allocate(name) for name in self.split.layout}, 0
+        for block in self.examples.without_gaps(stored):
+            for name, values in block.items():
+                rows[name][first : first + len(values)] = values
+            first += blocks.length(block)
+        return rows
+
+    def _allocate(self, name: str) -> Array:
+        """Windows may begin at any row, so a long series is mapped from a disk, not streamed."""
+        dtype, shape = self.split.layout[name]
+        if self.split.fits:
+            return np.empty((self.split.rows, *shape), dtype)
+        with tempfile.TemporaryFile() as file:
+            return np.asarray(np.memmap(file, dtype, "w+", shape=(self.split.rows, *shape)))
 
     def _from_ray(self) -> list[pa.Table]:
         if not self.held:

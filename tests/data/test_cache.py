@@ -109,6 +109,11 @@ def test_a_sample_reads_a_few_parts_and_skips_classes_that_it_missed(make, in_fi
     assert len(everything(prepared.open().train)["labels"]) == prepared.rows["train"]
 
 
+def test_a_sample_of_a_sorted_file_reads_on_to_a_second_class(make):
+    frame = numbered(np.repeat(["no", "yes"], [140_000, 10]))
+    assert make(train=frame, target="y", sample=100).info.classes == ("no", "yes")
+
+
 def test_newer_preprocessing_is_refused(make):
     with pytest.raises(InputError, match="Upgrade"):
         Preprocessor.from_json({**make(train="builtin:wine").preprocessing, "format": 99})

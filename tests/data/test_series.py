@@ -86,3 +86,11 @@ def test_prediction_takes_the_last_window_and_answers_in_the_users_units(make):
     np.testing.assert_allclose(decoded[["step", "load"]], frame[["step", "load"]][97:], atol=1e-4)
     with pytest.raises(InputError, match="has 7 rows, and the model needs 8"):
         list(preprocessor.batches(frame[:7], 32, labelled=False))
+
+
+def test_a_series_too_long_for_memory_gives_the_same_windows(make, in_files, request):
+    prepared = make(train=in_files(series(400), 3), **SHAPE)
+    expected = everything(prepared.open().train, seed=4)
+    request.getfixturevalue("streamed")
+    assert not prepared.splits["train"].fits
+    assert_same(everything(prepared.open().train, seed=4), expected)

@@ -6,6 +6,7 @@ from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from orchestrator.config.data import DataConfig
 from orchestrator.data.blocks import Array, Block
@@ -118,7 +119,19 @@ class Kind:
             chunks = source.parts[index].read()
             parts += first_rows(chunks, -(-rows // len(spread)))
             whole = whole and next(chunks, None) is None
-        return parts, whole
+        return parts if whole else [*parts, *self._another_class(source, parts)], whole
+
+    def _another_class(self, source: Source, parts: Sequence[Loaded]) -> list[Loaded]:
+        """A sample of a file that is sorted by label may have just one."""
+        found = [self.labels(part.chunk) for part in parts]
+        if any(labels is None for labels in found):
+            return []
+        seen = pa.chunked_array(found).drop_null().unique()
+        for chunk in source.chunks() if len(seen) < 2 else ():
+            known = pc.is_in(self.labels(chunk), seen).to_numpy(zero_copy_only=False)
+            if (new := self.usable(chunk) & ~known).any():
+                return [Loaded(chunk.filter(new))]
+        return []
 
     def survey(self, chunk: Any) -> Summary | None:
         """What every row of every split has a say in, such as types and sizes."""
