@@ -64,18 +64,24 @@ def _import_module(name: str, key: str) -> ModuleType:
         raise
 
 
+def import_folders(file: Path) -> list[Path]:
+    """Where a user's file finds its imports. The first is above its outermost package."""
+    root = file.parent
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        root = root.parent
+    # The folder above too, since `models/` is a package even without an `__init__.py`.
+    return list(dict.fromkeys([root, file.parent, file.parent.parent]))
+
+
 def _import_file(path: Path, key: str) -> ModuleType:
     """Import a file as running it would: its siblings, and its own package, can be imported."""
     if not path.is_file():
         raise InputError(f"{key}: there is no file {path}.")
     path = path.resolve()
-    root = path.parent
-    while (root / "__init__.py").is_file() and root.name.isidentifier():
-        root = root.parent
+    root, *others = import_folders(path)
     if str(root) not in sys.path:
         sys.path.insert(0, str(root))
-    # The folder above too, since `models/` is a package even without an `__init__.py`.
-    sys.path += [str(p) for p in (path.parent, path.parent.parent) if str(p) not in sys.path]
+    sys.path += [str(folder) for folder in others if str(folder) not in sys.path]
     # Named by place and content, so that another net.py, or this one edited, is another module.
     digest = hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]
     package = path.parent.relative_to(root).parts

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from pydantic import BaseModel
 
 from orchestrator.errors import InputError
-from orchestrator.inference.imports import Project, import_root, needed_files
+from orchestrator.inference.imports import Project, needed_files, project_root
 from orchestrator.references import source_file
 from orchestrator.storage import Folder, is_uri
 
@@ -32,7 +32,7 @@ class _Source:
 
     original: str
     root: str
-    """The folder that its imports start from."""
+    """The folder that holds it and its imports."""
     main: str
     files: Mapping[str, str]
     """The hash of each file that it needs, by its path below the root. `main` is among them."""
@@ -98,7 +98,7 @@ def code_as_trained(reference: str, model: Folder) -> tuple[str, Project | None]
 
 def _copy(file: Path, code: Folder) -> _Source:
     main = file.resolve()
-    root = import_root(main)
+    root = project_root(main)
     contents = {path.relative_to(root).as_posix(): path.read_bytes() for path in needed_files(main)}
     hashes = {name: _digest(content) for name, content in contents.items()}
     source = _Source(str(file), str(root), main.relative_to(root).as_posix(), hashes)

@@ -7,30 +7,36 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 
+from orchestrator.references import import_folders
 
-def import_root(file: Path) -> Path:
-    """The folder above the file's outermost package, or its own folder if it is in none."""
-    root = file.parent
-    while (root / "__init__.py").is_file() and root.name.isidentifier():
-        root = root.parent
-    return root
+
+def project_root(file: Path) -> Path:
+    """The folder that holds all that the file can import as its own."""
+    return min(import_folders(file), key=lambda folder: len(folder.parts))
 
 
 def needed_files(file: Path) -> list[Path]:
     """The file and what it imports from its own project, in turn. Nothing is run."""
-    root = import_root(file)
+    folders, root = import_folders(file), project_root(file)
+    package = file.parent.relative_to(folders[0]).parts
     found: set[Path] = set()
-    pending = [file, *_files_of(root, file.parent.relative_to(root).parts)]
+    pending = [file, *_files_of(folders[0], package)]
     while pending:
         path = pending.pop()
         if path in found or not path.is_relative_to(root):
             continue
         found.add(path)
         for level, parts in _imports(path):
-            bases = path.parents[level - 1 : level] if level else (root, file.parent)
-            if not (level == 0 and parts[:1] == ["orchestrator"]):
-                pending += [module for base in bases for module in _files_of(base, parts)]
+            if level:
+                bases = list(path.parents[level - 1 : level])
+            else:
+                bases = [f for f in folders if parts[0] in package or not _is_library(f, parts[0])]
+            pending += [module for base in bases for module in _files_of(base, parts)]
     return sorted(found)
+
+
+def _is_library(folder: Path, name: str) -> bool:
+    return name == "orchestrator" or folder.name.endswith("-packages")
 
 
 def _imports(path: Path) -> Iterator[tuple[int, list[str]]]:
@@ -61,14 +67,14 @@ class Project:
     """
 
     def __init__(self, main: Path, files: Iterable[Path]) -> None:
-        self._root = import_root(main)
-        self._path = list(dict.fromkeys([str(self._root), str(main.parent)]))
+        folders = import_folders(main)
+        self._path = [str(folder) for folder in folders]
         self._names = {
-            file.relative_to(base).parts[0].removesuffix(".py")
+            file.relative_to(folder).parts[0].removesuffix(".py")
             for file in files
-            for base in (self._root, main.parent)
-            if file.is_relative_to(base) and (base == self._root or file.stem != "__init__")
-        } - sys.stdlib_module_names
+            for folder in folders
+            if file.is_relative_to(folder)
+        } - {"orchestrator", *sys.stdlib_module_names}
         self._modules: dict[str, ModuleType] = {}
 
     @contextlib.contextmanager

@@ -12,6 +12,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from torch import Tensor
 
+from orchestrator.config.data import is_function
+from orchestrator.data.kinds.image_sources import list_images
 from orchestrator.data.kinds.table import RowEncoder
 from orchestrator.data.preprocessor import Preprocessor
 from orchestrator.errors import InputError
@@ -128,15 +130,23 @@ class Predictor:
         self, data: Any, embeddings: bool, progress: Callable[[int], None] | None = None
     ) -> Iterator[pa.Table]:
         size = max(self._batch_size, _TABLE_BATCH * (self._saved.info.kind == "table"))
-        done = 0
+        files, done = self._image_files(data), 0
         for batch in self._batches(data, size, labelled=False):
             table = self._predict_batch(batch, embeddings)
+            if files:
+                table = table.append_column("file", pa.array(files[done : done + table.num_rows]))
             yield table
             done += table.num_rows
             if progress:
                 progress(done)
         if not done:
             raise InputError("The data has no rows.")
+
+    def _image_files(self, data: Any) -> list[str]:
+        """A folder's images have no order that its owner could rely on, so rows name theirs."""
+        if self._saved.info.kind != "images" or not isinstance(data, str | os.PathLike):
+            return []
+        return [] if is_function(data) else [str(file) for file, _ in list_images(os.fspath(data))]
 
     def _predict_batch(self, batch: Batch, embeddings: bool) -> pa.Table:
         result = self._task.predict(batch)

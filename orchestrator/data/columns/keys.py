@@ -14,8 +14,6 @@ from orchestrator.data.columns.numerals import TRUTHS, is_number_type, read_nume
 from orchestrator.data.readers import Chunk, arrays
 from orchestrator.errors import InputError
 
-CODE = r"^(0\d+|\d{16,})$"
-"""Digits that would not survive being read as a number."""
 UNKNOWN, ABSENT = -1, -2
 
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.data.columns.dates import DAY, is_date_type, read_dates
-from orchestrator.data.columns.keys import CODE, as_text, number_key
+from orchestrator.data.columns.keys import as_text, number_key
 from orchestrator.data.columns.numerals import (
     LARGEST,
     TRUTHS,
@@ -23,6 +23,9 @@ from orchestrator.data.columns.statistics import MAX_DISTINCT, Moments, Tally, a
 from orchestrator.data.columns.vectors import read_vectors
 from orchestrator.data.readers import Chunk, arrays
 
+_INTEGER = r"^(0|-?[1-9]\d{0,14})$"
+_CODE = r"^(0\d+|\d{16,})$"
+"""Digits that would not survive being read as a number."""
 _LONGEST_CATEGORY = 1000
 _MOST_NOTES = 50
 
@@ -42,9 +45,9 @@ class ColumnProfile:
     tally: Tally | None = field(default_factory=lambda: Tally(np.empty(0), np.empty(0)))
     """Of all numbers. None once there are too many, as for `texts`."""
     texts: Counter[str] | None = field(default_factory=Counter)
-    """Of the cells stored as text or as booleans."""
+    """Of the cells that `stored` does not count."""
     stored: Tally | None = field(default_factory=lambda: Tally(np.empty(0), np.empty(0)))
-    """Of the cells stored as numbers."""
+    """Of typed numbers, and of chunks of plain integers."""
     units: Counter[str] = field(default_factory=Counter)
     dates: dict[str, Moments] = field(default_factory=dict)
     """By date order."""
@@ -132,11 +135,13 @@ class ColumnProfile:
     def _add_written(self, chunk: Chunk, name: str, numerals: Numerals) -> None:
         column = arrays.whole(chunk.table[name])
         self._add_numbers(numerals.values)
-        if self.tally is None and not self.whole and not numerals.other.any():
+        if self.whole and arrays.matches(pc.unique(column).drop_null(), _INTEGER).all():
+            self.stored = self.tally  # Their numbers say how they are written.
+        elif self.tally is None and not self.whole and not numerals.other.any():
             self.texts = None  # Measurements, which will never be categories.
         else:
             self._add_texts(column)
-        self.cells["code"] = int(arrays.matches(column, CODE).sum()) if self.whole else 0
+            self.cells["code"] = int(arrays.matches(column, _CODE).sum()) if self.whole else 0
         self._count(chunk, name, "word", numerals.other)
         self._count(chunk, name, "either mark", numerals.doubtful)
         for unit, cells in numerals.units.items():

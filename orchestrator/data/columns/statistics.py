@@ -75,12 +75,17 @@ class Tally:
     def of(cls, values: Floats, whole: bool) -> "Tally | None":
         """Of finite values. None where there are too many distinct ones."""
         limit = MAX_DISTINCT if whole else MAX_DISTINCT_FRACTIONS
+        if whole and len(values) and values.max() - (low := values.min()) < limit:
+            counts = np.bincount((values - low).astype(np.intp))
+            return cls(np.arange(len(counts))[counts > 0] + low, counts[counts > 0].astype(float))
         if len(values) > 4 * limit and len(np.unique(values[: 2 * limit])) > limit:
             return None
         distinct, counts = np.unique(values, return_counts=True)
         return cls(distinct, counts.astype(float)) if len(distinct) <= limit else None
 
     def merge(self, other: "Tally", whole: bool) -> "Tally | None":
+        if np.array_equal(self.values, other.values):
+            return Tally(self.values, self.counts + other.counts)
         distinct, places = np.unique(np.append(self.values, other.values), return_inverse=True)
         if len(distinct) > (MAX_DISTINCT if whole else MAX_DISTINCT_FRACTIONS):
             return None

@@ -3,6 +3,7 @@
 pyarrow's own conversions import pandas, which costs each worker half a second and much memory.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
+_DTYPES = {pa.from_numpy_dtype(np.dtype(code)).id: np.dtype(code) for code in "bBhHiIqQfd"}
 
 
 def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -42,22 +44,28 @@ def texts(values: Sequence[str]) -> pa.Array:
 
 
 def to_numpy(column: pa.Array | pa.ChunkedArray, dtype: type[Any]) -> NDArray[Any]:
-    """A view that must not be written to. Nulls have arbitrary values."""
-    array = whole(column).cast(pa.from_numpy_dtype(dtype), safe=False)
+    """Perhaps a view, so it must not be written to. Nulls have arbitrary values."""
+    array = whole(column)
+    if array.type.id not in _DTYPES:
+        array = array.cast(pa.from_numpy_dtype(dtype), safe=False)
     if len(array) == 0:
         return np.empty(0, dtype)
-    return np.frombuffer(array.buffers()[1], dtype, array.offset + len(array))[array.offset :]
+    stored = np.frombuffer(array.buffers()[1], _DTYPES[array.type.id], array.offset + len(array))
+    return stored[array.offset :].astype(dtype, copy=False)
 
 
 def present(column: pa.Array | pa.ChunkedArray) -> Mask:
-    if column.null_count == 0:
-        return np.ones(len(column), bool)
-    return to_numpy(pc.is_valid(column), np.uint8).astype(bool)
+    return mask(pc.is_valid(column)) if column.null_count else np.ones(len(column), bool)
 
 
 def mask(column: pa.Array | pa.ChunkedArray) -> Mask:
     """Null is false."""
-    return to_numpy(column, np.uint8).astype(bool) & present(column)
+    array = whole(column)
+    if len(array) == 0:
+        return np.empty(0, bool)
+    packed = np.frombuffer(array.buffers()[1], np.uint8)
+    bits = np.unpackbits(packed, count=array.offset + len(array), bitorder="little")
+    return bits[array.offset :].view(bool) & present(array)
 
 
 def floats(column: pa.Array | pa.ChunkedArray) -> Floats:
@@ -71,7 +79,12 @@ def matches(column: pa.Array, pattern: str) -> Mask:
 
 
 def among(column: pa.Array, values: Sequence[str]) -> Mask:
-    return mask(pc.is_in(column, value_set=texts(values).cast(column.type)))
+    return mask(pc.is_in(column, options=_value_set(tuple(values))))
+
+
+@functools.lru_cache(maxsize=64)
+def _value_set(values: tuple[str, ...]) -> pc.SetLookupOptions:
+    return pc.SetLookupOptions(texts(values))
 
 
 def without(column: pa.Array, unwanted: Mask) -> pa.Array:

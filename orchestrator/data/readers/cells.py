@@ -34,31 +34,28 @@ def plain(column: pa.Array) -> pa.Array:
     return column
 
 
-def trim(column: pa.Array) -> pa.Array:
+def trim(column: pa.Array, gaps: Sequence[str] = ()) -> pa.Array:
     """Text without stray spaces, with accents in one form, and with null for what is empty."""
     if not arrays.is_text(column):
         return column
     column = pc.utf8_trim(column, _STRAY)
-    if pc.all(pc.string_is_ascii(column)).as_py() is False:
+    if np.frombuffer(column.buffers()[2] or b"", np.uint8).max(initial=0) > 127:
         values, places = arrays.distinct(column)
         composed = [unicodedata.normalize("NFC", value) for value in values.to_pylist()]
         column = arrays.texts([*composed, ""]).take(arrays.to_arrow(places))
-    return arrays.without(column, arrays.among(column, [""]))
+    return arrays.without(column, arrays.among(column, ["", *gaps]))
 
 
 def clean(column: pa.Array, missing: Sequence[str | float] | None) -> pa.Array:
     """Trimmed, with null for each spelling of a missing value."""
-    column = trim(plain(column))
-    spellings = MISSING if missing is None else [str(value).strip() for value in missing]
+    if missing is None:
+        return trim(plain(column), MISSING)
+    spellings = [str(value).strip() for value in missing]
+    column = trim(plain(column), spellings)
     codes = [float(text) for text in spellings if re.fullmatch(r"-?\d+(\.\d+)?", text)]
-    if arrays.is_text(column):
-        unwanted = arrays.among(column, spellings)
-        for code in codes:
-            digits = f"{code:.15g}".replace(".", "[.,]")
-            unwanted |= arrays.matches(
-                column, f"^{digits}{'([.,]0*)?' if code % 1 == 0 else '0*'}$"
-            )
-        return arrays.without(column, unwanted)
+    for code in codes if arrays.is_text(column) else ():
+        digits = f"{code:.15g}".replace(".", "[.,]") + ("([.,]0*)?" if code % 1 == 0 else "0*")
+        column = arrays.without(column, arrays.matches(column, f"^{digits}$"))
     if codes and (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
         held = np.array(codes, np.float32 if column.type == pa.float32() else np.float64)
         return arrays.without(column, np.isin(arrays.floats(column), held))

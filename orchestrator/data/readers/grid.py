@@ -2,11 +2,9 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from orchestrator.data.readers import arrays
 from orchestrator.data.readers.cells import trim
@@ -51,11 +49,11 @@ def _filled(cells: Sequence[Any]) -> int:
 
 
 def _without_empty_rows(chunk: Chunk) -> Chunk:
-    columns = [trim(arrays.whole(column)) for column in chunk.table.columns]
-    chunk = replace(chunk, table=pa.Table.from_arrays(columns, chunk.table.column_names))
     keep = np.zeros(len(chunk), bool)
-    for column in columns:
-        keep |= arrays.present(column)
+    for column in chunk.table.columns:
+        keep |= arrays.present(trim(arrays.whole(column)))
+        if keep.all():
+            return chunk
     if not keep[: len(np.trim_zeros(keep, "b"))].all():
         note = (
             f"{chunk.file}: empty rows were skipped. For a row of missing values, write NA in it."
@@ -70,7 +68,7 @@ def _without_headers(chunk: Chunk) -> Chunk:
     for name, column in zip(chunk.table.column_names, chunk.table.columns, strict=True):
         if not repeats.any() or not arrays.is_text(column) or is_numeric(name):
             return chunk
-        repeats &= arrays.among(column, [name, f'"{name}"'])
+        repeats &= arrays.among(trim(arrays.whole(column)), [name])
     if not repeats.any():
         return chunk
     note = f"{chunk.where(int(repeats.argmax()))} repeats the header and was skipped."
@@ -81,14 +79,15 @@ def _without_total(chunk: Chunk) -> Chunk:
     """A last row of numbers and gaps, under a word such as Total that no other row has."""
     if len(chunk) < 2:
         return chunk
-    last = [column[len(chunk) - 1].as_py() for column in chunk.table.columns]
-    words = [(i, cell) for i, cell in enumerate(last) if cell and not is_numeric(str(cell))]
-    if not words or any(last[: words[0][0]]) or not _TOTAL.fullmatch(str(words[0][1])):
+    values = chunk.table.slice(len(chunk) - 1).to_pylist()[0].values()
+    last = ["" if value is None else str(value).strip() for value in values]
+    words = [(i, cell) for i, cell in enumerate(last) if cell and not is_numeric(cell)]
+    if not words or any(last[: words[0][0]]) or not _TOTAL.fullmatch(words[0][1]):
         return chunk
     place, word = words[0]
-    if any(not re.search(r"\d", str(cell)) for _, cell in words[1:]):
+    if any(not re.search(r"\d", cell) for _, cell in words[1:]):
         return chunk
-    if arrays.among(chunk.table.column(place), [word]).sum() > 1:
+    if arrays.among(trim(arrays.whole(chunk.table.column(place))), [word]).sum() > 1:
         return chunk
     note = f"{chunk.where(len(chunk) - 1)} was taken for a row of totals and skipped."
     return chunk.filter(np.arange(len(chunk)) < len(chunk) - 1).noting(note)

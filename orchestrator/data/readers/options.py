@@ -9,7 +9,7 @@ MAX_ROW_BYTES = 16 * 2**20
 MAX_COLUMNS = 50_000
 CHUNK_BYTES = 4 * 2**20
 """About how much of a text file makes one chunk."""
-CHUNK_CELLS = 2_000_000
+CHUNK_CELLS = 4_000_000
 CHUNK_ROWS = 65_536
 PART_BYTES = 64 * 2**20
 
