@@ -8,10 +8,11 @@ def ray_cluster():
     """One private Ray with 2 CPUs, connected for the whole run."""
     import ray
 
+    from orchestrator.cluster.connect import private_options
     from orchestrator.cluster.internals import loopback_only
 
     with loopback_only():
-        ray.init("local", num_cpus=2, num_gpus=0, include_dashboard=False, log_to_driver=False)
+        ray.init("local", num_cpus=2, num_gpus=0, log_to_driver=False, **private_options())
     yield
     ray.shutdown()
 
@@ -20,3 +21,13 @@ def ray_cluster():
 def _nothing_of_the_callers(monkeypatch):
     for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "MLFLOW_RUN_ID"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="session")
+def empty_mlflow_store(tmp_path_factory):
+    """An SQLite file to copy, since MLflow takes seconds to create one."""
+    from mlflow import MlflowClient
+
+    file = tmp_path_factory.mktemp("store") / "mlflow.db"
+    MlflowClient(f"sqlite:///{file}").search_experiments()
+    return file

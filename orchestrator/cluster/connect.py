@@ -36,7 +36,7 @@ def connect(address: str | None, say: Callable[[str], None]) -> Iterator[bool]:
         else:
             say("Starting a private Ray on this machine.")
             with internals.loopback_only():
-                _init("local", include_dashboard=False, _temp_dir=_short_temp_dir())
+                _init("local", **private_options())
                 yield True
     finally:
         ray.shutdown()
@@ -92,7 +92,17 @@ def _join(address: str) -> None:
 
 
 def _init(address: str, **options: Any) -> None:
+    internals.follow_uv_setting()
     ray.init(address, logging_level=logging.WARNING, **options)
+
+
+def private_options() -> dict[str, Any]:
+    return {
+        "include_dashboard": False,
+        "_temp_dir": _short_temp_dir(),
+        # Ray Data's passes come seconds apart, and a new process for each would cost more.
+        "_system_config": {"idle_worker_killing_time_threshold_ms": 60_000},
+    }
 
 
 def _short_temp_dir() -> str | None:

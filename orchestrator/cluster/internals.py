@@ -35,6 +35,12 @@ def loopback_only() -> Iterator[None]:
             os.environ[name] = variable
 
 
+def follow_uv_setting() -> None:
+    """Ray reads this as it is imported, which a script may do before it imports this package."""
+    name = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
+    setattr(ray_constants, name, ray_constants.env_bool(name, False))
+
+
 def autoscaler_node_types() -> list[tuple[dict[str, float], int]]:
     """The resources of each type of node that may be started, and how many; -1 is no limit."""
     config = state.state.get_cluster_config()

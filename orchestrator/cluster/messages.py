@@ -1,11 +1,22 @@
 """What the driver and the workers of a slot tell each other."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from orchestrator.config.experiment import Experiment
 from orchestrator.failure import Failure
 from orchestrator.storage import Folder
+
+if TYPE_CHECKING:
+    from orchestrator.config.experiment import Experiment
+
+
+@dataclass(frozen=True)
+class WorkerSetup:
+    mailbox: Any
+    slot: int
+    threads: int
+    directory: str
+    import_path: list[str]
 
 
 @dataclass(frozen=True)
@@ -13,7 +24,7 @@ class Order:
     """Work for every rank of one slot."""
 
     action: Literal["train", "test"]
-    experiment: Experiment
+    experiment: "Experiment"
     data_key: str
     data: Any
     """A reference to the prepared data in Ray's object store."""

@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import os
 import pickle
 import sys
 import time
@@ -13,11 +12,11 @@ from typing import Any, Protocol
 
 import ray
 
-from orchestrator.cluster import internals, trainer
+from orchestrator.cluster import internals
 from orchestrator.cluster.mailbox import Mailbox
-from orchestrator.cluster.messages import Answer, Letter, Order
+from orchestrator.cluster.messages import Answer, Letter, Order, WorkerSetup
 from orchestrator.cluster.resources import Capacity, Shape
-from orchestrator.cluster.worker import WorkerSetup
+from orchestrator.cluster.trainer import SlotTrainer
 from orchestrator.config.scaling import ScalingConfig
 from orchestrator.errors import RunError
 from orchestrator.failure import Failure
@@ -48,7 +47,7 @@ class Lease(Protocol):
 
 @dataclass
 class _Slot:
-    trainer: trainer.SlotTrainer
+    trainer: SlotTrainer
     ready: int = 0
     lease: Lease | None = None
     order: Any = None
@@ -94,8 +93,8 @@ class Pool:
         while len(self._slots) < size:
             self._start()
         spare = sorted((s.ready, n) for n, s in self._slots.items() if s.lease is None)
-        if surplus := [number for _, number in spare[: len(self._slots) - size]]:
-            trainer.cancel([self._slots.pop(number).trainer for number in surplus])
+        for _, number in spare[: len(self._slots) - size]:
+            self._drop(number)
 
     def lease(self, order: Order, lease: Lease) -> None:
         """Give an order to an idle slot."""
@@ -124,17 +123,20 @@ class Pool:
 
     def close(self) -> None:
         if not self._private:  # a private cluster is about to be stopped whole
-            trainer.cancel([slot.trainer for slot in self._slots.values()])
+            for number in list(self._slots):
+                self._drop(number)
             ray.kill(self._mailbox)
-        self._slots.clear()
 
     def _start(self) -> None:
         number = next(self._numbers)
-        imports = [os.path.abspath(entry) for entry in sys.path]  # noqa: PTH100
+        imports = [str(Path(entry).absolute()) for entry in sys.path]
         setup = WorkerSetup(self._mailbox, number, self._shape.cpus, str(Path.cwd()), imports)
-        started = trainer.SlotTrainer(setup, self._shape, self._scaling.timeout, self._private)
+        started = SlotTrainer(setup, self._shape, self._scaling.timeout, self._private)
         started.fit()
         self._slots[number] = _Slot(started)
+
+    def _drop(self, number: int) -> None:
+        self._slots.pop(number).trainer.cancel()
 
     def _read(self, number: int, rank: int, letter: Letter) -> Answer:
         slot = self._slots.get(number)
@@ -161,7 +163,7 @@ class Pool:
         if slot.lease:
             self._settle(number)
             return
-        trainer.cancel([self._slots.pop(number).trainer])
+        self._drop(number)
         self._failed_starts += slot.ready < self._shape.workers
         if self._failed_starts > max(self._scaling.max_failures, 1):
             raise RunError(f"The workers could not be started: {cause.strip()}")
@@ -183,7 +185,7 @@ class Pool:
             sound = False
             lease.lost(self._reason(endings))
         if not sound:
-            trainer.cancel([self._slots.pop(number).trainer])
+            self._drop(number)
 
     def _reason(self, endings: list[Letter]) -> str:
         said = " ".join(e.failure.message for e in endings if e.failure).lower()

@@ -1,7 +1,7 @@
 """The shape of a slot, and how many of them a cluster holds."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from orchestrator.config.scaling import ScalingConfig
 from orchestrator.errors import InputError
@@ -19,18 +19,21 @@ class Shape:
     workers: int
     cpus: int
     gpus: float
+    accelerator: str | None = None
 
     def slots_on(self, nodes: Sequence[Node]) -> int:
         return sum(self._workers_on(node) for node in nodes) // self.workers
 
     def _workers_on(self, node: Node) -> int:
+        if self.accelerator and not node.get(f"accelerator_type:{self.accelerator}"):
+            return 0
         by_cpu = int(node.get("CPU", 0) // self.cpus)
         if not self.gpus:
             return by_cpu
         return min(by_cpu, int(node.get("GPU", 0)) * int(1 / self.gpus + 1e-9))
 
     def __str__(self) -> str:
-        gpus = f" and {self.gpus:g} GPU" if self.gpus else ""
+        gpus = f" and {self.gpus:g} {self.accelerator or 'GPU'}" if self.gpus else ""
         return f"{_some(self.workers, 'worker')} with {_some(self.cpus, 'CPU')}{gpus} each"
 
 
@@ -50,20 +53,21 @@ def plan_shape(scaling: ScalingConfig, device: str, trials: int, capacity: Capac
     """Settle each `auto` for up to `trials` at a time, and refuse what can never fit."""
     nodes, workers = capacity.largest, scaling.workers
     gpus = _gpus_per_worker(scaling, device, nodes)
+    lean = Shape(workers, 1, gpus, scaling.accelerator_type)
     if scaling.cpus_per_worker != "auto":
-        shape = Shape(workers, scaling.cpus_per_worker, gpus)
+        shape = replace(lean, cpus=scaling.cpus_per_worker)
     else:
         # As many trials as fit come first; the CPUs left over become threads.
-        slots = max(1, min(trials, Shape(workers, 1, gpus).slots_on(nodes)))
-        shapes = (Shape(workers, cpus, gpus) for cpus in range(MOST_THREADS, 1, -1))
-        shape = next((s for s in shapes if s.slots_on(nodes) >= slots), Shape(workers, 1, gpus))
+        slots = max(1, min(trials, lean.slots_on(nodes)))
+        shapes = (replace(lean, cpus=cpus) for cpus in range(MOST_THREADS, 1, -1))
+        shape = next((s for s in shapes if s.slots_on(nodes) >= slots), lean)
     if not shape.slots_on(nodes):
         cpus, cards = (int(sum(node.get(kind, 0) for node in nodes)) for kind in ("CPU", "GPU"))
         raise InputError(
             f"A trial needs {_some(workers * shape.cpus, 'CPU')} and {workers * gpus:g} GPU "
             f"({shape}), but the cluster {'can grow to' if capacity.possible else 'has'} only "
             f"{_some(cpus, 'CPU')} and {cards} GPU available, on {_some(len(nodes), 'node')}. "
-            "Lower scaling.workers, scaling.cpus_per_worker or scaling.gpus_per_worker."
+            "Change scaling.workers, cpus_per_worker, gpus_per_worker or accelerator_type."
         )
     return shape
 
@@ -72,7 +76,9 @@ def _gpus_per_worker(scaling: ScalingConfig, device: str, nodes: Sequence[Node])
     if scaling.gpus_per_worker != "auto":
         return scaling.gpus_per_worker
     available = any(node.get("GPU") for node in nodes)
-    return 1 if device == "cuda" or (device == "auto" and available) else 0
+    return (
+        1 if device == "cuda" or scaling.accelerator_type or (device == "auto" and available) else 0
+    )
 
 
 def _some(count: int, noun: str) -> str:

@@ -1,18 +1,18 @@
 """The function that Ray Train runs on each worker of a slot: one order after another."""
 
 import contextlib
+import gc
 import os
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 import ray
 import ray.train
 import torch
 
-from orchestrator.cluster.messages import Letter, Order
+from orchestrator.cluster.messages import Letter, Order, WorkerSetup
 from orchestrator.cluster.reporter import Line, Reporter
 from orchestrator.failure import Failure
 from orchestrator.inference.code import locate_code
@@ -20,21 +20,12 @@ from orchestrator.training.contract import TrialData
 from orchestrator.training.loop import Trainer, score_test
 
 
-@dataclass(frozen=True)
-class WorkerSetup:
-    mailbox: Any
-    slot: int
-    threads: int
-    directory: str
-    import_path: list[str]
-
-
-def serve(config: Mapping[str, WorkerSetup]) -> None:
-    setup = config["setup"]
+def serve(setup: WorkerSetup) -> None:
     _take_after_driver(setup)
     rank = ray.train.get_context().get_world_rank()
     line = Line(setup.mailbox, setup.slot, rank)
     opened: dict[str, TrialData] = {}
+    gc.freeze()  # the libraries are here to stay, so no collection need look at them again
     line.send(Letter(end="ready"))
     while True:
         [reference] = ray.get(setup.mailbox.next_order.remote(setup.slot, rank))
@@ -53,7 +44,7 @@ def _take_after_driver(setup: WorkerSetup) -> None:
 def _carry_out(order: Order, opened: dict[str, TrialData], reporter: Reporter) -> Any:
     if order.data_key not in opened:
         opened.clear()  # one set at a time, so that a sweep over data settings stays flat
-        opened[order.data_key] = ray.get(order.data).open()
+        opened[order.data_key] = locate_code(ray.get(order.data), order.run).open()
     experiment, data = locate_code(order.experiment, order.run), opened[order.data_key]
     if order.action == "test":
         return score_test(experiment, data, order.folder)

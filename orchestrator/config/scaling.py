@@ -17,6 +17,9 @@ class ScalingConfig(Section):
         description="0, 1, or a fraction so that one-worker trials share a GPU. "
         "`auto` is 1 where the cluster has GPUs.",
     )
+    accelerator_type: str | None = Field(
+        None, description="Use only GPUs of this type, as Ray names it: `A10G`, `H100`."
+    )
     max_failures: Annotated[Whole, Field(ge=0)] = Field(
         3, description="How often a trial goes on from its checkpoint after losing a worker."
     )
@@ -30,4 +33,6 @@ class ScalingConfig(Section):
             raise ValueError(
                 "a fraction in gpus_per_worker needs workers: 1, as NCCL shares no GPU"
             )
+        if self.accelerator_type and self.gpus_per_worker == 0:
+            raise ValueError("accelerator_type would have no effect with gpus_per_worker: 0")
         return self

@@ -102,7 +102,7 @@ class JobState:
 
     @property
     def name(self) -> str:
-        return str(self.settings["name"])
+        return str(self.settings.get("name", "experiment"))
 
     @property
     def searched(self) -> list[TrialState]:

@@ -20,7 +20,7 @@ from orchestrator.tuning.leases import Context, TestLease, TrainLease, record_fa
 
 _POLL_SECONDS = 0.1
 _MEASURE_SECONDS = 2
-_PATIENCE_SECONDS = 45
+_PATIENCE_SECONDS = 60
 _MOST_PENDING = 4
 """Slots asked of an autoscaler beyond what fits now. Each costs a process on the driver's node."""
 
@@ -112,7 +112,7 @@ class Driver:
         elif not fit_now:
             self._journal.notice(f"Waiting for the cluster to grow by nodes for {self._shape}.")
         elif now - self._last_ready > _PATIENCE_SECONDS:
-            self._journal.notice(f"Still waiting for {self._shape}. Other jobs may hold them.")
+            self._journal.notice(f"Still waiting for {self._shape}. The cluster may be busy.")
 
     def _start(self, trial: TrialState) -> None:
         try:

@@ -1,0 +1,184 @@
+"""The mirror against real MLflow stores: SQLite, and a server on loopback."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+import pytest
+from mlflow import MlflowClient
+
+from orchestrator.storage import Folder
+from orchestrator.tracking.mlflow_mirror import Mirror
+from tests.tracking.record import begin_trial, end_trial, experiment_of, log, open_journal
+from tests.waiting import free_port, wait_for
+
+
+@pytest.fixture
+def uri(tmp_path, empty_mlflow_store):
+    shutil.copy(empty_mlflow_store, tmp_path / "mlflow.db")
+    return f"sqlite:///{tmp_path}/mlflow.db"
+
+
+@contextlib.contextmanager
+def mirrored(path, uri, status="finished", kind="sweep", **settings):
+    journal = open_journal(path, experiment_of(**settings), kind, uri)
+    mirror = Mirror(uri, journal, Folder.at(path))
+    mirror.start()
+    yield journal
+    if status:
+        journal.record("closed", status=status, error=None)
+    journal.problem = mirror.close()
+    journal.close()
+
+
+def runs_of(uri, name="experiment"):
+    client = MlflowClient(uri)
+    found = client.search_runs([client.get_experiment_by_name(name).experiment_id])
+    assert len({run.info.run_name for run in found}) == len(found)
+    return {run.info.run_name: run for run in found}
+
+
+def steps_of(uri, run, metric="train/loss"):
+    return sorted(p.step for p in MlflowClient(uri).get_metric_history(run.info.run_id, metric))
+
+
+def test_m2_every_ending_has_its_status(tmp_path, uri):
+    with mirrored(tmp_path / "job", uri, "interrupted") as journal:
+        for number, status in enumerate(["completed", "stopped", "diverged"]):
+            begin_trial(journal, number)
+            end_trial(journal, number, status)
+        begin_trial(journal, 3)
+        journal.record("failed", trial="3", error="ValueError: no", cause="code")
+        begin_trial(journal, 4)
+    runs = runs_of(uri)
+    assert {name: run.info.status for name, run in runs.items()} == {
+        "job": "KILLED",
+        "trial-0": "FINISHED",
+        "trial-1": "KILLED",
+        "trial-2": "FAILED",
+        "trial-3": "FAILED",
+        "trial-4": "KILLED",
+    }
+    assert runs["trial-1"].data.tags["orchestrator.status"] == "stopped"
+
+
+def test_m3_steps_done_twice_are_logged_once_in_the_same_run(tmp_path, uri):
+    with mirrored(tmp_path / "job", uri, status=None) as journal:
+        begin_trial(journal, 0)
+        log(journal, 0, range(1, 9))
+    before = runs_of(uri)["trial-0"]
+    assert before.info.status == "RUNNING"
+    with mirrored(tmp_path / "job", uri, scaling={"workers": 2}) as journal:
+        journal.record("leased", trial="0")
+        log(journal, 0, range(6, 11))
+        end_trial(journal, 0)
+    after = runs_of(uri)["trial-0"]
+    assert (after.info.run_id, after.info.status) == (before.info.run_id, "FINISHED")
+    assert steps_of(uri, after) == list(range(1, 11))
+
+
+def test_m4_four_processes_on_an_empty_store(tmp_path):
+    uri = f"sqlite:///{tmp_path}/new store/mlflow.db"
+    script = f"""
+import sys
+from tests.tracking.test_mlflow import *
+with mirrored(sys.argv[1], {uri!r}, kind="train") as journal:
+    begin_trial(journal, 0)
+    log(journal, 0, range(1, 30))
+    end_trial(journal, 0)
+sys.exit(journal.problem)
+"""
+    root = Path(__file__).parents[2]
+    commands = [[sys.executable, "-c", script, tmp_path / f"job{n}"] for n in range(4)]
+    processes = [subprocess.Popen(command, cwd=root) for command in commands]
+    assert [process.wait(200) for process in processes] == [0] * 4
+    assert sorted(e.name for e in MlflowClient(uri).search_experiments()) == [
+        "Default",
+        "experiment",
+    ]
+    runs = runs_of(uri).values()
+    assert [(r.info.status, steps_of(uri, r)) for r in runs] == [("FINISHED", [*range(1, 30)])] * 4
+
+
+def test_m5_what_mlflow_forbids(tmp_path, uri):
+    client, name = MlflowClient(uri), "it's `ours`"
+    client.delete_experiment(client.create_experiment(name))
+    model = {"name": "mlp", "prompt": "x" * 10_000, **{f"k{i}(": i for i in range(150)}}
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job" / "experiment.yaml").write_text(model["prompt"])
+    with mirrored(tmp_path / "job", uri, name=name, model=model) as journal:
+        begin_trial(journal, 0)
+        for metric in ["val/acc@1 (%)", "../up", "a//b/", "z" * 300]:
+            log(journal, 0, [1], metric)
+        log(journal, 0, range(1, 1200))
+        end_trial(journal, 0)
+    assert journal.problem is None
+    runs = runs_of(uri, f"{name}-2")
+    assert len(runs["trial-0"].data.metrics) == 5
+    assert len(steps_of(uri, runs["trial-0"])) == 1199
+    assert runs["trial-0"].data.params["model.k149_"] == "149"
+    whole = client.download_artifacts(runs["job"].info.run_id, "experiment.yaml", str(tmp_path))
+    assert Path(whole).read_text() == model["prompt"]
+
+
+@contextlib.contextmanager
+def server(uri, port, folder):
+    command = [sys.executable, "-m", "mlflow", "server", "--workers=1", f"--port={port}"]
+    command += [f"--backend-store-uri={uri}", f"--artifacts-destination={folder}"]
+    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    process = subprocess.Popen(command, env=environment, start_new_session=True)
+
+    def healthy():
+        with contextlib.suppress(OSError):
+            return urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=2).status
+
+    try:
+        wait_for(healthy)
+        yield
+    finally:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def test_m6_the_record_is_sent_after_an_outage(tmp_path, uri):
+    port = free_port()
+    address = f"http://127.0.0.1:{port}"
+    with mirrored(tmp_path / "job", address) as journal:
+        with server(uri, port, tmp_path / "artifacts"):
+            begin_trial(journal, 0)
+            log(journal, 0, range(1, 5))
+            wait_for(lambda: journal.state.trials["0"].mlflow_run_id)
+        log(journal, 0, range(5, 11))
+        end_trial(journal, 0)
+        begin_trial(journal, 1)
+        end_trial(journal, 1, "stopped")
+        wait_for(lambda: any("MLflow" in notice for notice in journal.state.notices))
+    assert journal.problem
+    assert runs_of(uri)["trial-0"].info.status == "RUNNING"
+    (tmp_path / "job" / "experiment.yaml").write_text("a: 1")
+    with server(uri, port, tmp_path / "artifacts"), mirrored(tmp_path / "job", address) as journal:
+        pass
+    runs = runs_of(uri)
+    statuses = {name: run.info.status for name, run in runs.items()}
+    assert statuses == {"job": "FINISHED", "trial-0": "FINISHED", "trial-1": "KILLED"}
+    assert steps_of(uri, runs["trial-0"]) == list(range(1, 11))
+    assert [path.read_text() for path in (tmp_path / "artifacts").rglob("*.yaml")] == ["a: 1"]
+
+
+def test_m6_a_server_that_hangs_holds_up_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "1")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        with mirrored(tmp_path, address) as journal:
+            connection, _ = silent.accept()
+            begin_trial(journal, 0)
+            log(journal, 0, range(1, 100))
+        connection.close()
+    assert "timeout" in journal.problem.lower()
+    assert len(journal.state.trials["0"].points) == 99
