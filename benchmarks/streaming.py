@@ -74,7 +74,7 @@ def in_own_process(target: Any, *arguments: Any) -> Counter[str]:
                 )
                 if role := "driver" if member == driver else role:
                     peaks[role] = max(peaks[role], member.memory_info().rss)
-        process.join(0.2)
+        process.join(0.5)
     if process.exitcode:
         raise SystemExit(f"{target.__name__} failed.")
     return peaks

@@ -15,7 +15,7 @@ def mix(values: Array) -> Array:
     """A bijection of uint64 whose results look random: the last step of SplitMix64."""
     values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> 31)
+    return np.asarray(values ^ (values >> 31))
 
 
 def salt(seed: int) -> np.uint64:

@@ -60,7 +60,7 @@ class LabelledArrays(Kind):
             return super().usable(chunk)
         labels = label_array(chunk)
         if labels.dtype.kind == "U":
-            return np.asarray(labels != "").reshape(len(chunk), -1).all(1)
+            return np.asarray((labels != "").reshape(len(chunk), -1).all(1))
         known = np.isfinite(labels)
         if labels.ndim == 1 and labels.dtype.kind == "i":
             known &= labels != IGNORED

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.data.blocks import Array, Block
-from orchestrator.data.kinds.base import Fitted, Kind, Loaded, Source, merged
+from orchestrator.data.kinds.base import Fitted, Kind, Loaded, Part, Source, merged
 from orchestrator.data.kinds.labels import IGNORED, MAX_CLASSES, label_keys
 from orchestrator.data.kinds.numpy_files import ArrayChunk
 from orchestrator.data.sources import is_items
@@ -63,6 +63,9 @@ class DatasetKind(Kind):
             summary = replace(summary, names=tuple(names))
         content = [scan.digest, f"{len(source)} {summary}".encode()]
         return Source([Loaded(ArrayChunk(arrays, "the dataset", rows))], content.copy, (), summary)
+
+    def sample(self, source: Source, rows: int) -> tuple[Sequence[Part], bool]:
+        return source.parts, len(next(source.chunks())) < rows  # Opening has picked the rows.
 
     def survey(self, chunk: ArrayChunk) -> None:
         return None

@@ -1,7 +1,7 @@
 """`images`: class folders, a column of encoded images, or arrays of pixels."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +11,14 @@ import pyarrow as pa
 from orchestrator.data.blocks import Array, Block
 from orchestrator.data.kinds import image_sources, pictures
 from orchestrator.data.kinds.arrays import ArraySummary, LabelledArrays
-from orchestrator.data.kinds.base import Fitted, Source
+from orchestrator.data.kinds.base import Fitted, Part, Source
 from orchestrator.data.kinds.labels import LabelCoder
 from orchestrator.data.kinds.numpy_files import ArrayChunk, open_arrays
 from orchestrator.data.readers.files import File, suffix
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError
 
+_SAMPLED_IMAGES = 512
 _LARGEST_SHAPE = 2048 * 2048
 _LARGEST_KEPT_SIDE = 512
 _LARGEST_CHOSEN_SIDE = 224
@@ -72,7 +73,8 @@ class ImagesKind(LabelledArrays):
         if suffix(source) in ("npz", "npy") if is_path else not hasattr(source, "columns"):
             opened = open_arrays(source, ["inputs"], ["labels"] * labelled)
         elif is_path and (found := image_sources.list_images(source)):
-            opened = image_sources.open_files(str(File(source)), found, self.sample_rows)
+            sample = self.sample_rows and min(self.sample_rows, _SAMPLED_IMAGES)
+            opened = image_sources.open_files(str(File(source)), found, sample)
         else:
             return image_sources.open_column(source, self.config, labelled, grouped)
         if grouped and (
@@ -80,6 +82,12 @@ class ImagesKind(LabelledArrays):
         ):
             raise InputError(f"data.{keys[0]} would have no effect: the images are not in a table.")
         return opened
+
+    def sample(self, source: Source, rows: int) -> tuple[Sequence[Part], bool]:
+        rows = min(rows, _SAMPLED_IMAGES)
+        if not isinstance(first := source.parts[0], image_sources.ImageFiles):
+            return super().sample(source, rows)
+        return source.parts, len(first.files) < rows  # Opening has thinned out each class.
 
     def survey(self, chunk: ArrayChunk) -> ArraySummary:
         inputs, low, high = chunk.arrays["inputs"], 0, 0
@@ -106,7 +114,7 @@ class ImagesKind(LabelledArrays):
         reader = self._reader(whole.inputs)
         if train.labels and train.labels.shape:
             raise InputError(f"{train.file} needs one label for each image.")
-        labels = train.labels and LabelCoder.fit(train.labels, "classification")
+        labels = LabelCoder.fit(train.labels, "classification") if train.labels else None
         channels, height, width = reader.shape
         mean, std = train.inputs.moments() if train.inputs else (0.0, 1.0)
         encoder = ImageEncoder(

@@ -148,7 +148,7 @@ class LabelCoder:
             )
         if not self.classes:
             scaled = (labels.reshape(-1, *self.shape) - np.array(self.mean)) / np.array(self.std)
-            return np.nan_to_num(scaled, posinf=0, neginf=0).astype(np.float32)
+            return np.asarray(np.nan_to_num(scaled, posinf=0, neginf=0), np.float32)
         counts = np.ones(labels.shape, bool)
         if _per_step(chunk, labels):
             counts[~steps_within(chunk, labels.shape[1])] = False

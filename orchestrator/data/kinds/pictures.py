@@ -23,7 +23,7 @@ _ORIENTATION = 0x0112
 
 @contextlib.contextmanager
 def _opened(picture: File | bytes | None, where: str) -> Iterator["Image"]:
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     if isinstance(picture, File):
         where = str(picture)
@@ -41,7 +41,7 @@ def _opened(picture: File | bytes | None, where: str) -> Iterator["Image"]:
         raise
     except Image.DecompressionBombError:
         raise too_large from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InputError(f"{where} is not an image in one of {', '.join(_FORMATS)}.") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise InputError(f"Cannot read the image {where}: {error}") from None

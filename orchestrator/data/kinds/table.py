@@ -100,7 +100,7 @@ class TableKind(Tabular):
         return table
 
     def usable(self, chunk: Chunk) -> Array:
-        return np.all([_has_value(chunk, name) for name in self._targets(chunk)], axis=0)
+        return np.asarray(np.all([_has_value(chunk, n) for n in self._targets(chunk)], axis=0))
 
     def labels(self, chunk: Chunk) -> pa.Array | None:
         names = self._targets(chunk)

@@ -99,7 +99,7 @@ class TokensKind(LabelledArrays):
         return ArraySummary.of(chunk) if whole.labels else None
 
     def fit(self, whole: ArraySummary, train: ArraySummary | None) -> Fitted:
-        labels = train and train.labels and LabelCoder.fit(train.labels, "classification")
+        labels = LabelCoder.fit(train.labels, "classification") if train and train.labels else None
         (length,), size = whole.shape, whole.inputs.size
         encoder = TokenEncoder(length, size, "lengths" in whole.names, labels)
         inputs = f"{length} tokens from a vocabulary of {size}"
