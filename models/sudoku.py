@@ -36,7 +36,7 @@ def small_boards() -> TensorDataset:
 
 
 def augment(inputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """For `data.transform`: one random symmetry, applied to a puzzle and to its solution.
+    """One random symmetry, applied to a puzzle and to its solution.
 
     It relabels the digits, permutes the bands, the stacks and the lines in each, and may
     transpose a board whose boxes are square. It draws from torch's global generator.

@@ -134,7 +134,7 @@ class TinyRecursiveModel(Task):
         return dataclasses.replace(step, metrics=metrics)
 
     # What reads `position` stays out of torch.compile, which would compile again for each update.
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _take(self, batch: Batch) -> dict[str, Tensor]:
         """Each place's example and states: those that it holds, or else its row at the start."""
         inputs, position = batch["inputs"], self.position
@@ -154,7 +154,7 @@ class TinyRecursiveModel(Task):
         }
         return self._carry.exchange(incoming, position.offset)
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _keep(self, held: Mapping[str, Tensor], busy: Tensor) -> None:
         self._carry.keep(held, busy, self.position.offset, self.position.update)
 

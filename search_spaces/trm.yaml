@@ -21,6 +21,8 @@ optimizer: {name: adamw, lr: 1e-2, weight_decay: 0.1}
 schedule: {name: cosine, warmup_steps: 20}
 sweep:
   trials: 9
+  metric: val/accuracy    # The loss rises for a while, when halting has yet to be learnt.
+  mode: max
   asha: {grace: 1, reduction_factor: 3}
   space:
     optimizer.lr: {loguniform: [2e-3, 3e-2]}

@@ -88,7 +88,7 @@ def invariant(grid: Board) -> frozenset[tuple[int, ...]]:
     for lines in (grid.reshape(9, 9), grid.reshape(9, 9).T):
         moves = lines.argsort(axis=1)[:, lines - 1]  # [a, b, i]: where a has digit i of b
         power, fixed = moves, np.zeros((9, 9), dtype=np.int64)
-        for _ in range(3):  # The fixed points of the powers 2 to 4 tell the cycles' lengths.
+        for _ in range(3):  # The fixed points of the powers 2 to 4 count the short cycles.
             power = np.take_along_axis(moves, power, axis=2)
             fixed = 10 * fixed + (power == np.arange(9)).sum(axis=2)
         marks.append(tuple(sorted(fixed.flatten().tolist())))
