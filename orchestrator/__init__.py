@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from orchestrator.training.callbacks import Callback
     from orchestrator.training.update import Updater
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Artifact",
     "Callback",

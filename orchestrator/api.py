@@ -1,8 +1,6 @@
 """The functions behind the commands. Each imports what it needs, so that mistakes fail fast."""
 
 import os
-import re
-import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -10,7 +8,8 @@ from orchestrator.config.experiment import Experiment
 from orchestrator.errors import InputError
 from orchestrator.storage import Folder
 from orchestrator.tracking import layout, lock
-from orchestrator.tracking.journal import holds_run, read_state
+from orchestrator.tracking.folders import new_folder, refuse_taken
+from orchestrator.tracking.journal import read_state
 from orchestrator.tracking.mlflow_uri import tracking_uri
 from orchestrator.tracking.result import Result, result_of
 from orchestrator.tracking.state import JobState
@@ -70,8 +69,10 @@ def resume(
         given = {key: value for key, value in objects.items() if value is not None}
         experiment = resuming.continued_experiment(state, run, overrides, given)
         uri = resuming.continued_tracking_uri(state, experiment)
-        from orchestrator.inference.code import locate_code
+        from orchestrator.inference.code import locate_code, snapshot_code
 
+        if state.status == "failed" and not any(t.status == "completed" for t in state.searched):
+            snapshot_code(experiment, run)  # the user may have mended it
         located = locate_code(experiment, run)
         preflight(located, state.kind)
         resuming.refuse_changed_data(state, located)
@@ -86,45 +87,27 @@ def status(directory: Location) -> Result:
     return result_of(current_state(run), run)
 
 
+def report(directory: Location) -> str:
+    """Write the job's `report.html` again. Returns where it is."""
+    from orchestrator.report.page import write_report
+
+    run = Folder.at(directory)
+    write_report(current_state(run), run)
+    return str(run / layout.REPORT)
+
+
 def _start(
     kind: str, experiment: Experiment, out: Location | None, address: str | None, quiet: bool
 ) -> Result:
     if not isinstance(experiment, Experiment):
         raise InputError(f"{kind} takes an Experiment; make one with Experiment.from_file(...).")
     if out is not None:
-        _refuse_taken(Folder.at(out))
+        refuse_taken(Folder.at(out))
     uri = tracking_uri(experiment.tracking)
     preflight(experiment, kind)
     from orchestrator.tuning.job import Job
 
-    run = _new_folder(experiment.name) if out is None else Folder.at(out)
+    run = new_folder(experiment.name) if out is None else Folder.at(out)
     with lock.drive(run):
-        _refuse_taken(run)
+        refuse_taken(run)
         return Job(experiment, run, JobState(kind=kind), uri).run(address, quiet)
-
-
-def _refuse_taken(run: Folder) -> None:
-    if holds_run(run):
-        raise InputError(
-            f"{run} already holds a run. Go on with it by `orchestrator resume`, or choose "
-            "another --out."
-        )
-    if clashes := [name for name in layout.OURS if run.exists(name)]:
-        raise InputError(f"A run in {run} would overwrite its {clashes[0]}. Choose another --out.")
-
-
-def _new_folder(name: str) -> Folder:
-    stem = re.sub(r"[^\w.-]+", "-", name).strip(".-")[:60] or "run"
-    first = Folder.at(f"runs/{stem}-{time.strftime('%Y%m%d-%H%M%S')}")
-    folder, count = first, 1
-    while True:
-        assert folder.local
-        try:
-            folder.local.mkdir(parents=True)
-        except FileExistsError:  # another command began in the same second
-            count += 1
-            folder = Folder(f"{first}-{count}")
-        except OSError as error:
-            raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
-        else:
-            return folder

@@ -12,6 +12,7 @@ import typer
 import orchestrator
 from orchestrator.cli.arguments import Address, Directory, ExperimentName, Json, Out, Overrides
 from orchestrator.errors import Interrupted, RunError
+from orchestrator.redact import redact
 
 if TYPE_CHECKING:
     from orchestrator import Result
@@ -67,19 +68,32 @@ def status(directory: Directory, as_json: Json = False) -> None:
         open_console(sys.stdout).print(*problems(state), summary(state, run))
 
 
-def ui(port: Annotated[int, typer.Option(min=1, max=65535, help="On 127.0.0.1.")] = 5000) -> None:
-    """Open MLflow's UI on the default store, for this machine only."""
-    from orchestrator.tracking.mlflow_uri import ui_command
+def report(directory: Directory) -> None:
+    """Write the job's report.html again."""
+    from orchestrator import api
 
-    command = ui_command(port)
+    print(f"Wrote {redact(api.report(directory))}")
+
+
+def ui(
+    directory: Annotated[
+        str | None, typer.Argument(metavar="[DIR]", help="A run, to open the store that it used.")
+    ] = None,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="On 127.0.0.1.")] = 5000,
+) -> None:
+    """Open MLflow's UI on the default store, for this machine only."""
+    from orchestrator.tracking.mlflow_ui import ui_command
+
+    command = ui_command(directory, port)
     print(f"MLflow is starting at http://127.0.0.1:{port}. Ctrl-C stops it.", flush=True)
     os.execv(command[0], command)
 
 
-def _run(job: "Callable[[], Result]", as_json: bool) -> None:
+def run_job(job: "Callable[[], Result]", deliver: "Callable[[Result], None] | None") -> None:
+    """A job that fails or is interrupted has a result too."""
     result = None
     try:
-        with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+        with contextlib.redirect_stdout(sys.stderr if deliver else sys.stdout):
             result = job()
     except Interrupted as interruption:
         result = interruption.result
@@ -88,8 +102,12 @@ def _run(job: "Callable[[], Result]", as_json: bool) -> None:
         result = error.result
         raise
     finally:
-        if as_json and result:
-            _print_json(result)
+        if deliver and result:
+            deliver(result)
+
+
+def _run(job: "Callable[[], Result]", as_json: bool) -> None:
+    run_job(job, _print_json if as_json else None)
 
 
 def _print_json(result: "Result") -> None:

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from orchestrator.cli import experiments, jobs, models
+from orchestrator.cli import experiments, jobs, models, remote
 from orchestrator.errors import InputError
 from orchestrator.failure import Failure
 from orchestrator.redact import redact
@@ -25,12 +25,16 @@ for command in (
     jobs.sweep,
     jobs.resume,
     jobs.status,
+    jobs.report,
     models.evaluate,
     models.predict,
+    remote.submit,
     jobs.ui,
 ):
     app.command()(command)
 app.command("list")(experiments.list_shipped)
+app.command(hidden=True)(remote.submitted)
+app.add_typer(remote.job, name="job")
 
 
 def run(arguments: list[str]) -> int:

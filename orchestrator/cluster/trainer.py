@@ -150,10 +150,14 @@ def _load() -> None:
 
 
 def _meet(meeting: str, config: _GroupConfig) -> None:
+    import torch
     from ray.train.torch.config import _setup_torch_process_group
 
     if config.loopback:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    _setup_torch_process_group(config.backend, rank, size, meeting, config.timeout_s)
+    # With both, CPU tensors work too, as `train.device: cpu` on a worker with a GPU needs.
+    on_gpu = config.backend == "nccl" and torch.cuda.is_available()
+    backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
+    _setup_torch_process_group(backend, rank, size, meeting, config.timeout_s)

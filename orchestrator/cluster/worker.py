@@ -16,6 +16,7 @@ from orchestrator.cluster.messages import Letter, Order, WorkerSetup
 from orchestrator.cluster.reporter import Line, Reporter
 from orchestrator.failure import Failure
 from orchestrator.inference.code import locate_code
+from orchestrator.inference.showcase import save_showcase
 from orchestrator.training.contract import TrialData
 from orchestrator.training.loop import Trainer, score_test
 
@@ -47,7 +48,13 @@ def _carry_out(order: Order, opened: dict[str, TrialData], reporter: Reporter) -
         opened[order.data_key] = locate_code(ray.get(order.data), order.run).open()
     experiment, data = locate_code(order.experiment, order.run), opened[order.data_key]
     if order.action == "test":
-        return score_test(experiment, data, order.folder)
+        scores = score_test(experiment, data, order.folder)
+        if ray.train.get_context().get_world_rank() == 0:
+            try:
+                save_showcase(experiment, data, order.folder)
+            except Exception:  # a picture for the report is not worth a failed job
+                traceback.print_exc()
+        return scores
     return Trainer(experiment, data, order.folder, reporter).run()
 
 

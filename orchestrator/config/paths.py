@@ -1,7 +1,7 @@
 """Making paths absolute where they are written, since workers run in other directories."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ from orchestrator.config.tree import SPACE
 from orchestrator.references import source_file
 from orchestrator.storage import is_uri
 
-_FILES = {
+FILES = {
     "data.train",
     "data.validation",
     "data.test",
@@ -22,30 +22,38 @@ _SQLITE = "sqlite:///"
 
 def anchor(key: str, value: Any, base: Path) -> Any:
     """`value`, as the setting `key` ("" for a whole experiment), with paths taken from `base`."""
+    return map_texts(key, value, lambda key, text: _anchor_text(key, text, base))
+
+
+def map_texts(key: str, value: Any, change: Callable[[str, str], str]) -> Any:
+    """With `change(key, text)` for each text. A choice counts as the key that it is for."""
     if isinstance(value, Mapping):
         if key.startswith(SPACE) and isinstance(value.get("choice"), list):
-            return {**value, "choice": anchor(key.removeprefix(SPACE), value["choice"], base)}
-        return {k: anchor(f"{key}.{k}" if key else str(k), v, base) for k, v in value.items()}
+            return {**value, "choice": map_texts(key.removeprefix(SPACE), value["choice"], change)}
+        return {k: map_texts(f"{key}.{k}" if key else str(k), v, change) for k, v in value.items()}
     if isinstance(value, list):
-        return [anchor(key, item, base) for item in value]
+        return [map_texts(key, item, change) for item in value]
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
-    return _anchor_text(key, value, base) if isinstance(value, str) and value else value
+    return change(key, value) if isinstance(value, str) and value else value
+
+
+def is_model_argument(key: str) -> bool:
+    """Only the model knows what such a text means, so it is passed on as it was written."""
+    return key.startswith("model.") and key != "model.name"
 
 
 def _anchor_text(key: str, text: str, base: Path) -> str:
     if key == "tracking.uri" and text.startswith(_SQLITE):
         return _SQLITE + _absolute(text.removeprefix(_SQLITE), base)
-    if is_uri(text):
+    if is_uri(text) or is_model_argument(key):
         return text
-    if key.startswith("model.") and key != "model.name":
-        return text  # the model's own argument
     place, _, name = text.rpartition(":")
     if file := source_file(text):
         return f"{_absolute(str(file), base)}:{name}"
     if all(part.isidentifier() for part in [*place.split("."), *name.split(".")]):
         return _anchor_module(place, name, base) or text
-    return _absolute(text, base) if key in _FILES else text
+    return _absolute(text, base) if key in FILES else text
 
 
 def _anchor_module(module: str, name: str, base: Path) -> str | None:

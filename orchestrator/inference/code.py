@@ -73,14 +73,22 @@ def snapshot_code(experiment: "Experiment", run: Folder) -> None:
 
 
 def locate_code(settings: T, run: Folder) -> T:
-    """An experiment, or prepared data, with the run's copy for each source that is absent here."""
+    """An experiment, or prepared data, with the run's copy for each source that is gone or edited."""
 
     def locate(reference: str, file: Path) -> str:
-        if file.is_file() or not (source := _source_of(file, run)):
+        if not (source := _source_of(file, run)):
+            return reference
+        if source.is_unchanged() if str(file) == source.original else file.is_file():
             return reference
         return _pointed(reference, _copied_root(source, run) / source.main)
 
     return _replaced(settings, locate)  # type: ignore[no-any-return]
+
+
+def edited_sources(run: Folder) -> list[str]:
+    """The files that are still there, but that differ from the run's copy, or whose imports do."""
+    sources = _read_index(run / _FOLDER)
+    return [s.original for s in sources if Path(s.original).is_file() and not s.is_unchanged()]
 
 
 def code_as_trained(reference: str, model: Folder) -> tuple[str, Project | None]:

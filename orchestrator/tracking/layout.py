@@ -4,10 +4,25 @@ from orchestrator.storage import Folder
 
 EXPERIMENT = "experiment.yaml"
 RESULT = "result.json"
+REPORT = "report.html"
+WINNER = "winner.yaml"
 LOG = "orchestrator.log"
 BEST = "best"
 CODE = "code"
-OURS = (EXPERIMENT, RESULT, BEST, CODE, "last", "trials", "checkpoints", "history.json")
+INPUTS = "inputs"
+"""The data that came with a submitted job."""
+OURS = (
+    EXPERIMENT,
+    RESULT,
+    REPORT,
+    WINNER,
+    BEST,
+    CODE,
+    "last",
+    "trials",
+    "checkpoints",
+    "history.json",
+)
 """What a job may write over."""
 
 

@@ -13,7 +13,7 @@ from orchestrator.storage import Folder
 
 _LOCK = ".lock"
 _BEAT_SECONDS = 5
-_STALE_SECONDS = 30
+_STALE_SECONDS = 20
 
 
 def is_driven(run: Folder) -> bool:
@@ -77,8 +77,12 @@ def _heartbeat(run: Folder) -> Iterator[None]:
             with contextlib.suppress(OSError):
                 claim()
 
-    if _holder(run):
-        raise _taken(run)
+    if _holder(run):  # wait to see whether it beats, or is the claim of a killed process
+        found = run.read(_LOCK)
+        while _holder(run):
+            if run.read(_LOCK) != found:
+                raise _taken(run)
+            time.sleep(1)
     claim()
     time.sleep(0.5)  # of two that claim at once, the later write wins
     if _holder(run) != me:

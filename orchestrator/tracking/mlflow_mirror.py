@@ -49,7 +49,6 @@ class Mirror:
         self._closing = threading.Event()
         self._problem: str | None = None
         self._thread = threading.Thread(target=self._work, name="mlflow", daemon=True)
-        self._mark_all()
         journal.listeners.append(self._hear)
 
     def start(self) -> None:
@@ -81,16 +80,16 @@ class Mirror:
         tries = 0
         while tries < _LAST_TRIES:
             last = self._closing.is_set()
-            if self._try_to_send() and last:
+            if self._try_to_send(last) and last:
                 break
             tries += last
             self._closing.wait(_PAUSE_SECONDS)
         for name in ours:
             del os.environ[name]
 
-    def _try_to_send(self) -> bool:
+    def _try_to_send(self, last: bool) -> bool:
         try:
-            self._send_stale()
+            self._send_stale(last)
         except Exception as error:  # whatever a store can raise, training goes on
             first = self._problem is None
             self._store, self._problem = None, redact(" ".join(str(error).split()))[:200]
@@ -101,13 +100,15 @@ class Mirror:
         self._problem = None
         return True
 
-    def _send_stale(self) -> None:
+    def _send_stale(self, last: bool) -> None:
         state = self._journal.state
         if self._store is None:
             from orchestrator.tracking.mlflow_store import Store
 
             store = Store(self._uri, state.name, state.id)
             self._store, self._existing, self._sent = store, store.runs(), {}
+            with self._journal.lock:
+                self._mark_all()
         if state.kind == "sweep" and None not in self._sent:
             self._send(self._store, None)
         with self._journal.lock:
@@ -115,19 +116,15 @@ class Mirror:
             keys = sorted(self._stale, key=lambda key: key is None)
         for key in keys:
             self._send(self._store, key)
+        self._store.save(last=last)
 
     def _send(self, store: "Store", key: str | None) -> None:
         with self._journal.lock:
             self._stale.pop(key, None)
             view = view_of(self._journal.state, self._run, key)
-        try:
-            if key not in self._sent:
-                self._sent[key] = self._open(store, key, view)
-            self._update(store, self._sent[key], view)
-        except Exception:
-            with self._journal.lock:
-                self._stale[key] = None
-            raise
+        if key not in self._sent:
+            self._sent[key] = self._open(store, key, view)
+        self._update(store, self._sent[key], view)
 
     def _open(self, store: "Store", key: str | None, view: View) -> _Sent:
         if run := self._existing.get(key):

@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,8 @@ from mlflow.exceptions import MlflowException
 
 from orchestrator.redact import redact
 from orchestrator.storage import Folder
-from orchestrator.tracking.mlflow_uri import connection_uri, sqlite_file
+from orchestrator.tracking.mlflow_carried import CarriedStore
+from orchestrator.tracking.mlflow_uri import SQLITE, connection_uri, is_carried, sqlite_file
 from orchestrator.tracking.state import Point
 
 JOB_TAG = "orchestrator.job"
@@ -24,6 +26,7 @@ TRIAL_TAG = "orchestrator.trial"
 
 # MLflow's limits on one request, one name and one value.
 _MOST_METRICS, _MOST_PARAMS, _LONGEST_NAME, _LONGEST_VALUE = 800, 100, 250, 6000
+_SAVE_SECONDS = 60
 
 
 def safe_name(name: str) -> str:
@@ -41,10 +44,22 @@ def _text(value: Any) -> str:
 class Store:
     def __init__(self, uri: str, experiment: str, job: str) -> None:
         self._job = job
+        self._carried = CarriedStore(uri) if is_carried(uri) else None
+        self._saved = 0.0
+        uri = f"{SQLITE}{self._carried.file}" if self._carried else uri
         file = sqlite_file(uri)
+        artifacts = (file.parent / "mlflow-artifacts").as_uri() if file else None
+        if self._carried:
+            artifacts = str(self._carried.artifacts).partition("?")[0]
         with _creation_lock(file):
             self._client = MlflowClient(connection_uri(uri))
-            self._experiment = self._open_experiment(experiment[:400], file)
+            self._experiment = self._open_experiment(experiment[:400], artifacts)
+
+    def save(self, *, last: bool) -> None:
+        """Upload a store that lives in an object store: now and then, and at the end."""
+        if self._carried and (last or time.monotonic() - self._saved > _SAVE_SECONDS):
+            self._carried.save()
+            self._saved = time.monotonic()
 
     def runs(self) -> dict[str | None, Run]:
         """The job's runs so far, by trial. A sweep's own is under None."""
@@ -78,12 +93,14 @@ class Store:
 
     def upload(self, run: str, folder: Folder, name: str) -> None:
         """The file `name` of a folder becomes the artifact of that name."""
-        inside = name.rpartition("/")[0] or None
-        with tempfile.TemporaryDirectory() if not folder.local else contextlib.nullcontext() as tmp:
-            source = Folder(tmp) if tmp else folder
-            if tmp:
-                source.write(name, folder.read(name))
-            self._client.log_artifact(run, str(source / name), inside)
+        if self._carried:  # where MLflow would put it, but without needing boto3
+            (self._carried.artifacts / run / "artifacts").write(name, folder.read(name))
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            if not folder.local:
+                Folder(scratch).write(name, folder.read(name))
+            file = Path(folder.local or scratch, name)
+            self._client.log_artifact(run, str(file), name.rpartition("/")[0] or None)
 
     def set_status(self, run: str, status: str, ended: float | None) -> None:
         if status == "RUNNING":
@@ -91,9 +108,8 @@ class Store:
         else:
             self._client.set_terminated(run, status, int(ended * 1000) if ended else None)
 
-    def _open_experiment(self, name: str, database: Path | None) -> str:
+    def _open_experiment(self, name: str, artifacts: str | None) -> str:
         """A deleted experiment keeps its name, so the next free one is taken: churn-2."""
-        artifacts = (database.parent / "mlflow-artifacts").as_uri() if database else None
         for candidate in itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2))):
             found = self._client.get_experiment_by_name(candidate)
             if found is None:

@@ -1,14 +1,13 @@
 """Which MLflow store a job records in. Importing this does not import MLflow."""
 
 import os
-import socket
-import sys
 from pathlib import Path
 from typing import Literal
 
 from orchestrator.config.tracking import TrackingConfig
 from orchestrator.errors import InputError
 from orchestrator.redact import redact
+from orchestrator.storage import Folder
 
 SQLITE = "sqlite:///"
 
@@ -41,18 +40,11 @@ def connection_uri(uri: str) -> str:
     return SQLITE + str(file).replace("%", "%25").replace("?", "%3F") if file else uri
 
 
-def ui_command(port: int) -> list[str]:
-    """What starts MLflow's UI on the default store."""
-    database = sqlite_file(default_uri())
-    if not database or not database.is_file():
-        raise InputError(f"There are no runs in {database}. Train here first, or go where you did.")
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind(("127.0.0.1", port))
-        except OSError as error:
-            raise InputError(f"Cannot use port {port}: {error.strerror}. Try --port.") from None
-    options = {"backend-store-uri": connection_uri(default_uri()), "host": "127.0.0.1"}
-    options |= {"port": str(port), "workers": "1"}
-    flags = [f"--{name}={value}" for name, value in options.items()]
-    return [sys.executable, "-m", "mlflow", "server", "--no-serve-artifacts", *flags]
+def store_in(run: Folder) -> str:
+    """The URI of a store of the run's own, which lasts as long as its folder does."""
+    return f"{SQLITE}{run.local / 'mlflow.db'}" if run.local else str(run / "mlflow.db")
+
+
+def is_carried(uri: str) -> bool:
+    """Whether it names an SQLite file in an object store."""
+    return uri.startswith(("s3://", "gs://", "hdfs://", "abfs://"))

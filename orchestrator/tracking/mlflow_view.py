@@ -52,7 +52,7 @@ def view_of(state: JobState, run: Folder, key: str | None) -> View:
 
 
 def job_files(run: Folder) -> list[tuple[Folder, str]]:
-    names = [name for name in (layout.EXPERIMENT, layout.RESULT) if run.exists(name)]
+    names = [layout.EXPERIMENT, layout.RESULT, layout.REPORT, layout.WINNER]
     names += [
         f"{part}/{name}" for part in (layout.BEST, layout.CODE) for name in (run / part).files()
     ]

@@ -1,27 +1,31 @@
 """The versions and the commit that a job ran with."""
 
+import os
 import platform
 import subprocess
 from importlib import metadata
 from pathlib import Path
 
+from orchestrator import __version__
 from orchestrator.config.experiment import Experiment
 from orchestrator.references import source_file
 
-_PACKAGES = {"orchestrator": "experiment-orchestrator", "torch": "torch", "ray": "ray"}
+COMMIT_VARIABLE = "ORCHESTRATOR_JOB_COMMIT"
+"""Carries the commit to a submitted job, which has the code but not its repository."""
 
 
 def provenance(experiment: Experiment) -> dict[str, str]:
-    found = {f"{name}_version": metadata.version(package) for name, package in _PACKAGES.items()}
-    found["python_version"] = platform.python_version()
-    model = source_file(experiment.model.name)
-    if commit := _commit(model.parent if model else Path.cwd()):
+    found = {"orchestrator_version": __version__, "python_version": platform.python_version()}
+    found |= {f"{package}_version": metadata.version(package) for package in ("torch", "ray")}
+    if commit := os.environ.get(COMMIT_VARIABLE) or commit_of(experiment):
         found["git_commit"] = commit
     return found
 
 
-def _commit(folder: Path) -> str | None:
-    """With `-dirty` after it where tracked files have changed."""
+def commit_of(experiment: Experiment) -> str | None:
+    """Of the model's file, or else of this folder; `-dirty` where tracked files have changed."""
+    model = source_file(experiment.model.name)
+    folder = model.parent if model else Path.cwd()
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     try:
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=10)

@@ -145,9 +145,9 @@ def _next_steps(state: JobState, run: Folder) -> list[str]:
         return [f"Folder: {near(run)}"]
     if state.status != "finished":
         return [f"Log:  {near(run / layout.LOG)}", f"Next: orchestrator resume {folder}"]
-    lines = [f"Model: {near(run / layout.BEST)}"]
-    lines.append(f"Next:  orchestrator predict {folder} DATA -o predictions.csv")
-    return lines + ["       orchestrator ui"] * (state.tracking_uri == default_uri())
+    lines = [f"Report: {near(run / layout.REPORT)}", f"Model:  {near(run / layout.BEST)}"]
+    lines.append(f"Next:   orchestrator predict {folder} DATA -o predictions.csv")
+    return lines + ["        orchestrator ui"] * (state.tracking_uri == default_uri())
 
 
 def near(folder: Folder) -> str:

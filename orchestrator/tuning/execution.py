@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from orchestrator.cluster.connect import connect
 from orchestrator.config.experiment import Experiment
 from orchestrator.errors import InputError, OrchestratorError, RunError
+from orchestrator.report.winner import write_winner
 from orchestrator.storage import Folder
 from orchestrator.tracking import layout
 from orchestrator.tracking.journal import Journal, read_events
@@ -44,14 +45,11 @@ def execute(
             if state.kind == "sweep":
                 source = layout.trial_folder(run, state.kind, winner.key) / layout.BEST
                 source.copy_to(run / layout.BEST)
+                write_winner(planner.experiment_for(winner), run)
             journal.record("won", trial=winner.key)
         if signals.received and planner.outstanding(()):
             raise KeyboardInterrupt
-        if not winner:
-            return
-        test = planner.experiment_for(winner).data.test
-        has_test = not isinstance(test, float) or test > 0
-        if has_test and winner.key not in state.tested and not planner.outstanding(()):
+        if winner and winner.key not in state.tested and not planner.outstanding(()):
             (driver or start()).test(winner)
             if winner.key not in state.tested:
                 raise KeyboardInterrupt

@@ -12,7 +12,8 @@ from orchestrator.config.ranking import ranking_of
 from orchestrator.config.resolved import resolved_text
 from orchestrator.errors import InputError, Interrupted, RunError
 from orchestrator.failure import Failure
-from orchestrator.inference.code import locate_code, snapshot_code
+from orchestrator.inference.code import edited_sources, locate_code, snapshot_code
+from orchestrator.report.page import write_report
 from orchestrator.storage import Folder
 from orchestrator.tracking import journal as journals
 from orchestrator.tracking import layout
@@ -97,6 +98,8 @@ class Job:
             planned=experiment.sweep.planned_trials if kind == "sweep" else 1,
             tracking_uri=self._uri,
         )
+        for file in edited_sources(self._run):
+            self._journal.notice(f"{file} has changed. The job keeps to its own copy, in code/.")
         for key in reopened:
             self._journal.record("reopened", trial=key)
         self._run.write(layout.EXPERIMENT, resolved_text(experiment).encode())
@@ -129,9 +132,14 @@ class Job:
         self._journal.record("closed", status=status, error=cause)
         self._journal.sync()
         self._write_result()
-        if self._mirror and (problem := self._mirror.close()):
+        try:
+            write_report(self._state, self._run)
+        except Exception as problem:  # the job's own outcome matters more
+            logger.exception("The report could not be written.")
+            shown.say(f"The report could not be written: {problem}", "yellow")
+        if self._mirror and (unsent := self._mirror.close()):
             shown.say(
-                f"MLflow's record is incomplete: {problem}\n"
+                f"MLflow's record is incomplete: {unsent}\n"
                 "`orchestrator resume` on the run folder sends the rest.",
                 "yellow",
             )

@@ -73,7 +73,7 @@ class TrainLease:
 
 @dataclass
 class TestLease:
-    """Scores the winner on the test split, over as many tries as it takes."""
+    """Scores the winner on the test split, if any, and keeps some outputs for the report."""
 
     context: Context
     trial: TrialState

@@ -15,29 +15,36 @@ from orchestrator.storage import Folder
 USUAL_METRICS = ("val/loss", "val/accuracy", "val/auc", "val/mse", "val/mae")
 
 
-def preflight(experiment: Experiment, kind: str) -> None:
+def preflight(experiment: Experiment, kind: str, *, data: bool = True, code: bool = True) -> None:
+    """`data` and `code` say whether this machine can read the inputs and import the model."""
+
     def variants(section: str) -> list[Experiment]:
         return list(effect.variants(experiment, section)) if kind == "sweep" else [experiment]
 
     if kind == "sweep":
         _check_sweep(experiment)
-    from orchestrator.data.prepare import check_sources
+        for variant in variants("data"):
+            held_out = variant.data.validation
+            ranked = not isinstance(held_out, float) or held_out > 0
+            _require(ranked, "A sweep needs data.validation to rank its trials.")
+    if data:
+        from orchestrator.data.prepare import check_sources
 
-    for variant in variants("data"):
-        check_sources(variant.data)
-        if kind == "sweep" and isinstance(variant.data.validation, float):
-            _require(variant.data.validation > 0, "A sweep needs data.validation to rank trials.")
-    for variant in variants("train"):
-        _check_folders(variant)
-    with _users_code():
-        from orchestrator.training.build import check_model_arguments
+        for variant in variants("data"):
+            check_sources(variant.data)
+        for variant in variants("train"):
+            _check_folders(variant)
+    if code:
+        with _users_code():
+            from orchestrator.training.build import check_model_arguments
 
-        for variant in variants("model"):
-            check_model_arguments(variant.model)
-        for section in ("optimizer", "schedule", "train", "data"):
-            for variant in variants(section):
-                _check_references(variant)
-    _check_metric(variants("model")[0], kind)
+            for variant in variants("model"):
+                check_model_arguments(variant.model)
+            for section in ("optimizer", "schedule", "train", "data"):
+                for variant in variants(section):
+                    _check_references(variant)
+    if data and code:
+        _check_metric(variants("model")[0], kind)
 
 
 def _require(condition: bool, otherwise: str) -> None:

@@ -55,7 +55,7 @@ def continued_experiment(
     _refuse_changes(before, after, state.kind)
     if state.kind == "sweep" and after.sweep.planned_trials < len(state.searched):
         raise InputError(f"sweep.trials cannot go below the {len(state.searched)} already begun.")
-    return Experiment._checked(_from_main(tree.assign_all(settings, objects)))
+    return Experiment._checked(paths.map_texts("", tree.assign_all(settings, objects), _from_main))
 
 
 def continued_tracking_uri(state: JobState, experiment: Experiment) -> str | None:
@@ -119,16 +119,12 @@ def _refuse_changes(before: Experiment, after: Experiment, kind: str) -> None:
         )
 
 
-def _from_main(value: Any) -> Any:
+def _from_main(key: str, value: str) -> Any:
     """What a script or a notebook defined exists only here, so workers must get the object."""
-    if isinstance(value, dict):
-        return {key: _from_main(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_from_main(item) for item in value]
-    if not isinstance(value, str) or not (value.startswith("__main__:") or "<locals>" in value):
+    if not (value.startswith("__main__:") or "<locals>" in value):
         return value
     try:
-        return resolve(value, "resume")
+        return resolve(value, key)
     except InputError:
         raise InputError(
             f"{value} was defined in a script or a notebook. Resume from there, with "

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import psutil
+import ray
 import torch
 from torch import nn
 
@@ -63,6 +64,8 @@ class Witness(orchestrator.Callback):
     def on_start(self, run):
         with (self.folder / "starts").open("a") as file:
             seen = {"rank": run.rank, "pid": os.getpid(), "step": run.step, "python": sys.prefix}
+            seen |= {"node": ray.util.get_node_ip_address(), "package": orchestrator.__file__}
+            seen |= {"mood": os.getenv("MOOD"), "gpus": os.getenv("CUDA_VISIBLE_DEVICES")}
             file.write(json.dumps(seen | {"memory": psutil.Process().memory_info().rss}) + "\n")
 
     def on_update(self, run, loss):

@@ -1,0 +1,33 @@
+"""Starting MLflow's UI on loopback."""
+
+import socket
+import sys
+
+from orchestrator.errors import InputError
+from orchestrator.storage import Folder
+from orchestrator.tracking import mlflow_uri
+from orchestrator.tracking.journal import read_state
+from orchestrator.tracking.mlflow_carried import CarriedStore
+
+
+def ui_command(directory: str | None, port: int) -> list[str]:
+    """For the default store, or for the one that the run in `directory` recorded in."""
+    uri = read_state(Folder.at(directory)).tracking_uri if directory else mlflow_uri.default_uri()
+    if not uri:
+        raise InputError(f"The run in {directory} was made with `tracking: false`.")
+    database = CarriedStore(uri).file if mlflow_uri.is_carried(uri) else mlflow_uri.sqlite_file(uri)
+    if not database:
+        raise InputError(f"That run is recorded at {uri}, which has its own UI or server.")
+    if not database.is_file():
+        raise InputError(f"There are no runs in {database}. Train here first, or go where you did.")
+    _require_free(port)
+    store = mlflow_uri.connection_uri(f"{mlflow_uri.SQLITE}{database}")
+    flags = [f"--backend-store-uri={store}", "--host=127.0.0.1", f"--port={port}", "--workers=1"]
+    return [sys.executable, "-m", "mlflow", "server", *flags]
+
+
+def _require_free(port: int) -> None:
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError as error:
+        raise InputError(f"Cannot use port {port}: {error.strerror}. Try --port.") from None

@@ -1,0 +1,38 @@
+import re
+import shlex
+import tomllib
+from pathlib import Path
+
+import ray
+import yaml
+from ray.autoscaler._private.util import validate_config
+
+ROOT = Path(__file__).parents[2]
+CLUSTER = yaml.safe_load((ROOT / "cluster.yaml").read_text())
+
+
+def test_k6_it_passes_rays_own_schema():
+    validate_config(CLUSTER)
+    assert CLUSTER["head_node_type"] in CLUSTER["available_node_types"]
+
+
+def test_k6_images_roles_and_ports():
+    for image in ("head_image", "worker_image"):
+        assert CLUSTER["docker"][image].startswith(f"rayproject/ray:{ray.__version__}-py311-")
+    assert CLUSTER["provider"]["cache_stopped_nodes"] is False
+    head, worker = (kind["node_config"] for kind in CLUSTER["available_node_types"].values())
+    assert "IamInstanceProfile" in head and "IamInstanceProfile" in worker
+    assert "InstanceMarketOptions" not in head
+    assert worker["InstanceMarketOptions"] == {"MarketType": "spot"}
+    start = " ".join(CLUSTER["head_start_ray_commands"])
+    assert "--dashboard-host=127.0.0.1" in start and "0.0.0.0" not in start
+    assert CLUSTER.get("auth_mode", "token") == "token"
+
+
+def test_it_installs_the_tested_version_of_every_dependency():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    tested = (ROOT / "constraints.txt").read_text().lower().split()
+    installed = [re.sub(r"\[.*\]", "", word) for word in shlex.split(CLUSTER["setup_commands"][0])]
+    for name in (re.match(r"[\w.-]+", requirement)[0] for requirement in declared):
+        [pin] = [line for line in tested if line.startswith(f"{name}==")]
+        assert pin in installed

@@ -1,0 +1,154 @@
+"""Submitted jobs on a real cluster of several nodes, with their results in S3."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+from mlflow import MlflowClient
+
+from orchestrator.storage import Folder
+from tests.cluster.nodes import Nodes
+from tests.jobs.project import Project, grid
+from tests.waiting import wait_for
+
+pytestmark = [pytest.mark.ray, pytest.mark.timeout(600)]
+
+ON_CPUS = {"gpus_per_worker": 0}
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    nodes = Nodes()
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in nodes.environment.items():
+            if name.startswith("AWS_"):
+                patch.setenv(name, value)
+        try:
+            nodes.add(3)
+            yield nodes
+        finally:
+            nodes.close()
+
+
+@pytest.fixture
+def project(tmp_path, empty_mlflow_store):
+    return Project(tmp_path / "project", empty_mlflow_store)
+
+
+def test_k5_a_sweep_across_two_nodes_outlives_the_loss_of_one(nodes, project, tmp_path):
+    hostile = 'it\'s "$(touch pwned)" `x`; & | *'
+    sweep = grid("optimizer.lr", [1e-3, 0.05, 1e-4])
+    settings = {"sweep": sweep, "scaling": ON_CPUS | {"workers": 2}, "tracking": {}}
+    file = project.write(pause_at=7, pause_in=1, data={"test": "test.csv"}, **settings)
+    out = nodes.s3("runs/first")
+    arguments = ["sweep", file, f"model.tag={json.dumps(hostile)}", "--out", out, "--json"]
+
+    submitting = nodes.start(
+        "submit", "--address", nodes.dashboard, *arguments, "--env", "MOOD=a b"
+    )
+    wait_for(lambda: (project.folder / "paused").exists() or submitting.poll() is not None, 240)
+    assert submitting.poll() is None, submitting.communicate()
+    assert json.loads(nodes.run("status", out, "--json")[0])["status"] == "running"
+    nodes.kill(3)
+    project.let_go()
+    nodes.add(4)
+    printed, log = submitting.communicate(timeout=400)
+
+    assert submitting.returncode == 0, log
+    result = json.loads(printed)
+    assert [(t["status"], t["steps"]) for t in result["trials"]] == [("completed", 15)] * 3
+    starts = project.starts()
+    assert [start["step"] for start in starts if start["rank"] == 0] == [0, 0, 5, 0]
+    assert {start["node"] for start in starts[:2]} == {"127.0.0.2", "127.0.0.3"}
+    assert {start["node"] for start in starts[-2:]} == {"127.0.0.2", "127.0.0.4"}
+    assert {start["mood"] for start in starts} == {"a b"}
+    assert all("runtime_resources" in start["package"] for start in starts)
+    run = Folder.at(out)
+    assert run.read_json("best/model.json")["model"]["arguments"]["tag"] == hostile
+    assert run.read_json("result.json") == result
+
+    # All that follows has only the URI.
+    rows = shutil.copy(project.folder / "test.csv", tmp_path)
+    shutil.rmtree(project.folder)
+    scored = json.loads(nodes.run("evaluate", out, rows, "--json")[0])
+    assert scored["loss"] == pytest.approx(result["best"]["metrics"]["test/loss"], rel=1e-5)
+    nodes.run("predict", out, rows, "-o", tmp_path / "p.csv")
+    assert len((tmp_path / "p.csv").read_text().splitlines()) == 42
+    run.remove("report.html")
+    nodes.run("report", out)
+    assert b"optimizer.lr" in run.read("report.html")
+    (tmp_path / "m.db").write_bytes(run.read("mlflow.db"))
+    client = MlflowClient(f"sqlite:///{tmp_path}/m.db")
+    parent = client.get_run(result["mlflow"]["run_id"])
+    assert [r.info.status for r in client.search_runs([parent.info.experiment_id])] == [
+        "FINISHED"
+    ] * 4
+    assert Folder(nodes.s3(parent.info.artifact_uri[len("s3://bucket/") :])).exists(
+        "best/model.json"
+    )
+    token = nodes.environment["RAY_AUTH_TOKEN"].encode()
+    assert not any(token in run.read(name) for name in run.files())
+
+
+def test_a_stopped_job_is_resumed_from_its_folder_alone(nodes, project):
+    file = project.write(pause_at=7, train={"epochs": 400}, scaling=ON_CPUS, tracking=False)
+    out, at = nodes.s3("runs/second"), ["--address", nodes.dashboard]
+    short = ["train.eval_every=100ep", "train.log_every=500"]
+    job = nodes.run("submit", *at, "--no-wait", "train", file, *short, "--out", out)[0].strip()
+    project.wait_for_pause()
+    assert nodes.run("job", "status", job, *at)[0] == "running\n"
+
+    stopping = nodes.start("job", "stop", job, *at)
+    wait_for(lambda: "Writing checkpoints" in nodes.run("job", "logs", job, *at)[0])
+    project.let_go()
+
+    assert stopping.communicate(timeout=120)[0] == "stopped\n"
+    for name in ("net.py", "train.csv", "exp.yaml"):
+        (project.folder / name).unlink()
+    result = json.loads(nodes.run("submit", *at, "resume", out, "--json")[0])
+    assert (result["status"], result["trials"][0]["steps"]) == ("finished", 2000)
+    assert [start["step"] for start in project.starts()] == [0, 7]
+
+
+def test_a_submitted_job_that_is_refused_gives_its_exit_code(nodes):
+    arguments = ["train", "mlp", "scaling.workers=9", "tracking=false", "--out", nodes.s3("third")]
+    assert "9 CPUs" in nodes.run("submit", "--address", nodes.dashboard, *arguments, code=2)[0]
+
+
+def test_k3_a_wrong_token_or_job(nodes, tmp_path):
+    at, wrong = ["--address", nodes.dashboard], {"RAY_AUTH_TOKEN": "not-the-token"}
+    assert "has no job" in nodes.run("job", "status", "none", *at, code=2)[1]
+    joining = ["train", "mlp", "tracking=false", "--out", tmp_path / "run"]
+    for arguments in (["job", "logs", "none", *at], joining):
+        said = nodes.run(*arguments, code=2, **wrong)[1]
+        assert "RAY_AUTH_TOKEN" in said and said.count("\n") == 1 and "not-the-token" not in said
+
+
+def test_logical_gpus_are_shared_out_among_the_slots(nodes, project, tmp_path):
+    """Joins the cluster that `ray start` left its address for."""
+    sweep = grid("optimizer.lr", [0.1, 0.2, 0.3], concurrency="auto")
+    settings = {"train": {"device": "cpu"}, "scaling": {"gpus_per_worker": 0.5}, "sweep": sweep}
+    file = project.write(pause_at=2, tracking=False, **settings)
+    sweeping = nodes.start("sweep", file, "--out", tmp_path / "run")
+    project.wait_for_pause()
+    wait_for(lambda: len({start["node"] for start in project.starts()}) == 2)
+    project.let_go()
+    said, errors = sweeping.communicate(timeout=200)
+    assert sweeping.returncode == 0, errors
+    assert "Joining the Ray cluster" in said and "2 trials at a time" in said and "0.5 GPU" in said
+    assert {start["gpus"] for start in project.starts()} == {"0"}
+
+
+def test_k1_a_node_that_cannot_see_the_files(nodes, project, tmp_path):
+    if subprocess.run(["unshare", "--mount", "--map-root-user", "true"]).returncode:
+        pytest.skip("hiding a folder from one node needs a mount namespace")
+    file = project.write(scaling=ON_CPUS, tracking=False)
+    nodes.add(5, hide=tmp_path)
+    try:
+        said = nodes.run("train", file, "--out", nodes.s3("fourth"), code=2)[1]
+        assert "data.train: the node 127.0.0.5 cannot see" in said and "shared storage" in said
+        said = nodes.run("train", "mlp", "tracking=false", "--out", tmp_path / "run", code=2)[1]
+        assert "--out: the node 127.0.0.5 cannot see" in said
+    finally:
+        nodes.kill(5)
