@@ -1,0 +1,28 @@
+"""The file in which a worker leaves the winner's outputs for the report. It needs no torch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from orchestrator.errors import InputError
+from orchestrator.storage import Folder
+
+FORMAT = 1
+NAME = "showcase.json"
+
+
+def write_showcase(folder: Folder, step: int, content: Mapping[str, Any]) -> None:
+    folder.write_json(NAME, {"format": FORMAT, "step": step, **content})
+
+
+def read_showcase(folder: Folder, step: int | None) -> dict[str, Any] | None:
+    """None unless there is one of the model at `step`: a resumed run may have found a better."""
+    try:
+        stored: dict[str, Any] = folder.read_json(NAME)
+        newer, current = stored["format"] > FORMAT, stored.get("step") == step
+    except FileNotFoundError:
+        return None
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{folder / NAME} is damaged.") from None
+    if newer:
+        raise InputError(f"{folder / NAME} was written by a newer orchestrator. Upgrade to see it.")
+    return stored if current else None

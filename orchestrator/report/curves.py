@@ -1,0 +1,112 @@
+"""Learning curves, and what stopping trials early has saved."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from orchestrator.config.sweep import AshaConfig
+from orchestrator.report.axes import Axis
+from orchestrator.report.chart import Chart, Pair
+from orchestrator.report.job import JobView
+from orchestrator.tracking.state import TrialState
+
+_POINTS_IN_ALL = 60_000
+_MOST_METRICS = 5
+
+
+@dataclass(frozen=True)
+class Savings:
+    by: str
+    stopped: int
+    done: int
+    saved: int
+    """Updates that the stopped trials had left."""
+    stops: list[tuple[int, int]]
+    """A number of validations, and how many trials were stopped after it."""
+
+    @property
+    def share(self) -> float:
+        return self.saved / max(1, self.done + self.saved)
+
+
+def savings(job: JobView) -> Savings | None:
+    """Over the search. What patience, a failure or divergence cut off is not counted as saved."""
+    budget = job.sweep.time_budget
+    causes = {"ASHA": job.sweep.asha, "the time budget": budget and job.state.seconds > budget}
+    done = sum(trial.steps for trial in job.order)
+    if not done or not any(causes.values()):
+        return None
+    stopped = [trial for trial in job.order if trial.status == "stopped"]
+    return Savings(
+        by=" and ".join(name for name, acted in causes.items() if acted),
+        stopped=len(stopped),
+        done=done,
+        saved=sum((trial.total_steps or trial.steps) - trial.steps for trial in stopped),
+        stops=sorted(Counter(len(trial.verdicts) for trial in stopped).items()),
+    )
+
+
+def sweep_curves(job: JobView) -> Chart | None:
+    """By validation, as ASHA counts: trials with other batch sizes differ in their updates."""
+    metric = job.state.metric
+    curves = [(trial, curve) for trial in job.layered if (curve := _by_validation(trial, metric))]
+    if not job.is_sweep or not curves:
+        return None
+    longest = max(curve[-1][0] for _, curve in curves)
+    scores = (score for _, curve in curves for _, score in curve)
+    chart = Chart(
+        Axis.over("validation", (1, longest), whole=True),
+        Axis.of_scores(metric, scores, job.state.mode),
+    )
+    for rung in _rungs(job.sweep.asha, longest) if job.sweep.asha else ():
+        chart.upright(rung, f"ASHA compares trials at validation {rung}")
+    most = min(400, max(10, _POINTS_IN_ALL // len(curves)))
+    for trial, curve in curves:
+        style, tip = job.style(trial), job.tip(trial)
+        chart.line(curve, style, tip, most)
+        chart.dot(*curve[-1], style, tip)
+    return chart
+
+
+def trial_curves(job: JobView) -> list[Chart]:
+    """The best trial's metrics by update, in training and validation. A single run always shows."""
+    trial = job.best if job.is_sweep else next(iter(job.order), None)
+    if trial is None:
+        return []
+    series: dict[str, dict[str, list[Pair]]] = {}
+    for point in trial.points:
+        split, _, name = point.metric.partition("/")
+        if split in ("train", "val") and math.isfinite(point.value):
+            series.setdefault(name, {}).setdefault(split, []).append((point.step, point.value))
+    validated = [name for name in series if "val" in series[name] and name != "rows"]
+    wanted = dict.fromkeys([job.state.metric.partition("/")[2], "loss", *validated])
+    names = [*[name for name in wanted if name in series][:_MOST_METRICS], "lr"]
+    return [_metric_chart(name, series[name], trial) for name in names if name in series]
+
+
+def _metric_chart(name: str, splits: dict[str, list[Pair]], trial: TrialState) -> Chart:
+    steps, values = zip(*(pair for pairs in splits.values() for pair in pairs), strict=True)
+    y = Axis.of_scores("", values, "min") if name == "loss" else Axis.over("", values)
+    chart = Chart(Axis.over("update", (0, *steps), whole=True), y, caption=name)
+    if trial.best_step is not None:
+        chart.upright(trial.best_step, f"The best model, at update {trial.best_step}")
+    for split, pairs in sorted(splits.items()):
+        chart.line(pairs, split, f"{split}/{name}")
+        if len(pairs) == 1:
+            chart.dot(*pairs[0], split, f"{split}/{name}")
+    return chart
+
+
+def _by_validation(trial: TrialState, metric: str) -> list[Pair]:
+    counts = {step: count for count, step in enumerate(sorted(trial.verdicts), 1)}
+    return [
+        (counts[point.step], point.value)
+        for point in trial.points
+        if point.metric == metric and point.step in counts and math.isfinite(point.value)
+    ]
+
+
+def _rungs(asha: AshaConfig, longest: float) -> list[int]:
+    count = math.log(longest / asha.grace) / math.log(asha.reduction_factor)
+    rungs = {math.ceil(asha.grace * asha.reduction_factor**k) for k in range(math.ceil(count))}
+    return sorted(rung for rung in rungs if rung < longest)

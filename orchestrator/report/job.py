@@ -1,0 +1,58 @@
+"""A job as the parts of the report see it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from orchestrator.config.sweep import SweepConfig
+from orchestrator.storage import Folder
+from orchestrator.tracking import layout
+from orchestrator.tracking.state import JobState, TrialState
+from orchestrator.tracking.summary import show
+
+
+@dataclass(frozen=True)
+class JobView:
+    state: JobState
+    run: Folder
+
+    @property
+    def is_sweep(self) -> bool:
+        return self.state.kind == "sweep"
+
+    @cached_property
+    def sweep(self) -> SweepConfig:
+        """A single run ignores its `sweep` section."""
+        if not self.is_sweep:
+            return SweepConfig(space={}, asha=False)
+        return SweepConfig.model_validate(self.state.settings.get("sweep", {}))
+
+    @cached_property
+    def ranked(self) -> list[TrialState]:
+        return self.state.ranked()
+
+    @cached_property
+    def order(self) -> list[TrialState]:
+        """All the search's trials: by rank, and then those without a score."""
+        placed = {trial.key for trial in self.ranked}
+        return self.ranked + [trial for trial in self.state.searched if trial.key not in placed]
+
+    @cached_property
+    def layered(self) -> list[TrialState]:
+        """In the order to draw them, so that the better lie on top."""
+        return sorted(self.order[::-1], key=lambda trial: self.style(trial) == "winner")
+
+    @cached_property
+    def best(self) -> TrialState | None:
+        """The winner, which may be a run on a fresh seed; until there is one, the leader."""
+        state = self.state
+        return state.trials[state.winner] if state.winner else next(iter(self.ranked), None)
+
+    def folder(self, trial: TrialState) -> Folder:
+        return layout.trial_folder(self.run, self.state.kind, trial.key)
+
+    def style(self, trial: TrialState) -> str:
+        return "winner" if self.best and trial.number == self.best.number else trial.status
+
+    def tip(self, trial: TrialState) -> str:
+        score = trial.score(self.state.metric)
+        return f"Trial {trial.key}, {trial.status}" + ("" if score is None else f": {show(score)}")

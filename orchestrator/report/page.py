@@ -1,0 +1,86 @@
+"""`report.html`: one file that loads nothing else. It needs neither Ray nor torch."""
+
+import base64
+import hashlib
+from datetime import UTC, datetime
+from functools import cache
+from importlib import resources
+from typing import Any
+
+import jinja2
+
+from orchestrator.config import yaml_io
+from orchestrator.redact import redact
+from orchestrator.report import curves, parameters, tables
+from orchestrator.report.certainty import certainty
+from orchestrator.report.importance import importance
+from orchestrator.report.job import JobView
+from orchestrator.report.outputs import outputs
+from orchestrator.report.pictures import pictures
+from orchestrator.report.winner import command
+from orchestrator.storage import Folder
+from orchestrator.tracking.state import JobState
+from orchestrator.tracking.summary import clock, show, tally
+
+REPORT = "report.html"
+
+
+def write_report(state: JobState, run: Folder) -> None:
+    """Of a job in any state. Nothing is read but `run`, which may have moved since."""
+    page = _templates().get_template("page.html").render(_contents(JobView(state, run)))
+    # A file name that is not valid UTF-8 reaches Python with lone surrogates in it.
+    run.write(REPORT, page.encode(errors="replace"))
+
+
+def _contents(job: JobView) -> dict[str, Any]:
+    state, best = job.state, job.best
+    metrics = best.metrics | state.tested.get(best.key, {}) if best else {}
+    return {
+        "job": job,
+        "state": state,
+        "tally": tally(state),
+        "scores": tables.held_out(metrics, state.metric),
+        "certainty": certainty(job),
+        "edges": parameters.edge_warnings(job),
+        "command": command(job),
+        "curves": curves.sweep_curves(job),
+        "savings": curves.savings(job),
+        "leaderboard": tables.leaderboard(job),
+        "parameters": parameters.parameter_charts(job),
+        "importance": importance(job),
+        "history": curves.trial_curves(job),
+        "outputs": outputs(job),
+        "pictures": pictures(job),
+        "troubles": tables.troubles(job),
+        "settings": yaml_io.dump(state.settings),
+    }
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_without_passwords,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"show": show, "clock": clock, "date": _date, "grouped": "{:,}".format}
+    script = _asset("sort.js")
+    # The page's security policy lets this one script run, by its hash, and nothing be fetched.
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    environment.globals |= {"style": _asset("style.css"), "script": script, "digest": digest}
+    return environment
+
+
+def _asset(name: str) -> str:
+    return (resources.files(__package__) / "templates" / name).read_text(encoding="utf-8")
+
+
+def _without_passwords(value: Any) -> Any:
+    return redact(value) if type(value) is str and "://" in value else value
+
+
+def _date(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M} UTC"

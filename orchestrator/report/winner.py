@@ -1,0 +1,42 @@
+"""The winner's settings as an experiment file, and the command that trains it again."""
+
+import shlex
+
+from orchestrator.config import yaml_io
+from orchestrator.config.experiment import Experiment
+from orchestrator.config.resolved import resolved
+from orchestrator.config.sweep import SWEEPABLE, SweepConfig
+from orchestrator.redact import redact
+from orchestrator.report.job import JobView
+from orchestrator.storage import Folder
+from orchestrator.tracking import layout
+from orchestrator.tracking.state import repeat_seed
+
+WINNER = "winner.yaml"
+
+
+def write_winner(experiment: Experiment, run: Folder) -> None:
+    """`experiment` is the winning trial's, on the sweep's own seed."""
+    settings = resolved(experiment.model_copy(update={"sweep": SweepConfig(space={})}))
+    del settings["sweep"]
+    # A setting that mattered only to other trials would now be refused as having no effect.
+    for section in SWEEPABLE:
+        for key in getattr(experiment, section).idle_keys():
+            settings[section].pop(key.removeprefix(f"{section}."), None)
+    heading = "# The settings that won the sweep. Run them with `orchestrator train`.\n"
+    run.write(WINNER, (heading + redact(yaml_io.dump(settings))).encode())
+
+
+def command(job: JobView) -> str | None:
+    """`train` reads no file from an object store, so there it names a downloaded copy."""
+    file = WINNER if job.is_sweep else layout.EXPERIMENT
+    if not job.best or (job.is_sweep and not job.state.winner) or not job.run.exists(file):
+        return None
+    words = ["orchestrator", "train", str(job.run.local / file) if job.run.local else file]
+    if job.best.repeat:
+        # A run on a fresh seed keeps the sweep's split.
+        seed = job.state.settings.get("seed", 0)
+        words.append(f"seed={repeat_seed(seed, job.best.repeat)}")
+        if job.state.settings["data"].get("seed") is None and "data.seed" not in job.best.params:
+            words.append(f"data.seed={seed}")
+    return shlex.join(words)
