@@ -1,7 +1,6 @@
 """Vision Dragon on Fashion-MNIST: with labels, and by LeJEPA without them."""
 
 import gzip
-import json
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,8 +9,8 @@ import torch
 from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
+from training import train
 
-import orchestrator
 from orchestrator import DataInfo, Experiment, Prediction, Task
 from orchestrator.storage import Folder
 from orchestrator.training.build import build_task
@@ -27,27 +26,23 @@ def run(data: Path, out: Path) -> dict[str, float]:
     splits = _read_splits(data / "fashion")
     # LeJEPA's files hold no labels, so that nothing in its training can depend on them.
     unlabelled = {name: {"inputs": splits[name]["inputs"]} for name in ("train", "validation")}
-    lejepa = _experiment("fashion_lejepa", unlabelled, out)
-    orchestrator.train(lejepa, out=out / "lejepa")
-    saved = load_model(Folder.at(out / "lejepa" / "best"))
+    _train("fashion_lejepa", unlabelled, out)
+    saved = load_model(Folder.at(out / "fashion_lejepa" / "best"))
+    lejepa = Experiment.from_file(out / "fashion_lejepa" / "experiment.yaml")
     untrained = build_task(lejepa.model, saved.info, seed=lejepa.seed).eval()
-
-    supervised = _experiment("fashion_supervised", splits, out)
-    best = orchestrator.train(supervised, out=out / "supervised").best
-    assert best is not None
     return {
         "probe_accuracy": _probe(saved.task, saved.info, splits["train"], splits["test"]),
         "untrained_probe_accuracy": _probe(untrained, saved.info, splits["train"], splits["test"]),
-        "supervised_accuracy": best.metrics["test/accuracy"],
+        "supervised_accuracy": _train("fashion_supervised", splits, out)["test/accuracy"],
     }
 
 
 def _read_splits(folder: Path) -> dict[str, Split]:
-    train, test = _read(folder, "train"), _read(folder, "t10k")
+    whole = _read(folder, "train")
     return {
-        "train": {name: rows[:-VALIDATION_ROWS] for name, rows in train.items()},
-        "validation": {name: rows[-VALIDATION_ROWS:] for name, rows in train.items()},
-        "test": test,
+        "train": {name: rows[:-VALIDATION_ROWS] for name, rows in whole.items()},
+        "validation": {name: rows[-VALIDATION_ROWS:] for name, rows in whole.items()},
+        "test": _read(folder, "t10k"),
     }
 
 
@@ -62,23 +57,21 @@ def _read(folder: Path, prefix: str) -> Split:
     }
 
 
-def _experiment(name: str, splits: Mapping[str, Split], out: Path) -> Experiment:
-    overrides = []
-    for split, arrays in splits.items():
-        file = out / f"{name}_{split}.npz"
-        np.savez(file, allow_pickle=False, **arrays)
-        overrides.append(f"data.{split}={json.dumps(str(file))}")
-    return Experiment.from_file(Path(__file__).with_name(f"{name}.yaml"), overrides=overrides)
+def _train(name: str, splits: Mapping[str, Split], out: Path) -> dict[str, float]:
+    files = {split: out / f"{name}_{split}.npz" for split in splits}
+    for split, file in files.items():
+        np.savez(file, allow_pickle=False, **splits[split])
+    return train(name, files, out)
 
 
-def _probe(task: Task, info: DataInfo, train: Split, scored: Split) -> float:
+def _probe(task: Task, info: DataInfo, fitted: Split, scored: Split) -> float:
     """The accuracy of a linear classifier on frozen embeddings.
 
     Whitened first, so that the fit converges and a network whose embeddings barely vary,
     as an untrained one's do, is not held back by the penalty.
     """
     probe = make_pipeline(PCA(whiten=True), LogisticRegression(max_iter=1000))
-    probe.fit(_embed(task, info, train["inputs"]), train["labels"])
+    probe.fit(_embed(task, info, fitted["inputs"]), fitted["labels"])
     return float(probe.score(_embed(task, info, scored["inputs"]), scored["labels"]))
 
 
