@@ -14,8 +14,11 @@ from torch import Tensor
 
 from orchestrator.config.data import is_function
 from orchestrator.data.kinds.image_sources import list_images
+from orchestrator.data.kinds.series import SeriesEncoder
 from orchestrator.data.kinds.table import RowEncoder
 from orchestrator.data.preprocessor import Preprocessor
+from orchestrator.data.readers import Chunk
+from orchestrator.data.readers.names import pair_up
 from orchestrator.errors import InputError
 from orchestrator.inference.code import code_as_trained
 from orchestrator.inference.imports import Project
@@ -181,12 +184,22 @@ class Predictor:
         for chunk in chunks:
             topics = {note: note for note in (*notes, *getattr(chunk, "notes", ()))}
             if isinstance(encoder, RowEncoder):
-                topics |= encoder.columns.surprises(chunk)
+                topics |= encoder.columns.unknown_categories(chunk)
+            if isinstance(encoder, RowEncoder | SeriesEncoder):
+                topics |= _empty_columns(chunk, encoder.feature_columns)
             for topic, note in topics.items():
                 if topic not in said:
                     said.add(topic)
                     logger.warning(note)
             yield chunk
+
+
+def _empty_columns(chunk: Chunk, names: list[str]) -> dict[str, str]:
+    return {
+        f"{column} is empty": f"{chunk.where(0)} and on: column {column!r} has no values."
+        for column in pair_up(names, chunk.table.column_names).values()
+        if chunk.table[column].null_count == len(chunk) > 1
+    }
 
 
 @contextlib.contextmanager

@@ -88,6 +88,11 @@ def test_d5_an_unseen_category_is_unknown_and_reported_once(predictor, caplog):
     assert "row 2: 'gold' in column 'plan' counts as an unknown category" in message
 
 
+def test_an_input_column_without_values_is_reported(predictor, caplog):
+    predictor.predict(NEW.assign(age=None))
+    assert caplog.messages == ["the data, row 1 and on: column 'age' has no values."]
+
+
 @pytest.mark.parametrize("name", ["out.csv", "deep/OUT.parquet"])
 def test_a_file_of_predictions_holds_what_predict_gives(tmp_path, predictor, name):
     done = []

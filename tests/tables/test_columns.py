@@ -80,6 +80,7 @@ def test_d4_awkward_columns_give_finite_inputs_and_are_reported():
         ("Unnamed: 0", range(ROWS), "left out: IDs"),
         ("x", ["Yes", "no", "NO"] * 20, "boolean"),
         ("x", ["yes", "no", "unknown"] * 20, "category, 3 value(s)"),
+        ("x", ["none", "unknown"] * 30, "category, 2 value(s)"),
         ("x", ["1", "2", "3+"] * 20, "category, 3 value(s)"),
         ("x", ["1st", "2nd", "9th"] * 20, "category, 3 value(s)"),
         ("x", ["None", "low", None] * 20, "category, 2 value(s) and missing"),

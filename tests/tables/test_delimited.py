@@ -33,6 +33,10 @@ TWINS = {
     "spaces": 'age , city, y\n41, Zürich\u00a0, a\n 7, "Rome, IT" , b \n19,  Paris,a\n',
     "title": "Survey 2024\n\n" + CLEAN,
     "padded title": "Survey 2024,,\n,,\n" + CLEAN,
+    "title with commas": "Survey, by city, 2024\n\n" + CLEAN,
+    "title that looks like data": "2024, survey, by city\n" + CLEAN,
+    "footnote": CLEAN + "\nSource: a survey\n",
+    "padded footnote": CLEAN + ",,\nSource: a survey,,\n",
     "export details": "Exported,2024-01-31\nRows,3\n\n" + CLEAN,
     "comments": "# made by a tool, version 2\n" + CLEAN + "# end\n",
     "header as a comment": "# " + CLEAN,
@@ -121,6 +125,8 @@ def test_a_wrong_or_unknown_encoding_names_the_setting(tmp_path):
         ("colour,n\n#fff,1\n#000,2\n", ["colour", "n"], 2),
         ("a,b,c,d\n1,,,\n2,,,\n3,x,y,z\n", ["a", "b", "c", "d"], 3),
         ("a,b,y\nNA,NA,x\n1,2,z\n3,4,x\n", ["a", "b", "y"], 3),
+        ("a,b,y\nlow,high,p\n2,3,q\n3,4,p\n4,5,q\n", ["a", "b", "y"], 4),
+        ("| x | y |\n|---|:-:|\n| 1 | a |\n| 2 | b |\n", ["x", "y"], 2),
         ("a,b\nx,y\n\nz,w\nx,w\n", ["a", "b"], 3),
     ],
 )
@@ -136,6 +142,12 @@ def test_a_file_without_a_header_asks_for_names_and_takes_them(tmp_path):
     assert records(path, columns=ROWS[0]) == EXPECTED
     with pytest.raises(InputError, match=r"2 names, but .* has 3 columns"):
         records(path, columns=["a", "b"])
+
+
+@pytest.mark.parametrize("first", [",,,p", "1,,,", "x,y,z,p"])
+def test_an_odd_first_row_of_a_file_without_a_header_is_data(tmp_path, first):
+    path = write(tmp_path, f"{first}\n1,2,3,p\n4,5,6,q\n7,8,9,p\n")
+    assert len(records(path, columns=["a", "b", "c", "y"])) == 4
 
 
 def test_given_names_allow_for_a_file_that_has_a_header_or_lacks_the_target(tmp_path):

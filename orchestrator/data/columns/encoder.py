@@ -60,13 +60,11 @@ class TableEncoder:
             start += feature.width
         return np.ascontiguousarray(result.T)
 
-    def surprises(self, chunk: Chunk) -> dict[str, str]:
-        """By column, a note on a category that has no input, or on a column with no values."""
+    def unknown_categories(self, chunk: Chunk) -> dict[str, str]:
+        """By column, a note on the first value that has no input."""
         notes = {}
         for feature, column in zip(self.inputs, _find(self.feature_columns, chunk), strict=True):
-            if chunk.table[column].null_count == len(chunk) > 1:
-                notes[column] = f"{chunk.where(0)} and on: column {column!r} has no values."
-            elif isinstance(feature, Category):
+            if isinstance(feature, Category):
                 unknown = feature.places(chunk, column) == UNKNOWN
                 if unknown.any():
                     notes[column] = f"{cell(chunk, column, unknown)} counts as an unknown category."
@@ -76,7 +74,7 @@ class TableEncoder:
         """False for a row whose target, or one of whose targets, is missing or infinite."""
         if self.classes:
             return self._places(chunk) != ABSENT  # type: ignore[no-any-return]
-        return ~np.isnan(self._values(chunk)).any(1)  # type: ignore[no-any-return]
+        return np.asarray(~np.isnan(self._values(chunk)).any(1))
 
     def labels(self, chunk: Chunk) -> NDArray[Any]:
         """Classes as int64 [rows], or scaled values as float32 [rows, targets].

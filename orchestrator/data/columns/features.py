@@ -45,7 +45,8 @@ class Scaled:
         if self.deviation is None:
             return values
         factor = np.array([1 / deviation if deviation else 0.0 for deviation in self.deviation])
-        return ((values - mean) * factor).clip(-LARGEST, LARGEST)
+        scaled: Floats = (values - mean) * factor
+        return scaled.clip(-LARGEST, LARGEST)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """From profiles and settings to an encoder."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -52,8 +53,10 @@ def fit(whole: Profile, train: Profile, spec: ColumnSpec) -> TableEncoder:
         reasons = "".join(f" {name!r} is {c.description}." for name, c in [*choices.items()][:5])
         raise InputError(f"No column is left as an input.{reasons}")
     described = dict.fromkeys(whole.columns, "ignored")
-    described |= {name: chosen.description for name, chosen in (choices | targets).items()}
-    notes = [note for chosen in (*targets.values(), *choices.values()) for note in chosen.notes]
+    described |= {name: choice.description for name, choice in choices.items()}
+    described |= {name: target.description for name, target in targets.items()}
+    notes = [note for target in targets.values() for note in target.notes]
+    notes += [note for choice in choices.values() for note in choice.notes]
     return TableEncoder(
         inputs,
         list(targets),
@@ -145,7 +148,7 @@ def _by_number(column: ColumnProfile) -> bool:
 def _category(
     name: str, column: ColumnProfile, fitted: ColumnProfile, rows: int, asked: bool
 ) -> _Choice:
-    counts = fitted.counts(_by_number(column)) or {}
+    counts = fitted.counts(_by_number(column)) or Counter[str]()
     common = sorted(counts, key=lambda value: (-counts[value], value))
     twins = {} if asked else _twins(common)
     common = [value for value in common if value not in twins]

@@ -24,7 +24,7 @@ def kind_of(column: ColumnProfile) -> Kind:
         return "opaque"
     if not cells["word"]:
         if not cells["number"]:
-            return "empty"
+            return "text" if cells["present"] else "empty"
         return "number" if unit_of(column) is not None else "text"
     if cells["list"] == cells["word"] and not cells["number"]:
         return "list"

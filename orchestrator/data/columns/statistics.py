@@ -89,7 +89,8 @@ class Tally:
         distinct, places = np.unique(np.append(self.values, other.values), return_inverse=True)
         if len(distinct) > (MAX_DISTINCT if whole else MAX_DISTINCT_FRACTIONS):
             return None
-        return Tally(distinct, np.bincount(places, np.append(self.counts, other.counts)))
+        counts = np.bincount(places, np.append(self.counts, other.counts))
+        return Tally(distinct, counts.astype(float))
 
 
 def add_counts(one: Counter[Key] | None, other: Counter[Key] | None) -> Counter[Key] | None:

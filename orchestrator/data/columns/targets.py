@@ -44,7 +44,7 @@ def fit_target(
             f"{kinds.stray_of(name, whole)} is not a number, which a target must be for "
             "regression, for a series, and beside other targets."
         )
-    notes = []
+    notes: list[str] = []
     if problem is None and kind == "number":
         problem, notes = _infer(name, whole)
     if problem == "regression":

@@ -65,7 +65,8 @@ def mask(column: pa.Array | pa.ChunkedArray) -> Mask:
         return np.empty(0, bool)
     packed = np.frombuffer(array.buffers()[1], np.uint8)
     bits = np.unpackbits(packed, count=array.offset + len(array), bitorder="little")
-    return bits[array.offset :].view(bool) & present(array)
+    values: Mask = bits[array.offset :].view(bool)
+    return values & present(array)
 
 
 def floats(column: pa.Array | pa.ChunkedArray) -> Floats:

@@ -73,7 +73,7 @@ def _separator(head: str, options: ReadOptions) -> str:
     candidates = [c for c in dict.fromkeys([*_SEPARATORS, given or ","]) if c in head and c != " "]
     scores = {candidate: _regularity(_head_rows(head, candidate)) for candidate in candidates}
     best = max(scores, key=scores.__getitem__, default=",")
-    if scores.get(best, (0,))[0] < 0.5 and _is_aligned_by_spaces(head):
+    if scores.get(best, (0,))[0] < 0.5 and (given == " " or _is_aligned_by_spaces(head)):
         return " "
     return best if scores.get(best, (0,))[0] > 0 else ","
 
@@ -159,11 +159,12 @@ class DelimitedFile:
             where = f"{self.file}, row {number}"
             if not "".join(row).strip(" \t\0\x1a\u00a0") or row[0].startswith("```"):
                 continue
+            apart = bool(numbers) and numbers[-1] < number - 1
             if len(row) > self.header.places[-1]:
                 rows.append(named_cells(row, self.header, where))
                 numbers.append(number)
-            elif is_remark(row) and len(row) == 1:
-                notes = [f"{self.file}: lines that start with # were skipped."]
+            elif len(row) == 1 and (is_remark(row) or (apart and not is_numeric(row[0]))):
+                notes = notes or [f"{where} was taken for a remark and skipped."]
             else:
                 raise InputError(
                     f"{where} has {len(row)} cell(s), but the header has "

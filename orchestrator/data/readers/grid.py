@@ -12,6 +12,7 @@ from orchestrator.data.readers.chunk import Chunk
 from orchestrator.data.readers.header import Header, is_numeric
 from orchestrator.errors import InputError
 
+_MOST_FOOTNOTES = 20
 _TOTAL = re.compile(
     r"((grand |sub)?totals?|sum|summe|gesamt(summe)?|totale|totaal|итого|合计|合計):?",
     re.IGNORECASE,
@@ -41,7 +42,7 @@ def data_rows(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
             yield held
         held = chunk
     if held is not None:
-        yield _without_total(held)
+        yield _without_total(_without_footnotes(held))
 
 
 def _filled(cells: Sequence[Any]) -> int:
@@ -73,6 +74,20 @@ def _without_headers(chunk: Chunk) -> Chunk:
         return chunk
     note = f"{chunk.where(int(repeats.argmax()))} repeats the header and was skipped."
     return chunk.filter(~repeats).noting(note)
+
+
+def _without_footnotes(chunk: Chunk) -> Chunk:
+    """Last rows, below an empty one, that have only some words in their first cell."""
+    gaps = np.flatnonzero(np.diff(chunk.rows) > 1)
+    if chunk.table.num_columns < 2 or len(gaps) == 0 or len(chunk) - gaps[-1] > _MOST_FOOTNOTES:
+        return chunk
+    start = int(gaps[-1]) + 1
+    for row in chunk.table.slice(start).to_pylist():
+        first, *others = row.values()
+        if _filled(others) or not re.search(r"[^\W\d][:.,]? ", str(first)):
+            return chunk
+    note = f"{chunk.where(start)} and any rows below were taken for remarks and skipped."
+    return chunk.filter(np.arange(len(chunk)) < start).noting(note)
 
 
 def _without_total(chunk: Chunk) -> Chunk:

@@ -55,7 +55,7 @@ def find_header(head: Sequence[Row], file: str, options: ReadOptions) -> Header:
     if above := sum(any(row) and not row[0].startswith(("```", "sep=")) for row in rows[:at]):
         notes.append(f"{file}: the header is row {at + 1}; {above} row(s) above it were skipped.")
     skip = at + 1
-    if skip < len(rows) and body.is_units(rows[skip]):
+    if skip < len(rows) and body.is_units(skip):
         skip += 1
         notes.append(f"{file}: row {skip} was taken for units and skipped.")
     names = [*rows[at], *[""] * (body.width - len(rows[at]))]
@@ -88,8 +88,8 @@ def _given_header(body: "_Body", at: int | None, file: str, options: ReadOptions
             f"data.columns has {len(options.columns or ())} names, but {file} has {filled} columns."
         )
     notes: list[str] = []
-    skip = body.first
-    if at is not None and body.numeric and body.is_all_words(body.rows[at]):
+    skip = next((i for i in range(body.first) if not body.is_title(i)), body.first)
+    if at is not None and body.is_all_words(body.rows[at]) and not body.recurs(at):
         skip = at + 1
         notes.append(f"{file}: data.columns replaces the header in row {skip}.")
     elif any(map(any, body.rows[:skip])):
@@ -105,13 +105,7 @@ class _Body:
         full = [row for row in rows if any(row) and not (is_remark(row) and len(row) == 1)] or rows
         sample = full[len(full) // 2 :]
         widths = Counter(map(len, full))
-        self.width = max(
-            widths,
-            key=lambda width: (
-                widths[width] * min(width, 2),
-                -full.index(next(row for row in full if len(row) == width)),
-            ),
-        )
+        self.width = max(widths, key=lambda width: widths[width] * min(width, 2))
         self.used = {i for row in sample if len(row) <= self.width for i, c in enumerate(row) if c}
         self.numeric = {i for i in self.used if self._mostly_numeric(sample, i)}
         self.first = self._first_wide_row()
@@ -123,21 +117,40 @@ class _Body:
         searched = range(self.first, min(len(rows), self.first + _SEARCHED_ROWS))
         above = list(itertools.takewhile(lambda i: not self._is_data(rows[i]), searched))
         if above:
-            return max(above, key=lambda i: (self._names_in(rows[i]), -i))
-        return self.first if self._could_be_names(self.first) else None
+            return max(above, key=self._merit_as_header)
+        if self._could_be_names(self.first):
+            return self.first
+        # A title such as `Sales, 2024` looks like data.
+        below = next((i for i in searched[1:] if any(rows[i])), self.first)
+        return below if self.is_all_words(rows[below]) and not self.recurs(below) else None
+
+    def recurs(self, at: int) -> bool:
+        """Whether a word of this row comes again further down its column, as data does."""
+        words = [(i, c) for i, c in enumerate(self.rows[at]) if c and i not in self.numeric]
+        return any(other[i : i + 1] == [c] for other in self.rows[at + 1 :] for i, c in words)
+
+    def is_title(self, at: int) -> bool:
+        """Of a row that is mostly empty."""
+        row = self.rows[at]
+        if len(row) != self.width or not any(row):
+            return True
+        return bool(row[0]) and not is_numeric(row[0]) and not self.recurs(at)
 
     def is_all_words(self, row: Row) -> bool:
         values = self._values(row)
         return 2 * len(values) > len(self.numeric) and not any(map(is_numeric, values))
 
-    def is_units(self, row: Row) -> bool:
-        if set(row) - {""} == {"-"}:
+    def is_units(self, at: int) -> bool:
+        row = self.rows[at]
+        if any(row) and all(re.fullmatch(r"(:?-+:?)?", cell) for cell in row):
             return bool(self.numeric) and len(row) > 1
         values = self._values(row)
         if not values or any(map(is_numeric, values)) or max(map(len, values)) > 20:
             return False
         others = [cell for i, cell in enumerate(row) if cell and i not in self.numeric]
-        return all(cell[0] in "[(-" for cell in others) or len(values) == len(self.numeric) > 1
+        if all(cell[0] in "[(-" for cell in others):
+            return True
+        return len(values) == len(self.numeric) > 1 and not self.recurs(at)
 
     def has_row_names(self, skip: int) -> bool:
         rows = [row for row in self.rows[skip:] if any(row)]
@@ -171,10 +184,13 @@ class _Body:
         values = self._values(row)
         return bool(values) and 2 * sum(map(is_numeric, values)) >= len(values)
 
-    def _names_in(self, row: Row) -> int:
-        if not self._values(row):
-            return 0
-        return len({cell for cell in row if cell}) + (not row[0] and 0 in self.used)
+    def _merit_as_header(self, at: int) -> tuple[int, int, int]:
+        """The most names; then the fewest signs of a title; then the highest row."""
+        row = self.rows[at] or [""]
+        names = len({cell for cell in row if cell}) + (not row[0] and 0 in self.used)
+        stands_apart = not any(map(any, self.rows[at + 1 : at + 2]))
+        signs = (is_remark(row) and row[0] != "#") + stands_apart + any(map(is_numeric, row))
+        return names if self._values(row) else 0, -signs, -at
 
     def _could_be_names(self, at: int) -> bool:
         """Columns may be named 0, 1, 2, or by years or wavelengths."""
@@ -182,18 +198,17 @@ class _Body:
         values = self._values(row)
         if not all(map(is_numeric, values)):
             return True
-        words = [(i, cell) for i, cell in enumerate(row) if cell and i not in self.numeric]
-        if any(other[i : i + 1] == [c] for other in self.rows[at + 1 :] for i, c in words):
+        if self.recurs(at):
             return False
+        words = any(cell and i not in self.numeric for i, cell in enumerate(row))
         if values == [str(n) for n in range(len(values))]:
-            return len(values) > 1 or bool(words)
+            return len(values) > 1 or words
         rising = all((len(a), a) < (len(b), b) for a, b in itertools.pairwise(values))
-        return bool(words) and len(values) > 1 and rising and min(map(len, values)) >= 3
+        return words and len(values) > 1 and rising and min(map(len, values)) >= 3
 
     @staticmethod
     def _mostly_numeric(sample: Sequence[Row], place: int) -> bool:
         cells = [row[place] for row in sample[-40:] if place < len(row)]
         values = [cell for cell in cells if cell and cell.lower() not in NO_NUMBER]
-        return bool(values) and sum(map(is_numeric, values)) >= 0.9 * len(values) - 0.5 * (
-            len(values) > 4
-        )
+        strays = len(values) - sum(map(is_numeric, values))
+        return bool(values) and strays <= (len(values) + 5) // 10
