@@ -73,7 +73,7 @@ def snapshot_code(experiment: "Experiment", run: Folder) -> None:
 
 
 def locate_code(settings: T, run: Folder) -> T:
-    """An experiment, or prepared data, with the run's copy for each source that is gone or edited."""
+    """An experiment, or prepared data, with the run's copy of each source gone or edited."""
 
     def locate(reference: str, file: Path) -> str:
         if not (source := _source_of(file, run)):

@@ -10,7 +10,7 @@ import pytest
 import orchestrator
 from orchestrator import Experiment, InputError
 from orchestrator.data.prepare import prepare
-from orchestrator.inference.code import locate_code, snapshot_code
+from orchestrator.inference.code import edited_sources, locate_code, snapshot_code
 from orchestrator.references import resolve, source_file
 from orchestrator.storage import Folder
 from orchestrator.training.loop import Trainer
@@ -158,6 +158,18 @@ def test_a_run_goes_on_from_the_copy_and_its_model_still_loads(project, tmp_path
     moved = shutil.move(run.local, tmp_path / "moved")
     forget_project()
     assert orchestrator.load(moved).evaluate(FRAME)["rows"] == len(FRAME)
+
+
+def test_a_run_keeps_to_its_copy_after_an_edit_until_it_copies_again(project, tmp_path):
+    experiment, run = experiment_of(project), Folder.at(tmp_path / "run")
+    snapshot_code(experiment, run)
+    (project / "models/linear.py").write_text("make = None\n")
+    located = locate_code(experiment, run)
+    assert edited_sources(run) == [f"{project}/net.py"]
+    assert source_file(located.model.name).is_relative_to(run.local)
+    assert located.data.transform == experiment.data.transform
+    snapshot_code(experiment, run)
+    assert locate_code(experiment, run) is experiment
 
 
 def test_an_index_that_is_newer_or_damaged_is_refused(project, tmp_path):

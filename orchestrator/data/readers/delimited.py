@@ -154,7 +154,9 @@ class DelimitedFile:
 
     def _parse_irregular(self, lines: str, text: Text, first: int) -> tuple[Chunk, int]:
         """Also gives the number of rows that were used up."""
-        rows, numbers, notes, number = [], [], [], first - 1
+        numbers: list[int] = []
+        notes: list[str] = []
+        rows, number = [], first - 1
         for number, row in self._records(lines, text, first):
             where = f"{self.file}, row {number}"
             if not "".join(row).strip(" \t\0\x1a\u00a0") or row[0].startswith("```"):
