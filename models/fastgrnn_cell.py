@@ -18,8 +18,8 @@ def run_cell(
     nu: Tensor,  # []
 ) -> Tensor:
     """The states [1 + time, rows, hidden], from the zero state on, in the weights' precision."""
-    dtype = biases.dtype
-    states: Tensor = _Cell.apply(projected.to(dtype), recurrent.to(dtype), biases, zeta, nu)
+    inputs = (projected.to(biases.dtype), recurrent.to(biases.dtype), biases, zeta, nu)
+    states: Tensor = _Cell.apply(*inputs)  # type: ignore[no-untyped-call]
     return states
 
 

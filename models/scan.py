@@ -36,7 +36,7 @@ def _cut(tensor: Tensor, size: int) -> Tensor:
     """[rows, time, ...] as [rows, chunks, size, ...]. Padding has Δ = 0, so it changes no state."""
     if missing := -tensor.shape[1] % size:
         tensor = functional.pad(tensor, (0, 0) * (tensor.ndim - 2) + (0, missing))
-    return tensor.unflatten(1, (tensor.shape[1] // size, size))
+    return torch.unflatten(tensor, 1, (tensor.shape[1] // size, size))
 
 
 def _within_chunks(v: Tensor, g: Tensor, b: Tensor, c: Tensor) -> Tensor:
