@@ -79,8 +79,7 @@ def _import_file(path: Path, key: str) -> ModuleType:
         raise InputError(f"{key}: there is no file {path}.")
     path = path.resolve()
     root, *others = import_folders(path)
-    if str(root) not in sys.path:
-        sys.path.insert(0, str(root))
+    sys.path[:] = [str(root), *(entry for entry in sys.path if entry != str(root))]
     sys.path += [str(folder) for folder in others if str(folder) not in sys.path]
     # Named by place and content, so that another net.py, or this one edited, is another module.
     digest = hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]

@@ -82,9 +82,8 @@ class Project:
         before = self._take_modules()
         own = {name: module for name, module in before.items() if self._keeps(module)}
         sys.modules.update(own | self._modules)
-        added = [entry for entry in self._path if entry not in sys.path]
-        sys.path.insert(0, self._path[0])
-        sys.path.extend(entry for entry in added if entry != self._path[0])
+        path = [*sys.path]
+        sys.path[:] = dict.fromkeys([self._path[0], *path, *self._path])
         try:
             yield
         finally:
@@ -92,9 +91,7 @@ class Project:
             sys.modules.update(
                 {n: m for n, m in self._modules.items() if _is_installed(m)} | before
             )
-            for entry in {self._path[0], *added}:
-                with contextlib.suppress(ValueError):
-                    sys.path.remove(entry)
+            sys.path[:] = path + [entry for entry in sys.path if entry not in path + self._path]
 
     def _take_modules(self) -> dict[str, ModuleType]:
         names = [name for name in sys.modules if name.partition(".")[0] in self._names]

@@ -32,7 +32,7 @@ def importance(job: JobView) -> Importance:
         return Importance("Importance compares parameters, and fewer than two were varied.")
     if count < FEWEST_TRIALS:
         return Importance(
-            f"Too few trials to tell: it takes {FEWEST_TRIALS} with a result, not {count}."
+            f"Too few trials to tell: {count} have a result, and it takes {FEWEST_TRIALS}."
         )
     wanted = max(_FEWEST_GOOD, count // 10)
     good = sum(rank <= results[wanted - 1][1] for _, rank in results)

@@ -39,7 +39,8 @@ class JobView:
     @cached_property
     def layered(self) -> list[TrialState]:
         """In the order to draw them, so that the better lie on top."""
-        return sorted(self.order[::-1], key=lambda trial: self.style(trial) == "winner")
+        worst_first = self.order[::-1]
+        return sorted(worst_first, key=lambda trial: self.style(trial) == "winner")
 
     @cached_property
     def best(self) -> TrialState | None:

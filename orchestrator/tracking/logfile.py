@@ -85,5 +85,6 @@ def _move_handlers(old: tuple[TextIO, ...], new: TextIO) -> None:
         if isinstance(logger, logging.Logger) and name.partition(".")[0] in _CHATTY
     ]
     for handler in {handler for logger in loggers for handler in logger.handlers}:
-        if isinstance(handler, logging.StreamHandler) and vars(handler).get("stream") in old:
-            handler.setStream(new)
+        stream = vars(handler).get("stream")
+        if stream in old or getattr(stream, "closed", False):
+            vars(handler)["stream"] = new
