@@ -59,6 +59,8 @@ class DataInfo:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "DataInfo":
-        values = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
-        named = {name: tuple(shape) for name, shape in stored["named_inputs"].items()}
-        return cls(**{**values, "named_inputs": named})
+        values: dict[str, Any] = {
+            key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()
+        }
+        values["named_inputs"] = {k: tuple(shape) for k, shape in stored["named_inputs"].items()}
+        return cls(**values)

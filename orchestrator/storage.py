@@ -79,7 +79,7 @@ class Folder:
         if self.local:
             return (self.local / name).exists()
         filesystem, path = self.arrow(name)
-        return filesystem.get_file_info(path).type.name != "NotFound"
+        return bool(filesystem.get_file_info(path).type.name != "NotFound")
 
     def names(self) -> list[str]:
         """The files and folders directly inside, sorted."""

@@ -38,7 +38,7 @@ def loopback_only() -> Iterator[None]:
 def follow_uv_setting() -> None:
     """Ray reads this as it is imported, which a script may do before it imports this package."""
     name = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
-    setattr(ray_constants, name, ray_constants.env_bool(name, False))
+    setattr(ray_constants, name, os.environ.get(name, "0").lower() in ("1", "true"))
 
 
 def autoscaler_node_types() -> list[tuple[dict[str, float], int]]:
@@ -59,7 +59,8 @@ def remove_placement_groups(creator: Any) -> None:
 
 def session_folder() -> str:
     """Where Ray keeps this cluster's own files on this node."""
-    return str(ray._private.worker.global_worker.node.get_session_dir_path())
+    node: Any = ray._private.worker.global_worker.node
+    return str(node.get_session_dir_path())
 
 
 def this_node() -> dict[str, str]:

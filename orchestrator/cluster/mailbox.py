@@ -28,7 +28,7 @@ class Mailbox:
     async def send(self, slot: int, rank: int, letter: bytes) -> bytes:
         """Returns the driver's answer."""
         ticket = next(self._tickets)
-        answer = self._answers[ticket] = asyncio.get_running_loop().create_future()
+        answer = self._answers[ticket] = asyncio.Future[bytes]()
         self._letters.put_nowait((ticket, slot, rank, letter))
         return await answer
 

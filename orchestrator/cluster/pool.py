@@ -69,11 +69,10 @@ class Pool:
         self._slots: dict[int, _Slot] = {}
         self._numbers = itertools.count()
         self._failed_starts = 0
-        self._mailbox: Any = (
-            ray.remote(Mailbox)
-            .options(num_cpus=0, max_concurrency=100_000, label_selector=internals.this_node())
-            .remote()
-        )
+        mailbox: Any = ray.remote(Mailbox)
+        self._mailbox = mailbox.options(
+            num_cpus=0, max_concurrency=100_000, label_selector=internals.this_node()
+        ).remote()
         self._letters = self._mailbox.exchange.remote({})
 
     @property

@@ -21,6 +21,7 @@ from ray.train.v2._internal.constants import get_env_vars_to_propagate
 from ray.train.v2._internal.execution.callback import WorkerGroupCallback
 from ray.train.v2._internal.execution.controller import TrainController
 from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
+from ray.train.v2.api.config import RunConfig, ScalingConfig
 from ray.train.v2.torch.torch_trainer import TorchTrainer
 
 from orchestrator.cluster import internals
@@ -40,6 +41,8 @@ _CONTROLLER_SETTINGS = {
 class SlotTrainer(TorchTrainer):
     """`fit()` returns at once, and `ended` becomes ready if the workers ever stop."""
 
+    scaling_config: Any
+
     def __init__(self, setup: WorkerSetup, shape: Shape, timeout: float, private: bool) -> None:
         def train_loop_per_worker() -> None:
             from ray.train.torch.config import TorchConfigContextManager
@@ -54,14 +57,14 @@ class SlotTrainer(TorchTrainer):
         super().__init__(
             train_loop_per_worker,
             torch_config=group,
-            scaling_config=ray.train.ScalingConfig(
+            scaling_config=ScalingConfig(
                 num_workers=shape.workers,
                 use_gpu=shape.gpus > 0,
                 resources_per_worker=resources,
                 accelerator_type=shape.accelerator,
             ),
             # Nothing is reported to Ray Train, so its folder stays empty and need not be shared.
-            run_config=ray.train.RunConfig(
+            run_config=RunConfig(
                 name=f"slot-{uuid.uuid4().hex}", storage_path=internals.session_folder()
             ),
         )

@@ -8,7 +8,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from orchestrator.tracking.state import ENDED, Event, JobState, TrialState
+from orchestrator.tracking.state import Event, JobState, TrialState
 from orchestrator.tracking.summary import clock, leaderboard, pairs, plain, scores, tally
 
 _REFRESH_SECONDS = 0.25
@@ -115,9 +115,9 @@ class Progress:
         return Group("", plain(scores(loss | latest, "train/loss")), bar)
 
     def _fraction(self) -> float:
-        trials = self._state.trials.values()
-        done = sum(1 if t.status in ENDED else t.steps / (t.total_steps or 1) for t in trials)
-        return done / max(self._state.planned, len(trials))
+        state = self._state
+        missing = sum(1 - t.steps / (t.total_steps or 1) for t in state.unfinished.values())
+        return (len(state.trials) - missing) / max(state.planned, len(state.trials))
 
     def _time_left(self) -> str:
         """At the pace since this process saw its first trial start."""

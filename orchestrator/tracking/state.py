@@ -92,6 +92,10 @@ class JobState:
     seconds: float = 0.0
     """Spent running, over all resumes."""
     trials: dict[str, TrialState] = field(default_factory=dict)
+    searched: list[TrialState] = field(default_factory=list)
+    """The trials without the repeats that confirm them."""
+    unfinished: dict[str, TrialState] = field(default_factory=dict)
+    """Kept apart, so that planning takes no longer as a sweep grows."""
     data: dict[str, Event] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
     confirmation: Event | None = None
@@ -103,10 +107,6 @@ class JobState:
     @property
     def name(self) -> str:
         return str(self.settings.get("name", "experiment"))
-
-    @property
-    def searched(self) -> list[TrialState]:
-        return [trial for trial in self.trials.values() if not trial.repeat]
 
     def ranked(self) -> list[TrialState]:
         """The search's trials that have a score, best first; the earlier wins a tie."""
@@ -131,9 +131,8 @@ class JobState:
     def abandon(self, status: str) -> None:
         """Nothing is running any more."""
         self.status = status
-        for trial in self.trials.values():
-            if trial.status == "running":
-                trial.status = "pending"
+        for trial in self.unfinished.values():
+            trial.status = "pending"
 
     def _on_job(self, event: Event) -> None:
         self.id, self.kind, self.began = event["id"], event["kind"], event["time"]
@@ -156,7 +155,9 @@ class JobState:
     def _on_trial(self, event: Event) -> None:
         fields = [event[name] for name in ("number", "repeat", "draw", "params", "time")]
         trial = TrialState(*fields)
-        self.trials[trial.key] = trial
+        self.trials[trial.key] = self.unfinished[trial.key] = trial
+        if not trial.repeat:
+            self.searched.append(trial)
 
     def _on_leased(self, event: Event) -> None:
         trial = self.trials[event["trial"]]
@@ -191,14 +192,17 @@ class JobState:
         trial.status, trial.ended, trial.reason = event["status"], event["time"], event["reason"]
         trial.steps, trial.best_step = event["steps"], event["best_step"]
         trial.metrics = event["metrics"] or trial.metrics
+        self.unfinished.pop(trial.key, None)
 
     def _on_failed(self, event: Event) -> None:
         trial = self.trials[event["trial"]]
         trial.status, trial.ended = "failed", event["time"]
         trial.error, trial.cause = event["error"], event["cause"]
+        self.unfinished.pop(trial.key, None)
 
     def _on_reopened(self, event: Event) -> None:
-        self.trials[event["trial"]].status = "pending"
+        trial = self.unfinished[event["trial"]] = self.trials[event["trial"]]
+        trial.status = "pending"
 
     def _on_confirmed(self, event: Event) -> None:
         self.confirmation = event["confirmation"]

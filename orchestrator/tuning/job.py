@@ -30,6 +30,8 @@ from orchestrator.tuning.signals import Signals
 logger = logging.getLogger(__name__)
 
 _RESULT_SECONDS = 5
+_RESULT_SHARE = 0.01
+"""The most of the driver's time that rewriting result.json may take, however many the trials."""
 
 
 class Job:
@@ -42,7 +44,7 @@ class Job:
         self._new = not state.id
         self._journal = journals.Journal(run, state)
         self._mirror: Mirror | None = None
-        self._written = 0.0
+        self._result_due = 0.0
 
     def run(self, address: str | None, quiet: bool) -> Result:
         """Raises for every ending but `finished`, after the record is complete."""
@@ -113,13 +115,14 @@ class Job:
             self._mirror.start()
         with self._journal.lock:
             progress.tick()
-        if time.monotonic() - self._written > _RESULT_SECONDS:
+        if time.monotonic() > self._result_due:
             self._write_result()
 
     def _write_result(self) -> Result:
+        began = time.monotonic()
         result = result_of(self._state, self._run)
         self._run.write_json(layout.RESULT, result.to_dict())
-        self._written = time.monotonic()
+        self._result_due = began + max(_RESULT_SECONDS, (time.monotonic() - began) / _RESULT_SHARE)
         return result
 
     def _close(self, error: BaseException | None, received: int | None, shown: Progress) -> Result:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from orchestrator.config.experiment import Experiment
 from orchestrator.tracking.journal import Journal
-from orchestrator.tracking.state import ENDED, Event, TrialState, repeat_seed, trial_key
+from orchestrator.tracking.state import Event, TrialState, repeat_seed, trial_key
 from orchestrator.tuning import confirm
 from orchestrator.tuning.asha import Asha
 from orchestrator.tuning.search import Draw, open_search
@@ -35,12 +35,12 @@ class Planner:
 
     def outstanding(self, held: Collection[str]) -> int:
         """Trials that are running or still to run, apart from those `held` back."""
-        unfinished = sum(t.status not in ENDED for t in self._state.trials.values()) - len(held)
+        unfinished = len(self._state.unfinished) - len(held)
         return unfinished + self._unborn() + len(self._missing_repeats())
 
     def waiting(self, count: int, held: Collection[str]) -> list[TrialState]:
         """Up to `count` trials that want a slot. New ones are drawn as late as possible."""
-        trials = self._state.trials
+        trials = self._state.unfinished
         found = [t for t in trials.values() if t.status == "pending" and t.key not in held][:count]
         while len(found) < count and self._unborn():
             found.append(self._draw())
@@ -94,7 +94,7 @@ class Planner:
 
     def _draw(self) -> TrialState:
         searched = self._state.searched
-        history = [(t.draw, self._cost(t)) for t in searched if t.status in _INFORMATIVE]
+        history = ((t.draw, self._cost(t)) for t in searched if t.status in _INFORMATIVE)
         draw = self._search.suggest(len(searched), history) if self._search else {}
         return self._add(len(searched), 0, draw)
 
@@ -113,8 +113,8 @@ class Planner:
 
     def _leaders(self) -> list[TrialState]:
         """The best distinct settings, to be confirmed once the search is over."""
-        searched = self._state.searched
-        if not self._confirm or self._unborn() or any(t.status not in ENDED for t in searched):
+        searching = any(not trial.repeat for trial in self._state.unfinished.values())
+        if not self._confirm or self._unborn() or searching:
             return []
         distinct: dict[str, TrialState] = {}
         for trial in self._state.ranked():

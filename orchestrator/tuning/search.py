@@ -4,7 +4,7 @@ They keep no state, so a resumed or extended sweep suggests what an unbroken one
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,7 +17,7 @@ Draw = dict[str, float]
 """For each key a number, or the index of a choice: Tune never looks inside the user's values."""
 
 Space = Mapping[str, Dimension]
-History = Sequence[tuple[Draw, float]]
+History = Iterable[tuple[Draw, float]]
 """Draws with their scores, lower being better."""
 
 
