@@ -7,10 +7,9 @@ from orchestrator import environment
 from orchestrator.errors import InputError, OrchestratorError, RunError
 
 if TYPE_CHECKING:
-    from orchestrator.api import resume, status, sweep, train
+    from orchestrator.api import load, resume, status, sweep, train
     from orchestrator.config.experiment import Experiment
     from orchestrator.datainfo import DataInfo
-    from orchestrator.inference.predictor import load
     from orchestrator.task import Artifact, Prediction, Step, Task
     from orchestrator.tracking.result import Result
     from orchestrator.training.callbacks import Callback
@@ -49,7 +48,7 @@ _HOMES = {
     "Step": "task",
     "Task": "task",
     "Updater": "training.update",
-    "load": "inference.predictor",
+    "load": "api",
     "resume": "api",
     "status": "api",
     "sweep": "api",

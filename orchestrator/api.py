@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.config.experiment import Experiment
 from orchestrator.errors import InputError
@@ -16,6 +17,9 @@ from orchestrator.tracking.state import JobState
 from orchestrator.tracking.status import current_state
 from orchestrator.tuning import resuming
 from orchestrator.tuning.preflight import preflight
+
+if TYPE_CHECKING:
+    from orchestrator.inference.predictor import Predictor
 
 Location = str | os.PathLike[str]
 
@@ -94,6 +98,23 @@ def report(directory: Location) -> str:
     run = Folder.at(directory)
     write_report(current_state(run), run)
     return str(run / layout.REPORT)
+
+
+def load(directory: Location, model: str | Callable[..., Any] | None = None) -> "Predictor":
+    """The best model of a run folder or URI, or the model of a folder such as `run/last`.
+
+    `model` is the class or function to build it with, where that was defined in a notebook.
+    Loading runs the model's own code, so load only runs that you trust.
+    """
+    from orchestrator.inference import predictor
+
+    return predictor.load(directory, model, _connect)
+
+
+def _connect(address: str | None, say: Callable[[str], None]) -> AbstractContextManager[bool]:
+    from orchestrator.cluster.connect import connect
+
+    return connect(address, say)
 
 
 def _start(

@@ -11,11 +11,26 @@ import typer
 import orchestrator
 from orchestrator.cli.arguments import Data, Directory, Json
 
+Cluster = Annotated[
+    str | None,
+    typer.Option(
+        "--address",
+        metavar="HOST:PORT",
+        help="A Ray cluster to do the work on. Without it, only large files go through Ray.",
+    ),
+]
 
-def evaluate(directory: Directory, data: Data, as_json: Json = False) -> None:
+
+def evaluate(
+    directory: Directory, data: Data, address: Cluster = None, as_json: Json = False
+) -> None:
     """Score the best model on labelled data."""
+    from orchestrator.cli.progress import row_bar
+
     with contextlib.redirect_stdout(sys.stderr):  # whatever the user's model prints
-        metrics = orchestrator.load(directory).evaluate(data)
+        predictor = orchestrator.load(directory)
+        with row_bar("Evaluating", predictor.estimate_rows(data)) as progress:
+            metrics = predictor.evaluate(data, progress, address=address)
     if as_json:
         print(json.dumps({k: v if math.isfinite(v) else None for k, v in metrics.items()}))
         return
@@ -31,13 +46,12 @@ def predict(
     embeddings: Annotated[
         bool, typer.Option("--embeddings", help="Add each row's embedding.")
     ] = False,
+    address: Cluster = None,
 ) -> None:
     """Write the best model's prediction for each row, in order."""
-    from rich.console import Console
+    from orchestrator.cli.progress import row_bar
 
     predictor = orchestrator.load(directory)
-    with Console(stderr=True).status("Predicting") as shown:
-        predictor.predict_to(
-            data, output, embeddings, lambda rows: shown.update(f"Predicting: {rows:,} rows")
-        )
+    with row_bar("Predicting", predictor.estimate_rows(data)) as progress:
+        predictor.predict_to(data, output, embeddings, progress, address=address)
     print(f"Wrote {output}.")

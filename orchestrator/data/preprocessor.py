@@ -64,8 +64,9 @@ class Preprocessor:
         return self.chunk_batches(chunks, batch_size, labelled=labelled)
 
     def chunk_batches(
-        self, chunks: Iterable[Any], batch_size: int, *, labelled: bool
+        self, chunks: Iterable[Any], batch_size: int, *, labelled: bool, first: int = 0
     ) -> Iterator["Batch"]:
+        """`first` rows come before these. A row's place seeds the user's transform."""
         from orchestrator.data.hooks import BlockItems, tensors
 
         if labelled:
@@ -78,7 +79,7 @@ class Preprocessor:
         for number, block in enumerate(map(Examples(self.info).widen, cut)):
             if self._hooks:
                 rows = range(blocks.length(block))
-                yield self._hooks.batch(BlockItems(block), rows, first=number * batch_size)
+                yield self._hooks.batch(BlockItems(block), rows, first=first + number * batch_size)
             else:
                 yield tensors(block)
 

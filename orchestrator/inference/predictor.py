@@ -1,28 +1,26 @@
-"""A trained model, used on new data in this process."""
+"""A trained model, used on new data: in this process, or for large files through Ray Data."""
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 from torch import Tensor
 
-from orchestrator.config.data import is_function
-from orchestrator.data.kinds.image_sources import list_images
-from orchestrator.data.kinds.series import SeriesEncoder
-from orchestrator.data.kinds.table import RowEncoder
 from orchestrator.data.preprocessor import Preprocessor
-from orchestrator.data.readers import Chunk
-from orchestrator.data.readers.names import pair_up
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, RunError
+from orchestrator.inference import scores
 from orchestrator.inference.code import code_as_trained
+from orchestrator.inference.extent import extent_of, image_files
 from orchestrator.inference.imports import Project
 from orchestrator.inference.output import check_output, write_tables
+from orchestrator.inference.reading import Piece, read_pieces, reported
 from orchestrator.redact import redact
 from orchestrator.storage import Folder
 from orchestrator.task import Batch, Prediction
@@ -39,16 +37,28 @@ logger = logging.getLogger(__name__)
 
 _TABLE_BATCH = 512
 
+T = TypeVar("T")
+Progress = Callable[[int], None]
+Connect = Callable[[str | None, Callable[[str], None]], contextlib.AbstractContextManager[Any]]
+"""Joins Ray at an address, or starts it, and says which."""
+
+
+class Remote(NamedTuple):
+    """What it takes to run a model in other processes too."""
+
+    connect: Connect
+    folder: Folder
+    model: str | Callable[..., Any] | None
+
 
 def load(
-    directory: "str | os.PathLike[str]", model: str | Callable[..., Any] | None = None
+    directory: "str | os.PathLike[str]",
+    model: str | Callable[..., Any] | None = None,
+    connect: Connect | None = None,
 ) -> "Predictor":
-    """The best model of a run folder or URI, or the model of a folder such as `run/last`.
-
-    `model` is the class or function to build it with, where that was defined in a notebook.
-    Loading runs the model's own code, so load only runs that you trust.
-    """
+    """As `orchestrator.load`. Without `connect`, all is done in this process."""
     folder = _model_folder(Folder.at(directory))
+    remote = Remote(connect, folder, model) if connect else None
     stored = read_description(folder)
     projects: list[Project] = []
 
@@ -67,7 +77,14 @@ def load(
     if hooks:
         preprocessing = {**saved.preprocessing, "settings": settings | hooks}
         saved = dataclasses.replace(saved, preprocessing=preprocessing)
-    return Predictor(saved, projects)
+    return Predictor(saved, projects, remote)
+
+
+def _load_again(folder: Folder, model: str | Callable[..., Any] | None, step: int) -> "Predictor":
+    predictor = load(folder.location, model)
+    if predictor._saved.step != step:
+        raise RunError(f"The model in {redact(str(folder))} has just been replaced. Try again.")
+    return predictor
 
 
 def _model_folder(directory: Folder) -> Folder:
@@ -85,8 +102,10 @@ def _model_folder(directory: Folder) -> Folder:
 class Predictor:
     """`data` is whatever `data.train` may be. It is read as the training data was."""
 
-    def __init__(self, saved: SavedModel, projects: Sequence[Project] = ()) -> None:
-        self._saved, self._projects = saved, projects
+    def __init__(
+        self, saved: SavedModel, projects: Sequence[Project] = (), remote: Remote | None = None
+    ) -> None:
+        self._saved, self._projects, self._remote = saved, projects, remote
         self._preprocessor = Preprocessor.from_json(saved.preprocessing)
         self._device = choose_device("auto", ALONE)
         self._task = saved.task.to(self._device)
@@ -95,10 +114,11 @@ class Predictor:
     def predict(self, data: Any, embeddings: bool = False) -> "pandas.DataFrame":
         """One row for each row of the data, in order; for a series, the next `horizon` rows.
 
-        The columns are `prediction`, and `probability_<class>` for a classifier.
+        The columns are `prediction`, and `probability_<class>` for a classifier. It starts no Ray.
         """
         with self._running():
-            frame = pa.concat_tables(self._predictions(data, embeddings)).to_pandas()
+            tables = self._completed(self._predictions(data, embeddings), data)
+            frame = pa.concat_tables(tables).to_pandas()
         if hasattr(data, "iloc") and self._saved.info.kind != "series":
             frame.index = data.index
         return frame
@@ -108,48 +128,116 @@ class Predictor:
         data: Any,
         output: "str | os.PathLike[str]",
         embeddings: bool = False,
-        progress: Callable[[int], None] | None = None,
+        progress: Progress | None = None,
+        *,
+        address: str | None = None,
     ) -> None:
-        """Stream what `predict` gives to a CSV or Parquet file. `progress` hears the rows done."""
+        """Stream what `predict` gives to a CSV or Parquet file. `progress` hears the rows done.
+
+        Large files go through Ray Data, and so does any data if a cluster's `address` is given.
+        """
         place = Folder.at(output)
         check_output(place, data)
-        with self._running():
-            write_tables(self._predictions(data, embeddings, progress), place)
+        tables: Iterable[pa.Table]
+        with contextlib.ExitStack() as stack:
+            if remote := self._remote_for(data, address):
+                work = functools.partial(Predictor._predict_piece, embeddings=embeddings)
+                pieces = self._streamed(remote, address, data, work, labelled=False)
+                tables = (table for piece in stack.enter_context(pieces) for table in piece)
+            else:
+                stack.enter_context(self._running())
+                tables = self._predictions(data, embeddings)
+            write_tables(_counted(self._completed(tables, data), len, progress), place)
 
-    def evaluate(self, data: Any) -> dict[str, float]:
-        """The metrics of a validation, over the rows that have a target."""
-        with self._running():
-            metrics = evaluate(self._task, self._batches(data, self._batch_size, labelled=True))
+    def evaluate(
+        self, data: Any, progress: Progress | None = None, *, address: str | None = None
+    ) -> dict[str, float]:
+        """The metrics of a validation, over the rows with a target. Ray is as for `predict_to`."""
+        if remote := self._remote_for(data, address):
+            work = Predictor._score_piece
+            with self._streamed(remote, address, data, work, labelled=True) as pieces:
+                shares = list(_counted(pieces, lambda share: share.rows, progress))
+            with self._running():
+                metrics = scores.combine(self._task, shares)
+        else:
+            with self._running():
+                batches = _counted(self._batches(data, labelled=True), rows_of, progress)
+                metrics = evaluate(self._task, batches)
         if not metrics["rows"]:
             raise InputError("The data has no rows with a target to score the model on.")
         return metrics
+
+    def estimate_rows(self, data: Any) -> int | None:
+        """About how many rows some files hold, for a progress bar. None if a glance cannot tell."""
+        return extent_of(data, self._saved.info).rows
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         with _active(self._projects), evaluating(self._task):
             yield
 
-    def _predictions(
-        self, data: Any, embeddings: bool, progress: Callable[[int], None] | None = None
-    ) -> Iterator[pa.Table]:
-        size = max(self._batch_size, _TABLE_BATCH * (self._saved.info.kind == "table"))
-        files, done = self._image_files(data), 0
-        for batch in self._batches(data, size, labelled=False):
-            table = self._predict_batch(batch, embeddings)
+    def _remote_for(self, data: Any, address: str | None) -> Remote | None:
+        info = self._saved.info
+        if not address:
+            return self._remote if self._remote and extent_of(data, info).is_large else None
+        if info.kind in ("series", "dataset") or not self._remote:
+            what = {"series": "a series", "dataset": "a torch Dataset"}.get(info.kind, "this kind")
+            raise InputError(f"A model of {what} runs in one process. Leave out the address.")
+        return self._remote
+
+    @contextlib.contextmanager
+    def _streamed(
+        self,
+        remote: Remote,
+        address: str | None,
+        data: Any,
+        work: Callable[["Predictor", Piece], T],
+        labelled: bool,
+    ) -> Iterator[Iterator[T]]:
+        size, saved = self._size(labelled), self._saved
+        with self._running():
+            source = self._preprocessor.open(data, labelled=labelled)
+            # A missing column, or a model without embeddings, need not wait for Ray to start.
+            first = next(source.chunks(), None)
+            if first is not None:
+                work(self, Piece([first.filter(np.arange(len(first)) < size)], 0, []))
+        from orchestrator.inference.streaming import stream
+
+        parts, notes = source.parts, source.notes
+        read = functools.partial(read_pieces, saved.preprocessing, parts, notes, size, labelled)
+        again = functools.partial(_load_again, remote.folder, remote.model, saved.step)
+        needed = [remote.folder, *(Folder(f.location) for f in image_files(data, saved.info)[:1])]
+        paths = [place.location for place in needed if place.local]
+        with (
+            remote.connect(address, logger.info),
+            contextlib.closing(stream(read, again, work, paths, logger.warning)) as results,
+        ):
+            yield results
+
+    def _predict_piece(self, piece: Piece, embeddings: bool) -> list[pa.Table]:
+        with self._running():
+            batches = self._cut(piece.chunks, False, piece.first)
+            tables = [self._predict_batch(batch, embeddings) for batch in batches]
+        return [pa.concat_tables(tables).combine_chunks()] if tables else []
+
+    def _score_piece(self, piece: Piece) -> scores.Share:
+        with self._running():
+            return scores.score(self._task, self._cut(piece.chunks, True, piece.first))
+
+    def _predictions(self, data: Any, embeddings: bool) -> Iterator[pa.Table]:
+        for batch in self._batches(data, labelled=False):
+            yield self._predict_batch(batch, embeddings)
+
+    def _completed(self, tables: Iterable[pa.Table], data: Any) -> Iterator[pa.Table]:
+        """A folder's images have no order that its owner could rely on, so rows name theirs."""
+        files, done = [str(file) for file in image_files(data, self._saved.info)], 0
+        for table in tables:
             if files:
                 table = table.append_column("file", pa.array(files[done : done + table.num_rows]))
             yield table
             done += table.num_rows
-            if progress:
-                progress(done)
         if not done:
             raise InputError("The data has no rows.")
-
-    def _image_files(self, data: Any) -> list[str]:
-        """A folder's images have no order that its owner could rely on, so rows name theirs."""
-        if self._saved.info.kind != "images" or not isinstance(data, str | os.PathLike):
-            return []
-        return [] if is_function(data) else [str(file) for file, _ in list_images(os.fspath(data))]
 
     def _predict_batch(self, batch: Batch, embeddings: bool) -> pa.Table:
         result = self._task.predict(batch)
@@ -169,37 +257,32 @@ class Predictor:
         column = pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
         return table.append_column("embedding", column)
 
-    def _batches(self, data: Any, size: int, labelled: bool) -> Iterator[Batch]:
+    def _size(self, labelled: bool) -> int:
+        larger = not labelled and self._saved.info.kind == "table"
+        return max(self._batch_size, _TABLE_BATCH * larger)
+
+    def _batches(self, data: Any, labelled: bool) -> Iterator[Batch]:
         preprocessor = self._preprocessor
         if preprocessor.info.kind == "dataset":
-            return on_device(preprocessor.batches(data, size, labelled=labelled), self._device)
+            batches = preprocessor.batches(data, self._size(labelled), labelled=labelled)
+            return on_device(batches, self._device)
         source = preprocessor.open(data, labelled=labelled)
-        chunks = self._reported(source.chunks(), source.notes)
-        return on_device(preprocessor.chunk_batches(chunks, size, labelled=labelled), self._device)
+        chunks = reported(source.parts, source.notes, preprocessor.encoder, logger.warning)
+        return self._cut(chunks, labelled)
 
-    def _reported(self, chunks: Iterable[Any], notes: Sequence[str]) -> Iterator[Any]:
-        """Warns, once each, of what was skipped or assumed and of values new to the model."""
-        said: set[str] = set()
-        encoder = self._preprocessor.encoder
-        for chunk in chunks:
-            topics = {note: note for note in (*notes, *getattr(chunk, "notes", ()))}
-            if isinstance(encoder, RowEncoder):
-                topics |= encoder.columns.unknown_categories(chunk)
-            if isinstance(encoder, RowEncoder | SeriesEncoder):
-                topics |= _empty_columns(chunk, encoder.feature_columns)
-            for topic, note in topics.items():
-                if topic not in said:
-                    said.add(topic)
-                    logger.warning(note)
-            yield chunk
+    def _cut(self, chunks: Iterable[Any], labelled: bool, first: int = 0) -> Iterator[Batch]:
+        size = self._size(labelled)
+        batches = self._preprocessor.chunk_batches(chunks, size, labelled=labelled, first=first)
+        return on_device(batches, self._device)
 
 
-def _empty_columns(chunk: Chunk, names: list[str]) -> dict[str, str]:
-    return {
-        f"{column} is empty": f"{chunk.where(0)} and on: column {column!r} has no values."
-        for column in pair_up(names, chunk.table.column_names).values()
-        if chunk.table[column].null_count == len(chunk) > 1
-    }
+def _counted(items: Iterable[T], rows: Callable[[T], int], tell: Progress | None) -> Iterator[T]:
+    done = 0
+    for item in items:
+        yield item
+        done += rows(item)
+        if tell:
+            tell(done)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,90 @@
+"""New rows on their way to a model: what to warn of, and cutting them up. It needs no torch."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from orchestrator.data.kinds.base import Encoder, Part
+from orchestrator.data.kinds.series import SeriesEncoder
+from orchestrator.data.kinds.table import RowEncoder
+from orchestrator.data.preprocessor import Preprocessor
+from orchestrator.data.readers import Chunk
+from orchestrator.data.readers.names import pair_up
+from orchestrator.data.splitting import select
+from orchestrator.errors import InputError
+
+
+class Piece(NamedTuple):
+    """Whole batches, so that a model sees the same ones whichever process gets the piece."""
+
+    chunks: list[Any]
+    first: int
+    """How many rows come before it."""
+    warnings: list[str]
+
+
+def reported(
+    parts: Sequence[Part], notes: Sequence[str], encoder: Encoder, warn: Callable[[str], None]
+) -> Iterator[Any]:
+    """The chunks. Warns, once each, of what was skipped or assumed, and of values that are new."""
+    said: set[str] = set()
+    for chunk in (chunk for part in parts for chunk in part.read() if len(chunk)):
+        topics = {note: note for note in (*notes, *getattr(chunk, "notes", ()))}
+        if isinstance(encoder, RowEncoder):
+            topics |= encoder.columns.unknown_categories(chunk)
+        if isinstance(encoder, RowEncoder | SeriesEncoder):
+            topics |= _empty_columns(chunk, encoder.feature_columns)
+        for topic, note in topics.items():
+            if topic not in said:
+                said.add(topic)
+                warn(note)
+        yield chunk
+
+
+def read_pieces(
+    preprocessing: Mapping[str, Any],
+    parts: Sequence[Part],
+    notes: Sequence[str],
+    batch_size: int,
+    labelled: bool,
+) -> Iterator[Piece]:
+    """If `labelled`, of the rows that have a target."""
+    preprocessor = Preprocessor.from_json(preprocessing)
+    warnings: list[str] = []
+    chunks = reported(parts, notes, preprocessor.encoder, warnings.append)
+    if labelled:
+        chunks = (select(chunk, preprocessor.kind.usable(chunk)) for chunk in chunks)
+    first = 0
+    for held in _whole_batches(chunks, batch_size):
+        yield Piece(held, first, warnings.copy())
+        first += sum(map(len, held))
+        warnings.clear()
+
+
+def _whole_batches(chunks: Iterable[Any], batch_size: int) -> Iterator[list[Any]]:
+    """The last list holds what is left, which may be nothing."""
+    held: list[Any] = []
+    rows = 0
+    try:
+        for chunk in filter(len, chunks):
+            rows += len(chunk)
+            if rows < batch_size:
+                held.append(chunk)
+                continue
+            rows %= batch_size
+            spare = np.arange(len(chunk)) >= len(chunk) - rows
+            yield [*held, select(chunk, ~spare)]
+            held = [select(chunk, spare)] if rows else []
+    except InputError:
+        yield held  # These rows may hold an earlier mistake.
+        raise
+    yield held
+
+
+def _empty_columns(chunk: Chunk, names: list[str]) -> dict[str, str]:
+    return {
+        f"{column} is empty": f"{chunk.where(0)} and on: column {column!r} has no values."
+        for column in pair_up(names, chunk.table.column_names).values()
+        if chunk.table[column].null_count == len(chunk) > 1
+    }

@@ -1,0 +1,153 @@
+"""Ray Data's part: one task reads the rows in order, and a pool of actors runs the model.
+
+One reader, since a CSV file cannot be cut up unread, and since only it knows where batches end.
+"""
+
+import contextlib
+import functools
+import logging
+import pickle
+from collections.abc import Callable, Generator, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pyarrow as pa
+import ray
+import ray.data
+
+from orchestrator.data.engines import READ_AHEAD_BYTES, in_order
+from orchestrator.errors import OrchestratorError, RunError
+from orchestrator.failure import Failure
+from orchestrator.inference.reading import Piece
+
+Model = TypeVar("Model")
+Result = TypeVar("Result")
+
+MOST_ACTORS = 16
+"""Each holds torch and the model in memory, and one reader seldom keeps more of them busy."""
+
+_NODE = "ray.io/node-id"
+_ANSWER_SECONDS = 60
+
+
+def stream(
+    read: Callable[[], Iterator[Piece]],
+    load: Callable[[], Model],
+    work: Callable[[Model, Piece], Result],
+    paths: Sequence[str],
+    warn: Callable[[str], None],
+) -> Generator[Result, None, None]:
+    """Each piece's result, in order. The model runs only on nodes that see the local `paths`."""
+    with _silence():
+        dataset = _dataset(read, load, work, _nodes_that_see(paths))
+        batches = dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+        try:
+            for batch in batches:
+                for warnings, result in _unpacked(batch):
+                    for warning in warnings:
+                        warn(warning)
+                    if isinstance(result, OrchestratorError):
+                        raise result
+                    yield result
+        except ray.exceptions.RayError as error:
+            raise RunError(f"Ray could not finish the work: {error}") from error
+
+
+def _dataset(
+    read: Callable[[], Iterator[Piece]],
+    load: Callable[[], Any],
+    work: Callable[[Any, Piece], Any],
+    nodes: list[dict[str, Any]],
+) -> Any:
+    dataset = in_order(ray.data.from_items([0]))
+    # Each piece is a block of its own, which Ray would otherwise hold back to fill a large one.
+    dataset.context.target_max_block_size = 1
+    limits = ray.data.ExecutionResources.for_limits(object_store_memory=READ_AHEAD_BYTES)
+    dataset.context.execution_options.resource_limits = limits
+    cpus, gpus = (sum(int(n["Resources"].get(kind, 0)) for n in nodes) for kind in ("CPU", "GPU"))
+    gpus = min(gpus, int(ray.available_resources().get("GPU", 0)))
+    # No CPU is reserved, since training workers may hold them all.
+    shared = {"batch_size": None, "batch_format": "pyarrow", "num_cpus": 0}
+    # Beside the caller, whose files these are.
+    here = {_NODE: ray.get_runtime_context().get_node_id()}
+    pieces = dataset.map_batches(_read, fn_args=[read], label_selector=here, **shared)
+    return pieces.map_batches(
+        _Actor,
+        fn_constructor_args=[load, work],
+        compute=ray.data.ActorPoolStrategy(size=max(1, min(gpus or cpus, MOST_ACTORS))),
+        num_gpus=min(gpus, 1),
+        label_selector={_NODE: f"in({','.join(node['NodeID'] for node in nodes)})"},
+        **shared,
+    )
+
+
+def _read(_: pa.Table, read: Callable[[], Iterator[Piece]]) -> Iterator[pa.Table]:
+    try:
+        yield from map(_packed, read())
+    except Exception as error:
+        yield _packed(_portable(error))
+
+
+class _Actor:
+    def __init__(self, load: Callable[[], Any], work: Callable[[Any, Piece], Any]) -> None:
+        # At the first piece, so that a failure is a result like any other, and is not retried.
+        self._model, self._work = functools.cache(load), work
+
+    def __call__(self, batch: pa.Table) -> Iterator[pa.Table]:
+        for piece in _unpacked(batch):
+            if isinstance(piece, OrchestratorError):
+                yield _packed(([], piece))
+                continue
+            try:
+                result = self._work(self._model(), piece)
+            except Exception as error:
+                result = _portable(error)
+            yield _packed((piece.warnings, result))
+
+
+def _portable(error: Exception) -> OrchestratorError:
+    """The user's own error keeps its frames, and is spared Ray's."""
+    return error if isinstance(error, OrchestratorError) else RunError(str(Failure.of(error)))
+
+
+def _packed(value: object) -> pa.Table:
+    return pa.table({"value": pa.array([pickle.dumps(value)], pa.large_binary())})
+
+
+def _unpacked(batch: pa.Table) -> Iterator[Any]:
+    return (pickle.loads(cell.as_py()) for cell in batch["value"])
+
+
+def _nodes_that_see(paths: Sequence[str]) -> list[dict[str, Any]]:
+    here = ray.get_runtime_context().get_node_id()
+    alive = [node for node in ray.nodes() if node["Alive"]]
+    look = ray.remote(num_cpus=0)(_exist)
+    asked = {
+        look.options(label_selector={_NODE: node["NodeID"]}).remote(paths): node["NodeID"]
+        for node in alive
+        if node["NodeID"] != here
+    }
+    answered, silent = ray.wait(list(asked), num_returns=len(asked), timeout=_ANSWER_SECONDS)
+    for call in silent:
+        ray.cancel(call)
+    seeing = {here}
+    for call in answered:
+        with contextlib.suppress(ray.exceptions.RayError):  # That node has just left.
+            seeing |= {asked[call]} if ray.get(call) else set()
+    return [node for node in alive if node["NodeID"] in seeing]
+
+
+def _exist(paths: Sequence[str]) -> bool:
+    return all(Path(path).exists() for path in paths)
+
+
+@contextlib.contextmanager
+def _silence() -> Iterator[None]:
+    """Ray Data tells of each execution, and gives advice on settings that are not the user's."""
+    logger = logging.getLogger("ray.data")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
