@@ -19,17 +19,16 @@ from orchestrator.report.outputs import outputs
 from orchestrator.report.pictures import pictures
 from orchestrator.report.winner import command
 from orchestrator.storage import Folder
+from orchestrator.tracking import layout
 from orchestrator.tracking.state import JobState
 from orchestrator.tracking.summary import clock, show, tally
-
-REPORT = "report.html"
 
 
 def write_report(state: JobState, run: Folder) -> None:
     """Of a job in any state. Nothing is read but `run`, which may have moved since."""
     page = _templates().get_template("page.html").render(_contents(JobView(state, run)))
     # A file name that is not valid UTF-8 reaches Python with lone surrogates in it.
-    run.write(REPORT, page.encode(errors="replace"))
+    run.write(layout.REPORT, page.encode(errors="replace"))
 
 
 def _contents(job: JobView) -> dict[str, Any]:

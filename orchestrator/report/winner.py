@@ -12,8 +12,6 @@ from orchestrator.storage import Folder
 from orchestrator.tracking import layout
 from orchestrator.tracking.state import repeat_seed
 
-WINNER = "winner.yaml"
-
 
 def write_winner(experiment: Experiment, run: Folder) -> None:
     """`experiment` is the winning trial's, on the sweep's own seed."""
@@ -24,12 +22,12 @@ def write_winner(experiment: Experiment, run: Folder) -> None:
         for key in getattr(experiment, section).idle_keys():
             settings[section].pop(key.removeprefix(f"{section}."), None)
     heading = "# The settings that won the sweep. Run them with `orchestrator train`.\n"
-    run.write(WINNER, (heading + redact(yaml_io.dump(settings))).encode())
+    run.write(layout.WINNER, (heading + redact(yaml_io.dump(settings))).encode())
 
 
 def command(job: JobView) -> str | None:
     """`train` reads no file from an object store, so there it names a downloaded copy."""
-    file = WINNER if job.is_sweep else layout.EXPERIMENT
+    file = layout.WINNER if job.is_sweep else layout.EXPERIMENT
     if not job.best or (job.is_sweep and not job.state.winner) or not job.run.exists(file):
         return None
     words = ["orchestrator", "train", str(job.run.local / file) if job.run.local else file]
