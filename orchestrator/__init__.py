@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from orchestrator.api import load, resume, status, sweep, train
     from orchestrator.config.experiment import Experiment
     from orchestrator.datainfo import DataInfo
+    from orchestrator.exporting.export import export
     from orchestrator.task import Artifact, Prediction, Step, Task
     from orchestrator.tracking.result import Result
     from orchestrator.training.callbacks import Callback
@@ -30,6 +31,7 @@ __all__ = [
     "Step",
     "Task",
     "Updater",
+    "export",
     "load",
     "resume",
     "status",
@@ -48,6 +50,7 @@ _HOMES = {
     "Step": "task",
     "Task": "task",
     "Updater": "training.update",
+    "export": "exporting.export",
     "load": "api",
     "resume": "api",
     "status": "api",

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from orchestrator.cli import experiments, jobs, models, remote
+from orchestrator.cli import experiments, export, jobs, models, remote
 from orchestrator.errors import InputError
 from orchestrator.failure import Failure
 from orchestrator.redact import redact
@@ -28,6 +28,7 @@ for command in (
     jobs.report,
     models.evaluate,
     models.predict,
+    export.export,
     remote.submit,
     jobs.ui,
 ):

@@ -7,13 +7,13 @@ import itertools
 import json
 import zipfile
 from collections.abc import Mapping, Sequence
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from orchestrator.config import paths, tree
 from orchestrator.errors import InputError
 from orchestrator.inference.imports import needed_files
+from orchestrator.own_files import own_files
 from orchestrator.references import source_file
 from orchestrator.storage import Folder, is_uri
 from orchestrator.tracking import layout
@@ -22,14 +22,11 @@ REQUEST = "request.json"
 MOST_BYTES = 95 * 2**20
 """Ray's Jobs API takes uploads of up to 100 MiB."""
 
-_TOP = "job"
-"""Ray unpacks an archive's single top folder as the working directory."""
-
 
 class Bundle:
     def __init__(self, shared: Sequence[str] = ()) -> None:
         self._shared = [Path(folder) for folder in shared]
-        self._files = _own_files()
+        self._files = own_files()
         self._inputs: dict[str, str] = {}
         self.reads_elsewhere = False
         """Some input is not shipped, but read where it lies."""
@@ -55,9 +52,9 @@ class Bundle:
 
     def write(self, archive: Path, request: Mapping[str, Any]) -> None:
         with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as zipped:
-            zipped.writestr(f"{_TOP}/{REQUEST}", json.dumps(request))
+            zipped.writestr(REQUEST, json.dumps(request))
             for name, file in self._files.items():
-                zipped.write(file, f"{_TOP}/{name}")
+                zipped.write(file, name)
 
     def _is_shared(self, text: str) -> bool:
         return any(Path(text).is_relative_to(folder) for folder in self._shared)
@@ -93,14 +90,3 @@ class Bundle:
                 "URI, or in a folder that you name with --shared."
             )
         return f"{folder}/{pattern}"
-
-
-def _own_files() -> dict[str, Path]:
-    """In an editable install the models and the experiments lie beside the package, not in it."""
-    files = {}
-    for package in ("orchestrator", "orchestrator.models", "orchestrator.search_spaces"):
-        root = Path(str(resources.files(package)))
-        for file in root.rglob("*"):
-            if file.is_file() and "__pycache__" not in file.parts:
-                files[f"{package.replace('.', '/')}/{file.relative_to(root)}"] = file
-    return files

@@ -1,0 +1,1 @@
+"""A trained model, in a format that other tools read."""

@@ -1,0 +1,123 @@
+"""The way in: checks the request, and puts the result in place once it is whole."""
+
+import contextlib
+import importlib.util
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator.errors import InputError, RunError, suggest
+from orchestrator.exporting.trained import Trained, model_folder
+from orchestrator.storage import Folder
+
+FORMATS = ("mlflow", "onnx")
+_ONNX_EXTRA = ("onnx", "onnxruntime", "onnxscript")
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: Path
+    model_uri: str | None = None
+    """Of the registered version, such as `models:/churn/3`."""
+    tracking_uri: str | None = None
+    """Of the store that it is registered in, without any password."""
+
+
+def export(
+    directory: "str | os.PathLike[str]",
+    format: str,
+    output: "str | os.PathLike[str]",
+    *,
+    register: str | None = None,
+    model: str | Callable[..., Any] | None = None,
+    example: Any = None,
+) -> Exported:
+    """Write a run's best model as an `mlflow` model folder or an `onnx` file.
+
+    `register` is a name for it in MLflow's registry. `model` is the class, or its `file.py:name`,
+    where the run holds no copy of it. `example` is data to try the model on in place of random
+    inputs; a model that was trained on a torch Dataset needs it.
+    """
+    _check_request(format, register)
+    folder = model_folder(Folder.at(directory))
+    path = _checked_output(output, format, folder)
+    if format == "onnx":
+        from orchestrator.exporting.onnx_graph import write_onnx
+
+        with _draft(path) as draft:
+            write_onnx(Trained(folder, model), example, draft)
+        return Exported(path)
+
+    from orchestrator.exporting.mlflow_model import write_mlflow
+    from orchestrator.exporting.registry import register_model
+
+    with _draft(path) as draft:
+        write_mlflow(folder, model, example, draft)
+        registered = () if register is None else register_model(draft, register, folder)
+    return Exported(path, *registered)
+
+
+def _check_request(format: str, register: str | None) -> None:
+    if format not in FORMATS:
+        raise InputError(f"There is no format {format!r}. {suggest(format, FORMATS)}")
+    if register is not None and format != "mlflow":
+        raise InputError("Only a model in the mlflow format can be registered.")
+    if format == "onnx" and (absent := [n for n in _ONNX_EXTRA if not importlib.util.find_spec(n)]):
+        raise InputError(
+            f"The onnx format needs {', '.join(absent)}. Install this package's extra: "
+            "pip install '.[onnx]' in its source folder."
+        )
+
+
+def _checked_output(output: "str | os.PathLike[str]", format: str, model: Folder) -> Path:
+    """Only an earlier export is replaced."""
+    if (path := Folder.at(output).local) is None:
+        raise InputError("The output should be a local path. Export there, then upload it.")
+    if model.local and model.local.is_relative_to(path):
+        raise InputError(f"{path} holds the model that is being exported. Choose another output.")
+    if not path.exists():
+        return path
+    if format == "onnx" and (path.is_dir() or path.suffix != ".onnx"):
+        raise InputError(f"{path} exists and is not an .onnx file. Choose another output.")
+    if format == "mlflow" and not (path / "MLmodel").is_file() and not _is_empty_folder(path):
+        raise InputError(f"{path} exists and is not an MLflow model. Choose another output.")
+    return path
+
+
+def _is_empty_folder(path: Path) -> bool:
+    return path.is_dir() and not any(path.iterdir())
+
+
+@contextlib.contextmanager
+def _draft(path: Path) -> Iterator[Path]:
+    """A path of the same name. It and its siblings take their places if the block ends well."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=".export-", dir=path.parent))
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+    try:
+        (scratch / "new").mkdir()
+        yield scratch / "new" / path.name
+        for made in sorted((scratch / "new").iterdir(), reverse=True):
+            _replace(path.with_name(made.name), made, aside=scratch / "old")
+    except OSError as error:
+        raise RunError(f"{path} was not written: {error}") from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _replace(target: Path, made: Path, aside: Path) -> None:
+    """A rename replaces a file, but not a folder."""
+    try:
+        if target.is_dir():
+            target.rename(aside)
+        made.replace(target)
+    except BaseException:
+        if aside.exists() and not target.exists():
+            aside.rename(target)
+        raise

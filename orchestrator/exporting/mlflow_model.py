@@ -1,0 +1,60 @@
+"""An MLflow pyfunc model that carries this package and the user's code."""
+
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import mlflow.pyfunc
+
+from orchestrator.exporting.portable import write_portable
+from orchestrator.exporting.requirements import requirements
+from orchestrator.exporting.served import RUN
+from orchestrator.exporting.signature import signature_of
+from orchestrator.exporting.trained import Trained
+from orchestrator.own_files import own_files
+from orchestrator.storage import Folder
+
+_SCRIPT = """\
+from mlflow.models import set_model
+
+from orchestrator.exporting.served import ServedModel
+
+set_model(ServedModel())
+"""
+
+
+def write_mlflow(
+    folder: Folder, model: str | Callable[..., Any] | None, example: Any, path: Path
+) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        parts, run = Path(scratch), Folder.at(scratch) / RUN
+        references = write_portable(folder, model, run)
+        trained = Trained(folder, model)
+        signature = signature_of(trained, example)
+        for name, file in own_files().items():
+            Folder(scratch).write(name, file.read_bytes())
+        (parts / "model.py").write_text(_SCRIPT)
+        with warnings.catch_warnings():
+            # An input example would put the user's rows into the model.
+            warnings.filterwarnings("ignore", ".*An input example was not provided")
+            mlflow.pyfunc.save_model(
+                str(path),
+                python_model=str(parts / "model.py"),
+                artifacts={RUN: str(run)},
+                code_paths=[str(parts / "orchestrator")],
+                signature=signature,
+                pip_requirements=requirements(references, parts / RUN / "code"),
+                metadata=_metadata(trained),
+                # Else MLflow would pack the uv.lock of the working directory, and install that.
+                uv_project_path=scratch,
+            )
+
+
+def _metadata(trained: Trained) -> dict[str, Any]:
+    saved, encoder = trained.saved, trained.preprocessor.encoder
+    described = {"kind": saved.info.kind, "input_shape": list(encoder.info.input_shape)}
+    if columns := getattr(encoder, "feature_columns", None):
+        described["columns"] = columns
+    return described | {"step": saved.step, "metrics": dict(saved.metrics)}

@@ -1,0 +1,145 @@
+"""The network as an ONNX graph, checked against torch."""
+
+import builtins
+import contextlib
+import io
+import json
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import torch
+from torch import Tensor, nn
+
+from orchestrator.data.kinds.table import RowEncoder
+from orchestrator.errors import InputError, RunError
+from orchestrator.exporting.trained import ROWS, Trained, named_outputs
+from orchestrator.task import Task
+
+_TRACED_ROWS = 3
+_TOLERANCE = 1e-3
+"""Of the largest output. The two runtimes sum in different orders."""
+_ADVICE = "The mlflow format runs the model's own code, and has no such limit."
+
+
+class _Positional(nn.Module):
+    def __init__(self, task: Task, names: Sequence[str]) -> None:
+        super().__init__()
+        self.task, self.names = task, names
+
+    def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
+        batch = dict(zip(self.names, tensors, strict=True))
+        with _symbolic_len():
+            return tuple(named_outputs(self.task.predict(batch)).values())
+
+
+@contextlib.contextmanager
+def _symbolic_len() -> Iterator[None]:
+    """Python makes an int of `len(rows)`, which would fix the batch size. `shape[0]` stays free."""
+    plain = builtins.len
+
+    def length(value: Any) -> int:
+        return value.shape[0] if isinstance(value, Tensor) and value.ndim else plain(value)
+
+    builtins.len = length
+    try:
+        yield
+    finally:
+        builtins.len = plain
+
+
+def write_onnx(trained: Trained, example: Any, file: Path) -> None:
+    inputs = trained.inputs(example)
+    batches = [
+        {name: values[-rows:].clone() for name, values in inputs.items()}
+        for rows in (_TRACED_ROWS, 1, ROWS)
+    ]
+    # Before tracing, which may leave its marks on a model that keeps state.
+    expected = [trained.outputs(batch) for batch in batches]
+    program = _traced(trained, batches[0], list(expected[0]))
+    if any(value.shape[0] == _TRACED_ROWS for value in program.model.graph.inputs):
+        raise InputError(
+            "This model's code fixes the batch size when it is traced, as a loop over the rows "
+            f"or `int(x.shape[0])` does. {_ADVICE}"
+        )
+    program.model.metadata_props.update(_metadata(trained))
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # Stack traces, with this machine's paths.
+    program.save(file, external_data=False)
+    for batch, outputs, found in zip(batches, expected, _run(file, batches), strict=True):
+        rows = len(next(iter(batch.values())))
+        for (name, wanted), values in zip(outputs.items(), found, strict=True):
+            _compare(values, wanted.double().numpy(), f"{name} for a batch of {rows}")
+
+
+def _traced(trained: Trained, batch: dict[str, Tensor], outputs: list[str]) -> Any:
+    rows = torch.export.Dim("batch")
+    try:
+        with trained.running(), _quiet():
+            return torch.onnx.export(
+                _Positional(trained.saved.task, list(batch)).eval(),
+                (list(batch.values()),),
+                input_names=list(batch),
+                output_names=outputs,
+                dynamic_shapes=([{0: rows}] * len(batch),),
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise InputError(
+            f"torch cannot turn this model into an ONNX graph: {reason}\nA usual cause is an `if` "
+            f"or a loop that depends on a tensor's values. {_ADVICE}"
+        ) from error
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter reports on its own insides, and prints the graph so far when it fails."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)
+
+
+def _metadata(trained: Trained) -> dict[str, str]:
+    saved, encoder = trained.saved, trained.preprocessor.encoder
+    described: dict[str, Any] = {
+        "classes": saved.info.classes,
+        "data": saved.info.to_json(),
+        "preprocessing": dict(saved.preprocessing),
+    }
+    if isinstance(encoder, RowEncoder):
+        described["columns"] = [[f.name, f.width] for f in encoder.columns.inputs]
+    return {f"orchestrator.{key}": json.dumps(value) for key, value in described.items()}
+
+
+def _run(file: Path, batches: list[dict[str, Tensor]]) -> list[Any]:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # What goes wrong is raised as well.
+    try:
+        session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+        names = [node.name for node in session.get_inputs()]
+        return [session.run(None, {n: batch[n].numpy() for n in names}) for batch in batches]
+    except Exception as error:  # Its errors have no base of their own.
+        raise RunError(f"onnxruntime cannot run the exported graph: {error}\n{_ADVICE}") from error
+
+
+def _compare(found: Any, wanted: Any, what: str) -> None:
+    if found.shape != wanted.shape:
+        problem = f"have the shape {list(found.shape)}, and the model's {list(wanted.shape)}"
+    else:
+        scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+        if np.allclose(found, wanted, rtol=0, atol=_TOLERANCE * scale + 1e-6):
+            return
+        problem = f"differ from the model's by up to {np.abs(found - wanted).max():.3g}"
+    raise RunError(
+        f"The ONNX graph's {what} {problem}, so it was not written. The model may draw random "
+        f"numbers, keep state or depend on the batch size. {_ADVICE}"
+    )

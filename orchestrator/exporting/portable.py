@@ -1,0 +1,78 @@
+"""A run folder cut down to one model and all the code of the user's that it needs."""
+
+import importlib.util
+import site
+import sys
+import sysconfig
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, cast
+
+from orchestrator.errors import InputError
+from orchestrator.exporting.trained import HOOKS
+from orchestrator.inference.code import code_as_trained, snapshot_code
+from orchestrator.references import SHIPPED_MODELS, describe, resolve, source_file
+from orchestrator.storage import Folder
+from orchestrator.training.saved_model import DESCRIPTION, WEIGHTS, read_description
+
+_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+
+
+def write_portable(
+    folder: Folder, model: str | Callable[..., Any] | None, run: Folder
+) -> list[str]:
+    """Returns the references to code that the model now has."""
+    stored = read_description(folder)
+    if model is None and (unsaved := stored["model"]["python_arguments"]):
+        raise InputError(
+            f"The model had arguments that JSON cannot hold: {', '.join(unsaved)}. Write a "
+            "function that builds it from the others, and name that with --model file.py:name."
+        )
+    given = code_as_trained(stored["model"]["name"], folder)[0] if model is None else model
+    stored["model"] |= {"name": _portable(given, "model"), "python_arguments": []}
+    references = [stored["model"]["name"]]
+    settings = stored["preprocessing"].get("settings", {})
+    for key in filter(settings.get, HOOKS):
+        if stored["data"]["kind"] == "dataset":
+            del settings[key]  # They take the dataset's own items, which no request can hold.
+        else:
+            settings[key] = _portable(code_as_trained(settings[key], folder)[0], f"data.{key}")
+            references.append(settings[key])
+    if not folder.exists(WEIGHTS):
+        raise InputError(f"There is no saved model in {folder}: it lacks {WEIGHTS}.")
+    (run / "best").write(WEIGHTS, folder.read(WEIGHTS))
+    (run / "best").write_json(DESCRIPTION, stored)
+    snapshot_code(cast(Any, references), run)
+    return references
+
+
+def _portable(code: str | Callable[..., Any], key: str) -> str:
+    """A module of the user's is named by its file, so that it is copied. A library's stays."""
+    reference = describe(code)
+    reference = SHIPPED_MODELS.get(reference, reference)
+    place, _, name = reference.rpartition(":" if ":" in reference else ".")
+    if file := source_file(reference):
+        if not file.is_file():
+            raise InputError(f"{key}: there is no file {file}, and the run holds no copy of it.")
+        return f"{file.resolve()}:{name}"
+    unnamed = not isinstance(code, str) and not hasattr(code, "__qualname__")
+    if place == "__main__" or "<" in name or unnamed:
+        remedy = (
+            "name it with --model file.py:name, or export to onnx from Python with `model=`"
+            if key == "model"
+            else "train with it from there"
+        )
+        raise InputError(
+            f"{key}: {name} was defined in a notebook, a script or a function, so an MLflow model "
+            f"cannot carry its code. Put it at the top level of a file of its own, and {remedy}."
+        )
+    resolve(reference, key)
+    spec = sys.modules[place].__spec__ or importlib.util.find_spec(place)
+    origin = spec.origin if spec else None
+    if place.partition(".")[0] == "orchestrator" or not origin or _is_library(origin):
+        return f"{place}:{name}"
+    return f"{Path(origin).resolve()}:{name}"
+
+
+def _is_library(file: str) -> bool:
+    return file.startswith(_LIBRARIES) or "-packages" in file

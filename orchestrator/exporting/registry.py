@@ -1,0 +1,82 @@
+"""Adding an exported model to MLflow's registry."""
+
+import os
+import time
+import uuid
+from pathlib import Path
+
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+
+from orchestrator.config.tracking import TrackingConfig
+from orchestrator.errors import InputError, RunError
+from orchestrator.redact import MASK, redact
+from orchestrator.storage import Folder
+from orchestrator.tracking import layout
+from orchestrator.tracking.mlflow_store import Store
+from orchestrator.tracking.mlflow_uri import connection_uri, is_carried, sqlite_file, tracking_uri
+
+_EXPERIMENT = "exported-models"
+
+
+def register_model(path: Path, name: str, model: Folder) -> tuple[str, str]:
+    """The new version's URI, and the store's. The store gets a copy, which outlives `path`."""
+    uri, run = _where_tracked(model)
+    if is_carried(uri):
+        raise InputError(
+            f"The run's MLflow store is a file in an object store, {redact(uri)}, which cannot be "
+            "a registry. Export without --register."
+        )
+    try:
+        return f"models:/{name}/{_add_version(path, name, uri, run)}", redact(uri)
+    except MlflowException as error:
+        kind = InputError if error.error_code == "INVALID_PARAMETER_VALUE" else RunError
+        raise kind(redact(f"Cannot register {name!r} in {uri}: {error.message}")) from None
+
+
+def _where_tracked(model: Folder) -> tuple[str, str | None]:
+    """The store, and the MLflow run of the job's best trial or else of the job."""
+    job = model.parent
+    result = job.read_json(layout.RESULT) if job.exists(layout.RESULT) else {}
+    uri = (result.get("mlflow") or {}).get("tracking_uri")
+    if not uri or ((file := sqlite_file(uri)) and not file.is_file()):
+        default = tracking_uri(TrackingConfig())
+        assert default
+        return default, None
+    # A run folder keeps no password.
+    if redact(own := os.environ.get("MLFLOW_TRACKING_URI", "")) == uri:
+        uri = own
+    elif MASK in uri:
+        raise InputError(f"The run's store is {uri}. Give its password in MLFLOW_TRACKING_URI.")
+    best = (result.get("best") or {}).get("trial")
+    runs = [trial.get("mlflow_run_id") for trial in result["trials"] if trial["trial"] == best]
+    return uri, next(filter(None, runs), result["mlflow"].get("run_id"))
+
+
+def _add_version(path: Path, name: str, uri: str, run: str | None) -> str:
+    # First, since it creates a store that is not there yet.
+    store = None if run else Store(uri, _EXPERIMENT, name)
+    client = MlflowClient(connection_uri(uri), connection_uri(uri))
+    try:
+        client.create_registered_model(name)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+            raise
+    if run is None or not _is_active(client, run):
+        store = store or Store(uri, _EXPERIMENT, name)
+        run = store.create(name, None, time.time(), {})
+        store.set_status(run, "FINISHED", None)
+    # A place of its own, so that a later export leaves this version as it is.
+    place = f"exported/{uuid.uuid4().hex[:12]}"
+    client.log_artifacts(run, str(path), place)
+    source = f"{client.get_run(run).info.artifact_uri}/{place}"
+    return str(client.create_model_version(name, source, run).version)
+
+
+def _is_active(client: MlflowClient, run: str) -> bool:
+    try:
+        return bool(client.get_run(run).info.lifecycle_stage == "active")
+    except MlflowException as error:
+        if error.error_code == "RESOURCE_DOES_NOT_EXIST":
+            return False
+        raise

@@ -1,0 +1,66 @@
+"""What pip must install for an exported model."""
+
+import ast
+import importlib.metadata
+import importlib.util
+import logging
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from orchestrator.references import source_file
+
+logger = logging.getLogger(__name__)
+
+# Those of this package's dependencies that predicting imports.
+_OWN = (
+    "charset-normalizer",
+    "mlflow",
+    "numpy",
+    "pandas",
+    "pillow",
+    "psutil",
+    "pyarrow",
+    "pydantic",
+    "ruamel.yaml",
+    "safetensors",
+    "torch",
+    "torchmetrics",
+)
+
+
+def requirements(references: Iterable[str], code: Path) -> list[str]:
+    """Pinned as installed. `code` holds the copies of the user's files."""
+    files = list(code.rglob("*.py"))
+    modules = {r.partition(":")[0].partition(".")[0] for r in references if not source_file(r)}
+    modules.update(*map(_imported, files))
+    copied = {part.removesuffix(".py") for file in files for part in file.relative_to(code).parts}
+    names = {*_OWN, *_distributions(modules - {"orchestrator", *sys.stdlib_module_names}, copied)}
+    found = map(importlib.metadata.distribution, names)
+    # A local version, such as torch's +cpu, names a build that PyPI does not have.
+    return sorted({f"{d.name}=={d.version.partition('+')[0]}" for d in found}, key=str.lower)
+
+
+def _imported(file: Path) -> Iterator[str]:
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module.partition(".")[0]
+
+
+def _distributions(modules: set[str], copied: set[str]) -> Iterator[str]:
+    providers = importlib.metadata.packages_distributions()
+    for module in sorted(modules - copied):
+        names = providers.get(module, [])
+        yield from names
+        if any(importlib.metadata.distribution(n).read_text("direct_url.json") for n in names):
+            logger.warning(
+                f"The model needs {module}, which was not installed from a package index. "
+                "Install it yourself where the model is used."
+            )
+        elif not names and importlib.util.find_spec(module):
+            logger.warning(
+                f"The model imports {module}, which is neither in its project nor a package that "
+                "pip knows of. Put it on the path where the model is used."
+            )

@@ -1,0 +1,62 @@
+"""What an MLflow model says that it takes and returns.
+
+MLflow enforces input types strictly: a column of doubles refuses int64, one of strings refuses a
+column that is all missing, and a float32 tensor refuses float64. So inputs are declared by name,
+and the model's own preprocessing checks the values.
+"""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from mlflow.models import ModelSignature
+from mlflow.types import ColSpec, DataType, ParamSchema, ParamSpec, Schema, TensorSpec
+from mlflow.types.schema import AnyType, Array
+from torch import Tensor
+
+from orchestrator.data.kinds.table import RowEncoder
+from orchestrator.data.kinds.text import TextEncoder
+from orchestrator.exporting.trained import Trained
+
+
+def signature_of(trained: Trained, example: Any) -> ModelSignature:
+    inputs = trained.inputs(example)
+    outputs = trained.outputs(inputs)
+    table = trained.preprocessor.decode(outputs["outputs"].double().numpy())
+    columns = Schema([ColSpec(_type(field.type), field.name) for field in table.schema])
+    signature = ModelSignature(_inputs(trained, inputs), columns)
+    if "embeddings" in outputs:
+        signature.params = ParamSchema([ParamSpec("embeddings", DataType.boolean, False)])
+    return signature
+
+
+def _inputs(trained: Trained, batch: dict[str, Tensor]) -> Schema | None:
+    encoder, info = trained.preprocessor.encoder, trained.preprocessor.info
+    if info.kind == "series":
+        # MLflow drops the columns that a schema lacks, and a series is ordered by whichever
+        # column holds dates.
+        return None
+    if isinstance(encoder, RowEncoder):
+        return Schema([ColSpec(AnyType(), name) for name in encoder.feature_columns])
+    if isinstance(encoder, TextEncoder):
+        return Schema([ColSpec(DataType.string, encoder.feature)])
+    if info.kind == "dataset":
+        # No preprocessing follows, so the types are the model's. A collate may pad to any length.
+        return Schema(
+            [
+                TensorSpec(rows.numpy().dtype, (-1,) * rows.ndim, name)
+                for name, rows in batch.items()
+            ]
+        )
+    # MLflow lets any array through as objects of this shape.
+    return Schema([TensorSpec(np.dtype(object), (-1,), n) for n in ("inputs", *info.named_inputs)])
+
+
+def _type(kind: pa.DataType) -> DataType | Array:
+    if pa.types.is_list(kind):
+        return Array(_type(kind.value_type))
+    if pa.types.is_boolean(kind):
+        return DataType.boolean
+    if pa.types.is_integer(kind):
+        return DataType.long
+    return DataType.double if pa.types.is_floating(kind) else DataType.string

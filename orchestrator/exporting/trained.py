@@ -1,0 +1,106 @@
+"""The model to export, with its code as it was trained, and inputs to try it on."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orchestrator.data.preprocessor import Preprocessor
+from orchestrator.errors import InputError
+from orchestrator.inference.code import code_as_trained
+from orchestrator.inference.imports import Project
+from orchestrator.redact import redact
+from orchestrator.storage import Folder
+from orchestrator.task import Prediction
+from orchestrator.training.evaluation import evaluating
+from orchestrator.training.saved_model import DESCRIPTION, load_model, read_description
+
+HOOKS = ("transform", "collate")
+ROWS = 7
+
+
+def model_folder(directory: Folder) -> Folder:
+    for folder in (directory / "best", directory):
+        if folder.exists(DESCRIPTION):
+            return folder
+    raise InputError(
+        f"There is no model in {redact(str(directory))}. A run has one in best/ from its first "
+        "validation on."
+    )
+
+
+class Trained:
+    """On the CPU, in fp32."""
+
+    def __init__(self, folder: Folder, model: str | Callable[..., Any] | None = None) -> None:
+        stored = read_description(folder)
+        self._folder = folder
+        self._projects: list[Project] = []
+        if model is None and not stored["model"]["python_arguments"]:
+            found = self._as_trained(stored["model"]["name"])
+            model = found if self._projects else None
+        settings = stored["preprocessing"].get("settings", {})
+        hooks = {key: self._as_trained(settings[key]) for key in HOOKS if settings.get(key)}
+        with self._own_imports():
+            self.saved = load_model(folder, model)
+        preprocessing = self.saved.preprocessing
+        self.preprocessor = Preprocessor.from_json(
+            preprocessing and {**preprocessing, "settings": settings | hooks}
+        )
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with self._own_imports(), evaluating(self.saved.task):
+            yield
+
+    def inputs(self, example: Any) -> dict[str, Tensor]:
+        """`ROWS` encoded rows: the example's first, repeated if it has fewer, or random ones."""
+        if example is None:
+            return self._random_inputs()
+        with self.running():
+            batch = next(self.preprocessor.batches(example, ROWS, labelled=False), None)
+        if batch is None:
+            raise InputError("The example has no rows.")
+        return {name: rows[torch.arange(ROWS) % len(rows)] for name, rows in batch.items()}
+
+    def outputs(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        try:
+            with self.running():
+                return named_outputs(self.saved.task.predict(inputs))
+        except NotImplementedError as error:
+            raise InputError(f"This model cannot be exported: {error}.") from None
+
+    def _random_inputs(self) -> dict[str, Tensor]:
+        info, generator = self.saved.info, torch.Generator().manual_seed(0)
+        if info.kind == "dataset" or set(info.named_inputs) - {"inputs", "lengths"}:
+            raise InputError(
+                "This model's inputs come from your own code, so only an example shows their "
+                "types. Name data like the training data: --example file.py:function."
+            )
+        shape = (ROWS, *info.input_shape)
+        if info.vocab_size is None:
+            inputs = {"inputs": torch.randn(shape, generator=generator)}
+        else:
+            inputs = {"inputs": torch.randint(info.vocab_size, shape, generator=generator)}
+        if "lengths" in info.named_inputs:
+            inputs["lengths"] = torch.randint(1, shape[1] + 1, (ROWS,), generator=generator)
+        return inputs
+
+    def _as_trained(self, reference: str) -> str:
+        found, project = code_as_trained(reference, self._folder)
+        self._projects += [project] if project else []
+        return found
+
+    @contextlib.contextmanager
+    def _own_imports(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for project in self._projects:
+                stack.enter_context(project.active())
+            yield
+
+
+def named_outputs(result: Tensor | Prediction) -> dict[str, Tensor]:
+    outputs, embeddings = result if isinstance(result, Prediction) else (result, None)
+    return {"outputs": outputs} | ({} if embeddings is None else {"embeddings": embeddings})
