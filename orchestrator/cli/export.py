@@ -1,5 +1,6 @@
 """The command that writes a model for use elsewhere."""
 
+import os
 from typing import Annotated
 
 from typer import Option
@@ -34,6 +35,8 @@ def export(
     ] = None,
 ) -> None:
     """Write the best model as an MLflow model or an ONNX graph."""
+    # MLflow would call its copying of two local files a download.
+    os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
     done = orchestrator.export(
         directory, format, output, register=register, model=model, example=example
     )

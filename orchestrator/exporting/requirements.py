@@ -12,7 +12,8 @@ from orchestrator.references import source_file
 
 logger = logging.getLogger(__name__)
 
-# Those of this package's dependencies that predicting imports.
+# Those of this package's dependencies that predicting imports, or a model file that also
+# imports `Experiment`.
 _OWN = (
     "charset-normalizer",
     "mlflow",
@@ -25,7 +26,6 @@ _OWN = (
     "ruamel.yaml",
     "safetensors",
     "torch",
-    "torchmetrics",
 )
 
 

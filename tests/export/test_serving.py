@@ -38,7 +38,7 @@ class Net(torch.nn.Linear):
 LOAD = """
 import sys
 sys.path.append(sys.argv[1])
-sys.modules.update(dict.fromkeys(["ray", "optuna", "typer", "openpyxl", "onnx", "onnxruntime"]))
+sys.modules.update(dict.fromkeys(["ray", "optuna", "typer", "openpyxl", "torchmetrics", "onnx"]))
 import mlflow.pyfunc, pandas
 mlflow.pyfunc.load_model("model").predict(pandas.read_csv("new.csv")).to_csv("found.csv")
 assert "/model/code/" in sys.modules["orchestrator"].__file__
