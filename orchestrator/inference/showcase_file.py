@@ -1,5 +1,6 @@
 """The file in which a worker leaves the winner's outputs for the report. It needs no torch."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,8 @@ NAME = "showcase.json"
 
 
 def write_showcase(folder: Folder, step: int, content: Mapping[str, Any]) -> None:
-    folder.write_json(NAME, {"format": FORMAT, "step": step, **content})
+    # Escaped, since a class named after a folder need not be valid Unicode.
+    folder.write(NAME, json.dumps({"format": FORMAT, "step": step, **content}).encode())
 
 
 def read_showcase(folder: Folder, step: int | None) -> dict[str, Any] | None:

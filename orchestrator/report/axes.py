@@ -77,7 +77,8 @@ def _log_ticks(low: float, high: float) -> list[float]:
     if high - low < 1:
         return _even_ticks(10**low, 10**high, whole=False)
     factors = (1, 3) if high - low < 2.6 else (1,)
-    powers = range(math.floor(low), min(300, math.ceil(high)) + 1, math.ceil((high - low) / 6))
+    first, last = max(-300, math.floor(low)), min(300, math.ceil(high))
+    powers = range(first, last + 1, math.ceil((high - low) / 6))
     values = [factor * 10.0**power for power in powers for factor in factors]
     return [value for value in values if low <= math.log10(value) <= high]
 

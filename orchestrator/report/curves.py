@@ -80,8 +80,10 @@ def trial_curves(job: JobView) -> list[Chart]:
             series.setdefault(name, {}).setdefault(split, []).append((point.step, point.value))
     validated = [name for name in series if "val" in series[name] and name != "rows"]
     wanted = dict.fromkeys([job.state.metric.partition("/")[2], "loss", *validated])
-    names = [*[name for name in wanted if name in series][:_MOST_METRICS], "lr"]
-    return [_metric_chart(name, series[name], trial) for name in names if name in series]
+    names = [name for name in wanted if name in series][:_MOST_METRICS]
+    if len({rate for _, rate in series.get("lr", {}).get("train", ())}) > 1:
+        names.append("lr")
+    return [_metric_chart(name, series[name], trial) for name in names]
 
 
 def _metric_chart(name: str, splits: dict[str, list[Pair]], trial: TrialState) -> Chart:

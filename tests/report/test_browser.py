@@ -1,5 +1,6 @@
 """The page in headless Chromium."""
 
+import re
 import shutil
 
 import pytest
@@ -44,7 +45,7 @@ def visit(browser):
 
 def sorted_by(page, heading):
     """Clicks a heading, and gives the trials' numbers from the top."""
-    page.locator("#leaderboard").locator(f"button:text-is('{heading}')").click()
+    page.locator("#leaderboard button", has_text=re.compile(f"^{re.escape(heading)}$")).click()
     cells = page.locator("#leaderboard tbody td:nth-child(2)").all_text_contents()
     return [int(text) for text in cells]
 

@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from scipy import stats
 
@@ -122,6 +122,7 @@ def test_one_wild_score_does_not_flatten_the_others():
 
 
 @given(st.lists(st.floats(allow_nan=False, allow_infinity=False)), st.sampled_from(["min", "max"]))
+@example([1e275, 1e-301], "min")
 def test_any_scores_get_an_axis(scores, mode):
     axis = Axis.of_scores("score", scores, mode)
     places = [axis.place(score) for score in sorted(scores)]

@@ -89,6 +89,12 @@ def test_failures_are_grouped_by_cause_and_hide_passwords(tmp_path):
     assert "secret" not in page.source
 
 
+def test_failures_are_pointed_to_beside_the_winner(tmp_path):
+    job = play(tmp_path / "some", lambda t: "boom" if t.number < 2 else bowl(t), trials=4)
+    assert "2 trials did not end well" in Page(job)["winner"]
+    assert "did not end well" not in Page(play(tmp_path / "none", trials=4))["winner"]
+
+
 def test_versions_commit_and_data_are_on_the_page(tmp_path):
     job = play(tmp_path, trials=2)
     job.state.provenance = {"torch_version": "2.13.0", "git_commit": "abc123-dirty"}
