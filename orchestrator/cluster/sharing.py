@@ -28,8 +28,9 @@ def require_shared_storage(run: Folder, experiment: Experiment) -> None:
     }
     if run.local:
         keys[str(run.local / "experiment.yaml")] = "--out"
-    if not keys or not others:
+    if not others:
         return
+    # Asked even with no path, so that each node has a job's bundle before any worker imports it.
     look = ray.remote(num_cpus=0)(_missing)
     asked = {
         look.options(label_selector={"ray.io/node-id": node["NodeID"]}).remote(list(keys)): node

@@ -12,6 +12,7 @@ from typing import Any
 
 import ray
 import requests
+from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobSubmissionClient
 
@@ -20,7 +21,11 @@ from orchestrator.remote import interpreter
 
 # The same words for every job. What the user typed travels in the archive, past no shell.
 _ENTRY = f'exec "${{{interpreter.VARIABLE}:-python}}" -m orchestrator submitted'
-_JOB_SETTINGS = {"RAY_JOB_STOP_WAIT_TIME_S": "300"}  # time for the checkpoints; Ray gives 3 s
+_JOB_SETTINGS = {
+    "RAY_JOB_STOP_WAIT_TIME_S": "300",  # time for the checkpoints; Ray gives 3 s
+    # As `worker_process_setup_hook` it would not reach the process that starts the command.
+    WORKER_PROCESS_SETUP_HOOK_ENV_VAR: f"{interpreter.__name__}.note",
+}
 _POLL_SECONDS = 1
 
 
@@ -49,7 +54,6 @@ class Jobs:
         runtime: dict[str, Any] = {
             "working_dir": str(archive),
             "env_vars": _JOB_SETTINGS | dict(environment),
-            "worker_process_setup_hook": f"{interpreter.__name__}.note",
         }
         if pip:
             runtime["pip"] = list(pip)

@@ -37,6 +37,12 @@ class _Sent:
     """The (metric, step) pairs that were there before this connection."""
 
 
+def _in_short(error: Exception) -> str:
+    """The HTTP client's messages are long, and name the cause at their end."""
+    text = redact(" ".join(str(error).split()))
+    return text if len(text) <= 250 else f"{text[:120]} … {text[-120:]}"
+
+
 class Mirror:
     """Nothing waits for it but `close`. After any failure it asks the store what has arrived."""
 
@@ -92,7 +98,7 @@ class Mirror:
             self._send_stale(last)
         except Exception as error:  # whatever a store can raise, training goes on
             first = self._problem is None
-            self._store, self._problem = None, redact(" ".join(str(error).split()))[:200]
+            self._store, self._problem = None, _in_short(error)
             logger.warning("MLflow could not be reached: %s", self._problem, exc_info=first)
             if not self._closing.is_set():
                 self._journal.notice("MLflow is not answering. Its record will be sent later.")

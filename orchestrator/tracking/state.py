@@ -186,6 +186,7 @@ class JobState:
         trial = self.trials[event["trial"]]
         trial.status, trial.reason = "pending", event["reason"]
         trial.losses += event["lost"]
+        trial.steps = event.get("steps", trial.steps)
 
     def _on_ended(self, event: Event) -> None:
         trial = self.trials[event["trial"]]

@@ -8,6 +8,7 @@ from orchestrator.errors import InputError, suggest
 from orchestrator.references import describe
 
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+_OFF = ("no", "n", "off", "false")
 
 
 def parameters_of(factory: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
@@ -19,7 +20,11 @@ def parameters_of(factory: Callable[..., Any]) -> Mapping[str, inspect.Parameter
 
 
 def check_arguments(
-    factory: Callable[..., Any], given: Collection[str], section: str, *, ours: Collection[str] = ()
+    factory: Callable[..., Any],
+    given: Mapping[str, Any],
+    section: str,
+    *,
+    ours: Collection[str] = (),
 ) -> None:
     """Refuse unknown and missing keywords. `ours` are the parameters that the trainer fills."""
     parameters = parameters_of(factory).values()
@@ -34,3 +39,8 @@ def check_arguments(
     for key, parameter in known.items():
         if parameter.default is parameter.empty and key not in given:
             raise InputError(f"{section}.{key}: {name} needs this argument.")
+        switch = isinstance(parameter.default, bool) or parameter.annotation in (bool, "bool")
+        if switch and isinstance(value := given.get(key), str) and value.lower() in _OFF:
+            raise InputError(
+                f"{section}.{key}: {value!r} is text, which Python takes for true. Write false."
+            )

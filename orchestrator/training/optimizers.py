@@ -40,9 +40,7 @@ def build_optimizer(
             return _BUILT_IN[config.name](groups, **arguments)
         except (ValueError, TypeError, IndexError, RuntimeError) as error:
             raise InputError(f"optimizer: {config.name} refuses its settings. {error}") from None
-    factory = resolve(config.name, "optimizer.name")
-    check_arguments(factory, arguments, "optimizer", ours=list(parameters_of(factory))[:1])
-    optimizer = factory(groups, **arguments)
+    optimizer = checked_factory(config)(groups, **arguments)
     if not isinstance(optimizer, Optimizer):
         raise InputError(f"optimizer.name: {describe(config.name)} is no torch optimizer.")
     if any(
@@ -53,6 +51,13 @@ def build_optimizer(
             "which the trainer does not do."
         )
     return optimizer
+
+
+def checked_factory(config: OptimizerConfig) -> Callable[..., Any]:
+    """The class or function that the user named, with the names of its arguments checked."""
+    factory = resolve(config.name, "optimizer.name")
+    check_arguments(factory, config.arguments, "optimizer", ours=list(parameters_of(factory))[:1])
+    return factory
 
 
 def _groups(task: Task, lr: float, lr_scales: Mapping[str, float]) -> list[dict[str, Any]]:

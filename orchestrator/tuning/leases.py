@@ -52,7 +52,8 @@ class TrainLease:
             journal.record("ended", trial=key, **fields)
             return True
         asked = self.context.signals.received is not None
-        journal.record("paused", trial=key, reason=None if asked else result.reason, lost=False)
+        reason = None if asked else result.reason
+        journal.record("paused", trial=key, reason=reason, lost=False, steps=result.steps)
         self.context.held.add(key)
         return asked  # otherwise it met the memory cap, and its process stays that large
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from orchestrator.config import effect
 from orchestrator.config.experiment import Experiment
+from orchestrator.config.named import is_reference
 from orchestrator.config.ranking import ranking_of
 from orchestrator.config.train import LOSS_KEYS
 from orchestrator.errors import InputError, OrchestratorError, suggest
@@ -84,12 +85,15 @@ def _check_folders(experiment: Experiment) -> None:
 
 
 def _check_references(experiment: Experiment) -> None:
-    named = [("optimizer.name", experiment.optimizer.name)]
-    named += [("schedule.name", experiment.schedule.name)]
+    named = [("schedule.name", experiment.schedule.name)]
     named += [("train.callbacks", callback.name) for callback in experiment.train.callbacks]
     for key, reference in named:
         if isinstance(reference, str) and not reference.isidentifier():
             resolve(reference, key)
+    if is_reference(experiment.optimizer.name):
+        from orchestrator.training.optimizers import checked_factory
+
+        checked_factory(experiment.optimizer)
     for key in ("transform", "collate"):
         if reference := getattr(experiment.data, key):
             resolve(reference, f"data.{key}")

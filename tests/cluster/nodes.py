@@ -1,6 +1,7 @@
 """A cluster of `ray start` nodes on loopback addresses, and an S3 server beside it."""
 
 import contextlib
+import json
 import os
 import secrets
 import shutil
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import psutil
 from pyarrow import fs
+from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
 
 from tests.waiting import free_port, wait_for
 
@@ -28,8 +30,8 @@ class Nodes:
 
     def __init__(self):
         self.temp = Path(tempfile.mkdtemp(prefix="n", dir="/tmp"))
-        self.port, self.s3_port, dashboard = free_port(), free_port(), free_port()
-        self.dashboard = f"http://127.0.0.1:{dashboard}"
+        self.port, self.s3_port, self._dashboard_port = free_port(), free_port(), free_port()
+        self.dashboard = f"http://127.0.0.1:{self._dashboard_port}"
         self.environment = os.environ | {
             "RAY_TMPDIR": str(self.temp),
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
@@ -40,6 +42,9 @@ class Nodes:
             "AWS_EC2_METADATA_DISABLED": "true",
         }
         self.processes = {}
+
+    def add_head_and_s3(self):
+        dashboard = self._dashboard_port
         self._spawn("s3", BIN / "moto_server", "-H", "127.0.0.1", "-p", self.s3_port)
         self.add(2, "--head", f"--port={self.port}", f"--dashboard-port={dashboard}")
         wait_for(lambda: listens(dashboard) and listens(self.s3_port), 240)
@@ -47,15 +52,51 @@ class Nodes:
         options |= {"endpoint_override": f"http://127.0.0.1:{self.s3_port}"}
         fs.S3FileSystem(allow_bucket_creation=True, **options).create_dir("bucket")
 
+    def add_autoscaling_head(self, most_nodes):
+        """It has no CPU. Ray's autoscaler starts nodes of one, as processes on this machine."""
+        provider = {"type": "fake_multinode", "gcs_address": f"127.0.0.2:{self.port}"}
+        provider |= {"head_node_id": FAKE_HEAD_NODE_ID, "launch_multiple": True}
+        provider |= {"use_node_id_as_ip": True, "disable_node_updaters": True}
+        worker = {"CPU": 1, "object_store_memory": 100_000_000}
+        kinds = {
+            "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
+            "small": {"resources": worker, "node_config": {}, "max_workers": most_nodes},
+        }
+        kinds["small"]["min_workers"] = 0
+        config = {"cluster_name": "test", "provider": provider, "available_node_types": kinds}
+        config |= {"head_node_type": "ray.head.default", "max_workers": most_nodes}
+        config |= {"idle_timeout_minutes": 0.05, "upscaling_speed": 1.0, "auth": {}, "docker": {}}
+        config |= {"file_mounts": {}, "cluster_synced_files": []}
+        for step in ("initialization", "setup", "head_setup", "worker_setup", "worker_start_ray"):
+            config[f"{step}_commands"] = []
+        (self.temp / "cluster.json").write_text(json.dumps(config))
+        plain = self.environment
+        self.environment = plain | {
+            "RAY_FAKE_CLUSTER": "1",
+            "RAY_enable_autoscaler_v2": "1",  # as under `ray up` and KubeRay
+            "RAY_CLOUD_INSTANCE_ID": FAKE_HEAD_NODE_ID,
+            "AUTOSCALER_UPDATE_INTERVAL_S": "1",
+        }
+        options = ["--head", f"--port={self.port}", "--include-dashboard=false"]
+        self.add(2, *options, f"--autoscaling-config={self.temp}/cluster.json", size=0)
+        self.environment = plain
+
+    def raylets(self):
+        count = 0
+        for member in psutil.Process(self.processes[2].pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                count += member.name() == "raylet" and member.status() != "zombie"
+        return count
+
     def s3(self, path):
         options = f"endpoint_override=127.0.0.1:{self.s3_port}&scheme=http&region=us-east-1"
         return f"s3://bucket/{path}?{options}"
 
-    def add(self, number, *options, hide=None):
+    def add(self, number, *options, hide=None, size=1):
         """The node 127.0.0.<number>. With `hide`, that folder is empty for it."""
         options = options or [f"--address=127.0.0.2:{self.port}"]
         command = [BIN / "ray", "start", "--block", f"--node-ip-address=127.0.0.{number}", *options]
-        command += ["--num-cpus=1", "--num-gpus=1", "--object-store-memory=200000000"]
+        command += [f"--num-cpus={size}", f"--num-gpus={size}", "--object-store-memory=200000000"]
         command += [f"--dashboard-agent-listen-port={free_port()}", "--disable-usage-stats"]
         command += [f"--min-worker-port={number}1000", f"--max-worker-port={number}1999"]
         if hide:

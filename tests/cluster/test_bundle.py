@@ -64,7 +64,7 @@ def test_what_the_cluster_has_is_not_shipped(folder):
         (["--out", "/x", "train.epoch=1"], ["train.epoch"]),
         (["--out", "/x", "data.target=z"], ["'z'"]),
         (["--out", "/x", "data.train=/mnt/none.csv"], ["/mnt/none.csv", "--shared"]),
-        (["--out", "/x", "data.train=huge.csv"], ["huge.csv", "200 MiB", "URI"]),
+        (["--out", "/x", "data.train=huge.csv"], ["huge.csv", "takes 95", "URI"]),
         (["--out", "/x", "--env", "TOKEN"], ["NAME=VALUE"]),
         (["--out", "/x"], ["No Ray dashboard answers", "8265", "me:***@"]),
     ],

@@ -1,3 +1,4 @@
+import copy
 import re
 import shlex
 import tomllib
@@ -5,14 +6,14 @@ from pathlib import Path
 
 import ray
 import yaml
-from ray.autoscaler._private.util import validate_config
+from ray.autoscaler._private.util import prepare_config, validate_config
 
 ROOT = Path(__file__).parents[2]
 CLUSTER = yaml.safe_load((ROOT / "cluster.yaml").read_text())
 
 
 def test_k6_it_passes_rays_own_schema():
-    validate_config(CLUSTER)
+    validate_config(prepare_config(copy.deepcopy(CLUSTER)))  # as `ray up` does
     assert CLUSTER["head_node_type"] in CLUSTER["available_node_types"]
 
 

@@ -25,6 +25,7 @@ def nodes():
             if name.startswith("AWS_"):
                 patch.setenv(name, value)
         try:
+            nodes.add_head_and_s3()
             nodes.add(3)
             yield nodes
         finally:
@@ -96,7 +97,8 @@ def test_a_stopped_job_is_resumed_from_its_folder_alone(nodes, project):
     out, at = nodes.s3("runs/second"), ["--address", nodes.dashboard]
     short = ["train.eval_every=100ep", "train.log_every=500"]
     job = nodes.run("submit", *at, "--no-wait", "train", file, *short, "--out", out)[0].strip()
-    project.wait_for_pause()
+    paused = (project.folder / "paused").exists
+    wait_for(lambda: paused() or nodes.run("job", "status", job, *at)[0].startswith("failed"))
     assert nodes.run("job", "status", job, *at)[0] == "running\n"
 
     stopping = nodes.start("job", "stop", job, *at)

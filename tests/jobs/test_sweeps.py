@@ -32,7 +32,7 @@ def test_w1_m1_s3_s5_a_users_project_on_two_workers(
         "def Mine(data):\n    return Net(data, WIDTH)\n"
     )
     client = MlflowClient(project.uri)
-    other = client.create_run("0")
+    other = client.get_run(client.create_run("0").info.run_id)
     monkeypatch.setenv("MLFLOW_RUN_ID", other.info.run_id)
     monkeypatch.chdir(project.folder)
     rates = [1e-4, 0.05, 1e-3]
@@ -124,7 +124,7 @@ def test_w6_w9_ranks_that_raise_or_hang(project, tmp_path, capsys):
     assert [result["status"]] + [trial["status"] for trial in result["trials"]] == ["failed"] * 4
     errors = [trial["error"] for trial in result["trials"]]
     assert errors[0] == errors[1] and "timed out" in errors[2] and "scaling.timeout" in errors[2]
-    assert said.err.count("the model's own complaint") == 1
+    assert said.err.count("ValueError: the model's own complaint") == 1
     assert len(project.starts()) == 6, "no trial is tried again"
     assert [r.info.status for r in project.runs()] == ["FAILED"] * 4
     assert_nothing_left()
