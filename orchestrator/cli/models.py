@@ -51,7 +51,8 @@ def predict(
     """Write the best model's prediction for each row, in order."""
     from orchestrator.cli.progress import row_bar
 
-    predictor = orchestrator.load(directory)
-    with row_bar("Predicting", predictor.estimate_rows(data)) as progress:
-        predictor.predict_to(data, output, embeddings, progress, address=address)
+    with contextlib.redirect_stdout(sys.stderr):
+        predictor = orchestrator.load(directory)
+        with row_bar("Predicting", predictor.estimate_rows(data)) as progress:
+            predictor.predict_to(data, output, embeddings, progress, address=address)
     print(f"Wrote {output}.")

@@ -14,7 +14,7 @@ from orchestrator.errors import InputError
 from orchestrator.storage import Folder
 
 LARGE_BYTES = 512 * 2**20
-"""Below this, one process is done about as soon as Ray's would be, with their start-up."""
+"""Some 20 s of CSV for a small model in one process: about what starting Ray's processes costs."""
 
 _GLANCE_BYTES = 2**18
 
@@ -58,7 +58,7 @@ def _extent(data: Any, info: DataInfo) -> Extent:
     files = _files(location, info)
     sizes = [_size(file) for file in files]
     rows = _rows(files[0], sizes[0]) if sizes and sizes[0] else None
-    return Extent(sum(sizes), rows and round(rows * sum(sizes) / sizes[0]))
+    return Extent(sum(sizes), round(rows * sum(sizes) / sizes[0]) if rows else None)
 
 
 def _files(location: str, info: DataInfo) -> list[File]:

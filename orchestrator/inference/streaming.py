@@ -7,6 +7,7 @@ import contextlib
 import functools
 import logging
 import pickle
+import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -39,13 +40,16 @@ def stream(
 ) -> Generator[Result, None, None]:
     """Each piece's result, in order. The model runs only on nodes that see the local `paths`."""
     with _silence():
-        dataset = _dataset(read, load, work, _nodes_that_see(paths))
+        with warnings.catch_warnings():
+            # Ray has no named parameter for max_restarts yet.
+            warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
+            dataset = _dataset(read, load, work, _nodes_that_see(paths))
         batches = dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
         try:
             for batch in batches:
-                for warnings, result in _unpacked(batch):
-                    for warning in warnings:
-                        warn(warning)
+                for notes, result in _unpacked(batch):
+                    for note in notes:
+                        warn(note)
                     if isinstance(result, OrchestratorError):
                         raise result
                     yield result
@@ -65,9 +69,10 @@ def _dataset(
     limits = ray.data.ExecutionResources.for_limits(object_store_memory=READ_AHEAD_BYTES)
     dataset.context.execution_options.resource_limits = limits
     cpus, gpus = (sum(int(n["Resources"].get(kind, 0)) for n in nodes) for kind in ("CPU", "GPU"))
-    gpus = min(gpus, int(ray.available_resources().get("GPU", 0)))
+    taken = ray.cluster_resources().get("GPU", 0) - ray.available_resources().get("GPU", 0)
+    gpus = max(0, int(gpus - taken))  # Those that are sure to be free.
     # No CPU is reserved, since training workers may hold them all.
-    shared = {"batch_size": None, "batch_format": "pyarrow", "num_cpus": 0}
+    shared: dict[str, Any] = {"batch_size": 1, "batch_format": "pyarrow", "num_cpus": 0}
     # Beside the caller, whose files these are.
     here = {_NODE: ray.get_runtime_context().get_node_id()}
     pieces = dataset.map_batches(_read, fn_args=[read], label_selector=here, **shared)
@@ -76,6 +81,8 @@ def _dataset(
         fn_constructor_args=[load, work],
         compute=ray.data.ActorPoolStrategy(size=max(1, min(gpus or cpus, MOST_ACTORS))),
         num_gpus=min(gpus, 1),
+        # By default a model that crashes its process is started again for ever.
+        max_restarts=0,
         label_selector={_NODE: f"in({','.join(node['NodeID'] for node in nodes)})"},
         **shared,
     )

@@ -61,6 +61,12 @@ def large(monkeypatch, ray_cluster):
     monkeypatch.setattr(extent, "LARGE_BYTES", 1000)
 
 
+@pytest.fixture
+def one_actor(monkeypatch, large):
+    """Each takes seconds to import torch."""
+    monkeypatch.setattr("orchestrator.inference.streaming.MOST_ACTORS", 1)
+
+
 def in_files(frame, folder):
     """Of sizes that are no multiple of a batch's."""
     (folder := folder / "new").mkdir()
@@ -86,17 +92,18 @@ def test_predictions_and_warnings_are_those_of_one_process(run, large, tmp_path,
 
 
 @pytest.mark.ray
-def test_the_command_scores_the_whole_set_and_keeps_stdout_clean(run, large, tmp_path, capfd):
+def test_the_command_scores_the_whole_set_and_keeps_stdout_clean(run, one_actor, tmp_path, capfd):
     data = in_files(NEW, tmp_path)
     assert command(["evaluate", str(run), str(data), "--json"]) == 0
     out, err = capfd.readouterr()
     assert json.loads(out) == pytest.approx(load_without_ray(run).evaluate(data), rel=1e-12)
     assert json.loads(out)["rows"] == NEW.churn.count() and "auc" in json.loads(out)
     assert "Using the Ray cluster" in err and err.count("'gold'") == 1 and "Evaluating" not in err
+    assert len(err.splitlines()) == 2, "Ray has nothing to say"
 
 
 @pytest.mark.ray
-def test_the_first_bad_row_is_named_and_no_output_is_left(run, large, tmp_path):
+def test_the_first_bad_row_is_named_and_no_output_is_left(run, one_actor, tmp_path):
     frame = NEW.astype({"age": object})
     frame.loc[1400, "age"] = "old"
     data = in_files(frame, tmp_path)
@@ -107,7 +114,7 @@ def test_the_first_bad_row_is_named_and_no_output_is_left(run, large, tmp_path):
 
 
 @pytest.mark.ray
-def test_an_error_in_the_model_shows_the_users_frames_alone(run, large, tmp_path):
+def test_an_error_in_the_model_shows_the_users_frames_alone(run, one_actor, tmp_path):
     frame = NEW.copy()
     frame.loc[1401, "age"] = 1e6
     with pytest.raises(RunError, match=r'(?s)net\.py", line \d+, in forward.*too old$') as raised:
