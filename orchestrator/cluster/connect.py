@@ -35,7 +35,7 @@ def connect(address: str | None, say: Callable[[str], None]) -> Iterator[bool]:
             yield False
         else:
             say("Starting a private Ray on this machine.")
-            with internals.loopback_only():
+            with internals.loopback_only(), internals.no_api_server():
                 _init("local", **private_options())
                 yield True
     finally:

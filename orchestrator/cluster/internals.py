@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import ray
-from ray._private import ray_constants, state, utils
+from ray._private import ray_constants, services, state, utils
+from ray.autoscaler.v2.sdk import get_cluster_resource_state
 from ray.core.generated import gcs_pb2
 from ray.util.placement_group import PlacementGroup
 
@@ -35,17 +36,28 @@ def loopback_only() -> Iterator[None]:
             os.environ[name] = variable
 
 
+@contextlib.contextmanager
+def no_api_server() -> Iterator[None]:
+    """Without a dashboard it serves only the usage statistics, and the start waits for it."""
+    start = services.start_api_server
+    if os.environ.get("RAY_USAGE_STATS_ENABLED") == "0":
+        vars(services)["start_api_server"] = lambda *_, **__: ("", None)
+    try:
+        yield
+    finally:
+        vars(services)["start_api_server"] = start
+
+
 def follow_uv_setting() -> None:
     """Ray reads this as it is imported, which a script may do before it imports this package."""
     name = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
     setattr(ray_constants, name, os.environ.get(name, "0").lower() in ("1", "true"))
 
 
-def autoscaler_node_types() -> list[tuple[dict[str, float], int]]:
-    """The resources of each type of node that may be started, and how many; -1 is no limit."""
-    config = state.state.get_cluster_config()
-    groups = config.node_group_configs if config else []
-    return [(dict(group.resources), group.max_count) for group in groups if group.max_count]
+def has_cloud_nodes() -> bool:
+    """Whether an autoscaler manages the nodes, as under `ray up` and KubeRay."""
+    found = get_cluster_resource_state(ray._private.worker.global_worker.gcs_client)
+    return any(node.instance_id for node in found.node_states)
 
 
 def remove_placement_groups(creator: Any) -> None:

@@ -15,7 +15,7 @@ import ray
 from orchestrator.cluster import internals
 from orchestrator.cluster.mailbox import Mailbox
 from orchestrator.cluster.messages import Answer, Letter, Order, WorkerSetup
-from orchestrator.cluster.resources import Capacity, Shape
+from orchestrator.cluster.resources import Shape
 from orchestrator.cluster.trainer import SlotTrainer
 from orchestrator.config.scaling import ScalingConfig
 from orchestrator.errors import RunError
@@ -53,12 +53,6 @@ class _Slot:
     order: Any = None
     endings: dict[int, Letter] = field(default_factory=dict)
     deadline: float | None = None
-
-
-def measure_cluster() -> Capacity:
-    alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    types = internals.autoscaler_node_types()
-    return Capacity(alive, [node for node, n in types for _ in range(n if 0 < n < 1000 else 1000)])
 
 
 class Pool:

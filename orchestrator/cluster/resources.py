@@ -1,5 +1,6 @@
 """The shape of a slot, and how many of them a cluster holds."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -43,10 +44,15 @@ class Capacity:
     """Those alive now."""
     possible: Sequence[Node] = ()
     """All that an autoscaler may run; empty on a fixed cluster."""
+    open_ended: bool = False
+    """It has an autoscaler, but what that may start is not known."""
 
     @property
     def largest(self) -> Sequence[Node]:
         return self.possible or self.nodes
+
+    def most_slots(self, shape: Shape) -> int:
+        return sys.maxsize if self.open_ended else shape.slots_on(self.largest)
 
 
 def plan_shape(scaling: ScalingConfig, device: str, trials: int, capacity: Capacity) -> Shape:
@@ -61,7 +67,7 @@ def plan_shape(scaling: ScalingConfig, device: str, trials: int, capacity: Capac
         slots = max(1, min(trials, lean.slots_on(nodes)))
         shapes = (replace(lean, cpus=cpus) for cpus in range(MOST_THREADS, 1, -1))
         shape = next((s for s in shapes if s.slots_on(nodes) >= slots), lean)
-    if not shape.slots_on(nodes):
+    if not capacity.most_slots(shape):
         cpus, cards = (int(sum(node.get(kind, 0) for node in nodes)) for kind in ("CPU", "GPU"))
         raise InputError(
             f"A trial needs {_some(workers * shape.cpus, 'CPU')} and {workers * gpus:g} GPU "

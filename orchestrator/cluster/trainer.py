@@ -1,30 +1,22 @@
 """A TorchTrainer that starts in the background, with few processes, and can be cancelled.
 
 `fit()` blocks and hides its controller, so this file reaches below Ray Train's public API.
-The controller imports it, which is why torch is imported only in what runs on the workers.
 """
 
-import os
-import sys
 import uuid
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import ray
 import ray.train
 from ray.exceptions import RayError
-from ray.train._internal.utils import get_address_and_port
-from ray.train.backend import Backend, BackendConfig
 from ray.train.v2._internal.callbacks import AcceleratorSetupCallback, BackendSetupCallback
 from ray.train.v2._internal.constants import get_env_vars_to_propagate
-from ray.train.v2._internal.execution.callback import WorkerGroupCallback
 from ray.train.v2._internal.execution.controller import TrainController
-from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.train.v2.api.config import RunConfig, ScalingConfig
 from ray.train.v2.torch.torch_trainer import TorchTrainer
 
 from orchestrator.cluster import internals
+from orchestrator.cluster.controller import GroupConfig, NoHelpers, PlacementGroupOnly
 from orchestrator.cluster.messages import WorkerSetup
 from orchestrator.cluster.resources import Shape
 
@@ -52,7 +44,7 @@ class SlotTrainer(TorchTrainer):
             with TorchConfigContextManager():  # selects this worker's GPU
                 serve(setup)
 
-        group: Any = _GroupConfig("nccl" if shape.gpus else "gloo", max(1, round(timeout)), private)
+        group: Any = GroupConfig("nccl" if shape.gpus else "gloo", max(1, round(timeout)), private)
         resources = {"CPU": shape.cpus, **({"GPU": shape.gpus} if shape.gpus else {})}
         super().__init__(
             train_loop_per_worker,
@@ -86,7 +78,7 @@ class SlotTrainer(TorchTrainer):
         return [
             AcceleratorSetupCallback(self.backend_config, self.scaling_config),
             BackendSetupCallback(self.backend_config),
-            _NoDatasets(),
+            NoHelpers(),
         ]
 
     def _initialize_and_run_controller(self, **arguments: Any) -> Any:
@@ -95,72 +87,7 @@ class SlotTrainer(TorchTrainer):
             label_selector=internals.this_node(),
             runtime_env={"env_vars": _CONTROLLER_SETTINGS | get_env_vars_to_propagate()},
         )
-        arguments["scaling_policy"] = _PlacementGroupOnly(self.scaling_config)
+        arguments["scaling_policy"] = PlacementGroupOnly(self.scaling_config)
         self._controller = remote.remote(**arguments)
         self.ended = self._controller.run.remote()
         return ray.train.Result(metrics=None, checkpoint=None, error=None, path="")
-
-
-class _NoDatasets(WorkerGroupCallback):
-    def before_init_train_context(self, workers: list[Any]) -> dict[str, list[Any]]:
-        return {"dataset_shard_provider": [None] * len(workers)}
-
-
-class _PlacementGroupOnly(FixedScalingPolicy):
-    """Files no second request with the autoscaler, which would outlive a cancelled slot."""
-
-    def _send_resource_request(self) -> None:
-        pass
-
-    def _maybe_send_resource_request(self) -> None:
-        pass
-
-    def _cancel_resource_request(self) -> None:
-        pass
-
-
-@dataclass
-class _GroupConfig(BackendConfig):
-    backend: str
-    timeout_s: int
-    loopback: bool
-
-    @property
-    def backend_cls(self) -> type[Backend]:
-        return _GroupBackend
-
-
-class _GroupBackend(Backend):
-    """Ray's own steps for a torch process group, with a choice of where the ranks meet."""
-
-    share_cuda_visible_devices = True
-
-    def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        if backend_config.loopback:
-            # Through a file, because torch's TCP store listens on every interface.
-            meeting = Path(internals.session_folder(), f"group-{uuid.uuid4().hex}").as_uri()
-        else:
-            host, port = worker_group.execute_single(0, get_address_and_port)
-            meeting = f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
-        worker_group.execute(_load)  # so that no rank's imports count against the timeout
-        worker_group.execute(_meet, meeting, backend_config)
-
-
-def _load() -> None:
-    from ray.train.torch.config import _set_torch_distributed_env_vars
-
-    _set_torch_distributed_env_vars()
-
-
-def _meet(meeting: str, config: _GroupConfig) -> None:
-    import torch
-    from ray.train.torch.config import _setup_torch_process_group
-
-    if config.loopback:
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    # With both, CPU tensors work too, as `train.device: cpu` on a worker with a GPU needs.
-    on_gpu = config.backend == "nccl" and torch.cuda.is_available()
-    backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
-    _setup_torch_process_group(backend, rank, size, meeting, config.timeout_s)

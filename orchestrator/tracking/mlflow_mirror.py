@@ -1,5 +1,6 @@
 """Keeping MLflow in step with the journal, from one background thread."""
 
+import contextlib
 import logging
 import os
 import threading
@@ -52,15 +53,21 @@ class Mirror:
         self._sent: dict[str | None, _Sent] = {}
         self._existing: dict[str | None, Any] = {}
         self._store: Store | None = None
-        self._closing = threading.Event()
+        self._released, self._closing = threading.Event(), threading.Event()
+        self._withdrawn = False
         self._problem: str | None = None
         self._thread = threading.Thread(target=self._work, name="mlflow", daemon=True)
         journal.listeners.append(self._hear)
+        self._thread.start()
 
     def start(self) -> None:
-        """May be put off, so that MLflow's import competes with nothing more urgent."""
-        if self._thread.ident is None:
-            self._thread.start()
+        """Until this it only opens the store, which takes seconds."""
+        self._released.set()
+
+    def withdraw(self) -> None:
+        """Close, and if it was not started, leave no run in the store."""
+        self._withdrawn = not self._released.is_set()
+        self.close()
 
     def close(self) -> str | None:
         """Send what is left, for as long as that gets anywhere. Returns what kept it from it."""
@@ -83,8 +90,11 @@ class Mirror:
     def _work(self) -> None:
         ours = [name for name in _IMPATIENCE if name not in os.environ]
         os.environ.update({name: _IMPATIENCE[name] for name in ours})
+        with contextlib.suppress(Exception):  # the first try to send meets it again
+            self._connect()
+        self._released.wait()
         tries = 0
-        while tries < _LAST_TRIES:
+        while tries < _LAST_TRIES and not self._withdrawn:
             last = self._closing.is_set()
             if self._try_to_send(last) and last:
                 break
@@ -106,23 +116,25 @@ class Mirror:
         self._problem = None
         return True
 
-    def _send_stale(self, last: bool) -> None:
-        state = self._journal.state
-        if self._store is None:
-            from orchestrator.tracking.mlflow_store import Store
+    def _connect(self) -> "Store":
+        from orchestrator.tracking.mlflow_store import Store
 
-            store = Store(self._uri, state.name, state.id)
-            self._store, self._existing, self._sent = store, store.runs(), {}
-            with self._journal.lock:
-                self._mark_all()
-        if state.kind == "sweep" and None not in self._sent:
-            self._send(self._store, None)
+        store = Store(self._uri, self._journal.state.name, self._journal.state.id)
+        self._store, self._existing, self._sent = store, store.runs(), {}
+        with self._journal.lock:
+            self._mark_all()
+        return store
+
+    def _send_stale(self, last: bool) -> None:
+        store = self._store or self._connect()
+        if self._journal.state.kind == "sweep" and None not in self._sent:
+            self._send(store, None)
         with self._journal.lock:
             # The sweep's own run last, so that it ends after its trials.
             keys = sorted(self._stale, key=lambda key: key is None)
         for key in keys:
-            self._send(self._store, key)
-        self._store.save(last=last)
+            self._send(store, key)
+        store.save(last=last)
 
     def _send(self, store: "Store", key: str | None) -> None:
         with self._journal.lock:

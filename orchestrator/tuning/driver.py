@@ -4,8 +4,9 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
+from orchestrator.cluster.capacity import alive_nodes, measure_cluster
 from orchestrator.cluster.messages import Order
-from orchestrator.cluster.pool import Pool, measure_cluster
+from orchestrator.cluster.pool import Pool
 from orchestrator.cluster.resources import plan_shape
 from orchestrator.cluster.sharing import require_shared_storage
 from orchestrator.config.experiment import Experiment
@@ -39,14 +40,15 @@ class Driver:
         sweeping = self._journal.state.kind == "sweep"
         asked = experiment.sweep.concurrency if sweeping else 1
         self._concurrency = self._journal.state.planned if asked == "auto" else asked
-        self._capacity, self._measured = measure_cluster(), time.monotonic()
-        self._last_ready = self._measured
+        capacity = measure_cluster(private)
+        self._last_ready = self._measured = time.monotonic()
         # From the plan and not from what is left of it: the number of threads shapes the last
         # bits of a result, so a resume must come to the same.
         at_once = min(self._concurrency, self._journal.state.planned)
-        self._shape = plan_shape(
-            experiment.scaling, experiment.train.device, at_once, self._capacity
-        )
+        self._shape = plan_shape(experiment.scaling, experiment.train.device, at_once, capacity)
+        self._fit_now = self._shape.slots_on(capacity.nodes)
+        self._fit_at_most = capacity.most_slots(self._shape)
+        self._grows = capacity.open_ended or bool(capacity.possible)
         require_shared_storage(run, experiment)
         self._announce(asked, at_once)
         self._pool = Pool(self._shape, experiment.scaling, private)
@@ -90,7 +92,7 @@ class Driver:
         return self._context.signals.received is not None
 
     def _announce(self, asked: int | str, at_once: int) -> None:
-        fit = self._shape.slots_on(self._capacity.largest)
+        fit = self._fit_at_most
         if asked != "auto" and at_once > fit:
             self._journal.notice(
                 f"sweep.concurrency is lowered from {asked} to {fit}: the cluster holds no more."
@@ -103,13 +105,12 @@ class Driver:
     def _resize(self, outstanding: int) -> None:
         now = time.monotonic()
         if now - self._measured > _MEASURE_SECONDS:
-            self._capacity, self._measured = measure_cluster(), now
-        fit_now = self._shape.slots_on(self._capacity.nodes)
-        room = min(self._shape.slots_on(self._capacity.largest), fit_now + _MOST_PENDING)
-        self._pool.resize(min(outstanding, self._concurrency, max(room, 1)))
+            self._fit_now, self._measured = self._shape.slots_on(alive_nodes()), now
+        wanted = min(self._fit_at_most, self._fit_now + _MOST_PENDING) if self._grows else 0
+        self._pool.resize(min(outstanding, self._concurrency, max(self._fit_now, wanted, 1)))
         if self._pool.ready:
             self._last_ready = now
-        elif not fit_now:
+        elif not self._fit_now:
             self._journal.notice(f"Waiting for the cluster to grow by nodes for {self._shape}.")
         elif now - self._last_ready > _PATIENCE_SECONDS:
             self._journal.notice(f"Still waiting for {self._shape}. The cluster may be busy.")

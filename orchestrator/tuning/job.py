@@ -160,8 +160,8 @@ class Job:
     def _withdraw(self, error: BaseException | None) -> None:
         """Bad input stopped the job before its first update: leave the folder free for another."""
         self._journal.record("closed", status="failed", error=str(error))
-        if self._mirror and self._state.data:
-            self._mirror.close()
+        if self._mirror:
+            self._mirror.withdraw()
         self._journal.close()
         for name in (journals.FOLDER, *layout.OURS):
             self._run.remove(name)

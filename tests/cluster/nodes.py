@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 from pyarrow import fs
-from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
+from ray.autoscaler._private.fake_multi_node import node_provider
 
 from tests.waiting import free_port, wait_for
 
@@ -54,8 +54,10 @@ class Nodes:
 
     def add_autoscaling_head(self, most_nodes):
         """It has no CPU. Ray's autoscaler starts nodes of one, as processes on this machine."""
-        provider = {"type": "fake_multinode", "gcs_address": f"127.0.0.2:{self.port}"}
-        provider |= {"head_node_id": FAKE_HEAD_NODE_ID, "launch_multiple": True}
+        # As an external provider, because Ray's wheel lacks the defaults of `fake_multinode`.
+        provider = {"type": "external", "module": f"{node_provider.__name__}.FakeMultiNodeProvider"}
+        provider |= {"gcs_address": f"127.0.0.2:{self.port}"}
+        provider |= {"head_node_id": node_provider.FAKE_HEAD_NODE_ID, "launch_multiple": True}
         provider |= {"use_node_id_as_ip": True, "disable_node_updaters": True}
         worker = {"CPU": 1, "object_store_memory": 100_000_000}
         kinds = {
@@ -74,7 +76,7 @@ class Nodes:
         self.environment = plain | {
             "RAY_FAKE_CLUSTER": "1",
             "RAY_enable_autoscaler_v2": "1",  # as under `ray up` and KubeRay
-            "RAY_CLOUD_INSTANCE_ID": FAKE_HEAD_NODE_ID,
+            "RAY_CLOUD_INSTANCE_ID": node_provider.FAKE_HEAD_NODE_ID,
             "AUTOSCALER_UPDATE_INTERVAL_S": "1",
         }
         options = ["--head", f"--port={self.port}", "--include-dashboard=false"]

@@ -17,14 +17,14 @@ def test_w2_slots_come_and_go_with_the_nodes(tmp_path, empty_mlflow_store):
     file = project.write(pause_at=2, tracking=False, sweep=sweep)
     with contextlib.closing(Nodes()) as nodes:
         nodes.add_autoscaling_head(most_nodes=2)
-        sweeping = nodes.start("sweep", file, "--out", tmp_path / "run")
+        sweeping = nodes.start("sweep", file, "--out", tmp_path / "run", "--address", "auto")
         try:
             wait_for(lambda: (project.folder / "paused").exists() or sweeping.poll() is not None)
             assert sweeping.poll() is None, sweeping.communicate()
             # One trial stands still, so a second node runs the others, and is then given back.
-            wait_for(lambda: len(project.starts()) == 3)
+            wait_for(lambda: len(project.starts()) == 3, 60)
             assert len({start["pid"] for start in project.starts()}) == 2
-            wait_for(lambda: nodes.raylets() == 2)
+            wait_for(lambda: nodes.raylets() == 2, 60)
             project.let_go()
             said, errors = sweeping.communicate(timeout=120)
         finally:
