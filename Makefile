@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SOURCE := orchestrator models
 
-.PHONY: install demo test lint docs
+.PHONY: install demo test lint docs bench
 
 install: $(INSTALLED)
 
@@ -23,6 +23,18 @@ lint: install
 
 test: lint
 	$(BIN)/pytest
+
+# Each prints its figures as a line of JSON. docs/benchmarks.md explains them.
+bench: install
+	$(BIN)/python benchmarks/commands.py
+	$(BIN)/python benchmarks/scan.py
+	$(BIN)/python benchmarks/steps.py
+	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/steps.py
+	$(BIN)/python benchmarks/batches.py
+	$(BIN)/python benchmarks/driver.py
+	$(BIN)/python benchmarks/sweeps.py trials
+	$(BIN)/python benchmarks/sweeps.py long
+	$(BIN)/python benchmarks/sweeps.py start
 
 docs: install
 	$(BIN)/python -m orchestrator.config.manual > docs/settings.md

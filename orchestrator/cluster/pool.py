@@ -65,7 +65,10 @@ class Pool:
         self._failed_starts = 0
         mailbox: Any = ray.remote(Mailbox)
         self._mailbox = mailbox.options(
-            num_cpus=0, max_concurrency=100_000, label_selector=internals.this_node()
+            num_cpus=0,
+            max_concurrency=100_000,
+            label_selector=internals.this_node(),
+            enable_task_events=False,
         ).remote()
         self._letters = self._mailbox.exchange.remote({})
 

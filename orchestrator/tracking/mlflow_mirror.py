@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import threading
+import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -132,8 +133,12 @@ class Mirror:
         with self._journal.lock:
             # The sweep's own run last, so that it ends after its trials.
             keys = sorted(self._stale, key=lambda key: key is None)
+            # A trial that has only just begun may soon be over, and then takes one visit, not two.
+            young = time.time() - _PAUSE_SECONDS
+            waiting = {t.key for t in self._journal.state.unfinished.values() if t.created > young}
         for key in keys:
-            self._send(store, key)
+            if last or key not in waiting:
+                self._send(store, key)
         store.save(last=last)
 
     def _send(self, store: "Store", key: str | None) -> None:
