@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import InputError, RunError, suggest
-from orchestrator.exporting.trained import Trained, model_folder
+from orchestrator.exporting.trained import Trained
+from orchestrator.inference.loading import model_folder
 from orchestrator.storage import Folder
 
 FORMATS = ("mlflow", "onnx")

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, cast
 
 from orchestrator.errors import InputError
-from orchestrator.exporting.trained import HOOKS
 from orchestrator.inference.code import code_as_trained, snapshot_code
+from orchestrator.inference.loading import HOOKS
 from orchestrator.references import SHIPPED_MODELS, describe, resolve, source_file
 from orchestrator.storage import Folder
 from orchestrator.training.saved_model import DESCRIPTION, WEIGHTS, read_description

@@ -9,50 +9,24 @@ from torch import Tensor
 
 from orchestrator.data.preprocessor import Preprocessor
 from orchestrator.errors import InputError
-from orchestrator.inference.code import code_as_trained
-from orchestrator.inference.imports import Project
-from orchestrator.redact import redact
+from orchestrator.inference.loading import active, load_as_trained
 from orchestrator.storage import Folder
 from orchestrator.task import Prediction
 from orchestrator.training.evaluation import evaluating
-from orchestrator.training.saved_model import DESCRIPTION, load_model, read_description
 
-HOOKS = ("transform", "collate")
 ROWS = 7
-
-
-def model_folder(directory: Folder) -> Folder:
-    for folder in (directory / "best", directory):
-        if folder.exists(DESCRIPTION):
-            return folder
-    raise InputError(
-        f"There is no model in {redact(str(directory))}. A run has one in best/ from its first "
-        "validation on."
-    )
 
 
 class Trained:
     """On the CPU, in fp32."""
 
     def __init__(self, folder: Folder, model: str | Callable[..., Any] | None = None) -> None:
-        stored = read_description(folder)
-        self._folder = folder
-        self._projects: list[Project] = []
-        if model is None and not stored["model"]["python_arguments"]:
-            found = self._as_trained(stored["model"]["name"])
-            model = found if self._projects else None
-        settings = stored["preprocessing"].get("settings", {})
-        hooks = {key: self._as_trained(settings[key]) for key in HOOKS if settings.get(key)}
-        with self._own_imports():
-            self.saved = load_model(folder, model)
-        preprocessing = self.saved.preprocessing
-        self.preprocessor = Preprocessor.from_json(
-            preprocessing and {**preprocessing, "settings": settings | hooks}
-        )
+        self.saved, self._projects = load_as_trained(folder, model)
+        self.preprocessor = Preprocessor.from_json(self.saved.preprocessing)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with self._own_imports(), evaluating(self.saved.task):
+        with active(self._projects), evaluating(self.saved.task):
             yield
 
     def inputs(self, example: Any) -> dict[str, Tensor]:
@@ -87,18 +61,6 @@ class Trained:
         if "lengths" in info.named_inputs:
             inputs["lengths"] = torch.randint(1, shape[1] + 1, (ROWS,), generator=generator)
         return inputs
-
-    def _as_trained(self, reference: str) -> str:
-        found, project = code_as_trained(reference, self._folder)
-        self._projects += [project] if project else []
-        return found
-
-    @contextlib.contextmanager
-    def _own_imports(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for project in self._projects:
-                stack.enter_context(project.active())
-            yield
 
 
 def named_outputs(result: Tensor | Prediction) -> dict[str, Tensor]:

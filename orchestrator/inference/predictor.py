@@ -1,7 +1,6 @@
 """A trained model, used on new data: in this process, or for large files through Ray Data."""
 
 import contextlib
-import dataclasses
 import functools
 import logging
 import os
@@ -16,9 +15,9 @@ from torch import Tensor
 from orchestrator.data.preprocessor import Preprocessor
 from orchestrator.errors import InputError, RunError
 from orchestrator.inference import scores
-from orchestrator.inference.code import code_as_trained
 from orchestrator.inference.extent import extent_of, image_files
 from orchestrator.inference.imports import Project
+from orchestrator.inference.loading import active, load_as_trained, model_folder
 from orchestrator.inference.output import check_output, write_tables
 from orchestrator.inference.reading import Piece, read_pieces, reported
 from orchestrator.redact import redact
@@ -28,7 +27,7 @@ from orchestrator.training.batches import on_device, rows_of
 from orchestrator.training.devices import choose_device
 from orchestrator.training.evaluation import evaluate, evaluating
 from orchestrator.training.group import ALONE
-from orchestrator.training.saved_model import DESCRIPTION, SavedModel, load_model, read_description
+from orchestrator.training.saved_model import SavedModel
 
 if TYPE_CHECKING:
     import pandas
@@ -57,27 +56,9 @@ def load(
     connect: Connect | None = None,
 ) -> "Predictor":
     """As `orchestrator.load`. Without `connect`, all is done in this process."""
-    folder = _model_folder(Folder.at(directory))
+    folder = model_folder(Folder.at(directory))
     remote = Remote(connect, folder, model) if connect else None
-    stored = read_description(folder)
-    projects: list[Project] = []
-
-    def as_trained(reference: str) -> str:
-        found, project = code_as_trained(reference, folder)
-        projects.extend([project] if project else [])
-        return found
-
-    if model is None and not stored["model"]["python_arguments"]:
-        found = as_trained(stored["model"]["name"])
-        model = found if projects else None
-    settings = stored["preprocessing"].get("settings", {})
-    hooks = {key: as_trained(settings[key]) for key in ("transform", "collate") if key in settings}
-    with _active(projects):
-        saved = load_model(folder, model)
-    if hooks:
-        preprocessing = {**saved.preprocessing, "settings": settings | hooks}
-        saved = dataclasses.replace(saved, preprocessing=preprocessing)
-    return Predictor(saved, projects, remote)
+    return Predictor(*load_as_trained(folder, model), remote)
 
 
 def _load_again(folder: Folder, model: str | Callable[..., Any] | None, step: int) -> "Predictor":
@@ -85,18 +66,6 @@ def _load_again(folder: Folder, model: str | Callable[..., Any] | None, step: in
     if predictor._saved.step != step:
         raise RunError(f"The model in {redact(str(folder))} has just been replaced. Try again.")
     return predictor
-
-
-def _model_folder(directory: Folder) -> Folder:
-    for folder in (directory / "best", directory):
-        if folder.exists(DESCRIPTION):
-            return folder
-    shown = redact(str(directory))
-    if not directory.exists():
-        raise InputError(f"There is no run folder {shown}.")
-    raise InputError(
-        f"There is no model in {shown}. A run has one in best/ from its first validation on."
-    )
 
 
 class Predictor:
@@ -173,7 +142,7 @@ class Predictor:
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
-        with _active(self._projects), evaluating(self._task):
+        with active(self._projects), evaluating(self._task):
             yield
 
     def _remote_for(self, data: Any, address: str | None) -> Remote | None:
@@ -283,14 +252,6 @@ def _counted(items: Iterable[T], rows: Callable[[T], int], tell: Progress | None
         done += rows(item)
         if tell:
             tell(done)
-
-
-@contextlib.contextmanager
-def _active(projects: Sequence[Project]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for project in projects:
-            stack.enter_context(project.active())
-        yield
 
 
 def _array(values: Tensor) -> NDArray[np.floating[Any]]:
