@@ -30,6 +30,7 @@ bench: install
 	$(BIN)/python benchmarks/scan.py
 	$(BIN)/python benchmarks/steps.py
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/steps.py
+	$(BIN)/python benchmarks/steps_on_ray.py
 	$(BIN)/python benchmarks/batches.py
 	$(BIN)/python benchmarks/driver.py
 	$(BIN)/python benchmarks/sweeps.py trials

@@ -60,7 +60,8 @@ def measure(slots: int, trials: int, tracking: bool) -> dict[str, float]:
     host = Slots.remote()
 
     def simulated(setup: WorkerSetup, *shape: Any) -> Any:
-        return mock.Mock(ended=host.serve.remote(setup.mailbox, setup.slot))
+        serving = host.serve.remote(setup.mailbox, setup.slot)
+        return mock.Mock(ended=serving, cancel=lambda: ray.cancel(serving))
 
     with (
         tempfile.TemporaryDirectory() as scratch,
@@ -74,7 +75,6 @@ def measure(slots: int, trials: int, tracking: bool) -> dict[str, float]:
         )
         ended = time.time()
         events = list(read_events(Folder.at(f"{scratch}/run")))
-    ray.kill(host)
     results = [entry["time"] for entry in events if entry["event"] == "validated"]
     found = {"results_per_s": len(results) / (results[-1] - results[0])}
     if tracking:

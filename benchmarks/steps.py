@@ -115,13 +115,22 @@ def now(device: torch.device) -> float:
     return time.perf_counter()
 
 
+def endless(name: str, device: str, precision: str) -> Experiment:
+    settings = [f"train.device={device}", f"train.precision={precision}", "train.epochs=1000000"]
+    cosine = {"schedule": {"name": "cosine", "warmup_steps": 0}}
+    return Experiment.from_file(name, settings)._with(cosine)
+
+
+def hand_steps(experiment: Experiment, data: TrialData, seconds: float) -> int:
+    """Updates that take about so long, in the tens that the trainer logs."""
+    return 10 * math.ceil(seconds / by_hand(experiment, data, 10, fused=True))
+
+
 def measure(name: str, options: argparse.Namespace, cache: Path) -> dict[str, float]:
     """Short rounds in turn, so that a slow moment of the machine falls on all alike."""
-    settings = [f"train.device={options.device}", f"train.precision={options.precision}"]
-    experiment = Experiment.from_file(name, [*settings, "train.epochs=1000000"])
-    experiment = experiment._with({"schedule": {"name": "cosine", "warmup_steps": 0}})
+    experiment = endless(name, options.device, options.precision)
     data = prepare(experiment, Folder.at(cache), engine="local").open()
-    steps = [10 * math.ceil(options.seconds / by_hand(experiment, data, 10, fused=True))]
+    steps = [hand_steps(experiment, data, options.seconds)]
     if dist.is_initialized():
         dist.broadcast_object_list(steps)
     rounds = [

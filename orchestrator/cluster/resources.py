@@ -63,10 +63,12 @@ def plan_shape(scaling: ScalingConfig, device: str, trials: int, capacity: Capac
     if scaling.cpus_per_worker != "auto":
         shape = replace(lean, cpus=scaling.cpus_per_worker)
     else:
-        # As many trials as fit come first; the CPUs left over become threads.
+        # As many trials as fit come first; the CPUs left over become threads. But for one on
+        # each node: threads wait for each other, so all stall when Ray or the driver needs a core.
+        spare = [{**node, "CPU": max(node.get("CPU", 0) - 1, 0)} for node in nodes]
         slots = max(1, min(trials, lean.slots_on(nodes)))
         shapes = (replace(lean, cpus=cpus) for cpus in range(MOST_THREADS, 1, -1))
-        shape = next((s for s in shapes if s.slots_on(nodes) >= slots), lean)
+        shape = next((s for s in shapes if s.slots_on(spare) >= slots), lean)
     if not capacity.most_slots(shape):
         cpus, cards = (int(sum(node.get(kind, 0) for node in nodes)) for kind in ("CPU", "GPU"))
         raise InputError(

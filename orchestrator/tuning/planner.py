@@ -56,6 +56,8 @@ class Planner:
 
     def choose_winner(self) -> TrialState | None:
         """The run whose weights are the job's best model."""
+        if self._state.kind == "train":  # which may have no validation, and so no score
+            return next((t for t in self._state.searched if t.status == "completed"), None)
         leaders = self._leaders()
         if not leaders or self._missing_repeats() or self.outstanding(()):
             return next(iter(self._state.ranked()), None)

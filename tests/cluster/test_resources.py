@@ -14,15 +14,15 @@ GROWING = Capacity([{"CPU": 2}], [{"CPU": 2}] + [{"CPU": 4, "GPU": 1}] * 3)
     ("capacity", "scaling", "device", "trials", "shape", "slots"),
     [
         (LAPTOP, {}, "auto", 24, Shape(1, 1, 0), 2),
-        (LAPTOP, {}, "auto", 1, Shape(1, 2, 0), 1),
+        (LAPTOP, {}, "auto", 1, Shape(1, 1, 0), 2),
         (LAPTOP, {"workers": 2}, "auto", 24, Shape(2, 1, 0), 1),
-        (GPU_NODES, {}, "auto", 24, Shape(1, 4, 1), 8),
+        (GPU_NODES, {}, "auto", 24, Shape(1, 3, 1), 8),
         (GPU_NODES, {"workers": 3}, "auto", 24, Shape(3, 5, 1), 2),
         (GPU_NODES, {"gpus_per_worker": 0.25}, "auto", 99, Shape(1, 1, 0.25), 32),
-        (GPU_NODES, {"gpus_per_worker": 0.6}, "auto", 99, Shape(1, 4, 0.6), 8),
+        (GPU_NODES, {"gpus_per_worker": 0.6}, "auto", 99, Shape(1, 3, 0.6), 8),
         (GPU_NODES, {"cpus_per_worker": 10}, "cpu", 24, Shape(1, 10, 0), 2),
-        (MIXED, {"accelerator_type": "H100"}, "auto", 24, Shape(1, 8, 1, "H100"), 1),
-        (GROWING, {"workers": 2}, "auto", 24, Shape(2, 4, 1), 1),
+        (MIXED, {"accelerator_type": "H100"}, "auto", 24, Shape(1, 7, 1, "H100"), 1),
+        (GROWING, {"workers": 2}, "auto", 24, Shape(2, 3, 1), 1),
     ],
 )
 def test_the_shape_and_number_of_slots(capacity, scaling, device, trials, shape, slots):

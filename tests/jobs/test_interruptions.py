@@ -177,6 +177,25 @@ def test_w7_a_killed_serial_sweep_ends_as_an_unbroken_one(project, tmp_path):
     assert "RUNNING" not in {run.info.status for run in project.runs()}
 
 
+def test_a_dataset_of_ids_and_masks_resumes_exactly_after_sigterm(project, tmp_path):
+    def interrupt():
+        project.wait_for_pause()
+        os.kill(os.getpid(), signal.SIGTERM)
+        project.let_go()
+
+    data = {"train": "net.py:Sentences", "target": None}
+    settings = HARD | {"model": "net.py:Reader", "data": data, "tracking": False}
+    experiment = project.experiment(pause_at=12, **settings)
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt) as raised:
+        orchestrator.train(experiment, tmp_path / "run", quiet=True)
+    assert raised.value.result.trials[0].steps in (12, 13)
+    resumed = orchestrator.resume(tmp_path / "run", quiet=True)
+    orchestrator.train(experiment, tmp_path / "whole", quiet=True)
+    assert weights(tmp_path / "run" / "last") == weights(tmp_path / "whole" / "last")
+    assert resumed.best.metrics["val/accuracy"] > 0.9
+
+
 def test_a_second_signal_does_not_wait():
     script = """
 import os, signal, time

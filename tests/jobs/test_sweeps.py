@@ -112,6 +112,18 @@ def test_w4_w5_the_best_validation_wins_and_asha_stops_the_poor(project, tmp_pat
     assert scored["loss"] == result.best.metrics["val/loss"] == pytest.approx(0.1)
 
 
+def test_a_run_without_validation_keeps_its_last_model_and_tests_it(project, tmp_path, capsys):
+    file = project.write(data={"validation": 0, "test": "test.csv"})
+    assert run(["train", str(file), "--out", str(tmp_path / "run")]) == 0
+    result = orchestrator.status(tmp_path / "run")
+    assert (result.status, result.best.step) == ("finished", 21)
+    assert weights(tmp_path / "run" / "best") == weights(tmp_path / "run" / "last")
+    scored = orchestrator.load(tmp_path / "run").evaluate(project.folder / "test.csv")
+    assert result.best.metrics["test/loss"] == pytest.approx(scored["loss"])
+    assert "test/loss=" in capsys.readouterr().out
+    assert "test/loss" in (tmp_path / "run" / "report.html").read_text()
+
+
 def test_w6_w9_ranks_that_raise_or_hang(project, tmp_path, capsys):
     faults = ["raise", "raise on rank 1", "hang on rank 1"]
     scaling = {"workers": 2, "timeout": 10, "max_failures": 0}

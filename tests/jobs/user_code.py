@@ -34,6 +34,31 @@ class Net(nn.Module):
         return self.layers(inputs) * (float("nan") if self.fault == "nan" else 1)
 
 
+class Sentences(torch.utils.data.Dataset):
+    """Padded token ids. The label says whether the first is odd."""
+
+    def __init__(self):
+        self.ids, self.lengths = torch.randint(1, 9, (200, 6)), torch.randint(1, 7, (200,))
+
+    def __len__(self):
+        return len(self.ids)
+
+    def __getitem__(self, index):
+        mask = torch.arange(6) < self.lengths[index]
+        return {"ids": self.ids[index] * mask, "mask": mask, "labels": self.ids[index, 0] % 2}
+
+
+class Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(9, 8), nn.Linear(48, 2)
+
+    def forward(self, ids, mask):
+        assert (ids.dtype, mask.dtype) == (torch.int64, torch.bool)
+        words = self.embedding(ids) * mask[..., None]
+        return self.head(nn.functional.dropout(words.flatten(1), 0.1, self.training))
+
+
 class Scripted(orchestrator.Task):
     """Its validation loss is read from a list, by a count that is saved with the weights."""
 

@@ -1,0 +1,62 @@
+"""`steps.py` again, but with the trainer in a whole job: on Ray, with MLflow and the defaults.
+
+The hand-written loop runs before and after it, on one thread or all, whichever is
+faster. Prints one line of JSON last.
+"""
+
+import itertools
+import json
+import math
+import os
+import statistics
+import tempfile
+from pathlib import Path
+
+import torch
+from steps import MODELS, WARM_UP, by_hand, endless, hand_steps
+
+import orchestrator
+from orchestrator.cluster.connect import connect
+from orchestrator.data.prepare import prepare
+from orchestrator.storage import Folder
+from orchestrator.tracking.journal import read_events
+
+SECONDS = 8
+
+
+def measure(name: str, folder: Path) -> dict[str, float]:
+    experiment = endless(name, "cpu", "fp32")
+    data = prepare(experiment, Folder.at(folder / "cache"), engine="local").open()
+    steps = hand_steps(experiment, data, SECONDS)
+    total, run = steps + WARM_UP, Folder.at(folder / name)
+    settings = {"train.max_steps": total, "train.eval_every": total}
+    settings["tracking.uri"] = f"sqlite:///{folder}/mlflow.db"
+
+    def hand_written() -> list[float]:
+        """Seconds for an update, by optimizer and then by number of threads."""
+        times = []
+        for fused, threads in itertools.product((False, True), (1, os.cpu_count() or 1)):
+            torch.set_num_threads(threads)
+            times.append(by_hand(experiment, data, steps // 5, fused) / (steps // 5))
+        return times
+
+    before = hand_written()
+    orchestrator.train(experiment._with(settings), run.location, quiet=True)
+    after = hand_written()
+
+    logs = [event for event in read_events(run) if event["event"] == "logged"][1:]
+    rate = statistics.harmonic_mean([log["metrics"]["train/rows_per_s"] for log in logs])
+    rows = len(data.train) / math.ceil(len(data.train) / experiment.train.batch_size)
+    rates = [rows / statistics.fmean(pair) for pair in zip(before, after, strict=True)]
+    default, fused = max(rates[:2]), max(rates[2:])
+    return {"rows_per_s": rate, "beside_default": rate / default, "beside_fused": rate / fused}
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch, connect("local", lambda text: None):
+        found = {name: measure(name, Path(scratch)) for name in MODELS}
+    print(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""The manual's own examples, taken from its pages and run."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pandas
+import pytest
+import torch
+from torch import nn
+
+import orchestrator
+from orchestrator.cli.main import run
+from orchestrator.config import yaml_io
+from tests.inference.helpers import customers, train
+
+ROOT = Path(__file__).parents[1]
+PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+
+
+def commands(page):
+    lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
+    words = [shlex.split(line, comments=True) for line in lines]
+    return [command[1:] for command in words if command[:1] == ["orchestrator"]]
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch, empty_mlflow_store):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    shutil.copy(empty_mlflow_store, tmp_path / "runs" / "mlflow.db")
+    return tmp_path
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^):#]*)(?:#([\w-]+))?\)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", file.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+@pytest.mark.ray
+@pytest.mark.usefixtures("ray_cluster")
+def test_the_readme_from_a_table_to_an_exported_model(here):
+    customers(300).rename(columns={"churn": "churned"}).to_csv("churn.csv", index=False)
+    new = customers(50, seed=1)
+    new.drop(columns="churn").to_csv("new.csv", index=False)
+    for command in commands("README.md"):
+        if command != ["ui"]:
+            assert run(command) == 0, command
+    assert (pandas.read_csv("predictions.csv")["prediction"] == new["churn"]).mean() > 0.85
+    assert Path("runs/churn/report.html").exists() and Path("model/MLmodel").exists()
+
+
+@pytest.mark.ray
+@pytest.mark.usefixtures("ray_cluster")
+def test_the_example_projects(here):
+    shutil.copytree(ROOT / "examples", here / "examples")
+    for command in commands("docs/own-models.md"):
+        assert run(command) == 0, command
+    [swept], [trained] = (here.glob(f"runs/{name}-*") for name in ("plain-module", "custom-task"))
+    assert orchestrator.status(swept).best.metrics["test/auc"] > 0.95
+    metrics = orchestrator.status(trained).best.metrics
+    assert metrics["val/accuracy"] > 0.9 and metrics["val/rebuild_error"] < 1
+
+
+@pytest.mark.ray
+@pytest.mark.usefixtures("ray_cluster")
+def test_the_python_example_as_a_notebook_cell(here):
+    cell = {"__name__": "__main__"}
+    exec(blocks("docs/own-models.md", "python")[0], cell)
+    assert len(cell["result"].to_pandas()) == 6
+    assert (cell["predictions"]["prediction"] == cell["frame"]["target"]).mean() > 0.9
+
+
+def test_the_callback_example_stops_a_run(tmp_path):
+    (tmp_path / "hooks.py").write_text(blocks("docs/training.md", "python")[0])
+    callback = {"name": f"{tmp_path}/hooks.py:StopAt", "accuracy": 0.9}
+    settings = {"data": {"train": "builtin:wine"}, "train": {"epochs": 50, "callbacks": [callback]}}
+    _, outcome = train(tmp_path, **settings)
+    assert outcome.steps < 50 and outcome.metrics["val/error"] <= 0.1
+
+
+def test_the_own_loop_example_learns():
+    torch.manual_seed(0)
+    model, inputs = nn.Linear(2, 2), torch.randn(40, 32, 2)
+    names = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), lr=1.0)}
+    names["loader"] = list(zip(inputs, inputs.argmax(-1), strict=True))
+    exec(blocks("docs/training.md", "python")[1], names)
+    assert (model(inputs).argmax(-1) == inputs.argmax(-1)).float().mean() > 0.95
+
+
+@pytest.mark.parametrize("page", ["docs/experiments.md", "docs/sweeps.md", "docs/data.md"])
+def test_the_first_settings_on_a_page_are_valid(page):
+    shown = yaml_io.parse(blocks(page, "yaml")[0], page)
+    experiment = orchestrator.Experiment.from_dict(
+        {"model": "mlp", "data": {"train": "builtin:digits"}} | shown
+    )
+    assert set(shown) <= experiment.model_fields_set
