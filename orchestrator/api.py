@@ -75,8 +75,8 @@ def resume(
         uri = resuming.continued_tracking_uri(state, experiment)
         from orchestrator.inference.code import locate_code, snapshot_code
 
-        if state.status == "failed" and not any(t.status == "completed" for t in state.searched):
-            snapshot_code(experiment, run)  # the user may have mended it
+        if resuming.takes_mended_code(state):
+            snapshot_code(experiment, run)
         located = locate_code(experiment, run)
         preflight(located, state.kind)
         resuming.refuse_changed_data(state, located)

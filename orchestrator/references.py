@@ -4,10 +4,10 @@ import hashlib
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.errors import InputError, suggest
 
@@ -18,6 +18,16 @@ SHIPPED_MODELS = {
     "trm": "orchestrator.models.trm:TinyRecursiveModel",
     "dragon": "orchestrator.models.dragon:VisionDragon",
 }
+
+
+class _Imported(NamedTuple):
+    module: ModuleType
+    file: Path
+    stamp: int | None
+
+
+_imported: dict[str, _Imported] = {}
+"""The user's modules that their files have brought into this process."""
 
 
 def describe(reference: str | Callable[..., Any]) -> str:
@@ -85,8 +95,10 @@ def _import_file(path: Path, key: str) -> ModuleType:
     digest = hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]
     package = path.parent.relative_to(root).parts
     name = ".".join([*package, f"_user_{digest}"])
+    _forget_if_stale(root)
     if name in sys.modules:
         return sys.modules[name]
+    before = set(sys.modules)
     importlib.invalidate_caches()
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
@@ -97,4 +109,38 @@ def _import_file(path: Path, key: str) -> ModuleType:
     except BaseException:
         del sys.modules[name]
         raise
+    finally:
+        _remember(sys.modules.keys() - before, [root, *others])
     return module
+
+
+def _remember(names: Iterable[str], folders: Sequence[Path]) -> None:
+    for name in names:
+        module, top = sys.modules[name], name.partition(".")[0]
+        places = getattr(module, "__dict__", {})
+        file = Path(places.get("__file__") or next(iter(places.get("__path__", ())), ""))
+        beside = any(file.is_relative_to(f / top) or file == f / f"{top}.py" for f in folders)
+        installed = top == "orchestrator" or "site-packages" in file.parts
+        if "_user_" in name or (beside and not installed):
+            _imported[name] = _Imported(module, file, _stamp(file))
+
+
+def _forget_if_stale(root: Path) -> None:
+    """Python would go on using a module that was edited, or that another project also has."""
+    live = {name: old for name, old in _imported.items() if sys.modules.get(name) is old.module}
+
+    def stale(name: str, old: _Imported) -> bool:
+        if "_user_" in name:
+            return False  # its name has its place and content
+        top = name.partition(".")[0]
+        rivals = [path for path in (root / top, root / f"{top}.py") if path.exists()]
+        hidden = rivals and not any(old.file.is_relative_to(path) for path in rivals)
+        return bool(hidden) or _stamp(old.file) != old.stamp
+
+    if any(stale(name, old) for name, old in live.items()):
+        for name in live:
+            del sys.modules[name], _imported[name]
+
+
+def _stamp(file: Path) -> int | None:
+    return file.stat().st_mtime_ns if file.is_file() else None

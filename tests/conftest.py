@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 import orchestrator  # noqa: F401  (turns telemetry off before Ray or MLflow is imported)
@@ -21,6 +23,7 @@ def ray_cluster():
 def _nothing_of_the_callers(monkeypatch):
     for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "MLFLOW_RUN_ID"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(sys, "path", [*sys.path])  # a user's project is put first on it
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ import typer
 
 import orchestrator
 from orchestrator.cli.arguments import Address, Directory, ExperimentName, Json, Out, Overrides
-from orchestrator.errors import Interrupted, RunError
+from orchestrator.errors import Interrupted
 from orchestrator.redact import redact
 
 if TYPE_CHECKING:
@@ -98,8 +98,8 @@ def run_job(job: "Callable[[], Result]", deliver: "Callable[[Result], None] | No
     except Interrupted as interruption:
         result = interruption.result
         raise typer.Exit(128 + interruption.signal) from None
-    except RunError as error:
-        result = error.result
+    except Exception as error:
+        result = vars(error).get("result")
         raise
     finally:
         if deliver and result:

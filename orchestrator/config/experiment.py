@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field, PrivateAttr, ValidationError, field_validator
 from pydantic_core import to_jsonable_python
 
-from orchestrator.config import effect, paths, problems, tree, yaml_io
+from orchestrator.config import effect, lossless, paths, problems, tree, yaml_io
 from orchestrator.config import overrides as overriding
 from orchestrator.config.data import DataConfig
 from orchestrator.config.model import ModelConfig
@@ -100,7 +100,13 @@ class Experiment(Section):
 
     def _json(self, *, defaults: bool = False) -> tree.Tree:
         """The settings as plain data, with Python objects named in their place."""
-        return self.model_dump(mode="json", exclude_unset=not defaults, fallback=describe)
+        settings = self.model_dump(mode="json", exclude_unset=not defaults, fallback=describe)
+        # That has made text of whole-number keys, and null of infinities.
+        settings["model"] |= lossless.plain(self.model.arguments, describe)
+        for key, written in settings.get("sweep", {}).get("space", {}).items():
+            if key.startswith("model") and "choice" in written:
+                written["choice"] = lossless.plain(self.sweep.space[key].choice, describe)
+        return settings
 
 
 def _given(value: Any) -> Any:

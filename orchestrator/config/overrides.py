@@ -27,6 +27,13 @@ def _parse_one(text: str) -> tuple[str, Any]:
 
 def apply(settings: tree.Tree, changes: Iterable[tuple[str, Any]], base: Path | None) -> tree.Tree:
     """`settings` with the changes made, their paths taken from `base` if there is one."""
+    changes = list(changes)
+    swept = [value for key, value in changes if key.startswith(tree.SPACE)]
+    sweep = settings.get("sweep", {})
+    if swept and isinstance(sweep, Mapping) and "space" not in sweep:
+        # As in a file, a key of the user's own takes the place of the default space.
+        adds = any(value is not None for value in swept)
+        settings = tree.assign(settings, "sweep.space", {} if adds else DEFAULT_SPACE)
     for key, written in changes:
         value = paths.anchor(key, written, base) if base else written
         settings = _hold(tree.assign(settings, key, value), key, value)

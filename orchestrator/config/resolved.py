@@ -16,7 +16,10 @@ def resolved(experiment: Experiment) -> tree.Tree:
         if key not in given.get(section, {}) and decisive in experiment.sweep.space:
             del settings[section][key]
     for section in ("data", "schedule"):
-        settings[section] = {k: v for k, v in settings[section].items() if v not in (None, [])}
+        kept = {key for key, value in given.get(section, {}).items() if value == []}
+        settings[section] = {
+            k: v for k, v in settings[section].items() if v not in (None, []) or k in kept
+        }
     if "test" not in given["data"]:
         del settings["data"]["test"]
     return settings

@@ -1,5 +1,6 @@
 """The syntax of the search space."""
 
+import math
 from typing import Any, Self
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
@@ -51,5 +52,10 @@ class Dimension(Section):
         return self.uniform or self.loguniform or self.randint
 
     def extremes(self) -> list[Any]:
-        """Enough values to tell whether all are valid: every choice, or both bounds."""
+        """Enough values to tell whether all are valid: every choice, or both bounds.
+
+        Bounds may be whole where the values between them are not, so one of those comes too.
+        """
+        if real := self.uniform or self.loguniform:
+            return [*real, real[0] + (real[1] - real[0]) / math.pi]
         return self.choice or list(self.bounds or ())

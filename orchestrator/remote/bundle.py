@@ -25,11 +25,14 @@ MOST_BYTES = 95 * 2**20
 
 class Bundle:
     def __init__(self, shared: Sequence[str] = ()) -> None:
-        self._shared = [Path(folder) for folder in shared]
+        self._shared = [Folder.at(folder).local or Path(folder) for folder in shared]
+        self._shared += map(Path, shared)  # on the cluster it may be no link
         self._files = own_files()
         self._inputs: dict[str, str] = {}
         self.reads_elsewhere = False
         """Some input is not shipped, but read where it lies."""
+        self.imports_elsewhere = False
+        """Some code lies only on the cluster."""
 
     def take(self, settings: tree.Tree, out: Folder) -> tree.Tree:
         """Add the files that the settings name. Returns the settings as the job should see them."""
@@ -38,7 +41,10 @@ class Bundle:
             if paths.is_model_argument(key):
                 return text
             if file := source_file(text):
-                return text if self._is_shared(text) else self._take_code(key, file, text)
+                if not self._is_shared(text):
+                    return self._take_code(key, file, text)
+                self.imports_elsewhere |= not file.is_file()
+                return text
             if key not in paths.FILES or not (is_uri(text) or text.startswith("/")):
                 return text
             if is_uri(text) or self._is_shared(text):

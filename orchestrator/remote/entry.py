@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator import api
-from orchestrator.config import paths
+from orchestrator.config import lossless, paths
 from orchestrator.config.experiment import Experiment
 from orchestrator.remote.bundle import REQUEST
 from orchestrator.storage import Folder
@@ -38,7 +38,8 @@ def _run(request: Mapping[str, Any], bundle: Path) -> Result:
 
 
 def _experiment(request: Mapping[str, Any], run: Folder, bundle: Path) -> Experiment:
-    experiment = Experiment._checked(paths.anchor("", request["settings"], bundle))
+    settings = lossless.unpack(request["settings"])
+    experiment = Experiment._checked(paths.anchor("", settings, bundle))
     tracking = experiment.tracking
     if tracking and not tracking.uri and not os.environ.get("MLFLOW_TRACKING_URI"):
         experiment = experiment._with({"tracking.uri": store_in(run)})

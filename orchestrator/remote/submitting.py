@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from orchestrator.config import lossless, paths
 from orchestrator.config import overrides as overriding
 from orchestrator.config.experiment import Experiment
 from orchestrator.errors import InputError
@@ -56,16 +57,24 @@ def _start_request(
     if experiment.tracking and experiment.tracking.uri:
         tracking_uri(experiment.tracking)
     # What only the cluster can read or import, the job checks as it starts.
-    preflight(
-        experiment, submission.action, data=not bundle.reads_elsewhere, code=not submission.pip
-    )
-    return {"out": str(out), "settings": settings, "choices": experiment._written_choices}
+    code = not (submission.pip or bundle.imports_elsewhere)
+    data = not (bundle.reads_elsewhere or bundle.imports_elsewhere)
+    preflight(experiment, submission.action, data=data, code=code)
+    return {
+        "out": str(out),
+        "settings": lossless.pack(settings),
+        "choices": experiment._written_choices,
+    }
 
 
 def _resume_request(submission: Submission) -> dict[str, Any]:
     if submission.out:
         raise InputError("--out would have no effect: a resumed job stays in its folder.")
-    overriding.parse(submission.overrides)
+    for key, value in overriding.parse(submission.overrides):
+        if paths.anchor(key, value, Path("/here")) != paths.anchor(key, value, Path("/there")):
+            raise InputError(
+                f"{key}: a resume ships no files. Give a URI, or an absolute path on the cluster."
+            )
     out = _lasting(submission.target, "The run folder")
     return {"out": str(out), "overrides": list(submission.overrides)}
 

@@ -71,5 +71,5 @@ def _distribution(dimension: Dimension) -> Any:
         return distributions.CategoricalDistribution(range(len(dimension.choice)))
     if dimension.randint:
         return distributions.IntDistribution(*dimension.randint)
-    low, high = dimension.extremes()
+    low, high = dimension.extremes()[:2]
     return distributions.FloatDistribution(low, high, log=bool(dimension.loguniform))

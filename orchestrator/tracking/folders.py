@@ -4,9 +4,11 @@ import re
 import time
 
 from orchestrator.errors import InputError
+from orchestrator.redact import redact
 from orchestrator.storage import Folder
 from orchestrator.tracking import layout
 from orchestrator.tracking.journal import holds_run
+from orchestrator.tracking.mlflow_uri import store_in
 
 
 def refuse_taken(run: Folder) -> None:
@@ -17,6 +19,17 @@ def refuse_taken(run: Folder) -> None:
         )
     if clashes := [name for name in layout.OURS if run.exists(name)]:
         raise InputError(f"A run in {run} would overwrite its {clashes[0]}. Choose another --out.")
+
+
+def relocated(text: str, old: str, run: Folder) -> str:
+    """A submitted job has its data and its store in its own folder, and they move with that."""
+    if not old or old == redact(str(run)):
+        return text
+    if text == store_in(Folder(old)):
+        return store_in(run)
+    place, _, options = old.partition("?")
+    inside = text.removesuffix(f"?{options}").removeprefix(f"{place}/")
+    return str(run / inside) if text.startswith(f"{place}/{layout.INPUTS}/") else text
 
 
 def new_folder(name: str) -> Folder:

@@ -79,7 +79,7 @@ class Mirror:
         return self._problem
 
     def _hear(self, event: Event) -> None:
-        if event["event"] == "closed":
+        if event["event"] in ("closed", "refused"):
             self._mark_all()
         elif event["event"] != "mlflow" and "trial" in event:
             self._stale[event["trial"]] = None

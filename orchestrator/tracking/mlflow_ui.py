@@ -6,13 +6,14 @@ import sys
 from orchestrator.errors import InputError
 from orchestrator.storage import Folder
 from orchestrator.tracking import mlflow_uri
+from orchestrator.tracking.folders import relocated
 from orchestrator.tracking.journal import read_state
 from orchestrator.tracking.mlflow_carried import CarriedStore
 
 
 def ui_command(directory: str | None, port: int) -> list[str]:
     """For the default store, or for the one that the run in `directory` recorded in."""
-    uri = read_state(Folder.at(directory)).tracking_uri if directory else mlflow_uri.default_uri()
+    uri = _store_of(Folder.at(directory)) if directory else mlflow_uri.default_uri()
     if not uri:
         raise InputError(f"The run in {directory} was made with `tracking: false`.")
     database = CarriedStore(uri).file if mlflow_uri.is_carried(uri) else mlflow_uri.sqlite_file(uri)
@@ -24,6 +25,11 @@ def ui_command(directory: str | None, port: int) -> list[str]:
     store = mlflow_uri.connection_uri(f"{mlflow_uri.SQLITE}{database}")
     flags = [f"--backend-store-uri={store}", "--host=127.0.0.1", f"--port={port}", "--workers=1"]
     return [sys.executable, "-m", "mlflow", "server", *flags]
+
+
+def _store_of(run: Folder) -> str | None:
+    state = read_state(run)
+    return state.tracking_uri and relocated(state.tracking_uri, state.folder, run)
 
 
 def _require_free(port: int) -> None:

@@ -4,11 +4,26 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.config import tree
+from orchestrator.config.experiment import Experiment
+from orchestrator.errors import InputError
 from orchestrator.storage import Folder
 from orchestrator.tracking import layout
 from orchestrator.tracking.state import JobState, Point, TrialState, repeat_seed
 
 STATUS_TAG = "orchestrator.status"
+
+_ALWAYS = (
+    "seed",
+    "train.epochs",
+    "train.batch_size",
+    "train.precision",
+    "train.grad_clip",
+    "optimizer.name",
+    "optimizer.lr",
+    "optimizer.weight_decay",
+    "schedule.name",
+    "scaling.workers",
+)
 
 _STATUS = {
     "running": "RUNNING",
@@ -63,7 +78,7 @@ def _of_trial(state: JobState, run: Folder, trial: TrialState) -> View:
     cut_short = trial.status == "pending" and state.status != "running"
     status = "interrupted" if cut_short else trial.status
     settings = {k: v for k, v in state.settings.items() if k not in ("sweep", "tracking")}
-    params = tree.flatten(tree.assign_all(settings, trial.params)) | trial.params
+    params = _params(tree.assign_all(settings, trial.params)) | trial.params
     if trial.repeat:
         params["seed"] = repeat_seed(settings.get("seed", 0), trial.repeat)
     tags = {STATUS_TAG: status, "orchestrator.note": trial.error or trial.reason}
@@ -89,10 +104,20 @@ def _of_sweep(state: JobState, run: Folder) -> View:
         metrics = best.metrics | state.tested.get(best.key, {})
         # At the number of trials, so that an extended sweep adds a point.
         points = [Point(m, v, len(state.trials), state.updated) for m, v in metrics.items()]
-    params = tree.flatten({k: v for k, v in state.settings.items() if k != "tracking"})
+    params = _params({k: v for k, v in state.settings.items() if k != "tracking"})
     status = _STATUS[state.status]
     closing = state.status != "running"
     return View(run.name, state.began, state.updated, status, params, tags, points, closing=closing)
+
+
+def _params(settings: tree.Tree) -> dict[str, Any]:
+    """What the user set, and the defaults that runs are compared by. experiment.yaml has all."""
+    try:
+        full = tree.flatten(Experiment._checked(settings)._json(defaults=True))
+    except InputError:  # a trial that failed for this
+        full = {}
+    defaults = {key: full[key] for key in _ALWAYS if full.get(key) is not None}
+    return defaults | tree.flatten(settings)
 
 
 def _job_tags(state: JobState, run: Folder) -> dict[str, Any]:

@@ -5,9 +5,21 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from orchestrator.config import lossless
+
 Event = dict[str, Any]
 
 ENDED = ("completed", "stopped", "diverged", "failed")
+_SET_BY_OPENING = (
+    "settings",
+    "folder",
+    "planned",
+    "status",
+    "error",
+    "tracking_uri",
+    "confirmation",
+    "winner",
+)
 
 
 class Point(NamedTuple):
@@ -103,6 +115,16 @@ class JobState:
     tested: dict[str, dict[str, float]] = field(default_factory=dict)
     tracking_uri: str | None = None
     mlflow_run_id: str | None = None
+    folder: str = ""
+    """Where the job was when it was last opened."""
+    python_arguments: dict[str, str | None] = field(default_factory=dict)
+    """The model's arguments that were Python objects, each with its reference if it has one."""
+    _undo: Event | None = None
+
+    @property
+    def has_worked(self) -> bool:
+        """Whether a trial has been given to a slot since the job was last opened."""
+        return self._undo is None
 
     @property
     def name(self) -> str:
@@ -119,6 +141,12 @@ class JobState:
     def deserves_retry(self, trial: TrialState) -> bool:
         """On a resume: after a fault of the machine, or when the user has had to mend something."""
         return trial.status == "failed" and (trial.cause == "machine" or self.status == "failed")
+
+    @property
+    def can_go_on(self) -> bool:
+        """Whether a resume could come to another end. A run that diverged would do so again."""
+        trials = self.trials.values()
+        return len(self.searched) < self.planned or any(t.status != "diverged" for t in trials)
 
     def apply(self, event: Event) -> None:
         handler: Callable[[Event], None] = getattr(self, f"_on_{event['event']}")
@@ -138,13 +166,24 @@ class JobState:
         self.id, self.kind, self.began = event["id"], event["kind"], event["time"]
         self.metric, self.mode = event["metric"], event["mode"]
         self.written_choices, self.provenance = event["written_choices"], event["provenance"]
+        self.python_arguments = event.get("python_arguments", {})
 
     def _on_opened(self, event: Event) -> None:
+        self._undo = {name: getattr(self, name) for name in _SET_BY_OPENING}
         self.abandon("running")
-        self.settings, self.planned, self.error = event["settings"], event["planned"], None
+        self.settings, self.folder = lossless.unpack(event["settings"]), event.get("folder", "")
+        self.planned, self.error = event["planned"], None
         self.tracking_uri, self.confirmation, self.winner = event["tracking_uri"], None, None
         for trial in self.trials.values():
             trial.losses = 0
+
+    def _on_refused(self, event: Event) -> None:
+        """A resume was refused before it did anything, and the job is as it was."""
+        vars(self).update(self._undo or {})
+        self.abandon("interrupted" if self.status == "running" else self.status)
+        for trial in [trial for trial in self.unfinished.values() if trial.error]:
+            trial.status = "failed"
+            del self.unfinished[trial.key]
 
     def _on_data(self, event: Event) -> None:
         self.data[event["fingerprint"]] = event
@@ -162,6 +201,7 @@ class JobState:
     def _on_leased(self, event: Event) -> None:
         trial = self.trials[event["trial"]]
         trial.status, trial.reason, trial.error, trial.ended = "running", None, None, None
+        self._undo = None
 
     def _on_started(self, event: Event) -> None:
         trial = self.trials[event["trial"]]

@@ -144,7 +144,8 @@ def _next_steps(state: JobState, run: Folder) -> list[str]:
     if state.status == "running":
         return [f"Folder: {near(run)}"]
     if state.status != "finished":
-        return [f"Log:  {near(run / layout.LOG)}", f"Next: orchestrator resume {folder}"]
+        then = f"orchestrator resume {folder}" if state.can_go_on else "try a lower optimizer.lr"
+        return [f"Log:  {near(run / layout.LOG)}", f"Next: {then}"]
     lines = [f"Report: {near(run / layout.REPORT)}", f"Model:  {near(run / layout.BEST)}"]
     lines.append(f"Next:   orchestrator predict {folder} DATA -o predictions.csv")
     return lines + ["        orchestrator ui"] * (state.tracking_uri == default_uri())

@@ -40,7 +40,13 @@ def check_arguments(
         if parameter.default is parameter.empty and key not in given:
             raise InputError(f"{section}.{key}: {name} needs this argument.")
         switch = isinstance(parameter.default, bool) or parameter.annotation in (bool, "bool")
-        if switch and isinstance(value := given.get(key), str) and value.lower() in _OFF:
+        value = given.get(key)
+        if switch and isinstance(value, str) and value.lower() in _OFF:
             raise InputError(
                 f"{section}.{key}: {value!r} is text, which Python takes for true. Write false."
+            )
+        if parameter.annotation in (int, "int") and isinstance(value, float) and value % 1:
+            raise InputError(
+                f"{section}.{key}: {name} takes a whole number, not {value}. "
+                "In a sweep, use randint or choice."
             )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from orchestrator.config import lossless
 from orchestrator.config.train import LOSS_KEYS, TrainConfig
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError
@@ -41,10 +42,10 @@ class ModelWriter:
 
     def __init__(self, experiment: "Experiment", data: TrialData, total_steps: int) -> None:
         arguments = experiment.model.arguments
-        plain = {key: value for key, value in arguments.items() if _is_json(value)}
+        plain = {key: value for key, value in arguments.items() if lossless.is_plain(value)}
         model = {
             "name": describe(experiment.model.name),
-            "arguments": plain,
+            "arguments": lossless.pack(lossless.plain(plain, describe)),
             "python_arguments": [key for key in arguments if key not in plain],
         }
         self._shared = _lines(
@@ -70,7 +71,9 @@ def load_model(folder: Folder, model: str | Callable[..., Any] | None = None) ->
     info = DataInfo.from_json(stored["data"])
     train = TrainConfig.model_validate(stored["train"])
     name = _stored_factory(stored["model"], folder) if model is None else model
-    task = make_task(name, stored["model"]["arguments"], info, train, stored["seed"])
+    task = make_task(
+        name, lossless.unpack(stored["model"]["arguments"]), info, train, stored["seed"]
+    )
     restore(task, folder, stored)
     return SavedModel(task, info, stored["preprocessing"], train, stored["step"], stored["metrics"])
 
@@ -113,14 +116,6 @@ def _read(folder: Folder, name: str) -> bytes:
         return folder.read(name)
     except (FileNotFoundError, NotADirectoryError):
         raise InputError(f"There is no saved model in {folder}: it lacks {name}.") from None
-
-
-def _is_json(value: Any) -> bool:
-    try:
-        json.dumps(value)
-    except (TypeError, ValueError):
-        return False
-    return True
 
 
 def _lines(**members: Any) -> str:

@@ -6,13 +6,13 @@ from orchestrator.config.experiment import Experiment
 from orchestrator.config.resolved import resolved_text
 from orchestrator.tracking.mlflow_uri import tracking_uri
 from orchestrator.tracking.summary import plain, scores
-from orchestrator.tuning.preflight import preflight
+from orchestrator.tuning.preflight import preflight, validates
 
 
 def check_experiment(experiment: Experiment) -> Iterator[str]:
     """Paragraphs for the user, each as soon as it is known."""
     tracking_uri(experiment.tracking)
-    if "sweep" in experiment.model_fields_set and experiment.sweep.space:
+    if "sweep" in experiment.model_fields_set and experiment.sweep.space and validates(experiment):
         preflight(experiment, "sweep")
     preflight(experiment, "train")
     yield resolved_text(experiment)

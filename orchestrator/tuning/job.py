@@ -7,10 +7,11 @@ import time
 import uuid
 from collections.abc import Iterator
 
+from orchestrator.config import lossless
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.ranking import ranking_of
 from orchestrator.config.resolved import resolved_text
-from orchestrator.errors import InputError, Interrupted, RunError
+from orchestrator.errors import InputError, Interrupted
 from orchestrator.failure import Failure
 from orchestrator.inference.code import edited_sources, locate_code, snapshot_code
 from orchestrator.report.page import write_report
@@ -25,6 +26,7 @@ from orchestrator.tracking.result import Result, result_of
 from orchestrator.tracking.state import JobState
 from orchestrator.tracking.summary import summary
 from orchestrator.tuning.execution import execute, verdict
+from orchestrator.tuning.resuming import python_arguments
 from orchestrator.tuning.signals import Signals
 
 logger = logging.getLogger(__name__)
@@ -92,11 +94,13 @@ class Job:
                 mode=mode,
                 written_choices=experiment._written_choices,
                 provenance=provenance(experiment),
+                python_arguments=python_arguments(experiment),
             )
         reopened = [t.key for t in self._state.trials.values() if self._state.deserves_retry(t)]
         self._journal.record(
             "opened",
-            settings=experiment._json(),
+            settings=lossless.pack(experiment._json()),
+            folder=str(self._run),
             planned=experiment.sweep.planned_trials if kind == "sweep" else 1,
             tracking_uri=self._uri,
         )
@@ -132,7 +136,12 @@ class Job:
         held = any(t.status == "pending" and t.reason for t in self._state.trials.values())
         status = "finished" if not error else "interrupted" if received or held else "failed"
         cause = str(Failure.of(error)) if error and not received else None
-        self._journal.record("closed", status=status, error=cause)
+        if refused and not self._new and not self._state.has_worked:
+            self._journal.record("refused", error=cause)
+            as_before = resolved_text(Experiment._checked(self._state.settings))
+            self._run.write(layout.EXPERIMENT, as_before.encode())
+        else:
+            self._journal.record("closed", status=status, error=cause)
         self._journal.sync()
         self._write_result()
         try:
@@ -151,9 +160,9 @@ class Job:
             shown.show(summary(self._state, self._run))
         if received:
             raise Interrupted(received, result)
-        if isinstance(error, RunError):
-            error.result = result
         if error:
+            if self._state.status != "finished":
+                vars(error)["result"] = result
             raise error
         return result
 

@@ -39,6 +39,8 @@ class TrainLease:
             if event["event"] == "notice":
                 journal.notice(event["text"])
                 continue
+            if event["event"] == "started" and self.trial.steps and not event["step"]:
+                journal.notice(f"Trial {self.trial.key} has no checkpoint, and starts again.")
             if event["event"] == "validated":
                 proceed = self.context.planner.proceeds(self.trial, event["step"], event["metrics"])
                 event["proceed"] = proceed

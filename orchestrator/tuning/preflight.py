@@ -13,8 +13,6 @@ from orchestrator.failure import Failure
 from orchestrator.references import resolve
 from orchestrator.storage import Folder
 
-USUAL_METRICS = ("val/loss", "val/accuracy", "val/auc", "val/mse", "val/mae")
-
 
 def preflight(experiment: Experiment, kind: str, *, data: bool = True, code: bool = True) -> None:
     """`data` and `code` say whether this machine can read the inputs and import the model."""
@@ -25,9 +23,9 @@ def preflight(experiment: Experiment, kind: str, *, data: bool = True, code: boo
     if kind == "sweep":
         _check_sweep(experiment)
         for variant in variants("data"):
-            held_out = variant.data.validation
-            ranked = not isinstance(held_out, float) or held_out > 0
-            _require(ranked, "A sweep needs data.validation to rank its trials.")
+            _require(validates(variant), "A sweep needs data.validation to rank its trials.")
+    elif experiment.train.patience:
+        _require(validates(experiment), "train.patience counts validations: set data.validation.")
     if data:
         from orchestrator.data.prepare import check_sources
 
@@ -46,6 +44,11 @@ def preflight(experiment: Experiment, kind: str, *, data: bool = True, code: boo
                     _check_references(variant)
     if data and code:
         _check_metric(variants("model")[0], kind)
+
+
+def validates(experiment: Experiment) -> bool:
+    held_out = experiment.data.validation
+    return not isinstance(held_out, float) or held_out > 0
 
 
 def _require(condition: bool, otherwise: str) -> None:
@@ -110,13 +113,15 @@ def _users_code() -> Iterator[None]:
 
 
 def _check_metric(experiment: Experiment, kind: str) -> None:
-    """Only the model knows its own metrics, so an unusual name is tried out on a sample."""
+    """Only the model knows its own metrics, so one that is unusual for the data is tried out."""
     metric = ranking_of(experiment, kind)[0]
-    if metric in USUAL_METRICS:
+    if metric == "val/loss":
         return
-    from orchestrator.tuning.rehearsal import rehearse
+    from orchestrator.tuning.rehearsal import rehearse, usual_metrics
 
     try:
+        if metric in usual_metrics(experiment):
+            return
         produced = rehearse(experiment).metrics
     except Exception:
         return  # the job itself reports this, with a record

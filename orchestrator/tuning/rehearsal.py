@@ -13,6 +13,7 @@ from orchestrator.training.loop import Trainer
 from orchestrator.training.saved_model import load_model
 
 SAMPLE_ROWS = 20_000
+_GLANCE_ROWS = 1000
 
 _ONE_UPDATE = {
     "train.max_steps": 1,
@@ -44,6 +45,15 @@ class Rehearsal(Observer):
 
     def notice(self, text: str) -> None:
         self.notices.append(text)
+
+
+def usual_metrics(experiment: Experiment) -> list[str]:
+    """Those of the standard losses for this data, found without building the model."""
+    with tempfile.TemporaryDirectory() as scratch:
+        info = prepare(experiment, Folder.at(scratch), engine="local", sample=_GLANCE_ROWS).info
+    if info.problem == "classification":
+        return ["val/accuracy", *["val/auc"] * (info.num_classes == 2)]
+    return ["val/mse", "val/mae"] if info.problem else []
 
 
 def rehearse(experiment: Experiment) -> Rehearsal:

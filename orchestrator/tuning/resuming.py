@@ -2,18 +2,20 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from math import inf
 from pathlib import Path
 from typing import Any
 
+from orchestrator.config import lossless, paths, tree, yaml_io
 from orchestrator.config import overrides as overriding
-from orchestrator.config import paths, tree, yaml_io
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.resolved import resolved
 from orchestrator.errors import InputError
 from orchestrator.redact import MASK, redact
-from orchestrator.references import resolve
+from orchestrator.references import describe, resolve
 from orchestrator.storage import Folder
 from orchestrator.tracking import layout
+from orchestrator.tracking.folders import relocated
 from orchestrator.tracking.mlflow_uri import tracking_uri
 from orchestrator.tracking.state import JobState
 
@@ -47,6 +49,7 @@ def continued_experiment(
     """
     before = Experiment._checked(state.settings)
     settings = tree.assign_all(state.settings, _edits(before, run))
+    settings = paths.map_texts("", settings, lambda _, text: relocated(text, state.folder, run))
     for key, value in overriding.parse(overrides):
         if state.kind == "train" and key.startswith("sweep."):
             raise InputError(f"{key} would have no effect: {run} holds a single run, not a sweep.")
@@ -55,7 +58,39 @@ def continued_experiment(
     _refuse_changes(before, after, state.kind)
     if state.kind == "sweep" and after.sweep.planned_trials < len(state.searched):
         raise InputError(f"sweep.trials cannot go below the {len(state.searched)} already begun.")
-    return Experiment._checked(paths.map_texts("", tree.assign_all(settings, objects), _from_main))
+    budget = after.sweep.time_budget
+    if after.sweep.planned_trials > before.sweep.planned_trials and state.seconds > (budget or inf):
+        raise InputError("sweep.time_budget is spent, so no trial would start. Raise it as well.")
+    settings = tree.assign_all(settings, {**_python_objects(state), **objects})
+    return Experiment._checked(paths.map_texts("", settings, _from_main))
+
+
+def takes_mended_code(state: JobState) -> bool:
+    """After a failure that the user's code may have caused, and that left no result to go with."""
+    trials = state.searched
+    blamed = any(t.status == "failed" and t.cause != "machine" for t in trials)
+    nothing_kept = not any(t.status == "completed" for t in trials)
+    return (
+        state.status == "failed" and nothing_kept and (blamed or not any(t.steps for t in trials))
+    )
+
+
+def python_arguments(experiment: Experiment) -> dict[str, str | None]:
+    """For `JobState.python_arguments`. A class or a function can be found again by its name."""
+    return {
+        f"model.{key}": describe(value) if hasattr(value, "__qualname__") else None
+        for key, value in experiment.model.arguments.items()
+        if not lossless.is_plain(value)
+    }
+
+
+def _python_objects(state: JobState) -> dict[str, Any]:
+    for key in (key for key, reference in state.python_arguments.items() if not reference):
+        raise InputError(
+            f"{key} was a Python object, which a run folder does not keep, so this job cannot be "
+            "resumed. Next time, build the object inside the model's class or function."
+        )
+    return {key: resolve(str(name), key) for key, name in state.python_arguments.items()}
 
 
 def continued_tracking_uri(state: JobState, experiment: Experiment) -> str | None:

@@ -67,7 +67,7 @@ class Nodes:
         kinds["small"]["min_workers"] = 0
         config = {"cluster_name": "test", "provider": provider, "available_node_types": kinds}
         config |= {"head_node_type": "ray.head.default", "max_workers": most_nodes}
-        config |= {"idle_timeout_minutes": 0.05, "upscaling_speed": 1.0, "auth": {}, "docker": {}}
+        config |= {"idle_timeout_minutes": 0.15, "upscaling_speed": 1.0, "auth": {}, "docker": {}}
         config |= {"file_mounts": {}, "cluster_synced_files": []}
         for step in ("initialization", "setup", "head_setup", "worker_setup", "worker_start_ray"):
             config[f"{step}_commands"] = []

@@ -34,7 +34,7 @@ def test_k2_the_archive_has_ignored_data_the_imported_code_and_this_package(fold
     settings = bundle.take(Experiment.from_file("e.yaml")._json(), Folder("s3://b/run?region=x"))
     bundle.write(folder / "job.zip", {"settings": settings})
     zipfile.ZipFile(folder / "job.zip").extractall(folder / "unpacked")
-    job = folder / "unpacked" / "job"
+    job = folder / "unpacked"
 
     assert json.loads((job / "request.json").read_text()) == {"settings": settings}
     assert settings["data"]["train"] == "s3://b/run/inputs/0/*.csv?region=x"

@@ -190,3 +190,16 @@ def test_the_direction_follows_the_metric_unless_given(load):
 def test_the_settings_page_is_current():
     page = Path(__file__).parents[2] / "docs" / "settings.md"
     assert page.read_text() == settings_page(), "run `make docs`"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "keys"),
+    [
+        (["sweep.space.train.precision=null"], {"optimizer.lr", "schedule"}),
+        (["train.precision=fp32", "sweep.space.train.epochs={choice: [1]}"], {"train.epochs"}),
+        (["sweep.space.train.epochs={choice: [1]}", "train.precision=fp32"], {"train.epochs"}),
+    ],
+)
+def test_overrides_of_the_default_space(overrides, keys):
+    settings = {"model": "mlp", "data": {"train": "builtin:wine"}}
+    assert set(Experiment.from_dict(settings, overrides).sweep.space) == keys

@@ -202,7 +202,7 @@ def test_bad_input_exits_with_2_and_writes_nothing(tmp_path, capsys):
     before = sorted(tmp_path.rglob("*"))
     for arguments, message in {
         "run --format onx -o m": "Did you mean 'onnx'",
-        "nowhere --format mlflow -o m": "no model in",
+        "nowhere --format mlflow -o m": "no run folder",
         "run --format onnx -o m --register a": "mlflow format",
         "run --format mlflow -o notes": "not an MLflow model",
         "run --format mlflow -o .": "holds the model",

@@ -66,6 +66,8 @@ def test_m2_every_ending_has_its_status(tmp_path, uri):
         "trial-4": "KILLED",
     }
     assert runs["trial-1"].data.tags["orchestrator.status"] == "stopped"
+    defaults = {"optimizer.lr": "0.001", "train.batch_size": "32", "schedule.name": "constant"}
+    assert defaults.items() <= runs["trial-0"].data.params.items()
 
 
 def test_m3_steps_done_twice_are_logged_once_in_the_same_run(tmp_path, uri):
