@@ -14,7 +14,10 @@ from orchestrator.errors import InputError
 
 def init(
     data: Data,
-    target: Annotated[str, typer.Option("--target", metavar="COL", help="The column to predict.")],
+    target: Annotated[
+        str | None,
+        typer.Option("--target", metavar="COL", help="The column to predict, in a table."),
+    ] = None,
     overrides: Overrides = None,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE")] = Path(
         "experiment.yaml"
@@ -28,7 +31,8 @@ def init(
         raise InputError(f"{output} exists already. Delete it, or name another file with -o.")
     text = starter_file(data, target, output, overrides or [])
     Folder.at(output.parent).write(output.name, text.encode())
-    print(f"Wrote {output}.\nNext: orchestrator sweep {shlex.quote(str(output))}")
+    command = "sweep" if "\nsweep:" in text else "train"
+    print(f"Wrote {output}.\nNext: orchestrator {command} {shlex.quote(str(output))}")
 
 
 def check(experiment: ExperimentName, overrides: Overrides = None) -> None:

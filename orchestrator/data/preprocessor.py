@@ -79,12 +79,43 @@ class Preprocessor:
         for number, block in enumerate(map(Examples(self.info).widen, cut)):
             if self._hooks:
                 rows = range(blocks.length(block))
-                yield self._hooks.batch(BlockItems(block), rows, first=first + number * batch_size)
+                if self._hooks.collates and not labelled and self.info.problem:
+                    block = block | {"labels": self._placeholders(block)}
+                batch = self._hooks.batch(
+                    BlockItems(block), rows, first=first + number * batch_size
+                )
+                yield batch if labelled else {k: v for k, v in batch.items() if k != "labels"}
             else:
                 yield tensors(block)
 
-    def decode(self, outputs: Array) -> pa.Table:
-        """One row for each row of outputs; for a series, one for each step of the horizon."""
+    def decode(self, outputs: Array, lengths: Array | None = None) -> pa.Table:
+        """One row for each row of outputs; for a series, one for each step of the horizon.
+
+        With `lengths`, a prediction for each step ends where its row's padding begins.
+        """
+        table = self._decoded(outputs)
+        if lengths is None or not self._labels_each_step or outputs.ndim < 2:
+            return table
+        column = table["prediction"]
+        if not (pa.types.is_list(column.type) or self.info.kind == "tokens"):
+            return table
+        cut = [row[:steps] for row, steps in zip(column.to_pylist(), lengths, strict=True)]
+        return table.set_column(0, "prediction", pa.array(cut, column.type))
+
+    @property
+    def _labels_each_step(self) -> bool:
+        info = self.info
+        return "lengths" in info.named_inputs and info.label_shape[:1] == info.input_shape[:1]
+
+    def _placeholders(self, block: Block) -> Array:
+        """Labels, so that `collate` gets items of the form that it got in training."""
+        shape = self.info.label_shape
+        if self._labels_each_step:
+            shape = (block["inputs"].shape[1], *shape[1:])
+        dtype = np.int64 if self.info.problem == "classification" else np.float32
+        return np.zeros((blocks.length(block), *shape), dtype)
+
+    def _decoded(self, outputs: Array) -> pa.Table:
         outputs = np.asarray(outputs, np.float64)
         if self.info.problem != "classification":
             values = outputs[:, 0] if outputs.shape[1:] == (1,) else outputs

@@ -159,7 +159,16 @@ def split_series(held: Mapping[str, float | RowRange], rows: int, window: int) -
     spans = _ranges(held, rows)
     end = min((start for start, _ in spans.values()), default=rows)
     for name in ("test", "validation"):
-        if isinstance(part := held.get(name), float):
+        if not isinstance(part := held.get(name), float):
+            continue
+        if name == "test" and "validation" in spans:
+            spans[name] = (rows - round(rows * part), rows)
+            if spans[name][0] < spans["validation"][1]:
+                raise InputError(
+                    f"data.test takes the rows from {spans[name][0]} on, but data.validation ends "
+                    f"at row {spans['validation'][1]}. Make one of them smaller."
+                )
+        else:
             spans[name] = (max(0, end - round(rows * part)), end)
             end = spans[name][0]
     reaching = {name: (max(0, start - window), stop) for name, (start, stop) in spans.items()}

@@ -9,6 +9,7 @@ from typing import Any
 
 from orchestrator.config import overrides as overriding
 from orchestrator.config import paths, tree, yaml_io
+from orchestrator.config.data import DataConfig
 from orchestrator.config.experiment import Experiment
 from orchestrator.data.columns.targets import TooFewClassesError
 from orchestrator.data.prepare import Prepared, check_sources, prepare
@@ -25,16 +26,20 @@ _REMARKS = {
 }
 
 
-def starter_file(data: str, target: str, output: Path | None, overrides: list[str]) -> str:
+def starter_file(data: str, target: str | None, output: Path | None, overrides: list[str]) -> str:
     """A commented experiment that runs as it is from `output`, or from here if that is None."""
     here = Path.cwd()
     changes = overriding.parse(overrides)
-    given = {"train": data, "target": target, "validation": 0.2}
+    has_columns = DataConfig(train=data).inferred_kind() not in ("arrays", "tokens", "images")
+    named = {"target": target} if target and has_columns else {}
+    given = {"train": data, **named, "validation": 0.2}
     first = Experiment.from_dict({"model": "mlp", "data": given}, _of_data(overrides))
     prepared = _look_at(first)
 
     is_mlp = tree.flatten(overriding.apply({}, changes, None)).get("model.name", "mlp") == "mlp"
     defaults = {"model": "mlp", "data": given, **_recipe(prepared.rows["train"], is_mlp, changes)}
+    if "validation" not in prepared.splits:  # There is nothing to rank trials by.
+        del defaults["sweep"]
     settings = overriding.apply(paths.anchor("", defaults, here), changes, here)
     Experiment.from_dict(settings)  # Refuses a wrong override.
     folder = Path(os.path.normpath(here / output)).parent if output else here
@@ -101,7 +106,8 @@ def _lines(key: str, name: str, value: Any) -> Iterator[str]:
 
 
 def _comments(prepared: Prepared) -> Iterator[str]:
-    yield "# Try this file with `orchestrator check`, and run it with `train` or `sweep`."
+    commands = "`train` or `sweep`" if "validation" in prepared.splits else "`train`"
+    yield f"# Try this file with `orchestrator check`, and run it with {commands}."
     columns = [(_printable(name, 40), text) for name, text in prepared.columns[:_LISTED_COLUMNS]]
     if columns:
         yield "#\n# How each column was read (see data.ignore, data.categorical and data.problem):"

@@ -15,9 +15,9 @@ from orchestrator.data.preprocessor import Preprocessor
 from orchestrator.data.splitting import select
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError
+from orchestrator.inference.loading import active, load_as_trained
 from orchestrator.storage import Folder
 from orchestrator.task import Prediction
-from orchestrator.training.saved_model import load_model
 
 _BATCH = 256
 _KEY = "train.distill.teacher"
@@ -26,7 +26,7 @@ _KEY = "train.distill.teacher"
 class Teacher:
     def __init__(self, model: Folder, kind: Kind, student: DataInfo, dataset: Any) -> None:
         """`dataset` is the student's, if its rows are indices into one."""
-        saved = load_model(model)
+        saved, self._projects = load_as_trained(model, None)
         self._task, self._kind, self._dataset = saved.task, kind, dataset
         self._preprocessor = Preprocessor.from_json(saved.preprocessing)
         kinds = (kind, self._preprocessor.kind)
@@ -43,7 +43,8 @@ class Teacher:
             content = io.BytesIO()
             for chunk, masks in job.divided(self._kind):
                 if "train" in masks:
-                    np.save(content, self._logits(select(chunk, masks["train"])))
+                    with active(self._projects):
+                        np.save(content, self._logits(select(chunk, masks["train"])))
             folder.write(job.teacher_file, content.getvalue())
 
     @torch.no_grad()

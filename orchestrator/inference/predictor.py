@@ -213,7 +213,8 @@ class Predictor:
         outputs, vectors = result if isinstance(result, Prediction) else (result, None)
         if outputs.shape[:1] != (rows := rows_of(batch),):
             raise InputError(f"model: it gave outputs of shape {[*outputs.shape]} for {rows} rows.")
-        table = self._preprocessor.decode(_array(outputs))
+        lengths = batch["lengths"].cpu().numpy() if "lengths" in batch else None
+        table = self._preprocessor.decode(_array(outputs), lengths)
         if not embeddings:
             return table
         if vectors is None:

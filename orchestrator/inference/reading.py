@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from orchestrator.data.columns.numerals import cell, read_numerals
 from orchestrator.data.kinds.base import Encoder, Part
 from orchestrator.data.kinds.series import SeriesEncoder
 from orchestrator.data.kinds.table import RowEncoder
@@ -35,6 +36,7 @@ def reported(
             topics |= encoder.columns.unknown_categories(chunk)
         if isinstance(encoder, RowEncoder | SeriesEncoder):
             topics |= _empty_columns(chunk, encoder.feature_columns)
+            topics |= _bare_percentages(chunk, encoder)
         for topic, note in topics.items():
             if topic not in said:
                 said.add(topic)
@@ -88,3 +90,21 @@ def _empty_columns(chunk: Chunk, names: list[str]) -> dict[str, str]:
         for column in pair_up(names, chunk.table.column_names).values()
         if chunk.table[column].null_count == len(chunk) > 1
     }
+
+
+def _bare_percentages(chunk: Chunk, encoder: RowEncoder | SeriesEncoder) -> dict[str, str]:
+    if isinstance(encoder, RowEncoder):
+        columns: list[Any] = [*encoder.columns.inputs, *encoder.columns.scales]
+    else:
+        columns = [*encoder.inputs, *encoder.targets]
+    names = list(dict.fromkeys(c.name for c in columns if getattr(c, "unit", "") == "%"))
+    notes = {}
+    for column in pair_up(names, chunk.table.column_names).values():
+        numerals = read_numerals(chunk, column)
+        bare = (np.abs(numerals.values) > 0) & ~numerals.units.get("%", np.False_)
+        if bare.any():
+            notes[f"{column} lacks %"] = (
+                f"{cell(chunk, column, bare)} is read as {100 * numerals.values[bare][0]:g}%: the "
+                "model was trained on percentages, and this has no % sign."
+            )
+    return notes

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from orchestrator import Experiment, InputError
+from orchestrator.cli.experiments import init
 from orchestrator.data import starter
 from orchestrator.data.readers import delimited
 from orchestrator.data.starter import starter_file
@@ -80,3 +81,15 @@ def test_a_large_file_sorted_by_label_is_not_taken_for_one_class(monkeypatch):
 def test_a_mistake_is_refused(arguments, message):
     with pytest.raises(InputError, match=message):
         written(**arguments)
+
+
+def test_without_validation_there_is_no_sweep(capsys):
+    init("my data.csv", "churn", ["data.validation=0"])
+    assert "Next: orchestrator train" in capsys.readouterr().out
+    assert "sweep" not in Path("experiment.yaml").read_text()
+
+
+@pytest.mark.parametrize("target", [None, "labels"])
+def test_arrays_need_no_target(target):
+    np.savez("rows.npz", inputs=np.arange(80.0).reshape(20, 4), labels=np.arange(20) % 2)
+    assert Experiment.from_file(written("rows.npz", target)).data.target is None

@@ -84,7 +84,15 @@ class ArraysKind(LabelledArrays):
         return open_arrays(source, ["inputs", "labels"], ["lengths"])
 
     def open_unseen(self, source: Any, encoder: Any, labelled: bool) -> Source:
-        return open_arrays(source, ["inputs", *["labels"] * labelled], ["lengths"])
+        opened = open_arrays(source, ["inputs", *["labels"] * labelled], ["lengths"])
+        first = next(opened.chunks(), None)
+        if first is None or encoder.padded == ("lengths" in first.arrays):
+            return opened
+        has, had = ("no `lengths`", "them") if encoder.padded else ("`lengths`", "none")
+        note = (
+            f"{first.file} has {has}, and the training data had {had}: any padding counts as data."
+        )
+        return replace(opened, notes=[*opened.notes, note])
 
     def survey(self, chunk: ArrayChunk) -> ArraySummary:
         if chunk.arrays["inputs"].dtype.kind in "US":
@@ -106,15 +114,18 @@ class ArraysKind(LabelledArrays):
         assert whole.labels and train.labels
         shape, moments = self._shape(whole), train.inputs
         labels = LabelCoder.fit(train.labels, whole.labels.problem(self.config.problem))
-        if labels.classes and labels.shape not in ((), shape[:1]):
+        one_hot = whole.labels.one_hot and not self.config.problem
+        if one_hot or (labels.classes and labels.shape not in ((), shape[:1])):
             raise InputError(
                 f"{whole.file} has labels of shape {list(labels.shape)} for inputs of shape "
                 f"{list(shape)}. Give one class for each row or for each step, not one-hot rows; "
-                "or set data.problem: regression."
+                "or set data.problem: regression (or classification, if they are for each step)."
             )
         std = tuple(moments.std.tolist()) if self.config.normalize else ()
         padded = "lengths" in whole.names
-        encoder = ArrayEncoder(shape, padded, tuple(moments.mean.tolist()), std, labels)
+        encoder = ArrayEncoder(
+            shape, padded, tuple(moments.mean.tolist()), std, labels, whole.shape
+        )
         notes = []
         if gaps := int(moments.gaps.sum()):
             notes.append(f"{gaps:,} training inputs are not finite; the mean stands in for them.")
@@ -127,7 +138,9 @@ class ArraysKind(LabelledArrays):
     def restore(self, stored: Mapping[str, Any]) -> "ArrayEncoder":
         shape, mean, std = (tuple(stored[name]) for name in ("shape", "mean", "std"))
         labels = LabelCoder.from_json(stored["labels"])
-        return ArrayEncoder(shape, stored["padded"], mean, std, labels)
+        return ArrayEncoder(
+            shape, stored["padded"], mean, std, labels, tuple(stored.get("stored", ()))
+        )
 
     def _shape(self, whole: ArraySummary) -> tuple[int, ...]:
         stored, padded = whole.shape or (1,), "lengths" in whole.names
@@ -151,6 +164,8 @@ class ArrayEncoder:
     std: tuple[float, ...]
     """Empty without normalisation."""
     labels: LabelCoder
+    stored: tuple[int, ...]
+    """The shape of a training row before `data.shape`."""
 
     @property
     def info(self) -> DataInfo:
@@ -167,26 +182,37 @@ class ArrayEncoder:
             within = steps_within(chunk, inputs.shape[1])
             block["inputs"][~within] = 0
             block["lengths"] = within.sum(1, dtype=np.int64)
-        return block | ({"labels": self.labels.encode(chunk)} if labelled else {})
+        return block | ({"labels": self.labels.encode(chunk, self._each_step)} if labelled else {})
 
     def decode(self, values: Array) -> dict[str, pa.Array] | None:
-        return self.labels.decode(values)
+        return self.labels.decode(values, self._each_step)
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
+
+    @property
+    def _each_step(self) -> bool:
+        return self.padded and self.labels.shape[:1] == self.shape[:1]
 
     def _shaped(self, chunk: ArrayChunk) -> Array:
         check_lengths(chunk)
         inputs = chunk.arrays["inputs"]
         given = inputs.shape[1:]
-        if self.padded and given and math.prod(given[1:]) == math.prod(self.shape[1:]):
+        if self.padded and given and _fits(given[1:], self.shape[1:], self.stored[1:]):
             return inputs.reshape(len(chunk), given[0], *self.shape[1:])  # Any number of steps.
-        if math.prod(given) != math.prod(self.shape) or inputs.dtype.kind in "US":
+        if not _fits(given, self.shape, self.stored) or inputs.dtype.kind in "US":
             raise InputError(
                 f"{chunk.file} has inputs of shape {list(given)} ({inputs.dtype}), but the model "
                 f"takes numbers of shape {list(self.shape)}."
             )
         return inputs.reshape(len(chunk), *self.shape)
+
+
+def _fits(given: tuple[int, ...], shape: tuple[int, ...], stored: tuple[int, ...]) -> bool:
+    """Flat rows can be reshaped, but swapped axes would be scrambled."""
+    axes, *known = ([size for size in one if size != 1] for one in (given, shape, stored))
+    flat = len(axes) < 2 or max(map(len, known)) < 2
+    return math.prod(given) == math.prod(shape) and (flat or axes in known)
 
 
 def check_lengths(chunk: ArrayChunk) -> None:

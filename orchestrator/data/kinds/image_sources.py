@@ -1,6 +1,7 @@
 """Finding images: in class folders, or in a column of a table."""
 
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,10 @@ from orchestrator.storage import Folder
 
 _CHUNK_IMAGES = 128
 _PART_IMAGES = 2048
+_TRAINING = re.compile(r"(.*[_ -])?train(ing)?([_ -]?(set|data|images))?", re.I)
+_HELD_OUT = re.compile(
+    r"(.*[_ -])?(test(ing)?|val(id(ation)?)?|dev|eval)([_ -]?(set|data|images))?", re.I
+)
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,21 @@ def list_images(location: str) -> list[tuple[File, str]]:
     files = [file for file in find_files(location) if _is_image(Folder(file.location).name)]
     classes = [Folder(file.location).parent.name for file in files]
     return list(zip(files, classes if len(set(classes)) > 1 else [""] * len(files), strict=True))
+
+
+def refuse_split_folders(name: str, found: Sequence[tuple[File, str]]) -> None:
+    """A class may well be called `train`, but then it holds images, among other such classes."""
+    classes = {label for _, label in found if label}
+    training = sorted(filter(_TRAINING.fullmatch, classes))
+    if not training or not (held_out := sorted(filter(_HELD_OUT.fullmatch, classes))):
+        return
+    parents = {Folder(file.location).parent.name for file, label in found if label == training[0]}
+    if classes == {*training, *held_out} or training[0] not in parents:
+        raise InputError(
+            f"{name} has the folders {training[0]!r} and {held_out[0]!r}, which would be learnt as "
+            f"classes. Set data.train={name}/{training[0]}, and name the other in data.validation "
+            "or data.test."
+        )
 
 
 def open_files(name: str, found: Sequence[tuple[File, str]], sample: int | None) -> Source:

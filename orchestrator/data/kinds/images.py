@@ -34,6 +34,8 @@ class Sizes:
     lowest: float = 0
     highest: float = 0
     """Of pixels that are given as real numbers."""
+    integers: pictures.Levels = ()
+    """The lowest and the highest pixel in files of more than 8 bits."""
 
     def merge(self, other: "Sizes") -> "Sizes":
         return Sizes(
@@ -43,6 +45,7 @@ class Sizes:
             max(self.channels, other.channels),
             min(self.lowest, other.lowest),
             max(self.highest, other.highest),
+            _extremes([*self.integers, *other.integers]),
         )
 
 
@@ -73,6 +76,8 @@ class ImagesKind(LabelledArrays):
         if suffix(source) in ("npz", "npy") if is_path else not hasattr(source, "columns"):
             opened = open_arrays(source, ["inputs"], ["labels"] * labelled)
         elif is_path and (found := image_sources.list_images(source)):
+            if grouped:
+                image_sources.refuse_split_folders(str(File(source)), found)
             sample = self.sample_rows and min(self.sample_rows, _SAMPLED_IMAGES)
             opened = image_sources.open_files(str(File(source)), found, sample)
         else:
@@ -90,9 +95,13 @@ class ImagesKind(LabelledArrays):
         return source.parts, len(first.files) < rows  # Opening has thinned out each class.
 
     def survey(self, chunk: ArrayChunk) -> ArraySummary:
-        inputs, low, high = chunk.arrays["inputs"], 0, 0
+        inputs, low, high = chunk.arrays["inputs"], 0.0, 0.0
+        integers: pictures.Levels = ()
         if inputs.dtype == object:
-            shapes = [pictures.shape_of(image, chunk.where(i)) for i, image in enumerate(inputs)]
+            looks = [pictures.look_at(image, chunk.where(i)) for i, image in enumerate(inputs)]
+            shapes = [look.shape for look in looks]
+            low, high = _extremes([x for look in looks for x in look.reals]) or (low, high)
+            integers = _extremes([x for look in looks for x in look.integers])
         else:
             shapes = [_channels_first(chunk).shape[1:]] * len(chunk)
             chunk.refuse(~np.isfinite(inputs), "a pixel is not a finite number.")
@@ -100,7 +109,7 @@ class ImagesKind(LabelledArrays):
                 low, high = inputs.min(), inputs.max()
         channels, heights, widths = zip(*shapes, strict=True)
         shared = (heights[0], widths[0]) if len({shape[1:] for shape in shapes}) == 1 else None
-        sizes = Sizes(len(chunk), sum(heights + widths), shared, max(channels), low, high)
+        sizes = Sizes(len(chunk), sum(heights + widths), shared, max(channels), low, high, integers)
         return ArraySummary.of(chunk, sizes, same_shape=False)
 
     def measure(self, chunk: ArrayChunk, whole: ArraySummary) -> ArraySummary:
@@ -152,7 +161,10 @@ class ImagesKind(LabelledArrays):
         fitting = (
             r for r in ranges if r[0] - 0.01 <= sizes.lowest and sizes.highest <= r[1] + 0.01
         )
-        return PixelReader(shape, next(fitting, (float(sizes.lowest), float(sizes.highest))))
+        levels = next(fitting, (float(sizes.lowest), float(sizes.highest)))
+        return PixelReader(
+            shape, levels, sizes.integers and pictures.integer_levels(sizes.integers)
+        )
 
 
 @dataclass(frozen=True)
@@ -160,12 +172,17 @@ class PixelReader:
     shape: tuple[int, ...]
     levels: tuple[float, ...]
     """Black and white, where pixels are real numbers."""
+    integers: pictures.Levels = ()
+    """The same in files of more than 8 bits, if training had any."""
 
     def pixels(self, chunk: ArrayChunk) -> Array:
         """uint8 [rows, channels, height, width]"""
         inputs = chunk.arrays["inputs"]
         if inputs.dtype == object:
-            decoded = [pictures.decode(x, chunk.where(i), self.shape) for i, x in enumerate(inputs)]
+            decoded = [
+                pictures.decode(x, chunk.where(i), self.shape, self.levels, self.integers)
+                for i, x in enumerate(inputs)
+            ]
             return np.stack(decoded)
         pixels = _channels_first(chunk)
         if pixels.dtype.kind in "fb":
@@ -214,6 +231,10 @@ class ImageEncoder:
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
+
+
+def _extremes(values: list[float]) -> pictures.Levels:
+    return (min(values), max(values)) if values else ()
 
 
 def _channels_first(chunk: ArrayChunk) -> Array:

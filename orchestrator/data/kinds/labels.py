@@ -48,11 +48,12 @@ class LabelSummary:
     values: frozenset[Label] | None
     """None where there are too many for classes."""
     moments: Moments | None
+    one_hot: bool = False
 
     @classmethod
     def of(cls, chunk: ArrayChunk) -> "LabelSummary":
         labels = label_array(chunk)
-        shape = labels.shape[1:]
+        shape, whole = labels.shape[1:], labels
         if _per_step(chunk, labels):
             labels = labels[steps_within(chunk, shape[0])]
         distinct = np.unique(labels)
@@ -62,9 +63,10 @@ class LabelSummary:
         found = {_plain(value) for value in distinct[: MAX_CLASSES + 1].tolist()} - {IGNORED}
         values = frozenset(found) if len(distinct) <= MAX_CLASSES else None
         moments = Moments.of(labels.reshape(-1, labels.shape[-1] if labels.ndim > 1 else 1))
-        return cls(
-            chunk.file, shape, "real" if labels.dtype.kind == "f" else "whole", values, moments
-        )
+        rows = labels if len(shape) > 1 else whole
+        one_hot = bool(shape) and found <= {0, 1} and bool((rows.sum(-1) == 1).all())
+        real = labels.dtype.kind == "f"
+        return cls(chunk.file, shape, "real" if real else "whole", values, moments, one_hot)
 
     def merge(self, other: "LabelSummary") -> "LabelSummary":
         if self.shape != other.shape or (self.type == "text") != (other.type == "text"):
@@ -78,6 +80,7 @@ class LabelSummary:
             type="real" if other.type == "real" else self.type,
             values=values if values is not None and len(values) <= MAX_CLASSES else None,
             moments=self.moments and other.moments and self.moments.merge(other.moments),
+            one_hot=self.one_hot and other.one_hot,
         )
 
     def problem(self, given: Problem | None) -> Problem:
@@ -139,15 +142,18 @@ class LabelCoder:
             else f"target: values{each}"
         )
 
-    def encode(self, chunk: ArrayChunk) -> Array:
-        labels = label_array(chunk)
-        if (labels.shape[1:] or (1,)) != (self.shape or (1,)):
+    def encode(self, chunk: ArrayChunk, each_step: bool = False) -> Array:
+        """Labels for `each_step` of padded inputs are as wide as those are in this file."""
+        labels, shape = label_array(chunk), self.shape
+        if each_step and labels.shape[1:2] == chunk.arrays["inputs"].shape[1:2]:
+            shape = (*labels.shape[1:2], *shape[1:])
+        if (labels.shape[1:] or (1,)) != (shape or (1,)):
             raise InputError(
                 f"{chunk.file} has labels of shape {list(labels.shape[1:])}, "
                 f"not {list(self.shape)}."
             )
         if not self.classes:
-            scaled = (labels.reshape(-1, *self.shape) - np.array(self.mean)) / np.array(self.std)
+            scaled = (labels.reshape(-1, *shape) - np.array(self.mean)) / np.array(self.std)
             return np.asarray(np.nan_to_num(scaled, posinf=0, neginf=0), np.float32)
         counts = np.ones(labels.shape, bool)
         if _per_step(chunk, labels):
@@ -163,10 +169,11 @@ class LabelCoder:
         indices[counts] = np.array([places[label] for label in distinct.tolist()])[which]
         return indices
 
-    def decode(self, values: Array) -> dict[str, pa.Array] | None:
+    def decode(self, values: Array, each_step: bool = False) -> dict[str, pa.Array] | None:
         if self.classes:
             return None
-        values = values.reshape(-1, *self.shape) * np.array(self.std) + np.array(self.mean)
+        shape = (len(values), -1, *self.shape[1:]) if each_step else (-1, *self.shape)
+        values = values.reshape(shape) * np.array(self.std) + np.array(self.mean)
         return {"prediction": pa.array((values[:, 0] if self.shape == (1,) else values).tolist())}
 
 

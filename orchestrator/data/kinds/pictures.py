@@ -4,7 +4,7 @@ import contextlib
 import io
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,9 @@ MAX_PIXELS = 150_000_000
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
 _GREY_MODES = ("1", "L", "LA", "La", "I", "I;16", "I;16B", "I;16L", "F")
 _ORIENTATION = 0x0112
+
+Levels = tuple[float, ...]
+"""Black and white."""
 
 
 @contextlib.contextmanager
@@ -47,21 +50,46 @@ def _opened(picture: File | bytes | None, where: str) -> Iterator["Image"]:
         raise InputError(f"Cannot read the image {where}: {error}") from None
 
 
-def shape_of(picture: File | bytes | None, where: str) -> tuple[int, int, int]:
+class Look(NamedTuple):
+    shape: tuple[int, int, int]
     """Channels, height and width, once upright."""
+    reals: Levels
+    integers: Levels
+    """The lowest and the highest pixel, in an image of floats or of more than 8 bits."""
+
+
+def look_at(picture: File | bytes | None, where: str) -> Look:
     with _opened(picture, where) as image:
         width, height = image.size
         if image.format != "TIFF" and image.getexif().get(_ORIENTATION) in (5, 6, 7, 8):
             width, height = height, width  # Pillow has turned a TIFF already.
-        return 1 if image.mode in _GREY_MODES else 3, height, width
+        shape = (1 if image.mode in _GREY_MODES else 3, height, width)
+        span = _span(np.asarray(image)) if _is_deep(image) else ()
+        return Look(shape, span, ()) if image.mode == "F" else Look(shape, (), span)
 
 
-def decode(picture: File | bytes | None, where: str, shape: tuple[int, ...]) -> Array:
+def integer_levels(span: Levels) -> Levels:
+    """Cameras and programs store 8 or 12 bits in files of 16 or 32."""
+    whites = (2.0**bits - 1 for bits in (8, 12, 16))
+    return next(((0.0, white) for white in whites if span[0] >= 0 and span[1] <= white), span)
+
+
+def decode(
+    picture: File | bytes | None,
+    where: str,
+    shape: tuple[int, ...],
+    reals: Levels,
+    integers: Levels,
+) -> Array:
     from PIL import ImageOps
 
     with _opened(picture, where) as image:
         image.draft(None, (2 * max(shape[1:]),) * 2)  # A large JPEG can be decoded smaller.
-        return _fitted(ImageOps.exif_transpose(image), shape)
+        upright = ImageOps.exif_transpose(image)
+        if _is_deep(upright):
+            name = str(picture) if isinstance(picture, File) else where
+            upright = _in_8_bits(upright, reals if upright.mode == "F" else integers, name)
+        return _fitted(upright, shape)
 
 
 def resize(pixels: Array, shape: tuple[int, ...]) -> Array:
@@ -76,15 +104,37 @@ def resize(pixels: Array, shape: tuple[int, ...]) -> Array:
     )
 
 
+def _is_deep(image: "Image") -> bool:
+    return image.mode.startswith("I") or image.mode == "F"
+
+
+def _span(pixels: Array) -> Levels:
+    finite = pixels[np.isfinite(pixels)]
+    return (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
+
+
+def _in_8_bits(image: "Image", levels: Levels, where: str) -> "Image":
+    """Pillow's own conversion clips to 255 instead of scaling."""
+    from PIL import Image
+
+    pixels = np.asarray(image)
+    low, high = _span(pixels)
+    black, white = levels or integer_levels((low, high))
+    step = (white - black) / 255 or 1.0
+    if low < black - 3 * step or high > white + 3 * step:
+        raise InputError(
+            f"{where} has pixels from {low:g} to {high:g}, but those of the training images lie "
+            f"in [{black:g}, {white:g}]."
+        )
+    scaled = np.nan_to_num((pixels - np.float64(black)) / step)
+    return Image.fromarray(scaled.clip(0, 255).round().astype(np.uint8))
+
+
 def _fitted(image: "Image", shape: tuple[int, ...]) -> Array:
     """[channels, height, width], with white behind what is transparent."""
     from PIL import Image
 
     channels, height, width = shape
-    if image.mode.startswith("I") or image.mode == "F":
-        # Pillow's own conversion clips these to 255 instead of scaling them.
-        scaled = np.asarray(image) * (255.0 if image.mode == "F" else 255 / 65535)
-        image = Image.fromarray(np.nan_to_num(scaled).clip(0, 255).round().astype(np.uint8))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))

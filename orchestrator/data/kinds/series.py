@@ -17,6 +17,7 @@ from orchestrator.data.kinds.base import Fitted, Part, Source, first_rows
 from orchestrator.data.kinds.table import Tabular, named_values
 from orchestrator.data.kinds.table_sources import Table, TableSummary
 from orchestrator.data.kinds.time_order import in_time_order
+from orchestrator.data.kinds.time_stamps import with_named_index
 from orchestrator.data.readers import Chunk, ReadOptions
 from orchestrator.datainfo import DataInfo
 
@@ -42,10 +43,14 @@ class Channel:
 
 class SeriesKind(Tabular):
     def open(self, source: Any, train: Source | None) -> Table:
-        return in_time_order(super().open(source, train), self.config.ignore)
+        config, table = self.config, super().open(with_named_index(source), train)
+        channels = [*(config.features or ()), *config.targets]
+        return in_time_order(table, config.ignore, channels, note_absence=train is None)
 
     def open_unseen(self, source: Any, encoder: Any, labelled: bool) -> Table:
-        return in_time_order(super().open_unseen(source, encoder, labelled), self.config.ignore)
+        table = super().open_unseen(with_named_index(source), encoder, labelled)
+        channels = [*encoder.feature_columns, *self.config.targets]
+        return in_time_order(table, self.config.ignore, channels)
 
     def sample(self, source: Source, rows: int) -> tuple[Sequence[Part], bool]:
         chunks = source.chunks()

@@ -42,7 +42,8 @@ class Tabular(Kind):
             source = _as_table(np.asarray(source), encoder.feature_columns)
         named = self._named()
         optional = [*named["soft_targets"], *([] if labelled else named["target"])]
-        return open_rows(source, replace(encoder.options, optional=optional))
+        keep_empty = not labelled and not self.config.window
+        return open_rows(source, replace(encoder.options, optional=optional, keep_empty=keep_empty))
 
     def survey(self, chunk: Chunk) -> TableSummary:
         return TableSummary(Profile.of(chunk))

@@ -10,12 +10,15 @@ from orchestrator.data.blocks import Array
 from orchestrator.data.columns.dates import DAY, read_dates
 from orchestrator.data.kinds.base import Part
 from orchestrator.data.kinds.table_sources import Table
+from orchestrator.data.kinds.time_stamps import respelled
 from orchestrator.data.readers import Chunk
 from orchestrator.data.readers.names import pair_up
 from orchestrator.errors import InputError
 
 _CLOCK_CHANGE_S = 3600
 _LOOKED_AT = 1000
+_MOST_REPEATS = 0.4
+"""Of the steps in time. Two rows for each date make half of them 0."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class InTimeOrder:
     column: str
     reverse: bool
     strict: bool
+    respell: bool
 
     def read(self) -> Iterator[Chunk]:
         chunks: Iterator[Chunk] = (chunk for part in self.parts for chunk in part.read())
@@ -32,6 +36,7 @@ class InTimeOrder:
         # Day first or month first: a reading is dropped once it goes back in time.
         latest = {"dmy": -np.inf, "mdy": -np.inf}
         for chunk in chunks:
+            chunk = respelled(chunk, self.column) if self.respell else chunk
             if self.strict:
                 self._follow(chunk, latest)
             yield chunk
@@ -47,23 +52,44 @@ class InTimeOrder:
         if not latest:
             raise InputError(
                 f"{chunk.where(wrong)}: {self.column!r} is out of order. Sort the series by time, "
-                "or name that column in data.ignore to take the rows as they come."
+                "or name that column in data.ignore to do without this check."
             )
 
 
-def in_time_order(table: Table, ignore: Sequence[str]) -> Table:
-    """By the first column of dates, if there is one."""
+def in_time_order(
+    table: Table, ignore: Sequence[str], channels: Sequence[str], note_absence: bool = False
+) -> Table:
+    """By the first column of dates, if there is one. `channels` are known to hold numbers."""
     first = next(table.chunks())
     first = first.filter(np.arange(len(first)) < _LOOKED_AT)
-    for column in table.columns:
-        readings = list(read_dates(first, column).seconds.values())
-        if np.mean(np.abs(np.fmax(*readings)) > DAY) > 0.5:  # Times of day start again each day.
-            reverse = any(map(_falls, readings)) and not any(_falls(-r) for r in readings)
-            strict = column not in pair_up(ignore, table.columns).values()
-            note = f"{first.file} has its newest row first, and is read from the last row up."
-            part = InTimeOrder(table.parts, column, reverse, strict)
-            return dataclasses.replace(table, parts=[part], notes=[*table.notes, *[note] * reverse])
-    return table
+    numbers = set(pair_up(channels, table.columns).values())
+    candidates = [(column, False) for column in table.columns]
+    candidates += [(column, True) for column in table.columns if column not in numbers]
+    for column, respell in candidates:
+        dates = read_dates(respelled(first, column) if respell else first, column)
+        readings = list(dates.seconds.values())
+        seconds = np.fmax(*readings)
+        # Times of day start again each day, and some numbers of eight digits look like dates.
+        if np.mean(np.abs(seconds) > DAY) <= 0.5 or (respell and dates.other.any()):
+            continue
+        reverse = any(map(_falls, readings)) and not any(_falls(-r) for r in readings)
+        if strict := column not in pair_up(ignore, table.columns).values():
+            _refuse_repeats(seconds, first.file, column)
+        note = f"{first.file} has its newest row first, and is read from the last row up."
+        part = InTimeOrder(table.parts, column, reverse, strict, respell)
+        return dataclasses.replace(table, parts=[part], notes=[*table.notes, *[note] * reverse])
+    note = f"{first.file} has no column of dates, so its first row is taken to be the oldest."
+    return dataclasses.replace(table, notes=[*table.notes, *[note] * note_absence])
+
+
+def _refuse_repeats(seconds: Array, file: str, column: str) -> None:
+    steps = np.diff(seconds[~np.isnan(seconds)])
+    if (steps == 0).sum() > max(2, _MOST_REPEATS * len(steps)):
+        raise InputError(
+            f"{file} has several rows for each date in {column!r}. If they belong to several "
+            "series, such as one for each store, give each series a column of its own. If they "
+            f"follow each other in time, name {column!r} in data.ignore."
+        )
 
 
 def _falls(seconds: Array) -> bool:

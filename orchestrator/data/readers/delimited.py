@@ -20,7 +20,12 @@ from orchestrator.data.readers import arrays
 from orchestrator.data.readers.cells import trim
 from orchestrator.data.readers.chunk import Chunk, Contents
 from orchestrator.data.readers.files import File
-from orchestrator.data.readers.grid import data_rows, named_cells
+from orchestrator.data.readers.grid import (
+    data_and_empty_rows,
+    data_rows,
+    named_cells,
+    skipped_empty_rows,
+)
 from orchestrator.data.readers.header import Header, find_header, is_numeric, is_remark
 from orchestrator.data.readers.options import CHUNK_BYTES, MAX_ROW_BYTES, ReadOptions
 from orchestrator.data.readers.text import Text, count_lines, open_text, too_long
@@ -89,6 +94,10 @@ def _regularity(rows: list[list[str]]) -> tuple[float, float]:
     return max(widths.values()) / len(rows), -broken / len(cells)
 
 
+def _has_blank_line(lines: str) -> bool:
+    return lines[0] in "\r\n" or any(pair in lines for pair in ("\n\n", "\n\r", "\r\r"))
+
+
 def _is_aligned_by_spaces(head: str) -> bool:
     rows = _head_rows(head, " ")
     cells = [cell for row in rows[-10:] for cell in row]
@@ -107,7 +116,7 @@ class DelimitedFile:
 
     def read(self) -> Iterator[Chunk]:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
-        return data_rows(self._blocks())
+        return (data_and_empty_rows if self.options.keep_empty else data_rows)(self._blocks())
 
     def _blocks(self) -> Iterator[Chunk]:
         with open_text(self.file, self.options) as text:
@@ -131,6 +140,8 @@ class DelimitedFile:
             return None
         if ' "' in lines and re.search(f'(^|[{re.escape(separator)}\r\n]) +"', lines):
             return None
+        if self.options.keep_empty and _has_blank_line(lines):
+            return None  # Arrow gives it the same cells as a row of separators.
         # An empty line is added, which a quote that is still open at the end would swallow.
         content = (lines + ("\r\n" if lines[-1] in "\r\n" else "\n\n")).encode()
         names = [str(place) for place in range(header.width)]
@@ -156,15 +167,25 @@ class DelimitedFile:
         """Also gives the number of rows that were used up."""
         numbers: list[int] = []
         notes: list[str] = []
-        rows, number = [], first - 1
+        rows, number, blank = [], first - 1, False
+        keep_empty = self.options.keep_empty
         for number, row in self._records(lines, text, first):
             where = f"{self.file}, row {number}"
-            if not "".join(row).strip(" \t\0\x1a\u00a0") or row[0].startswith("```"):
+            if not "".join(row).strip(" \t\0\x1a\u00a0"):
+                if keep_empty and len(row) >= self.header.width:
+                    rows.append([""] * len(self.header.names))
+                    numbers.append(number)
+                else:
+                    blank = True
+                continue
+            if row[0].startswith("```"):
                 continue
             apart = bool(numbers) and numbers[-1] < number - 1
             if len(row) > self.header.places[-1]:
                 rows.append(named_cells(row, self.header, where))
                 numbers.append(number)
+                if keep_empty and blank:
+                    notes = notes or [skipped_empty_rows(str(self.file))]
             elif len(row) == 1 and (is_remark(row) or (apart and not is_numeric(row[0]))):
                 notes = notes or [f"{where} was taken for a remark and skipped."]
             else:

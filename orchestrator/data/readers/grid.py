@@ -1,10 +1,13 @@
 """Rows that people put among the data of a CSV file or a sheet: empty ones, headers, totals."""
 
+import bisect
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from orchestrator.data.readers import arrays
 from orchestrator.data.readers.cells import trim
@@ -45,21 +48,60 @@ def data_rows(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         yield _without_total(_without_footnotes(held))
 
 
+def data_and_empty_rows(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+    """Empty rows are set aside at first, as they are what marks the remarks below a table."""
+    empty: list[int] = []
+
+    def filled() -> Iterator[Chunk]:
+        for chunk in chunks:
+            keep = _has_values(chunk)
+            empty.extend(chunk.rows[~keep].tolist())
+            yield chunk.filter(keep)
+
+    held = None
+    for chunk in filter(len, data_rows(filled())):
+        if held is not None:
+            yield held
+        above = bisect.bisect(empty, chunk.rows[-1])
+        held = _with_empty_rows(chunk, empty[:above]) if above else chunk
+        del empty[:above]
+    if held is not None and empty:
+        held = held.noting(
+            f"{held.file}: {len(empty):,} empty row(s) at the end, from row {empty[0]}, were "
+            "skipped. For a row of missing values, write NA in it."
+        )
+    if held is not None:
+        yield held
+
+
+def skipped_empty_rows(file: str) -> str:
+    return f"{file}: empty rows were skipped. For a row of missing values, write NA in it."
+
+
+def _with_empty_rows(chunk: Chunk, numbers: list[int]) -> Chunk:
+    rows = np.append(chunk.rows, numbers)
+    order = rows.argsort()
+    table = chunk.table.take(pa.array(order, mask=order >= len(chunk)))
+    return replace(chunk, table=table, rows=rows[order])
+
+
 def _filled(cells: Sequence[Any]) -> int:
     return sum(cell is not None and bool(str(cell).strip()) for cell in cells)
 
 
-def _without_empty_rows(chunk: Chunk) -> Chunk:
+def _has_values(chunk: Chunk) -> arrays.Mask:
     keep = np.zeros(len(chunk), bool)
     for column in chunk.table.columns:
         keep |= arrays.present(trim(arrays.whole(column)))
         if keep.all():
-            return chunk
-    if not keep[: len(np.trim_zeros(keep, "b"))].all():
-        note = (
-            f"{chunk.file}: empty rows were skipped. For a row of missing values, write NA in it."
-        )
-        chunk = chunk.noting(note)
+            break
+    return keep
+
+
+def _without_empty_rows(chunk: Chunk) -> Chunk:
+    keep = _has_values(chunk)
+    if not keep.all() and not keep[: len(np.trim_zeros(keep, "b"))].all():
+        chunk = chunk.noting(skipped_empty_rows(chunk.file))
     return chunk.filter(keep)
 
 

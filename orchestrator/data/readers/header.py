@@ -13,6 +13,7 @@ from orchestrator.errors import InputError
 
 Row = Sequence[str]
 _NUMERIC = re.compile(r"[-+−(]?[$€£]?[.,]?\d[\d.,:/ \u00a0TZ+-]*([eE][-+]?\d+)?[%)]?")
+_BOUND = re.compile(r"([<>≤≥]=?|under|over|below|above|up to|(less|more) than) ?[$€£]?\.?\d", re.I)
 _SEARCHED_ROWS = 50
 
 
@@ -146,6 +147,8 @@ class _Body:
             return bool(self.numeric) and len(row) > 1
         values = self._values(row)
         if not values or any(map(is_numeric, values)) or max(map(len, values)) > 20:
+            return False
+        if any(map(_BOUND.match, values)):  # Such as <18, above 18-25 and 26-40.
             return False
         others = [cell for i, cell in enumerate(row) if cell and i not in self.numeric]
         if all(cell[0] in "[(-" for cell in others):

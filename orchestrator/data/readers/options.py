@@ -28,6 +28,8 @@ class ReadOptions:
     """The values come from another file, and decide only what this one leaves open."""
     optional: Sequence[str] = ()
     """Those of `columns` that a file without a header may lack, such as the target."""
+    keep_empty: bool = False
+    """A CSV row of nothing but separators is a row of missing values, if data follows it."""
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
