@@ -1,14 +1,16 @@
 """Starting from saved weights, and choosing parameters by name."""
 
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import nn
 
 from orchestrator.config.train import InitConfig
 from orchestrator.errors import InputError, suggest
 from orchestrator.storage import Folder
-from orchestrator.training.saved_model import WEIGHTS
+from orchestrator.training.saved_model import DESCRIPTION, WEIGHTS, read_description
 from orchestrator.training.weights import aliases, from_bytes
 
 
@@ -59,6 +61,60 @@ def initialise(module: nn.Module, config: InitConfig) -> str:
     }
     details = "".join(f" {why}: {_some(names)}." for why, names in left_out.items() if names)
     return f"Loaded {len(fitting)} tensors from {config.path}.{details}"
+
+
+def compare_preprocessing(config: InitConfig, preprocessing: Mapping[str, Any]) -> str | None:
+    """A sentence on how this run's data is encoded unlike that of the weights, if it is."""
+    place = Folder.at(config.path)
+    folders = [place.parent] if place.name.endswith(".safetensors") else [place / "best", place]
+    folder = next((one for one in folders if one.exists(DESCRIPTION)), None)
+    stored = read_description(folder)["preprocessing"] if folder else None
+    if not stored or "encoder" not in stored or "encoder" not in preprocessing:
+        return None
+    current = json.loads(json.dumps(dict(preprocessing)))
+    before, now = _orders(stored), _orders(current)
+    changed = [what for what in now if what in before and before[what] != now[what]]
+    for what in changed:
+        if sorted(before[what]) == sorted(now[what]) and not config.skip:
+            key = {"input columns": "data.features", "targets": "data.target"}.get(what)
+            advice = f"List them in that order in {key}, or name" if key else "Name"
+            raise InputError(
+                f"train.init_from: {config.path} has the same {what} in another order "
+                f"({_some(before[what])}), so its weights would mix them up. {advice} the layers "
+                "that depend on the order in train.init_from.skip."
+            )
+    if _statistics(stored["encoder"]) != _statistics(current["encoder"]):
+        changed.append("means and deviations")
+    if not changed:
+        return None
+    return (
+        f"The preprocessing is fitted anew, and differs from that of {config.path} in its "
+        f"{_some(changed)}. The loaded weights get other inputs or targets than they learnt on."
+    )
+
+
+def _orders(preprocessing: Mapping[str, Any]) -> dict[str, list[str]]:
+    """The lists whose order gives a model's inputs and outputs their meaning."""
+    encoder, kind = preprocessing["encoder"], preprocessing["info"]["kind"]
+    orders = {"classes": [str(label) for label in preprocessing["info"].get("classes", ())]}
+    if kind in ("table", "series"):
+        columns = encoder.get("columns", encoder)
+        orders["input columns"] = [column["name"] for column in columns["inputs"]]
+        targets = columns["scales" if kind == "table" else "targets"]
+        orders["targets"] = [column["name"] for column in targets]
+        for column in columns["inputs"]:
+            if "values" in column:
+                orders[f"categories of {column['name']!r}"] = column["values"]
+    return orders
+
+
+def _statistics(stored: Any) -> list[Any]:
+    if isinstance(stored, list):
+        return [found for item in stored for found in _statistics(item)]
+    if not isinstance(stored, dict):
+        return []
+    own = [stored[key] for key in ("mean", "std", "deviation") if key in stored]
+    return own + _statistics([stored[key] for key in sorted(stored)])
 
 
 def _read(place: Folder) -> bytes:

@@ -54,6 +54,8 @@ class Learner:
         self.task = self._build_task(experiment, data)
         if train.init_from and not resuming:
             notice(finetune.initialise(own_module(self.task), train.init_from))
+            if difference := finetune.compare_preprocessing(train.init_from, data.preprocessing):
+                notice(difference)
         self.task.to(device).train()
         finetune.freeze(own_module(self.task), train.freeze)
         self.updater = self._build_updater(experiment)
