@@ -56,7 +56,8 @@ def follow_uv_setting() -> None:
 
 def has_cloud_nodes() -> bool:
     """Whether an autoscaler manages the nodes, as under `ray up` and KubeRay."""
-    found = get_cluster_resource_state(ray._private.worker.global_worker.gcs_client)
+    worker: Any = ray._private.worker.global_worker
+    found = get_cluster_resource_state(worker.gcs_client)
     return any(node.instance_id for node in found.node_states)
 
 

@@ -27,6 +27,8 @@ TRIAL_TAG = "orchestrator.trial"
 # MLflow's limits on one request, one name and one value.
 _MOST_METRICS, _MOST_PARAMS, _LONGEST_NAME, _LONGEST_VALUE = 800, 100, 250, 6000
 _SAVE_SECONDS = 60
+_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
+"""Without it MLflow's UI opens an experiment on its pages for language-model traces."""
 
 
 def safe_name(name: str) -> str:
@@ -114,7 +116,7 @@ class Store:
             found = self._client.get_experiment_by_name(candidate)
             if found is None:
                 try:
-                    return str(self._client.create_experiment(candidate, artifacts))
+                    return str(self._client.create_experiment(candidate, artifacts, _TRAINING))
                 except MlflowException:
                     # Another command may have been quicker.
                     if (found := self._client.get_experiment_by_name(candidate)) is None:
