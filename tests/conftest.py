@@ -1,8 +1,20 @@
+import os
 import sys
 
 import pytest
 
 import orchestrator  # noqa: F401  (turns telemetry off before Ray or MLflow is imported)
+
+# Two test processes share the cores, and torch's threads stall when one of them has to wait.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One process takes all the tests that need Ray, so that they share its cluster."""
+    for item in items:
+        if item.get_closest_marker("ray"):
+            item.add_marker(pytest.mark.xdist_group("ray"))
 
 
 @pytest.fixture(scope="session")

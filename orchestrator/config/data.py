@@ -239,10 +239,16 @@ def _kind_of_files(location: str) -> Kind:
     names = [name for name in folder.names() if not name.startswith(".")]
     if any(name.endswith("inputs.npy") for name in names):
         return "tokens"
-    inside = [
-        file for name in names[:5] if _is_folder(folder / name) for file in (folder / name).names()
-    ]
-    return "images" if any(n.lower().endswith(IMAGE_SUFFIXES) for n in names + inside) else "table"
+    return "images" if _holds_images(folder, depth=2) else "table"
+
+
+def _holds_images(folder: Folder, depth: int) -> bool:
+    """In it, in class folders, or in a split's class folders. Only the first few are opened."""
+    names = [name for name in folder.names() if not name.startswith(".")]
+    if any(name.lower().endswith(IMAGE_SUFFIXES) for name in names):
+        return True
+    inner = (folder / name for name in names[:5] if depth and _is_folder(folder / name))
+    return any(_holds_images(below, depth - 1) for below in inner)
 
 
 def _is_folder(folder: Folder) -> bool:
