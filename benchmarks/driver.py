@@ -1,6 +1,6 @@
 """How many results a second the driver, the journal and the MLflow writer can take.
 
-    python benchmarks/driver.py [--slots 64] [--trials 1500]
+    python benchmarks/driver.py [--slots 64] [--trials 600]
 
 The job is the product's own, with its mailbox, but each slot is a coroutine that trains nothing
 and reports at once. A result is a validation with the five logged steps before it, as in an
@@ -91,7 +91,7 @@ def tested(driver: Any, winner: Any) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--slots", type=int, default=64)
-    parser.add_argument("--trials", type=int, default=1500)
+    parser.add_argument("--trials", type=int, default=600)
     options = parser.parse_args()
     with loopback_only():
         ray.init("local", num_cpus=options.slots, include_dashboard=False, logging_level="ERROR",

@@ -100,7 +100,8 @@ class Nodes:
         command = [BIN / "ray", "start", "--block", f"--node-ip-address=127.0.0.{number}", *options]
         command += [f"--num-cpus={size}", f"--num-gpus={size}", "--object-store-memory=200000000"]
         command += [f"--dashboard-agent-listen-port={free_port()}", "--disable-usage-stats"]
-        command += [f"--min-worker-port={number}1000", f"--max-worker-port={number}1999"]
+        # Below the range that the system hands out by itself.
+        command += [f"--min-worker-port=2{number}000", f"--max-worker-port=2{number}999"]
         if hide:
             mount = 'mount -t tmpfs none "$0" && exec "$@"'
             command = ["unshare", "--mount", "--map-root-user", "sh", "-c", mount, hide, *command]

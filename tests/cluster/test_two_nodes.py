@@ -34,7 +34,10 @@ def nodes():
 
 @pytest.fixture
 def project(tmp_path, empty_mlflow_store):
-    return Project(tmp_path / "project", empty_mlflow_store)
+    project = Project(tmp_path / "project", empty_mlflow_store)
+    yield project
+    if project.folder.exists():
+        project.let_go()  # or a test that failed would leave its job holding the shared nodes
 
 
 def test_k5_a_sweep_across_two_nodes_outlives_the_loss_of_one(nodes, project, tmp_path):
@@ -97,8 +100,7 @@ def test_a_stopped_job_is_resumed_from_its_folder_alone(nodes, project):
     out, at = nodes.s3("runs/second"), ["--address", nodes.dashboard]
     short = ["train.eval_every=100ep", "train.log_every=500"]
     job = nodes.run("submit", *at, "--no-wait", "train", file, *short, "--out", out)[0].strip()
-    paused = (project.folder / "paused").exists
-    wait_for(lambda: paused() or nodes.run("job", "status", job, *at)[0].startswith("failed"))
+    project.wait_for_pause()
     assert nodes.run("job", "status", job, *at)[0] == "running\n"
 
     stopping = nodes.start("job", "stop", job, *at)

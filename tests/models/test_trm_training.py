@@ -31,8 +31,7 @@ MODEL = {"name": "trm", "hidden_size": 32, "layers": 1, "h_cycles": 1, "l_cycles
 
 
 @pytest.fixture
-def pool(tmp_path, monkeypatch, pytestconfig):
-    monkeypatch.syspath_prepend(pytestconfig.rootpath)  # The workers import `tests` too.
+def pool(tmp_path):
     with closing(Pool(tmp_path)) as workers:
         yield workers
 

@@ -4,9 +4,7 @@ from tests.training.pool import Pool
 
 
 @pytest.fixture(scope="package")
-def pool(tmp_path_factory, pytestconfig):
+def pool(tmp_path_factory):
     workers = Pool(tmp_path_factory.mktemp("pool"))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(pytestconfig.rootpath)  # The workers import `tests` too.
-        yield workers
+    yield workers
     workers.close()

@@ -4,8 +4,11 @@ import multiprocessing
 import os
 import pickle
 import socket
+import sys
 import traceback
 from datetime import timedelta
+from pathlib import Path
+from unittest import mock
 
 TIMEOUT_S = 120
 
@@ -57,7 +60,8 @@ class Pool:
         for rank in range(3):
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(theirs, rank), daemon=True)
-            process.start()
+            with mock.patch.object(sys, "path", [str(Path(__file__).parents[2]), *sys.path]):
+                process.start()  # which imports `tests`
             self._members.append((process, ours))
 
     def close(self):
