@@ -1,5 +1,6 @@
 """The `orchestrator` command."""
 
+import gc
 import os
 import sys
 
@@ -51,8 +52,11 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> None:
+    # Importing torch, Ray and MLflow makes 350,000 objects, which no collection will free.
+    gc.set_threshold(50_000)
     code = run(sys.argv[1:])
     if "ray" not in sys.modules:
+        gc.freeze()
         sys.exit(code)
     # All is written and Ray is stopped. Unloading it, torch and MLflow would take seconds more.
     sys.stdout.flush()
