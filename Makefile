@@ -3,6 +3,9 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SOURCE := orchestrator models
 
+# Every process that Ray starts would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo test lint docs bench
 
 install: $(INSTALLED)

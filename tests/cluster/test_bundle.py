@@ -1,6 +1,7 @@
 """What `submit` checks and packs before it talks to a cluster."""
 
 import json
+import os
 import subprocess
 import sys
 import zipfile
@@ -66,7 +67,6 @@ def test_what_the_cluster_has_is_not_shipped(folder):
         (["--out", "/x", "data.train=/mnt/none.csv"], ["/mnt/none.csv", "--shared"]),
         (["--out", "/x", "data.train=huge.csv"], ["huge.csv", "takes 95", "URI"]),
         (["--out", "/x", "--env", "TOKEN"], ["NAME=VALUE"]),
-        (["--out", "/x"], ["No Ray dashboard answers", "8265", "me:***@"]),
     ],
 )
 def test_k2_k3_mistakes_get_one_line(folder, capsys, arguments, words):
@@ -76,6 +76,28 @@ def test_k2_k3_mistakes_get_one_line(folder, capsys, arguments, words):
     assert run(["submit", "--address", address, "train", "e.yaml", *arguments]) == 2
     said = capsys.readouterr().err
     assert all(word in said for word in words) and said.count("\n") == 1, said
+
+
+@pytest.mark.parametrize(
+    ("environment", "words"),
+    [
+        ({"RAY_AUTH_TOKEN": "0" * 32}, ["No Ray dashboard answers", "8265", "me:***@"]),
+        ({"RAY_AUTH_MODE": "disabled"}, ["No Ray dashboard answers"]),
+        ({}, ["RAY_AUTH_TOKEN", "me:***@"]),
+    ],
+)
+def test_k3_no_dashboard_or_no_token(tmp_path, environment, words):
+    """In a process of its own, because Ray reads the token once."""
+    address = f"http://me:hunter2@127.0.0.1:{free_port()}"
+    others = {name: value for name, value in os.environ.items() if "RAY_AUTH" not in name}
+    done = subprocess.run(
+        [sys.executable, "-m", "orchestrator", "job", "status", "some", "--address", address],
+        env=others | {"HOME": str(tmp_path)} | environment,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 2 and done.stderr.count("\n") == 1, done.stderr
+    assert all(word in done.stderr for word in words), done.stderr
 
 
 def test_k3_a_cluster_with_another_ray(monkeypatch, capsys):
