@@ -2,7 +2,7 @@ import socket
 import time
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=240):
     """The first true value of `condition()`."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):

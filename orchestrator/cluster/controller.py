@@ -3,6 +3,7 @@
 Each slot's controller is a process that imports this, so torch is imported only on the workers.
 """
 
+import gc
 import os
 import sys
 import uuid
@@ -74,8 +75,13 @@ class _GroupBackend(Backend):
 
 
 def _load() -> None:
+    """The libraries are here to stay, so no collection need look at them, now or later."""
+    gc.disable()
+    import torch._dynamo  # noqa: F401  (the first optimizer would import it)
     from ray.train.torch.config import _set_torch_distributed_env_vars
 
+    gc.freeze()
+    gc.enable()
     _set_torch_distributed_env_vars()
 
 

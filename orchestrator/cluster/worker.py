@@ -1,7 +1,6 @@
 """The function that Ray Train runs on each worker of a slot: one order after another."""
 
 import contextlib
-import gc
 import os
 import sys
 import traceback
@@ -26,7 +25,6 @@ def serve(setup: WorkerSetup) -> None:
     rank = ray.train.get_context().get_world_rank()
     line = Line(setup.mailbox, setup.slot, rank)
     opened: dict[str, TrialData] = {}
-    gc.freeze()  # the libraries are here to stay, so no collection need look at them again
     line.send(Letter(end="ready"))
     while True:
         [reference] = ray.get(setup.mailbox.next_order.remote(setup.slot, rank))

@@ -47,7 +47,7 @@ class Nodes:
         dashboard = self._dashboard_port
         self._spawn("s3", BIN / "moto_server", "-H", "127.0.0.1", "-p", self.s3_port)
         self.add(2, "--head", f"--port={self.port}", f"--dashboard-port={dashboard}")
-        wait_for(lambda: listens(dashboard) and listens(self.s3_port), 240)
+        wait_for(lambda: listens(dashboard) and listens(self.s3_port))
         options = {"access_key": "test", "secret_key": "test", "region": "us-east-1"}
         options |= {"endpoint_override": f"http://127.0.0.1:{self.s3_port}"}
         fs.S3FileSystem(allow_bucket_creation=True, **options).create_dir("bucket")
@@ -106,7 +106,7 @@ class Nodes:
             mount = 'mount -t tmpfs none "$0" && exec "$@"'
             command = ["unshare", "--mount", "--map-root-user", "sh", "-c", mount, hide, *command]
         self._spawn(number, *command)
-        wait_for(lambda: "runtime started" in (self.temp / f"{number}.log").read_text(), 240)
+        wait_for(lambda: "runtime started" in (self.temp / f"{number}.log").read_text())
 
     def kill(self, name):
         process = self.processes.pop(name)

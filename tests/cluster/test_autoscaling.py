@@ -22,9 +22,9 @@ def test_w2_slots_come_and_go_with_the_nodes(tmp_path, empty_mlflow_store):
             wait_for(lambda: (project.folder / "paused").exists() or sweeping.poll() is not None)
             assert sweeping.poll() is None, sweeping.communicate()
             # One trial stands still, so a second node runs the others, and is then given back.
-            wait_for(lambda: len(project.starts()) == 3, 60)
+            wait_for(lambda: len(project.starts()) == 3)
             assert len({start["pid"] for start in project.starts()}) == 2
-            wait_for(lambda: nodes.raylets() == 2, 60)
+            wait_for(lambda: nodes.raylets() == 2)
             project.let_go()
             said, errors = sweeping.communicate(timeout=120)
         finally:

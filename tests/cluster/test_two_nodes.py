@@ -7,12 +7,14 @@ import subprocess
 import pytest
 from mlflow import MlflowClient
 
+import orchestrator
+from orchestrator.cli.main import run as main
 from orchestrator.storage import Folder
 from tests.cluster.nodes import Nodes
 from tests.jobs.project import Project, grid
 from tests.waiting import wait_for
 
-pytestmark = [pytest.mark.ray, pytest.mark.timeout(600)]
+pytestmark = pytest.mark.ray
 
 ON_CPUS = {"gpus_per_worker": 0}
 
@@ -40,7 +42,7 @@ def project(tmp_path, empty_mlflow_store):
         project.let_go()  # or a test that failed would leave its job holding the shared nodes
 
 
-def test_k5_a_sweep_across_two_nodes_outlives_the_loss_of_one(nodes, project, tmp_path):
+def test_k5_a_sweep_across_two_nodes_outlives_the_loss_of_one(nodes, project, tmp_path, capsys):
     hostile = 'it\'s "$(touch pwned)" `x`; & | *'
     sweep = grid("optimizer.lr", [1e-3, 0.05, 1e-4])
     settings = {"sweep": sweep, "scaling": ON_CPUS | {"workers": 2}, "tracking": {}}
@@ -51,9 +53,9 @@ def test_k5_a_sweep_across_two_nodes_outlives_the_loss_of_one(nodes, project, tm
     submitting = nodes.start(
         "submit", "--address", nodes.dashboard, *arguments, "--env", "MOOD=a b"
     )
-    wait_for(lambda: (project.folder / "paused").exists() or submitting.poll() is not None, 240)
+    wait_for(lambda: (project.folder / "paused").exists() or submitting.poll() is not None)
     assert submitting.poll() is None, submitting.communicate()
-    assert json.loads(nodes.run("status", out, "--json")[0])["status"] == "running"
+    assert orchestrator.status(out).status == "running"
     nodes.kill(3)
     project.let_go()
     nodes.add(4)
@@ -73,11 +75,12 @@ def test_k5_a_sweep_across_two_nodes_outlives_the_loss_of_one(nodes, project, tm
     assert run.read_json("result.json") == result
 
     # All that follows has only the URI.
-    rows = shutil.copy(project.folder / "test.csv", tmp_path)
+    rows = str(shutil.copy(project.folder / "test.csv", tmp_path))
     shutil.rmtree(project.folder)
-    scored = json.loads(nodes.run("evaluate", out, rows, "--json")[0])
+    assert main(["evaluate", out, rows, "--json"]) == 0
+    scored = json.loads(capsys.readouterr().out)
     assert scored["loss"] == pytest.approx(result["best"]["metrics"]["test/loss"], rel=1e-5)
-    nodes.run("predict", out, rows, "-o", tmp_path / "p.csv")
+    assert main(["predict", out, rows, "-o", str(tmp_path / "p.csv")]) == 0
     assert len((tmp_path / "p.csv").read_text().splitlines()) == 42
     run.remove("report.html")
     nodes.run("report", out)

@@ -49,7 +49,7 @@ class Project:
         return [json.loads(line) for line in (self.folder / "starts").read_text().splitlines()]
 
     def wait_for_pause(self):
-        wait_for((self.folder / "paused").exists, 240)
+        wait_for((self.folder / "paused").exists)
 
     def let_go(self):
         (self.folder / "go").touch()
