@@ -191,7 +191,7 @@ def test_missing_values_have_their_usual_spellings_unless_others_are_given(tmp_p
         ("", r"data\.csv is empty"),
         ("\n \n", r"data\.csv is empty"),
         ("a,b\n", r"data\.csv has no rows"),
-        (gzip.compress(CLEAN.encode())[:-12], r"Cannot read .*data\.csv"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], r"Cannot read .*data\.csv"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\x10\0\0\0\x10\x08\x02\0", "neither text nor"),
         (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1", "Save it as xlsx"),
     ],
