@@ -118,6 +118,9 @@ def _datasets(config: DataConfig, inputs: Inputs) -> dict[str, UserDataset]:
 def _through_ray(prepared: Prepared) -> Prepared:
     """Ray Data loads the splits that fit, in one run, so that no worker needs a run of its own."""
     splits = prepared.splits
+    if splits["train"].piece_rows:
+        # The stream needs the object store, and a worker would have the validation rows twice.
+        return replace(prepared, engine="ray")
     names = [name for name, split in splits.items() if name != "test" and split.fits]
     wanted = [(name, shard) for name in names for shard in range(len(splits[name].shards))]
 

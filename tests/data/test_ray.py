@@ -58,6 +58,15 @@ def test_a_stream_through_ray_data_has_the_same_batches(make, streamed):
     assert np.array_equal(np.random.get_state()[1], before[1])
 
 
+def test_a_stream_has_the_object_store_to_itself(make, streamed, tmp_path):
+    settings = {"train": numbered(np.repeat([0, 1], 1000)), "target": "y", "validation": 0.01}
+    prepared = prepared_in(tmp_path / "ray", "ray", **settings)
+    assert prepared.splits["train"].piece_rows and prepared.splits["validation"].fits
+    assert not prepared.held
+    expected = everything(make(**settings).open().validation)
+    assert_same(everything(prepared.open().validation), expected)
+
+
 def test_a_ray_dataset_reads_like_its_frame_and_errors_arrive_plain(make, tmp_path):
     vectors = np.random.default_rng(0).normal(size=(100, 3))
     items = [{"vector": vector, "y": "ab"[n % 2]} for n, vector in enumerate(vectors)]
