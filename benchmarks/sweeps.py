@@ -137,7 +137,7 @@ def long(count: int) -> Figures:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=("start", "trials", "long"))
-    parser.add_argument("--long-trials", type=int, default=180, help="for Optuna's 5 minutes")
+    parser.add_argument("--long-trials", type=int, default=240, help="for Optuna's 5 minutes")
     options = parser.parse_args()
     benchmarks = {"start": start, "trials": trials, "long": lambda: long(options.long_trials)}
     print(json.dumps(benchmarks[options.name]()))

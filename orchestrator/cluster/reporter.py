@@ -2,6 +2,7 @@
 
 import pickle
 import threading
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +36,7 @@ class Reporter(Observer):
         self._events: list[dict[str, Any]] = []
         self._interrupt = False
         self._sending = threading.Lock()
+        self._pulse_at = time.monotonic() + PULSE_SECONDS
         self._over = threading.Event()
         if line.rank == 0:
             threading.Thread(target=self._pulse, name="pulse", daemon=True).start()
@@ -68,8 +70,9 @@ class Reporter(Observer):
         self._send(end="cut off" if cut_off else "failed", failure=failure, spoiled=spoiled)
 
     def _pulse(self) -> None:
-        while not self._over.wait(PULSE_SECONDS):
-            self._send()
+        while not self._over.wait(self._pulse_at - time.monotonic()):
+            if time.monotonic() >= self._pulse_at:  # any other letter puts it off
+                self._send()
 
     def _send(self, *last: dict[str, Any], only_news: bool = False, **ending: Any) -> Answer:
         """One letter at a time, so that they arrive in order and none follows the ending."""
@@ -80,6 +83,7 @@ class Reporter(Observer):
             events, self._events[:count] = self._events[:count], []
             answer = self._line.send(Letter([*events, *last], **ending))
             self._interrupt |= answer.interrupt
+            self._pulse_at = time.monotonic() + PULSE_SECONDS
             if ending:
                 self._over.set()
             return answer

@@ -21,7 +21,6 @@ from orchestrator.cluster.messages import WorkerSetup
 from orchestrator.cluster.resources import Shape
 
 _CONTROLLER_SETTINGS = {
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     # A slot waits for its resources until it is cancelled, so an autoscaler sees steady demand.
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "1000000",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",

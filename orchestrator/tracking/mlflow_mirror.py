@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 # The mirror does its own retrying. MLflow's would hold up the end of a job for minutes.
 _IMPATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "15"}
-_PAUSE_SECONDS = 2.0
+_PAUSE_SECONDS = 5.0
 _LAST_TRIES = 2
 
 

@@ -4,9 +4,9 @@ A checkpoint exists once its manifest does, so nothing relies on renaming a fold
 """
 
 import contextlib
-import hashlib
 import json
 import re
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -54,7 +54,7 @@ class Checkpoints:
         files = {TENSORS: to_bytes(tensors), **({BEST: best} if best else {})}
         sums = {name: _digest(content) for name, content in files.items()}
         sums["state"] = _digest(tree.encode())
-        manifest = f'{{"format": {FORMAT}, "sha256": {json.dumps(sums)},\n"state": {tree}}}\n'
+        manifest = f'{{"format": {FORMAT}, "crc32": {json.dumps(sums)},\n"state": {tree}}}\n'
         name = f"step-{step:08d}"
         try:
             for file, content in {**files, MANIFEST: manifest.encode()}.items():
@@ -100,7 +100,7 @@ def _read(folder: Folder) -> Checkpoint | str:
     try:
         manifest = folder.read_json(MANIFEST)
         check_format(manifest, f"The checkpoint {folder}")
-        sums, tree = manifest["sha256"], manifest["state"]
+        sums, tree = manifest["crc32"], manifest["state"]
         files = {name: folder.read(name) for name in (TENSORS, BEST) if name in sums}
         contents = {**files, "state": json.dumps(tree).encode()}
         wrong = [name for name, expected in sums.items() if _digest(contents[name]) != expected]
@@ -114,4 +114,5 @@ def _read(folder: Folder) -> Checkpoint | str:
 
 
 def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
+    """It is there to notice damage. SHA-256 can cost a tenth of a short epoch."""
+    return f"{zlib.crc32(content):08x}"
