@@ -17,8 +17,8 @@ import pyarrow.parquet as pq
 
 from orchestrator import Experiment
 from orchestrator.cluster.connect import connect
-from orchestrator.data.engines import in_order
-from orchestrator.data.prepare import prepare
+from orchestrator.data.io.engines import in_order
+from orchestrator.data.prepare.cache import prepare
 from orchestrator.storage import Folder
 
 FILES, FILE_ROWS, FEATURES, BATCH = 10, 110_000, 64, 32

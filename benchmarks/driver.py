@@ -22,8 +22,8 @@ import orchestrator
 from orchestrator.cluster import pool
 from orchestrator.cluster.internals import loopback_only
 from orchestrator.cluster.messages import Letter, WorkerSetup
+from orchestrator.runs.journal import read_events
 from orchestrator.storage import Folder
-from orchestrator.tracking.journal import read_events
 from orchestrator.training.contract import Outcome
 
 EPOCHS, EPOCH = 9, 50
@@ -66,7 +66,7 @@ def measure(slots: int, trials: int, tracking: bool) -> dict[str, float]:
     with (
         tempfile.TemporaryDirectory() as scratch,
         mock.patch.object(pool, "SlotTrainer", simulated),
-        mock.patch("orchestrator.tuning.driver.Driver.test", tested),
+        mock.patch("orchestrator.jobs.driver.Driver.test", tested),
     ):
         where = f"tracking.uri=sqlite:///{scratch}/mlflow.db" if tracking else "tracking=false"
         settings = [f"sweep.trials={trials}", f"sweep.concurrency={slots}", where]

@@ -25,7 +25,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from orchestrator import Experiment, Task
-from orchestrator.data.prepare import prepare
+from orchestrator.data.prepare.cache import prepare
 from orchestrator.storage import Folder
 from orchestrator.task import Position
 from orchestrator.training.build import ModuleTask, build_task

@@ -17,9 +17,9 @@ from steps import MODELS, WARM_UP, by_hand, endless, hand_steps
 
 import orchestrator
 from orchestrator.cluster.connect import connect
-from orchestrator.data.prepare import prepare
+from orchestrator.data.prepare.cache import prepare
+from orchestrator.runs.journal import read_events
 from orchestrator.storage import Folder
-from orchestrator.tracking.journal import read_events
 
 SECONDS = 8
 

@@ -11,12 +11,12 @@ if TYPE_CHECKING:
     from orchestrator.config.experiment import Experiment
     from orchestrator.datainfo import DataInfo
     from orchestrator.exporting.export import export
+    from orchestrator.runs.result import Result
     from orchestrator.task import Artifact, Prediction, Step, Task
-    from orchestrator.tracking.result import Result
     from orchestrator.training.callbacks import Callback
     from orchestrator.training.update import Updater
 
-__version__ = "0.1.0"
+__version__ = environment.VERSION
 
 __all__ = [
     "Artifact",

@@ -1,27 +1,18 @@
 """The functions behind the commands. Each imports what it needs, so that mistakes fail fast."""
 
-import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.config.experiment import Experiment
-from orchestrator.errors import InputError
+from orchestrator.jobs.start import Location, resume_job, start_job
+from orchestrator.runs import layout
+from orchestrator.runs.result import Result, result_of
+from orchestrator.runs.status import current_state
 from orchestrator.storage import Folder
-from orchestrator.tracking import layout, lock
-from orchestrator.tracking.folders import new_folder, refuse_taken
-from orchestrator.tracking.journal import read_state
-from orchestrator.tracking.mlflow_uri import tracking_uri
-from orchestrator.tracking.result import Result, result_of
-from orchestrator.tracking.state import JobState
-from orchestrator.tracking.status import current_state
-from orchestrator.tuning import resuming
-from orchestrator.tuning.preflight import preflight
 
 if TYPE_CHECKING:
     from orchestrator.inference.predictor import Predictor
-
-Location = str | os.PathLike[str]
 
 
 def train(
@@ -36,7 +27,7 @@ def train(
     Raises `InputError` for a mistake, `RunError` if the run fails, and `KeyboardInterrupt`
     after a signal. The last two carry the job's `result`.
     """
-    return _start("train", experiment, out, address, quiet)
+    return start_job("train", experiment, out, address, quiet)
 
 
 def sweep(
@@ -47,7 +38,7 @@ def sweep(
     quiet: bool = False,
 ) -> Result:
     """A search with ASHA. Raises as `train` does, but only if no trial succeeds."""
-    return _start("sweep", experiment, out, address, quiet)
+    return start_job("sweep", experiment, out, address, quiet)
 
 
 def resume(
@@ -64,25 +55,7 @@ def resume(
     A job that was given Python objects needs them again: `model` is the class, and `data` the
     training data or a mapping with `train`, `validation` and `test`.
     """
-    run = Folder.at(directory)
-    read_state(run)  # before the lock makes a folder of a misspelt name
-    splits = data if isinstance(data, Mapping) else {"train": data}
-    objects = {"model.name": model} | {f"data.{split}": rows for split, rows in splits.items()}
-    with lock.drive(run):
-        state = read_state(run)
-        given = {key: value for key, value in objects.items() if value is not None}
-        experiment = resuming.continued_experiment(state, run, overrides, given)
-        uri = resuming.continued_tracking_uri(state, experiment)
-        from orchestrator.inference.code import locate_code, snapshot_code
-
-        if resuming.takes_mended_code(state):
-            snapshot_code(experiment, run)
-        located = locate_code(experiment, run)
-        preflight(located, state.kind)
-        resuming.refuse_changed_data(state, located)
-        from orchestrator.tuning.job import Job
-
-        return Job(experiment, run, state, uri).run(address, quiet)
+    return resume_job(directory, overrides, address, quiet, model, data)
 
 
 def status(directory: Location) -> Result:
@@ -115,20 +88,3 @@ def _connect(address: str | None, say: Callable[[str], None]) -> AbstractContext
     from orchestrator.cluster.connect import connect
 
     return connect(address, say)
-
-
-def _start(
-    kind: str, experiment: Experiment, out: Location | None, address: str | None, quiet: bool
-) -> Result:
-    if not isinstance(experiment, Experiment):
-        raise InputError(f"{kind} takes an Experiment; make one with Experiment.from_file(...).")
-    if out is not None:
-        refuse_taken(Folder.at(out))
-    uri = tracking_uri(experiment.tracking)
-    preflight(experiment, kind)
-    from orchestrator.tuning.job import Job
-
-    run = new_folder(experiment.name) if out is None else Folder.at(out)
-    with lock.drive(run):
-        refuse_taken(run)
-        return Job(experiment, run, JobState(kind=kind), uri).run(address, quiet)

@@ -1,6 +1,8 @@
-"""Defaults for Ray and MLflow, which read them from the environment as they are imported."""
+"""This package's version, and the defaults that Ray and MLflow read as they are imported."""
 
 import os
+
+VERSION = "0.1.0"
 
 _DEFAULTS = {
     "RAY_USAGE_STATS_ENABLED": "0",

@@ -2,10 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from orchestrator.tracking.result import Result
+from typing import Any
 
 
 class OrchestratorError(Exception):
@@ -19,14 +16,14 @@ class InputError(OrchestratorError, ValueError):
 class RunError(OrchestratorError, RuntimeError):
     """The input was good but the work could not be done. The command line exits with 1."""
 
-    result: "Result | None" = None
-    """Of the job that failed, where one was started."""
+    result: Any = None
+    """The `Result` of the job that failed, where one was started."""
 
 
 class Interrupted(KeyboardInterrupt):
     """A signal ended a job, which can be resumed."""
 
-    def __init__(self, signal: int, result: "Result") -> None:
+    def __init__(self, signal: int, result: Any) -> None:
         super().__init__(f"Interrupted. Resume the job in {result.folder}.")
         self.signal, self.result = signal, result
 

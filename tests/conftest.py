@@ -2,8 +2,11 @@ import os
 import sys
 
 import pytest
+from pyarrow import fs
 
-import orchestrator  # noqa: F401  (turns telemetry off before Ray or MLflow is imported)
+from orchestrator import (
+    storage,  # (which also turns telemetry off before Ray or MLflow is imported)
+)
 
 # Two test processes share the cores, and torch's threads stall when one of them has to wait.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -47,3 +50,21 @@ def empty_mlflow_store(tmp_path_factory):
     file = tmp_path_factory.mktemp("store") / "mlflow.db"
     MlflowClient(f"sqlite:///{file}").search_experiments()
     return file
+
+
+@pytest.fixture
+def bucket(tmp_path, monkeypatch):
+    """The local folder that stands behind s3://bucket."""
+    filesystem = fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem())
+    monkeypatch.setattr(storage, "_filesystem", lambda root: filesystem)
+    (tmp_path / "bucket").mkdir()
+    return tmp_path / "bucket"
+
+
+@pytest.fixture(scope="session")
+def pool(tmp_path_factory):
+    from tests.training.pool import Pool
+
+    workers = Pool(tmp_path_factory.mktemp("pool"))
+    yield workers
+    workers.close()

@@ -24,7 +24,7 @@ def init(
     ),
 ) -> None:
     """Look at the data and write an experiment file that runs as it is."""
-    from orchestrator.data.starter import starter_file
+    from orchestrator.jobs.starter import starter_file
     from orchestrator.storage import Folder
 
     if output.exists():
@@ -37,7 +37,7 @@ def init(
 
 def check(experiment: ExperimentName, overrides: Overrides = None) -> None:
     """Without Ray: validate, show the settings and columns, and try one update on a sample."""
-    from orchestrator.tuning.checking import check_experiment
+    from orchestrator.jobs.checking import check_experiment
 
     loaded = orchestrator.Experiment.from_file(experiment, overrides or [])
     for paragraph in check_experiment(loaded):
@@ -48,11 +48,11 @@ def list_shipped() -> None:
     """List the shipped models, experiments and datasets."""
     from rich.table import Table
 
+    from orchestrator.config.references import SHIPPED_MODELS
     from orchestrator.config.shipped import describe_experiments
-    from orchestrator.data.builtin import BUILTIN
-    from orchestrator.references import SHIPPED_MODELS
-    from orchestrator.tracking.console import open_console
-    from orchestrator.tracking.summary import plain
+    from orchestrator.data.io.builtin import BUILTIN
+    from orchestrator.report.console import open_console
+    from orchestrator.report.summary import plain
 
     console = open_console(sys.stdout)
     console.print(f"Models\n  {', '.join(SHIPPED_MODELS)}", highlight=False)

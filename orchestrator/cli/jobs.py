@@ -54,11 +54,11 @@ def resume(
 
 def status(directory: Directory, as_json: Json = False) -> None:
     """Show a job's progress and leaderboard, also while it runs."""
+    from orchestrator.report.console import open_console
+    from orchestrator.report.summary import problems, summary
+    from orchestrator.runs.result import result_of
+    from orchestrator.runs.status import current_state
     from orchestrator.storage import Folder
-    from orchestrator.tracking.console import open_console
-    from orchestrator.tracking.result import result_of
-    from orchestrator.tracking.status import current_state
-    from orchestrator.tracking.summary import problems, summary
 
     run = Folder.at(directory)
     state = current_state(run)
@@ -82,7 +82,7 @@ def ui(
     port: Annotated[int, typer.Option(min=1, max=65535, help="On 127.0.0.1.")] = 5000,
 ) -> None:
     """Open MLflow's UI on the default store, for this machine only."""
-    from orchestrator.tracking.mlflow_ui import ui_command
+    from orchestrator.tracking.ui import ui_command
 
     command = ui_command(directory, port)
     print(f"MLflow is starting at http://127.0.0.1:{port}. Ctrl-C stops it.", flush=True)

@@ -15,7 +15,7 @@ from orchestrator.redact import redact
 
 if TYPE_CHECKING:
     from orchestrator import Result
-    from orchestrator.remote.client import Jobs
+    from orchestrator.jobs.submission.client import Jobs
 
 _RESULT_MARK = "orchestrator-result: "
 """Begins the line of a job's log that carries its result back."""
@@ -57,7 +57,7 @@ def submit(
     as_json: Json = False,
 ) -> None:
     """Run train, sweep or resume as a Ray job, and follow its log."""
-    from orchestrator.remote import submitting
+    from orchestrator.jobs.submission import submitting
 
     if any("=" not in pair[1:] for pair in env or []):
         raise InputError("--env takes NAME=VALUE.")
@@ -112,7 +112,7 @@ def stop(name: JobId, address: Dashboard) -> None:
 
 def submitted() -> None:
     """The job's own side of `submit`."""
-    from orchestrator.remote.entry import run_request
+    from orchestrator.jobs.submission.entry import run_request
 
     def send_back(result: "Result") -> None:
         print(_RESULT_MARK + json.dumps(result.to_dict()))
@@ -121,7 +121,7 @@ def submitted() -> None:
 
 
 def _jobs(address: str) -> "Jobs":
-    from orchestrator.remote.client import Jobs
+    from orchestrator.jobs.submission.client import Jobs
 
     return Jobs(address)
 

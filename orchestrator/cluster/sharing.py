@@ -6,8 +6,8 @@ from pathlib import Path
 import ray
 
 from orchestrator.config.experiment import Experiment
+from orchestrator.config.references import source_file
 from orchestrator.errors import InputError
-from orchestrator.references import source_file
 from orchestrator.storage import Folder
 
 _ANSWER_SECONDS = 60

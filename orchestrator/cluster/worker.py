@@ -14,10 +14,10 @@ import torch
 from orchestrator.cluster.messages import Letter, Order, WorkerSetup
 from orchestrator.cluster.reporter import Line, Reporter
 from orchestrator.failure import Failure
-from orchestrator.inference.code import locate_code
-from orchestrator.inference.showcase import save_showcase
+from orchestrator.inference.sample_outputs import save_sample_outputs
 from orchestrator.training.contract import TrialData
 from orchestrator.training.loop import Trainer, score_test
+from orchestrator.usercode.snapshot import locate_code
 
 
 def serve(setup: WorkerSetup) -> None:
@@ -49,7 +49,7 @@ def _carry_out(order: Order, opened: dict[str, TrialData], reporter: Reporter) -
         scores = score_test(experiment, data, order.folder)
         if ray.train.get_context().get_world_rank() == 0:
             try:
-                save_showcase(experiment, data, order.folder)
+                save_sample_outputs(experiment, data, order.folder)
             except Exception:  # a picture for the report is not worth a failed job
                 traceback.print_exc()
         return scores

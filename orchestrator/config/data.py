@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, model_validator
 
+from orchestrator.config.references import describe
 from orchestrator.config.section import Count, Positive, Real, Reference, Section, Whole
-from orchestrator.references import describe
 from orchestrator.storage import Folder, is_uri
 
 Kind = Literal["table", "series", "tokens", "images", "arrays", "dataset"]

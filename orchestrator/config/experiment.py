@@ -13,6 +13,7 @@ from orchestrator.config import overrides as overriding
 from orchestrator.config.data import DataConfig
 from orchestrator.config.model import ModelConfig
 from orchestrator.config.optimizer import OptimizerConfig
+from orchestrator.config.references import describe
 from orchestrator.config.scaling import ScalingConfig
 from orchestrator.config.schedule import ScheduleConfig
 from orchestrator.config.section import Section, Whole
@@ -21,7 +22,6 @@ from orchestrator.config.sweep import SweepConfig
 from orchestrator.config.tracking import TrackingConfig
 from orchestrator.config.train import TrainConfig
 from orchestrator.errors import InputError
-from orchestrator.references import describe
 
 
 class Experiment(Section):

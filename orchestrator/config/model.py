@@ -5,9 +5,9 @@ from typing import Any
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from orchestrator.config import tree
+from orchestrator.config.references import SHIPPED_MODELS
 from orchestrator.config.section import Reference, Section
 from orchestrator.errors import suggest
-from orchestrator.references import SHIPPED_MODELS
 
 
 class ModelConfig(Section):

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from orchestrator.config.references import source_file
 from orchestrator.config.tree import SPACE
-from orchestrator.references import source_file
 from orchestrator.storage import is_uri
 
 FILES = {

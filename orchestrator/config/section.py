@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
 
-from orchestrator.references import describe
+from orchestrator.config.references import describe
 
 
 def _no_boolean(value: Any) -> Any:

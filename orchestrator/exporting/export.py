@@ -12,8 +12,8 @@ from typing import Any
 
 from orchestrator.errors import InputError, RunError, suggest
 from orchestrator.exporting.trained import Trained
-from orchestrator.inference.loading import model_folder
 from orchestrator.storage import Folder
+from orchestrator.training.loading import model_folder
 
 FORMATS = ("mlflow", "onnx")
 _ONNX_EXTRA = ("onnx", "onnxruntime", "onnxscript")

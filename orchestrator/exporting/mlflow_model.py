@@ -13,8 +13,8 @@ from orchestrator.exporting.requirements import requirements
 from orchestrator.exporting.served import RUN
 from orchestrator.exporting.signature import signature_of
 from orchestrator.exporting.trained import Trained
-from orchestrator.own_files import own_files
 from orchestrator.storage import Folder
+from orchestrator.usercode.package_files import own_files
 
 _SCRIPT = """\
 from mlflow.models import set_model

@@ -8,12 +8,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
+from orchestrator.config.references import SHIPPED_MODELS, describe, source_file
 from orchestrator.errors import InputError
-from orchestrator.inference.code import code_as_trained, snapshot_code
-from orchestrator.inference.loading import HOOKS
-from orchestrator.references import SHIPPED_MODELS, describe, resolve, source_file
 from orchestrator.storage import Folder
+from orchestrator.training.loading import HOOKS
 from orchestrator.training.saved_model import DESCRIPTION, WEIGHTS, read_description
+from orchestrator.usercode.resolving import resolve
+from orchestrator.usercode.snapshot import code_as_trained, snapshot_code
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 

@@ -11,10 +11,10 @@ from mlflow.exceptions import MlflowException
 from orchestrator.config.tracking import TrackingConfig
 from orchestrator.errors import InputError, RunError
 from orchestrator.redact import MASK, redact
+from orchestrator.runs import layout
 from orchestrator.storage import Folder
-from orchestrator.tracking import layout
-from orchestrator.tracking.mlflow_store import Store
-from orchestrator.tracking.mlflow_uri import connection_uri, is_carried, sqlite_file, tracking_uri
+from orchestrator.tracking.store import Store
+from orchestrator.tracking.uri import connection_uri, is_remote_sqlite, sqlite_file, tracking_uri
 
 _EXPERIMENT = "exported-models"
 
@@ -22,7 +22,7 @@ _EXPERIMENT = "exported-models"
 def register_model(path: Path, name: str, model: Folder) -> tuple[str, str]:
     """The new version's URI, and the store's. The store gets a copy, which outlives `path`."""
     uri, run = _where_tracked(model)
-    if is_carried(uri):
+    if is_remote_sqlite(uri):
         raise InputError(
             f"The run's MLflow store is a file in an object store, {redact(uri)}, which cannot be "
             "a registry. Export without --register."

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from orchestrator.references import source_file
+from orchestrator.config.references import source_file
 
 logger = logging.getLogger(__name__)
 

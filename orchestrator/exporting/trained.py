@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.data.preprocessor import Preprocessor
+from orchestrator.data.prepare.preprocessor import Preprocessor
 from orchestrator.errors import InputError
-from orchestrator.inference.loading import active, load_as_trained
 from orchestrator.storage import Folder
 from orchestrator.task import Prediction
 from orchestrator.training.evaluation import evaluating
+from orchestrator.training.loading import active, load_as_trained
 
 ROWS = 7
 

@@ -15,7 +15,7 @@ import pyarrow.csv
 import pyarrow.parquet
 from pyarrow import fs
 
-from orchestrator.data.readers.files import File, find_files
+from orchestrator.data.io.files import File, find_files
 from orchestrator.errors import InputError, RunError
 from orchestrator.storage import Folder
 

@@ -12,22 +12,22 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from torch import Tensor
 
-from orchestrator.data.preprocessor import Preprocessor
+from orchestrator.data.prepare.preprocessor import Preprocessor
 from orchestrator.errors import InputError, RunError
 from orchestrator.inference import scores
-from orchestrator.inference.extent import extent_of, image_files
-from orchestrator.inference.imports import Project
-from orchestrator.inference.loading import active, load_as_trained, model_folder
 from orchestrator.inference.output import check_output, write_tables
 from orchestrator.inference.reading import Piece, read_pieces, reported
+from orchestrator.inference.size_estimate import estimate_size, image_files
 from orchestrator.redact import redact
 from orchestrator.storage import Folder
 from orchestrator.task import Batch, Prediction
 from orchestrator.training.batches import on_device, rows_of
 from orchestrator.training.devices import choose_device
+from orchestrator.training.distributed import ALONE
 from orchestrator.training.evaluation import evaluate, evaluating
-from orchestrator.training.group import ALONE
+from orchestrator.training.loading import active, load_as_trained, model_folder
 from orchestrator.training.saved_model import SavedModel
+from orchestrator.usercode.imports import Project
 
 if TYPE_CHECKING:
     import pandas
@@ -138,7 +138,7 @@ class Predictor:
 
     def estimate_rows(self, data: Any) -> int | None:
         """About how many rows some files hold, for a progress bar. None if a glance cannot tell."""
-        return extent_of(data, self._saved.info).rows
+        return estimate_size(data, self._saved.info).rows
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
@@ -148,7 +148,7 @@ class Predictor:
     def _remote_for(self, data: Any, address: str | None) -> Remote | None:
         info = self._saved.info
         if not address:
-            return self._remote if self._remote and extent_of(data, info).is_large else None
+            return self._remote if self._remote and estimate_size(data, info).is_large else None
         if info.kind in ("series", "dataset") or not self._remote:
             what = {"series": "a series", "dataset": "a torch Dataset"}.get(info.kind, "this kind")
             raise InputError(f"A model of {what} runs in one process. Leave out the address.")

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from orchestrator.data.columns.numerals import cell, read_numerals
+from orchestrator.data.io import Chunk
+from orchestrator.data.io.names import pair_up
 from orchestrator.data.kinds.base import Encoder, Part
 from orchestrator.data.kinds.series import SeriesEncoder
 from orchestrator.data.kinds.table import RowEncoder
-from orchestrator.data.preprocessor import Preprocessor
-from orchestrator.data.readers import Chunk
-from orchestrator.data.readers.names import pair_up
-from orchestrator.data.splitting import select
+from orchestrator.data.prepare.preprocessor import Preprocessor
+from orchestrator.data.prepare.splitting import select
 from orchestrator.errors import InputError
 
 

@@ -9,8 +9,8 @@ import torch
 
 from orchestrator.task import Batch, Task
 from orchestrator.training.batches import rows_of
+from orchestrator.training.distributed import Group
 from orchestrator.training.evaluation import Observations, checked, evaluate
-from orchestrator.training.group import Group
 from orchestrator.training.meter import Meter, Totals
 
 

@@ -16,7 +16,7 @@ import pyarrow as pa
 import ray
 import ray.data
 
-from orchestrator.data.engines import READ_AHEAD_BYTES, in_order
+from orchestrator.data.io.engines import READ_AHEAD_BYTES, in_order
 from orchestrator.errors import OrchestratorError, RunError
 from orchestrator.failure import Failure
 from orchestrator.inference.reading import Piece

@@ -1,1 +1,1 @@
-"""What a job leaves for its user to read: the HTML report and the winner as an experiment."""
+"""What a job shows its user: the console, the HTML report and the winner as an experiment."""

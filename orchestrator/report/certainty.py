@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from statistics import NormalDist
 
 from orchestrator.report.job import JobView
-from orchestrator.tracking.state import TrialState
-from orchestrator.tracking.summary import show
+from orchestrator.report.summary import show
+from orchestrator.runs.state import TrialState
 
 _Z = NormalDist().inv_cdf(0.975)
 

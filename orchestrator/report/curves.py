@@ -8,7 +8,7 @@ from orchestrator.config.sweep import AshaConfig
 from orchestrator.report.axes import Axis
 from orchestrator.report.chart import Chart, Pair
 from orchestrator.report.job import JobView
-from orchestrator.tracking.state import TrialState
+from orchestrator.runs.state import TrialState
 
 _POINTS_IN_ALL = 60_000
 _MOST_METRICS = 5

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from orchestrator.config.sweep import SweepConfig
+from orchestrator.report.summary import show
+from orchestrator.runs import layout
+from orchestrator.runs.state import JobState, TrialState
 from orchestrator.storage import Folder
-from orchestrator.tracking import layout
-from orchestrator.tracking.state import JobState, TrialState
-from orchestrator.tracking.summary import show
 
 
 @dataclass(frozen=True)

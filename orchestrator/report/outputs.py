@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from orchestrator.errors import InputError
-from orchestrator.inference.showcase_file import read_showcase
 from orchestrator.report.axes import Axis
 from orchestrator.report.chart import Chart, Pair
 from orchestrator.report.job import JobView
+from orchestrator.runs.sample_outputs import read_sample_outputs
 
 
 class Matrix(NamedTuple):
@@ -29,7 +29,7 @@ class Outputs:
 
 def outputs(job: JobView) -> Outputs | None:
     try:
-        stored = job.best and read_showcase(job.folder(job.best), job.best.best_step)
+        stored = job.best and read_sample_outputs(job.folder(job.best), job.best.best_step)
     except InputError as error:
         return Outputs("Predictions", str(error))
     if not stored:

@@ -17,11 +17,11 @@ from orchestrator.report.importance import importance
 from orchestrator.report.job import JobView
 from orchestrator.report.outputs import outputs
 from orchestrator.report.pictures import pictures
+from orchestrator.report.summary import clock, show, tally
 from orchestrator.report.winner import command
+from orchestrator.runs import layout
+from orchestrator.runs.state import JobState
 from orchestrator.storage import Folder
-from orchestrator.tracking import layout
-from orchestrator.tracking.state import JobState
-from orchestrator.tracking.summary import clock, show, tally
 
 
 def write_report(state: JobState, run: Folder) -> None:

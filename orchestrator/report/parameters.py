@@ -8,7 +8,7 @@ from orchestrator.redact import redact
 from orchestrator.report.axes import Axis
 from orchestrator.report.chart import Chart
 from orchestrator.report.job import JobView
-from orchestrator.tracking.summary import show
+from orchestrator.report.summary import show
 
 EDGE = 0.05
 """The share of a range, at each end, that counts as its edge."""

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from orchestrator.redact import redact
 from orchestrator.report.job import JobView
-from orchestrator.tracking.state import TrialState
-from orchestrator.tracking.summary import show
+from orchestrator.report.summary import show
+from orchestrator.runs.state import TrialState
 
 _MOST_METRICS = 4
 _LONGEST_ERROR = 6000

@@ -8,9 +8,9 @@ from orchestrator.config.resolved import resolved
 from orchestrator.config.sweep import SWEEPABLE, SweepConfig
 from orchestrator.redact import redact
 from orchestrator.report.job import JobView
+from orchestrator.runs import layout
+from orchestrator.runs.state import repeat_seed
 from orchestrator.storage import Folder
-from orchestrator.tracking import layout
-from orchestrator.tracking.state import repeat_seed
 
 
 def write_winner(experiment: Experiment, run: Folder) -> None:

@@ -1,1 +1,1 @@
-"""The journal of a job, and its views."""
+"""Mirroring a job to MLflow."""

@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from orchestrator.config.references import describe
 from orchestrator.errors import InputError, suggest
-from orchestrator.references import describe
 
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 _OFF = ("no", "n", "off", "false")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from orchestrator.task import Batch
 from orchestrator.training.contract import share
-from orchestrator.training.group import Group
+from orchestrator.training.distributed import Group
 
 
 def rows_of(batch: Any) -> int:

@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from orchestrator.config.references import SHIPPED_MODELS, describe
 from orchestrator.config.train import TrainConfig
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError
-from orchestrator.references import SHIPPED_MODELS, describe, resolve
 from orchestrator.task import Batch, Prediction, Step, Task
 from orchestrator.training.arguments import check_arguments, parameters_of
 from orchestrator.training.objective import Objective
 from orchestrator.training.randomness import keeping_random_state, seed_all
+from orchestrator.usercode.resolving import resolve
 
 if TYPE_CHECKING:
     from orchestrator.config.model import ModelConfig

@@ -7,11 +7,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from orchestrator.config.references import describe
 from orchestrator.config.train import CallbackConfig
 from orchestrator.errors import InputError
-from orchestrator.references import describe, resolve
 from orchestrator.task import Number
 from orchestrator.training.arguments import check_arguments
+from orchestrator.usercode.resolving import resolve
 
 
 @dataclass

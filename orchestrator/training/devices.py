@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from orchestrator.errors import InputError
-from orchestrator.training.group import Group
+from orchestrator.training.distributed import Group
 
 _MB = 2**20
 

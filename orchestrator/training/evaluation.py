@@ -15,7 +15,7 @@ from orchestrator.task import Batch, Step, Task
 from orchestrator.training.batches import Cutter, on_device, rows_of
 from orchestrator.training.contract import Rows
 from orchestrator.training.devices import device_of
-from orchestrator.training.group import ALONE, Group
+from orchestrator.training.distributed import ALONE, Group
 from orchestrator.training.meter import Meter, means
 
 Observations = Mapping[str, Sequence[tuple[Tensor, ...]]]

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import nn
 
+from orchestrator.checkpoint.weights import aliases, from_bytes
 from orchestrator.config.train import InitConfig
 from orchestrator.errors import InputError, suggest
 from orchestrator.storage import Folder
 from orchestrator.training.saved_model import DESCRIPTION, WEIGHTS, read_description
-from orchestrator.training.weights import aliases, from_bytes
 
 
 def matching(names: Iterable[str], pattern: str, key: str) -> list[str]:

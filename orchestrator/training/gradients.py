@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from orchestrator.errors import InputError
 from orchestrator.task import Number, Step
 from orchestrator.training.batches import rows_of
+from orchestrator.training.ddp import Replica
+from orchestrator.training.distributed import Group
 from orchestrator.training.evaluation import checked
-from orchestrator.training.group import Group
 from orchestrator.training.precision import Precision
-from orchestrator.training.replica import Replica
 
 LossFunction = Callable[[Any], Tensor | Step]
 

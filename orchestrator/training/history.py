@@ -5,10 +5,10 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from orchestrator.checkpoint.formats import FORMAT, check_format
 from orchestrator.errors import InputError
 from orchestrator.storage import Folder
 from orchestrator.training.contract import Outcome
-from orchestrator.training.formats import FORMAT, check_format
 
 NAME = "history.json"
 

@@ -9,24 +9,24 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from orchestrator.checkpoint.weights import load_weights, persistent_buffers, to_bytes, weights_of
 from orchestrator.errors import InputError
 from orchestrator.task import Artifact, Batch, Position, Step, Task
 from orchestrator.training import finetune, randomness
+from orchestrator.training.activation_checkpointing import Segments
 from orchestrator.training.batch_norm import allowing_one_row, batch_norms
 from orchestrator.training.batches import Cutter, rows_of
 from orchestrator.training.build import build_task, model_width, own_module
 from orchestrator.training.compiling import compile_step
 from orchestrator.training.contract import Rows, TrialData
+from orchestrator.training.distributed import ALONE, Group
 from orchestrator.training.evaluation import evaluate, evaluating, placed_batches
-from orchestrator.training.group import ALONE, Group
 from orchestrator.training.meter import Meter, merge
 from orchestrator.training.objective import Objective
 from orchestrator.training.optimizers import build_optimizer
 from orchestrator.training.plan import Plan
 from orchestrator.training.schedules import Schedule
-from orchestrator.training.segments import Segments
 from orchestrator.training.update import Update, Updater
-from orchestrator.training.weights import load_weights, persistent_buffers, to_bytes, weights_of
 
 if TYPE_CHECKING:
     from orchestrator.config.experiment import Experiment

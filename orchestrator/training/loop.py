@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from orchestrator.checkpoint.checkpoints import Checkpoint
 from orchestrator.errors import InputError, suggest
 from orchestrator.storage import Folder
 from orchestrator.task import Batch
 from orchestrator.training.batches import on_device
 from orchestrator.training.build import build_task, own_module
 from orchestrator.training.callbacks import Callbacks, Run
-from orchestrator.training.checkpoints import Checkpoint
 from orchestrator.training.contract import Observer, Outcome, Rows, TrialData
 from orchestrator.training.devices import Memory, choose_device
+from orchestrator.training.distributed import Group
 from orchestrator.training.evaluation import evaluate, placed_batches
-from orchestrator.training.group import Group
 from orchestrator.training.learner import Learner
 from orchestrator.training.meter import Meter, means
 from orchestrator.training.plan import Plan, due

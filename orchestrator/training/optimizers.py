@@ -8,12 +8,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from orchestrator.config.optimizer import OptimizerConfig
+from orchestrator.config.references import describe
 from orchestrator.errors import InputError, suggest
-from orchestrator.references import describe, resolve
 from orchestrator.task import Task
 from orchestrator.training.arguments import check_arguments, parameters_of
 from orchestrator.training.build import own_module
 from orchestrator.training.finetune import matching_parameters
+from orchestrator.usercode.resolving import resolve
 
 _BUILT_IN: dict[str, Callable[..., Optimizer]] = {
     "adamw": torch.optim.AdamW,

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any
 
+from orchestrator.checkpoint.checkpoints import BEST, Checkpoint, Checkpoints
 from orchestrator.errors import RunError
 from orchestrator.storage import Folder
 from orchestrator.task import Artifact
-from orchestrator.training.checkpoints import BEST, Checkpoint, Checkpoints
 from orchestrator.training.contract import Observer, Outcome, TrialData
 from orchestrator.training.history import History
 from orchestrator.training.progress import Progress

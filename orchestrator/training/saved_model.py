@@ -5,17 +5,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from orchestrator.checkpoint.formats import FORMAT, check_format
+from orchestrator.checkpoint.weights import from_bytes, load_weights
 from orchestrator.config import lossless
+from orchestrator.config.references import SHIPPED_MODELS, describe
 from orchestrator.config.train import LOSS_KEYS, TrainConfig
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError
-from orchestrator.references import SHIPPED_MODELS, describe, resolve
 from orchestrator.storage import Folder
 from orchestrator.task import Position, Task
 from orchestrator.training.build import make_task, own_module
 from orchestrator.training.contract import TrialData
-from orchestrator.training.formats import FORMAT, check_format
-from orchestrator.training.weights import from_bytes, load_weights
+from orchestrator.usercode.resolving import resolve
 
 if TYPE_CHECKING:
     from orchestrator.config.experiment import Experiment

@@ -7,9 +7,10 @@ from numbers import Real
 
 from orchestrator.config.duration import in_updates
 from orchestrator.config.named import is_reference
+from orchestrator.config.references import describe
 from orchestrator.config.schedule import ScheduleConfig
 from orchestrator.errors import InputError
-from orchestrator.references import describe, resolve
+from orchestrator.usercode.resolving import resolve
 
 
 @dataclass(frozen=True)

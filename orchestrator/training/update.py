@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from orchestrator.checkpoint.weights import load_weights, weights_of
 from orchestrator.config.schedule import ScheduleConfig
 from orchestrator.errors import InputError
 from orchestrator.task import Number, Step
-from orchestrator.training.average import Average
 from orchestrator.training.devices import device_of
+from orchestrator.training.ema import Average
 from orchestrator.training.gradients import Gradients, LossFunction, as_number
 from orchestrator.training.precision import Precision
 from orchestrator.training.schedules import Schedule
-from orchestrator.training.weights import load_weights, weights_of
 
 # In a row, under fp16. A dynamic scale falls from its start to 1 in 16 skips, and no scale
 # cures a loss that is not finite.

@@ -11,7 +11,7 @@ from tests.waiting import wait_for
 pytestmark = pytest.mark.ray
 
 
-def test_w2_slots_come_and_go_with_the_nodes(tmp_path, empty_mlflow_store):
+def test_slots_come_and_go_with_the_nodes(tmp_path, empty_mlflow_store):
     project = Project(tmp_path / "project", empty_mlflow_store)
     sweep = grid("optimizer.lr", [0.1, 0.2, 0.3], concurrency="auto")
     file = project.write(pause_at=2, tracking=False, sweep=sweep)

@@ -12,12 +12,12 @@ ROOT = Path(__file__).parents[2]
 CLUSTER = yaml.safe_load((ROOT / "cluster.yaml").read_text())
 
 
-def test_k6_it_passes_rays_own_schema():
+def test_it_passes_rays_own_schema():
     validate_config(prepare_config(copy.deepcopy(CLUSTER)))  # as `ray up` does
     assert CLUSTER["head_node_type"] in CLUSTER["available_node_types"]
 
 
-def test_k6_images_roles_and_ports():
+def test_images_roles_and_ports():
     for image in ("head_image", "worker_image"):
         assert CLUSTER["docker"][image].startswith(f"rayproject/ray:{ray.__version__}-py311-")
     assert CLUSTER["provider"]["cache_stopped_nodes"] is False

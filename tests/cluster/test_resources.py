@@ -41,6 +41,6 @@ def test_the_shape_and_number_of_slots(capacity, scaling, device, trials, shape,
         (GROWING, {"workers": 4}, "auto", "4 GPU .* can grow to only 14 CPUs and 3 GPU"),
     ],
 )
-def test_w2_what_can_never_fit_is_refused(capacity, scaling, device, said):
+def test_what_can_never_fit_is_refused(capacity, scaling, device, said):
     with pytest.raises(InputError, match=said):
         plan_shape(ScalingConfig(**scaling), device, 24, capacity)

@@ -42,7 +42,7 @@ def project(tmp_path, empty_mlflow_store):
         project.let_go()  # or a test that failed would leave its job holding the shared nodes
 
 
-def test_k5_a_sweep_across_two_nodes_outlives_the_loss_of_one(nodes, project, tmp_path, capsys):
+def test_a_sweep_across_two_nodes_outlives_the_loss_of_one(nodes, project, tmp_path, capsys):
     hostile = 'it\'s "$(touch pwned)" `x`; & | *'
     sweep = grid("optimizer.lr", [1e-3, 0.05, 1e-4])
     settings = {"sweep": sweep, "scaling": ON_CPUS | {"workers": 2}, "tracking": {}}
@@ -123,7 +123,7 @@ def test_a_submitted_job_that_is_refused_gives_its_exit_code(nodes):
     assert "9 CPUs" in nodes.run("submit", "--address", nodes.dashboard, *arguments, code=2)[0]
 
 
-def test_k3_a_wrong_token_or_job(nodes, tmp_path):
+def test_a_wrong_token_or_job(nodes, tmp_path):
     at, wrong = ["--address", nodes.dashboard], {"RAY_AUTH_TOKEN": "not-the-token"}
     assert "has no job" in nodes.run("job", "status", "none", *at, code=2)[1]
     joining = ["train", "mlp", "tracking=false", "--out", tmp_path / "run"]
@@ -147,7 +147,7 @@ def test_logical_gpus_are_shared_out_among_the_slots(nodes, project, tmp_path):
     assert {start["gpus"] for start in project.starts()} == {"0"}
 
 
-def test_k1_a_node_that_cannot_see_the_files(nodes, project, tmp_path):
+def test_a_node_that_cannot_see_the_files(nodes, project, tmp_path):
     if subprocess.run(["unshare", "--mount", "--map-root-user", "true"]).returncode:
         pytest.skip("hiding a folder from one node needs a mount namespace")
     file = project.write(scaling=ON_CPUS, tracking=False)

@@ -35,7 +35,7 @@ def test_defaults_are_the_documented_ones(load):
     assert load("train: {max_steps: 7}").train.epochs is None
 
 
-def test_s1_exponents_are_numbers_everywhere(load):
+def test_exponents_are_numbers_everywhere(load):
     text = "optimizer: {lr: 1e-3}\nsweep: {space: {model.dropout: {choice: [1e-3, 2E-1]}}}"
     experiment = load(text, "model.eps=1e-5", "optimizer.weight_decay=5e-2")
     assert (experiment.optimizer.lr, experiment.optimizer.weight_decay) == (0.001, 0.05)
@@ -44,7 +44,7 @@ def test_s1_exponents_are_numbers_everywhere(load):
 
 
 @pytest.mark.parametrize("name", ["12e45", "no", "2024-01-31", "1.10", "null", "a: b #c"])
-def test_s1_text_stays_text_through_dump_and_reload(load, name):
+def test_text_stays_text_through_dump_and_reload(load, name):
     first = load("", f"name={name}" if "#" not in name else f'name="{name}"', "model.label=no")
     again = load(resolved_text(first), base="")
     assert (again.name, again.model.arguments) == (name, {"label": "no"})
@@ -99,7 +99,7 @@ def test_the_resolved_file_is_the_same_experiment(load, name):
         ("schedule: {min_lr: 0.1}", "schedule.min_lr would have no effect"),
     ],
 )
-def test_s2_a_mistake_is_named(load, text, said):
+def test_a_mistake_is_named(load, text, said):
     with pytest.raises(InputError, match=said):
         load(text)
 
@@ -136,7 +136,7 @@ def test_files_as_editors_save_them(tmp_path, encoding):
     assert (experiment.name, experiment.train.epochs) == ("café", 3)
 
 
-def test_s3_paths_are_relative_to_the_file_and_in_overrides_to_here(load, tmp_path, monkeypatch):
+def test_paths_are_relative_to_the_file_and_in_overrides_to_here(load, tmp_path, monkeypatch):
     here = tmp_path / "else where"
     here.mkdir()
     monkeypatch.chdir(here)

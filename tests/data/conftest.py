@@ -2,7 +2,8 @@ from functools import partial
 
 import pytest
 
-from orchestrator.data import order, shards
+from orchestrator.data.io import shards
+from orchestrator.data.loader import order
 from tests.data.helpers import prepared_in
 
 

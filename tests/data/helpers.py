@@ -5,8 +5,8 @@ import pandas as pd
 import torch
 
 from orchestrator.config.experiment import Experiment
-from orchestrator.data.prepare import prepare
-from orchestrator.data.preprocessor import Preprocessor
+from orchestrator.data.prepare.cache import prepare
+from orchestrator.data.prepare.preprocessor import Preprocessor
 from orchestrator.storage import Folder
 
 

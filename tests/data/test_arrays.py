@@ -75,7 +75,7 @@ def test_lengths_are_a_named_input_and_padding_counts_nowhere(make, saved):
     assert (train["labels"][~within] == -100).all()
 
 
-def test_d4_gaps_are_filled_and_rows_without_a_label_left_out(make, saved):
+def test_gaps_are_filled_and_rows_without_a_label_left_out(make, saved):
     inputs, labels = INPUTS.copy(), INPUTS[:, 0, 0].copy()
     inputs[..., 1], inputs[5, 0, 0], labels[9] = 0.1, np.inf, np.nan
     prepared = make(train=saved(inputs=inputs, labels=labels), **IN_ORDER)
@@ -93,7 +93,7 @@ class Trap:
         return Path.touch, (self.path,)
 
 
-def test_d7_an_array_of_objects_is_refused_and_never_unpickled(make, saved, tmp_path):
+def test_an_array_of_objects_is_refused_and_never_unpickled(make, saved, tmp_path):
     file = saved(inputs=np.array([Trap(tmp_path / "sprung")] * 2), labels=[0, 1])
     with pytest.raises(InputError, match=r"a\.npz \(inputs\) holds Python objects"):
         make(train=file)
@@ -110,20 +110,20 @@ def test_d7_an_array_of_objects_is_refused_and_never_unpickled(make, saved, tmp_
         ({"labels": [], "inputs": np.empty((0, 3))}, "no rows"),
     ],
 )
-def test_d7_arrays_that_do_not_fit_are_named(make, saved, arrays, message):
+def test_arrays_that_do_not_fit_are_named(make, saved, arrays, message):
     with pytest.raises(InputError, match=message):
         make(train=saved(**arrays))
 
 
 @pytest.mark.parametrize("kept", [0, 3, 2000])
-def test_d7_an_empty_or_cut_file_is_named(make, saved, kept):
+def test_an_empty_or_cut_file_is_named(make, saved, kept):
     file = saved(labels=[0, 1] * 30)
     file.write_bytes(file.read_bytes()[:kept])
     with pytest.raises(InputError, match=r"a\.npz"):
         make(train=file)
 
 
-def test_d5_a_held_out_file_must_be_like_the_training_file(make, saved):
+def test_a_held_out_file_must_be_like_the_training_file(make, saved):
     train = saved(labels=["cat", "dog"] * 30)
     with pytest.raises(InputError, match=r"b\.npz, row 1: .*'dogs'. Did you mean 'dog'"):
         make(train=train, test=saved("b", labels=["cat", "dogs"] * 30))

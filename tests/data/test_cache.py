@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from orchestrator.data import passes
-from orchestrator.data import prepare as preparing
-from orchestrator.data.prepare import fingerprint
-from orchestrator.data.preprocessor import Preprocessor
+from orchestrator.data.prepare import cache as preparing
+from orchestrator.data.prepare import passes
+from orchestrator.data.prepare.cache import fingerprint
+from orchestrator.data.prepare.preprocessor import Preprocessor
 from orchestrator.errors import InputError, RunError
 from orchestrator.storage import Folder
 from tests.data.helpers import assert_same, everything, experiment, numbered
@@ -19,7 +19,7 @@ def table(in_files):
     return {"train": in_files(numbered([0, 1] * 100), 4), "target": "y"}
 
 
-def test_c6_the_fingerprint_follows_content_and_settings_but_not_paths(table, tmp_path):
+def test_the_fingerprint_follows_content_and_settings_but_not_paths(table, tmp_path):
     first = fingerprint(experiment(**table))
     moved = shutil.copytree(table["train"], tmp_path / "déjà vu")
     assert fingerprint(experiment(train=moved, target="y", normalize=True)) == first
@@ -30,7 +30,7 @@ def test_c6_the_fingerprint_follows_content_and_settings_but_not_paths(table, tm
     assert len({first, fingerprint(experiment(train=moved, target="y")), *others}) == 6
 
 
-def test_c6_frames_are_known_by_their_values():
+def test_frames_are_known_by_their_values():
     frames = [numbered([0, 1, 0]), numbered([0, 1, 0]), numbered([0, 1, 1])]
     first, twin, other = (fingerprint(experiment(train=frame, target="y")) for frame in frames)
     assert first == twin != other

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from orchestrator.config.data import DataConfig
-from orchestrator.data.prepare import check_sources
+from orchestrator.data.prepare.cache import check_sources
 from orchestrator.errors import InputError
 from tests.data.helpers import experiment, numbered
 
@@ -26,7 +26,7 @@ from tests.data.helpers import experiment, numbered
         ({"kind": "images", "normalize": False, "mean": 0.5}, "data.mean would have no effect"),
     ],
 )
-def test_s2_wrong_settings_are_refused_by_name(settings, message):
+def test_wrong_settings_are_refused_by_name(settings, message):
     with pytest.raises(InputError, match=message):
         experiment(train="rows.csv", target="y", **settings)
 
@@ -80,7 +80,7 @@ def test_preparation_imports_neither_torch_nor_ray_nor_sklearn(tmp_path):
     script = f"""
 import sys
 from orchestrator.config.experiment import Experiment
-from orchestrator.data.prepare import check_sources, prepare
+from orchestrator.data.prepare.cache import check_sources, prepare
 from orchestrator.storage import Folder
 experiment = Experiment.from_dict(dict(model="mlp", data=dict(train="builtin:wine")))
 check_sources(experiment.data)

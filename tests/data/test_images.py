@@ -101,7 +101,7 @@ def test_shape_mean_and_std_can_be_given(make, tmp_path):
 
 
 @pytest.mark.parametrize("kept", [0, 20, 100])
-def test_d7_one_unreadable_image_is_named(make, folder, tmp_path, kept):
+def test_one_unreadable_image_is_named(make, folder, tmp_path, kept):
     file = folder / "dog" / "08.png"
     good, bad = file.read_bytes(), file.read_bytes()[:kept]
     file.write_bytes(bad)

@@ -7,7 +7,7 @@ from PIL import Image
 
 from orchestrator import InputError
 from orchestrator.config.data import RowRange
-from orchestrator.data.splitting import split_series
+from orchestrator.data.prepare.splitting import split_series
 from tests.data.helpers import everything, reloaded
 
 MONTHS = pd.date_range("2010-01-01", periods=40, freq="MS")

@@ -10,12 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.config.data import DataConfig
-from orchestrator.data import blocks, order, shards
-from orchestrator.data.examples import Examples
-from orchestrator.data.hooks import Hooks
-from orchestrator.data.rows import SplitRows
-from orchestrator.data.shards import ShardWriter, StoredSplit
-from orchestrator.data.stores import MemoryStore, StreamStore
+from orchestrator.data.io import blocks, shards
+from orchestrator.data.io.shards import ShardWriter, StoredSplit
+from orchestrator.data.loader import order
+from orchestrator.data.loader.examples import Examples
+from orchestrator.data.loader.hooks import Hooks
+from orchestrator.data.loader.rows import SplitRows
+from orchestrator.data.loader.stores import MemoryStore, StreamStore
 from orchestrator.datainfo import DataInfo
 from orchestrator.storage import Folder
 from orchestrator.training.contract import share
@@ -47,7 +48,7 @@ def counting_rows(folder, shard_rows, piece_rows, shuffle):
     seed=st.integers(-5, 2**63),
     start=st.integers(0, 12),
 )
-def test_c3_any_workers_from_any_batch_get_their_places_of_the_same_epoch(
+def test_any_workers_from_any_batch_get_their_places_of_the_same_epoch(
     shard_rows, piece_rows, window, shuffle, size, workers, seed, start
 ):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
@@ -88,7 +89,7 @@ def sorted_data(request, make, in_files):
     return prepared.open()
 
 
-def test_d2_a_seed_repeats_its_order_and_each_epoch_has_a_new_one(sorted_data):
+def test_a_seed_repeats_its_order_and_each_epoch_has_a_new_one(sorted_data):
     train, validation = sorted_data.train, sorted_data.validation
     first = numbers_in(train, seed=1)
     assert numbers_in(train, seed=1) == first
@@ -98,14 +99,14 @@ def test_d2_a_seed_repeats_its_order_and_each_epoch_has_a_new_one(sorted_data):
     assert numbers_in(validation, seed=1, epoch=4) == sorted(numbers_in(validation))
 
 
-def test_d3_batches_of_a_sorted_file_are_as_mixed_as_random_ones(sorted_data):
+def test_batches_of_a_sorted_file_are_as_mixed_as_random_ones(sorted_data):
     labels = everything(sorted_data.train)["labels"].reshape(-1, 64)
     shares = (labels[..., None] == np.arange(4)).mean(1)
     assert shares.min() > 0
     assert shares.std() < 1.2 * np.sqrt(0.25 * 0.75 / 64)
 
 
-def test_w8_feeding_leaves_random_state_alone_and_is_safe_from_changes_in_place(sorted_data):
+def test_feeding_leaves_random_state_alone_and_is_safe_from_changes_in_place(sorted_data):
     before = random.getstate(), np.random.get_state()[1].copy(), torch.get_rng_state()
     expected = numbers_in(sorted_data.validation)
     for batch in sorted_data.validation.batches(50):

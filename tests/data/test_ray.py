@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 import ray
 
-from orchestrator.data import engines
-from orchestrator.data.prepare import fingerprint
-from orchestrator.data.shards import StoredSplit
+from orchestrator.data.io import engines
+from orchestrator.data.io.shards import StoredSplit
+from orchestrator.data.prepare.cache import fingerprint
 from orchestrator.errors import InputError
 from tests.data.helpers import assert_same, everything, experiment, numbered, prepared_in
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("ray_cluster")]
 
 
-def test_w1_both_engines_give_the_same_rows_while_every_cpu_is_held(make, in_files, tmp_path):
+def test_both_engines_give_the_same_rows_while_every_cpu_is_held(make, in_files, tmp_path):
     @ray.remote(num_cpus=2)
     class Slot:
         def ready(self):
@@ -39,7 +39,7 @@ def test_w1_both_engines_give_the_same_rows_while_every_cpu_is_held(make, in_fil
     assert_same(everything(replace(prepared, held={"train": [lost]}).open().train), expected)
 
 
-def test_d2_results_keep_their_order_when_one_part_is_slow():
+def test_results_keep_their_order_when_one_part_is_slow():
     def slow_first(number):
         time.sleep(2 if number == 0 else 0)
         return number

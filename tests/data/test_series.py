@@ -13,7 +13,7 @@ def series(rows=100):
     return pd.DataFrame({"date": dates, "step": np.arange(rows), "load": np.sin(np.arange(rows))})
 
 
-def test_d6_validation_is_the_tail_and_no_target_row_lies_in_two_splits(make, in_files):
+def test_validation_is_the_tail_and_no_target_row_lies_in_two_splits(make, in_files):
     data = make(train=in_files(series(), 3), test=0.1, normalize=False, stride=2, **SHAPE).open()
     windows = {name: everything(getattr(data, name)) for name in ("train", "validation", "test")}
     for cut in windows.values():
@@ -25,7 +25,7 @@ def test_d6_validation_is_the_tail_and_no_target_row_lies_in_two_splits(make, in
     assert windows["test"]["labels"][:, 0, 0].tolist() == list(range(90, 98))
 
 
-def test_d6_statistics_come_from_training_rows_and_ranges_reach_back(make):
+def test_statistics_come_from_training_rows_and_ranges_reach_back(make):
     frame = series()
     prepared = make(train=frame, validation={"rows": [50, 70]}, test={"rows": [70, 90]}, **SHAPE)
     assert prepared.rows == {"train": 40, "validation": 18, "test": 18}
@@ -52,7 +52,7 @@ def test_a_target_need_not_be_an_input(make):
     assert (apart.input_shape, apart.target_channels) == ((8, 1), ())
 
 
-def test_d4_a_gap_takes_the_value_before_it(make, in_files):
+def test_a_gap_takes_the_value_before_it(make, in_files):
     frame = series().astype({"step": float})
     frame.loc[[49, 50], "step"] = [np.nan, np.inf]
     prepared = make(train=in_files(frame, 2), normalize=False, shuffle=False, **SHAPE)

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.config.experiment import Experiment
-from orchestrator.data import splitting
-from orchestrator.data.draws import permute
-from orchestrator.data.prepare import prepare
+from orchestrator.data.prepare import splitting
+from orchestrator.data.prepare.cache import prepare
+from orchestrator.data.prepare.draws import permute
 from orchestrator.errors import InputError
 from orchestrator.storage import Folder
 from tests.data.helpers import everything, numbered, numbers_in
@@ -35,7 +35,7 @@ def test_every_row_is_as_likely_to_be_drawn():
     np.testing.assert_allclose((landed < 2).mean(0), 0.2, atol=0.025)
 
 
-def test_d3_a_sorted_file_with_a_class_of_five_rows_is_stratified(make, in_files):
+def test_a_sorted_file_with_a_class_of_five_rows_is_stratified(make, in_files):
     labels = np.repeat(["a", "b", "rare", "single"], [600, 300, 5, 1])
     found = members(make(train=in_files(numbered(labels), 7), test=0.1, **PLAIN))
     counts = {name: Counter(labels[list(rows)]) for name, rows in found.items()}

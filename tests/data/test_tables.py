@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from sklearn import datasets
 
-from orchestrator.data.builtin import BUILTIN, load_builtin
+from orchestrator.data.io.builtin import BUILTIN, load_builtin
 from orchestrator.errors import InputError
 from tests.data.helpers import assert_same, everything, joined, numbered, numbers_in, reloaded
 
@@ -44,7 +44,7 @@ def test_statistics_come_from_the_training_rows_alone(make, in_files):
 
 
 @pytest.mark.parametrize("gap", ["", "NA", "-", "inf"])
-def test_d4_rows_without_a_target_are_left_out_and_reported(make, tmp_path, gap):
+def test_rows_without_a_target_are_left_out_and_reported(make, tmp_path, gap):
     lines = [f"{n},{gap if n in (2, 7) else n / 3}" for n in range(40)]
     (tmp_path / "a.csv").write_text("\n".join(["number,y", *lines]))
     prepared = make(train=tmp_path / "a.csv", target="y", validation=0, normalize=False)
@@ -55,7 +55,7 @@ def test_d4_rows_without_a_target_are_left_out_and_reported(make, tmp_path, gap)
         assert len(joined(batches)["inputs"]) == rows
 
 
-def test_d1_a_held_out_file_is_matched_by_name(make, tmp_path):
+def test_a_held_out_file_is_matched_by_name(make, tmp_path):
     frame = numbered(["no", "yes"] * 10).assign(colour=["red", "blue"] * 10)
     other = frame[["colour", "y", "number"]].rename(columns=str.upper).assign(extra=np.arange(20.0))
     other.to_csv(tmp_path / "other.csv", sep=";", index=False)
@@ -63,19 +63,19 @@ def test_d1_a_held_out_file_is_matched_by_name(make, tmp_path):
     assert_same(everything(data.validation), everything(data.train))
 
 
-def test_d5_a_label_that_training_lacks_shows_both_spellings(make):
+def test_a_label_that_training_lacks_shows_both_spellings(make):
     test = numbered(["<=50K", ">50K."])
     with pytest.raises(InputError, match=r"'>50K\.'.*'>50K'"):
         make(train=numbered(["<=50K", ">50K"] * 10), test=test, target="y")
 
 
-def test_d7_a_ragged_row_names_its_file_and_row(make, tmp_path):
+def test_a_ragged_row_names_its_file_and_row(make, tmp_path):
     (tmp_path / "a.csv").write_text("x,y\n" + "1,0\n2,1\n" * 20 + "1,2,3\n" + "1,0\n")
     with pytest.raises(InputError, match=r"a\.csv, row 42"):
         make(train=tmp_path / "a.csv", target="y")
 
 
-def test_d5_new_rows_are_encoded_like_the_training_rows(make):
+def test_new_rows_are_encoded_like_the_training_rows(make):
     frame = numbered(["no", "yes"] * 10).assign(colour=["red", "blue"] * 10)
     prepared = make(train=frame, target="y", validation=0, shuffle=False)
     preprocessor, train = reloaded(prepared), everything(prepared.open().train)

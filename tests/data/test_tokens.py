@@ -65,7 +65,7 @@ def test_an_npz_has_a_label_for_each_token_or_for_each_row(make, tmp_path):
         ({"description": {"seq_len": 81}}, "seq_len 81"),
     ],
 )
-def test_d7_wrong_tokens_are_named(make, tmp_path, changes, message):
+def test_wrong_tokens_are_named(make, tmp_path, changes, message):
     with pytest.raises(InputError, match=message):
         make(train=folder_of(tmp_path, **{"inputs": TOKENS, "labels": TOKENS} | changes))
 
@@ -81,7 +81,7 @@ def test_text_keeps_its_zeros_and_comes_back_as_text(make, tmp_path):
     assert new["inputs"].tolist() == [[1, 5, 0, 2]]
 
 
-def test_d7_a_string_of_another_length_is_named(make, tmp_path):
+def test_a_string_of_another_length_is_named(make, tmp_path):
     (tmp_path / "a.csv").write_text("puzzle,solution\n" + "ab.,abc\n" * 9 + "b.,bca\n")
     with pytest.raises(InputError, match="row 11: 'puzzle' has 2 characters, not 3"):
         make(train=tmp_path / "a.csv", **TEXT)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.utils.data import ChainDataset, TensorDataset
 
-from orchestrator.data.prepare import fingerprint
+from orchestrator.data.prepare.cache import fingerprint
 from orchestrator.errors import InputError
 from tests.data import user_code
 from tests.data.helpers import assert_same, everything, experiment, joined, numbered, reloaded
@@ -38,7 +38,7 @@ def test_a_function_may_give_a_frame(make):
         make(train=named("frame"))
 
 
-def test_u3_named_tensors_keep_their_dtypes_also_in_a_batch_without_rows(make):
+def test_named_tensors_keep_their_dtypes_also_in_a_batch_without_rows(make):
     prepared = make(train=named("Masked"), validation=0)
     assert prepared.info.input_shape == ()
     assert prepared.info.named_inputs == {"ids": (6,), "mask": (6,), "weight": ()}
@@ -122,7 +122,7 @@ def test_listed_targets_spare_reading_every_item(make):
     assert photos.reads < 400
 
 
-def test_c6_one_changed_item_changes_the_fingerprint():
+def test_one_changed_item_changes_the_fingerprint():
     def of(inputs):
         return fingerprint(experiment(train=TensorDataset(inputs, torch.arange(500) % 2)))
 

@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 
 from orchestrator import Experiment
-from orchestrator.data.prepare import prepare
-from orchestrator.inference.code import snapshot_code
+from orchestrator.data.prepare.cache import prepare
 from orchestrator.storage import Folder
 from orchestrator.training.loop import Trainer
+from orchestrator.usercode.snapshot import snapshot_code
 
 
 def customers(rows=120, seed=0):

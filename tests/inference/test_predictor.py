@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 
 import orchestrator
 from orchestrator import InputError, Prediction
-from orchestrator.data.readers import delimited
+from orchestrator.data.io import delimited
 from tests.inference.helpers import customers, train
 
 TRAIN, NEW = customers(), customers(1300, seed=1)
@@ -81,7 +81,7 @@ def test_a_file_saved_another_way_gives_the_same_predictions(tmp_path, predictor
     pd.testing.assert_frame_equal(predictor.predict(tmp_path / "new.csv"), predictor.predict(NEW))
 
 
-def test_d5_an_unseen_category_is_unknown_and_reported_once(predictor, caplog):
+def test_an_unseen_category_is_unknown_and_reported_once(predictor, caplog):
     frame = NEW.head(3).assign(plan=["plus", "gold", "gold"])
     assert predictor.predict(frame).notna().all(axis=None)
     [message] = caplog.messages

@@ -6,7 +6,7 @@ import pytest
 import orchestrator
 from orchestrator import InputError
 from orchestrator.config.train import InitConfig
-from orchestrator.data.readers import open_table
+from orchestrator.data.io import open_table
 from orchestrator.training.finetune import compare_preprocessing
 from tests.data.helpers import everything, prepared_in
 from tests.inference.helpers import customers, train

@@ -11,8 +11,8 @@ import pytest
 import orchestrator
 from orchestrator import InputError, RunError
 from orchestrator.cli.main import run as command
-from orchestrator.data.preprocessor import Preprocessor
-from orchestrator.inference import extent
+from orchestrator.data.prepare.preprocessor import Preprocessor
+from orchestrator.inference import size_estimate
 from orchestrator.inference.predictor import load as load_without_ray
 from orchestrator.inference.reading import read_pieces
 from orchestrator.storage import Folder
@@ -58,7 +58,7 @@ def run(tmp_path_factory):
 
 @pytest.fixture
 def large(monkeypatch, ray_cluster):
-    monkeypatch.setattr(extent, "LARGE_BYTES", 1000)
+    monkeypatch.setattr(size_estimate, "LARGE_BYTES", 1000)
 
 
 @pytest.fixture
@@ -140,10 +140,10 @@ def test_small_files_frames_and_early_mistakes_start_no_ray(run, tmp_path):
     code = """if True:
         import sys, pandas, pytest, orchestrator
         from orchestrator.cli.main import run
-        from orchestrator.inference import extent
+        from orchestrator.inference import size_estimate
         assert run(["predict", sys.argv[1], "new.csv", "-o", "out.csv"]) == 0
         assert run(["evaluate", sys.argv[1], "new.csv"]) == 0
-        extent.LARGE_BYTES = 1
+        size_estimate.LARGE_BYTES = 1
         predictor, frame = orchestrator.load(sys.argv[1]), pandas.read_csv("new.csv")
         predictor.predict(frame), predictor.predict("new.csv"), predictor.evaluate(frame)
         with pytest.raises(orchestrator.InputError, match="'age'"):

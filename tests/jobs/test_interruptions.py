@@ -87,7 +87,7 @@ def test_a_killed_worker_is_replaced(project, tmp_path, unbroken, capsys):
     assert_nothing_left()
 
 
-def test_m2_m3_c6_everything_is_killed_then_moved_and_resumed(project, tmp_path, unbroken):
+def test_everything_is_killed_then_moved_and_resumed(project, tmp_path, unbroken):
     file = project.write(pause_at=ALL_DIE_AT, **HARD)
     with command("train", file, "--out", tmp_path / "run") as (_, tree):
         project.wait_for_pause()
@@ -112,7 +112,7 @@ def test_m2_m3_c6_everything_is_killed_then_moved_and_resumed(project, tmp_path,
     assert len(orchestrator.load(moved).predict(project.folder / "test.csv")) == 41
 
 
-def test_k4_k7_a_private_ray_is_quiet_local_and_checkpoints_on_sigint(project, tmp_path):
+def test_a_private_ray_is_quiet_local_and_checkpoints_on_sigint(project, tmp_path):
     temp = tmp_path / ("deep" * 20)
     (temp / "ray").mkdir(parents=True)
     (temp / "ray" / "ray_current_cluster").write_text(f"127.0.0.1:{free_port()}")
@@ -151,7 +151,7 @@ def test_k4_k7_a_private_ray_is_quiet_local_and_checkpoints_on_sigint(project, t
     torch.testing.assert_close(resumed, whole, rtol=0, atol=1e-5)
 
 
-def test_w7_a_killed_serial_sweep_ends_as_an_unbroken_one(project, tmp_path):
+def test_a_killed_serial_sweep_ends_as_an_unbroken_one(project, tmp_path):
     space = {"optimizer.lr": {"loguniform": [1e-4, 0.3]}}
     sweep = {"trials": 10, "concurrency": 1, "search": "tpe", "space": space}
     settings = {"sweep": sweep, "train": {"epochs": 4}}
@@ -199,7 +199,7 @@ def test_a_dataset_of_ids_and_masks_resumes_exactly_after_sigterm(project, tmp_p
 def test_a_second_signal_does_not_wait():
     script = """
 import os, signal, time
-from orchestrator.tuning.signals import Signals
+from orchestrator.jobs.signals import Signals
 with Signals() as signals:
     os.kill(os.getpid(), signal.SIGTERM)
     print(signals.received, flush=True)

@@ -21,9 +21,7 @@ from tests.waiting import wait_for
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("ray_cluster")]
 
 
-def test_w1_m1_s3_s5_a_users_project_on_two_workers(
-    tmp_path, empty_mlflow_store, monkeypatch, capsys
-):
+def test_a_users_project_on_two_workers(tmp_path, empty_mlflow_store, monkeypatch, capsys):
     project = Project(tmp_path / "mes données" / ("long" * 40), empty_mlflow_store)
     (project.folder / "models").mkdir()
     (project.folder / "models" / "__init__.py").write_text("WIDTH = 12")
@@ -68,7 +66,7 @@ def test_w1_m1_s3_s5_a_users_project_on_two_workers(
     assert_nothing_left()
 
 
-def test_w3_w6_w8_one_slot_serves_good_and_bad_trials(project, tmp_path, capsys):
+def test_one_slot_serves_good_and_bad_trials(project, tmp_path, capsys):
     def model(**arguments):
         return {"name": "net.py:Net", **arguments}
 
@@ -95,7 +93,7 @@ def test_w3_w6_w8_one_slot_serves_good_and_bad_trials(project, tmp_path, capsys)
     assert_nothing_left()
 
 
-def test_w4_w5_the_best_validation_wins_and_asha_stops_the_poor(project, tmp_path):
+def test_the_best_validation_wins_and_asha_stops_the_poor(project, tmp_path):
     curves = [[0.5, 0.1] + [0.9] * 148, [0.4] + [0.3] * 149, [0.8] + [0.0] * 149]
     experiment = project.experiment(
         model="net.py:Scripted",
@@ -124,7 +122,7 @@ def test_a_run_without_validation_keeps_its_last_model_and_tests_it(project, tmp
     assert "test/loss" in (tmp_path / "run" / "report.html").read_text()
 
 
-def test_w6_w9_ranks_that_raise_or_hang(project, tmp_path, capsys):
+def test_ranks_that_raise_or_hang(project, tmp_path, capsys):
     faults = ["raise", "raise on rank 1", "hang on rank 1"]
     scaling = {"workers": 2, "timeout": 10, "max_failures": 0}
     file = project.write(sweep=grid("model.fault", faults), scaling=scaling)
@@ -142,7 +140,7 @@ def test_w6_w9_ranks_that_raise_or_hang(project, tmp_path, capsys):
     assert_nothing_left()
 
 
-def test_w9_a_signal_while_the_slot_waits_for_cpus(project, tmp_path):
+def test_a_signal_while_the_slot_waits_for_cpus(project, tmp_path):
     taken = ray.util.placement_group([{"CPU": 2}])
     ray.get(taken.ready())
 
@@ -160,7 +158,7 @@ def test_w9_a_signal_while_the_slot_waits_for_cpus(project, tmp_path):
     assert_nothing_left()
 
 
-def test_w2_too_much_asked_of_the_cluster_leaves_the_folder_free(project, tmp_path, capsys):
+def test_too_much_asked_of_the_cluster_leaves_the_folder_free(project, tmp_path, capsys):
     arguments = ["train", str(project.write()), "--out", str(tmp_path / "run")]
     for override, needs in [("workers=8", "8 CPUs"), ("gpus_per_worker=1", "1 GPU")]:
         assert run([*arguments, f"scaling.{override}"]) == 2

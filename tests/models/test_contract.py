@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from orchestrator import Prediction, Task
-from orchestrator.references import SHIPPED_MODELS
+from orchestrator.config.references import SHIPPED_MODELS
 from orchestrator.storage import Folder
 from orchestrator.training.build import ModuleTask, build_task, own_module
 from orchestrator.training.contract import TrialData
@@ -105,7 +105,7 @@ def test_two_workers_train_one_model(case, pool, tmp_path):
         assert heard.series("train/loss") == pytest.approx(alone.series("train/loss"), rel=1e-3)
 
 
-def test_c3_it_resumes_exactly_from_any_update(case, tmp_path):
+def test_it_resumes_exactly_from_any_update(case, tmp_path):
     chosen = settings(case, ema_decay=0.9)
     whole, _ = run(chosen, data(case), tmp_path / "whole")
     for step in range(1, whole.steps):

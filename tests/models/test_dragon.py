@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from orchestrator import DataInfo, Step
 from orchestrator.models.dragon.block import DragonBlock, attend
 from orchestrator.task import Position
-from orchestrator.training.segments import Segments
+from orchestrator.training.activation_checkpointing import Segments
 from tests.models.cases_dragon import images, smooth_rows
 from tests.models.dragon_tools import dragon, gradients, part, value
 
@@ -147,7 +147,7 @@ def test_validation_is_the_same_every_time_and_leaves_global_randomness_alone(ar
 
 
 @pytest.mark.parametrize("objective", ["supervised", "recon", "saccade"])
-def test_u3_uneven_parts_of_a_batch_add_up_to_its_gradient(objective):
+def test_uneven_parts_of_a_batch_add_up_to_its_gradient(objective):
     model = dragon(objectives=objective, augment=True, min_steps=1)
 
     def loss(start, stop):

@@ -100,7 +100,7 @@ def worker(rank, folder):
     dist.destroy_process_group()
 
 
-def test_u3_two_workers_get_the_gradient_of_one_even_when_one_has_no_rows(
+def test_two_workers_get_the_gradient_of_one_even_when_one_has_no_rows(
     tmp_path, monkeypatch, pytestconfig
 ):
     monkeypatch.syspath_prepend(pytestconfig.rootpath)  # for the workers to import this file

@@ -48,7 +48,7 @@ from tests.models.dragon_tools import dragon
         ({"artifacts": {"ffmpeg": 3}}, "model.artifacts.ffmpeg should be a valid string"),
     ],
 )
-def test_s2_a_bad_argument_is_named(arguments, message):
+def test_a_bad_argument_is_named(arguments, message):
     with pytest.raises(InputError, match=re.escape(message)):
         dragon(**arguments)
 

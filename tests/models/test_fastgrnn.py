@@ -135,7 +135,7 @@ def test_the_saved_average_is_sparse_too(tmp_path):
         assert [(weights[name] == 0).sum() for name in ("w.0", "u.0", "u.1")] == [10] * 3
 
 
-def test_c3_a_resumed_run_reselects_at_the_same_updates(tmp_path):
+def test_a_resumed_run_reselects_at_the_same_updates(tmp_path):
     sparse_run(tmp_path / "whole")
     for step in (60, 110, None):
         sparse_run(tmp_path, Recorder(interrupt_after=step))

@@ -5,10 +5,10 @@ import math
 import pytest
 
 from orchestrator import Experiment
+from orchestrator.config.references import SHIPPED_MODELS
 from orchestrator.config.shipped import shipped_experiments
-from orchestrator.data.prepare import prepare
+from orchestrator.data.prepare.cache import prepare
 from orchestrator.models.sample_data import held_out_digits, taught_digits
-from orchestrator.references import SHIPPED_MODELS
 from orchestrator.storage import Folder
 from tests.training.helpers import run
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from orchestrator import Experiment
-from orchestrator.data.prepare import prepare
+from orchestrator.data.prepare.cache import prepare
 from orchestrator.models import sudoku
 from orchestrator.storage import Folder
 from orchestrator.training.contract import TrialData
@@ -84,7 +84,7 @@ def test_the_npy_layout_gives_the_vocabulary_and_the_ignored_label(tmp_path):
     assert 0 < metrics["val/accuracy"] == pytest.approx(right.float().mean().item())
 
 
-def test_c3_two_workers_resume_exactly_and_hand_over_to_one(pool, tmp_path):
+def test_two_workers_resume_exactly_and_hand_over_to_one(pool, tmp_path):
     """Update 4 has a short batch, which leaves the second worker without rows."""
     model = MODEL | {"mixer": "mlp", "max_steps": 5}
     settings = experiment(model, {"name": "sgd", "lr": 0.05}, batch_size=8)

@@ -3,16 +3,16 @@
 import math
 from html.parser import HTMLParser
 
+from orchestrator.jobs.leases import Context, TrainLease
+from orchestrator.jobs.signals import Signals
 from orchestrator.report.job import JobView
 from orchestrator.report.page import write_report
 from orchestrator.report.winner import write_winner
+from orchestrator.runs.journal import read_state
+from orchestrator.search.planner import Planner
 from orchestrator.storage import Folder
-from orchestrator.tracking.journal import read_state
 from orchestrator.training.contract import Outcome
-from orchestrator.tuning.leases import Context, TrainLease
-from orchestrator.tuning.planner import Planner
-from orchestrator.tuning.signals import Signals
-from tests.tracking.record import experiment_of, open_journal
+from tests.runs.record import experiment_of, open_journal
 
 SPACE = {
     "optimizer.lr": {"loguniform": [1e-4, 1]},

@@ -16,7 +16,7 @@ from orchestrator.report.job import JobView
 from orchestrator.report.winner import write_winner
 from orchestrator.storage import Folder
 from tests.report.jobs import Page, bowl, play
-from tests.tracking.record import begin_trial, experiment_of, log, open_journal
+from tests.runs.record import begin_trial, experiment_of, log, open_journal
 
 
 def test_a_moved_folder_is_reported_without_ray_torch_or_mlflow(tmp_path):
@@ -26,7 +26,7 @@ def test_a_moved_folder_is_reported_without_ray_torch_or_mlflow(tmp_path):
         import sys
         from orchestrator.report.page import write_report
         from orchestrator.storage import Folder
-        from orchestrator.tracking.journal import read_state
+        from orchestrator.runs.journal import read_state
         run = Folder.at(sys.argv[1])
         write_report(read_state(run), run)
         assert not {"ray", "torch", "mlflow"} & set(sys.modules)
@@ -128,7 +128,7 @@ def test_the_best_models_pictures_are_embedded_within_a_budget(tmp_path):
 @pytest.mark.parametrize(
     ("content", "said"), [(b'{"format": 2}', "newer orchestrator"), (b"{", "damaged")]
 )
-def test_an_unreadable_showcase_costs_only_its_section(tmp_path, content, said):
+def test_unreadable_sample_outputs_cost_only_their_section(tmp_path, content, said):
     job = play(tmp_path, trials=2)
     job.folder(job.best).write("showcase.json", content)
     page = Page(job)

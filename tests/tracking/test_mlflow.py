@@ -14,8 +14,8 @@ import pytest
 from mlflow import MlflowClient
 
 from orchestrator.storage import Folder
-from orchestrator.tracking.mlflow_mirror import Mirror
-from tests.tracking.record import begin_trial, end_trial, experiment_of, log, open_journal
+from orchestrator.tracking.mirror import Mirror
+from tests.runs.record import begin_trial, end_trial, experiment_of, log, open_journal
 from tests.waiting import free_port, wait_for
 
 
@@ -48,7 +48,7 @@ def steps_of(uri, run, metric="train/loss"):
     return sorted(p.step for p in MlflowClient(uri).get_metric_history(run.info.run_id, metric))
 
 
-def test_m2_every_ending_has_its_status(tmp_path, uri):
+def test_every_ending_has_its_status(tmp_path, uri):
     with mirrored(tmp_path / "job", uri, "interrupted") as journal:
         for number, status in enumerate(["completed", "stopped", "diverged"]):
             begin_trial(journal, number)
@@ -70,7 +70,7 @@ def test_m2_every_ending_has_its_status(tmp_path, uri):
     assert defaults.items() <= runs["trial-0"].data.params.items()
 
 
-def test_m3_steps_done_twice_are_logged_once_in_the_same_run(tmp_path, uri):
+def test_steps_done_twice_are_logged_once_in_the_same_run(tmp_path, uri):
     with mirrored(tmp_path / "job", uri, status=None) as journal:
         begin_trial(journal, 0)
         log(journal, 0, range(1, 9))
@@ -85,7 +85,7 @@ def test_m3_steps_done_twice_are_logged_once_in_the_same_run(tmp_path, uri):
     assert steps_of(uri, after) == list(range(1, 11))
 
 
-def test_m4_four_processes_on_an_empty_store(tmp_path):
+def test_four_processes_on_an_empty_store(tmp_path):
     uri = f"sqlite:///{tmp_path}/new store/mlflow.db"
     script = f"""
 import sys
@@ -108,7 +108,7 @@ sys.exit(journal.problem)
     assert [(r.info.status, steps_of(uri, r)) for r in runs] == [("FINISHED", [*range(1, 30)])] * 4
 
 
-def test_m5_what_mlflow_forbids(tmp_path, uri):
+def test_what_mlflow_forbids(tmp_path, uri):
     client, name = MlflowClient(uri), "it's `ours`"
     client.delete_experiment(client.create_experiment(name))
     model = {"name": "mlp", "prompt": "x" * 10_000, **{f"k{i}(": i for i in range(150)}}
@@ -148,7 +148,7 @@ def server(uri, port, folder):
         process.wait()
 
 
-def test_m6_the_record_is_sent_after_an_outage(tmp_path, uri):
+def test_the_record_is_sent_after_an_outage(tmp_path, uri):
     port = free_port()
     address = f"http://127.0.0.1:{port}"
     with mirrored(tmp_path / "job", address) as journal:
@@ -173,7 +173,7 @@ def test_m6_the_record_is_sent_after_an_outage(tmp_path, uri):
     assert [path.read_text() for path in (tmp_path / "artifacts").rglob("*.yaml")] == ["a: 1"]
 
 
-def test_m6_a_server_that_hangs_holds_up_nothing(tmp_path, monkeypatch):
+def test_a_server_that_hangs_holds_up_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "1")
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"http://127.0.0.1:{silent.getsockname()[1]}"

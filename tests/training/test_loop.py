@@ -56,7 +56,7 @@ def test_lengths_and_validations_follow_the_plan(tmp_path, train, validations):
         ({"eligible_from": 12}, {"patience": 1}, [12, 16, 20], 24),
     ],
 )
-def test_w5_best_holds_the_weights_of_the_best_validation(tmp_path, model, train, bests, steps):
+def test_best_holds_the_weights_of_the_best_validation(tmp_path, model, train, bests, steps):
     model = {"name": Scripted, "losses": [0.5, 0.25, 1.0, 0.25, 0.125, 0.75], **model}
     outcome, heard = run(experiment(model, epochs=6, **train), DATA, tmp_path / "run")
     assert (outcome.status, outcome.steps, outcome.best_step) == ("completed", steps, bests[-1])
@@ -98,14 +98,14 @@ def test_the_observer_stops_a_run_except_at_its_end(tmp_path, at, status, saves)
         ({"name": Scripted, "losses": [1, "-inf"]}, 8, 4),
     ],
 )
-def test_u5_what_is_not_finite_diverges_and_is_never_kept(tmp_path, model, steps, best_step):
+def test_what_is_not_finite_diverges_and_is_never_kept(tmp_path, model, steps, best_step):
     outcome, heard = run(experiment(model), DATA, tmp_path)
     assert (outcome.status, outcome.steps, outcome.best_step) == ("diverged", steps, best_step)
     assert heard.checkpoints == list(heard.validations) == ([4] if best_step else [])
     assert (tmp_path / "best").exists() == bool(best_step)
 
 
-def test_u2_data_and_schedule_go_on_past_a_skipped_update(tmp_path):
+def test_data_and_schedule_go_on_past_a_skipped_update(tmp_path):
     model = {"name": Faulty, "fault": "gradient", "first": 4, "last": 4}
     settings = experiment(model, None, "linear", precision="fp16", log_every=1)
     outcome, heard = run(settings, table(rows=64), tmp_path)
@@ -198,7 +198,7 @@ def test_a_single_row_does_not_crash_batch_norm(tmp_path):
     assert saved(tmp_path)["1.num_batches_tracked"] == 6  # Of 8 micro-batches, 2 have one row.
 
 
-def test_w8_a_run_neither_sees_its_predecessor_nor_outlives_its_turn(tmp_path):
+def test_a_run_neither_sees_its_predecessor_nor_outlives_its_turn(tmp_path):
     built = []
 
     def tracked(data):

@@ -144,7 +144,7 @@ def test_distillation_trains_on_soft_logits_and_validates_on_labels(tmp_path, di
 
 
 @pytest.mark.parametrize("decay", [0.3, 0.999])
-def test_w10_the_ema_warms_up_and_is_what_is_validated_and_saved(tmp_path, decay):
+def test_the_ema_warms_up_and_is_what_is_validated_and_saved(tmp_path, decay):
     data = table()
     _, heard = run(
         experiment({"name": net, "norm": True}, {"name": "sgd", "lr": 0.3}, ema_decay=decay),
@@ -208,7 +208,7 @@ def test_groups_of_the_model_and_of_the_user_and_frozen_parameters(tmp_path):
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "adagrad", {"name": "sgd", "momentum": 0.9}])
-def test_u6_a_parameter_that_is_never_used_is_left_alone(tmp_path, optimizer):
+def test_a_parameter_that_is_never_used_is_left_alone(tmp_path, optimizer):
     data = table()
     run(experiment(Branching, optimizer), data, tmp_path)
     start = seeded(Branching, data)

@@ -32,7 +32,7 @@ from orchestrator.training.optimizers import _BUILT_IN
         (ScheduleConfig, {"name": "step", "every": 2, "milestones": [3]}, "not both"),
     ],
 )
-def test_s2_wrong_settings_are_refused(section, value, message):
+def test_wrong_settings_are_refused(section, value, message):
     with pytest.raises(ValidationError, match=message):
         section.model_validate(value)
 

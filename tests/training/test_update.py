@@ -29,7 +29,7 @@ def overflow(model):
     return loss_of
 
 
-def test_u1_gradients_are_unscaled_once_and_then_clipped():
+def test_gradients_are_unscaled_once_and_then_clipped():
     model = linear()
     updater = Updater(model, optim.SGD(model.parameters(), lr=1), precision="fp16", loss_scale=1024)
     update = updater.update(lambda rows: model(rows).float().mean(), ROWS)
@@ -38,7 +38,7 @@ def test_u1_gradients_are_unscaled_once_and_then_clipped():
 
 
 @pytest.mark.parametrize(("loss_scale", "factor"), [("dynamic", 0.5), (64, 1)])
-def test_u2_an_infinite_gradient_changes_only_the_scale_and_the_step(loss_scale, factor):
+def test_an_infinite_gradient_changes_only_the_scale_and_the_step(loss_scale, factor):
     model = linear()
     optimizer = optim.AdamW(model.parameters(), lr=0.1, fused=True)
     options = {"ema_decay": 0.9, "schedule": "linear", "total_steps": 4}
@@ -57,7 +57,7 @@ def test_u2_an_infinite_gradient_changes_only_the_scale_and_the_step(loss_scale,
     assert updater.update(lambda rows: model(rows).float().mean() / 100, ROWS).lr == 0.05
 
 
-def test_u2_a_long_run_of_skips_is_divergence():
+def test_a_long_run_of_skips_is_divergence():
     model = linear()
     updater = Updater(model, optim.SGD(model.parameters()), precision="fp16")
     for _ in range(MOST_SKIPS):
@@ -66,7 +66,7 @@ def test_u2_a_long_run_of_skips_is_divergence():
     assert "overflowed" in updater.divergence()
 
 
-def test_u3_uneven_and_empty_micro_batches_make_one_batch():
+def test_uneven_and_empty_micro_batches_make_one_batch():
     torch.manual_seed(0)
     model, inputs, labels = nn.Linear(4, 3), torch.randn(10, 4), torch.randint(3, (10,))
     expected = copy.deepcopy(model)

@@ -11,9 +11,9 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from orchestrator import OrchestratorError
 from orchestrator.storage import Folder
 from orchestrator.training import gradients
-from orchestrator.training.group import Group
+from orchestrator.training.ddp import Replica
+from orchestrator.training.distributed import Group
 from orchestrator.training.loop import score_test
-from orchestrator.training.replica import Replica
 from orchestrator.training.saved_model import load_model
 from tests.training.helpers import (
     Recorder,
@@ -130,14 +130,14 @@ def test_a_task_that_couples_rows_is_called_without_rows_too(pool, tmp_path):
 
 
 @pytest.mark.parametrize(("precision", "steps"), [("fp32", 3), ("fp16", 5)])
-def test_u5_nan_on_one_rank_ends_all_as_diverged(pool, tmp_path, precision, steps):
+def test_nan_on_one_rank_ends_all_as_diverged(pool, tmp_path, precision, steps):
     model = {"name": Faulty, "fault": "loss", "first": 2, "on_rank": 1}
     settings = experiment(model, precision=precision)
     outcome, _ = together(pool, 2, settings, table(rows=64), tmp_path)
     assert (outcome.status, outcome.steps) == ("diverged", steps)
 
 
-def test_u2_an_overflow_on_one_rank_is_skipped_by_all(pool, tmp_path):
+def test_an_overflow_on_one_rank_is_skipped_by_all(pool, tmp_path):
     model = {"name": Faulty, "fault": "gradient", "first": 1, "last": 1}
     train = {"precision": "fp16", "loss_scale": 128}
     run(experiment(model, SGD, **train), table(), tmp_path / "one")
@@ -166,7 +166,7 @@ def test_an_error_found_on_rank_0_is_raised_on_all(pool, tmp_path):
 
 
 @pytest.mark.parametrize(("workers", "after"), [(2, 1), (2, 4), (2, 5), (3, 2)])
-def test_c3_workers_resume_to_an_identical_checkpoint(pool, tmp_path, workers, after):
+def test_workers_resume_to_an_identical_checkpoint(pool, tmp_path, workers, after):
     settings, data = experiment(Restless, precision="fp16", ema_decay=0.9), table()
     whole, _ = together(pool, workers, settings, data, tmp_path / "whole")
     together(pool, workers, settings, data, tmp_path / "cut", Recorder(interrupt_after=after))
@@ -196,7 +196,7 @@ def test_sparse_gradients_with_a_worker_that_has_no_rows(pool, tmp_path):
 
 
 @pytest.mark.parametrize("rows", [26, 18, 17])
-def test_u3_a_short_last_batch_gives_the_gradient_of_one_batch(pool, tmp_path, rows):
+def test_a_short_last_batch_gives_the_gradient_of_one_batch(pool, tmp_path, rows):
     data = table(rows=rows)
     together(pool, 3, experiment(net, SGD, grad_accum_steps=2, grad_clip=None), data, tmp_path)
     model = seeded(net, data)
@@ -206,7 +206,7 @@ def test_u3_a_short_last_batch_gives_the_gradient_of_one_batch(pool, tmp_path, r
 
 @pytest.mark.parametrize("rows", [101, 1])
 @pytest.mark.parametrize("workers", [3, 2, 1])
-def test_u4_every_row_is_scored_once_with_the_saved_statistics(pool, tmp_path, workers, rows):
+def test_every_row_is_scored_once_with_the_saved_statistics(pool, tmp_path, workers, rows):
     from sklearn.metrics import f1_score, roc_auc_score
 
     data = table(rows=49, validation=rows, classes=2, test=rows)

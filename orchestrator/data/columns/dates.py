@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orchestrator.data.readers import Chunk, arrays
-from orchestrator.data.readers.arrays import Floats, Mask
-from orchestrator.data.readers.cells import NO_NUMBER
+from orchestrator.data.io import Chunk, arrays
+from orchestrator.data.io.arrays import Floats, Mask
+from orchestrator.data.io.cells import NO_NUMBER
 from orchestrator.errors import InputError
 
 DAY = 86_400

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from orchestrator.data.columns.features import FEATURES, Category, Feature, Number
 from orchestrator.data.columns.keys import ABSENT, UNKNOWN, look_up, loose_key, number_key
 from orchestrator.data.columns.numerals import LARGEST, cell, numbers
-from orchestrator.data.readers import Chunk
-from orchestrator.data.readers.arrays import Floats, Mask
-from orchestrator.data.readers.names import pair_up
+from orchestrator.data.io import Chunk
+from orchestrator.data.io.arrays import Floats, Mask
+from orchestrator.data.io.names import pair_up
 from orchestrator.datainfo import Label
 from orchestrator.errors import InputError, suggest
 

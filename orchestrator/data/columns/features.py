@@ -10,8 +10,8 @@ from orchestrator.data.columns.keys import ABSENT, look_up, looser_key
 from orchestrator.data.columns.numerals import LARGEST, cell, numbers
 from orchestrator.data.columns.statistics import Moments
 from orchestrator.data.columns.vectors import read_vectors
-from orchestrator.data.readers import Chunk
-from orchestrator.data.readers.arrays import Floats
+from orchestrator.data.io import Chunk
+from orchestrator.data.io.arrays import Floats
 from orchestrator.errors import InputError
 
 _YEAR = 365.2425 * DAY

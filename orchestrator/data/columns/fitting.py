@@ -11,7 +11,7 @@ from orchestrator.data.columns.keys import looser_key
 from orchestrator.data.columns.profile import ColumnProfile, Profile
 from orchestrator.data.columns.statistics import MAX_DISTINCT, Moments
 from orchestrator.data.columns.targets import Target, fit_target
-from orchestrator.data.readers.names import match_column
+from orchestrator.data.io.names import match_column
 from orchestrator.errors import InputError
 
 COMMON_CATEGORIES = 256

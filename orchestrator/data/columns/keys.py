@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from orchestrator.data.columns.numerals import TRUTHS, is_number_type, read_numerals
-from orchestrator.data.readers import Chunk, arrays
+from orchestrator.data.io import Chunk, arrays
 from orchestrator.errors import InputError
 
 UNKNOWN, ABSENT = -1, -2

@@ -6,7 +6,7 @@ from typing import Literal
 from orchestrator.data.columns.dates import doubtful_order
 from orchestrator.data.columns.numerals import TRUTHS, doubtful_decimal, is_currency
 from orchestrator.data.columns.profile import ColumnProfile
-from orchestrator.data.readers.cells import NO_NUMBER
+from orchestrator.data.io.cells import NO_NUMBER
 from orchestrator.errors import InputError
 
 Kind = Literal["empty", "number", "boolean", "date", "list", "text", "opaque"]

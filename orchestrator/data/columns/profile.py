@@ -21,7 +21,7 @@ from orchestrator.data.columns.numerals import (
 )
 from orchestrator.data.columns.statistics import MAX_DISTINCT, Moments, Tally, add_counts
 from orchestrator.data.columns.vectors import read_vectors
-from orchestrator.data.readers import Chunk, arrays
+from orchestrator.data.io import Chunk, arrays
 
 _INTEGER = r"^(0|-?[1-9]\d{0,14})$"
 _CODE = r"^(0\d+|\d{16,})$"

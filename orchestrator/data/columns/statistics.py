@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from orchestrator.data.columns.numerals import LARGEST
-from orchestrator.data.readers.arrays import Floats
+from orchestrator.data.io.arrays import Floats
 
 MAX_DISTINCT = 10_000
 """The limit on classes, and on the values of a column of categories."""

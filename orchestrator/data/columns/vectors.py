@@ -6,8 +6,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from orchestrator.data.columns.numerals import is_number_type
-from orchestrator.data.readers import Chunk, arrays
-from orchestrator.data.readers.arrays import Floats
+from orchestrator.data.io import Chunk, arrays
+from orchestrator.data.io.arrays import Floats
 
 
 def read_vectors(chunk: Chunk, name: str) -> tuple[Floats, NDArray[np.int64]] | None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from orchestrator.data.blocks import Array, Block
+from orchestrator.data.io.blocks import Array, Block
 from orchestrator.data.kinds.base import Fitted, Kind, Source, merged
 from orchestrator.data.kinds.labels import (
     IGNORED,

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.config.data import DataConfig
-from orchestrator.data.blocks import Array, Block
+from orchestrator.data.io.blocks import Array, Block
 from orchestrator.datainfo import DataInfo
 
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from orchestrator.data.blocks import Array, Block
+from orchestrator.data.io.blocks import Array, Block
 from orchestrator.data.kinds.base import Fitted, Kind, Loaded, Part, Source, merged
 from orchestrator.data.kinds.labels import IGNORED, MAX_CLASSES, label_keys
 from orchestrator.data.kinds.numpy_files import ArrayChunk
-from orchestrator.data.sources import is_items
+from orchestrator.data.kinds.sources import is_items
 from orchestrator.datainfo import DataInfo, Label
 from orchestrator.errors import InputError
 
@@ -115,7 +115,7 @@ class DatasetKind(Kind):
         return _Scan(digest.digest(), each, summary)
 
     def _batches(self, dataset: Any, rows: Array) -> Iterator[Any]:
-        from orchestrator.data.hooks import Hooks
+        from orchestrator.data.loader.hooks import Hooks
 
         hooks = Hooks(self.config)
         for first in range(0, len(rows), _BATCH):

@@ -10,14 +10,13 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.config.data import IMAGE_SUFFIXES, DataConfig
-from orchestrator.data import digests
-from orchestrator.data.blocks import Array
+from orchestrator.data.io import ReadOptions, digests
+from orchestrator.data.io.blocks import Array
+from orchestrator.data.io.files import File, find_files
+from orchestrator.data.io.names import match_column, pair_up
 from orchestrator.data.kinds.base import Part, Source
 from orchestrator.data.kinds.numpy_files import ArrayChunk
 from orchestrator.data.kinds.table_sources import open_rows
-from orchestrator.data.readers import ReadOptions
-from orchestrator.data.readers.files import File, find_files
-from orchestrator.data.readers.names import match_column, pair_up
 from orchestrator.errors import InputError
 from orchestrator.storage import Folder
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from orchestrator.data.blocks import Array, Block
+from orchestrator.data.io.blocks import Array, Block
+from orchestrator.data.io.files import File, suffix
 from orchestrator.data.kinds import image_sources, pictures
 from orchestrator.data.kinds.arrays import ArraySummary, LabelledArrays
 from orchestrator.data.kinds.base import Fitted, Part, Source
 from orchestrator.data.kinds.labels import LabelCoder
 from orchestrator.data.kinds.numpy_files import ArrayChunk, open_arrays
-from orchestrator.data.readers.files import File, suffix
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
-from orchestrator.data.blocks import Array
+from orchestrator.data.io.blocks import Array
 from orchestrator.data.kinds.moments import Moments
 from orchestrator.data.kinds.numpy_files import ArrayChunk
 from orchestrator.datainfo import DataInfo, Label

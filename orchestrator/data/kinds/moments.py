@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from orchestrator.data.blocks import Array
+from orchestrator.data.io.blocks import Array
 
 
 @dataclass(frozen=True)

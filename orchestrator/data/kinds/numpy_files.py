@@ -12,10 +12,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from orchestrator.data import blocks, digests
-from orchestrator.data.blocks import Array, Block
+from orchestrator.data.io import blocks, digests
+from orchestrator.data.io.blocks import Array, Block
+from orchestrator.data.io.files import File, find_files
 from orchestrator.data.kinds.base import Loaded, Source
-from orchestrator.data.readers.files import File, find_files
 from orchestrator.errors import InputError
 
 CHUNK_VALUES = 2 << 20

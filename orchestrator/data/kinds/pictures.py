@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from orchestrator.data.blocks import Array
-from orchestrator.data.readers.files import File
+from orchestrator.data.io.blocks import Array
+from orchestrator.data.io.files import File
 from orchestrator.errors import InputError
 
 if TYPE_CHECKING:

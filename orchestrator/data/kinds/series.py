@@ -9,16 +9,16 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.data import columns
-from orchestrator.data.blocks import Array, Block
 from orchestrator.data.columns import Profile, match_column
 from orchestrator.data.columns.features import Number
 from orchestrator.data.columns.numerals import LARGEST
+from orchestrator.data.io import Chunk, ReadOptions
+from orchestrator.data.io.blocks import Array, Block
 from orchestrator.data.kinds.base import Fitted, Part, Source, first_rows
 from orchestrator.data.kinds.table import Tabular, named_values
 from orchestrator.data.kinds.table_sources import Table, TableSummary
 from orchestrator.data.kinds.time_order import in_time_order
 from orchestrator.data.kinds.time_stamps import with_named_index
-from orchestrator.data.readers import Chunk, ReadOptions
 from orchestrator.datainfo import DataInfo
 
 

@@ -5,9 +5,9 @@ import re
 import numpy as np
 
 from orchestrator.config.data import DataConfig
-from orchestrator.data.blocks import Array
 from orchestrator.data.columns import match_column, numbers
-from orchestrator.data.readers import Chunk
+from orchestrator.data.io import Chunk
+from orchestrator.data.io.blocks import Array
 from orchestrator.datainfo import DataInfo, Label
 from orchestrator.errors import InputError, suggest
 

@@ -10,14 +10,14 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.data import columns
-from orchestrator.data.blocks import Array, Block
 from orchestrator.data.columns import ColumnSpec, Profile, TableEncoder, match_column
 from orchestrator.data.columns.numerals import LARGEST, is_number_type, read_numerals
 from orchestrator.data.columns.targets import fit_target
+from orchestrator.data.io import Chunk, ReadOptions, arrays
+from orchestrator.data.io.blocks import Array, Block
 from orchestrator.data.kinds import soft_targets
 from orchestrator.data.kinds.base import Fitted, Kind, Source
 from orchestrator.data.kinds.table_sources import Table, TableSummary, open_rows, read_options
-from orchestrator.data.readers import Chunk, ReadOptions, arrays
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError, suggest
 

@@ -9,12 +9,11 @@ from typing import Any
 import pyarrow as pa
 
 from orchestrator.config.data import DataConfig
-from orchestrator.data import digests
 from orchestrator.data.columns import Profile
+from orchestrator.data.io import Chunk, ReadOptions, digests, open_table
+from orchestrator.data.io.names import pair_up
 from orchestrator.data.kinds.base import Part, Source
-from orchestrator.data.readers import Chunk, ReadOptions, open_table
-from orchestrator.data.readers.names import pair_up
-from orchestrator.data.sources import is_ray_dataset
+from orchestrator.data.kinds.sources import is_ray_dataset
 from orchestrator.errors import InputError
 
 
@@ -104,7 +103,7 @@ def open_rows(source: Any, options: ReadOptions) -> Table:
 
 def _open_ray(dataset: Any, options: ReadOptions) -> Table:
     """Runs the dataset once, into Ray's object store, which spills to disk."""
-    from orchestrator.data.engines import in_order
+    from orchestrator.data.io.engines import in_order
 
     references = in_order(dataset.select_columns(dataset.columns() or [])).to_arrow_refs()
     parts = [RayBlock(reference, n, options) for n, reference in enumerate(references)]

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from orchestrator.data.blocks import Array, Block
 from orchestrator.data.columns import match_column
 from orchestrator.data.columns.keys import as_text
+from orchestrator.data.io import Chunk, ReadOptions, arrays
+from orchestrator.data.io.blocks import Array, Block
 from orchestrator.data.kinds.base import Fitted, Kind, Source
 from orchestrator.data.kinds.table_sources import Table, open_rows, read_options
-from orchestrator.data.readers import Chunk, ReadOptions, arrays
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError
 

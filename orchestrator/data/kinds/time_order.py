@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from orchestrator.data.blocks import Array
 from orchestrator.data.columns.dates import DAY, read_dates
+from orchestrator.data.io import Chunk
+from orchestrator.data.io.blocks import Array
+from orchestrator.data.io.names import pair_up
 from orchestrator.data.kinds.base import Part
 from orchestrator.data.kinds.table_sources import Table
 from orchestrator.data.kinds.time_stamps import respelled
-from orchestrator.data.readers import Chunk
-from orchestrator.data.readers.names import pair_up
 from orchestrator.errors import InputError
 
 _CLOCK_CHANGE_S = 3600

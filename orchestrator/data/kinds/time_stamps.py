@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orchestrator.data.readers import Chunk, arrays
+from orchestrator.data.io import Chunk, arrays
 
 _YEAR = r"((?:1[7-9]|2[01])\d\d)"
 _SPELLINGS = {

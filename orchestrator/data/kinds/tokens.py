@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from orchestrator.data import digests
-from orchestrator.data.blocks import Array, Block
+from orchestrator.data.io import digests, is_table
+from orchestrator.data.io.blocks import Array, Block
+from orchestrator.data.io.files import File
 from orchestrator.data.kinds.arrays import ArraySummary, LabelledArrays, check_lengths
 from orchestrator.data.kinds.base import Fitted, Source
 from orchestrator.data.kinds.labels import IGNORED, LabelCoder, label_array, steps_within
 from orchestrator.data.kinds.numpy_files import ArrayChunk, ArrayFiles, open_arrays
-from orchestrator.data.readers import is_table
-from orchestrator.data.readers.files import File
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError
 from orchestrator.storage import Folder

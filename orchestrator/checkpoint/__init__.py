@@ -1,0 +1,1 @@
+"""Weights, checkpoints and model folders, as safetensors."""

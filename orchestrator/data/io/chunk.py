@@ -1,0 +1,75 @@
+"""Some rows of a table, which know where they came from."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from orchestrator.data.io.arrays import to_arrow
+
+
+@dataclass(frozen=True)
+class Style:
+    """How one file writes numbers and dates, as far as its settings and first rows tell."""
+
+    decimal: str | None = "."
+    """None where 1.234 could be either number."""
+    decimals: Mapping[str, str | None] = field(default_factory=dict)
+    """For the columns that differ from the rest."""
+    date_orders: Mapping[str, str] = field(default_factory=dict)
+    """`dmy` or `mdy`, for the columns where it is known."""
+
+    def decimal_of(self, column: str) -> str | None:
+        return self.decimals.get(column, self.decimal)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    table: pa.Table
+    """A column's type may differ from chunk to chunk. Text formats give strings."""
+    file: str
+    rows: NDArray[np.int64]
+    """The number of each row in its file. A header counts, as it does in a spreadsheet."""
+    style: Style = Style()
+    notes: tuple[str, ...] = ()
+    """What the reader came across in these rows."""
+
+    @classmethod
+    def of(cls, table: pa.Table, file: str = "the data", first: int = 1) -> "Chunk":
+        return cls(table, file, np.arange(first, first + table.num_rows))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def where(self, index: int) -> str:
+        return f"{self.file}, row {self.rows[index]}"
+
+    def filter(self, mask: Any) -> "Chunk":
+        keep = np.asarray(mask, dtype=bool)
+        if keep.all():
+            return self
+        return replace(self, table=self.table.filter(to_arrow(keep)), rows=self.rows[keep])
+
+    def noting(self, *notes: str) -> "Chunk":
+        return replace(self, notes=(*self.notes, *notes))
+
+
+class Piece(Protocol):
+    """Rows of one file as its format gives them. It can be pickled."""
+
+    def read(self) -> Iterator[Chunk]: ...
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a look at the start of one file shows."""
+
+    name: str
+    columns: list[str]
+    pieces: list[Piece]
+    notes: list[str] = field(default_factory=list)
+    separator: str | None = None
+    encoding: str | None = None

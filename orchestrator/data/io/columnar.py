@@ -1,0 +1,149 @@
+"""Data that has types of its own: Parquet and Arrow files, Arrow tables and pandas frames."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from orchestrator.data.io.cells import from_values
+from orchestrator.data.io.chunk import Chunk, Contents, Piece
+from orchestrator.data.io.files import File
+from orchestrator.data.io.names import distinct_names
+from orchestrator.data.io.options import PART_BYTES, chunk_rows
+
+_TYPED_CHUNK_BYTES = PART_BYTES // 4
+
+
+@dataclass(frozen=True)
+class _Selection:
+    """The stored columns that are data, and their tidied names."""
+
+    name: str
+    places: list[int]
+    names: list[str]
+
+    @classmethod
+    def of(cls, schema: pa.Schema, name: str, notes: list[str]) -> "_Selection":
+        places = [i for i, n in enumerate(schema.names) if not re.match(r"__index_level_\d+__", n)]
+        return cls(name, places, distinct_names([schema.names[i] for i in places], name, notes))
+
+    def chunks(self, batches: Iterable[Any], first: int = 1) -> Iterator[Chunk]:
+        for batch in batches:
+            table = pa.Table.from_arrays([batch.column(i) for i in self.places], self.names)
+            step = _rows_within(_TYPED_CHUNK_BYTES, table.num_rows, table.nbytes, len(self.names))
+            for start in range(0, table.num_rows, step):
+                yield Chunk.of(table.slice(start, step), self.name, first + start)
+            first += table.num_rows
+
+
+def _rows_within(limit: int, rows: int, size: int, columns: int) -> int:
+    return max(1, min(chunk_rows(columns), limit * rows // max(size, 1)))
+
+
+def open_parquet(file: File) -> Contents:
+    import pyarrow.parquet
+
+    notes: list[str] = []
+    with file.open() as handle:
+        stored = pyarrow.parquet.ParquetFile(handle)
+        selection = _Selection.of(stored.schema_arrow, str(file), notes)
+        groups = [stored.metadata.row_group(i) for i in range(stored.num_row_groups)]
+    pieces: list[Piece] = []
+    start, first, rows, size = 0, 1, 0, 0
+    for end, group in enumerate(groups, 1):
+        # Encoded columns can be far smaller than they are once read.
+        size += max(group.total_byte_size, 4 * group.num_rows * group.num_columns)
+        rows += group.num_rows
+        if size >= PART_BYTES or end == len(groups):
+            step = _rows_within(_TYPED_CHUNK_BYTES, rows, size, group.num_columns)
+            pieces.append(RowGroups(file, selection, range(start, end), first, step))
+            start, first, rows, size = end, first + rows, 0, 0
+    return Contents(str(file), selection.names, pieces, notes)
+
+
+@dataclass(frozen=True)
+class RowGroups:
+    file: File
+    selection: _Selection
+    groups: Sequence[int]
+    first: int
+    step: int
+
+    def read(self) -> Iterator[Chunk]:
+        import pyarrow.parquet
+
+        with self.file.open() as handle:
+            # Buffered, so that a huge row group is not held whole.
+            stored = pyarrow.parquet.ParquetFile(handle, buffer_size=2**16, pre_buffer=False)
+            batches = stored.iter_batches(self.step, list(self.groups), use_threads=False)
+            yield from self.selection.chunks(batches, self.first)
+
+
+def open_arrow(file: File) -> Contents:
+    notes: list[str] = []
+    with file.open() as handle:
+        selection = _Selection.of(_ipc_reader(handle).schema, str(file), notes)
+    return Contents(str(file), selection.names, [ArrowFile(file, selection)], notes)
+
+
+def _ipc_reader(handle: Any) -> Any:
+    seekable = handle.read(6) == b"ARROW1"
+    handle.seek(0)
+    return pa.ipc.open_file(handle) if seekable else pa.ipc.open_stream(handle)
+
+
+@dataclass(frozen=True)
+class ArrowFile:
+    file: File
+    selection: _Selection
+
+    def read(self) -> Iterator[Chunk]:
+        with self.file.open() as handle:
+            batches = reader = _ipc_reader(handle)
+            if isinstance(reader, pa.ipc.RecordBatchFileReader):
+                batches = map(reader.get_batch, range(reader.num_record_batches))
+            yield from self.selection.chunks(batches)
+
+
+def open_in_memory(data: Any) -> Contents:
+    """`data` is an Arrow table or batch, or a pandas frame."""
+    notes: list[str] = []
+    table = pa.table(data) if isinstance(data, pa.Table | pa.RecordBatch) else _from_frame(data)
+    selection = _Selection.of(table.schema, "the data", notes)
+    step = max(1, PART_BYTES * table.num_rows // max(table.nbytes, 1))
+    pieces: list[Piece] = [
+        InMemory(table.slice(start, step), selection, start + 1)
+        for start in range(0, table.num_rows, step)
+    ]
+    return Contents(selection.name, selection.names, pieces, notes)
+
+
+def _from_frame(frame: Any) -> pa.Table:
+    if any(name is not None and name not in frame.columns for name in frame.index.names):
+        frame = frame.reset_index(allow_duplicates=True)
+    columns = []
+    for _, series in frame.items():
+        try:
+            columns.append(pa.array(series, from_pandas=True))
+        except (pa.ArrowException, OverflowError, TypeError, ValueError):
+            values = series.astype(object).where(series.notna(), None)
+            columns.append(from_values([v.tolist() if hasattr(v, "tolist") else v for v in values]))
+    return pa.Table.from_arrays(columns, [str(name) for name in frame.columns])
+
+
+@dataclass(frozen=True)
+class InMemory:
+    table: pa.Table
+    selection: _Selection
+    first: int
+
+    def read(self) -> Iterator[Chunk]:
+        return self.selection.chunks([self.table], self.first)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A slice would be pickled with the whole table that it is cut from."""
+        columns = [pa.concat_arrays(column.chunks) for column in self.table.columns]
+        table = pa.Table.from_arrays(columns, self.table.column_names)
+        return InMemory, (table, self.selection, self.first)

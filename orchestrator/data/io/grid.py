@@ -1,0 +1,150 @@
+"""Rows that people put among the data of a CSV file or a sheet: empty ones, headers, totals."""
+
+import bisect
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from orchestrator.data.io import arrays
+from orchestrator.data.io.cells import trim
+from orchestrator.data.io.chunk import Chunk
+from orchestrator.data.io.header import Header, is_numeric
+from orchestrator.errors import InputError
+
+_MOST_FOOTNOTES = 20
+_TOTAL = re.compile(
+    r"((grand |sub)?totals?|sum|summe|gesamt(summe)?|totale|totaal|итого|合计|合計):?",
+    re.IGNORECASE,
+)
+
+
+def named_cells(row: Sequence[Any], header: Header, where: str) -> list[Any]:
+    """The cells of the named columns, from a row that is long enough to have them."""
+    cells = [row[place] for place in header.places]
+    if _filled(row) != _filled(cells):
+        stray = next(i for i, c in enumerate(row) if i not in header.places and _filled([c]))
+        raise InputError(
+            f"{where} has {str(row[stray])[:60]!r} in column {stray + 1}, which has no name in the "
+            "header. If a separator is part of a cell, put that cell in double quotes."
+        )
+    return cells
+
+
+def data_rows(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+    held = None
+    for raw in chunks:
+        chunk = _without_headers(_without_empty_rows(raw))
+        if held is not None and len(chunk) == 0:
+            held = held.noting(*chunk.notes)
+            continue
+        if held is not None:
+            yield held
+        held = chunk
+    if held is not None:
+        yield _without_total(_without_footnotes(held))
+
+
+def data_and_empty_rows(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+    """Empty rows are set aside at first, as they are what marks the remarks below a table."""
+    empty: list[int] = []
+
+    def filled() -> Iterator[Chunk]:
+        for chunk in chunks:
+            keep = _has_values(chunk)
+            empty.extend(chunk.rows[~keep].tolist())
+            yield chunk.filter(keep)
+
+    held = None
+    for chunk in filter(len, data_rows(filled())):
+        if held is not None:
+            yield held
+        above = bisect.bisect(empty, chunk.rows[-1])
+        held = _with_empty_rows(chunk, empty[:above]) if above else chunk
+        del empty[:above]
+    if held is not None and empty:
+        held = held.noting(
+            f"{held.file}: {len(empty):,} empty row(s) at the end, from row {empty[0]}, were "
+            "skipped. For a row of missing values, write NA in it."
+        )
+    if held is not None:
+        yield held
+
+
+def skipped_empty_rows(file: str) -> str:
+    return f"{file}: empty rows were skipped. For a row of missing values, write NA in it."
+
+
+def _with_empty_rows(chunk: Chunk, numbers: list[int]) -> Chunk:
+    rows = np.append(chunk.rows, numbers)
+    order = rows.argsort()
+    table = chunk.table.take(pa.array(order, mask=order >= len(chunk)))
+    return replace(chunk, table=table, rows=rows[order])
+
+
+def _filled(cells: Sequence[Any]) -> int:
+    return sum(cell is not None and bool(str(cell).strip()) for cell in cells)
+
+
+def _has_values(chunk: Chunk) -> arrays.Mask:
+    keep = np.zeros(len(chunk), bool)
+    for column in chunk.table.columns:
+        keep |= arrays.present(trim(arrays.whole(column)))
+        if keep.all():
+            break
+    return keep
+
+
+def _without_empty_rows(chunk: Chunk) -> Chunk:
+    keep = _has_values(chunk)
+    if not keep.all() and not keep[: len(np.trim_zeros(keep, "b"))].all():
+        chunk = chunk.noting(skipped_empty_rows(chunk.file))
+    return chunk.filter(keep)
+
+
+def _without_headers(chunk: Chunk) -> Chunk:
+    """Files that were joined end to end have a header each."""
+    repeats = np.full(len(chunk), chunk.table.num_columns > 1)
+    for name, column in zip(chunk.table.column_names, chunk.table.columns, strict=True):
+        if not repeats.any() or not arrays.is_text(column) or is_numeric(name):
+            return chunk
+        repeats &= arrays.among(trim(arrays.whole(column)), [name])
+    if not repeats.any():
+        return chunk
+    note = f"{chunk.where(int(repeats.argmax()))} repeats the header and was skipped."
+    return chunk.filter(~repeats).noting(note)
+
+
+def _without_footnotes(chunk: Chunk) -> Chunk:
+    """Last rows, below an empty one, that have only some words in their first cell."""
+    gaps = np.flatnonzero(np.diff(chunk.rows) > 1)
+    if chunk.table.num_columns < 2 or len(gaps) == 0 or len(chunk) - gaps[-1] > _MOST_FOOTNOTES:
+        return chunk
+    start = int(gaps[-1]) + 1
+    for row in chunk.table.slice(start).to_pylist():
+        first, *others = row.values()
+        if _filled(others) or not re.search(r"[^\W\d][:.,]? ", str(first)):
+            return chunk
+    note = f"{chunk.where(start)} and any rows below were taken for remarks and skipped."
+    return chunk.filter(np.arange(len(chunk)) < start).noting(note)
+
+
+def _without_total(chunk: Chunk) -> Chunk:
+    """A last row of numbers and gaps, under a word such as Total that no other row has."""
+    if len(chunk) < 2:
+        return chunk
+    values = chunk.table.slice(len(chunk) - 1).to_pylist()[0].values()
+    last = ["" if value is None else str(value).strip() for value in values]
+    words = [(i, cell) for i, cell in enumerate(last) if cell and not is_numeric(cell)]
+    if not words or any(last[: words[0][0]]) or not _TOTAL.fullmatch(words[0][1]):
+        return chunk
+    place, word = words[0]
+    if any(not re.search(r"\d", cell) for _, cell in words[1:]):
+        return chunk
+    if arrays.among(trim(arrays.whole(chunk.table.column(place))), [word]).sum() > 1:
+        return chunk
+    note = f"{chunk.where(len(chunk) - 1)} was taken for a row of totals and skipped."
+    return chunk.filter(np.arange(len(chunk)) < len(chunk) - 1).noting(note)

@@ -1,0 +1,217 @@
+"""Finding the header among the first rows of a CSV file or a sheet."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from orchestrator.data.io.cells import NO_NUMBER
+from orchestrator.data.io.names import check_width, distinct_names, pair_up, tidy
+from orchestrator.data.io.options import ReadOptions
+from orchestrator.errors import InputError
+
+Row = Sequence[str]
+_NUMERIC = re.compile(r"[-+−(]?[$€£]?[.,]?\d[\d.,:/ \u00a0TZ+-]*([eE][-+]?\d+)?[%)]?")
+_BOUND = re.compile(r"([<>≤≥]=?|under|over|below|above|up to|(less|more) than) ?[$€£]?\.?\d", re.I)
+_SEARCHED_ROWS = 50
+
+
+@dataclass(frozen=True)
+class Header:
+    names: list[str]
+    places: list[int]
+    """Where the named columns lie. Those between and after them are empty."""
+    width: int
+    """The cells in a usual row."""
+    skip: int
+    """The rows above the first row of data."""
+    notes: list[str]
+
+
+def is_numeric(cell: str) -> bool:
+    """Whether a cell looks like a number or a date, and so not like a name."""
+    return len(cell) < 64 and _NUMERIC.fullmatch(cell) is not None
+
+
+def is_remark(row: Row) -> bool:
+    return bool(row) and row[0].lstrip().startswith(("#", "```"))
+
+
+def find_header(head: Sequence[Row], file: str, options: ReadOptions) -> Header:
+    rows = [[cell.strip() for cell in row] for row in head]
+    if not any(map(any, rows)):
+        raise InputError(f"{file} is empty.")
+    check_width(max(map(len, rows)), file)
+    body = _Body(rows)
+    at = body.header_row()
+    notes: list[str] = []
+    if options.columns and not (at is not None and _has_names(rows[at], options.columns)):
+        return _given_header(body, at, file, options)
+    if at is None:
+        raise InputError(
+            f"{file} seems to have no header: row {body.first + 1} holds data. "
+            "Name its columns with data.columns, such as data.columns=[age,city,label]."
+        )
+    if above := sum(any(row) and not row[0].startswith(("```", "sep=")) for row in rows[:at]):
+        notes.append(f"{file}: the header is row {at + 1}; {above} row(s) above it were skipped.")
+    skip = at + 1
+    if skip < len(rows) and body.is_units(skip):
+        skip += 1
+        notes.append(f"{file}: row {skip} was taken for units and skipped.")
+    names = [*rows[at], *[""] * (body.width - len(rows[at]))]
+    names[0] = re.sub(r"^#\s+(?=\S)", "", names[0])
+    # One cell more than the header has is a ragged row, unless it stands for R's row names.
+    if len(rows[at]) == body.width - 1 and body.has_row_names(skip):
+        names = ["", *names[:-1]]
+    filled = {i for row in rows[skip:] for i, cell in enumerate(row[: body.width]) if cell}
+    places = [i for i, name in enumerate(names) if name or i in filled]
+    if places[-1] >= len(rows[at]) and not names[places[-1]]:
+        places = [i for i in places if i < len(rows[at])]
+    tidied = distinct_names(names, file, notes)
+    return Header([tidied[i] for i in places], places, body.width, skip, notes)
+
+
+def _has_names(row: Row, names: Sequence[str]) -> bool:
+    cells = [tidy(cell) for cell in row if cell]
+    return 2 * len(pair_up(map(str, names), cells)) > len(cells)
+
+
+def _given_header(body: "_Body", at: int | None, file: str, options: ReadOptions) -> Header:
+    """The names come from `data.columns`."""
+    names = [str(name) for name in options.columns or ()]
+    filled = max(body.used, default=0) + 1
+    if not filled <= len(names) <= body.width:
+        absent = pair_up(options.optional, names).values()
+        names = [name for name in names if name not in absent]
+    if not filled <= len(names) <= body.width:
+        raise InputError(
+            f"data.columns has {len(options.columns or ())} names, but {file} has {filled} columns."
+        )
+    notes: list[str] = []
+    skip = next((i for i in range(body.first) if not body.is_title(i)), body.first)
+    if at is not None and body.is_all_words(body.rows[at]) and not body.recurs(at):
+        skip = at + 1
+        notes.append(f"{file}: data.columns replaces the header in row {skip}.")
+    elif any(map(any, body.rows[:skip])):
+        notes.append(f"{file}: the data starts in row {skip + 1}; what is above was skipped.")
+    return Header(distinct_names(names, file, notes), [*range(len(names))], body.width, skip, notes)
+
+
+class _Body:
+    """What the rows at the end of a sample, which are surely data, say about those at its start."""
+
+    def __init__(self, rows: list[list[str]]) -> None:
+        self.rows = rows
+        full = [row for row in rows if any(row) and not (is_remark(row) and len(row) == 1)] or rows
+        sample = full[len(full) // 2 :]
+        widths = Counter(map(len, full))
+        self.width = max(widths, key=lambda width: widths[width] * min(width, 2))
+        self.used = {i for row in sample if len(row) <= self.width for i, c in enumerate(row) if c}
+        self.numeric = {i for i in self.used if self._mostly_numeric(sample, i)}
+        self.first = self._first_wide_row()
+
+    def header_row(self) -> int | None:
+        rows = self.rows
+        if not self.numeric:
+            return self.first
+        searched = range(self.first, min(len(rows), self.first + _SEARCHED_ROWS))
+        above = list(itertools.takewhile(lambda i: not self._is_data(rows[i]), searched))
+        if above:
+            return max(above, key=self._merit_as_header)
+        if self._could_be_names(self.first):
+            return self.first
+        # A title such as `Sales, 2024` looks like data.
+        below = next((i for i in searched[1:] if any(rows[i])), self.first)
+        return below if self.is_all_words(rows[below]) and not self.recurs(below) else None
+
+    def recurs(self, at: int) -> bool:
+        """Whether a word of this row comes again further down its column, as data does."""
+        words = [(i, c) for i, c in enumerate(self.rows[at]) if c and i not in self.numeric]
+        return any(other[i : i + 1] == [c] for other in self.rows[at + 1 :] for i, c in words)
+
+    def is_title(self, at: int) -> bool:
+        """Of a row that is mostly empty."""
+        row = self.rows[at]
+        if len(row) != self.width or not any(row):
+            return True
+        return bool(row[0]) and not is_numeric(row[0]) and not self.recurs(at)
+
+    def is_all_words(self, row: Row) -> bool:
+        values = self._values(row)
+        return 2 * len(values) > len(self.numeric) and not any(map(is_numeric, values))
+
+    def is_units(self, at: int) -> bool:
+        row = self.rows[at]
+        if any(row) and all(re.fullmatch(r"(:?-+:?)?", cell) for cell in row):
+            return bool(self.numeric) and len(row) > 1
+        values = self._values(row)
+        if not values or any(map(is_numeric, values)) or max(map(len, values)) > 20:
+            return False
+        if any(map(_BOUND.match, values)):  # Such as <18, above 18-25 and 26-40.
+            return False
+        others = [cell for i, cell in enumerate(row) if cell and i not in self.numeric]
+        if all(cell[0] in "[(-" for cell in others):
+            return True
+        return len(values) == len(self.numeric) > 1 and not self.recurs(at)
+
+    def has_row_names(self, skip: int) -> bool:
+        rows = [row for row in self.rows[skip:] if any(row)]
+        if any(len(row) != self.width for row in rows) or self.width - 1 not in self.used:
+            return False
+        return len(rows) > 1 and [row[0] for row in rows] == [str(n + 1) for n in range(len(rows))]
+
+    def _first_wide_row(self) -> int:
+        """Past titles, remarks, and `key, value` lines that an empty row parts from the table."""
+        rows = self.rows
+        wide = [i for i, row in enumerate(rows) if self._is_wide(row)]
+        for i in wide[:_SEARCHED_ROWS]:
+            if i > wide[0] and not any(rows[i - 1]) and self.is_all_words(rows[i]):
+                return i
+            if sum(map(bool, rows[i])) > 2:
+                break
+        return wide[0] if wide else next(i for i, row in enumerate(rows) if any(row))
+
+    def _is_wide(self, row: Row) -> bool:
+        if is_remark(row) and len(row) != self.width:
+            return False
+        filled = sum(map(bool, row))
+        unnamed_index = len(row) == 2 and not row[0] and 0 in self.used
+        return 2 * (filled + unnamed_index) > len(self.used) and filled > 0
+
+    def _values(self, row: Row) -> list[str]:
+        cells = (row[i] for i in sorted(self.numeric) if i < len(row))
+        return [cell for cell in cells if cell and cell.lower() not in NO_NUMBER]
+
+    def _is_data(self, row: Row) -> bool:
+        values = self._values(row)
+        return bool(values) and 2 * sum(map(is_numeric, values)) >= len(values)
+
+    def _merit_as_header(self, at: int) -> tuple[int, int, int]:
+        """The most names; then the fewest signs of a title; then the highest row."""
+        row = self.rows[at] or [""]
+        names = len({cell for cell in row if cell}) + (not row[0] and 0 in self.used)
+        stands_apart = not any(map(any, self.rows[at + 1 : at + 2]))
+        signs = (is_remark(row) and row[0] != "#") + stands_apart + any(map(is_numeric, row))
+        return names if self._values(row) else 0, -signs, -at
+
+    def _could_be_names(self, at: int) -> bool:
+        """Columns may be named 0, 1, 2, or by years or wavelengths."""
+        row = self.rows[at]
+        values = self._values(row)
+        if not all(map(is_numeric, values)):
+            return True
+        if self.recurs(at):
+            return False
+        words = any(cell and i not in self.numeric for i, cell in enumerate(row))
+        if values == [str(n) for n in range(len(values))]:
+            return len(values) > 1 or words
+        rising = all((len(a), a) < (len(b), b) for a, b in itertools.pairwise(values))
+        return words and len(values) > 1 and rising and min(map(len, values)) >= 3
+
+    @staticmethod
+    def _mostly_numeric(sample: Sequence[Row], place: int) -> bool:
+        cells = [row[place] for row in sample[-40:] if place < len(row)]
+        values = [cell for cell in cells if cell and cell.lower() not in NO_NUMBER]
+        strays = len(values) - sum(map(is_numeric, values))
+        return bool(values) and strays <= (len(values) + 5) // 10

@@ -1,0 +1,101 @@
+"""JSON Lines, and a JSON list of objects."""
+
+import io
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from orchestrator.data.io.cells import from_values
+from orchestrator.data.io.chunk import Chunk, Contents
+from orchestrator.data.io.files import File
+from orchestrator.data.io.names import check_width, pair_up, tidy
+from orchestrator.data.io.options import CHUNK_BYTES, CHUNK_ROWS, ReadOptions
+from orchestrator.data.io.text import open_text
+from orchestrator.errors import InputError
+
+Records = dict[int, dict[str, Any]]
+"""By the number of their row."""
+
+
+def open_json_lines(file: File, options: ReadOptions) -> Contents:
+    keys = _keys(next((block for block in _blocks(file, options) if block), {}))
+    check_width(len(keys), str(file))
+    if not keys:
+        raise InputError(f"{file} is empty.")
+    names = list(dict.fromkeys(map(tidy, keys)))
+    return Contents(str(file), names, [JsonLines(file, options, names)])
+
+
+@dataclass(frozen=True)
+class JsonLines:
+    file: File
+    options: ReadOptions
+    names: list[str]
+
+    def read(self) -> Iterator[Chunk]:
+        for records in _blocks(self.file, self.options):
+            spellings: dict[str, list[str]] = {name: [] for name in self.names}
+            notes = []
+            for key in _keys(records):
+                if name := pair_up([tidy(key)], self.names).get(tidy(key)):
+                    spellings[name].append(key)
+                elif tidy(key):
+                    notes.append(f"{self.file}: {key!r} was left out, as the first rows lack it.")
+            columns = [from_values(_values(records, keys)) for keys in spellings.values()]
+            table = pa.Table.from_arrays(columns, self.names)
+            yield Chunk(table, str(self.file), np.array([*records], np.int64), notes=tuple(notes))
+
+
+def _keys(records: Records) -> list[str]:
+    return list(dict.fromkeys(key for record in records.values() for key in record))
+
+
+def _values(records: Records, keys: list[str]) -> list[Any]:
+    if len(keys) == 1:
+        return [record.get(keys[0]) for record in records.values()]
+    return [next((record[k] for k in keys if k in record), None) for record in records.values()]
+
+
+def _blocks(file: File, options: ReadOptions) -> Iterator[Records]:
+    with open_text(file, options) as text:
+        lines, first = text.read(CHUNK_BYTES), 1
+        if lines.lstrip().startswith("["):
+            yield from _listed(lines + "".join(iter(lambda: text.read(CHUNK_BYTES), "")), file)
+            return
+        while lines:
+            numbered = list(enumerate(io.StringIO(lines, newline=""), first))
+            yield {
+                number: _record(_parse(line, file, number), file, number)
+                for number, line in numbered
+                if line.strip() and not line.startswith(("```", "#", "//"))
+            }
+            lines, first = text.read(CHUNK_BYTES), first + len(numbered)
+
+
+def _listed(document: str, file: File) -> Iterator[Records]:
+    records = _parse(document, file, 1)
+    for start in range(0, len(records), CHUNK_ROWS):
+        block = enumerate(records[start : start + CHUNK_ROWS], start + 1)
+        yield {number: _record(record, file, number) for number, record in block}
+
+
+def _parse(text: str, file: File, number: int) -> Any:
+    try:
+        return json.loads(text.rstrip().lstrip("\ufeff"))
+    except json.JSONDecodeError as error:
+        problem, number = error.msg, number + error.lineno - 1
+    except (RecursionError, ValueError):
+        problem = "nested too deeply, or a number of too many digits"
+    raise InputError(
+        f"{file}, row {number} is not JSON ({problem}). Write one object on each line."
+    )
+
+
+def _record(value: Any, file: File, number: int) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise InputError(f'{file}, row {number} should be an object, such as {{"age": 41}}.')
+    return value

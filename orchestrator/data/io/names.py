@@ -1,0 +1,71 @@
+"""Column names: tidying them, and matching them despite letter case and spaces."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+from orchestrator.data.io.options import MAX_COLUMNS
+from orchestrator.errors import InputError, suggest
+
+
+def tidy(name: str) -> str:
+    return unicodedata.normalize("NFC", " ".join(name.replace("\ufeff", "").split()))
+
+
+def loose(name: str) -> str:
+    """What two spellings of one name have in common."""
+    return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", tidy(name)).casefold())
+
+
+def pair_up(wanted: Iterable[str], columns: Sequence[str]) -> dict[str, str]:
+    """The column for each wanted name that has exactly one. An exact spelling comes first."""
+    names, present = list(wanted), set(columns)
+    pairs = {name: name for name in names if name in present}
+    if len(pairs) == len(names):
+        return pairs
+    free = _by_loose_name(column for column in columns if column not in pairs)
+    for key, alike in _by_loose_name(name for name in names if name not in pairs).items():
+        if len(alike) == 1 and len(free.get(key, ())) == 1:
+            pairs[alike[0]] = free[key][0]
+    return pairs
+
+
+def match_column(name: str, columns: Sequence[str], key: str) -> str:
+    """The column that the setting `key` means by `name`."""
+    name = str(name)
+    if found := pair_up([name], columns):
+        return found[name]
+    if alike := [column for column in columns if loose(column) == loose(name)]:
+        raise InputError(f"{key}: {name!r} could mean any of the columns {alike}.")
+    raise InputError(f"{key}: there is no column {name!r}. {suggest(name, columns)}")
+
+
+def distinct_names(names: Sequence[str], file: str, notes: list[str]) -> list[str]:
+    """Tidy names, with one for each column that has none and a number after each repeat."""
+    check_width(len(names), file)
+    tidied = [tidy(name) or f"column {place}" for place, name in enumerate(names, 1)]
+    taken, result = set(tidied), {}
+    repeats: dict[str, int] = {}
+    for name in tidied:
+        new = name
+        while new in result or (new != name and new in taken):
+            repeats[name] = repeats.get(name, 1) + 1
+            new = f"{name} ({repeats[name]})"
+        result[new] = name
+    notes += [
+        f"{file}: {name!r} names several columns; the second is {name + ' (2)'!r}."
+        for name in repeats
+    ]
+    return list(result)
+
+
+def check_width(columns: int, file: str) -> None:
+    if columns > MAX_COLUMNS:
+        raise InputError(f"{file} has {columns:,} columns; the limit is {MAX_COLUMNS:,}.")
+
+
+def _by_loose_name(names: Iterable[str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(loose(name), []).append(name)
+    return groups

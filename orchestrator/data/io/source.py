@@ -1,0 +1,149 @@
+"""One table out of one or many files, or out of memory."""
+
+import os
+import zipfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+
+from orchestrator.data.io import arrays
+from orchestrator.data.io.cells import clean
+from orchestrator.data.io.chunk import Chunk, Contents, Piece
+from orchestrator.data.io.columnar import open_arrow, open_in_memory, open_parquet
+from orchestrator.data.io.delimited import open_delimited
+from orchestrator.data.io.files import File, find_files, suffix
+from orchestrator.data.io.json_lines import open_json_lines
+from orchestrator.data.io.names import check_width, pair_up
+from orchestrator.data.io.options import ReadOptions
+from orchestrator.data.io.spreadsheet import open_spreadsheet
+from orchestrator.data.io.style import detect_style
+from orchestrator.errors import InputError
+
+
+@dataclass(frozen=True)
+class Part:
+    """Rows that one worker can read alone. It can be pickled."""
+
+    piece: Piece
+    columns: Mapping[str, str | None]
+    """For each of the table's columns, its name in this file."""
+    separator: str | None
+    options: ReadOptions
+
+    def read(self) -> Iterator[Chunk]:
+        style = None
+        for chunk in self.piece.read():
+            if len(chunk) == 0:
+                continue
+            columns = [self._column(chunk, name) for name in self.columns.values()]
+            table = pa.Table.from_arrays(columns, list(self.columns))
+            if style is None:
+                first = detect_style(replace(chunk, table=table), self.separator, self.options)
+                style = first.style
+                yield first
+            else:
+                yield replace(chunk, table=table, style=style)
+
+    def _column(self, chunk: Chunk, name: str | None) -> pa.Array:
+        if name is None:
+            return pa.nulls(len(chunk), pa.string())
+        return clean(arrays.whole(chunk.table[name]), self.options.missing)
+
+
+@dataclass(frozen=True)
+class TableSource:
+    columns: list[str]
+    parts: list[Part]
+    files: list[str]
+    """Paths or URIs; none for data in memory."""
+    notes: list[str]
+    options: ReadOptions
+    """As given or as detected in the first file, marked as hints for reading other files."""
+
+    def read(self) -> Iterator[Chunk]:
+        for part in self.parts:
+            yield from part.read()
+
+
+def open_table(source: Any, options: ReadOptions | None = None) -> TableSource:
+    """Look at the start of a file, folder, glob or URI, or take a frame or an Arrow table."""
+    options = options or ReadOptions()
+    files = find_files(source) if isinstance(source, str | os.PathLike) else []
+    if not files and not (isinstance(source, pa.Table | pa.RecordBatch) or hasattr(source, "iloc")):
+        raise InputError(
+            f"Expected a path, a pandas frame or an Arrow table, not {type(source).__name__}."
+        )
+    contents = [_open_file(file, options) for file in files] or [open_in_memory(source)]
+    notes = [note for one in contents for note in one.notes]
+    columns = _all_columns(contents)
+    parts = []
+    for one in contents:
+        pairs = pair_up(columns, one.columns)
+        if absent := [name for name in columns if name not in pairs]:
+            notes.append(f"{one.name} lacks {_listed(absent)}; those cells count as missing.")
+        names = {name: pairs.get(name) for name in columns}
+        parts += [Part(piece, names, one.separator, options) for piece in one.pieces]
+    first = next((chunk for part in parts for chunk in part.read()), None)
+    if first is None:
+        raise InputError(f"{contents[0].name} has no rows of data.")
+    detected = replace(
+        options,
+        separator=contents[0].separator,
+        encoding=contents[0].encoding,
+        decimal=first.style.decimal,
+        hints=True,
+    )
+    return TableSource(columns, parts, [file.location for file in files], notes, detected)
+
+
+def _open_file(file: File, options: ReadOptions) -> Contents:
+    """By what the file holds: its suffix may be absent, or wrong."""
+    with file.open() as handle:
+        start = handle.read(8)
+        workbook = start.startswith(b"PK\x03\x04") and _is_workbook(handle)
+    if not start:
+        raise InputError(f"{file} is empty.")
+    if start == b"version " and _is_pointer(file):
+        raise InputError(f"{file} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    if workbook:
+        return open_spreadsheet(file, options)
+    if start.startswith(b"PAR1\x15") or suffix(file.location) in ("parquet", "pq"):
+        return open_parquet(file)
+    if start.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):
+        return open_arrow(file)
+    if start.startswith(b"\xd0\xcf\x11\xe0"):
+        raise InputError(f"{file} is an old or a locked Excel workbook. Save it as xlsx or CSV.")
+    if suffix(file.location) in ("jsonl", "ndjson", "json") or start.startswith(b'{"'):
+        return open_json_lines(file, options)
+    return open_delimited(file, options)
+
+
+def _is_pointer(file: File) -> bool:
+    with file.open() as handle:
+        return b"git-lfs" in handle.read(40)
+
+
+def _is_workbook(handle: Any) -> bool:
+    with zipfile.ZipFile(handle) as archive:
+        return "[Content_Types].xml" in archive.namelist()
+
+
+def _all_columns(contents: list[Contents]) -> list[str]:
+    first = contents[0]
+    columns = list(first.columns)
+    for one in contents[1:]:
+        matched = set(pair_up(columns, one.columns).values())
+        if 2 * len(matched) <= min(len(first.columns), len(one.columns)):
+            raise InputError(
+                f"{one.name} has other columns ({_listed(one.columns)}) than {first.name} "
+                f"({_listed(first.columns)}). Name the files of one table with a glob."
+            )
+        columns += [name for name in one.columns if name not in matched]
+    check_width(len(columns), first.name)
+    return columns
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(map(repr, names[:8])) + (f" and {len(names) - 8} more" * (len(names) > 8))

@@ -1,0 +1,91 @@
+"""Telling from a file's first rows how it writes numbers and dates."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from orchestrator.data.io import arrays
+from orchestrator.data.io.chunk import Chunk, Style
+from orchestrator.data.io.options import ReadOptions
+
+_BEFORE, _AFTER = r"^[-+−(]?\p{Sc}?[ \x{a0}]?-?", r"([eE][-+]?\d+)?[^\d.,]{0,8}$"
+
+
+def _only_with(point: str, other: str) -> str:
+    """Numbers that make sense with one decimal mark only: not 1.234."""
+    forms = [
+        rf"\d*{point}(\d{{1,2}}|\d{{4,}})",
+        rf"(0?|\d{{4,}}){point}\d{{3}}",
+        rf"\d{{1,3}}(({other}|[ '\x{{a0}}\x{{202f}}])\d{{3}})+{point}\d+",
+        rf"[1-9]\d{{0,2}}({other}\d{{3}}){{2,}}",
+    ]
+    return f"{_BEFORE}({'|'.join(forms)}){_AFTER}"
+
+
+_SIGNS = {
+    ".": _only_with(r"\.", ","),
+    ",": _only_with(",", r"\."),
+    "number": rf"{_BEFORE}[\d.,][\d.,' \x{{a0}}\x{{202f}}]*{_AFTER}",
+    "grouped": r"\d,\d{3}",
+    "dmy": r"^(1[3-9]|2\d|3[01])[/-]\d\d?[/-]\d\d(\d\d)?\b",
+    "mdy": r"^\d\d?[/-](1[3-9]|2\d|3[01])[/-]\d\d(\d\d)?\b",
+}
+
+
+def detect_style(chunk: Chunk, separator: str | None, options: ReadOptions) -> Chunk:
+    """The chunk with its style, and with a note on what had to be assumed."""
+    table = chunk.table
+    names = [name for name in table.column_names if arrays.is_text(table[name])]
+    shares = _shares([table[name] for name in names])
+    signs = {name: {s for s in _SIGNS if shares[s][i] > 0} for i, name in enumerate(names)}
+    numeric = {name: signs[name] for i, name in enumerate(names) if shares["number"][i] >= 0.5}
+    style, doubt = _decimal_marks(numeric, separator, options)
+    chunk = replace(chunk, style=replace(style, date_orders=_date_orders(signs, options)))
+    return chunk.noting(f"{chunk.file}: {doubt} If not, set data.decimal.") if doubt else chunk
+
+
+def _decimal_marks(
+    signs: dict[str, set[str]], separator: str | None, options: ReadOptions
+) -> tuple[Style, str]:
+    if options.decimal and not options.hints:
+        return Style(options.decimal), ""
+    marks = {name: shown for name in signs if (shown := signs[name] & {".", ","})}
+    if marks:
+        shared = _only(set().union(*marks.values()))
+        odd = next((name for name in marks if "," in marks[name] and not shared), None)
+        doubt = f"commas in column {odd!r} seem to be decimal marks." if odd else ""
+        return Style(shared, {name: _only(shown) for name, shown in marks.items()}), doubt
+    if options.decimal and options.separator == separator:
+        return Style(options.decimal), ""
+    grouped = [name for name in signs if "grouped" in signs[name]]
+    if grouped and separator == ",":
+        return Style("."), f"commas in column {grouped[0]!r} seem to mark thousands."
+    # Semicolons are what spreadsheets use where the comma is the decimal mark.
+    return Style(None if separator == ";" else ".", dict.fromkeys(grouped)), ""
+
+
+def _shares(columns: list[pa.ChunkedArray]) -> dict[str, arrays.Floats]:
+    """For each sign, the share of each column's distinct values that show it."""
+    values = [pc.unique(column).drop_null() for column in columns]
+    sizes = np.array([len(distinct) for distinct in values], np.intp)
+    joined = pa.concat_arrays(values) if values else arrays.texts([])
+    owners = np.repeat(np.arange(len(values)), sizes)
+    return {
+        sign: np.bincount(owners, arrays.matches(joined, pattern), len(values)) / sizes.clip(1)
+        for sign, pattern in _SIGNS.items()
+    }
+
+
+def _date_orders(signs: dict[str, set[str]], options: ReadOptions) -> dict[str, str]:
+    given = options.date_order
+    if given and not options.hints:
+        return dict.fromkeys(signs, given)
+    own = {name: found & {"dmy", "mdy"} for name, found in signs.items()}
+    shared = _only(set().union(*own.values())) or given
+    return {name: order for name in signs if (order := _only(own[name]) or shared)}
+
+
+def _only(found: set[str]) -> str | None:
+    return next(iter(found)) if len(found) == 1 else None

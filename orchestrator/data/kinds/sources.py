@@ -1,0 +1,60 @@
+"""From a source as the settings name it to something that a kind can open."""
+
+import os
+import sys
+from typing import Any
+
+from orchestrator.config.data import BUILTIN_PREFIX, OBJECT_PREFIX, DataConfig, is_function
+from orchestrator.config.references import describe
+from orchestrator.data.io.builtin import TARGET, load_builtin
+from orchestrator.errors import InputError
+from orchestrator.usercode.resolving import resolve
+
+
+def load(source: Any, key: str, seed: int) -> Any:
+    """A location as text, or data in memory. A function of the user's is called, seeded."""
+    source = os.fspath(source) if isinstance(source, os.PathLike) else source
+    if isinstance(source, str) and source.startswith(OBJECT_PREFIX):
+        raise InputError(
+            f"{key} was a {source.removeprefix(OBJECT_PREFIX)[:-1]} given from Python, which a "
+            f"run folder does not keep. Give it again from Python, or set {key} to a file."
+        )
+    if isinstance(source, str) and source.startswith(BUILTIN_PREFIX):
+        return load_builtin(source.removeprefix(BUILTIN_PREFIX))
+    if not is_function(source):
+        return source
+    from orchestrator.data.loader.hooks import own_randomness, reseed
+
+    with own_randomness():
+        reseed(seed)
+        made = resolve(source, key)()
+    if not (is_items(made) or is_ray_dataset(made) or hasattr(made, "columns")):
+        raise InputError(
+            f"{key}: {describe(source)} returned a {type(made).__name__}. It should return a "
+            "torch Dataset with __len__ and __getitem__, a Ray Dataset or a data frame."
+        )
+    return made
+
+
+def with_builtin_target(config: DataConfig) -> DataConfig:
+    builtin = isinstance(config.train, str) and config.train.startswith(BUILTIN_PREFIX)
+    if not builtin or config.target or config.inferred_kind() != "table":
+        return config
+    problem = "regression" if config.train.endswith("diabetes") else "classification"
+    return config.model_copy(update={"target": TARGET, "problem": config.problem or problem})
+
+
+def is_ray_dataset(source: Any) -> bool:
+    module = sys.modules.get("ray.data")
+    return module is not None and isinstance(source, module.Dataset)
+
+
+def is_items(source: Any) -> bool:
+    """Whether this is a map-style dataset, unlike a table or an array."""
+    kind = type(source)
+    library = kind.__module__.partition(".")[0]
+    if library in ("pandas", "polars", "pyarrow", "numpy", "ray") or isinstance(source, str | dict):
+        return False
+    iterable = any(base.__name__ == "IterableDataset" for base in kind.__mro__)
+    indexed = hasattr(kind, "__getitem__") and hasattr(kind, "__len__")
+    return indexed and not iterable and not hasattr(source, "__dlpack__")

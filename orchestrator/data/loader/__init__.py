@@ -1,0 +1,1 @@
+"""From prepared shards to batches: their order, in memory or streamed."""

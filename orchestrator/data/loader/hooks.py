@@ -1,0 +1,169 @@
+"""The user's `transform` and `collate`, and batches from the items of their dataset."""
+
+import inspect
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from orchestrator.config.data import DataConfig
+from orchestrator.data.io.blocks import Block
+from orchestrator.errors import InputError
+from orchestrator.usercode.resolving import resolve
+
+Batch = dict[str, Tensor]
+
+
+@contextmanager
+def own_randomness() -> Iterator[None]:
+    """Put the global generators of Python, NumPy and torch back as they were."""
+    python, numpy, tensor = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(tensor)
+
+
+def reseed(*numbers: int) -> None:
+    words = np.random.SeedSequence([number % 2**64 for number in numbers]).generate_state(3)
+    random.seed(int(words[0]))
+    np.random.seed(words[1])
+    torch.default_generator.manual_seed(int(words[2]))
+
+
+def tensors(block: Block) -> Batch:
+    return {name: torch.from_numpy(array) for name, array in block.items()}
+
+
+class BlockItems:
+    """A block's rows, in the forms that a dataset's items have."""
+
+    def __init__(self, block: Block) -> None:
+        self._batch = tensors(block)
+
+    def __getitem__(self, row: int) -> Any:
+        item = {name: values[row] for name, values in self._batch.items()}
+        if item.keys() == {"inputs", "labels"}:
+            return item["inputs"], item["labels"]
+        return item["inputs"] if len(item) == 1 else item
+
+
+class Hooks:
+    def __init__(self, config: DataConfig) -> None:
+        transform, collate = config.transform, config.collate
+        self._transform = resolve(transform, "data.transform") if transform else None
+        self._collate = resolve(collate, "data.collate") if collate else None
+        self._label_keys = ("labels", "label", *config.targets)
+        self.knows_training = bool(self._transform) and _takes_training(self._transform)
+
+    def __bool__(self) -> bool:
+        return bool(self._transform or self._collate)
+
+    @property
+    def collates(self) -> bool:
+        return bool(self._collate)
+
+    def batch(
+        self,
+        items: Any,
+        rows: Sequence[int],
+        seed: Sequence[int] = (),
+        first: int = 0,
+        training: bool = False,
+    ) -> Batch:
+        """Some of `items` as a batch. Each has its own seed, from its position: `first` and on."""
+        with own_randomness():
+            made = []
+            for position, row in enumerate(rows, first):
+                reseed(*seed, position, 1)
+                made.append(self._transformed(items[row], training))
+            if not self._collate:
+                return _stack([self._named(item) for item in made])
+            reseed(*seed, first, 2)
+            batch = {k: _tensor(v, k) for k, v in self._named(self._collate(made)).items()}
+        for name, values in batch.items():
+            if values.shape[:1] != (len(rows),):
+                raise InputError(
+                    f"data.collate made {name!r} of shape {list(values.shape)} from {len(rows)} "
+                    "items. Every tensor needs the items along its first axis."
+                )
+        return batch
+
+    def _transformed(self, item: Any, training: bool) -> Any:
+        if (transform := self._transform) is None:
+            return item
+        options = {"training": training} if self.knows_training else {}
+
+        def apply(inputs: Any) -> Any:
+            if (changed := transform(inputs, **options)) is None:
+                raise InputError("data.transform returned None. It should return the new inputs.")
+            return changed
+
+        if isinstance(item, Mapping):
+            labels = {k: v for k, v in item.items() if k in self._label_keys}
+            inputs = {k: v for k, v in item.items() if k not in labels}
+            changed = apply(inputs["inputs"] if inputs.keys() == {"inputs"} else inputs)
+            return {**(changed if isinstance(changed, Mapping) else {"inputs": changed}), **labels}
+        return (apply(item[0]), *item[1:]) if _is_pair(item) else apply(item)
+
+    def _named(self, item: Any) -> dict[str, Any]:
+        """An item or a batch, by the names that a task knows."""
+        if isinstance(item, Mapping):
+            return {"labels" if k in self._label_keys else k: v for k, v in item.items()}
+        if not _is_pair(item):
+            return {"inputs": item}
+        if len(item) > 2:
+            raise InputError(
+                f"An item of the data has {len(item)} parts. It should be (inputs, label), or a "
+                "mapping that gives each tensor a name."
+            )
+        inputs = dict(item[0]) if isinstance(item[0], Mapping) else {"inputs": item[0]}
+        return inputs | ({"labels": item[1]} if len(item) == 2 else {})
+
+
+def _is_pair(item: Any) -> bool:
+    """Whether an item has parts, unlike a plain list of numbers."""
+    if isinstance(item, list):
+        return bool(item) and not isinstance(item[0], int | float)
+    return isinstance(item, tuple)
+
+
+def _takes_training(function: Any) -> bool:
+    try:
+        return "training" in inspect.signature(function).parameters
+    except ValueError:
+        return False  # Functions written in C have no signature.
+
+
+def _tensor(value: Any, name: str) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    try:
+        return torch.tensor(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(
+            f"The data's {name!r} is a {type(value).__name__}, not a tensor or numbers. "
+            "Convert it in the dataset, in data.transform or in data.collate."
+        ) from None
+
+
+def _stack(items: Sequence[Mapping[str, Any]]) -> Batch:
+    if any(item.keys() != items[0].keys() for item in items):
+        raise InputError("The items of the data do not all have the same names.")
+    batch = {}
+    for name in items[0]:
+        values = [_tensor(item[name], name) for item in items]
+        if len(shapes := {tuple(value.shape) for value in values}) > 1:
+            one, other = sorted(shapes)[:2]
+            raise InputError(
+                f"The data's {name!r} has the shapes {list(one)} and {list(other)}. Give "
+                "data.collate a function that pads a list of items into one batch."
+            )
+        batch[name] = torch.stack(values)
+    return batch

@@ -1,0 +1,110 @@
+"""Where a worker gets a split's encoded rows from: its own memory, or a stream."""
+
+import itertools
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from orchestrator.data.io import blocks, engines
+from orchestrator.data.io.blocks import Array, Block
+from orchestrator.data.io.engines import Engine
+from orchestrator.data.io.shards import StoredSplit
+from orchestrator.data.loader.examples import Examples
+from orchestrator.data.loader.order import Pass, Windows
+
+_PATIENCE_S = 20.0
+"""How long to wait for blocks in Ray's object store, before reading the shards."""
+
+
+class Store(Protocol):
+    def __len__(self) -> int: ...
+
+    def blocks(self, wanted: Pass) -> Iterator[Block]:
+        """The wanted rows of each batch, in arrays that the caller may change."""
+        ...
+
+
+@dataclass
+class MemoryStore:
+    """A split that is loaded when first used, and then kept."""
+
+    split: StoredSplit
+    examples: Examples
+    starts: range
+    held: Sequence[Any] = ()
+    """References to the shards in Ray's object store."""
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def blocks(self, wanted: Pass) -> Iterator[Block]:
+        order: Array = wanted.order(len(self)) * self.starts.step
+        for span in wanted.spans(len(self)):
+            yield self.examples.cut(self._rows, order[span.start : span.stop])
+
+    @cached_property
+    def _rows(self) -> Block:
+        tables = self._from_ray() or map(self.split.read, range(len(self.split.shards)))
+        stored = (blocks.from_arrow(table, self.split.layout) for table in tables)
+        rows, first = {name: self._allocate(name) for name in self.split.layout}, 0
+        for block in self.examples.without_gaps(stored):
+            for name, values in block.items():
+                rows[name][first : first + len(values)] = values
+            first += blocks.length(block)
+        return rows
+
+    def _allocate(self, name: str) -> Array:
+        """Windows may begin at any row, so a long series is mapped from a disk, not streamed."""
+        dtype, shape = self.split.layout[name]
+        if self.split.fits:
+            return np.empty((self.split.rows, *shape), dtype)
+        with tempfile.TemporaryFile() as file:
+            return np.asarray(np.memmap(file, dtype, "w+", shape=(self.split.rows, *shape)))
+
+    def _from_ray(self) -> list[pa.Table]:
+        if not self.held:
+            return []
+        import ray
+
+        try:
+            return ray.get(list(self.held), timeout=_PATIENCE_S)
+        except ray.exceptions.RayError:
+            return []  # The node that held them is gone.
+
+
+@dataclass
+class StreamStore:
+    """A split that is read again in each epoch, a window of pieces at a time."""
+
+    split: StoredSplit
+    engine: Engine
+
+    def __len__(self) -> int:
+        return self.split.rows
+
+    def blocks(self, wanted: Pass) -> Iterator[Block]:
+        first = wanted.start * wanted.batch_size
+        if first >= len(self):
+            return
+        assert self.split.piece_rows
+        shard_rows = [shard.rows for shard in self.split.shards]
+        windows = Windows.deal(shard_rows, self.split.piece_rows, wanted)
+        read = partial(read_window, self.split, windows, wanted)
+        tables = engines.stream(self.engine, read, windows.from_position(first))
+        arriving = (blocks.from_arrow(table, self.split.layout) for table in tables)
+        # A worker that has no rows at all still gets its batches.
+        arriving_or_none = itertools.chain([blocks.empty(self.split.layout)], arriving)
+        yield from blocks.recut(arriving_or_none, map(len, wanted.spans(len(self))))
+
+
+def read_window(split: StoredSplit, windows: Windows, wanted: Pass, window: int) -> pa.Table:
+    """The wanted rows of one window, in their order."""
+    block = split.read_pieces(windows.pieces_of(window))
+    positions = np.arange(windows.bounds[window], windows.bounds[window + 1])
+    order = wanted.order(len(positions), window)
+    return blocks.to_arrow(blocks.take(block, order[wanted.wants(positions)]))

@@ -1,0 +1,1 @@
+"""Splitting and encoding the data once, into cached shards."""

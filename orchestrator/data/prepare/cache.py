@@ -1,0 +1,133 @@
+"""Preparing an experiment's data once, and finding it again by its fingerprint."""
+
+import json
+import uuid
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.config.data import DataConfig, is_function
+from orchestrator.config.references import source_file
+from orchestrator.data.io import engines
+from orchestrator.data.io.engines import Engine
+from orchestrator.data.io.shards import StoredSplit
+from orchestrator.data.kinds import kind_for, sources
+from orchestrator.data.prepare.building import build
+from orchestrator.data.prepare.inputs import Inputs, kind_name, open_sources
+from orchestrator.data.prepare.prepared import FORMAT, Prepared, UserDataset
+from orchestrator.datainfo import DataInfo
+from orchestrator.errors import InputError
+from orchestrator.storage import Folder
+
+if TYPE_CHECKING:
+    from orchestrator.config.experiment import Experiment
+
+__all__ = ["Prepared", "check_sources", "fingerprint", "prepare"]
+
+_MANIFEST = f"manifest-{FORMAT}.json"
+
+
+def check_sources(config: DataConfig) -> None:
+    """Refuse what shows at a glance, such as a missing file or column. Runs no user code."""
+    given = config.sources()
+    for key, reference in {
+        **given,
+        "transform": config.transform,
+        "collate": config.collate,
+    }.items():
+        if (file := source_file(reference)) and not file.is_file():
+            raise InputError(f"data.{key}: there is no file {file}.")
+    loaded = {
+        split: sources.load(source, f"data.{split}", seed=0)
+        for split, source in given.items()
+        if not (is_function(source) or sources.is_ray_dataset(source))
+    }
+    if "train" in loaded and (name := kind_name(config, loaded["train"])) != "dataset":
+        open_sources(kind_for(name, sources.with_builtin_target(config)), loaded)
+
+
+def fingerprint(experiment: "Experiment") -> str:
+    """A hash of the data's content and settings, which stays the same when files are moved."""
+    return Inputs.of(experiment).fingerprint()
+
+
+def prepare(
+    experiment: "Experiment", cache: Folder, *, engine: Engine, sample: int | None = None
+) -> Prepared:
+    """Read, split and encode the data into a folder in `cache`, unless it is there already.
+
+    With `sample`, only a little is read, and the splits have about so many rows between them.
+    """
+    inputs = Inputs.of(experiment, sample)
+    if inputs.kind_name == "dataset":
+        engine = "local"  # Only indices are stored, and each worker reads the items itself.
+    name = f"sample-{uuid.uuid4().hex}" if sample else inputs.fingerprint()
+    folder = cache / name
+    manifest = _cached(folder)
+    if manifest is None:
+        # Every file is replaced whole, by the same bytes whoever writes it, and this one last.
+        # So neither a command that was killed nor one that runs beside this does any harm.
+        manifest = json.loads(json.dumps(build(inputs, folder, engine)))
+        folder.write_json(_MANIFEST, manifest)
+    prepared = Prepared(
+        info=DataInfo.from_json(manifest["info"]),
+        fingerprint=name,
+        preprocessing={
+            "format": FORMAT,
+            "settings": inputs.settings() | inputs.hooks(),
+            "info": manifest["info"],
+            "encoder": manifest["encoder"],
+        },
+        notes=manifest["notes"],
+        columns=[(column, text) for column, text in manifest["columns"]],
+        splits=_splits(folder, manifest),
+        config=inputs.config,
+        sample=sample,
+        datasets=_datasets(experiment.data, inputs),
+    )
+    if prepared.datasets or inputs.hooks():
+        from orchestrator.data.prepare.probe import with_true_shapes
+
+        prepared = with_true_shapes(prepared, inputs.loaded["train"])
+    return _through_ray(prepared) if engine == "ray" else prepared
+
+
+def _cached(folder: Folder) -> Any:
+    try:
+        manifest = folder.read_json(_MANIFEST)
+    except (FileNotFoundError, ValueError):
+        return None
+    return manifest if all(s.intact() for s in _splits(folder, manifest).values()) else None
+
+
+def _splits(folder: Folder, manifest: Mapping[str, Any]) -> dict[str, StoredSplit]:
+    stored = manifest["splits"]
+    names = [name for name in ("train", "validation", "test") if name in stored]
+    return {name: StoredSplit.from_json(folder, stored[name]) for name in names}
+
+
+def _datasets(config: DataConfig, inputs: Inputs) -> dict[str, UserDataset]:
+    if inputs.kind_name != "dataset":
+        return {}
+    return {
+        split: UserDataset(source, f"data.{split}", inputs.seed, len(inputs.loaded[split]))
+        for split, source in config.sources().items()
+    }
+
+
+def _through_ray(prepared: Prepared) -> Prepared:
+    """Ray Data loads the splits that fit, in one run, so that no worker needs a run of its own."""
+    splits = prepared.splits
+    if splits["train"].piece_rows:
+        # The stream needs the object store, and a worker would have the validation rows twice.
+        return replace(prepared, engine="ray")
+    names = [name for name, split in splits.items() if name != "test" and split.fits]
+    wanted = [(name, shard) for name in names for shard in range(len(splits[name].shards))]
+
+    def read(number: int) -> Any:
+        name, shard = wanted[number]
+        return splits[name].read(shard)
+
+    references = iter(engines.hold(read, range(len(wanted))) if wanted else ())
+    held = {name: [next(references) for _ in splits[name].shards] for name in names}
+    return replace(prepared, engine="ray", held=held)

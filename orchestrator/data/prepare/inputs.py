@@ -1,0 +1,109 @@
+"""An experiment's sources, opened, and the fingerprint of what they hold."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.config.data import DataConfig
+from orchestrator.config.references import describe
+from orchestrator.data.io import digests
+from orchestrator.data.kinds import kind_for, sources
+from orchestrator.data.kinds.base import Kind, Source
+from orchestrator.data.kinds.tokens import labels_each_token
+from orchestrator.errors import InputError
+from orchestrator.storage import Folder
+
+if TYPE_CHECKING:
+    from orchestrator.config.experiment import Experiment
+
+_HOOKS = {"transform", "collate"}
+_WEIGHTS = "model.safetensors"
+
+
+@dataclass(frozen=True)
+class Inputs:
+    config: DataConfig
+    """With a placeholder for each source, so that it is small."""
+    kind_name: str
+    kind: Kind
+    loaded: Mapping[str, Any]
+    """Each source as a location or as data in memory, by its split."""
+    opened: Mapping[str, Source]
+    seed: int
+    teacher: Folder | None
+
+    @classmethod
+    def of(cls, experiment: "Experiment", sample: int | None = None) -> "Inputs":
+        given = sources.with_builtin_target(experiment.data)
+        seed = experiment.seed if given.seed is None else given.seed
+        loaded = {n: sources.load(s, f"data.{n}", seed) for n, s in given.sources().items()}
+        config = given.model_copy(update={name: name for name in loaded})
+        name = kind_name(given, loaded["train"])
+        # Tasks do not get the user's functions, whose modules may import torch.
+        plain = config if name == "dataset" else config.model_copy(update=dict.fromkeys(_HOOKS))
+        kind = kind_for(name, plain, sample)
+        opened = open_sources(kind, loaded)
+        return cls(config, name, kind, loaded, opened, seed, _teacher(experiment))
+
+    def settings(self) -> dict[str, Any]:
+        """Those that say how to read rows, as JSON."""
+        unwanted = {"train", "validation", "test", *_HOOKS}
+        return self.config.model_dump(mode="json", exclude=unwanted, exclude_defaults=True)
+
+    def hooks(self) -> dict[str, str]:
+        given = {name: getattr(self.config, name) for name in sorted(_HOOKS)}
+        return {name: describe(hook) for name, hook in given.items() if hook}
+
+    def fingerprint(self) -> str:
+        settings = self.settings() | self.config.model_dump(include={"validation", "test"})
+        settings |= {name: text.rpartition(":")[2] for name, text in self.hooks().items()}
+        settings |= {"kind": self.kind_name, "seed": self.seed}
+        digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
+        contents = {split: source.content() for split, source in self.opened.items()}
+        if self.teacher:
+            contents["teacher"] = digests.of_files([(self.teacher / _WEIGHTS).location])
+        for name, content in contents.items():
+            digest.update(name.encode())
+            for piece in content:
+                digest.update(piece)
+        return digest.hexdigest()[:24]
+
+
+def kind_name(config: DataConfig, train: Any) -> str:
+    """What a function returns is known only once it has been called."""
+    name = config.inferred_kind()
+    if name == "arrays" and not config.kind and not config.keys_unused_by("tokens"):
+        return "tokens" if labels_each_token(train) else name
+    if not sources.is_items(train):
+        return "table" if name == "dataset" else name
+    if config.kind or config.window:
+        raise InputError(f"data.train is a torch Dataset, which cannot be read as {name!r}.")
+    if idle := config.keys_unused_by("dataset"):
+        raise InputError(f"data.{idle[0]} would have no effect: data.train is a torch Dataset.")
+    return "dataset"
+
+
+def open_sources(kind: Kind, loaded: Mapping[str, Any]) -> dict[str, Source]:
+    """`train` comes first. An error names the setting."""
+    opened: dict[str, Source] = {}
+    for split, source in loaded.items():
+        try:
+            opened[split] = kind.open(source, opened.get("train"))
+        except InputError as error:
+            if split == "train" and str(error).startswith("data."):
+                raise
+            raise InputError(f"data.{split}: {error}") from None
+    return opened
+
+
+def _teacher(experiment: "Experiment") -> Folder | None:
+    distill = experiment.train.distill
+    if distill is None or distill.teacher is None:
+        return None
+    run = Folder.at(distill.teacher)
+    for folder in (run / "best", run):
+        if folder.exists(_WEIGHTS):
+            return folder
+    raise InputError(f"train.distill.teacher: {run} is not a run folder with best/{_WEIGHTS}.")

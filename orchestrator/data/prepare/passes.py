@@ -1,0 +1,152 @@
+"""The three passes over the data: survey all rows, measure the training rows, encode them all."""
+
+import io
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from orchestrator.data.io import engines, shards
+from orchestrator.data.io.blocks import Array, Layout
+from orchestrator.data.io.engines import Engine
+from orchestrator.data.io.shards import Shard, ShardWriter, StoredSplit
+from orchestrator.data.kinds.base import Encoder, Kind, Part, Summary, merged
+from orchestrator.data.loader.order import generator
+from orchestrator.data.prepare.splitting import Census, Place, Splitter, select
+from orchestrator.datainfo import DataInfo
+from orchestrator.storage import Folder
+
+
+@dataclass(frozen=True)
+class Survey:
+    summary: Any
+    totals: Mapping[str, Census]
+    """Of each source."""
+    parts: Mapping[str, Sequence[Census]]
+
+
+@dataclass(frozen=True)
+class Job:
+    """One part of a source, with all that is needed to split it."""
+
+    source: str
+    number: int
+    part: Part
+    splitter: Splitter
+    place: Place
+
+    def divided(self, kind: Kind) -> Iterator[tuple[Any, dict[str, Array]]]:
+        return self.splitter.divide(kind, self.part.read(), self.place)
+
+    @property
+    def teacher_file(self) -> str:
+        """Holds a teacher's logits for the part's training rows: one array for each chunk."""
+        return f"teacher/{self.number:05d}.npy"
+
+
+def survey(engine: Engine, kind: Kind, parts: Mapping[str, Sequence[Part]], known: Any) -> Survey:
+    every = [(source, part) for source, own in parts.items() for part in own]
+    totals = {source: Census() for source in parts}
+    counted: dict[str, list[Census]] = {source: [] for source in parts}
+    results = engines.run(engine, partial(_survey_part, kind), every)
+    for (source, _), (census, summary) in zip(every, results, strict=True):
+        known = merged(known, summary)
+        totals[source].add(census)
+        labels = None if totals[source].labels is None else census.labels
+        counted[source].append(Census(census.rows, census.usable, labels, None))
+    return Survey(known, totals, counted)
+
+
+def _survey_part(kind: Kind, item: tuple[str, Part]) -> tuple[Census, Summary | None]:
+    source, part = item
+    census, summary = Census() if source == "train" else Census(labels=None, groups=None), None
+    for chunk in filter(len, part.read()):
+        summary = merged(summary, kind.survey(chunk))
+        census.count(kind, chunk)
+    return census, summary
+
+
+def measure(
+    engine: Engine, kind: Kind, whole: Any, jobs: Sequence[Job]
+) -> tuple[Any, Counter[str]]:
+    """The summary of the training rows, and the rows that these jobs give to each split."""
+    train: Summary | None = None
+    sizes: Counter[str] = Counter()
+    for summary, counts in engines.run(engine, partial(_measure_part, kind, whole), jobs):
+        train = merged(train, summary)
+        sizes.update(counts)
+    return train, sizes
+
+
+def _measure_part(kind: Kind, whole: Any, job: Job) -> tuple[Summary | None, Counter[str]]:
+    summary = None
+    sizes: Counter[str] = Counter()
+    for chunk, masks in job.divided(kind):
+        sizes.update({split: int(mask.sum()) for split, mask in masks.items()})
+        if "train" in masks:
+            summary = merged(summary, kind.measure(select(chunk, masks["train"]), whole))
+    return summary, sizes
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """The last pass."""
+
+    kind: Kind
+    encoder: Encoder
+    folder: Folder
+    sizes: Mapping[str, int]
+    """The rows of each split."""
+    seed: int
+    has_teacher: bool
+
+    def run(self, engine: Engine, jobs: Sequence[Job]) -> dict[str, StoredSplit]:
+        files: dict[str, list[Shard]] = {split: [] for split in self.sizes}
+        layouts: dict[str, Layout] = {}
+        for written in engines.run(engine, self._encode_part, jobs):
+            for split, (new, layout) in written.items():
+                files[split] += new
+                layouts[split] = layout
+        return {
+            split: StoredSplit(self.folder, tuple(own), layouts[split], self._piece_rows(split))
+            for split, own in files.items()
+            if own
+        }
+
+    def _encode_part(self, job: Job) -> dict[str, tuple[list[Shard], Layout]]:
+        writers = {split: self._writer(split, job) for split in self.sizes}
+        taught = self.has_teacher and job.source == "train"
+        teacher = io.BytesIO(self.folder.read(job.teacher_file)) if taught else None
+        info = self.encoder.info
+        for chunk, masks in job.divided(self.kind):
+            for split, mask in masks.items():
+                rows = select(chunk, mask)
+                block = self.encoder.encode(rows, labelled=info.problem is not None)
+                if split == "train":
+                    soft = np.load(teacher) if teacher else self.kind.soft_logits(rows, info)
+                    block |= {} if soft is None else {"soft_logits": soft}
+                writers[split].add(block)
+        for writer in writers.values():
+            writer.flush()
+        return {split: (w.shards, w.layout) for split, w in writers.items() if w.shards}
+
+    def _writer(self, split: str, job: Job) -> ShardWriter:
+        piece_rows = self._piece_rows(split)
+        scatters = piece_rows and split == "train" and self.kind.config.shuffle
+        scatter = generator(self.seed, job.number) if scatters else None
+        return ShardWriter(self.folder, f"{split}-{job.number:05d}", piece_rows, scatter)
+
+    def _piece_rows(self, split: str) -> int | None:
+        info = self.encoder.info
+        if info.kind in ("series", "dataset"):
+            return None
+        return shards.piece_rows(self.sizes[split], _row_bytes(info))
+
+
+def _row_bytes(info: DataInfo) -> int:
+    each = 1 if info.kind == "images" else 4
+    return each * math.prod(info.input_shape) + 4 * math.prod(info.label_shape)

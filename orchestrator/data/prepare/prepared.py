@@ -1,0 +1,99 @@
+"""Prepared data as it is handed to workers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.data.io.engines import Engine
+from orchestrator.data.io.shards import StoredSplit
+from orchestrator.data.kinds import sources
+from orchestrator.data.loader.examples import Examples
+from orchestrator.data.loader.stores import MemoryStore, Store, StreamStore
+from orchestrator.datainfo import DataInfo
+from orchestrator.errors import RunError
+from orchestrator.training.contract import TrialData
+
+if TYPE_CHECKING:
+    from orchestrator.config.data import DataConfig
+    from orchestrator.data.loader.rows import SplitRows
+
+FORMAT = 1
+"""Of the shards, their manifest and the preprocessing that is saved with a model."""
+
+
+@dataclass(frozen=True)
+class UserDataset:
+    """A torch Dataset, or the function that each worker calls to make it."""
+
+    source: Any
+    key: str
+    seed: int
+    length: int
+
+    def load(self) -> Any:
+        dataset = sources.load(self.source, self.key, self.seed)
+        if len(dataset) != self.length:
+            raise RunError(
+                f"{self.key} gave {self.length:,} items at first, and now {len(dataset):,}. "
+                "It must give the same dataset each time, on every node."
+            )
+        return dataset
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """Describes the shards, and holds none of their rows."""
+
+    info: DataInfo
+    fingerprint: str
+    preprocessing: Mapping[str, Any]
+    notes: Sequence[str]
+    """What was dropped, filled or detected."""
+    columns: Sequence[tuple[str, str]]
+    """How each column was read."""
+    splits: Mapping[str, StoredSplit]
+    config: "DataConfig"
+    """Without its sources."""
+    engine: Engine = "local"
+    sample: int | None = None
+    datasets: Mapping[str, UserDataset] = field(default_factory=dict)
+    """By the split that each was given for."""
+    held: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """The blocks of each split that Ray Data has left in the object store."""
+
+    @property
+    def rows(self) -> dict[str, int]:
+        """The examples in each split; for a series, the windows."""
+        return {name: len(self._store(name)) for name in self.splits}
+
+    @property
+    def examples(self) -> Examples:
+        """Of the rows as they are stored, before any transform."""
+        return Examples(DataInfo.from_json(self.preprocessing["info"]))
+
+    def open(self) -> TrialData:
+        """Nothing is read until a split's first batch is asked for. Trials can share the result."""
+        loaders = {name: cache(own.load) for name, own in self.datasets.items()}
+        rows = {n: self._rows(n, loaders.get(n) or loaders.get("train")) for n in self.splits}
+        validation, test = rows.get("validation"), rows.get("test")
+        return TrialData(self.info, rows["train"], validation, test, self.preprocessing)
+
+    def _rows(self, name: str, dataset: Any) -> "SplitRows":
+        from orchestrator.data.loader.hooks import Hooks
+        from orchestrator.data.loader.rows import SplitRows
+
+        training = name == "train"
+        shuffle = training and self.config.shuffle
+        hooks = Hooks(self.config)
+        return SplitRows(self._store(name), self.examples, hooks, training, shuffle, dataset)
+
+    def _store(self, name: str) -> Store:
+        split = self.splits[name]
+        if split.piece_rows and not self.sample:
+            return StreamStore(split, self.engine)
+        starts = self.examples.starts(split.rows, self.config.stride if name == "train" else 1)
+        if self.sample:
+            total = sum(other.rows for other in self.splits.values())
+            starts = starts[:: -(-len(starts) // max(1, self.sample * split.rows // total))]
+        return MemoryStore(split, self.examples, starts, self.held.get(name, ()))

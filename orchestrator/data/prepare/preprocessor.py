@@ -1,0 +1,179 @@
+"""A trained model's view of new data: raw rows to batches, and outputs to the user's terms."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from orchestrator.config.data import DataConfig
+from orchestrator.data.io import blocks
+from orchestrator.data.io.blocks import Array, Block
+from orchestrator.data.kinds import kind_for, sources
+from orchestrator.data.kinds.base import Encoder, Kind, Source
+from orchestrator.data.loader.examples import Examples
+from orchestrator.data.prepare.prepared import FORMAT
+from orchestrator.data.prepare.splitting import select
+from orchestrator.datainfo import DataInfo
+from orchestrator.errors import InputError
+
+if TYPE_CHECKING:
+    from orchestrator.data.loader.hooks import Batch, Hooks
+
+
+@dataclass(frozen=True)
+class Preprocessor:
+    """Can be pickled, so a task can run `chunk_batches` over one of `open(…).parts`."""
+
+    kind: Kind
+    encoder: Encoder
+
+    @classmethod
+    def from_json(cls, preprocessing: Mapping[str, Any]) -> "Preprocessor":
+        if not preprocessing:
+            raise InputError("This model was saved without its preprocessing.")
+        if preprocessing["format"] > FORMAT:
+            raise InputError(
+                f"The model's preprocessing has format {preprocessing['format']}, and this version "
+                f"reads up to {FORMAT}. Upgrade experiment-orchestrator."
+            )
+        config = DataConfig(train="train", **preprocessing["settings"])
+        kind = kind_for(preprocessing["info"]["kind"], config)
+        return cls(kind, kind.restore(preprocessing["encoder"]))
+
+    @cached_property
+    def info(self) -> DataInfo:
+        """Of the rows as they are encoded, before any transform."""
+        return self.encoder.info
+
+    def open(self, source: Any, *, labelled: bool) -> Source:
+        """The source's parts and notes. Not for a model that was trained on a torch Dataset."""
+        return self.kind.open_unseen(self._load(source), self.encoder, labelled)
+
+    def batches(self, source: Any, batch_size: int, *, labelled: bool) -> Iterator["Batch"]:
+        """In the source's order. Labelled batches leave out the rows that have no target.
+
+        A series gives its last window, or if labelled all its windows.
+        """
+        if self.info.kind == "dataset":
+            return self._item_batches(self._load(source), batch_size, labelled)
+        chunks = self.open(source, labelled=labelled).chunks()
+        return self.chunk_batches(chunks, batch_size, labelled=labelled)
+
+    def chunk_batches(
+        self, chunks: Iterable[Any], batch_size: int, *, labelled: bool, first: int = 0
+    ) -> Iterator["Batch"]:
+        """`first` rows come before these. A row's place seeds the user's transform."""
+        from orchestrator.data.loader.hooks import BlockItems, tensors
+
+        if labelled:
+            chunks = (select(chunk, self.kind.usable(chunk)) for chunk in chunks)
+        encoded = (self.encoder.encode(chunk, labelled) for chunk in chunks if len(chunk))
+        if self.info.kind == "series":
+            cut = self._windows(list(encoded), batch_size, labelled)
+        else:
+            cut = blocks.recut(encoded, itertools.repeat(batch_size))
+        for number, block in enumerate(map(Examples(self.info).widen, cut)):
+            if self._hooks:
+                rows = range(blocks.length(block))
+                if self._hooks.collates and not labelled and self.info.problem:
+                    block = block | {"labels": self._placeholders(block)}
+                batch = self._hooks.batch(
+                    BlockItems(block), rows, first=first + number * batch_size
+                )
+                yield batch if labelled else {k: v for k, v in batch.items() if k != "labels"}
+            else:
+                yield tensors(block)
+
+    def decode(self, outputs: Array, lengths: Array | None = None) -> pa.Table:
+        """One row for each row of outputs; for a series, one for each step of the horizon.
+
+        With `lengths`, a prediction for each step ends where its row's padding begins.
+        """
+        table = self._decoded(outputs)
+        if lengths is None or not self._labels_each_step or outputs.ndim < 2:
+            return table
+        column = table["prediction"]
+        if not (pa.types.is_list(column.type) or self.info.kind == "tokens"):
+            return table
+        cut = [row[:steps] for row, steps in zip(column.to_pylist(), lengths, strict=True)]
+        return table.set_column(0, "prediction", pa.array(cut, column.type))
+
+    @property
+    def _labels_each_step(self) -> bool:
+        info = self.info
+        return "lengths" in info.named_inputs and info.label_shape[:1] == info.input_shape[:1]
+
+    def _placeholders(self, block: Block) -> Array:
+        """Labels, so that `collate` gets items of the form that it got in training."""
+        shape = self.info.label_shape
+        if self._labels_each_step:
+            shape = (block["inputs"].shape[1], *shape[1:])
+        dtype = np.int64 if self.info.problem == "classification" else np.float32
+        return np.zeros((blocks.length(block), *shape), dtype)
+
+    def _decoded(self, outputs: Array) -> pa.Table:
+        outputs = np.asarray(outputs, np.float64)
+        if self.info.problem != "classification":
+            values = outputs[:, 0] if outputs.shape[1:] == (1,) else outputs
+            return pa.table(self.encoder.decode(outputs) or {"prediction": _column(values)})
+        classes = self.info.classes
+        if len(classes) == 2 and (outputs.ndim == 1 or outputs.shape[-1] == 1):
+            logit = outputs.reshape(outputs.shape[: max(1, outputs.ndim - 1)])
+            outputs = np.stack([np.zeros_like(logit), logit], -1)
+        outputs = outputs[..., : len(classes)]  # A model may have spare logits.
+        best = outputs.argmax(-1)
+        columns = self.encoder.decode(best) or {"prediction": _labels(classes, best)}
+        if best.ndim == 1:
+            odds = np.exp(outputs - outputs.max(-1, keepdims=True))
+            shares = (odds / odds.sum(-1, keepdims=True)).T
+            columns |= {f"probability_{c}": p for c, p in zip(classes, shares, strict=False)}
+        return pa.table(columns)
+
+    @cached_property
+    def _hooks(self) -> "Hooks":
+        from orchestrator.data.loader.hooks import Hooks
+
+        return Hooks(self.kind.config)
+
+    def _load(self, source: Any) -> Any:
+        return sources.load(source, "The data", self.kind.config.seed or 0)
+
+    def _item_batches(self, items: Any, batch_size: int, labelled: bool) -> Iterator["Batch"]:
+        if not sources.is_items(items):
+            raise InputError(
+                "This model was trained on a torch Dataset. Give it another, or a list of such "
+                "items, or name a function that makes one: file.py:function."
+            )
+        for first in range(0, len(items), batch_size):
+            rows = range(first, min(first + batch_size, len(items)))
+            batch = self._hooks.batch(items, rows, first=first)
+            if labelled and self.info.problem and "labels" not in batch:
+                raise InputError("The items of the data have no labels to score the model on.")
+            yield batch if labelled else {k: v for k, v in batch.items() if k != "labels"}
+
+    def _windows(self, encoded: list[Block], batch_size: int, labelled: bool) -> Iterator[Block]:
+        examples = Examples(self.info)
+        needed = examples.span if labelled else self.info.input_shape[0]
+        if (rows := sum(map(blocks.length, encoded))) < needed:
+            raise InputError(f"The series has {rows:,} rows, and the model needs {needed:,}.")
+        series = blocks.join(list(examples.without_gaps(encoded)))
+        if not labelled:
+            yield {"inputs": series["inputs"][None, -needed:]}
+            return
+        starts = examples.starts(rows)
+        for first in range(0, len(starts), batch_size):
+            yield examples.cut(series, np.array(starts[first : first + batch_size]))
+
+
+def _column(values: Array) -> pa.Array:
+    return pa.array(values if values.ndim == 1 else values.tolist())
+
+
+def _labels(classes: tuple[Any, ...], indices: Array) -> pa.Array:
+    if indices.ndim == 1:
+        return pa.array(classes).take(indices)
+    return pa.array(np.array(classes, object)[indices].tolist())

@@ -1,0 +1,192 @@
+"""Which split each row belongs to. The answer does not depend on how the data is cut in parts."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from orchestrator.config.data import DataConfig, RowRange
+from orchestrator.data.io.blocks import Array
+from orchestrator.data.kinds.base import Kind
+from orchestrator.data.prepare.draws import TRAIN, GroupDraw, RowDraw
+from orchestrator.errors import InputError
+
+MAX_STRATA = 50_000
+MAX_COUNTED_GROUPS = 100_000
+
+Spans = dict[str, tuple[int, int]]
+
+
+@dataclass
+class Census:
+    """The rows of a part or a source. A count that grows too large becomes None."""
+
+    rows: int = 0
+    usable: int = 0
+    labels: Counter[str] | None = field(default_factory=Counter)
+    groups: dict[int, tuple[str, int]] | None = field(default_factory=dict)
+    """By each group's hash, its first label and its rows."""
+
+    def count(self, kind: Kind, chunk: Any) -> None:
+        usable = kind.usable(chunk)
+        found = Census(len(chunk), int(usable.sum()))
+        chunk = chunk if usable.all() else chunk.filter(usable)
+        labels = None if self.labels is None else kind.labels(chunk)
+        groups = None if self.groups is None else kind.groups(chunk)
+        if labels is not None:
+            counts = pc.value_counts(labels)
+            pairs = zip(counts.field(0).to_pylist(), counts.field(1).to_pylist(), strict=True)
+            found.labels = Counter(dict(pairs)) if len(counts) <= MAX_STRATA else None
+        if groups is not None:
+            hashes, first, sizes = np.unique(_hashes(groups), True, return_counts=True)
+            strata = [""] * len(first) if labels is None else labels.take(first).to_pylist()
+            described = zip(strata, sizes.tolist(), strict=True)
+            found.groups = dict(zip(hashes.tolist(), described, strict=True))
+        self.add(found)
+
+    def add(self, other: "Census") -> None:
+        self.rows += other.rows
+        self.usable += other.usable
+        if self.labels is not None and other.labels is not None:
+            self.labels.update(other.labels)
+        if self.groups is not None and other.groups is not None:
+            for group, (label, rows) in other.groups.items():
+                first, before = self.groups.get(group, (label, 0))
+                self.groups[group] = (first, before + rows)
+        if other.labels is None or len(self.labels or ()) > MAX_STRATA:
+            self.labels = None
+        if other.groups is None or len(self.groups or ()) > MAX_COUNTED_GROUPS:
+            self.groups = None
+
+
+@dataclass(frozen=True)
+class Place:
+    """What comes before a part in its source."""
+
+    rows: int
+    seen: Array
+    """The rows of each stratum."""
+
+
+@dataclass(frozen=True)
+class Splitter:
+    """Divides one source."""
+
+    rest: str | None
+    """The split of the rows that nothing else takes."""
+    spans: Spans = field(default_factory=dict)
+    draw: RowDraw | GroupDraw | None = None
+    drawn: Sequence[str] = ()
+    """The splits that the draw fills."""
+    only_labels: Sequence[str] | None = None
+
+    def places(self, parts: Iterable[Census]) -> Iterator[Place]:
+        strata = self.draw.strata if isinstance(self.draw, RowDraw) else {}
+        rows, seen = 0, np.zeros(len(strata), np.int64)
+        for part in parts:
+            yield Place(rows, seen.copy())
+            rows += part.rows
+            if len(strata) == 1:
+                seen += part.usable
+            elif strata and part.labels:
+                seen[[strata[label] for label in part.labels]] += list(part.labels.values())
+
+    def divide(
+        self, kind: Kind, chunks: Iterable[Any], place: Place
+    ) -> Iterator[tuple[Any, dict[str, Array]]]:
+        """Each chunk of a part, with a mask for every split that has rows in it."""
+        first, seen = place.rows, place.seen.copy()
+        for chunk in filter(len, chunks):
+            usable, rows = kind.usable(chunk), np.arange(first, first + len(chunk))
+            first += len(chunk)
+            if self.only_labels is not None:
+                known = pc.is_in(kind.labels(chunk), pa.array(self.only_labels))
+                usable = usable & known.to_numpy(zero_copy_only=False)
+            masks = {name: usable & (a <= rows) & (rows < b) for name, (a, b) in self.spans.items()}
+            free = usable & ~np.any([*masks.values(), ~usable], axis=0)
+            drawn = np.full(len(chunk), TRAIN)
+            if self.draw and usable.any():
+                drawn[usable] = self._draw(kind, select(chunk, usable), seen)
+            masks |= {name: free & (drawn == index) for index, name in enumerate(self.drawn)}
+            if self.rest:
+                masks[self.rest] = free & (drawn == TRAIN)
+            yield chunk, {name: mask for name, mask in masks.items() if mask.any()}
+
+    def _draw(self, kind: Kind, chunk: Any, seen: Array) -> Array:
+        if isinstance(self.draw, GroupDraw):
+            return self.draw.draw(_hashes(kind.groups(chunk)))
+        assert self.draw is not None
+        if len(self.draw.strata) == 1:
+            return self.draw.draw(np.zeros(len(chunk), np.int64), seen)
+        strata = pc.index_in(kind.labels(chunk), pa.array(list(self.draw.strata)))
+        return self.draw.draw(strata.to_numpy().astype(np.int64), seen)
+
+
+def select(chunk: Any, mask: Array) -> Any:
+    return chunk if mask.all() else chunk.filter(mask)
+
+
+def held_out(config: DataConfig) -> dict[str, float | RowRange]:
+    """The splits that are taken from `data.train`."""
+    given = {"validation": config.validation, "test": config.test}
+    return {k: v for k, v in given.items() if isinstance(v, float | RowRange) and v}
+
+
+def split_rows(
+    held: Mapping[str, float | RowRange], census: Census, stratify: bool, seed: int
+) -> Splitter:
+    """The splitter of a training source whose rows have no order."""
+    fractions = {name: part for name, part in held.items() if isinstance(part, float)}
+    sizes = list(fractions.values())
+    draw: RowDraw | GroupDraw | None = None
+    if fractions and census.groups != {}:
+        groups = census.groups
+        if groups and not stratify:
+            groups = {group: ("", rows) for group, (_, rows) in groups.items()}
+        draw = GroupDraw.plan(groups, sizes, seed)
+    elif fractions:
+        counts = census.labels if stratify and census.labels else {"": census.usable}
+        draw = RowDraw.plan(counts, sizes, seed)
+    return Splitter("train", _ranges(held, census.rows), draw, list(fractions))
+
+
+def split_series(held: Mapping[str, float | RowRange], rows: int, window: int) -> Splitter:
+    """Training rows come first. A later split also gets the `window` rows before its own."""
+    spans = _ranges(held, rows)
+    end = min((start for start, _ in spans.values()), default=rows)
+    for name in ("test", "validation"):
+        if not isinstance(part := held.get(name), float):
+            continue
+        if name == "test" and "validation" in spans:
+            spans[name] = (rows - round(rows * part), rows)
+            if spans[name][0] < spans["validation"][1]:
+                raise InputError(
+                    f"data.test takes the rows from {spans[name][0]} on, but data.validation ends "
+                    f"at row {spans['validation'][1]}. Make one of them smaller."
+                )
+        else:
+            spans[name] = (max(0, end - round(rows * part)), end)
+            end = spans[name][0]
+    reaching = {name: (max(0, start - window), stop) for name, (start, stop) in spans.items()}
+    return Splitter(None, {"train": (0, end), **reaching})
+
+
+def _ranges(held: Mapping[str, float | RowRange], rows: int) -> Spans:
+    spans = {name: part.rows for name, part in held.items() if isinstance(part, RowRange)}
+    for name, (start, stop) in spans.items():
+        if stop > rows:
+            raise InputError(
+                f"data.{name} asks for rows [{start}, {stop}], but data.train has {rows} rows."
+            )
+    return spans
+
+
+def _hashes(keys: pa.Array) -> Array:
+    from pandas.util import hash_array
+
+    values = keys.fill_null("").to_numpy(zero_copy_only=False)
+    return np.asarray(hash_array(values))

@@ -1,0 +1,76 @@
+"""A teacher's logits for the training rows, computed once."""
+
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from orchestrator.data.io.blocks import Array
+from orchestrator.data.kinds.arrays import LabelledArrays
+from orchestrator.data.kinds.base import Kind
+from orchestrator.data.prepare.passes import Job
+from orchestrator.data.prepare.preprocessor import Preprocessor
+from orchestrator.data.prepare.splitting import select
+from orchestrator.datainfo import DataInfo
+from orchestrator.errors import InputError
+from orchestrator.storage import Folder
+from orchestrator.task import Prediction
+from orchestrator.training.loading import active, load_as_trained
+
+_BATCH = 256
+_KEY = "train.distill.teacher"
+
+
+class Teacher:
+    def __init__(self, model: Folder, kind: Kind, student: DataInfo, dataset: Any) -> None:
+        """`dataset` is the student's, if its rows are indices into one."""
+        saved, self._projects = load_as_trained(model, None)
+        self._task, self._kind, self._dataset = saved.task, kind, dataset
+        self._preprocessor = Preprocessor.from_json(saved.preprocessing)
+        kinds = (kind, self._preprocessor.kind)
+        if type(kinds[0]) is not type(kinds[1]) and not all(
+            isinstance(one, LabelledArrays) for one in kinds
+        ):
+            raise InputError(
+                f"{_KEY} cannot read this data: it was trained on another kind ({saved.info.kind})."
+            )
+        self._order = _class_order(saved.info, student)
+
+    def write(self, jobs: Sequence[Job], folder: Folder) -> None:
+        for job in jobs:
+            content = io.BytesIO()
+            for chunk, masks in job.divided(self._kind):
+                if "train" in masks:
+                    with active(self._projects):
+                        np.save(content, self._logits(select(chunk, masks["train"])))
+            folder.write(job.teacher_file, content.getvalue())
+
+    @torch.no_grad()
+    def _logits(self, chunk: Any) -> Array:
+        if self._dataset is None:
+            batches = self._preprocessor.chunk_batches([chunk], _BATCH, labelled=False)
+        else:
+            rows = torch.utils.data.Subset(self._dataset, chunk.arrays["index"].tolist())
+            batches = self._preprocessor.batches(rows, _BATCH, labelled=False)
+        outputs = [self._task.predict(batch) for batch in batches]
+        logits = torch.cat([o.outputs if isinstance(o, Prediction) else o for o in outputs]).float()
+        if logits.ndim == 1 or logits.shape[-1] == 1:
+            logits = torch.nn.functional.pad(logits.reshape(len(logits), 1), (1, 0))
+        if not logits.isfinite().all():
+            raise InputError(f"{_KEY} gives logits that are not finite on the training rows.")
+        return logits[..., self._order].cpu().numpy()
+
+
+def _class_order(teacher: DataInfo, student: DataInfo) -> list[int]:
+    """Where each of the student's classes lies among the teacher's."""
+    if teacher.problem != "classification" or student.problem != "classification":
+        raise InputError(f"{_KEY}: the teacher and the student must both be classifiers.")
+    places = {str(label): place for place, label in enumerate(teacher.classes)}
+    if unknown := [label for label in student.classes if str(label) not in places]:
+        raise InputError(
+            f"{_KEY} does not know the class {unknown[0]!r}. Its classes are "
+            f"{', '.join(map(repr, teacher.classes[:20]))}."
+        )
+    return [places[str(label)] for label in student.classes]

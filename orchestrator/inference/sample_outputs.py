@@ -1,0 +1,177 @@
+"""A sample of the best model's outputs on validation data, small enough for the report."""
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from orchestrator.data.prepare.preprocessor import Preprocessor
+from orchestrator.datainfo import DataInfo
+from orchestrator.runs.sample_outputs import write_sample_outputs
+from orchestrator.storage import Folder
+from orchestrator.task import Prediction, Task
+from orchestrator.training.batches import on_device, rows_of
+from orchestrator.training.build import build_task
+from orchestrator.training.contract import Rows, TrialData
+from orchestrator.training.devices import choose_device, device_of
+from orchestrator.training.distributed import ALONE
+from orchestrator.training.evaluation import evaluating
+from orchestrator.training.randomness import keeping_random_state, seed_all
+from orchestrator.training.saved_model import read_description, restore
+
+if TYPE_CHECKING:
+    from orchestrator.config.experiment import Experiment
+
+Array = NDArray[Any]
+
+MOST_ROWS = 4000
+MOST_CLASSES = 20
+MOST_POINTS = 600
+MOST_TARGETS = 3
+WINDOWS = 3
+
+
+class _Sample(NamedTuple):
+    inputs: Tensor | None
+    outputs: Array
+    labels: Array
+
+
+class _NothingToShow(Exception):
+    """A task with a loss of its own may predict something other than its labels, or nothing."""
+
+
+def save_sample_outputs(experiment: "Experiment", data: TrialData, folder: Folder) -> None:
+    """Of the model in `folder/best`, on one worker. Without labelled validation rows, nothing."""
+    info, rows, train = data.info, data.validation, experiment.train
+    if not rows or info.problem is None:
+        return
+    description = read_description(folder / "best")
+    device = choose_device(train.device, ALONE)
+    with keeping_random_state(device):
+        task = build_task(experiment.model, info, train, experiment.seed)
+        restore(task, folder / "best", description)
+        seed_all(experiment.seed, device)
+        try:
+            with evaluating(task.to(device)):
+                content = _content(experiment, data, task, rows)
+        except _NothingToShow:
+            return
+    write_sample_outputs(folder, description["step"], {"of_rows": len(rows), **content})
+
+
+def _content(experiment: "Experiment", data: TrialData, task: Task, rows: Rows) -> dict[str, Any]:
+    size = math.ceil(experiment.train.batch_size / experiment.train.grad_accum_steps)
+    if data.info.problem == "classification":
+        return _confusion(_samples(task, rows, size, MOST_ROWS), data.info)
+    units = _Units(data, experiment.data.targets)
+    if data.info.kind == "series":
+        return _forecast(_samples(task, rows, 1, WINDOWS), data.info, units)
+    return _regression(_samples(task, rows, size, MOST_POINTS), units)
+
+
+def _samples(task: Task, rows: Rows, size: int, most: int) -> Iterator[_Sample]:
+    """About `most` rows from all over the split, which may be sorted by label or by time."""
+    stride = math.ceil(len(rows) / most)
+    size = size if stride == 1 else min(size, math.ceil(most / 100))
+    # The first worker's part of each batch, as if there were `stride` workers.
+    for batch in on_device(rows.batches(size * stride, workers=stride), device_of(task)):
+        try:
+            result = task.predict({key: value for key, value in batch.items() if key != "labels"})
+        except NotImplementedError:
+            raise _NothingToShow from None
+        outputs = result.outputs if isinstance(result, Prediction) else result
+        if "labels" not in batch or outputs.shape[:1] != (rows_of(batch),):
+            raise _NothingToShow
+        yield _Sample(batch.get("inputs"), _array(outputs), _array(batch["labels"]))
+
+
+def _confusion(samples: Iterator[_Sample], info: DataInfo) -> dict[str, Any]:
+    """`counts[true][predicted]` of the commonest classes, and if there are more, of the rest."""
+    pairs = [(sample.labels.astype(np.int64), _classes(sample, info)) for sample in samples]
+    true, predicted = (np.concatenate(side, axis=None) for side in zip(*pairs, strict=True))
+    counted = true != info.ignore_label
+    true, predicted = true[counted], predicted[counted]
+    support = np.bincount(true, minlength=info.num_classes)[: info.num_classes]
+    kept = np.sort(np.argsort(-support, kind="stable")[:MOST_CLASSES])
+    place = np.full(max(true.max(initial=0), predicted.max(), info.num_classes) + 1, len(kept))
+    place[kept] = np.arange(len(kept))
+    counts = np.zeros((len(kept) + 1,) * 2, np.int64)
+    np.add.at(counts, (place[true], place[predicted]), 1)
+    size = len(kept) + bool(counts[-1].any() or counts[:, -1].any())
+    return {
+        "kind": "confusion",
+        "rows": sum(len(labels) for labels, _ in pairs),
+        "classes": [str(info.classes[index]) for index in kept],
+        "counts": counts[:size, :size].tolist(),
+    }
+
+
+def _classes(sample: _Sample, info: DataInfo) -> Array:
+    outputs, shape = sample.outputs, sample.labels.shape
+    if info.num_classes == 2 and outputs.shape in (shape, (*shape, 1)):
+        return (outputs > 0).astype(np.int64)
+    if outputs.shape[:-1] != shape:
+        raise _NothingToShow
+    return np.asarray(outputs.argmax(-1))
+
+
+class _Units:
+    """Turns scaled targets into the user's units, as `predict` does."""
+
+    def __init__(self, data: TrialData, targets: list[str]) -> None:
+        self._preprocessor = Preprocessor.from_json(data.preprocessing)
+        self._count, self._targets = data.info.output_size, targets
+
+    def __call__(self, values: Array) -> dict[str, list[float | None]]:
+        """The first few targets by name, each as one flat list."""
+        table = self._preprocessor.decode(values)
+        columns = np.stack([np.ravel(column.to_pylist()) for column in table.columns], -1)
+        columns = columns.reshape(-1, self._count).T[:MOST_TARGETS]
+        return {
+            name: [float(f"{value:.7g}") if math.isfinite(value) else None for value in column]
+            for name, column in zip(self._names(table.column_names), columns, strict=False)
+        }
+
+    def _names(self, decoded: list[str]) -> list[str]:
+        if self._count > 1:
+            named = len(decoded) == self._count
+            return decoded if named else [f"target {index}" for index in range(self._count)]
+        return self._targets or ["target"]
+
+
+def _regression(samples: Iterator[_Sample], units: _Units) -> dict[str, Any]:
+    targets: dict[str, list[Any]] = {}
+    rows = 0
+    for sample in samples:
+        rows += len(sample.labels)
+        predicted = units(_like_labels(sample))
+        for name, true in units(sample.labels).items():
+            targets.setdefault(name, []).extend(zip(true, predicted[name], strict=True))
+    # A row has many values where it is a sequence.
+    thinned = {name: p[:: math.ceil(len(p) / (2 * MOST_POINTS))] for name, p in targets.items()}
+    return {"kind": "regression", "rows": rows, "targets": thinned}
+
+
+def _forecast(samples: Iterator[_Sample], info: DataInfo, units: _Units) -> dict[str, Any]:
+    windows = []
+    for sample in samples:
+        window = {"true": units(sample.labels), "predicted": units(_like_labels(sample))}
+        if info.target_channels and sample.inputs is not None:
+            recent = sample.inputs[:, -max(2 * info.label_shape[0], 24) :]  # [1, steps, channels]
+            window["past"] = units(_array(recent)[..., list(info.target_channels)])
+        windows.append(window)
+    return {"kind": "forecast", "rows": len(windows), "windows": windows}
+
+
+def _like_labels(sample: _Sample) -> Array:
+    if sample.outputs.size != sample.labels.size:
+        raise _NothingToShow
+    return sample.outputs.reshape(sample.labels.shape)
+
+
+def _array(values: Tensor) -> Array:
+    return values.cpu().double().numpy()

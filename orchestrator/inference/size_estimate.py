@@ -1,0 +1,90 @@
+"""How much data there is, from a glance at it."""
+
+import math
+import os
+from typing import Any, NamedTuple
+
+import pyarrow.parquet
+
+from orchestrator.config.data import BUILTIN_PREFIX, OBJECT_PREFIX, is_function
+from orchestrator.data.io.files import File, find_files, is_table
+from orchestrator.data.kinds.image_sources import list_images
+from orchestrator.datainfo import DataInfo
+from orchestrator.errors import InputError
+from orchestrator.storage import Folder
+
+LARGE_BYTES = 512 * 2**20
+"""Some 20 s of CSV for a small model in one process: about what starting Ray's processes costs."""
+
+_GLANCE_BYTES = 2**18
+
+
+class SizeEstimate(NamedTuple):
+    stored: int = 0
+    """Bytes in files. Image files count as their pixels, at the model's size."""
+    rows: int | None = None
+    """An estimate."""
+
+    @property
+    def is_large(self) -> bool:
+        return self.stored >= LARGE_BYTES
+
+
+def location_of(data: Any) -> str | None:
+    """None for data that does not lie in files."""
+    if not isinstance(data, str | os.PathLike) or is_function(text := os.fspath(data)):
+        return None
+    return None if text.startswith((BUILTIN_PREFIX, OBJECT_PREFIX)) else text
+
+
+def image_files(data: Any, info: DataInfo) -> list[File]:
+    location = location_of(data) if info.kind == "images" else None
+    return [file for file, _ in list_images(location)] if location else []
+
+
+def estimate_size(data: Any, info: DataInfo) -> SizeEstimate:
+    try:
+        return _estimate(data, info)
+    except (InputError, OSError, pyarrow.ArrowException):
+        return SizeEstimate()  # Opening the data will say what is wrong.
+
+
+def _estimate(data: Any, info: DataInfo) -> SizeEstimate:
+    if images := image_files(data, info):
+        return SizeEstimate(len(images) * math.prod(info.input_shape), len(images))
+    location = location_of(data)
+    if not location or info.kind in ("series", "dataset"):
+        return SizeEstimate()
+    files = _files(location, info)
+    sizes = [_size(file) for file in files]
+    rows = _rows(files[0], sizes[0]) if sizes and sizes[0] else None
+    return SizeEstimate(sum(sizes), round(rows * sum(sizes) / sizes[0]) if rows else None)
+
+
+def _files(location: str, info: DataInfo) -> list[File]:
+    folder = Folder.at(location)
+    if info.kind == "tokens" and _info(folder).type.name == "Directory":
+        arrays = [name for name in folder.files() if name.endswith(".npy")]
+        if arrays:
+            return [File((folder / name).location) for name in arrays]
+    return find_files(location)
+
+
+def _info(place: Folder) -> Any:
+    filesystem, path = place.arrow()
+    return filesystem.get_file_info(path)
+
+
+def _size(file: File) -> int:
+    return int(_info(Folder(file.location)).size or 0)
+
+
+def _rows(file: File, size: int) -> float | None:
+    """Known for Parquet, and from the length of the first lines for plain text."""
+    with file.open() as handle:
+        start = handle.read(_GLANCE_BYTES)
+        if start.startswith(b"PAR1"):
+            return int(pyarrow.parquet.ParquetFile(handle).metadata.num_rows)
+    if not is_table(file.location) or b"\0" in start:
+        return None
+    return start.count(b"\n") * size / len(start) or None

@@ -1,0 +1,88 @@
+"""Preparing each distinct set of data once, in the background."""
+
+import json
+import os
+import queue
+import threading
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from orchestrator.config.experiment import Experiment
+from orchestrator.data.prepare.cache import Prepared, prepare
+from orchestrator.runs.journal import Journal
+from orchestrator.storage import Folder
+
+CACHE = ".orchestrator-cache"
+
+
+@dataclass(frozen=True)
+class Ready:
+    fingerprint: str
+    reference: Any
+
+
+def cache_for(run: Folder) -> Folder:
+    """Beside the run, so that later runs find it and every node that sees the one sees both."""
+    above = run.parent
+    return (run if above.local and not os.access(above.local, os.W_OK) else above) / CACHE
+
+
+def data_key(experiment: Experiment) -> str:
+    """Equal for the trials that share their data."""
+    distill = experiment.train.distill
+    sources = [id(s) for s in experiment.data.sources().values() if not isinstance(s, str)]
+    return json.dumps(
+        [experiment.data.model_dump(mode="json"), distill and distill.teacher, sources]
+    )
+
+
+class Datasets:
+    def __init__(self, journal: Journal, run: Folder) -> None:
+        self._journal, self._cache = journal, cache_for(run)
+        self._preparing: dict[str, Future[Prepared]] = {}
+        self._ready: dict[str, Ready] = {}
+        self._requests: queue.Queue[tuple[Experiment, Future[Prepared]] | None] = queue.Queue()
+        # A daemon, unlike an executor's thread, so that a signal need not wait for a large file.
+        threading.Thread(target=self._work, name="data", daemon=True).start()
+
+    def get(self, experiment: Experiment, trial: str | None) -> Ready | None:
+        """None while it is being prepared. Raises what the preparation raised."""
+        key = data_key(experiment)
+        if key not in self._preparing:
+            self._preparing[key] = Future()
+            self._requests.put((experiment, self._preparing[key]))
+        if key not in self._ready and self._preparing[key].done():
+            self._ready[key] = self._publish(self._preparing[key].result(), trial)
+        return self._ready.get(key)
+
+    def close(self) -> None:
+        for future in self._preparing.values():
+            future.cancel()
+        self._requests.put(None)
+
+    def _work(self) -> None:
+        while request := self._requests.get():
+            experiment, future = request
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(prepare(experiment, self._cache, engine="ray"))
+                except BaseException as error:
+                    future.set_exception(error)
+
+    def _publish(self, prepared: Prepared, trial: str | None) -> Ready:
+        if prepared.fingerprint not in self._journal.state.data:
+            self._journal.record(
+                "data",
+                fingerprint=prepared.fingerprint,
+                first_trial=trial,
+                rows=dict(prepared.rows),
+                columns=list(prepared.columns),
+                notes=list(prepared.notes),
+            )
+            sizes = ", ".join(f"{rows:,} {split}" for split, rows in prepared.rows.items() if rows)
+            for note in [f"Rows: {sizes}.", *prepared.notes]:
+                self._journal.notice(note)
+        return Ready(prepared.fingerprint, ray.put(prepared))

@@ -1,0 +1,93 @@
+"""Running what is left of a job on Ray, and crowning its winner."""
+
+import contextlib
+import signal
+from collections.abc import Callable, Iterator
+
+from orchestrator.cluster.connect import connect
+from orchestrator.config.experiment import Experiment
+from orchestrator.errors import InputError, OrchestratorError, RunError
+from orchestrator.jobs.driver import Driver
+from orchestrator.jobs.leases import Context
+from orchestrator.jobs.signals import Signals
+from orchestrator.report.winner import write_winner
+from orchestrator.runs import layout
+from orchestrator.runs.journal import Journal, read_events
+from orchestrator.runs.state import ENDED, JobState
+from orchestrator.search.planner import Planner
+from orchestrator.storage import Folder
+
+
+def execute(
+    experiment: Experiment,
+    journal: Journal,
+    run: Folder,
+    signals: Signals,
+    address: str | None,
+    tick: Callable[[], None],
+) -> None:
+    """Ray is started only if there is something to run."""
+    state = journal.state
+    planner = Planner(experiment, journal, read_events(run))
+    context = Context(journal, planner, signals, experiment.scaling.max_failures)
+    with contextlib.ExitStack() as stack:
+        driver: Driver | None = None
+
+        def start() -> Driver:
+            private = stack.enter_context(_cluster(address, journal, signals))
+            started = Driver(experiment, context, run, private, tick)
+            return stack.enter_context(contextlib.closing(started))
+
+        if planner.outstanding(()):
+            driver = start()
+            driver.train()
+        if winner := planner.choose_winner():
+            if state.kind == "sweep":
+                source = layout.trial_folder(run, state.kind, winner.key) / layout.BEST
+                source.copy_to(run / layout.BEST)
+                write_winner(planner.experiment_for(winner), run)
+            journal.record("won", trial=winner.key)
+        if signals.received and planner.outstanding(()):
+            raise KeyboardInterrupt
+        if winner and winner.key not in state.tested and not planner.outstanding(()):
+            (driver or start()).test(winner)
+            if winner.key not in state.tested:
+                raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def _cluster(address: str | None, journal: Journal, signals: Signals) -> Iterator[bool]:
+    with contextlib.ExitStack() as stack:
+        try:
+            private = stack.enter_context(
+                connect(address, lambda text: journal.record("notice", text=text))
+            )
+        except SystemExit:
+            signals.received = signal.SIGTERM  # Ray's own handler had it
+            raise KeyboardInterrupt from None
+        finally:
+            signals.claim()
+        yield private
+
+
+def verdict(state: JobState) -> OrchestratorError | None:
+    """Why a job whose trials have had their turn is not finished."""
+    trials = list(state.trials.values())
+    if waiting := [trial for trial in trials if trial.status not in ENDED]:
+        return RunError(f"{len(waiting)} of the trials stopped at a checkpoint before their end.")
+    if state.winner:
+        return None
+    errors = list(dict.fromkeys(trial.error for trial in trials if trial.error))
+    kind = InputError if trials and all(t.cause == "input" for t in trials) else RunError
+    if state.kind == "train" and trials and trials[0].cause != "code":
+        reason = trials[0].error or f"The run {trials[0].status}. {trials[0].reason or ''}"
+        return kind(reason.strip())
+    if state.kind == "train":
+        error = kind("The run failed.")
+    elif all(trial.status == "failed" for trial in trials):
+        error = kind(f"All {len(trials)} trials failed.")
+    else:
+        error = kind(f"No trial gave a usable {state.metric}: see why in `orchestrator status`.")
+    for text in errors[:3]:
+        error.add_note(text)  # for Python's traceback; the console has shown it already
+    return error

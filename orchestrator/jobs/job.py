@@ -1,0 +1,178 @@
+"""A job from its first event to its last: one process's turn at a run folder."""
+
+import contextlib
+import logging
+import signal
+import time
+import uuid
+from collections.abc import Iterator
+
+from orchestrator.config import lossless
+from orchestrator.config.experiment import Experiment
+from orchestrator.config.ranking import ranking_of
+from orchestrator.config.resolved import resolved_text
+from orchestrator.errors import InputError, Interrupted
+from orchestrator.failure import Failure
+from orchestrator.jobs.execution import execute, verdict
+from orchestrator.jobs.resuming import python_arguments
+from orchestrator.jobs.signals import Signals
+from orchestrator.report.console import Progress, open_console
+from orchestrator.report.page import write_report
+from orchestrator.report.summary import summary
+from orchestrator.runs import journal as journals
+from orchestrator.runs import layout
+from orchestrator.runs.logfile import quiet_terminal
+from orchestrator.runs.provenance import provenance
+from orchestrator.runs.result import Result, result_of
+from orchestrator.runs.state import JobState
+from orchestrator.storage import Folder
+from orchestrator.tracking.mirror import Mirror
+from orchestrator.usercode.snapshot import edited_sources, locate_code, snapshot_code
+
+logger = logging.getLogger(__name__)
+
+_RESULT_SECONDS = 5
+_RESULT_SHARE = 0.01
+"""The most of the driver's time that rewriting result.json may take, however many the trials."""
+
+
+class Job:
+    """Its caller holds the folder's lock. `state` is empty, apart from `kind`, for a new job."""
+
+    def __init__(
+        self, experiment: Experiment, run: Folder, state: JobState, tracking_uri: str | None
+    ) -> None:
+        self._experiment, self._run, self._state, self._uri = experiment, run, state, tracking_uri
+        self._new = not state.id
+        self._journal = journals.Journal(run, state)
+        self._mirror: Mirror | None = None
+        self._result_due = 0.0
+
+    def run(self, address: str | None, quiet: bool) -> Result:
+        """Raises for every ending but `finished`, after the record is complete."""
+        with Signals() as signals, self._terminal(quiet) as progress:
+            self._open()
+            error: BaseException | None
+            try:
+                execute(
+                    locate_code(self._experiment, self._run),
+                    self._journal,
+                    self._run,
+                    signals,
+                    address,
+                    tick=lambda: self._tick(progress),
+                )
+                error = verdict(self._state)
+            except (Exception, KeyboardInterrupt) as raised:
+                logger.warning("The job ended with an exception.", exc_info=True)
+                error = raised
+            progress.close()
+            if isinstance(error, KeyboardInterrupt):
+                signals.received = signals.received or signal.SIGINT
+            return self._close(error, signals.received if error else None, progress)
+
+    @contextlib.contextmanager
+    def _terminal(self, quiet: bool) -> Iterator[Progress]:
+        with quiet_terminal(self._run) as streams:
+            out, err = (open_console(stream, quiet=quiet) for stream in streams)
+            progress = Progress(self._state, out, err)
+            self._journal.listeners.append(progress.hear)
+            with contextlib.closing(progress), contextlib.closing(self._journal):
+                yield progress
+
+    def _open(self) -> None:
+        experiment, kind = self._experiment, self._state.kind
+        if self._new:
+            snapshot_code(experiment, self._run)
+            metric, mode = ranking_of(experiment, kind)
+            self._journal.record(
+                "job",
+                format=journals.FORMAT,
+                id=uuid.uuid4().hex,
+                kind=kind,
+                metric=metric,
+                mode=mode,
+                written_choices=experiment._written_choices,
+                provenance=provenance(experiment),
+                python_arguments=python_arguments(experiment),
+            )
+        reopened = [t.key for t in self._state.trials.values() if self._state.deserves_retry(t)]
+        self._journal.record(
+            "opened",
+            settings=lossless.pack(experiment._json()),
+            folder=str(self._run),
+            planned=experiment.sweep.planned_trials if kind == "sweep" else 1,
+            tracking_uri=self._uri,
+        )
+        for file in edited_sources(self._run):
+            self._journal.notice(f"{file} has changed. The job keeps to its own copy, in code/.")
+        for key in reopened:
+            self._journal.record("reopened", trial=key)
+        self._run.write(layout.EXPERIMENT, resolved_text(experiment).encode())
+        self._journal.sync()
+        self._write_result()
+        if self._uri:
+            self._mirror = Mirror(self._uri, self._journal, self._run)
+
+    def _tick(self, progress: Progress) -> None:
+        if self._mirror and self._state.data:
+            self._mirror.start()
+        with self._journal.lock:
+            progress.tick()
+        if time.monotonic() > self._result_due:
+            self._write_result()
+
+    def _write_result(self) -> Result:
+        began = time.monotonic()
+        result = result_of(self._state, self._run)
+        self._run.write_json(layout.RESULT, result.to_dict())
+        self._result_due = began + max(_RESULT_SECONDS, (time.monotonic() - began) / _RESULT_SHARE)
+        return result
+
+    def _close(self, error: BaseException | None, received: int | None, shown: Progress) -> Result:
+        refused = isinstance(error, InputError) and not received
+        if refused and self._new and not any(t.steps for t in self._state.trials.values()):
+            self._withdraw(error)
+        held = any(t.status == "pending" and t.reason for t in self._state.trials.values())
+        status = "finished" if not error else "interrupted" if received or held else "failed"
+        cause = str(Failure.of(error)) if error and not received else None
+        if refused and not self._new and not self._state.has_worked:
+            self._journal.record("refused", error=cause)
+            as_before = resolved_text(Experiment._checked(self._state.settings))
+            self._run.write(layout.EXPERIMENT, as_before.encode())
+        else:
+            self._journal.record("closed", status=status, error=cause)
+        self._journal.sync()
+        self._write_result()
+        try:
+            write_report(self._state, self._run)
+        except Exception as problem:  # the job's own outcome matters more
+            logger.exception("The report could not be written.")
+            shown.say(f"The report could not be written: {problem}", "yellow")
+        if self._mirror and (unsent := self._mirror.close()):
+            shown.say(
+                f"MLflow's record is incomplete: {unsent}\n"
+                "`orchestrator resume` on the run folder sends the rest.",
+                "yellow",
+            )
+        result = self._write_result()
+        if not refused:
+            shown.show(summary(self._state, self._run))
+        if received:
+            raise Interrupted(received, result)
+        if error:
+            if self._state.status != "finished":
+                vars(error)["result"] = result
+            raise error
+        return result
+
+    def _withdraw(self, error: BaseException | None) -> None:
+        """Bad input stopped the job before its first update: leave the folder free for another."""
+        self._journal.record("closed", status="failed", error=str(error))
+        if self._mirror:
+            self._mirror.withdraw()
+        self._journal.close()
+        for name in (journals.FOLDER, *layout.OURS):
+            self._run.remove(name)
+        assert error is not None
+        raise error

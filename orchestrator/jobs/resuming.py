@@ -1,0 +1,168 @@
+"""The experiment that a resumed job goes on with. Its mathematics must not have changed."""
+
+import os
+from collections.abc import Iterable, Mapping
+from math import inf
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config import lossless, paths, tree, yaml_io
+from orchestrator.config import overrides as overriding
+from orchestrator.config.experiment import Experiment
+from orchestrator.config.references import describe
+from orchestrator.config.resolved import resolved
+from orchestrator.errors import InputError
+from orchestrator.redact import MASK, redact
+from orchestrator.runs import layout
+from orchestrator.runs.folders import relocated
+from orchestrator.runs.state import JobState
+from orchestrator.storage import Folder
+from orchestrator.tracking.uri import tracking_uri
+from orchestrator.usercode.resolving import resolve
+
+_SOURCES = ("data.train", "data.validation", "data.test", "train.distill.teacher")
+"""They may move. Their content is checked by its fingerprint."""
+
+_FREE = (
+    "scaling",
+    "tracking",
+    "sweep.trials",
+    "sweep.concurrency",
+    "sweep.time_budget",
+    "sweep.confirm",
+    "train.max_memory_mb",
+    "train.memory_check_every",
+    "train.memory_cleanup_every",
+    "train.save_every",
+    "train.keep_checkpoints",
+    "train.grad_accum_steps",
+    "train.device",
+    "train.init_from.path",
+)
+
+
+def continued_experiment(
+    state: JobState, run: Folder, overrides: Iterable[str], objects: Mapping[str, Any]
+) -> Experiment:
+    """The journal's settings, with the user's edits of experiment.yaml and then the overrides.
+
+    `objects` stand in for the classes and frames that the journal could only name.
+    """
+    before = Experiment._checked(state.settings)
+    settings = tree.assign_all(state.settings, _edits(before, run))
+    settings = paths.map_texts("", settings, lambda _, text: relocated(text, state.folder, run))
+    for key, value in overriding.parse(overrides):
+        if state.kind == "train" and key.startswith("sweep."):
+            raise InputError(f"{key} would have no effect: {run} holds a single run, not a sweep.")
+        settings = tree.assign(settings, key, paths.anchor(key, value, Path.cwd()))
+    after = Experiment._checked(settings)
+    _refuse_changes(before, after, state.kind)
+    if state.kind == "sweep" and after.sweep.planned_trials < len(state.searched):
+        raise InputError(f"sweep.trials cannot go below the {len(state.searched)} already begun.")
+    budget = after.sweep.time_budget
+    if after.sweep.planned_trials > before.sweep.planned_trials and state.seconds > (budget or inf):
+        raise InputError("sweep.time_budget is spent, so no trial would start. Raise it as well.")
+    settings = tree.assign_all(settings, {**_python_objects(state), **objects})
+    return Experiment._checked(paths.map_texts("", settings, _from_main))
+
+
+def takes_mended_code(state: JobState) -> bool:
+    """After a failure that the user's code may have caused, and that left no result to go with."""
+    trials = state.searched
+    blamed = any(t.status == "failed" and t.cause != "machine" for t in trials)
+    nothing_kept = not any(t.status == "completed" for t in trials)
+    return (
+        state.status == "failed" and nothing_kept and (blamed or not any(t.steps for t in trials))
+    )
+
+
+def python_arguments(experiment: Experiment) -> dict[str, str | None]:
+    """For `JobState.python_arguments`. A class or a function can be found again by its name."""
+    return {
+        f"model.{key}": describe(value) if hasattr(value, "__qualname__") else None
+        for key, value in experiment.model.arguments.items()
+        if not lossless.is_plain(value)
+    }
+
+
+def _python_objects(state: JobState) -> dict[str, Any]:
+    for key in (key for key, reference in state.python_arguments.items() if not reference):
+        raise InputError(
+            f"{key} was a Python object, which a run folder does not keep, so this job cannot be "
+            "resumed. Next time, build the object inside the model's class or function."
+        )
+    return {key: resolve(str(name), key) for key, name in state.python_arguments.items()}
+
+
+def continued_tracking_uri(state: JobState, experiment: Experiment) -> str | None:
+    """The store that has the job's runs, wherever the user is now, unless they name another."""
+    given = experiment.tracking and experiment.tracking.uri
+    if experiment.tracking is False or (given and MASK not in given) or not state.tracking_uri:
+        return tracking_uri(experiment.tracking)
+    if MASK not in state.tracking_uri:
+        return state.tracking_uri
+    if redact(uri := os.environ.get("MLFLOW_TRACKING_URI", "")) == state.tracking_uri:
+        return uri
+    raise InputError(
+        f"The password of {state.tracking_uri} is not stored. Give the whole URI again, as "
+        "tracking.uri=… or in MLFLOW_TRACKING_URI."
+    )
+
+
+def refuse_changed_data(state: JobState, experiment: Experiment) -> None:
+    from orchestrator.data.prepare.cache import fingerprint
+
+    for known, record in state.data.items():
+        trial = state.trials.get(record["first_trial"])
+        values = experiment.sweep.values_of(trial.draw) if trial else {}
+        variant = experiment._with(values)
+        if fingerprint(variant) != known:
+            sources = variant.data.model_dump(mode="json", include=set(variant.data.sources()))
+            named = ", ".join(f"data.{split} ({source})" for split, source in sources.items())
+            raise InputError(
+                f"The data has changed since this job began: the content of {named} is not what "
+                "it was trained on. Put the old data back, point to a copy of it with "
+                "data.train=PATH, or start a new run."
+            )
+
+
+def _edits(before: Experiment, run: Folder) -> tree.Tree:
+    if not run.exists(layout.EXPERIMENT):
+        return {}
+    text = run.read(layout.EXPERIMENT).decode(errors="replace")
+    written = yaml_io.parse(text, str(run / layout.EXPERIMENT))
+    edited = Experiment._checked(written)
+    present = tree.flatten(resolved(edited))
+    return {key: present[key] for key in _differences(before, edited) if key in present}
+
+
+def _differences(before: Experiment, after: Experiment) -> dict[str, tuple[Any, Any]]:
+    old, new = (tree.flatten(resolved(experiment)) for experiment in (before, after))
+    return {k: (old.get(k), new.get(k)) for k in old | new if old.get(k) != new.get(k)}
+
+
+def _refuse_changes(before: Experiment, after: Experiment, kind: str) -> None:
+    refused = []
+    for key, (old, new) in _differences(before, after).items():
+        moved = key in _SOURCES and isinstance(old, str) and isinstance(new, str)
+        free = any(key == name or key.startswith(f"{name}.") for name in _FREE)
+        if not (moved or free or (kind == "train" and key.startswith("sweep."))):
+            refused.append(f"{key} from {old!r} to {new!r}")
+    if refused:
+        raise InputError(
+            f"A resumed job cannot change {'; '.join(refused)}: its results would not belong "
+            "together. Start a new run, with train.init_from to keep the weights."
+        )
+
+
+def _from_main(key: str, value: str) -> Any:
+    """What a script or a notebook defined exists only here, so workers must get the object."""
+    if not (value.startswith("__main__:") or "<locals>" in value):
+        return value
+    try:
+        return resolve(value, key)
+    except InputError:
+        raise InputError(
+            f"{value} was defined in a script or a notebook. Resume from there, with "
+            "orchestrator.resume(folder, model=Class)."
+        ) from None

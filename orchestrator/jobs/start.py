@@ -1,0 +1,69 @@
+"""The way into a job, new or resumed. Ray is imported last, so that mistakes fail fast."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from orchestrator.config.experiment import Experiment
+from orchestrator.errors import InputError
+from orchestrator.jobs import resuming
+from orchestrator.jobs.preflight import preflight
+from orchestrator.runs import lock
+from orchestrator.runs.folders import new_folder, refuse_taken
+from orchestrator.runs.journal import read_state
+from orchestrator.runs.result import Result
+from orchestrator.runs.state import JobState
+from orchestrator.storage import Folder
+from orchestrator.tracking.uri import tracking_uri
+
+Location = str | os.PathLike[str]
+
+
+def start_job(
+    kind: str,
+    experiment: Experiment,
+    out: Location | None,
+    address: str | None = None,
+    quiet: bool = False,
+) -> Result:
+    if not isinstance(experiment, Experiment):
+        raise InputError(f"{kind} takes an Experiment; make one with Experiment.from_file(...).")
+    if out is not None:
+        refuse_taken(Folder.at(out))
+    uri = tracking_uri(experiment.tracking)
+    preflight(experiment, kind)
+    from orchestrator.jobs.job import Job
+
+    run = new_folder(experiment.name) if out is None else Folder.at(out)
+    with lock.drive(run):
+        refuse_taken(run)
+        return Job(experiment, run, JobState(kind=kind), uri).run(address, quiet)
+
+
+def resume_job(
+    directory: Location,
+    overrides: Iterable[str],
+    address: str | None = None,
+    quiet: bool = False,
+    model: Callable[..., Any] | None = None,
+    data: Any = None,
+) -> Result:
+    run = Folder.at(directory)
+    read_state(run)  # before the lock makes a folder of a misspelt name
+    splits = data if isinstance(data, Mapping) else {"train": data}
+    objects = {"model.name": model} | {f"data.{split}": rows for split, rows in splits.items()}
+    with lock.drive(run):
+        state = read_state(run)
+        given = {key: value for key, value in objects.items() if value is not None}
+        experiment = resuming.continued_experiment(state, run, overrides, given)
+        uri = resuming.continued_tracking_uri(state, experiment)
+        from orchestrator.usercode.snapshot import locate_code, snapshot_code
+
+        if resuming.takes_mended_code(state):
+            snapshot_code(experiment, run)
+        located = locate_code(experiment, run)
+        preflight(located, state.kind)
+        resuming.refuse_changed_data(state, located)
+        from orchestrator.jobs.job import Job
+
+        return Job(experiment, run, state, uri).run(address, quiet)

@@ -1,0 +1,129 @@
+"""The experiment file that `orchestrator init` writes."""
+
+import os
+import tempfile
+import textwrap
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config import overrides as overriding
+from orchestrator.config import paths, tree, yaml_io
+from orchestrator.config.data import DataConfig
+from orchestrator.config.experiment import Experiment
+from orchestrator.data.columns.targets import TooFewClassesError
+from orchestrator.data.prepare.cache import Prepared, check_sources, prepare
+from orchestrator.storage import Folder
+
+_SAMPLE_ROWS = 100_000
+_LISTED_COLUMNS = 100
+_REMARKS = {
+    "model": "or your own torch module, as my_model.py:Net",
+    "data.train": "relative paths start at this file",
+    "data.validation": "a fraction of the rows, or a file of its own",
+    "train.epochs": "the weights of the best validation are kept",
+    "sweep": "for `orchestrator sweep`; `orchestrator train` uses the values above",
+}
+
+
+def starter_file(data: str, target: str | None, output: Path | None, overrides: list[str]) -> str:
+    """A commented experiment that runs as it is from `output`, or from here if that is None."""
+    here = Path.cwd()
+    changes = overriding.parse(overrides)
+    has_columns = DataConfig(train=data).inferred_kind() not in ("arrays", "tokens", "images")
+    named = {"target": target} if target and has_columns else {}
+    given = {"train": data, **named, "validation": 0.2}
+    first = Experiment.from_dict({"model": "mlp", "data": given}, _of_data(overrides))
+    prepared = _look_at(first)
+
+    is_mlp = tree.flatten(overriding.apply({}, changes, None)).get("model.name", "mlp") == "mlp"
+    defaults = {"model": "mlp", "data": given, **_recipe(prepared.rows["train"], is_mlp, changes)}
+    if "validation" not in prepared.splits:  # There is nothing to rank trials by.
+        del defaults["sweep"]
+    settings = overriding.apply(paths.anchor("", defaults, here), changes, here)
+    Experiment.from_dict(settings)  # Refuses a wrong override.
+    folder = Path(os.path.normpath(here / output)).parent if output else here
+    settings = _relative("", settings, folder)
+
+    sections = ("\n".join(_lines(key, key, value)) for key, value in settings.items())
+    return "\n".join(_comments(prepared)) + "\n\n" + "\n\n".join(sections) + "\n"
+
+
+def _of_data(overrides: list[str]) -> list[str]:
+    return [text for text in overrides if text.lstrip().startswith(("data", "seed"))]
+
+
+def _look_at(experiment: Experiment) -> Prepared:
+    check_sources(experiment.data)
+    with tempfile.TemporaryDirectory() as cache:
+        try:
+            return prepare(experiment, Folder.at(cache), engine="local", sample=_SAMPLE_ROWS)
+        except TooFewClassesError:  # A large file that is sorted by label.
+            return prepare(experiment, Folder.at(cache), engine="local")
+
+
+def _recipe(rows: int, is_mlp: bool, changes: list[tuple[str, Any]]) -> tree.Tree:
+    """Small data gets small batches and more epochs, so that any size gets enough updates."""
+    batch_size, epochs = (32, 30) if rows < 2000 else (64, 15) if rows < 20_000 else (256, 10)
+    train = {"epochs": epochs, "batch_size": batch_size}
+    if any(key == "train.max_steps" for key, _ in changes):
+        del train["epochs"]
+    space: tree.Tree = {"optimizer.lr": {"loguniform": [1e-4, 3e-2]}}
+    if is_mlp:
+        space["model.hidden_size"] = {"choice": [32, 128, 256]}
+        space["model.dropout"] = {"uniform": [0.0, 0.4]}
+    return {
+        "train": train,
+        "optimizer": {"name": "adamw", "lr": 3e-3},
+        "schedule": "cosine",
+        "sweep": {"trials": 12, "space": space},
+    }
+
+
+def _relative(key: str, value: Any, folder: Path) -> Any:
+    """Undoes `paths.anchor`, for what has more than the root in common with `folder`."""
+    if isinstance(value, Mapping):
+        return {k: _relative(f"{key}.{k}".lstrip("."), v, folder) for k, v in value.items()}
+    if isinstance(value, list):
+        return [_relative(key, item, folder) for item in value]
+    if not isinstance(value, str) or Path(value).parts[:2] != folder.parts[:2]:
+        return value
+    short = os.path.relpath(value, folder)
+    return short if paths.anchor(key, short, folder) == value else value
+
+
+def _lines(key: str, name: str, value: Any) -> Iterator[str]:
+    """Sections and the search space have a line for each key. Anything else fits on one."""
+    remark = f"  # {_REMARKS[key]}" if key in _REMARKS else ""
+    start = f"{yaml_io.dump(name, inline=True)}:"
+    if isinstance(value, Mapping) and value and (key == name or key == "sweep.space"):
+        yield start + remark
+        for inner, item in value.items():
+            yield from (f"  {line}" for line in _lines(f"{key}.{inner}", inner, item))
+    else:
+        text = yaml_io.dump(value, inline=True).replace("\n", "\n      ")
+        yield f"{start} {text}{remark}"
+
+
+def _comments(prepared: Prepared) -> Iterator[str]:
+    commands = "`train` or `sweep`" if "validation" in prepared.splits else "`train`"
+    yield f"# Try this file with `orchestrator check`, and run it with {commands}."
+    columns = [(_printable(name, 40), text) for name, text in prepared.columns[:_LISTED_COLUMNS]]
+    if columns:
+        yield "#\n# How each column was read (see data.ignore, data.categorical and data.problem):"
+        width = max(len(name) for name, _ in columns)
+        yield from (f"#   {name:{width}}  {_printable(text, 200)}" for name, text in columns)
+    if (more := len(prepared.columns) - len(columns)) > 0:
+        yield f"#   and {more:,} more"
+    if prepared.notes:
+        yield "#"
+    for note in prepared.notes[:_LISTED_COLUMNS]:
+        yield from textwrap.wrap(
+            _printable(note, 1000), 100, initial_indent="# ", subsequent_indent="#   "
+        )
+
+
+def _printable(text: str, most: int) -> str:
+    """A line break in a name would end the comment, and YAML forbids control characters."""
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return shown if len(shown) <= most else f"{shown[: most - 1]}…"

@@ -1,0 +1,98 @@
+"""The archive that a submitted job unpacks: this package, the user's code and their small data.
+
+It is zipped here, because Ray's own packing leaves out whatever a `.gitignore` hides.
+"""
+
+import itertools
+import json
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config import paths, tree
+from orchestrator.config.references import source_file
+from orchestrator.errors import InputError
+from orchestrator.runs import layout
+from orchestrator.storage import Folder, is_uri
+from orchestrator.usercode.imports import needed_files
+from orchestrator.usercode.package_files import own_files
+
+REQUEST = "request.json"
+MOST_BYTES = 95 * 2**20
+"""Ray's Jobs API takes uploads of up to 100 MiB."""
+
+
+class Bundle:
+    def __init__(self, shared: Sequence[str] = ()) -> None:
+        self._shared = [Folder.at(folder).local or Path(folder) for folder in shared]
+        self._shared += map(Path, shared)  # on the cluster it may be no link
+        self._files = own_files()
+        self._inputs: dict[str, str] = {}
+        self.reads_elsewhere = False
+        """Some input is not shipped, but read where it lies."""
+        self.imports_elsewhere = False
+        """Some code lies only on the cluster."""
+
+    def take(self, settings: tree.Tree, out: Folder) -> tree.Tree:
+        """Add the files that the settings name. Returns the settings as the job should see them."""
+
+        def shipped(key: str, text: str) -> str:
+            if paths.is_model_argument(key):
+                return text
+            if file := source_file(text):
+                if not self._is_shared(text):
+                    return self._take_code(key, file, text)
+                self.imports_elsewhere |= not file.is_file()
+                return text
+            if key not in paths.FILES or not (is_uri(text) or text.startswith("/")):
+                return text
+            if is_uri(text) or self._is_shared(text):
+                self.reads_elsewhere = True
+                return text
+            if text not in self._inputs:
+                self._inputs[text] = self._take_input(key, Path(text))
+            return str(out / self._inputs[text])
+
+        return dict(paths.map_texts("", settings, shipped))
+
+    def write(self, archive: Path, request: Mapping[str, Any]) -> None:
+        with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as zipped:
+            zipped.writestr(REQUEST, json.dumps(request))
+            for name, file in self._files.items():
+                zipped.write(file, name)
+
+    def _is_shared(self, text: str) -> bool:
+        return any(Path(text).is_relative_to(folder) for folder in self._shared)
+
+    def _take_code(self, key: str, file: Path, reference: str) -> str:
+        """Each file keeps its whole path, so that imports between them work as they do here."""
+        if not file.is_file():
+            raise InputError(f"{key}: there is no file {file}.")
+        self._files |= {f"code{path}": path for path in needed_files(file.resolve())}
+        return f"code{file.resolve()}:{reference.rpartition(':')[2]}"
+
+    def _take_input(self, key: str, path: Path) -> str:
+        """A file, a folder or a glob. Returns its name in the archive, and in the run folder."""
+        root = next(folder for folder in path.parents if folder.is_dir())
+        pattern = path.relative_to(root)
+        matches = [path] if path.exists() else sorted(root.glob(str(pattern)))
+        if not key.startswith("data.") and (path / layout.BEST).is_dir():
+            matches = [path / layout.BEST, path / layout.CODE]  # of a run, only its model
+        found = itertools.chain.from_iterable([match, *match.rglob("*")] for match in matches)
+        files = [file for file in found if file.is_file()]
+        if not files:
+            raise InputError(
+                f"{key}: there is nothing at {path}. If it exists only on the cluster, name its "
+                "folder with --shared."
+            )
+        folder = f"{layout.INPUTS}/{len(self._inputs)}"
+        self._files |= {f"{folder}/{file.relative_to(root)}": file for file in files}
+        if (total := sum(file.stat().st_size for file in self._files.values())) > MOST_BYTES:
+            largest = max(files, key=lambda file: file.stat().st_size)
+            raise InputError(
+                f"{key}: with {largest} the upload comes to {total / 2**20:,.0f} MiB, and a job "
+                f"takes {MOST_BYTES // 2**20}. Put the data where the cluster can read it: at a "
+                "URI, or in a folder that you name with --shared."
+            )
+        return f"{folder}/{pattern}"

@@ -1,0 +1,119 @@
+"""Ray's Jobs API, with its errors as single lines."""
+
+import contextlib
+import logging
+import os
+import time
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+import requests
+from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR
+from ray.exceptions import AuthenticationError
+from ray.job_submission import JobSubmissionClient
+
+from orchestrator.errors import InputError, RunError
+from orchestrator.jobs.submission import interpreter
+
+# The same words for every job. What the user typed travels in the archive, past no shell.
+_ENTRY = f'exec "${{{interpreter.VARIABLE}:-python}}" -m orchestrator submitted'
+_JOB_SETTINGS = {
+    "RAY_JOB_STOP_WAIT_TIME_S": "300",  # time for the checkpoints; Ray gives 3 s
+    # As `worker_process_setup_hook` it would not reach the process that starts the command.
+    WORKER_PROCESS_SETUP_HOOK_ENV_VAR: f"{interpreter.__name__}.note",
+}
+_POLL_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    state: str
+    """pending, running, succeeded, failed or stopped."""
+    exit_code: int | None
+    """What the command would have ended with here; None while it runs."""
+    message: str
+
+
+class Jobs:
+    def __init__(self, address: str) -> None:
+        self.address = (address if "://" in address else f"http://{address}").rstrip("/")
+        if not self.address.startswith(("http://", "https://")):
+            raise InputError(f"--address is the dashboard's, like http://host:8265, not {address}.")
+        for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
+            os.environ.pop(name, None)  # Ray would prefer them to the address that it is given
+        logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.WARNING)
+        with self._explained():
+            self._client = JobSubmissionClient(self.address)
+        self._check_version(self._client._server_ray_version)
+
+    def start(self, archive: Path, pip: Sequence[str], environment: Mapping[str, str]) -> str:
+        runtime: dict[str, Any] = {
+            "working_dir": str(archive),
+            "env_vars": _JOB_SETTINGS | dict(environment),
+        }
+        if pip:
+            runtime["pip"] = list(pip)
+        name = f"orchestrator-{uuid.uuid4().hex[:10]}"
+        with self._explained():
+            return self._client.submit_job(
+                entrypoint=_ENTRY, submission_id=name, runtime_env=runtime
+            )
+
+    def status(self, job: str) -> JobStatus:
+        with self._explained(job):
+            info = self._client.get_job_info(job)
+        state = info.status.value.lower()
+        failure = info.driver_exit_code if info.driver_exit_code in (2, 130, 143) else 1
+        code = {"succeeded": 0, "stopped": 143, "failed": failure}.get(state)
+        # Where the command itself ran, the log has the cause, and Ray's message repeats the log.
+        said = info.message if state == "failed" and info.driver_exit_code is None else None
+        return JobStatus(state, code, said or "")
+
+    def stop(self, job: str) -> None:
+        with self._explained(job):
+            self._client.stop_job(job)
+
+    def lines(self, job: str, *, follow: bool) -> Iterator[str]:
+        """The job's log; with `follow`, until the job ends."""
+        shown = 0
+        while True:
+            over = not follow or self.status(job).exit_code is not None
+            with self._explained(job):
+                *whole, rest = self._client.get_job_logs(job).split("\n")
+            yield from whole[shown:]
+            shown = max(shown, len(whole))
+            if over:
+                yield from filter(None, [rest])
+                return
+            time.sleep(_POLL_SECONDS)
+
+    def _check_version(self, theirs: str | None) -> None:
+        if theirs and theirs.split(".")[:2] != ray.__version__.split(".")[:2]:
+            raise InputError(
+                f"The cluster at {self.address} runs Ray {theirs}, and this package needs "
+                f"{ray.__version__}. Start the cluster with that version."
+            )
+
+    @contextlib.contextmanager
+    def _explained(self, job: str | None = None) -> Iterator[None]:
+        try:
+            yield
+        except AuthenticationError:
+            raise InputError(
+                f"The cluster at {self.address} refuses this token, or got none. Put the "
+                "cluster's in RAY_AUTH_TOKEN or ~/.ray/auth_token; `ray get-auth-token` prints "
+                "it on the head."
+            ) from None
+        except (OSError, requests.RequestException):
+            raise InputError(
+                f"No Ray dashboard answers at {self.address}. It is usually on port 8265 of the "
+                "head, and `ray dashboard cluster.yaml` forwards that to this machine."
+            ) from None
+        except RuntimeError as error:
+            if job and "404" in str(error):
+                raise InputError(f"The cluster at {self.address} has no job {job}.") from None
+            raise RunError(f"{self.address}: {' '.join(str(error).split())}") from None

@@ -1,0 +1,129 @@
+"""A job as it runs: a live leaderboard on a terminal, plain lines anywhere else."""
+
+import time
+from typing import TextIO
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+
+from orchestrator.report.summary import clock, leaderboard, pairs, plain, scores, tally
+from orchestrator.runs.state import Event, JobState, TrialState
+
+_REFRESH_SECONDS = 0.25
+_LINE_SECONDS = 15
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """A reader that has left, such as `head`, is no reason to end a job."""
+        self.quiet = True
+
+
+def open_console(stream: TextIO, *, quiet: bool = False) -> Console:
+    """Lines are never folded, so that a path or a command can be copied whole."""
+    width = None if stream.isatty() else 200
+    return _Console(file=stream, quiet=quiet, width=width, soft_wrap=True, force_jupyter=False)
+
+
+class Progress:
+    """A listener to the journal. `tick` is for the driver's thread to call, often."""
+
+    def __init__(self, state: JobState, out: Console, err: Console) -> None:
+        self._state, self._out, self._err = state, out, err
+        self._live: Live | None = None
+        if out.is_terminal and not out.is_dumb_terminal:
+            self._live = Live(
+                console=out,
+                auto_refresh=False,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+        self._errors: dict[str, str] = {}
+        self._shown = time.monotonic()
+        self._origin: tuple[float, float] | None = None
+
+    def say(self, text: str, style: str = "") -> None:
+        self._out.print(plain(text, style))
+
+    def show(self, content: RenderableType) -> None:
+        self._out.print("", content)
+
+    def hear(self, event: Event) -> None:
+        kind, trial = event["event"], self._state.trials.get(event.get("trial") or "")
+        if kind == "notice":
+            self.say(event["text"])
+        elif kind == "started":
+            self._origin = self._origin or (time.monotonic(), self._fraction())
+        elif kind == "paused" and trial and trial.reason:
+            self.say(f"Trial {trial.key} is paused: {trial.reason}", "yellow")
+        elif kind == "failed" and trial:
+            self._report_failure(trial)
+        elif kind == "ended" and trial:
+            self._report_end(trial)
+        elif kind == "validated" and self._state.kind == "train" and not self._live:
+            self._line(f"{tally(self._state)}  {scores(event['metrics'], self._state.metric)}")
+
+    def tick(self) -> None:
+        waited = time.monotonic() - self._shown
+        if self._live and waited > _REFRESH_SECONDS:
+            self._live.start()
+            self._live.update(self._board(), refresh=True)
+            self._shown = time.monotonic()
+        elif not self._live and waited > _LINE_SECONDS and self._origin:
+            self._line(tally(self._state))
+
+    def close(self) -> None:
+        if self._live:
+            self._live.stop()
+
+    def _line(self, text: str) -> None:
+        left = self._time_left()
+        self.say(f"{text}  ({left})" if left else text)
+        self._shown = time.monotonic()
+
+    def _report_end(self, trial: TrialState) -> None:
+        if self._state.kind == "sweep" and not self._live:
+            score = scores(trial.metrics, self._state.metric)
+            what = f"Trial {trial.key} {trial.status} at step {trial.steps}"
+            self._line(f"{what}  {score}  {pairs(trial.params)}")
+        elif self._state.kind == "train" and trial.reason and trial.status == "completed":
+            self.say(trial.reason)
+
+    def _report_failure(self, trial: TrialState) -> None:
+        error = trial.error or ""
+        if self._state.kind == "train" and trial.cause != "code":
+            return  # it becomes the job's own error
+        first = self._errors.setdefault(error, trial.key)
+        if first != trial.key:
+            self.say(f"Trial {trial.key} failed in the same way as trial {first}.", "red")
+            return
+        self.close()  # the live display must not be drawn over another stream's lines
+        params = f" ({pairs(trial.params)})" if trial.params else ""
+        self._err.print(plain(f"Trial {trial.key}{params} failed:\n{error}", "red"))
+
+    def _board(self) -> RenderableType:
+        state, bar = self._state, Table.grid(padding=(0, 2))
+        left = self._time_left() if self._origin else "starting the workers"
+        bar.add_row(ProgressBar(1, self._fraction(), width=20), plain(tally(state)), left)
+        if state.kind == "sweep":
+            return Group("", leaderboard(state, 8), "", bar) if state.trials else Group("", bar)
+        latest = {p.metric: p.value for t in state.trials.values() for p in t.points[-100:]}
+        loss = {"train/loss": latest["train/loss"]} if "train/loss" in latest else {}
+        return Group("", plain(scores(loss | latest, "train/loss")), bar)
+
+    def _fraction(self) -> float:
+        state = self._state
+        missing = sum(1 - t.steps / (t.total_steps or 1) for t in state.unfinished.values())
+        return (len(state.trials) - missing) / max(state.planned, len(state.trials))
+
+    def _time_left(self) -> str:
+        """At the pace since this process saw its first trial start."""
+        if not self._origin:
+            return ""
+        spent, now = time.monotonic() - self._origin[0], self._fraction()
+        if now <= self._origin[1] or now >= 1 or spent < 1:
+            return ""
+        return f"about {clock(spent * (1 - now) / (now - self._origin[1]))} left"

@@ -1,0 +1,158 @@
+"""A job in words and tables. Users' text goes into `Text`, so it is never read as markup."""
+
+import json
+import shlex
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from orchestrator.redact import redact
+from orchestrator.runs import layout
+from orchestrator.runs.result import result_of
+from orchestrator.runs.state import ENDED, JobState
+from orchestrator.storage import Folder
+from orchestrator.tracking.uri import default_uri
+
+_STYLES = {"running": "cyan", "completed": "green", "stopped": "dim", "pending": "dim"}
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Without the control characters that would steer a terminal."""
+    shown = "".join(c if c.isprintable() or c == "\n" else " " for c in redact(text))
+    return Text(shown, style)
+
+
+def show(value: Any) -> str:
+    if isinstance(value, float):
+        return str(int(value)) if value.is_integer() and abs(value) < 1e9 else f"{value:.4g}"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def pairs(values: Mapping[str, Any]) -> str:
+    return "  ".join(f"{key}={show(value)}" for key, value in values.items())
+
+
+def scores(metrics: Mapping[str, float], first: str) -> str:
+    """Validation and test metrics, the deciding one first."""
+    held_out = {
+        name: value
+        for name, value in metrics.items()
+        if name.startswith(("val/", "test/")) and not name.endswith("/rows")
+    }
+    deciding = {name: metrics[name] for name in (first, "train/loss") if name in metrics}
+    return pairs(dict(list(deciding.items())[:1]) | held_out)
+
+
+def clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def tally(state: JobState) -> str:
+    """Such as `7 of 16 trials: 2 completed, 5 stopped`, or `step 90 of 450`."""
+    if state.kind == "train":
+        trial = state.trials.get("0")
+        known = trial and trial.total_steps
+        return f"step {trial.steps} of {trial.total_steps}" if trial and known else "not begun"
+    counts = Counter(trial.status for trial in state.searched)
+    parts = [f"{counts[status]} {status}" for status in (*ENDED, "running") if counts[status]]
+    done = f"{sum(counts[status] for status in ENDED)} of {state.planned} trials"
+    repeats = [trial.status in ENDED for trial in state.trials.values() if trial.repeat]
+    confirming = f"; {sum(repeats)} confirming runs" if repeats else ""
+    return f"{done}: {', '.join(parts)}{confirming}" if parts else done
+
+
+def leaderboard(state: JobState, rows: int) -> Table:
+    """The best trials, and whichever are running."""
+    ranked = state.ranked()
+    placed = {trial.key for trial in ranked}
+    order = ranked + [trial for trial in state.trials.values() if trial.key not in placed]
+    running = [trial for trial in order[rows:] if trial.status == "running"][:rows]
+    keys = list(order[0].params) if order else []
+    has_accuracy = any("val/accuracy" in trial.metrics for trial in ranked[:1])
+    metrics = list(dict.fromkeys([state.metric, *["val/accuracy"] * has_accuracy]))
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for name in ["trial", "status", "steps", *metrics]:
+        table.add_column(plain(name), justify="left" if name == "status" else "right", no_wrap=True)
+    for key in keys:
+        table.add_column(plain(key.rpartition(".")[2]), overflow="fold")
+    for trial in order[:rows] + running:
+        cells = [show(trial.metrics[m]) if m in trial.metrics else "" for m in metrics]
+        cells += [show(trial.params[key]) for key in keys]
+        status = Text(trial.status, _STYLES.get(trial.status, "red"))
+        table.add_row(trial.key, status, str(trial.steps), *map(plain, cells))
+    return table
+
+
+def summary(state: JobState, run: Folder) -> RenderableType:
+    """How the job stands, who leads, and what to type next."""
+    title = f"{state.name}: {state.status} after {clock(state.seconds)}, {tally(state)}"
+    parts: list[RenderableType] = [plain(title, "bold")]
+    if state.kind == "sweep" and state.trials:
+        parts += ["", leaderboard(state, 10)]
+    lines = [*_confirmation(state), *_winner(state, run), "", *_next_steps(state, run)]
+    return Group(*parts, plain("\n".join(["", *lines])))
+
+
+def problems(state: JobState) -> list[Text]:
+    """Each distinct error or cause of divergence, with the trials that met it."""
+    met: dict[str, list[str]] = {}
+    for trial in state.trials.values():
+        if text := trial.error or (trial.status in ("diverged", "pending") and trial.reason):
+            met.setdefault(text, []).append(trial.key)
+    found = [f"Trial {', '.join(keys)}:\n{text}\n" for text, keys in met.items()]
+    if state.error and state.error not in met:
+        found.append(f"{state.error}\n")
+    return [plain(text, "red") for text in found]
+
+
+def _confirmation(state: JobState) -> list[str]:
+    if not state.confirmation:
+        return []
+    ranking = state.confirmation["ranking"]
+    lines = [f"{state.metric} on fresh seeds (mean ± standard deviation):"]
+    for entry in ranking:
+        spread = "a run gave no score"
+        if entry["mean"] is not None:
+            spread = f"{show(entry['mean'])} ± {entry['std']:.2g}"
+        lines.append(f"  trial {entry['trial']}: {spread}")
+    if tied := state.confirmation["tied_with"]:
+        names = " and ".join(map(str, [ranking[0]["trial"], *tied]))
+        lines.append(f"Trials {names} cannot be told apart with this many seeds.")
+    return [*lines, ""]
+
+
+def _winner(state: JobState, run: Folder) -> list[str]:
+    best = result_of(state, run).best
+    if best is None:
+        return ["No trial has a score."]
+    word = "Winner" if state.status == "finished" else "Best so far"
+    who = f"{word}: trial {best.trial}" if state.kind == "sweep" else "Best model:"
+    lines = [f"{who} at step {best.step}", f"  {scores(best.metrics, state.metric)}"]
+    return lines + [f"  {key}: {show(value)}" for key, value in best.params.items()]
+
+
+def _next_steps(state: JobState, run: Folder) -> list[str]:
+    folder = shlex.quote(near(run))
+    if state.status == "running":
+        return [f"Folder: {near(run)}"]
+    if state.status != "finished":
+        then = f"orchestrator resume {folder}" if state.can_go_on else "try a lower optimizer.lr"
+        return [f"Log:  {near(run / layout.LOG)}", f"Next: {then}"]
+    lines = [f"Report: {near(run / layout.REPORT)}", f"Model:  {near(run / layout.BEST)}"]
+    lines.append(f"Next:   orchestrator predict {folder} DATA -o predictions.csv")
+    return lines + ["        orchestrator ui"] * (state.tracking_uri == default_uri())
+
+
+def near(folder: Folder) -> str:
+    """The short way to write a folder from here."""
+    if folder.local and folder.local.is_relative_to(Path.cwd()):
+        return str(folder.local.relative_to(Path.cwd()))
+    return str(folder)

@@ -1,0 +1,38 @@
+"""Where things lie in a run folder."""
+
+from orchestrator.storage import Folder
+
+EXPERIMENT = "experiment.yaml"
+RESULT = "result.json"
+REPORT = "report.html"
+WINNER = "winner.yaml"
+LOG = "orchestrator.log"
+BEST = "best"
+CODE = "code"
+INPUTS = "inputs"
+"""The data that came with a submitted job."""
+OURS = (
+    EXPERIMENT,
+    RESULT,
+    REPORT,
+    WINNER,
+    BEST,
+    CODE,
+    "last",
+    "trials",
+    "checkpoints",
+    "history.json",
+)
+"""What a job may write over."""
+
+
+def trial_folder(run: Folder, kind: str, key: str) -> Folder:
+    """A single run keeps its models and checkpoints at the top."""
+    return run if kind == "train" else run / "trials" / key
+
+
+def own_store(run: Folder) -> str:
+    """The URI of an MLflow store of the run's own, which lasts as long as its folder does."""
+    return f"sqlite:///{run.local / 'mlflow.db'}" if run.local else str(run / "mlflow.db")
+
+

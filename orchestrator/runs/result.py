@@ -1,0 +1,104 @@
+"""The outcome of a job so far, as `result.json` has it."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.redact import redact
+from orchestrator.storage import Folder
+from orchestrator.runs.state import JobState
+from orchestrator.runs.state import TrialState
+
+if TYPE_CHECKING:
+    import pandas
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Best:
+    trial: int
+    step: int
+    params: dict[str, Any]
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Trial:
+    trial: int
+    status: str
+    steps: int
+    params: dict[str, Any]
+    metrics: dict[str, float]
+    """Those of its best validation."""
+    mlflow_run_id: str | None
+    error: str | None
+
+
+@dataclass(frozen=True)
+class Result:
+    """What `train`, `sweep`, `resume` and `status` return."""
+
+    folder: str
+    status: str
+    metric: str
+    mode: str
+    best: Best | None
+    trials: list[Trial]
+    mlflow: dict[str, str | None] | None
+    confirmation: dict[str, Any] | None
+    error: str | None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The content of `result.json`. JSON has no NaN, so such a metric is null."""
+        document = {"format": FORMAT, **dataclasses.asdict(self)}
+        for entry in (document, *document["trials"]):
+            for optional in ("error", "confirmation"):
+                if entry.get(optional) is None:
+                    entry.pop(optional, None)
+        return dict(_finite(document))
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """One row per trial, with a column for each parameter and metric."""
+        import pandas
+
+        return pandas.DataFrame(
+            {"trial": t.trial, "status": t.status, "steps": t.steps, **t.params, **t.metrics}
+            for t in self.trials
+        )
+
+
+def result_of(state: JobState, run: Folder) -> Result:
+    uri = state.tracking_uri
+    return Result(
+        folder=redact(str(run)),
+        status=state.status,
+        metric=state.metric,
+        mode=state.mode,
+        best=_best(state),
+        trials=[_trial(trial) for trial in state.searched],
+        mlflow={"tracking_uri": redact(uri), "run_id": state.mlflow_run_id} if uri else None,
+        confirmation=state.confirmation,
+        error=state.error,
+    )
+
+
+def _trial(t: TrialState) -> Trial:
+    return Trial(t.number, t.status, t.steps, t.params, t.metrics, t.mlflow_run_id, t.error)
+
+
+def _best(state: JobState) -> Best | None:
+    trial = state.trials[state.winner] if state.winner else next(iter(state.ranked()), None)
+    if trial is None or trial.best_step is None:
+        return None
+    metrics = trial.metrics | state.tested.get(trial.key, {})
+    return Best(trial.number, trial.best_step, trial.params, metrics)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,1 @@
+"""Ray Tune's Tuner, with the searchers and schedulers that it runs."""

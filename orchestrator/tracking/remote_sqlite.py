@@ -1,0 +1,24 @@
+"""An SQLite store that lives in an object store, where SQLite cannot open it."""
+
+import contextlib
+import sqlite3
+import tempfile
+from pathlib import Path
+
+from orchestrator.storage import Folder
+
+
+class RemoteSqlite:
+    """Worked on as a local copy, by the one process that drives the run."""
+
+    def __init__(self, uri: str) -> None:
+        home = Folder.at(uri)
+        self._folder, self._name = home.parent, home.name
+        self.file = Path(tempfile.mkdtemp(prefix="orchestrator-mlflow-"), self._name)
+        self.artifacts = self._folder / "mlflow-artifacts"
+        with contextlib.suppress(FileNotFoundError):
+            self.file.write_bytes(self._folder.read(self._name))
+
+    def save(self) -> None:
+        with contextlib.closing(sqlite3.connect(self.file)) as database:
+            self._folder.write(self._name, database.serialize())

@@ -1,0 +1,137 @@
+"""One job's runs in an MLflow store, through calls that are safe to repeat."""
+
+import contextlib
+import itertools
+import json
+import re
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.exceptions import MlflowException
+
+from orchestrator.redact import redact
+from orchestrator.runs.state import Point
+from orchestrator.storage import Folder
+from orchestrator.tracking.remote_sqlite import RemoteSqlite
+from orchestrator.tracking.uri import SQLITE, connection_uri, is_remote_sqlite, sqlite_file
+
+JOB_TAG = "orchestrator.job"
+TRIAL_TAG = "orchestrator.trial"
+
+# MLflow's limits on one request, one name and one value.
+_MOST_METRICS, _MOST_PARAMS, _LONGEST_NAME, _LONGEST_VALUE = 800, 100, 250, 6000
+_SAVE_SECONDS = 60
+_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
+"""Without it MLflow's UI opens an experiment on its pages for language-model traces."""
+
+
+def safe_name(name: str) -> str:
+    """MLflow allows few characters in a name, and refuses one that is an odd path."""
+    parts = [re.sub(r"[^\w .-]", "_", part) for part in name.split("/")]
+    cleaned = "/".join(part if part.strip(".") else "_" for part in parts)
+    return re.sub(r"^\.\.", "_.", cleaned)[:_LONGEST_NAME].rstrip("/")
+
+
+def _text(value: Any) -> str:
+    text = redact(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+    return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 1]}…"
+
+
+class Store:
+    def __init__(self, uri: str, experiment: str, job: str) -> None:
+        self._job = job
+        self._remote = RemoteSqlite(uri) if is_remote_sqlite(uri) else None
+        self._saved = 0.0
+        uri = f"{SQLITE}{self._remote.file}" if self._remote else uri
+        file = sqlite_file(uri)
+        artifacts = (file.parent / "mlflow-artifacts").as_uri() if file else None
+        if self._remote:
+            artifacts = str(self._remote.artifacts).partition("?")[0]
+        with _creation_lock(file):
+            self._client = MlflowClient(connection_uri(uri))
+            self._experiment = self._open_experiment(experiment[:400], artifacts)
+
+    def save(self, *, last: bool) -> None:
+        """Upload a store that lives in an object store: now and then, and at the end."""
+        if self._remote and (last or time.monotonic() - self._saved > _SAVE_SECONDS):
+            self._remote.save()
+            self._saved = time.monotonic()
+
+    def runs(self) -> dict[str | None, Run]:
+        """The job's runs so far, by trial. A sweep's own is under None."""
+        found: dict[str | None, Run] = {}
+        token, query = None, f"tags.`{JOB_TAG}` = '{self._job}'"
+        while True:
+            page = self._client.search_runs([self._experiment], query, page_token=token)
+            found |= {run.data.tags.get(TRIAL_TAG): run for run in page}
+            if not (token := page.token):
+                return found
+
+    def create(self, name: str, trial: str | None, began: float, tags: Mapping[str, str]) -> str:
+        own = {JOB_TAG: self._job, **({TRIAL_TAG: trial} if trial else {})}
+        run = self._client.create_run(self._experiment, int(began * 1000), {**tags, **own}, name)
+        return str(run.info.run_id)
+
+    def logged_steps(self, run: Run) -> set[tuple[str, int]]:
+        histories = (self._client.get_metric_history(run.info.run_id, m) for m in run.data.metrics)
+        return {(point.key, point.step) for history in histories for point in history}
+
+    def log(
+        self, run: str, points: Sequence[Point], params: Mapping[str, Any], tags: Mapping[str, Any]
+    ) -> None:
+        metrics = [Metric(safe_name(p.metric), p.value, int(p.time * 1000), p.step) for p in points]
+        settings = [Param(safe_name(key), _text(value)) for key, value in params.items()]
+        labels = [RunTag(safe_name(key), _text(value)) for key, value in tags.items()]
+        while metrics or settings or labels:
+            batch = metrics[:_MOST_METRICS], settings[:_MOST_PARAMS], labels[:_MOST_PARAMS]
+            self._client.log_batch(run, *batch, synchronous=True)
+            del metrics[:_MOST_METRICS], settings[:_MOST_PARAMS], labels[:_MOST_PARAMS]
+
+    def upload(self, run: str, folder: Folder, name: str) -> None:
+        """The file `name` of a folder becomes the artifact of that name."""
+        if self._remote:  # where MLflow would put it, but without needing boto3
+            (self._remote.artifacts / run / "artifacts").write(name, folder.read(name))
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            if not folder.local:
+                Folder(scratch).write(name, folder.read(name))
+            file = Path(folder.local or scratch, name)
+            self._client.log_artifact(run, str(file), name.rpartition("/")[0] or None)
+
+    def set_status(self, run: str, status: str, ended: float | None) -> None:
+        if status == "RUNNING":
+            self._client.update_run(run, status)
+        else:
+            self._client.set_terminated(run, status, int(ended * 1000) if ended else None)
+
+    def _open_experiment(self, name: str, artifacts: str | None) -> str:
+        """A deleted experiment keeps its name, so the next free one is taken: churn-2."""
+        for candidate in itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2))):
+            found = self._client.get_experiment_by_name(candidate)
+            if found is None:
+                try:
+                    return str(self._client.create_experiment(candidate, artifacts, _TRAINING))
+                except MlflowException:
+                    # Another command may have been quicker.
+                    if (found := self._client.get_experiment_by_name(candidate)) is None:
+                        raise
+            if found.lifecycle_stage == "active":
+                return str(found.experiment_id)
+        raise AssertionError("the names never run out")
+
+
+@contextlib.contextmanager
+def _creation_lock(database: Path | None) -> Iterator[None]:
+    """Commands that create the same SQLite store at once would break each other's migrations."""
+    if database is None:
+        yield
+        return
+    database.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(database.with_name(f".{database.name}.lock")):
+        yield

@@ -1,0 +1,127 @@
+"""What each MLflow run of a job should hold."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from orchestrator.config import tree
+from orchestrator.config.experiment import Experiment
+from orchestrator.errors import InputError
+from orchestrator.runs import layout
+from orchestrator.runs.state import JobState, Point, TrialState, repeat_seed
+from orchestrator.storage import Folder
+
+STATUS_TAG = "orchestrator.status"
+
+_ALWAYS = (
+    "seed",
+    "train.epochs",
+    "train.batch_size",
+    "train.precision",
+    "train.grad_clip",
+    "optimizer.name",
+    "optimizer.lr",
+    "optimizer.weight_decay",
+    "schedule.name",
+    "scaling.workers",
+)
+
+_STATUS = {
+    "running": "RUNNING",
+    "pending": "RUNNING",
+    "finished": "FINISHED",
+    "completed": "FINISHED",
+    "stopped": "KILLED",
+    "interrupted": "KILLED",
+    "diverged": "FAILED",
+    "failed": "FAILED",
+}
+
+
+@dataclass
+class View:
+    """A copy of the state, so that it can be sent while the job goes on."""
+
+    name: str
+    began: float
+    ended: float | None
+    status: str
+    params: dict[str, Any]
+    tags: dict[str, Any]
+    points: list[Point]
+    """Only ever grows, like `files`."""
+    files: list[tuple[Folder, str]] = field(default_factory=list)
+    closing: bool = False
+    """The run also stands for the whole job, which has ended: it gets the job's own files."""
+
+
+def view_of(state: JobState, run: Folder, key: str | None) -> View:
+    """Of a trial, or with None of a sweep. A single run stands for its trial and its job."""
+    if key is None:
+        return _of_sweep(state, run)
+    view = _of_trial(state, run, state.trials[key])
+    if state.kind == "train":
+        view.name, view.closing = run.name, state.status != "running"
+        view.status, view.ended = _STATUS[state.status], state.updated
+        view.tags |= _job_tags(state, run)
+    return view
+
+
+def job_files(run: Folder) -> list[tuple[Folder, str]]:
+    names = [layout.EXPERIMENT, layout.RESULT, layout.REPORT, layout.WINNER]
+    names += [
+        f"{part}/{name}" for part in (layout.BEST, layout.CODE) for name in (run / part).files()
+    ]
+    return [(run, name) for name in names]
+
+
+def _of_trial(state: JobState, run: Folder, trial: TrialState) -> View:
+    cut_short = trial.status == "pending" and state.status != "running"
+    status = "interrupted" if cut_short else trial.status
+    settings = {k: v for k, v in state.settings.items() if k not in ("sweep", "tracking")}
+    params = _params(tree.assign_all(settings, trial.params)) | trial.params
+    if trial.repeat:
+        params["seed"] = repeat_seed(settings.get("seed", 0), trial.repeat)
+    tags = {STATUS_TAG: status, "orchestrator.note": trial.error or trial.reason}
+    folder = layout.trial_folder(run, state.kind, trial.key)
+    return View(
+        name=f"trial-{trial.key}",
+        began=trial.created,
+        ended=trial.ended or state.updated,
+        status=_STATUS[status],
+        params=params,
+        tags={key: value for key, value in tags.items() if value},
+        points=list(trial.points),
+        files=[(folder, name) for name in trial.artifacts],
+    )
+
+
+def _of_sweep(state: JobState, run: Folder) -> View:
+    tags = _job_tags(state, run) | {STATUS_TAG: state.status}
+    points = []
+    if state.winner and state.status != "running":
+        best = state.trials[state.winner]
+        tags |= {"best.trial": best.key} | {f"best.{k}": v for k, v in best.params.items()}
+        metrics = best.metrics | state.tested.get(best.key, {})
+        # At the number of trials, so that an extended sweep adds a point.
+        points = [Point(m, v, len(state.trials), state.updated) for m, v in metrics.items()]
+    params = _params({k: v for k, v in state.settings.items() if k != "tracking"})
+    status = _STATUS[state.status]
+    closing = state.status != "running"
+    return View(run.name, state.began, state.updated, status, params, tags, points, closing=closing)
+
+
+def _params(settings: tree.Tree) -> dict[str, Any]:
+    """What the user set, and the defaults that runs are compared by. experiment.yaml has all."""
+    try:
+        full = tree.flatten(Experiment._checked(settings)._json(defaults=True))
+    except InputError:  # a trial that failed for this
+        full = {}
+    defaults = {key: full[key] for key in _ALWAYS if full.get(key) is not None}
+    return defaults | tree.flatten(settings)
+
+
+def _job_tags(state: JobState, run: Folder) -> dict[str, Any]:
+    known = state.provenance | {"folder": str(run)}
+    if state.data:
+        known["data_fingerprint"] = next(iter(state.data.values()))["fingerprint"]
+    return {f"orchestrator.{name}": value for name, value in known.items()}

@@ -1,0 +1,109 @@
+"""DistributedDataParallel, with one all-reduce for each update and no other collective."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
+
+from orchestrator.checkpoint.weights import persistent_buffers
+from orchestrator.task import Number
+from orchestrator.training.devices import device_of
+
+Loss = Callable[[], Tensor | None]
+"""Runs a forward pass. None is for a pass that has nothing to backpropagate."""
+
+
+class _Tallied(nn.Module):
+    def __init__(self, model: nn.Module, size: int) -> None:
+        super().__init__()
+        self.tally = nn.Parameter(torch.zeros(size, device=device_of(model)))
+        self.model = model
+
+    def forward(self, loss: Loss) -> Tensor | None:
+        return loss()
+
+
+class Replica:
+    """One worker's copy of a model.
+
+    DDP wraps the model with one more parameter, `tally`. What a worker backpropagates into that
+    is averaged along with the gradients: a message of the caller's, and which parameters the
+    worker used. That stands in for `find_unused_parameters`, which costs a second all-reduce.
+    """
+
+    def __init__(self, model: nn.Module, message_size: int) -> None:
+        self._parameters = [p for p in model.parameters() if p.requires_grad]
+        self._message_size = message_size
+        self._sparse = {m.weight for m in model.modules() if getattr(m, "sparse", None) is True}
+        tallied = _Tallied(model, message_size + len(self._parameters))
+        self._tally = tallied.tally
+        # A buffer that is not saved is a cache or a worker's own state, and is not to be shared.
+        private = {name for name, _ in tallied.named_buffers()} - set(persistent_buffers(tallied))
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(tallied, private)
+        # Collectives of the model's own could cross with those of early buckets, so it gets one.
+        coupled = getattr(model, "couples_rows", False)
+        self.ddp = DistributedDataParallel(tallied, bucket_cap_mb=2**20 if coupled else None)
+        self._edges = [get_gradient_edge(p) for p in self._parameters]
+        self._reached: set[int] = set()
+        for index, edge in enumerate(self._edges):
+            edge.node.register_hook(partial(_note, self._reached, index))
+        self._settle_buckets()
+
+    def add(self, loss: Loss) -> None:
+        """Add to this worker's gradients, without communication."""
+        with self.ddp.no_sync():
+            if (value := self.ddp(loss)) is not None:
+                value.backward()
+
+    def add_and_average(self, loss: Loss, message: Callable[[], Sequence[Number]]) -> Tensor:
+        """Add, then average the gradients over all workers. Returns the mean of their messages."""
+        self._reached.clear()
+        if (value := self.ddp(loss)) is not None:
+            value.backward()
+        used = [p.grad is not None for p in self._parameters]
+        # DDP finishes once it has heard of every parameter, so those left out get zeros.
+        absent = [index for index in range(len(used)) if index not in self._reached]
+        roots: list[Any] = [self._tally, *(self._edges[index] for index in absent)]
+        torch.autograd.backward(roots, [self._pack(message(), used), *map(self._zeros, absent)])
+        heard, self._tally.grad = self._tally.grad, None
+        assert heard is not None
+        if not all(used):
+            users = heard[self._message_size :].tolist()
+            for parameter, share in zip(self._parameters, users, strict=True):
+                if not share:  # As on one worker, the optimizer then passes over it.
+                    parameter.grad = None
+        return heard[: self._message_size]
+
+    def _settle_buckets(self) -> None:
+        """DDP regroups its buckets after its first pass, which changes the order of its sums.
+
+        With that pass made here, a resumed run adds in the same order as an unbroken one.
+        """
+        self.ddp(lambda: None)
+        for index in reversed(range(len(self._parameters))):
+            torch.autograd.backward([self._edges[index]], [self._zeros(index)])
+        self._tally.backward(torch.zeros_like(self._tally))
+        self.ddp.zero_grad()
+
+    def _zeros(self, index: int) -> Tensor:
+        parameter = self._parameters[index]
+        zeros = torch.zeros_like(parameter)
+        return zeros.to_sparse(1) if parameter in self._sparse else zeros
+
+    def _pack(self, message: Sequence[Number], used: list[bool]) -> Tensor:
+        if self._tally.is_cpu:
+            return torch.tensor([*message, *used], dtype=self._tally.dtype)
+        # Filled on the device: a copy from the host's memory would wait for it.
+        packed = torch.ones_like(self._tally)
+        for index, value in enumerate([*message, *used]):
+            if value is not True:
+                packed[index].fill_(value)
+        return packed
+
+
+def _note(reached: set[int], index: int, *gradients: Any) -> None:
+    reached.add(index)

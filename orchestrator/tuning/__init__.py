@@ -1,1 +1,0 @@
-"""Choosing, running and stopping trials."""

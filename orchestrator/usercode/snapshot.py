@@ -1,0 +1,185 @@
+"""A run's copy of the user's code, so that its models outlive a move or an edit of the source."""
+
+import atexit
+import dataclasses
+import functools
+import hashlib
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from pydantic import BaseModel
+
+from orchestrator.config.references import source_file
+from orchestrator.errors import InputError
+from orchestrator.storage import Folder, is_uri
+from orchestrator.usercode.imports import Project, needed_files, project_root
+
+if TYPE_CHECKING:
+    from orchestrator.config.experiment import Experiment
+
+FORMAT = 1
+_FOLDER, _INDEX = "code", "index.json"
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Source:
+    """One file that the experiment names."""
+
+    original: str
+    root: str
+    """The folder that holds it and its imports."""
+    main: str
+    files: Mapping[str, str]
+    """The hash of each file that it needs, by its path below the root. `main` is among them."""
+
+    @property
+    def folder(self) -> str:
+        """Of the copies. No identifier, so that it is never taken for a package."""
+        return f"project-{_digest(self.root.encode())[:8]}"
+
+    def is_named_by(self, file: Path) -> bool:
+        """A run that went on from the copy names that, wherever it lay then."""
+        return str(file) == self.original or file.as_posix().endswith(f"/{self.folder}/{self.main}")
+
+    def is_unchanged(self) -> bool:
+        try:
+            return all(_digest(Path(self.root, n).read_bytes()) == h for n, h in self.files.items())
+        except OSError:
+            return False
+
+
+def snapshot_code(experiment: "Experiment", run: Folder) -> None:
+    """Copy each `file.py:name` source into the run, with the user's modules that it imports.
+
+    Called again, it brings the copies of the sources that still exist up to date.
+    """
+    code = run / _FOLDER
+    sources = {source.original: source for source in _read_index(code)}
+
+    def copy(reference: str, file: Path) -> str:
+        if file.is_file():
+            sources[str(file)] = _copy(file, code)
+        return reference
+
+    _replaced(experiment, copy)
+    if sources:
+        stored = [dataclasses.asdict(source) for source in sources.values()]
+        code.write_json(_INDEX, {"format": FORMAT, "sources": stored})
+
+
+def locate_code(settings: T, run: Folder) -> T:
+    """An experiment, or prepared data, with the run's copy of each source gone or edited."""
+
+    def locate(reference: str, file: Path) -> str:
+        if not (source := _source_of(file, run)):
+            return reference
+        if source.is_unchanged() if str(file) == source.original else file.is_file():
+            return reference
+        return _pointed(reference, _copied_root(source, run) / source.main)
+
+    return _replaced(settings, locate)  # type: ignore[no-any-return]
+
+
+def edited_sources(run: Folder) -> list[str]:
+    """The files that are still there, but that differ from the run's copy, or whose imports do."""
+    sources = _read_index(run / _FOLDER)
+    return [s.original for s in sources if Path(s.original).is_file() and not s.is_unchanged()]
+
+
+def code_as_trained(reference: str, model: Folder) -> tuple[str, Project | None]:
+    """The original of a saved model's reference if that is unchanged, or else its run's copy."""
+    if (file := source_file(reference)) is None:
+        return reference, None
+    # A model lies in run/best, or in run/trials/<trial>/best.
+    for run in (model, model.parent, model.parent.parent.parent):
+        if source := _source_of(file, run):
+            root = Path(source.root) if source.is_unchanged() else _copied_root(source, run)
+            project = Project(root / source.main, [root / name for name in source.files])
+            return _pointed(reference, root / source.main), project
+    return reference, None
+
+
+def _copy(file: Path, code: Folder) -> _Source:
+    main = file.resolve()
+    root = project_root(main)
+    contents = {path.relative_to(root).as_posix(): path.read_bytes() for path in needed_files(main)}
+    hashes = {name: _digest(content) for name, content in contents.items()}
+    source = _Source(str(file), str(root), main.relative_to(root).as_posix(), hashes)
+    for name, content in contents.items():
+        code.write(f"{source.folder}/{name}", content)
+    return source
+
+
+def _read_index(code: Folder) -> list[_Source]:
+    try:
+        index = code.read_json(_INDEX)
+        if (version := int(index["format"])) <= FORMAT:
+            return [_Source(**source) for source in index["sources"]]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{code / _INDEX} is damaged, or is not this package's.") from None
+    raise InputError(
+        f"{code / _INDEX} has format {version}, and this version reads up to {FORMAT}. "
+        "Upgrade experiment-orchestrator."
+    )
+
+
+def _source_of(file: Path, run: Folder) -> _Source | None:
+    return next((s for s in _read_index(run / _FOLDER) if s.is_named_by(file)), None)
+
+
+def _copied_root(source: _Source, run: Folder) -> Path:
+    code = run / _FOLDER
+    return (code.local or _downloaded(code, code.read(_INDEX))) / source.folder
+
+
+@functools.cache
+def _downloaded(code: Folder, index: bytes) -> Path:
+    """`index` tells apart the runs that one URI has held."""
+    folder = Path(tempfile.mkdtemp(prefix="orchestrator-code-")).resolve()
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    for name in code.files():
+        if (folder / name).resolve().is_relative_to(folder):
+            Folder.at(folder).write(name, code.read(name))
+    return folder
+
+
+def _pointed(reference: str, file: Path) -> str:
+    return f"{file}:{reference.rpartition(':')[2]}"
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _replaced(value: Any, change: Callable[[str, Path], str]) -> Any:
+    """With each `file.py:name` in it changed. What holds no change is returned as it is."""
+    if isinstance(value, str):
+        file = None if is_uri(value) else source_file(value)
+        return change(value, file) if file else value
+    old = _members(value)
+    new = {key: _replaced(member, change) for key, member in old.items()}
+    if not (changed := {key: member for key, member in new.items() if member is not old[key]}):
+        return value
+    if isinstance(value, BaseModel):
+        return value.model_copy(update=changed)
+    if isinstance(value, dict | list | tuple):
+        return new if isinstance(value, dict) else type(value)(new.values())
+    return dataclasses.replace(value, **changed)
+
+
+def _members(value: Any) -> dict[Any, Any]:
+    """The user's own objects, such as a dataset, are not looked into."""
+    if type(value) in (dict, list, tuple):
+        return value if isinstance(value, dict) else dict(enumerate(value))
+    if not type(value).__module__.startswith("orchestrator."):
+        return {}
+    if dataclasses.is_dataclass(value):
+        return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
+    return dict(value) if isinstance(value, BaseModel) else {}

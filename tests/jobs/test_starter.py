@@ -1,0 +1,95 @@
+"""The experiment file that `init` writes."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from orchestrator import Experiment, InputError
+from orchestrator.cli.experiments import init
+from orchestrator.data.io import delimited
+from orchestrator.jobs import starter
+from orchestrator.jobs.starter import starter_file
+from tests.inference.helpers import customers, train
+
+
+@pytest.fixture(autouse=True)
+def _in_a_project(tmp_path, monkeypatch):
+    (tmp_path / "project/experiments").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "project")
+    customers(300).to_csv("my data.csv", index_label="id")
+
+
+def written(data="my data.csv", target="churn", overrides=()):
+    output = Path("experiments/first.yaml")
+    output.write_text(starter_file(data, target, output, [*overrides]), encoding="utf-8")
+    return output
+
+
+def test_the_file_says_how_columns_were_read_and_runs_after_a_move(tmp_path, monkeypatch):
+    text = written().read_text()
+    assert "#   id     left out: IDs\n#   age    number\n#   plan   category, 2 value(s)" in text
+    monkeypatch.chdir(tmp_path)
+    shutil.move("project", "moved")
+    experiment = Experiment.from_file("moved/experiments/first.yaml")
+    assert train(tmp_path, experiment)[1].metrics["val/accuracy"] > 0.9
+
+
+def test_overrides_are_applied_with_their_paths_taken_from_here():
+    customers().to_csv("bare.csv", header=False, index=False)
+    overrides = ["data.columns=[a, b, c, no]", "data.test=bare.csv", "optimizer.lr=1e-2"]
+    output = written("bare.csv", "no", [*overrides, "model.num_layers=2", "train.max_steps=9"])
+    experiment = Experiment.from_file(output)
+    assert '"../bare.csv"' in output.read_text()
+    assert experiment.data.test == experiment.data.train == str(Path("bare.csv").absolute())
+    assert (experiment.data.columns, experiment.optimizer.lr) == (["a", "b", "c", "no"], 0.01)
+    assert (experiment.model.arguments, experiment.train.max_steps) == ({"num_layers": 2}, 9)
+    assert set(experiment.sweep.space) == {"model.hidden_size", "model.dropout"}
+
+
+def test_another_model_is_not_swept_over_the_settings_of_mlp():
+    experiment = Experiment.from_file(written(overrides=["model=fastgrnn"]))
+    assert (experiment.model.name, [*experiment.sweep.space]) == ("fastgrnn", ["optimizer.lr"])
+
+
+def test_users_text_stays_text_in_settings_and_comments():
+    target = 'y: {"1e3"} # \x1b[0m'
+    labels = np.where(np.arange(300) % 2, "a\nseed: 5", "b\u2028seed: 6\x85")
+    customers(300).assign(**{target: labels, "x\x07\nseed: 7": 1}).to_parquet("- a: #b.parquet")
+    experiment = Experiment.from_file(written("- a: #b.parquet", target))
+    assert (experiment.data.target, experiment.seed) == (target, 0)
+    assert Path(experiment.data.train).name == "- a: #b.parquet"
+
+
+def test_a_large_file_sorted_by_label_is_not_taken_for_one_class(monkeypatch):
+    monkeypatch.setattr(starter, "_SAMPLE_ROWS", 20)
+    monkeypatch.setattr(delimited, "CHUNK_BYTES", 500)
+    monkeypatch.setattr(delimited, "_HEAD_BYTES", 500)
+    customers(300).sort_values("churn").to_csv("sorted.csv", index=False)
+    assert "2 classes ('left', 'stayed')" in written("sorted.csv").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"target": "chrun"}, "Did you mean 'churn'"),
+        ({"data": "absent.csv"}, "There is no file"),
+        ({"overrides": ["train.epoch=3"]}, "epochs"),
+    ],
+)
+def test_a_mistake_is_refused(arguments, message):
+    with pytest.raises(InputError, match=message):
+        written(**arguments)
+
+
+def test_without_validation_there_is_no_sweep(capsys):
+    init("my data.csv", "churn", ["data.validation=0"])
+    assert "Next: orchestrator train" in capsys.readouterr().out
+    assert "sweep" not in Path("experiment.yaml").read_text()
+
+
+@pytest.mark.parametrize("target", [None, "labels"])
+def test_arrays_need_no_target(target):
+    np.savez("rows.npz", inputs=np.arange(80.0).reshape(20, 4), labels=np.arange(20) % 2)
+    assert Experiment.from_file(written("rows.npz", target)).data.target is None

@@ -1,0 +1,106 @@
+import io
+import json
+import math
+
+import pytest
+
+import orchestrator
+from orchestrator import InputError
+from orchestrator.cli.main import run
+from orchestrator.storage import Folder
+from orchestrator.runs import lock
+from orchestrator.report.console import Progress
+from orchestrator.report.console import open_console
+from orchestrator.runs.journal import read_state
+from tests.runs.record import begin_trial
+from tests.runs.record import end_trial
+from tests.runs.record import experiment_of
+from tests.runs.record import log
+from tests.runs.record import open_journal
+
+
+@pytest.fixture
+def journal(tmp_path):
+    journal = open_journal(tmp_path, experiment_of())
+    yield journal
+    journal.close()
+
+
+def test_a_line_cut_short_by_a_kill_is_passed_over(tmp_path, journal):
+    begin_trial(journal, 0)
+    log(journal, 0, [1, 2, 3])
+    journal.close()
+    [segment] = (tmp_path / "journal").iterdir()
+    segment.write_bytes(segment.read_bytes()[:-9])
+    again = open_journal(tmp_path, experiment_of())
+    log(again, 0, [2, 3, 4])
+    again.close()
+    assert [p.step for p in read_state(Folder.at(tmp_path)).trials["0"].points] == [1, 2, 3, 4]
+
+
+def test_a_newer_format_is_refused(tmp_path, journal):
+    [segment] = (tmp_path / "journal").iterdir()
+    segment.write_text(segment.read_text().replace('"format": 1', '"format": 99'))
+    with pytest.raises(InputError, match="newer"):
+        orchestrator.status(tmp_path)
+
+
+def test_status_tells_a_running_job_from_a_killed_one(tmp_path, journal):
+    begin_trial(journal, 0)
+    journal.sync()
+    with lock.drive(Folder.at(tmp_path)):
+        running = orchestrator.status(tmp_path)
+        with pytest.raises(InputError, match="Another process"):
+            orchestrator.resume(tmp_path)
+    killed = orchestrator.status(tmp_path)
+    assert (running.status, running.trials[0].status) == ("running", "running")
+    assert (killed.status, killed.trials[0].status) == ("interrupted", "pending")
+
+
+def test_status_prints_strict_json_and_no_password(tmp_path, capsys):
+    uri = "postgresql://me:hunter2@db/mlflow"
+    journal = open_journal(tmp_path, experiment_of(tracking={"uri": uri}), uri=uri)
+    for number, loss in enumerate([math.nan, 0.25]):
+        begin_trial(journal, number, **{"optimizer.lr": 0.1})
+        end_trial(journal, number, loss=loss)
+    journal.close()
+    assert run(["status", str(tmp_path), "--json"]) == 0
+    result = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
+    best = {"trial": 1, "step": 10, "params": {"optimizer.lr": 0.1}, "metrics": {"val/loss": 0.25}}
+    assert (result["format"], result["best"]) == (1, best)
+    assert result["mlflow"]["tracking_uri"] == "postgresql://me:***@db/mlflow"
+    assert not any(b"hunter2" in path.read_bytes() for path in tmp_path.rglob("*.jsonl"))
+
+
+def test_users_text_is_not_markup_in_the_leaderboard(tmp_path, journal, capsys):
+    begin_trial(journal, 0, **{"model.tag": "[/bold]\x1b[2J:smile:"})
+    end_trial(journal, 0)
+    journal.sync()
+    assert run(["status", str(tmp_path)]) == 0
+    shown = capsys.readouterr().out
+    assert "[/bold] [2J:smile:" in shown and "\x1b" not in shown
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+@pytest.mark.parametrize("stream", [io.StringIO, Terminal])
+def test_a_live_board_on_a_terminal_and_plain_lines_in_a_pipe(journal, monkeypatch, stream):
+    now = [0.0]
+    monkeypatch.setattr("orchestrator.report.console.time.monotonic", lambda: now[0])
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "100")
+    out = stream()
+    progress = Progress(journal.state, open_console(out), open_console(out))
+    journal.listeners.append(progress.hear)
+    for number in range(6):
+        begin_trial(journal, number, **{"optimizer.lr": 0.125})
+        now[0] += 10
+        end_trial(journal, number, "stopped", loss=0.375)
+    progress.tick()
+    progress.close()
+    shown = out.getvalue()
+    assert all(text in shown for text in ["0.125", "0.375", "stopped", "about 3 min 0 s left"])
+    assert ("\x1b[" in shown) == ("6 of 24 trials" in shown) == (stream is Terminal)
