@@ -1,31 +1,45 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALLED := .venv/.installed
 SOURCE := orchestrator models
+PYTEST := pytest --numprocesses 2 --dist loadgroup
 
 # Every process that Ray starts would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint docs bench
+.PHONY: install install-oldest demo style types lint suite test test-oldest docs bench
 
-install: $(INSTALLED)
+install: .venv/.installed
+install-oldest: .venv-oldest/.installed
 
-$(INSTALLED): pyproject.toml constraints.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+.venv/.installed: constraints.txt
+.venv-oldest/.installed: constraints-oldest.txt
+.venv/.installed .venv-oldest/.installed: pyproject.toml
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --constraint $(filter %.txt,$^) --editable '.[dev]'
 	touch $@
 
 demo: install
 	$(BIN)/orchestrator sweep fastgrnn
 
-lint: install
+style: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy $(SOURCE)
 	$(BIN)/lint-imports
 
-test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+# At a low priority, so that beside the tests it takes the time in which they wait.
+types: install
+	nice $(BIN)/mypy $(SOURCE)
+
+lint: style types
+
+suite: install
+	$(BIN)/$(PYTEST)
+
+test: style
+	$(MAKE) --no-print-directory --jobs 2 types suite
+
+test-oldest: install-oldest
+	.venv-oldest/bin/$(PYTEST)
 
 # Each prints its figures as a line of JSON. docs/benchmarks.md explains them.
 bench: install

@@ -4,11 +4,9 @@ import uuid
 
 from orchestrator import Experiment
 from orchestrator.config.ranking import ranking_of
-from orchestrator.storage import Folder
-from orchestrator.runs.journal import FORMAT
-from orchestrator.runs.journal import Journal
-from orchestrator.runs.journal import read_state
+from orchestrator.runs.journal import FORMAT, Journal, read_state
 from orchestrator.runs.state import JobState
+from orchestrator.storage import Folder
 
 
 def experiment_of(**settings):

@@ -7,16 +7,11 @@ import pytest
 import orchestrator
 from orchestrator import InputError
 from orchestrator.cli.main import run
-from orchestrator.storage import Folder
+from orchestrator.report.console import Progress, open_console
 from orchestrator.runs import lock
-from orchestrator.report.console import Progress
-from orchestrator.report.console import open_console
 from orchestrator.runs.journal import read_state
-from tests.runs.record import begin_trial
-from tests.runs.record import end_trial
-from tests.runs.record import experiment_of
-from tests.runs.record import log
-from tests.runs.record import open_journal
+from orchestrator.storage import Folder
+from tests.runs.record import begin_trial, end_trial, experiment_of, log, open_journal
 
 
 @pytest.fixture

@@ -83,7 +83,7 @@ def count_collectives(*arguments):
         (net, table(), {"ema_decay": 0.9}),
         (net, table(classes=0), {"gradient_checkpointing": 2}),
         (token_net, tokens(), {"grad_clip": None}),
-        pytest.param(Branching, table(), {}, id="u6_unused_parameters"),
+        pytest.param(Branching, table(), {}, id="unused parameters"),
     ],
 )
 def test_two_workers_with_three_micro_batches_end_where_one_does(
