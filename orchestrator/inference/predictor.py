@@ -23,7 +23,7 @@ from orchestrator.storage import Folder
 from orchestrator.task import Batch, Prediction
 from orchestrator.training.batches import on_device, rows_of
 from orchestrator.training.devices import choose_device
-from orchestrator.training.distributed import ALONE
+from orchestrator.training.distributed import SINGLE_PROCESS
 from orchestrator.training.evaluation import evaluate, evaluating
 from orchestrator.training.loading import active, load_as_trained, model_folder
 from orchestrator.training.saved_model import SavedModel
@@ -76,7 +76,7 @@ class Predictor:
     ) -> None:
         self._saved, self._projects, self._remote = saved, projects, remote
         self._preprocessor = Preprocessor.from_json(saved.preprocessing)
-        self._device = choose_device("auto", ALONE)
+        self._device = choose_device("auto", SINGLE_PROCESS)
         self._task = saved.task.to(self._device)
         self._batch_size = -(-saved.train.batch_size // saved.train.grad_accum_steps)
 

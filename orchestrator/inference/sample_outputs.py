@@ -17,7 +17,7 @@ from orchestrator.training.batches import on_device, rows_of
 from orchestrator.training.build import build_task
 from orchestrator.training.contract import Rows, TrialData
 from orchestrator.training.devices import choose_device, device_of
-from orchestrator.training.distributed import ALONE
+from orchestrator.training.distributed import SINGLE_PROCESS
 from orchestrator.training.evaluation import evaluating
 from orchestrator.training.randomness import keeping_random_state, seed_all
 from orchestrator.training.saved_model import read_description, restore
@@ -50,7 +50,7 @@ def save_sample_outputs(experiment: "Experiment", data: TrialData, folder: Folde
     if not rows or info.problem is None:
         return
     description = read_description(folder / "best")
-    device = choose_device(train.device, ALONE)
+    device = choose_device(train.device, SINGLE_PROCESS)
     with keeping_random_state(device):
         task = build_task(experiment.model, info, train, experiment.seed)
         restore(task, folder / "best", description)

@@ -9,7 +9,7 @@ import torch
 
 from orchestrator.task import Batch, Task
 from orchestrator.training.batches import rows_of
-from orchestrator.training.distributed import Group
+from orchestrator.training.distributed import ProcessGroup
 from orchestrator.training.evaluation import Observations, checked, evaluate
 from orchestrator.training.meter import Meter, Totals
 
@@ -23,7 +23,7 @@ class Share(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Finished(Group):
+class _Finished(ProcessGroup):
     shares: Sequence[Share] = ()
 
     def gather(self, value: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Gradient checkpointing: keep each segment's input, and recompute the rest going backward."""
+"""Activation checkpointing: keep each segment's input, and recompute the rest going backward."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -14,7 +14,7 @@ from orchestrator.training.batch_norm import batch_norms, keeping_statistics
 from orchestrator.training.build import ModuleTask
 
 
-class Segments:
+class ActivationCheckpointing:
     """Replaces `forward` on the stacks themselves, so that no parameter changes its name."""
 
     def __init__(self, task: Task, size: int) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from orchestrator.task import Batch
 from orchestrator.training.contract import share
-from orchestrator.training.distributed import Group
+from orchestrator.training.distributed import ProcessGroup
 
 
 def rows_of(batch: Any) -> int:
@@ -18,10 +18,10 @@ def rows_of(batch: Any) -> int:
     return int(batch.shape[0])
 
 
-class Cutter:
+class MicroBatcher:
     """Cuts one worker's part of a batch by its places in a full batch, however short it is."""
 
-    def __init__(self, batch_size: int, parts: int, group: Group) -> None:
+    def __init__(self, batch_size: int, parts: int, group: ProcessGroup) -> None:
         mine = share(batch_size, group.rank, group.size)
         self._first = mine.start
         self._parts = [share(len(mine), index, parts) for index in range(parts)]

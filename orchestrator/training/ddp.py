@@ -27,8 +27,8 @@ class _Tallied(nn.Module):
         return loss()
 
 
-class Replica:
-    """One worker's copy of a model.
+class DDPModel:
+    """A model under DDP, on one worker.
 
     DDP wraps the model with one more parameter, `tally`. What a worker backpropagates into that
     is averaged along with the gradients: a message of the caller's, and which parameters the
@@ -46,7 +46,7 @@ class Replica:
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(tallied, private)
         # Collectives of the model's own could cross with those of early buckets, so it gets one.
         coupled = getattr(model, "couples_rows", False)
-        self.ddp = DistributedDataParallel(tallied, bucket_cap_mb=2**20 if coupled else None)
+        self.wrapped = DistributedDataParallel(tallied, bucket_cap_mb=2**20 if coupled else None)
         self._edges = [get_gradient_edge(p) for p in self._parameters]
         self._reached: set[int] = set()
         for index, edge in enumerate(self._edges):
@@ -55,14 +55,14 @@ class Replica:
 
     def add(self, loss: Loss) -> None:
         """Add to this worker's gradients, without communication."""
-        with self.ddp.no_sync():
-            if (value := self.ddp(loss)) is not None:
+        with self.wrapped.no_sync():
+            if (value := self.wrapped(loss)) is not None:
                 value.backward()
 
     def add_and_average(self, loss: Loss, message: Callable[[], Sequence[Number]]) -> Tensor:
         """Add, then average the gradients over all workers. Returns the mean of their messages."""
         self._reached.clear()
-        if (value := self.ddp(loss)) is not None:
+        if (value := self.wrapped(loss)) is not None:
             value.backward()
         used = [p.grad is not None for p in self._parameters]
         # DDP finishes once it has heard of every parameter, so those left out get zeros.
@@ -83,11 +83,11 @@ class Replica:
 
         With that pass made here, a resumed run adds in the same order as an unbroken one.
         """
-        self.ddp(lambda: None)
+        self.wrapped(lambda: None)
         for index in reversed(range(len(self._parameters))):
             torch.autograd.backward([self._edges[index]], [self._zeros(index)])
         self._tally.backward(torch.zeros_like(self._tally))
-        self.ddp.zero_grad()
+        self.wrapped.zero_grad()
 
     def _zeros(self, index: int) -> Tensor:
         parameter = self._parameters[index]

@@ -9,12 +9,12 @@ import torch.distributed as dist
 from torch import nn
 
 from orchestrator.errors import InputError
-from orchestrator.training.distributed import Group
+from orchestrator.training.distributed import ProcessGroup
 
 _MB = 2**20
 
 
-def choose_device(name: str, group: Group) -> torch.device:
+def choose_device(name: str, group: ProcessGroup) -> torch.device:
     if name == "auto":
         # A group that was formed without NCCL was given no GPUs, whatever its machine has.
         has_gpu = not dist.is_initialized() or "nccl" in dist.get_backend_config()
@@ -33,7 +33,7 @@ def device_of(module: nn.Module) -> torch.device:
     return torch.device("cpu") if first is None else first.device
 
 
-class Memory:
+class MemoryMonitor:
     """This worker's memory, in MiB."""
 
     def __init__(self, device: torch.device) -> None:

@@ -15,14 +15,14 @@ _SHORT = 2048
 
 
 @dataclass(frozen=True)
-class Group:
+class ProcessGroup:
     """By default one worker alone. With more, every worker must make the same calls."""
 
     rank: int = 0
     size: int = 1
 
     @classmethod
-    def current(cls) -> "Group":
+    def current(cls) -> "ProcessGroup":
         """torch.distributed's default group, if there is one."""
         if dist.is_available() and dist.is_initialized():
             return cls(dist.get_rank(), dist.get_world_size())
@@ -63,4 +63,4 @@ class Group:
         return cast(T, message[0])
 
 
-ALONE = Group()
+SINGLE_PROCESS = ProcessGroup()

@@ -8,7 +8,7 @@ from torch import nn
 from orchestrator.checkpoint.weights import persistent_buffers
 
 
-class Average:
+class ModelEMA:
     """Parameters are averaged; buffers, such as masks and batch statistics, are copied.
 
     The decay after n updates is at most (1 + n) / (10 + n). Without that warm-up a decay of

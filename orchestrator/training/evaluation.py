@@ -12,16 +12,18 @@ from torch import Tensor, nn
 from orchestrator.config.train import TrainConfig
 from orchestrator.errors import InputError
 from orchestrator.task import Batch, Step, Task
-from orchestrator.training.batches import Cutter, on_device, rows_of
+from orchestrator.training.batches import MicroBatcher, on_device, rows_of
 from orchestrator.training.contract import Rows
 from orchestrator.training.devices import device_of
-from orchestrator.training.distributed import ALONE, Group
+from orchestrator.training.distributed import SINGLE_PROCESS, ProcessGroup
 from orchestrator.training.meter import Meter, means
 
 Observations = Mapping[str, Sequence[tuple[Tensor, ...]]]
 
 
-def evaluate(task: Task, batches: Iterable[Batch], *, group: Group = ALONE) -> dict[str, float]:
+def evaluate(
+    task: Task, batches: Iterable[Batch], *, group: ProcessGroup = SINGLE_PROCESS
+) -> dict[str, float]:
     """`loss`, `rows` and the task's metrics, in fp32. In a group, each passes its own batches."""
     meter, rows = Meter(), 0
     observed = defaultdict(list)
@@ -38,9 +40,11 @@ def evaluate(task: Task, batches: Iterable[Batch], *, group: Group = ALONE) -> d
     return {**means(totals), **_whole_set(task, observations), "rows": sum(counts)}
 
 
-def placed_batches(task: Task, rows: Rows, train: TrainConfig, group: Group) -> Iterator[Batch]:
+def placed_batches(
+    task: Task, rows: Rows, train: TrainConfig, group: ProcessGroup
+) -> Iterator[Batch]:
     """This worker's micro-batches of a split, on the task's device. Keeps `task.position` true."""
-    cut = Cutter(train.batch_size, train.grad_accum_steps, group)
+    cut = MicroBatcher(train.batch_size, train.grad_accum_steps, group)
     batches = rows.batches(train.batch_size, rank=group.rank, workers=group.size)
     for batch in on_device(batches, device_of(task)):
         for part, offset in cut(batch):

@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from orchestrator.errors import InputError
 from orchestrator.task import Number, Step
 from orchestrator.training.batches import rows_of
-from orchestrator.training.ddp import Replica
-from orchestrator.training.distributed import Group
+from orchestrator.training.ddp import DDPModel
+from orchestrator.training.distributed import ProcessGroup
 from orchestrator.training.evaluation import checked
 from orchestrator.training.precision import Precision
 
 LossFunction = Callable[[Any], Tensor | Step]
 
 
-class Summed(NamedTuple):
+class Accumulated(NamedTuple):
     loss: Number
     """The mean over all workers' items."""
     correction: Number
@@ -26,7 +26,7 @@ class Summed(NamedTuple):
     """This worker's, one for each micro-batch that has rows."""
 
 
-class Gradients:
+class GradientAccumulator:
     """Weights each micro-batch by its count, which is known only after its forward pass.
 
     So a loss is multiplied by count / `typical_count`, and the sum is corrected by the true total
@@ -36,9 +36,9 @@ class Gradients:
     def __init__(self, model: nn.Module, precision: Precision) -> None:
         self.typical_count: float | None = None
         self._precision = precision
-        self._group = Group.current()
+        self._group = ProcessGroup.current()
         self._coupled = getattr(model, "couples_rows", False)
-        self.replica = Replica(model, message_size=3) if self._group.size > 1 else None
+        self.ddp = DDPModel(model, message_size=3) if self._group.size > 1 else None
         self._flag = False
         self._flags_heard: Number = 0.0
 
@@ -48,12 +48,12 @@ class Gradients:
 
     def flag_raised(self) -> bool:
         """The same on every worker. On a GPU, asking waits for the device."""
-        return bool(self._flags_heard) if self.replica else self._flag
+        return bool(self._flags_heard) if self.ddp else self._flag
 
-    def accumulate(self, loss_of: LossFunction, micro_batches: Sequence[Any]) -> Summed:
+    def accumulate(self, loss_of: LossFunction, micro_batches: Sequence[Any]) -> Accumulated:
         parts = [part for part in micro_batches if self._coupled or rows_of(part)]
-        if self.replica:
-            return self._across_workers(self.replica, loss_of, parts)
+        if self.ddp:
+            return self._across_workers(self.ddp, loss_of, parts)
         steps = []
         for part in parts:
             steps.append(step := self._forward(loss_of, part))
@@ -62,10 +62,12 @@ class Gradients:
                     loss = loss * self._weight(step, len(parts))
                 self._precision.scale(loss).backward()
         if len(steps) == 1:
-            return Summed(_mean_loss(steps[0]), 1.0, steps)
-        return self._summed(*_totals(steps), steps)
+            return Accumulated(_mean_loss(steps[0]), 1.0, steps)
+        return self._accumulated(*_totals(steps), steps)
 
-    def _across_workers(self, replica: Replica, loss_of: LossFunction, parts: list[Any]) -> Summed:
+    def _across_workers(
+        self, ddp: DDPModel, loss_of: LossFunction, parts: list[Any]
+    ) -> Accumulated:
         steps: list[Step] = []
 
         def next_loss() -> Tensor | None:
@@ -80,12 +82,12 @@ class Gradients:
             return self._precision.scale(loss if unweighted else loss * weight)
 
         for _ in parts[1:]:
-            replica.add(next_loss)
-        heard = replica.add_and_average(next_loss, lambda: (*_totals(steps), float(self._flag)))
+            ddp.add(next_loss)
+        heard = ddp.add_and_average(next_loss, lambda: (*_totals(steps), float(self._flag)))
         averages = heard.tolist() if heard.is_cpu else heard.unbind()
         count, loss_sum, flags = (average * self._group.size for average in averages)
         self._flags_heard = self._flags_heard + flags
-        return self._summed(count, loss_sum, steps)
+        return self._accumulated(count, loss_sum, steps)
 
     def _forward(self, loss_of: LossFunction, part: Any) -> Step:
         with self._precision.autocast():
@@ -110,9 +112,9 @@ class Gradients:
             self.typical_count = max(sum(self._group.gather(float(count) * parts)), 1.0)
         return count * self._group.size / self.typical_count  # DDP divides by the workers.
 
-    def _summed(self, count: Number, loss_sum: Number, steps: list[Step]) -> Summed:
+    def _accumulated(self, count: Number, loss_sum: Number, steps: list[Step]) -> Accumulated:
         divisor = count + (count == 0)
-        return Summed(loss_sum / divisor, (self.typical_count or 1.0) / divisor, steps)
+        return Accumulated(loss_sum / divisor, (self.typical_count or 1.0) / divisor, steps)
 
 
 def as_number(value: Number) -> Number:

@@ -13,13 +13,13 @@ from orchestrator.checkpoint.weights import load_weights, persistent_buffers, to
 from orchestrator.errors import InputError
 from orchestrator.task import Artifact, Batch, Position, Step, Task
 from orchestrator.training import finetune, randomness
-from orchestrator.training.activation_checkpointing import Segments
+from orchestrator.training.activation_checkpointing import ActivationCheckpointing
 from orchestrator.training.batch_norm import allowing_one_row, batch_norms
-from orchestrator.training.batches import Cutter, rows_of
+from orchestrator.training.batches import MicroBatcher, rows_of
 from orchestrator.training.build import build_task, model_width, own_module
 from orchestrator.training.compiling import compile_step
 from orchestrator.training.contract import Rows, TrialData
-from orchestrator.training.distributed import ALONE, Group
+from orchestrator.training.distributed import SINGLE_PROCESS, ProcessGroup
 from orchestrator.training.evaluation import evaluate, evaluating, placed_batches
 from orchestrator.training.meter import Meter, merge
 from orchestrator.training.objective import Objective
@@ -37,7 +37,7 @@ class Learner:
         self,
         experiment: "Experiment",
         data: TrialData,
-        group: Group,
+        group: ProcessGroup,
         device: torch.device,
         *,
         resuming: bool,
@@ -47,7 +47,7 @@ class Learner:
         self._seed, self._group, self._device = experiment.seed, group, device
         self._plan = Plan.of(train, len(data.train))
         self._update_seeds = randomness.derive_seed(self._seed, "updates")
-        self._cut = Cutter(train.batch_size, train.grad_accum_steps, group)
+        self._micro_batches = MicroBatcher(train.batch_size, train.grad_accum_steps, group)
         self.validations = 0
         self.meter = Meter()
 
@@ -62,20 +62,20 @@ class Learner:
         if slowness := self.updater.precision.slowness():
             notice(slowness)
         size = train.gradient_checkpointing
-        self._segments = Segments(self.task, size) if size else None
+        self._checkpointing = ActivationCheckpointing(self.task, size) if size else None
         self._step = compile_step(self.task.step, train, device, notice)
         self._norms = batch_norms([self.task])
-        self._average = cast(Task | None, self.updater.average)
+        self._ema = cast(Task | None, self.updater.average)
         self._buffers = persistent_buffers(self.task) if group.size > 1 else []
         self._seed_own_stream()
 
     @property
     def scored(self) -> Task:
         """The task that is validated and saved."""
-        return self.task if self._average is None else self._average
+        return self.task if self._ema is None else self._ema
 
     def update(self, batch: Batch) -> Update:
-        task, parts = self.task, self._cut(batch)
+        task, parts = self.task, self._micro_batches(batch)
         offsets = {id(part): offset for part, offset in parts}
 
         def loss_of(part: Batch) -> Step:
@@ -92,7 +92,7 @@ class Learner:
             self._place(task)
             self._place(self.scored)
             with torch.no_grad():
-                task.after_update(self._average)
+                task.after_update(self._ema)
         return update
 
     def check_settings_took_effect(self, batch: Batch) -> None:
@@ -107,7 +107,7 @@ class Learner:
                 f"{key}: this model has a loss of its own, so the setting would have no effect. "
                 "A Task takes it up by calling self.score(outputs, batch) in its step."
             )
-        if self._segments and not self._segments.called:
+        if self._checkpointing and not self._checkpointing.called:
             raise InputError(
                 "train.gradient_checkpointing: the model ran no stack of layers to cut up. It "
                 "needs an nn.ModuleList, or an nn.Sequential that it calls whole. "
@@ -176,7 +176,7 @@ class Learner:
         if any(map(nn.parameter.is_lazy, task.parameters())):
             randomness.seed_all(self._seed)
             with evaluating(task):
-                task.predict(next(placed_batches(task, data.train, self._train, ALONE)))
+                task.predict(next(placed_batches(task, data.train, self._train, SINGLE_PROCESS)))
         return task
 
     def _build_updater(self, experiment: "Experiment") -> Updater:

@@ -16,8 +16,8 @@ from orchestrator.training.batches import on_device
 from orchestrator.training.build import build_task, own_module
 from orchestrator.training.callbacks import Callbacks, Run
 from orchestrator.training.contract import Observer, Outcome, Rows, TrialData
-from orchestrator.training.devices import Memory, choose_device
-from orchestrator.training.distributed import Group
+from orchestrator.training.devices import MemoryMonitor, choose_device
+from orchestrator.training.distributed import ProcessGroup
 from orchestrator.training.evaluation import evaluate, placed_batches
 from orchestrator.training.learner import Learner
 from orchestrator.training.meter import Meter, means
@@ -57,12 +57,12 @@ class Trainer:
     ) -> None:
         self._experiment, self._data, self._folder = experiment, data, folder
         self._train = experiment.train
-        self._group = Group.current()
+        self._group = ProcessGroup.current()
         self._leads = self._group.rank == 0
         self._observer = observer if observer and self._leads else Observer()
         self._plan = Plan.of(self._train, len(data.train))
         self._device = choose_device(self._train.device, self._group)
-        self._memory = Memory(self._device)
+        self._memory = MemoryMonitor(self._device)
         self._validation = data.validation or None
         if self._train.patience and not self._validation:
             raise InputError("train.patience: it counts validations, and data.validation is empty.")
@@ -293,7 +293,7 @@ def score_test(experiment: "Experiment", data: TrialData, folder: Folder) -> dic
     """The `test/…` metrics of the run's best model. Every rank calls this."""
     if not data.test:
         return {}
-    group = Group.current()
+    group = ProcessGroup.current()
     device = choose_device(experiment.train.device, group)
     task = build_task(experiment.model, data.info, experiment.train, experiment.seed)
     restore(task, folder / "best", read_description(folder / "best"))

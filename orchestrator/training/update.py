@@ -14,8 +14,8 @@ from orchestrator.config.schedule import ScheduleConfig
 from orchestrator.errors import InputError
 from orchestrator.task import Number, Step
 from orchestrator.training.devices import device_of
-from orchestrator.training.ema import Average
-from orchestrator.training.gradients import Gradients, LossFunction, as_number
+from orchestrator.training.ema import ModelEMA
+from orchestrator.training.gradients import GradientAccumulator, LossFunction, as_number
 from orchestrator.training.precision import Precision
 from orchestrator.training.schedules import Schedule
 
@@ -69,8 +69,8 @@ class Updater:
         """Updates so far, skipped ones included."""
         self.optimizer = optimizer
         self.precision = Precision(precision, loss_scale, device_of(model))
-        self.gradients = Gradients(model, self.precision)
-        self._average = Average(model, ema_decay) if ema_decay else None
+        self.gradients = GradientAccumulator(model, self.precision)
+        self._ema = ModelEMA(model, ema_decay) if ema_decay else None
         self._parameters = [p for group in optimizer.param_groups for p in group["params"]]
         self._rates = [float(group["lr"]) for group in optimizer.param_groups]
         self._lr = float(optimizer.defaults.get("lr", self._rates[0]))
@@ -82,7 +82,7 @@ class Updater:
     @property
     def average(self) -> nn.Module | None:
         """A copy of the model that holds the EMA of its weights."""
-        return self._average.model if self._average else None
+        return self._ema.model if self._ema else None
 
     def update(self, loss_of: LossFunction, micro_batches: Sequence[Any]) -> Update:
         """Make one update from all the micro-batches, as if they were one batch.
@@ -100,8 +100,8 @@ class Updater:
             for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
                 group["lr"] = rate * multiple
             self.optimizer.step()
-            if self._average:
-                self._average.update()
+            if self._ema:
+                self._ema.update()
         self.step += 1
         return Update(loss, norm, self._lr * multiple, skipped, steps)
 
@@ -115,14 +115,14 @@ class Updater:
 
     def state_dict(self) -> dict[str, Any]:
         """All but the model's own weights. The schedule's whole state is the step."""
-        average = self._average
+        ema = self._ema
         return {
             "step": self.step,
             "optimizer": self.optimizer.state_dict(),
             "scaler": self.precision.state_dict(),
             "skips": [self._skips, self._bad_losses],
             "typical_count": self.gradients.typical_count,
-            "ema": average and {"updates": average.updates, "weights": weights_of(average.model)},
+            "ema": ema and {"updates": ema.updates, "weights": weights_of(ema.model)},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -139,9 +139,9 @@ class Updater:
         self._skips, self._bad_losses = state["skips"]
         self._poison = 0.0
         self.gradients.typical_count = state["typical_count"]
-        if self._average:
-            self._average.updates = state["ema"]["updates"]
-            load_weights(self._average.model, state["ema"]["weights"], "the saved average")
+        if self._ema:
+            self._ema.updates = state["ema"]["updates"]
+            load_weights(self._ema.model, state["ema"]["weights"], "the saved average")
 
     def _unscale_and_clip(self, correction: Number) -> Number:
         """Leaves the clipped gradient of the mean loss, and returns its norm before clipping."""

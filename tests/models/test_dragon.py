@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from orchestrator import DataInfo, Step
 from orchestrator.models.dragon.block import DragonBlock, attend
 from orchestrator.task import Position
-from orchestrator.training.activation_checkpointing import Segments
+from orchestrator.training.activation_checkpointing import ActivationCheckpointing
 from tests.models.cases_dragon import images, smooth_rows
 from tests.models.dragon_tools import dragon, gradients, part, value
 
@@ -119,7 +119,7 @@ def test_gradient_checkpointing_saves_less_for_the_same_gradient(objective):
         return sum(t.numel() for t in saved), gradients(model, loss)
 
     size, expected = measured(dragon(objectives=objective, steps=4))
-    Segments(model := dragon(objectives=objective, steps=4), 2)
+    ActivationCheckpointing(model := dragon(objectives=objective, steps=4), 2)
     smaller, found = measured(model)
     assert smaller < size / 3
     assert_close(found, expected)

@@ -11,8 +11,8 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from orchestrator import OrchestratorError
 from orchestrator.storage import Folder
 from orchestrator.training import gradients
-from orchestrator.training.ddp import Replica
-from orchestrator.training.distributed import Group
+from orchestrator.training.ddp import DDPModel
+from orchestrator.training.distributed import ProcessGroup
 from orchestrator.training.loop import score_test
 from orchestrator.training.saved_model import load_model
 from tests.training.helpers import (
@@ -63,14 +63,18 @@ def count_collectives(*arguments):
         return allreduce_hook(state, bucket)
 
     def counting(*given, **named):
-        replica = Replica(*given, **named)
-        replica.ddp.register_comm_hook(None, hook)
-        return replica
+        model = DDPModel(*given, **named)
+        model.wrapped.register_comm_hook(None, hook)
+        return model
 
     with (
-        mock.patch.object(gradients, "Replica", counting),
-        mock.patch.object(Group, "gather", autospec=True, side_effect=Group.gather) as gather,
-        mock.patch.object(Group, "lead", autospec=True, side_effect=Group.lead) as lead,
+        mock.patch.object(gradients, "DDPModel", counting),
+        mock.patch.object(
+            ProcessGroup, "gather", autospec=True, side_effect=ProcessGroup.gather
+        ) as gather,
+        mock.patch.object(
+            ProcessGroup, "lead", autospec=True, side_effect=ProcessGroup.lead
+        ) as lead,
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce,
     ):
         run(*arguments)
