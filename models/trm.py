@@ -144,7 +144,7 @@ class TinyRecursiveModel(Task):
         draws = torch.rand(max(position.batch_size, end), 2, generator=generator)
         explores, depth = draws[position.offset : end].T
         min_steps = (explores < self.exploration) * (2 + (depth * (self.max_steps - 1)).long())
-        high, low = self._start(len(inputs))
+        high, low = self._start(inputs.shape[0])
         incoming = {
             **batch,
             "z_high": high,
@@ -161,7 +161,7 @@ class TinyRecursiveModel(Task):
     def _solve(self, inputs: Tensor) -> Tensor:
         """z_H after every supervision step of an evaluation."""
         x = self._embed(inputs)
-        high, low = self._start(len(inputs))
+        high, low = self._start(inputs.shape[0])
         for _ in range(self.eval_steps):
             high, low = self._refine(x, high.detach(), low.detach())
         return high
@@ -180,7 +180,7 @@ class TinyRecursiveModel(Task):
                 f"{self.embedding.num_embeddings - 1}, but a batch has tokens from "
                 f"{int(inputs.min())} to {int(inputs.max())}."
             ) from None
-        prefix = self.prefix.expand(len(inputs), -1, -1)
+        prefix = self.prefix.expand(inputs.shape[0], -1, -1)
         return math.sqrt(self.model_size) * torch.cat([prefix, tokens], dim=1)
 
     def _refine(self, x: Tensor, high: Tensor, low: Tensor) -> tuple[Tensor, Tensor]:

@@ -79,9 +79,9 @@ def load(directory: Location, model: str | Callable[..., Any] | None = None) -> 
     `model` is the class or function to build it with, where that was defined in a notebook.
     Loading runs the model's own code, so load only runs that you trust.
     """
-    from orchestrator.inference import predictor
+    from orchestrator.inference.predictor import Predictor
 
-    return predictor.load(directory, model, _connect)
+    return Predictor(directory, model, _connect)
 
 
 def _connect(address: str | None, say: Callable[[str], None]) -> AbstractContextManager[bool]:

@@ -63,7 +63,8 @@ class Encoder(nn.Module):
 
     def tokens(self, patches: Tensor) -> Tensor:
         """The first state, [batch, 1 + patches, size]."""
-        return torch.cat([self.cls.expand(len(patches), 1, -1), patches + self.positions], dim=1)
+        cls = self.cls.expand(patches.shape[0], 1, -1)
+        return torch.cat([cls, patches + self.positions], dim=1)
 
     def rollout(self, start: Tensor, depth: int, cls_only: bool = False) -> Tensor:
         """The state after `depth` steps, of which the last `backprop_steps` have gradients."""

@@ -93,9 +93,9 @@ class Saccade(nn.Module):
 
     def rollout(self, images: Tensor, depth: int, noise: Tensor | None = None) -> list[Look]:
         """`noise` is standard normal, [batch, depth, 3]. Without it the policy takes its mean."""
-        noise = images.new_zeros(len(images), depth, 3) if noise is None else noise
+        noise = images.new_zeros(images.shape[0], depth, 3) if noise is None else noise
         untracked = untracked_steps(depth, self.backprop_steps)
-        start = self.cls.expand(len(images), 1, -1)
+        start = self.cls.expand(images.shape[0], 1, -1)
         state, canvas, looks = start, self._blank(), []
         for index in range(depth):
             if untracked and index == untracked:

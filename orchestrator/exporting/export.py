@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from orchestrator.checkpoint.model_folder import find_model
 from orchestrator.errors import InputError, RunError, suggest
-from orchestrator.exporting.trained import Trained
 from orchestrator.storage import Folder
-from orchestrator.training.loading import model_folder
+from orchestrator.training.saved_model import load_model
 
 FORMATS = ("mlflow", "onnx")
 _ONNX_EXTRA = ("onnx", "onnxruntime", "onnxscript")
@@ -44,13 +44,13 @@ def export(
     inputs; a model that was trained on a torch Dataset needs it.
     """
     _check_request(format, register)
-    folder = model_folder(Folder.at(directory))
+    folder = find_model(Folder.at(directory))
     path = _checked_output(output, format, folder)
     if format == "onnx":
         from orchestrator.exporting.onnx_graph import write_onnx
 
         with _draft(path) as draft:
-            write_onnx(Trained(folder, model), example, draft)
+            write_onnx(load_model(folder, model), example, draft)
         return Exported(path)
 
     from orchestrator.exporting.mlflow_model import write_mlflow

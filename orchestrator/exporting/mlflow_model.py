@@ -8,12 +8,13 @@ from typing import Any
 
 import mlflow.pyfunc
 
+from orchestrator.data.prepare.preprocessor import Preprocessor
 from orchestrator.exporting.portable import write_portable
 from orchestrator.exporting.requirements import requirements
 from orchestrator.exporting.served import RUN
 from orchestrator.exporting.signature import signature_of
-from orchestrator.exporting.trained import Trained
 from orchestrator.storage import Folder
+from orchestrator.training.saved_model import SavedModel, load_model
 from orchestrator.usercode.package_files import own_files
 
 _SCRIPT = """\
@@ -31,8 +32,8 @@ def write_mlflow(
     with tempfile.TemporaryDirectory() as scratch:
         parts, run = Path(scratch), Folder.at(scratch) / RUN
         references = write_portable(folder, model, run)
-        trained = Trained(folder, model)
-        signature = signature_of(trained, example)
+        saved = load_model(folder, model)
+        signature = signature_of(saved, example)
         for name, file in own_files().items():
             Folder(scratch).write(name, file.read_bytes())
         (parts / "model.py").write_text(_SCRIPT)
@@ -46,14 +47,14 @@ def write_mlflow(
                 code_paths=[str(parts / "orchestrator")],
                 signature=signature,
                 pip_requirements=requirements(references, parts / RUN / "code"),
-                metadata=_metadata(trained),
+                metadata=_metadata(saved),
                 # Else MLflow would pack the uv.lock of the working directory, and install that.
                 uv_project_path=scratch,
             )
 
 
-def _metadata(trained: Trained) -> dict[str, Any]:
-    saved, encoder = trained.saved, trained.preprocessor.encoder
+def _metadata(saved: SavedModel) -> dict[str, Any]:
+    encoder = Preprocessor.from_json(saved.preprocessing).encoder
     described = {"kind": saved.info.kind, "input_shape": list(encoder.info.input_shape)}
     if columns := getattr(encoder, "feature_columns", None):
         described["columns"] = columns

@@ -1,6 +1,5 @@
 """The network as an ONNX graph, checked against torch."""
 
-import builtins
 import contextlib
 import io
 import json
@@ -16,9 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from orchestrator.data.kinds.table import RowEncoder
+from orchestrator.data.prepare.preprocessor import Preprocessor
 from orchestrator.errors import InputError, RunError
-from orchestrator.exporting.trained import ROWS, Trained, named_outputs
+from orchestrator.exporting.examples import ROWS, example_inputs, named_outputs, outputs_for
 from orchestrator.task import Task
+from orchestrator.training.saved_model import SavedModel
 
 _TRACED_ROWS = 3
 _TOLERANCE = 1e-3
@@ -33,40 +34,20 @@ class _Positional(nn.Module):
 
     def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
         batch = dict(zip(self.names, tensors, strict=True))
-        with _symbolic_len():
-            return tuple(named_outputs(self.task.predict(batch)).values())
+        return tuple(named_outputs(self.task.predict(batch)).values())
 
 
-@contextlib.contextmanager
-def _symbolic_len() -> Iterator[None]:
-    """Python makes an int of `len(rows)`, which would fix the batch size. `shape[0]` stays free."""
-    plain = builtins.len
-
-    def length(value: Any) -> int:
-        return value.shape[0] if isinstance(value, Tensor) and value.ndim else plain(value)
-
-    builtins.len = length
-    try:
-        yield
-    finally:
-        builtins.len = plain
-
-
-def write_onnx(trained: Trained, example: Any, file: Path) -> None:
-    inputs = trained.inputs(example)
+def write_onnx(saved: SavedModel, example: Any, file: Path) -> None:
+    inputs = example_inputs(saved, example)
     batches = [
         {name: values[-rows:].clone() for name, values in inputs.items()}
         for rows in (_TRACED_ROWS, 1, ROWS)
     ]
     # Before tracing, which may leave its marks on a model that keeps state.
-    expected = [trained.outputs(batch) for batch in batches]
-    program = _traced(trained, batches[0], list(expected[0]))
-    if any(value.shape[0] == _TRACED_ROWS for value in program.model.graph.inputs):
-        raise InputError(
-            "This model's code fixes the batch size when it is traced, as a loop over the rows "
-            f"or `int(x.shape[0])` does. {_ADVICE}"
-        )
-    program.model.metadata_props.update(_metadata(trained))
+    expected = [outputs_for(saved, batch) for batch in batches]
+    with saved.running(), _quiet():
+        program = _traced(saved.task, batches[0], list(expected[0]))
+    program.model.metadata_props.update(_metadata(saved))
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with this machine's paths.
     program.save(file, external_data=False)
@@ -76,23 +57,29 @@ def write_onnx(trained: Trained, example: Any, file: Path) -> None:
             _compare(values, wanted.double().numpy(), f"{name} for a batch of {rows}")
 
 
-def _traced(trained: Trained, batch: dict[str, Tensor], outputs: list[str]) -> Any:
-    rows = torch.export.Dim("batch")
+def _traced(task: Task, batch: dict[str, Tensor], outputs: list[str]) -> Any:
+    module, arguments = _Positional(task, list(batch)).eval(), (list(batch.values()),)
+    free = ([{0: torch.export.Dim("batch")}] * len(batch),)
+    names: dict[str, Any] = {"input_names": list(batch), "output_names": outputs}
     try:
-        with trained.running(), _quiet():
-            return torch.onnx.export(
-                _Positional(trained.saved.task, list(batch)).eval(),
-                (list(batch.values()),),
-                input_names=list(batch),
-                output_names=outputs,
-                dynamic_shapes=([{0: rows}] * len(batch),),
-                verbose=False,
-            )
+        program = torch.onnx.export(module, arguments, dynamic_shapes=free, verbose=False, **names)
     except torch.onnx.OnnxExporterError as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise InputError(
             f"torch cannot turn this model into an ONNX graph: {reason}\nA usual cause is an `if` "
             f"or a loop that depends on a tensor's values. {_ADVICE}"
+        ) from error
+    assert program is not None
+    if all(v.shape and v.shape[0] != _TRACED_ROWS for v in program.model.graph.inputs):
+        return program
+    # Python makes an int of `len(rows)`. Strict export reads the bytecode, and keeps it free.
+    try:
+        strict = torch.export.export(module, arguments, dynamic_shapes=free, strict=True)
+        return torch.onnx.export(strict, dynamic_shapes=free, verbose=False, **names)
+    except Exception as error:  # Dynamo's errors have no public base.
+        raise InputError(
+            "This model's code fixes the batch size when it is traced, as a loop over the rows "
+            f"does. For their number write `x.shape[0]`, not `len(x)` or `int(…)`. {_ADVICE}"
         ) from error
 
 
@@ -108,8 +95,8 @@ def _quiet() -> Iterator[None]:
         logging.disable(before)
 
 
-def _metadata(trained: Trained) -> dict[str, str]:
-    saved, encoder = trained.saved, trained.preprocessor.encoder
+def _metadata(saved: SavedModel) -> dict[str, str]:
+    encoder = Preprocessor.from_json(saved.preprocessing).encoder
     described: dict[str, Any] = {
         "classes": saved.info.classes,
         "data": saved.info.to_json(),

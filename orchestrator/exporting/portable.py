@@ -6,13 +6,13 @@ import sys
 import sysconfig
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
+from orchestrator.checkpoint.model_folder import DESCRIPTION, WEIGHTS, read_description, read_file
 from orchestrator.config.references import SHIPPED_MODELS, describe, source_file
 from orchestrator.errors import InputError
 from orchestrator.storage import Folder
-from orchestrator.training.loading import HOOKS
-from orchestrator.training.saved_model import DESCRIPTION, WEIGHTS, read_description
+from orchestrator.training.saved_model import HOOKS
 from orchestrator.usercode.resolving import resolve
 from orchestrator.usercode.snapshot import code_as_trained, snapshot_code
 
@@ -29,7 +29,7 @@ def write_portable(
             f"The model had arguments that JSON cannot hold: {', '.join(unsaved)}. Write a "
             "function that builds it from the others, and name that with --model file.py:name."
         )
-    given = code_as_trained(stored["model"]["name"], folder)[0] if model is None else model
+    given = code_as_trained(stored["model"]["name"], folder, []) if model is None else model
     stored["model"] |= {"name": _portable(given, "model"), "python_arguments": []}
     references = [stored["model"]["name"]]
     settings = stored["preprocessing"].get("settings", {})
@@ -37,13 +37,11 @@ def write_portable(
         if stored["data"]["kind"] == "dataset":
             del settings[key]  # They take the dataset's own items, which no request can hold.
         else:
-            settings[key] = _portable(code_as_trained(settings[key], folder)[0], f"data.{key}")
+            settings[key] = _portable(code_as_trained(settings[key], folder, []), f"data.{key}")
             references.append(settings[key])
-    if not folder.exists(WEIGHTS):
-        raise InputError(f"There is no saved model in {folder}: it lacks {WEIGHTS}.")
-    (run / "best").write(WEIGHTS, folder.read(WEIGHTS))
+    (run / "best").write(WEIGHTS, read_file(folder, WEIGHTS))
     (run / "best").write_json(DESCRIPTION, stored)
-    snapshot_code(cast(Any, references), run)
+    snapshot_code(references, run)
     return references
 
 

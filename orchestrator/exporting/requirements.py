@@ -1,6 +1,5 @@
 """What pip must install for an exported model."""
 
-import ast
 import importlib.metadata
 import importlib.util
 import logging
@@ -9,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from orchestrator.config.references import source_file
+from orchestrator.usercode.imports import imports_of
 
 logger = logging.getLogger(__name__)
 
@@ -33,20 +33,12 @@ def requirements(references: Iterable[str], code: Path) -> list[str]:
     """Pinned as installed. `code` holds the copies of the user's files."""
     files = list(code.rglob("*.py"))
     modules = {r.partition(":")[0].partition(".")[0] for r in references if not source_file(r)}
-    modules.update(*map(_imported, files))
+    modules |= {parts[0] for file in files for dots, parts in imports_of(file) if not dots}
     copied = {part.removesuffix(".py") for file in files for part in file.relative_to(code).parts}
     names = {*_OWN, *_distributions(modules - {"orchestrator", *sys.stdlib_module_names}, copied)}
     found = map(importlib.metadata.distribution, names)
     # A local version, such as torch's +cpu, names a build that PyPI does not have.
     return sorted({f"{d.name}=={d.version.partition('+')[0]}" for d in found}, key=str.lower)
-
-
-def _imported(file: Path) -> Iterator[str]:
-    for node in ast.walk(ast.parse(file.read_bytes())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module.partition(".")[0]
 
 
 def _distributions(modules: set[str], copied: set[str]) -> Iterator[str]:

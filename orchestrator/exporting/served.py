@@ -1,7 +1,6 @@
 """What runs inside an exported MLflow model: a request in, `predict`'s frame out."""
 
 import base64
-import functools
 import threading
 from collections.abc import Mapping
 from typing import Any
@@ -11,13 +10,11 @@ import pandas as pd
 import torch
 from mlflow.exceptions import MlflowException
 from mlflow.pyfunc.model import PythonModel, PythonModelContext
-from mlflow.types import Schema
-from mlflow.types.schema import AnyType
 
+from orchestrator.checkpoint.model_folder import read_description
 from orchestrator.errors import InputError
-from orchestrator.inference.predictor import load
+from orchestrator.inference.predictor import Predictor
 from orchestrator.storage import Folder
-from orchestrator.training.saved_model import read_description
 
 RUN = "run"
 
@@ -26,19 +23,18 @@ _ONE_AT_A_TIME = threading.Lock()
 
 
 class ServedModel(PythonModel):
-    # The signature is given. MLflow would otherwise try to make one of the annotations.
-    _skip_type_hint_validation = True
-
     def load_context(self, context: PythonModelContext) -> None:
-        _allow_csv_for_any_type()
         run = context.artifacts[RUN]
         stored = read_description(Folder.at(run) / "best")
         self._kind = stored["data"]["kind"]
         self._image_column = (stored["preprocessing"]["settings"].get("features") or ["image"])[0]
         with _ONE_AT_A_TIME:
-            self._predictor = load(run)
+            self._predictor = Predictor(run)
 
-    def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]
+    def predict(
+        self, context: Any, model_input: pd.DataFrame, params: dict[str, Any] | None = None
+    ) -> pd.DataFrame:
+        """The input need not be a frame. That annotation is one that MLflow does not act on."""
         embeddings = bool(params and params.get("embeddings"))
         try:
             data = self._data(model_input)
@@ -51,30 +47,14 @@ class ServedModel(PythonModel):
     def _data(self, request: Any) -> Any:
         if isinstance(request, pd.DataFrame):
             return _rows(request)
-        if self._kind == "series":
-            return _series(request)
+        if self._kind in ("table", "series"):
+            return _frame(request)
         if self._kind == "dataset":
-            return _items(request)
+            return _records({name: torch.tensor(rows) for name, rows in request.items()})
         inputs = request["inputs"]
         if self._kind == "images" and inputs.size and isinstance(inputs.flat[0], str | bytes):
             return pd.DataFrame({self._image_column: [_image(cell) for cell in inputs.flat]})
         return {name: _numbers(name, values) for name, values in request.items()}
-
-
-@functools.cache
-def _allow_csv_for_any_type() -> None:
-    """The server asks a schema for its pandas types to parse CSV, which raises for type `any`.
-
-    No other type takes both integers and missing values. Read as objects, cells stay as written.
-    """
-    strict = Schema.pandas_types
-
-    def pandas_types(self: Schema) -> list[np.dtype[Any]]:
-        if all(isinstance(column.type, AnyType) for column in self.inputs):
-            return [np.dtype(object)] * len(self.inputs)
-        return strict(self)
-
-    Schema.pandas_types = pandas_types  # type: ignore[method-assign]
 
 
 def _rows(frame: pd.DataFrame) -> pd.DataFrame:
@@ -85,18 +65,19 @@ def _rows(frame: pd.DataFrame) -> pd.DataFrame:
     return frame
 
 
-def _series(request: Any) -> Any:
+def _frame(request: Any) -> Any:
     """Without a schema, MLflow makes an array of each cell or column of a JSON request."""
-    if isinstance(request, list):
-        return pd.DataFrame([{k: np.asarray(v).item() for k, v in r.items()} for r in request])
-    return pd.DataFrame(request) if isinstance(request, Mapping) else request
+    if isinstance(request, Mapping):
+        request = _records({name: np.atleast_1d(cells) for name, cells in request.items()})
+    if isinstance(request, list) and all(isinstance(row, Mapping) for row in request):
+        return pd.DataFrame([{k: np.asarray(v)[()] for k, v in row.items()} for row in request])
+    return np.asarray(request)  # So that no text is taken for the name of a file.
 
 
-def _items(arrays: Mapping[str, Any]) -> list[dict[str, torch.Tensor]]:
-    if len(set(map(len, arrays.values()))) > 1:
-        raise InputError(f"The inputs {', '.join(arrays)} should have as many rows each.")
-    rows = zip(*map(torch.tensor, arrays.values()), strict=True)
-    return [dict(zip(arrays, row, strict=True)) for row in rows]
+def _records(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
+    if len(set(map(len, columns.values()))) > 1:
+        raise InputError(f"The inputs {', '.join(columns)} should have as many rows each.")
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def _image(cell: Any) -> bytes:

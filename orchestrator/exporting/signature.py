@@ -1,8 +1,8 @@
 """What an MLflow model says that it takes and returns.
 
 MLflow enforces input types strictly: a column of doubles refuses int64, one of strings refuses a
-column that is all missing, and a float32 tensor refuses float64. So inputs are declared by name,
-and the model's own preprocessing checks the values.
+column that is all missing, and its server cannot read CSV for the type `any`. So a table has no
+input schema, arrays are declared by name alone, and the model's preprocessing checks the values.
 """
 
 from typing import Any
@@ -11,33 +11,31 @@ import numpy as np
 import pyarrow as pa
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, DataType, ParamSchema, ParamSpec, Schema, TensorSpec
-from mlflow.types.schema import AnyType, Array
+from mlflow.types.schema import Array
 from torch import Tensor
 
-from orchestrator.data.kinds.table import RowEncoder
 from orchestrator.data.kinds.text import TextEncoder
-from orchestrator.exporting.trained import Trained
+from orchestrator.data.prepare.preprocessor import Preprocessor
+from orchestrator.exporting.examples import example_inputs, outputs_for
+from orchestrator.training.saved_model import SavedModel
 
 
-def signature_of(trained: Trained, example: Any) -> ModelSignature:
-    inputs = trained.inputs(example)
-    outputs = trained.outputs(inputs)
-    table = trained.preprocessor.decode(outputs["outputs"].double().numpy())
+def signature_of(saved: SavedModel, example: Any) -> ModelSignature:
+    preprocessor = Preprocessor.from_json(saved.preprocessing)
+    inputs = example_inputs(saved, example)
+    outputs = outputs_for(saved, inputs)
+    table = preprocessor.decode(outputs["outputs"].double().numpy())
     columns = Schema([ColSpec(_type(field.type), field.name) for field in table.schema])
-    signature = ModelSignature(_inputs(trained, inputs), columns)
+    signature = ModelSignature(_inputs(preprocessor, inputs), columns)
     if "embeddings" in outputs:
         signature.params = ParamSchema([ParamSpec("embeddings", DataType.boolean, False)])
     return signature
 
 
-def _inputs(trained: Trained, batch: dict[str, Tensor]) -> Schema | None:
-    encoder, info = trained.preprocessor.encoder, trained.preprocessor.info
-    if info.kind == "series":
-        # MLflow drops the columns that a schema lacks, and a series is ordered by whichever
-        # column holds dates.
+def _inputs(preprocessor: Preprocessor, batch: dict[str, Tensor]) -> Schema | None:
+    encoder, info = preprocessor.encoder, preprocessor.info
+    if info.kind in ("table", "series"):
         return None
-    if isinstance(encoder, RowEncoder):
-        return Schema([ColSpec(AnyType(), name) for name in encoder.feature_columns])
     if isinstance(encoder, TextEncoder):
         return Schema([ColSpec(DataType.string, encoder.feature)])
     if info.kind == "dataset":

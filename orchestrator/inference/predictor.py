@@ -4,17 +4,17 @@ import contextlib
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 from torch import Tensor
 
+from orchestrator.checkpoint.model_folder import find_model
 from orchestrator.data.prepare.preprocessor import Preprocessor
 from orchestrator.errors import InputError, RunError
-from orchestrator.inference import scores
 from orchestrator.inference.output import check_output, write_tables
 from orchestrator.inference.reading import Piece, read_pieces, reported
 from orchestrator.inference.size_estimate import estimate_size, image_files
@@ -24,10 +24,8 @@ from orchestrator.task import Batch, Prediction
 from orchestrator.training.batches import on_device, rows_of
 from orchestrator.training.devices import choose_device
 from orchestrator.training.distributed import SINGLE_PROCESS
-from orchestrator.training.evaluation import evaluate, evaluating
-from orchestrator.training.loading import active, load_as_trained, model_folder
-from orchestrator.training.saved_model import SavedModel
-from orchestrator.usercode.imports import Project
+from orchestrator.training.evaluation import Scores, combine, evaluate, score
+from orchestrator.training.saved_model import load_model
 
 if TYPE_CHECKING:
     import pandas
@@ -42,27 +40,8 @@ Connect = Callable[[str | None, Callable[[str], None]], contextlib.AbstractConte
 """Joins Ray at an address, or starts it, and says which."""
 
 
-class Remote(NamedTuple):
-    """What it takes to run a model in other processes too."""
-
-    connect: Connect
-    folder: Folder
-    model: str | Callable[..., Any] | None
-
-
-def load(
-    directory: "str | os.PathLike[str]",
-    model: str | Callable[..., Any] | None = None,
-    connect: Connect | None = None,
-) -> "Predictor":
-    """As `orchestrator.load`. Without `connect`, all is done in this process."""
-    folder = model_folder(Folder.at(directory))
-    remote = Remote(connect, folder, model) if connect else None
-    return Predictor(*load_as_trained(folder, model), remote)
-
-
 def _load_again(folder: Folder, model: str | Callable[..., Any] | None, step: int) -> "Predictor":
-    predictor = load(folder.location, model)
+    predictor = Predictor(folder.location, model)
     if predictor._saved.step != step:
         raise RunError(f"The model in {redact(str(folder))} has just been replaced. Try again.")
     return predictor
@@ -72,9 +51,14 @@ class Predictor:
     """`data` is whatever `data.train` may be. It is read as the training data was."""
 
     def __init__(
-        self, saved: SavedModel, projects: Sequence[Project] = (), remote: Remote | None = None
+        self,
+        directory: "str | os.PathLike[str]",
+        model: str | Callable[..., Any] | None = None,
+        connect: Connect | None = None,
     ) -> None:
-        self._saved, self._projects, self._remote = saved, projects, remote
+        """As `orchestrator.load`. Without `connect`, all is done in this process."""
+        self._folder, self._model, self._connect = find_model(Folder.at(directory)), model, connect
+        saved = self._saved = load_model(self._folder, model)
         self._preprocessor = Preprocessor.from_json(saved.preprocessing)
         self._device = choose_device("auto", SINGLE_PROCESS)
         self._task = saved.task.to(self._device)
@@ -85,7 +69,7 @@ class Predictor:
 
         The columns are `prediction`, and `probability_<class>` for a classifier. It starts no Ray.
         """
-        with self._running():
+        with self._saved.running():
             tables = self._completed(self._predictions(data, embeddings), data)
             frame = pa.concat_tables(tables).to_pandas()
         if hasattr(data, "iloc") and self._saved.info.kind != "series":
@@ -109,12 +93,12 @@ class Predictor:
         check_output(place, data)
         tables: Iterable[pa.Table]
         with contextlib.ExitStack() as stack:
-            if remote := self._remote_for(data, address):
+            if connect := self._connect_for(data, address):
                 work = functools.partial(Predictor._predict_piece, embeddings=embeddings)
-                pieces = self._streamed(remote, address, data, work, labelled=False)
+                pieces = self._streamed(connect, address, data, work, labelled=False)
                 tables = (table for piece in stack.enter_context(pieces) for table in piece)
             else:
-                stack.enter_context(self._running())
+                stack.enter_context(self._saved.running())
                 tables = self._predictions(data, embeddings)
             write_tables(_counted(self._completed(tables, data), len, progress), place)
 
@@ -122,14 +106,14 @@ class Predictor:
         self, data: Any, progress: Progress | None = None, *, address: str | None = None
     ) -> dict[str, float]:
         """The metrics of a validation, over the rows with a target. Ray is as for `predict_to`."""
-        if remote := self._remote_for(data, address):
+        if connect := self._connect_for(data, address):
             work = Predictor._score_piece
-            with self._streamed(remote, address, data, work, labelled=True) as pieces:
-                shares = list(_counted(pieces, lambda share: share.rows, progress))
-            with self._running():
-                metrics = scores.combine(self._task, shares)
+            with self._streamed(connect, address, data, work, labelled=True) as pieces:
+                parts = list(_counted(pieces, lambda part: part.rows, progress))
+            with self._saved.running():
+                metrics = combine(self._task, parts)
         else:
-            with self._running():
+            with self._saved.running():
                 batches = _counted(self._batches(data, labelled=True), rows_of, progress)
                 metrics = evaluate(self._task, batches)
         if not metrics["rows"]:
@@ -140,31 +124,26 @@ class Predictor:
         """About how many rows some files hold, for a progress bar. None if a glance cannot tell."""
         return estimate_size(data, self._saved.info).rows
 
-    @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
-        with active(self._projects), evaluating(self._task):
-            yield
-
-    def _remote_for(self, data: Any, address: str | None) -> Remote | None:
+    def _connect_for(self, data: Any, address: str | None) -> Connect | None:
         info = self._saved.info
         if not address:
-            return self._remote if self._remote and estimate_size(data, info).is_large else None
-        if info.kind in ("series", "dataset") or not self._remote:
+            return self._connect if self._connect and estimate_size(data, info).is_large else None
+        if info.kind in ("series", "dataset") or not self._connect:
             what = {"series": "a series", "dataset": "a torch Dataset"}.get(info.kind, "this kind")
             raise InputError(f"A model of {what} runs in one process. Leave out the address.")
-        return self._remote
+        return self._connect
 
     @contextlib.contextmanager
     def _streamed(
         self,
-        remote: Remote,
+        connect: Connect,
         address: str | None,
         data: Any,
         work: Callable[["Predictor", Piece], T],
         labelled: bool,
     ) -> Iterator[Iterator[T]]:
         size, saved = self._size(labelled), self._saved
-        with self._running():
+        with self._saved.running():
             source = self._preprocessor.open(data, labelled=labelled)
             # A missing column, or a model without embeddings, need not wait for Ray to start.
             first = next(source.chunks(), None)
@@ -174,24 +153,24 @@ class Predictor:
 
         parts, notes = source.parts, source.notes
         read = functools.partial(read_pieces, saved.preprocessing, parts, notes, size, labelled)
-        again = functools.partial(_load_again, remote.folder, remote.model, saved.step)
-        needed = [remote.folder, *(Folder(f.location) for f in image_files(data, saved.info)[:1])]
+        again = functools.partial(_load_again, self._folder, self._model, saved.step)
+        needed = [self._folder, *(Folder(f.location) for f in image_files(data, saved.info)[:1])]
         paths = [place.location for place in needed if place.local]
         with (
-            remote.connect(address, logger.info),
+            connect(address, logger.info),
             contextlib.closing(stream(read, again, work, paths, logger.warning)) as results,
         ):
             yield results
 
     def _predict_piece(self, piece: Piece, embeddings: bool) -> list[pa.Table]:
-        with self._running():
+        with self._saved.running():
             batches = self._cut(piece.chunks, False, piece.first)
             tables = [self._predict_batch(batch, embeddings) for batch in batches]
         return [pa.concat_tables(tables).combine_chunks()] if tables else []
 
-    def _score_piece(self, piece: Piece) -> scores.Share:
-        with self._running():
-            return scores.score(self._task, self._cut(piece.chunks, True, piece.first))
+    def _score_piece(self, piece: Piece) -> Scores:
+        with self._saved.running():
+            return score(self._task, self._cut(piece.chunks, True, piece.first))
 
     def _predictions(self, data: Any, embeddings: bool) -> Iterator[pa.Table]:
         for batch in self._batches(data, labelled=False):

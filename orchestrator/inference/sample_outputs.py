@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from orchestrator.checkpoint.model_folder import read_description
 from orchestrator.data.prepare.preprocessor import Preprocessor
 from orchestrator.datainfo import DataInfo
 from orchestrator.runs.sample_outputs import write_sample_outputs
@@ -20,12 +21,13 @@ from orchestrator.training.devices import choose_device, device_of
 from orchestrator.training.distributed import SINGLE_PROCESS
 from orchestrator.training.evaluation import evaluating
 from orchestrator.training.randomness import keeping_random_state, seed_all
-from orchestrator.training.saved_model import read_description, restore
+from orchestrator.training.saved_model import restore
 
 if TYPE_CHECKING:
     from orchestrator.config.experiment import Experiment
 
 Array = NDArray[Any]
+Content = dict[str, Any]
 
 MOST_ROWS = 4000
 MOST_CLASSES = 20
@@ -50,6 +52,7 @@ def save_sample_outputs(experiment: "Experiment", data: TrialData, folder: Folde
     if not rows or info.problem is None:
         return
     description = read_description(folder / "best")
+    size = math.ceil(train.batch_size / train.grad_accum_steps)
     device = choose_device(train.device, SINGLE_PROCESS)
     with keeping_random_state(device):
         task = build_task(experiment.model, info, train, experiment.seed)
@@ -57,17 +60,16 @@ def save_sample_outputs(experiment: "Experiment", data: TrialData, folder: Folde
         seed_all(experiment.seed, device)
         try:
             with evaluating(task.to(device)):
-                content = _content(experiment, data, task, rows)
+                content = _content(task, rows, size, data, experiment.data.targets)
         except _NothingToShow:
             return
     write_sample_outputs(folder, description["step"], {"of_rows": len(rows), **content})
 
 
-def _content(experiment: "Experiment", data: TrialData, task: Task, rows: Rows) -> dict[str, Any]:
-    size = math.ceil(experiment.train.batch_size / experiment.train.grad_accum_steps)
+def _content(task: Task, rows: Rows, size: int, data: TrialData, targets: list[str]) -> Content:
     if data.info.problem == "classification":
         return _confusion(_samples(task, rows, size, MOST_ROWS), data.info)
-    units = _Units(data, experiment.data.targets)
+    units = _Units(data, targets)
     if data.info.kind == "series":
         return _forecast(_samples(task, rows, 1, WINDOWS), data.info, units)
     return _regression(_samples(task, rows, size, MOST_POINTS), units)
@@ -89,7 +91,7 @@ def _samples(task: Task, rows: Rows, size: int, most: int) -> Iterator[_Sample]:
         yield _Sample(batch.get("inputs"), _array(outputs), _array(batch["labels"]))
 
 
-def _confusion(samples: Iterator[_Sample], info: DataInfo) -> dict[str, Any]:
+def _confusion(samples: Iterator[_Sample], info: DataInfo) -> Content:
     """`counts[true][predicted]` of the commonest classes, and if there are more, of the rest."""
     pairs = [(sample.labels.astype(np.int64), _classes(sample, info)) for sample in samples]
     true, predicted = (np.concatenate(side, axis=None) for side in zip(*pairs, strict=True))
@@ -143,7 +145,7 @@ class _Units:
         return self._targets or ["target"]
 
 
-def _regression(samples: Iterator[_Sample], units: _Units) -> dict[str, Any]:
+def _regression(samples: Iterator[_Sample], units: _Units) -> Content:
     targets: dict[str, list[Any]] = {}
     rows = 0
     for sample in samples:
@@ -156,7 +158,7 @@ def _regression(samples: Iterator[_Sample], units: _Units) -> dict[str, Any]:
     return {"kind": "regression", "rows": rows, "targets": thinned}
 
 
-def _forecast(samples: Iterator[_Sample], info: DataInfo, units: _Units) -> dict[str, Any]:
+def _forecast(samples: Iterator[_Sample], info: DataInfo, units: _Units) -> Content:
     windows = []
     for sample in samples:
         window = {"true": units(sample.labels), "predicted": units(_like_labels(sample))}

@@ -93,7 +93,7 @@ class Job:
                 metric=metric,
                 mode=mode,
                 written_choices=experiment._written_choices,
-                provenance=provenance(experiment),
+                provenance=provenance(experiment.model),
                 python_arguments=python_arguments(experiment),
             )
         reopened = [t.key for t in self._state.trials.values() if self._state.deserves_retry(t)]

@@ -24,8 +24,8 @@ from orchestrator.tracking.uri import SQLITE, connection_uri, is_remote_sqlite, 
 JOB_TAG = "orchestrator.job"
 TRIAL_TAG = "orchestrator.trial"
 
-# MLflow's limits on one request, one name and one value.
-_MOST_METRICS, _MOST_PARAMS, _LONGEST_NAME, _LONGEST_VALUE = 800, 100, 250, 6000
+# MLflow's limits on one name and one value.
+_LONGEST_NAME, _LONGEST_VALUE = 250, 6000
 _SAVE_SECONDS = 60
 _TRAINING = {"mlflow.experimentKind": "custom_model_development"}
 """Without it MLflow's UI opens an experiment on its pages for language-model traces."""
@@ -88,10 +88,7 @@ class Store:
         metrics = [Metric(safe_name(p.metric), p.value, int(p.time * 1000), p.step) for p in points]
         settings = [Param(safe_name(key), _text(value)) for key, value in params.items()]
         labels = [RunTag(safe_name(key), _text(value)) for key, value in tags.items()]
-        while metrics or settings or labels:
-            batch = metrics[:_MOST_METRICS], settings[:_MOST_PARAMS], labels[:_MOST_PARAMS]
-            self._client.log_batch(run, *batch, synchronous=True)
-            del metrics[:_MOST_METRICS], settings[:_MOST_PARAMS], labels[:_MOST_PARAMS]
+        self._client.log_batch(run, metrics, settings, labels, synchronous=True)
 
     def upload(self, run: str, folder: Folder, name: str) -> None:
         """The file `name` of a folder becomes the artifact of that name."""

@@ -4,7 +4,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,15 +16,27 @@ from orchestrator.training.batches import MicroBatcher, on_device, rows_of
 from orchestrator.training.contract import Rows
 from orchestrator.training.devices import device_of
 from orchestrator.training.distributed import SINGLE_PROCESS, ProcessGroup
-from orchestrator.training.meter import Meter, means
+from orchestrator.training.meter import Meter, Totals, means
 
 Observations = Mapping[str, Sequence[tuple[Tensor, ...]]]
+
+
+class Scores(NamedTuple):
+    """Of one process's part of the rows."""
+
+    totals: Totals
+    observed: Observations
+    rows: int
 
 
 def evaluate(
     task: Task, batches: Iterable[Batch], *, group: ProcessGroup = SINGLE_PROCESS
 ) -> dict[str, float]:
     """`loss`, `rows` and the task's metrics, in fp32. In a group, each passes its own batches."""
+    return combine(task, group.gather(score(task, batches)))
+
+
+def score(task: Task, batches: Iterable[Batch]) -> Scores:
     meter, rows = Meter(), 0
     observed = defaultdict(list)
     with evaluating(task):
@@ -36,8 +48,15 @@ def evaluate(
             rows += count
             for name, values in step.observed.items():
                 observed[name].append(tuple(value.cpu() for value in values))
-    totals, observations, counts = zip(*group.gather((meter.totals(), observed, rows)), strict=True)
-    return {**means(totals), **_whole_set(task, observations), "rows": sum(counts)}
+    if "auc" in observed and "auc" not in task.whole_set_metrics():
+        # A tensor for each batch would cost far more to send and to hold than its numbers.
+        observed["auc"] = [tuple(map(torch.cat, zip(*observed["auc"], strict=True)))]
+    return Scores(meter.totals(), dict(observed), rows)
+
+
+def combine(task: Task, parts: Sequence[Scores]) -> dict[str, float]:
+    metrics = means(p.totals for p in parts) | _whole_set(task, [p.observed for p in parts])
+    return metrics | {"rows": sum(p.rows for p in parts)}
 
 
 def placed_batches(

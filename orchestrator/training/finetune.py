@@ -7,11 +7,17 @@ from typing import Any
 
 from torch import nn
 
+from orchestrator.checkpoint.model_folder import (
+    DESCRIPTION,
+    WEIGHTS,
+    find_model,
+    read_description,
+    read_file,
+)
 from orchestrator.checkpoint.weights import aliases, from_bytes
 from orchestrator.config.train import InitConfig
 from orchestrator.errors import InputError, suggest
 from orchestrator.storage import Folder
-from orchestrator.training.saved_model import DESCRIPTION, WEIGHTS, read_description
 
 
 def matching(names: Iterable[str], pattern: str, key: str) -> list[str]:
@@ -42,7 +48,7 @@ def freeze(module: nn.Module, patterns: Sequence[str]) -> None:
 
 def initialise(module: nn.Module, config: InitConfig) -> str:
     """Load the tensors that fit by name and shape. Returns a sentence on what was left out."""
-    stored = from_bytes(_read(Folder.at(config.path)), f"train.init_from: {config.path}")
+    stored = from_bytes(read_file(*_weights_file(config)), f"train.init_from: {config.path}")
     state = module.state_dict()
     skipped = {n for each in config.skip for n in matching(state, each, "train.init_from.skip")}
     shared = [name for name in state if name in stored and name not in skipped]
@@ -65,11 +71,9 @@ def initialise(module: nn.Module, config: InitConfig) -> str:
 
 def compare_preprocessing(config: InitConfig, preprocessing: Mapping[str, Any]) -> str | None:
     """A sentence on how this run's data is encoded unlike that of the weights, if it is."""
-    place = Folder.at(config.path)
-    folders = [place.parent] if place.name.endswith(".safetensors") else [place / "best", place]
-    folder = next((one for one in folders if one.exists(DESCRIPTION)), None)
-    stored = read_description(folder)["preprocessing"] if folder else None
-    if not stored or "encoder" not in stored or "encoder" not in preprocessing:
+    folder, _ = _weights_file(config)
+    stored = read_description(folder)["preprocessing"] if folder.exists(DESCRIPTION) else {}
+    if "encoder" not in stored or "encoder" not in preprocessing:
         return None
     current = json.loads(json.dumps(dict(preprocessing)))
     before, now = _orders(stored), _orders(current)
@@ -117,15 +121,11 @@ def _statistics(stored: Any) -> list[Any]:
     return own + _statistics([stored[key] for key in sorted(stored)])
 
 
-def _read(place: Folder) -> bytes:
+def _weights_file(config: InitConfig) -> tuple[Folder, str]:
+    place = Folder.at(config.path)
     if place.name.endswith(".safetensors") and place.parent.exists(place.name):
-        return place.parent.read(place.name)
-    for name in (f"best/{WEIGHTS}", WEIGHTS):
-        if place.exists(name):
-            return place.read(name)
-    raise InputError(
-        f"train.init_from: {place} is no run folder, model folder or .safetensors file."
-    )
+        return place.parent, place.name
+    return find_model(place, "train.init_from"), WEIGHTS
 
 
 def _some(names: Iterable[str], most: int = 12) -> str:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from orchestrator.checkpoint.checkpoints import Checkpoint
+from orchestrator.checkpoint.model_folder import ModelWriter, read_description
 from orchestrator.errors import InputError, suggest
 from orchestrator.storage import Folder
 from orchestrator.task import Batch
@@ -25,7 +26,7 @@ from orchestrator.training.plan import Plan, due
 from orchestrator.training.progress import Progress
 from orchestrator.training.randomness import keeping_random_state, seed_all
 from orchestrator.training.records import Records, finite
-from orchestrator.training.saved_model import read_description, restore
+from orchestrator.training.saved_model import restore
 from orchestrator.training.update import Update
 
 if TYPE_CHECKING:
@@ -220,9 +221,15 @@ class Trainer:
         self._group.lead(save)
 
     def _open(self) -> Outcome | Checkpoint | None:
-        self._records = Records(
-            self._experiment, self._data, self._plan.total, self._folder, self._observer
+        models = ModelWriter(
+            self._experiment.model,
+            self._train,
+            total_steps=self._plan.total,
+            seed=self._experiment.seed,
+            data=self._data.info.to_json(),
+            preprocessing=dict(self._data.preprocessing),
         )
+        self._records = Records(self._folder, models, self._train.keep_checkpoints, self._observer)
         return self._records.open()
 
     def _start(self, checkpoint: Checkpoint | None) -> None:

@@ -1,14 +1,10 @@
 """How long a run is, and when things happen in it. Importing this loads no torch."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from orchestrator.config.duration import in_updates
 from orchestrator.config.train import TrainConfig
 from orchestrator.errors import InputError
-
-if TYPE_CHECKING:
-    from orchestrator.config.experiment import Experiment
 
 
 @dataclass(frozen=True)
@@ -46,14 +42,3 @@ class Plan:
 
 def due(step: int, interval: int) -> bool:
     return interval > 0 and step % interval == 0
-
-
-def total_steps(experiment: "Experiment", train_rows: int) -> int:
-    """The updates of a run that goes to its end."""
-    return Plan.of(experiment.train, train_rows).total
-
-
-def planned_validations(experiment: "Experiment", train_rows: int) -> int:
-    """Its validations, given validation rows. The last update is always followed by one."""
-    plan = Plan.of(experiment.train, train_rows)
-    return -(-plan.total // plan.eval_every)

@@ -4,19 +4,16 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import PurePosixPath
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
 from orchestrator.checkpoint.checkpoints import BEST, Checkpoint, Checkpoints
+from orchestrator.checkpoint.model_folder import ModelWriter
 from orchestrator.errors import RunError
 from orchestrator.storage import Folder
 from orchestrator.task import Artifact
-from orchestrator.training.contract import Observer, Outcome, TrialData
+from orchestrator.training.contract import Observer, Outcome
 from orchestrator.training.history import History
 from orchestrator.training.progress import Progress
-from orchestrator.training.saved_model import ModelWriter
-
-if TYPE_CHECKING:
-    from orchestrator.config.experiment import Experiment
 
 
 def finite(metrics: Mapping[str, float]) -> dict[str, float]:
@@ -31,18 +28,13 @@ class Records:
     """
 
     def __init__(
-        self,
-        experiment: "Experiment",
-        data: TrialData,
-        total_steps: int,
-        folder: Folder,
-        observer: Observer,
+        self, folder: Folder, models: ModelWriter, keep: int | Literal["all"], observer: Observer
     ) -> None:
         self._folder = folder
         self._observer = observer
         self._history = History(folder)
-        self._checkpoints = Checkpoints(folder / "checkpoints", experiment.train.keep_checkpoints)
-        self._models = ModelWriter(experiment, data, total_steps)
+        self._checkpoints = Checkpoints(folder / "checkpoints", keep)
+        self._models = models
         self._best: bytes | None = None
 
     def open(self) -> Outcome | Checkpoint | None:

@@ -26,7 +26,7 @@ def needed_files(file: Path) -> list[Path]:
         if path in found or not path.is_relative_to(root):
             continue
         found.add(path)
-        for level, parts in _imports(path):
+        for level, parts in imports_of(path):
             if level:
                 bases = list(path.parents[level - 1 : level])
             else:
@@ -39,7 +39,7 @@ def _is_library(folder: Path, name: str) -> bool:
     return name == "orchestrator" or folder.name.endswith("-packages")
 
 
-def _imports(path: Path) -> Iterator[tuple[int, list[str]]]:
+def imports_of(path: Path) -> Iterator[tuple[int, list[str]]]:
     """The leading dots and the parts of each name that may be a module."""
     try:
         tree = ast.parse(path.read_bytes())
@@ -106,6 +106,14 @@ class Project:
             for entry in self._path
             for suffix in ("", ".py")
         )
+
+
+@contextlib.contextmanager
+def active(projects: Iterable[Project]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for project in projects:
+            stack.enter_context(project.active())
+        yield
 
 
 def _is_installed(module: ModuleType) -> bool:

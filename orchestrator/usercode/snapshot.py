@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
@@ -17,9 +17,6 @@ from orchestrator.config.references import source_file
 from orchestrator.errors import InputError
 from orchestrator.storage import Folder, is_uri
 from orchestrator.usercode.imports import Project, needed_files, project_root
-
-if TYPE_CHECKING:
-    from orchestrator.config.experiment import Experiment
 
 FORMAT = 1
 _FOLDER, _INDEX = "code", "index.json"
@@ -53,8 +50,8 @@ class _Source:
             return False
 
 
-def snapshot_code(experiment: "Experiment", run: Folder) -> None:
-    """Copy each `file.py:name` source into the run, with the user's modules that it imports.
+def snapshot_code(settings: object, run: Folder) -> None:
+    """Copy each `file.py:name` that the settings hold into the run, with what it imports.
 
     Called again, it brings the copies of the sources that still exist up to date.
     """
@@ -66,7 +63,7 @@ def snapshot_code(experiment: "Experiment", run: Folder) -> None:
             sources[str(file)] = _copy(file, code)
         return reference
 
-    _replaced(experiment, copy)
+    _replaced(settings, copy)
     if sources:
         stored = [dataclasses.asdict(source) for source in sources.values()]
         code.write_json(_INDEX, {"format": FORMAT, "sources": stored})
@@ -91,17 +88,20 @@ def edited_sources(run: Folder) -> list[str]:
     return [s.original for s in sources if Path(s.original).is_file() and not s.is_unchanged()]
 
 
-def code_as_trained(reference: str, model: Folder) -> tuple[str, Project | None]:
-    """The original of a saved model's reference if that is unchanged, or else its run's copy."""
+def code_as_trained(reference: str, model: Folder, projects: list[Project]) -> str:
+    """The original of a saved model's reference if that is unchanged, or else its run's copy.
+
+    `projects` gets the one that must be active while that code runs.
+    """
     if (file := source_file(reference)) is None:
-        return reference, None
+        return reference
     # A model lies in run/best, or in run/trials/<trial>/best.
     for run in (model, model.parent, model.parent.parent.parent):
         if source := _source_of(file, run):
             root = Path(source.root) if source.is_unchanged() else _copied_root(source, run)
-            project = Project(root / source.main, [root / name for name in source.files])
-            return _pointed(reference, root / source.main), project
-    return reference, None
+            projects.append(Project(root / source.main, [root / name for name in source.files]))
+            return _pointed(reference, root / source.main)
+    return reference
 
 
 def _copy(file: Path, code: Folder) -> _Source:

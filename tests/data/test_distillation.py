@@ -76,7 +76,7 @@ def test_the_teacher_sees_raw_rows_through_its_own_preprocessing(make, teach, in
     np.testing.assert_allclose(shares, expected[rows], atol=1e-5)
     with pytest.raises(InputError, match="does not know the class 'z'"):
         make(train=frame.replace({"a": "z"}), **student)
-    with pytest.raises(InputError, match="not a run folder"):
+    with pytest.raises(InputError, match="teacher: There is no model"):
         make(train=frame, **student | {"teacher": tmp_path})
 
 

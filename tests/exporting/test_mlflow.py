@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 import torch
 from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
 from mlflow.pyfunc.scoring_server import invocations
 from PIL import Image
 
@@ -61,10 +62,20 @@ def test_a_regression_on_text_columns_alone(tmp_path):
     frame = customers()
     run, _ = train(tmp_path, data={"train": frame, "target": "bill", "features": ["plan", "churn"]})
     model, expected = loaded(run), orchestrator.load(run).predict(frame)
-    assert model.metadata.get_input_schema().input_names() == ["plan", "churn"]
+    assert model.metadata.metadata["columns"] == ["plan", "churn"]
     assert model.metadata.get_output_schema().input_names() == ["prediction"]
     pd.testing.assert_frame_equal(model.predict(frame.astype({"plan": "category"})), expected)
     assert_answers(model, {"inputs": frame[["plan", "churn"]].to_dict("list")}, expected)
+    assert_answers(model, {"inputs": frame.iloc[0].to_dict()}, expected[:1])
+    frame.to_csv("rows.csv")
+    for request in (
+        {"inputs": "rows.csv"},
+        {"inputs": ["rows.csv"]},
+        {"inputs": {"plan": [], "churn": ["yes"]}},
+    ):
+        with pytest.raises(MlflowException) as refusal:
+            assert_answers(model, request, expected)
+        assert isinstance(refusal.value.__cause__, orchestrator.InputError)
 
 
 def test_a_series_is_put_in_order_by_its_dates(tmp_path):

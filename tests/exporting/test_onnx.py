@@ -7,6 +7,7 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
+import safetensors.numpy
 import torch
 
 import orchestrator
@@ -133,6 +134,23 @@ class Branching(torch.nn.Linear):
 
     def forward(self, rows):
         return super().forward(rows if rows.sum() > 0 else -rows)
+
+
+class Sized(Branching):
+    def forward(self, rows):
+        start = torch.ones(len(rows), 2)
+        return start + torch.nn.Linear.forward(self, rows.view(len(rows), -1))
+
+
+def test_a_model_that_calls_len_keeps_a_free_batch_axis(tmp_path):
+    data = {"train": customers(), "target": "churn"}
+    run, _ = train(tmp_path, model=f"{__file__}:Sized", data=data, train=BRIEFLY)
+    session = session_of(run)
+    assert [i.shape for i in session.get_inputs()] == [["batch", 4]]
+    weights = safetensors.numpy.load_file(run / "best" / "model.safetensors")
+    rows = RANDOM.normal(size=(11, 4)).astype(np.float32)
+    expected = 1 + rows @ weights["weight"].T + weights["bias"]
+    np.testing.assert_allclose(session.run(None, {"inputs": rows})[0], expected, atol=1e-5)
 
 
 class Counting(Branching):

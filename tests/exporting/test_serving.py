@@ -157,7 +157,7 @@ def test_single_rows_whose_columns_are_all_missing(exported, post):
 
 def test_a_bad_request_is_told_what_is_wrong(exported, post):
     for rows, message in [
-        (exported.new.drop(columns="age"), "missing inputs ['age']"),
+        (exported.new.drop(columns="age"), "no column 'age'"),
         (exported.new.assign(age=[1, 2, "old", 4, 5, 6]), "'old'"),
     ]:
         with pytest.raises(urllib.error.HTTPError) as refusal:

@@ -10,13 +10,13 @@ import pytest
 
 import orchestrator
 from orchestrator import InputError, RunError
+from orchestrator.checkpoint.model_folder import read_description
 from orchestrator.cli.main import run as command
 from orchestrator.data.prepare.preprocessor import Preprocessor
 from orchestrator.inference import size_estimate
-from orchestrator.inference.predictor import load as load_without_ray
+from orchestrator.inference.predictor import Predictor
 from orchestrator.inference.reading import read_pieces
 from orchestrator.storage import Folder
-from orchestrator.training.saved_model import read_description
 from tests.inference.helpers import customers, train
 
 CODE = """
@@ -96,7 +96,7 @@ def test_the_command_scores_the_whole_set_and_keeps_stdout_clean(run, one_actor,
     data = in_files(NEW, tmp_path)
     assert command(["evaluate", str(run), str(data), "--json"]) == 0
     out, err = capfd.readouterr()
-    assert json.loads(out) == pytest.approx(load_without_ray(run).evaluate(data), rel=1e-12)
+    assert json.loads(out) == pytest.approx(Predictor(run).evaluate(data), rel=1e-12)
     assert json.loads(out)["rows"] == NEW.churn.count() and "auc" in json.loads(out)
     assert "Using the Ray cluster" in err and err.count("'gold'") == 1 and "Evaluating" not in err
     assert len(err.splitlines()) == 2, "Ray has nothing to say"
@@ -162,7 +162,7 @@ def test_an_address_is_used_for_small_data_too(run, tmp_path):
         raise InputError("Nobody is there.")
 
     with pytest.raises(InputError, match="Nobody is there"):
-        load_without_ray(run, connect=connect).predict_to(NEW, tmp_path / "o.csv", address="head:1")
+        Predictor(run, connect=connect).predict_to(NEW, tmp_path / "o.csv", address="head:1")
     assert asked == ["head:1"]
 
 

@@ -1,12 +1,18 @@
 """What `submit` checks and packs before it talks to a cluster."""
 
+import http.server
 import json
 import os
 import subprocess
 import sys
+import threading
+import tomllib
 import zipfile
+from pathlib import Path
+from unittest import mock
 
 import pytest
+from packaging.requirements import Requirement
 
 from orchestrator import Experiment
 from orchestrator.cli.main import run
@@ -46,6 +52,27 @@ def test_the_archive_has_ignored_data_the_imported_code_and_this_package(folder)
     script += "print(models.__file__, find_experiment('fastgrnn'))"
     found = subprocess.check_output([sys.executable, "-c", script], cwd=job, text=True).split()
     assert [path.startswith(str(job)) for path in found] == [True, True]
+
+
+def test_a_job_learns_the_clusters_python_and_keeps_its_sitecustomize(folder):
+    Bundle().write(folder / "job.zip", {})
+    zipfile.ZipFile(folder / "job.zip").extractall(folder / "job")
+    (folder / "sitecustomize.py").write_text("print('theirs')\n")
+    script = "import os; os.system('echo $ORCHESTRATOR_JOB_PYTHON')"
+    path = {"PYTHONPATH": os.pathsep.join([str(folder / "job"), str(folder)])}
+    said = subprocess.check_output([sys.executable, "-uc", script], env=path, text=True)
+    assert said.splitlines() == ["theirs", sys.executable]
+
+
+def test_of_a_teachers_run_only_the_model_and_the_code_are_shipped(folder):
+    for name in ("best/model.json", "best/model.safetensors", "code/index.json", "last/model.json"):
+        Folder.at("big").write(name, b"")
+    bundle = Bundle()
+    bundle.take({"train": {"distill": {"teacher": str(folder / "big")}}}, Folder("/out"))
+    bundle.write(folder / "job.zip", {})
+    names = zipfile.ZipFile(folder / "job.zip").namelist()
+    shipped = sorted(n.removeprefix("inputs/0/big/") for n in names if n.startswith("inputs/"))
+    assert shipped == ["best/model.json", "best/model.safetensors", "code/index.json"]
 
 
 def test_what_the_cluster_has_is_not_shipped(folder):
@@ -100,13 +127,41 @@ def test_no_dashboard_or_no_token(tmp_path, environment, words):
     assert all(word in done.stderr for word in words), done.stderr
 
 
-def test_a_cluster_with_another_ray(monkeypatch, capsys):
-    class Older:
-        _server_ray_version = "2.40.0"
+class Dashboard(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        if self.headers["Authorization"] != "Bearer secret":
+            self.send_error(401)
+            return
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps({"ray_version": self.server.ray_version}).encode())
 
-        def __init__(self, address):
-            pass
+    def log_message(self, *arguments):
+        pass
 
-    monkeypatch.setattr("orchestrator.jobs.submission.client.JobSubmissionClient", Older)
-    assert run(["job", "status", "some", "--address", "127.0.0.1:1"]) == 2
-    assert "runs Ray 2.40.0, and this package needs 2.61" in capsys.readouterr().err
+
+@pytest.mark.parametrize("version", ["2.9.3", "2.58.1", "2.59.0", "2.100.0", "3.0.0.dev0"])
+@pytest.mark.parametrize("variable", ["RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"])
+def test_only_a_cluster_outside_the_declared_range_is_refused(
+    tmp_path, monkeypatch, capsys, version, variable
+):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    (declared,) = [r for r in map(Requirement, project["dependencies"]) if r.name == "ray"]
+    (tmp_path / "token").write_text("secret\n")
+    monkeypatch.delenv("RAY_AUTH_TOKEN", raising=False)
+    monkeypatch.setenv(variable, str(tmp_path / "token") if "PATH" in variable else "secret")
+    jobs = mock.Mock(**{"get_job_logs.return_value": "the log"})
+    monkeypatch.setattr("orchestrator.jobs.submission.client.JobSubmissionClient", lambda _: jobs)
+    with http.server.HTTPServer(("127.0.0.1", 0), Dashboard) as server:
+        server.ray_version = version
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            code = run(["job", "logs", "some", "--address", f"127.0.0.1:{server.server_port}"])
+        finally:
+            server.shutdown()
+    said = capsys.readouterr()
+    if declared.specifier.contains(version, prereleases=True):
+        assert (code, said.out) == (0, "the log\n")
+    else:
+        assert code == 2 and said.err.count("\n") == 1
+        assert f"runs Ray {version}, and this package needs ray>=2.59,<3" in said.err

@@ -12,7 +12,7 @@ import torch
 from orchestrator import InputError
 from orchestrator.storage import Folder
 from orchestrator.training.callbacks import Callback
-from orchestrator.training.plan import planned_validations, total_steps
+from orchestrator.training.plan import Plan
 from orchestrator.training.saved_model import load_model
 from tests.training.helpers import (
     Recorder,
@@ -43,8 +43,7 @@ def test_lengths_and_validations_follow_the_plan(tmp_path, train, validations):
     settings = experiment(**train)
     outcome, heard = run(settings, DATA, tmp_path)
     assert list(heard.validations) == heard.checkpoints == validations
-    assert outcome.steps == total_steps(settings, 50) == validations[-1]
-    assert planned_validations(settings, 50) == len(validations)
+    assert outcome.steps == Plan.of(settings.train, 50).total == validations[-1]
 
 
 @pytest.mark.parametrize(

@@ -166,7 +166,7 @@ def test_fine_tuning_that_would_do_nothing_is_refused(tmp_path):
     run(experiment(Scored), DATA, tmp_path / "base")
     for train, message in [
         ({"init_from": str(tmp_path / "base")}, "no tensor in"),
-        ({"init_from": str(tmp_path)}, "no run folder"),
+        ({"init_from": str(tmp_path)}, "init_from: There is no model"),
         ({"freeze": "0.wieght"}, r"train\.freeze.*'0\.weight'"),
         ({"freeze": "*"}, "covers them all"),
         ({"lr_scales": {"head": 2}}, r"train\.lr_scales"),

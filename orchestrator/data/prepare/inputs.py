@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from orchestrator.checkpoint.model_folder import WEIGHTS, find_model
 from orchestrator.config.data import DataConfig
 from orchestrator.config.references import describe
 from orchestrator.data.io import digests
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from orchestrator.config.experiment import Experiment
 
 _HOOKS = {"transform", "collate"}
-_WEIGHTS = "model.safetensors"
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Inputs:
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
         contents = {split: source.content() for split, source in self.opened.items()}
         if self.teacher:
-            contents["teacher"] = digests.of_files([(self.teacher / _WEIGHTS).location])
+            contents["teacher"] = digests.of_files([(self.teacher / WEIGHTS).location])
         for name, content in contents.items():
             digest.update(name.encode())
             for piece in content:
@@ -102,8 +102,4 @@ def _teacher(experiment: "Experiment") -> Folder | None:
     distill = experiment.train.distill
     if distill is None or distill.teacher is None:
         return None
-    run = Folder.at(distill.teacher)
-    for folder in (run / "best", run):
-        if folder.exists(_WEIGHTS):
-            return folder
-    raise InputError(f"train.distill.teacher: {run} is not a run folder with best/{_WEIGHTS}.")
+    return find_model(Folder.at(distill.teacher), "train.distill.teacher")

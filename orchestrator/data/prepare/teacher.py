@@ -17,7 +17,7 @@ from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError
 from orchestrator.storage import Folder
 from orchestrator.task import Prediction
-from orchestrator.training.loading import active, load_as_trained
+from orchestrator.training.saved_model import load_model
 
 _BATCH = 256
 _KEY = "train.distill.teacher"
@@ -26,7 +26,7 @@ _KEY = "train.distill.teacher"
 class Teacher:
     def __init__(self, model: Folder, kind: Kind, student: DataInfo, dataset: Any) -> None:
         """`dataset` is the student's, if its rows are indices into one."""
-        saved, self._projects = load_as_trained(model, None)
+        saved = self._saved = load_model(model)
         self._task, self._kind, self._dataset = saved.task, kind, dataset
         self._preprocessor = Preprocessor.from_json(saved.preprocessing)
         kinds = (kind, self._preprocessor.kind)
@@ -43,11 +43,10 @@ class Teacher:
             content = io.BytesIO()
             for chunk, masks in job.divided(self._kind):
                 if "train" in masks:
-                    with active(self._projects):
+                    with self._saved.running():
                         np.save(content, self._logits(select(chunk, masks["train"])))
             folder.write(job.teacher_file, content.getvalue())
 
-    @torch.no_grad()
     def _logits(self, chunk: Any) -> Array:
         if self._dataset is None:
             batches = self._preprocessor.chunk_batches([chunk], _BATCH, labelled=False)

@@ -3,6 +3,7 @@
 It is zipped here, because Ray's own packing leaves out whatever a `.gitignore` hides.
 """
 
+import contextlib
 import itertools
 import json
 import zipfile
@@ -10,9 +11,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from orchestrator.checkpoint.model_folder import find_model
 from orchestrator.config import paths, tree
 from orchestrator.config.references import source_file
 from orchestrator.errors import InputError
+from orchestrator.jobs.submission import interpreter
 from orchestrator.runs import layout
 from orchestrator.storage import Folder, is_uri
 from orchestrator.usercode.imports import needed_files
@@ -27,7 +30,7 @@ class Bundle:
     def __init__(self, shared: Sequence[str] = ()) -> None:
         self._shared = [Folder.at(folder).local or Path(folder) for folder in shared]
         self._shared += map(Path, shared)  # on the cluster it may be no link
-        self._files = own_files()
+        self._files = own_files() | {"sitecustomize.py": Path(interpreter.__file__)}
         self._inputs: dict[str, str] = {}
         self.reads_elsewhere = False
         """Some input is not shipped, but read where it lies."""
@@ -77,8 +80,9 @@ class Bundle:
         root = next(folder for folder in path.parents if folder.is_dir())
         pattern = path.relative_to(root)
         matches = [path] if path.exists() else sorted(root.glob(str(pattern)))
-        if not key.startswith("data.") and (path / layout.BEST).is_dir():
-            matches = [path / layout.BEST, path / layout.CODE]  # of a run, only its model
+        if not key.startswith("data."):
+            with contextlib.suppress(InputError):  # of a run, only its model and its code
+                matches = [Path(find_model(Folder(str(path))).location), path / layout.CODE]
         found = itertools.chain.from_iterable([match, *match.rglob("*")] for match in matches)
         files = [file for file in found if file.is_file()]
         if not files:

@@ -10,9 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ray
 import requests
-from ray._private.ray_constants import WORKER_PROCESS_SETUP_HOOK_ENV_VAR
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobSubmissionClient
 
@@ -21,11 +19,8 @@ from orchestrator.jobs.submission import interpreter
 
 # The same words for every job. What the user typed travels in the archive, past no shell.
 _ENTRY = f'exec "${{{interpreter.VARIABLE}:-python}}" -m orchestrator submitted'
-_JOB_SETTINGS = {
-    "RAY_JOB_STOP_WAIT_TIME_S": "300",  # time for the checkpoints; Ray gives 3 s
-    # As `worker_process_setup_hook` it would not reach the process that starts the command.
-    WORKER_PROCESS_SETUP_HOOK_ENV_VAR: f"{interpreter.__name__}.note",
-}
+_JOB_SETTINGS = {"RAY_JOB_STOP_WAIT_TIME_S": "300"}  # time for the checkpoints; Ray gives 3 s
+_OLDEST_RAY, _TOO_NEW_RAY = (2, 59), (3, 0)
 _POLL_SECONDS = 1
 
 
@@ -48,7 +43,7 @@ class Jobs:
         logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.WARNING)
         with self._explained():
             self._client = JobSubmissionClient(self.address)
-        self._check_version(self._client._server_ray_version)
+            self._check_version()
 
     def start(self, archive: Path, pip: Sequence[str], environment: Mapping[str, str]) -> str:
         runtime: dict[str, Any] = {
@@ -91,11 +86,19 @@ class Jobs:
                 return
             time.sleep(_POLL_SECONDS)
 
-    def _check_version(self, theirs: str | None) -> None:
-        if theirs and theirs.split(".")[:2] != ray.__version__.split(".")[:2]:
+    def _check_version(self) -> None:
+        """Ray's client does not tell the cluster's version, and its REST API does."""
+        url = f"{self.address}/api/version"
+        answer = requests.get(url, timeout=30)
+        if answer.status_code == 401:
+            answer = requests.get(url, headers={"Authorization": f"Bearer {_token()}"}, timeout=30)
+        if not answer.ok:  # Ray's client got in by other means, such as Kubernetes' tokens.
+            return
+        theirs = answer.json()["ray_version"]
+        if not _OLDEST_RAY <= tuple(map(int, theirs.split(".")[:2])) < _TOO_NEW_RAY:
             raise InputError(
                 f"The cluster at {self.address} runs Ray {theirs}, and this package needs "
-                f"{ray.__version__}. Start the cluster with that version."
+                f"ray>={_OLDEST_RAY[0]}.{_OLDEST_RAY[1]},<{_TOO_NEW_RAY[0]}."
             )
 
     @contextlib.contextmanager
@@ -117,3 +120,8 @@ class Jobs:
             if job and "404" in str(error):
                 raise InputError(f"The cluster at {self.address} has no job {job}.") from None
             raise RunError(f"{self.address}: {' '.join(str(error).split())}") from None
+
+
+def _token() -> str:
+    file = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
+    return (os.environ.get("RAY_AUTH_TOKEN") or (file.read_text() if file.exists() else "")).strip()

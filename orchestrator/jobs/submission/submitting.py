@@ -39,7 +39,7 @@ def submit(submission: Submission, address: str) -> tuple[Jobs, str]:
     else:
         experiment = Experiment.from_file(submission.target, submission.overrides)
         request = _start_request(submission, experiment, bundle)
-        if commit := provenance.commit_of(experiment):
+        if commit := provenance.commit_of(experiment.model):
             environment[provenance.COMMIT_VARIABLE] = commit
     pip = _requirements(submission.pip)
     jobs = Jobs(address)

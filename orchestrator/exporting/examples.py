@@ -1,0 +1,55 @@
+"""Inputs to try a model on before it is exported, and what it makes of them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from orchestrator.data.prepare.preprocessor import Preprocessor
+from orchestrator.datainfo import DataInfo
+from orchestrator.errors import InputError
+from orchestrator.task import Prediction
+from orchestrator.training.saved_model import SavedModel
+
+ROWS = 7
+
+
+def example_inputs(saved: SavedModel, example: Any) -> dict[str, Tensor]:
+    """`ROWS` encoded rows: the example's first, repeated if it has fewer, or random ones."""
+    if example is None:
+        return _random_inputs(saved.info)
+    preprocessor = Preprocessor.from_json(saved.preprocessing)
+    with saved.running():
+        batch = next(preprocessor.batches(example, ROWS, labelled=False), None)
+    if batch is None:
+        raise InputError("The example has no rows.")
+    return {name: rows[torch.arange(ROWS) % len(rows)] for name, rows in batch.items()}
+
+
+def outputs_for(saved: SavedModel, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    try:
+        with saved.running():
+            return named_outputs(saved.task.predict(inputs))
+    except NotImplementedError as error:
+        raise InputError(f"This model cannot be exported: {error}.") from None
+
+
+def named_outputs(result: Tensor | Prediction) -> dict[str, Tensor]:
+    outputs, embeddings = result if isinstance(result, Prediction) else (result, None)
+    return {"outputs": outputs} | ({} if embeddings is None else {"embeddings": embeddings})
+
+
+def _random_inputs(info: DataInfo) -> dict[str, Tensor]:
+    if info.kind == "dataset" or set(info.named_inputs) - {"inputs", "lengths"}:
+        raise InputError(
+            "This model's inputs come from your own code, so only an example shows their "
+            "types. Name data like the training data: --example file.py:function."
+        )
+    shape, generator = (ROWS, *info.input_shape), torch.Generator().manual_seed(0)
+    if info.vocab_size is None:
+        inputs = {"inputs": torch.randn(shape, generator=generator)}
+    else:
+        inputs = {"inputs": torch.randint(info.vocab_size, shape, generator=generator)}
+    if "lengths" in info.named_inputs:
+        inputs["lengths"] = torch.randint(1, shape[1] + 1, (ROWS,), generator=generator)
+    return inputs
