@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -11,14 +12,27 @@ from orchestrator import (
 # Two test processes share the cores, and torch's threads stall when one of them has to wait.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+# Each full collection would walk through the million objects of torch, Ray and MLflow.
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+def _group(item):
+    """The tests of a group run in one process, which sets up what they share only once."""
+    if item.get_closest_marker("ray"):
+        return "nodes" if item.path.parent.name == "cluster" else "shared"
+    return "pool" if "pool" in item.fixturenames else item.module.__name__
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One process takes the tests that share a Ray, and one those that start their own nodes."""
+    """The long groups on Ray start first, and the short ones fill up both processes."""
+    items.sort(key=lambda item: not item.get_closest_marker("ray"))
     for item in items:
-        if item.get_closest_marker("ray"):
-            group = "nodes" if item.path.parent.name == "cluster" else "shared"
-            item.add_marker(pytest.mark.xdist_group(group))
+        item.add_marker(pytest.mark.xdist_group(_group(item)))
 
 
 @pytest.fixture(scope="session")

@@ -23,7 +23,6 @@ from tests.training.helpers import (
     run,
     saved,
 )
-from tests.training.pool import Pool
 
 CASES = [*cases.CASES, *cases_trm.CASES, *cases_dragon.CASES]
 SGD = {"name": "sgd", "lr": 0.02}  # Adam would blow rounding errors up to whole steps.
@@ -32,13 +31,6 @@ SGD = {"name": "sgd", "lr": 0.02}  # Adam would blow rounding errors up to whole
 @pytest.fixture(params=CASES, ids=lambda case: case.id)
 def case(request):
     return request.param
-
-
-@pytest.fixture(scope="module")
-def pool(tmp_path_factory):
-    workers = Pool(tmp_path_factory.mktemp("pool"))
-    yield workers
-    workers.close()
 
 
 def settings(case, optimizer=None, **train):

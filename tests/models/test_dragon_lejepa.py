@@ -1,12 +1,9 @@
 """Augmented views, and LeJEPA on one worker and on several."""
 
-import datetime
 import math
-import multiprocessing
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from sklearn.datasets import load_digits
 from torch import distributed as dist
 from torch.testing import assert_close
@@ -88,33 +85,18 @@ def lejepa_update(start, stop):
     return gradients(model, step.loss * (stop - start) / ROWS), step.metrics["sigreg_loss"]
 
 
-def worker(rank, folder):
-    limit = datetime.timedelta(seconds=60)
-    store = dist.FileStore(str(folder / "store"), 2)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=limit)
+def own_updates():
+    rank = dist.get_rank()
     if rank == 0:  # alone, so a collective in validation would hang or spoil the next one
         dragon(objectives="lejepa").eval().step(smooth_rows(images(), 3))
-    for cut in CUTS:
-        found, statistic = lejepa_update(*((0, cut), (cut, ROWS))[rank])
-        save_file({**found, "sigreg": statistic}, folder / f"{cut}-{rank}")
-    dist.destroy_process_group()
+    return [lejepa_update(*((0, cut), (cut, ROWS))[rank]) for cut in CUTS]
 
 
-def test_two_workers_get_the_gradient_of_one_even_when_one_has_no_rows(
-    tmp_path, monkeypatch, pytestconfig
-):
-    monkeypatch.syspath_prepend(pytestconfig.rootpath)  # for the workers to import this file
-    spawn = multiprocessing.get_context("spawn")
-    workers = [spawn.Process(target=worker, args=(rank, tmp_path), daemon=True) for rank in (0, 1)]
-    for process in workers:
-        process.start()
-    for process in workers:
-        process.join(120)
-        process.kill()
+def test_two_workers_get_the_gradient_of_one_even_when_one_has_no_rows(pool):
     expected, statistic = lejepa_update(0, ROWS)
-    for cut in CUTS:
-        first, second = (load_file(tmp_path / f"{cut}-{rank}") for rank in (0, 1))
-        assert_close([first["sigreg"], second["sigreg"]], [statistic, statistic])
+    for updates in zip(*pool(2, own_updates), strict=True):
+        (first, second), statistics = zip(*updates, strict=True)
+        assert_close(statistics, (statistic, statistic))
         summed = {name: first[name] + second[name] for name in expected}
         assert_close(summed, expected, atol=1e-4, rtol=1e-4)
 

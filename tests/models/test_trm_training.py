@@ -1,7 +1,6 @@
 """TRM through the data pipeline and the trainer."""
 
 import json
-from contextlib import closing
 
 import numpy as np
 import pytest
@@ -25,15 +24,8 @@ from tests.training.helpers import (
     saved,
     tokens,
 )
-from tests.training.pool import Pool
 
 MODEL = {"name": "trm", "hidden_size": 32, "layers": 1, "h_cycles": 1, "l_cycles": 1}
-
-
-@pytest.fixture
-def pool(tmp_path):
-    with closing(Pool(tmp_path)) as workers:
-        yield workers
 
 
 def trained(settings, folder):

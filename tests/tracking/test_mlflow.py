@@ -2,11 +2,14 @@
 
 import contextlib
 import os
+import select
 import shutil
 import signal
 import socket
+import socketserver
 import subprocess
 import sys
+import threading
 import urllib.request
 from pathlib import Path
 
@@ -85,21 +88,31 @@ def test_steps_done_twice_are_logged_once_in_the_same_run(tmp_path, uri):
     assert steps_of(uri, after) == list(range(1, 11))
 
 
+def train_once(path, uri):
+    with mirrored(path, uri, kind="train") as journal:
+        begin_trial(journal, 0)
+        log(journal, 0, range(1, 30))
+        end_trial(journal, 0)
+    sys.exit(journal.problem)
+
+
 def test_four_processes_on_an_empty_store(tmp_path):
     uri = f"sqlite:///{tmp_path}/new store/mlflow.db"
     script = f"""
-import sys
-from tests.tracking.test_mlflow import *
-with mirrored(sys.argv[1], {uri!r}, kind="train") as journal:
-    begin_trial(journal, 0)
-    log(journal, 0, range(1, 30))
-    end_trial(journal, 0)
-sys.exit(journal.problem)
+import gc, multiprocessing, sys
+gc.disable()
+import mlflow.store.tracking.sqlalchemy_store  # once for all four, which then start at one moment
+from tests.tracking.test_mlflow import train_once
+fork = multiprocessing.get_context("fork")
+processes = [fork.Process(target=train_once, args=(path, {uri!r})) for path in sys.argv[1:]]
+for process in processes:
+    process.start()
+for process in processes:
+    process.join()
+assert [process.exitcode for process in processes] == [0] * 4
 """
-    root = Path(__file__).parents[2]
-    commands = [[sys.executable, "-c", script, tmp_path / f"job{n}"] for n in range(4)]
-    processes = [subprocess.Popen(command, cwd=root) for command in commands]
-    assert [process.wait(200) for process in processes] == [0] * 4
+    command = [sys.executable, "-c", script, *(tmp_path / f"job{n}" for n in range(4))]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True, timeout=200)
     assert sorted(e.name for e in MlflowClient(uri).search_experiments()) == [
         "Default",
         "experiment",
@@ -129,8 +142,10 @@ def test_what_mlflow_forbids(tmp_path, uri):
     assert Path(whole).read_text() == model["prompt"]
 
 
-@contextlib.contextmanager
-def server(uri, port, folder):
+@pytest.fixture
+def server(uri, tmp_path):
+    """The port of an MLflow server."""
+    port, folder = free_port(), tmp_path / "artifacts"
     command = [sys.executable, "-m", "mlflow", "server", "--workers=1", f"--port={port}"]
     command += [f"--backend-store-uri={uri}", f"--artifacts-destination={folder}"]
     environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
@@ -142,17 +157,44 @@ def server(uri, port, folder):
 
     try:
         wait_for(healthy)
-        yield
+        yield port
     finally:
         os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
 
-def test_the_record_is_sent_after_an_outage(tmp_path, uri):
+@contextlib.contextmanager
+def reachable(server, port):
+    """Forwards `port` to the server. Afterwards connections are cut, and new ones refused."""
+    cut = threading.Event()
+
+    def forward(client, *_):
+        with socket.create_connection(("127.0.0.1", server)) as upstream:
+            other = {client: upstream, upstream: client}
+            while not cut.is_set():
+                for ready in select.select(other, [], [], 0.05)[0]:
+                    if not (data := ready.recv(1 << 16)):
+                        return
+                    other[ready].sendall(data)
+
+    class Proxy(socketserver.ThreadingTCPServer):
+        allow_reuse_address = True
+
+    with Proxy(("127.0.0.1", port), forward) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=[0.05]).start()
+        try:
+            yield
+        finally:
+            cut.set()
+            proxy.shutdown()
+
+
+def test_the_record_is_sent_after_an_outage(tmp_path, uri, server, monkeypatch):
+    monkeypatch.setattr("orchestrator.tracking.mirror._PAUSE_SECONDS", 0.2)
     port = free_port()
     address = f"http://127.0.0.1:{port}"
     with mirrored(tmp_path / "job", address) as journal:
-        with server(uri, port, tmp_path / "artifacts"):
+        with reachable(server, port):
             begin_trial(journal, 0)
             log(journal, 0, range(1, 5))
             wait_for(lambda: journal.state.trials["0"].mlflow_run_id)
@@ -164,7 +206,7 @@ def test_the_record_is_sent_after_an_outage(tmp_path, uri):
     assert journal.problem
     assert runs_of(uri)["trial-0"].info.status == "RUNNING"
     (tmp_path / "job" / "experiment.yaml").write_text("a: 1")
-    with server(uri, port, tmp_path / "artifacts"), mirrored(tmp_path / "job", address) as journal:
+    with reachable(server, port), mirrored(tmp_path / "job", address) as journal:
         pass
     runs = runs_of(uri)
     statuses = {name: run.info.status for name, run in runs.items()}

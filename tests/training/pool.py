@@ -10,14 +10,14 @@ from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
+import torch
+import torch.distributed as dist
+
 TIMEOUT_S = 120
 
 
 def _serve(connection, rank):
     os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # Loopback.
-    import torch
-    import torch.distributed as dist
-
     torch.set_num_threads(1)
     joined = None
     while True:
@@ -56,7 +56,10 @@ class Pool:
             raise
 
     def _start(self):
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        # Imported once for all workers. torch loads Dynamo with its first optimizer.
+        libraries = ["orchestrator.training.loop", "torch._dynamo", "torchmetrics"]
+        context.set_forkserver_preload(libraries)
         for rank in range(3):
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(theirs, rank), daemon=True)
