@@ -1,7 +1,7 @@
 """Reading YAML 1.2 within limits, and writing YAML that 1.1 readers take the same way."""
 
-import codecs
 import io
+import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,10 @@ from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.representer import SafeRepresenter
 
+from orchestrator.charset import detect_encoding
 from orchestrator.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
@@ -91,19 +94,14 @@ def read(path: Path) -> Any:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     if len(content) > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES // 1024} KiB, too large for an experiment.")
-    return parse(_decode(content), str(path))
-
-
-def _decode(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = content.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = content.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = content.decode("cp1252", errors="replace")
+    if not (encoding := detect_encoding(content)):
+        raise InputError(f"{path} is not text, and so not valid YAML.")
+    if not encoding.startswith(("ascii", "utf")):
+        logger.warning(f"{path} is not UTF-8 and was read as {encoding}.")
+    text = content.decode(encoding, errors="replace")
     # Text pasted from a web page is indented with no-break spaces, which YAML takes for letters.
-    return re.sub(r"(?m)^[ \xa0]+|(?<=[:,-])\xa0", lambda match: " " * len(match[0]), text)
+    text = re.sub(r"(?m)^[ \xa0]+|(?<=[:,-])\xa0", lambda match: " " * len(match[0]), text)
+    return parse(text, str(path))
 
 
 def _check_size(text: str, origin: str) -> None:

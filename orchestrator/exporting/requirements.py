@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 # Those of this package's dependencies that predicting imports, or a model file that also
 # imports `Experiment`.
 _OWN = (
-    "charset-normalizer",
+    "chardet",
     "mlflow",
     "numpy",
     "pandas",

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import pyarrow.parquet
 
 from orchestrator.config.data import BUILTIN_PREFIX, OBJECT_PREFIX, is_function
-from orchestrator.data.io.files import File, find_files, is_table
+from orchestrator.data.io.files import File, find_files, format_of
 from orchestrator.data.kinds.image_sources import list_images
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError
@@ -81,10 +81,11 @@ def _size(file: File) -> int:
 
 def _rows(file: File, size: int) -> float | None:
     """Known for Parquet, and from the length of the first lines for plain text."""
+    form = format_of(file.location)
     with file.open() as handle:
-        start = handle.read(_GLANCE_BYTES)
-        if start.startswith(b"PAR1"):
+        if form == "parquet":
             return int(pyarrow.parquet.ParquetFile(handle).metadata.num_rows)
-    if not is_table(file.location) or b"\0" in start:
-        return None
+        if form not in ("csv", "json") or file.compression:
+            return None
+        start: bytes = handle.read(_GLANCE_BYTES)
     return start.count(b"\n") * size / len(start) or None

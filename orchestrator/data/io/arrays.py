@@ -43,6 +43,10 @@ def texts(values: Sequence[str]) -> pa.Array:
     return pa.Array.from_buffers(pa.string(), len(encoded), buffers)
 
 
+def rows(table: pa.Table) -> list[list[Any]]:
+    return [list(row) for row in zip(*(c.to_pylist() for c in table.columns), strict=True)]
+
+
 def to_numpy(column: pa.Array | pa.ChunkedArray, dtype: type[Any]) -> NDArray[Any]:
     """Perhaps a view, so it must not be written to. Nulls have arbitrary values."""
     array = whole(column)

@@ -20,7 +20,7 @@ NO_NUMBER = frozenset(spelling.lower() for spelling in MISSING) | {
     *("none", "nil", "missing", "unknown", "n.a.", "-nan", "-", "--", "---", "–", "—", ".", ".."),
 }
 """Missing among numbers and dates, in any letter case. Among text, `None` may be a category."""
-_STRAY = " \t\r\n\v\f\0\x1a\u00a0\u2007\u2009\u200b\u202f\u3000\ufeff"
+STRAY = " \t\r\n\v\f\0\x1a\u00a0\u2007\u2009\u200b\u202f\u3000\ufeff"
 
 
 def plain(column: pa.Array) -> pa.Array:
@@ -38,7 +38,7 @@ def trim(column: pa.Array, gaps: Sequence[str] = ()) -> pa.Array:
     """Text without stray spaces, with accents in one form, and with null for what is empty."""
     if not arrays.is_text(column):
         return column
-    column = pc.utf8_trim(column, _STRAY)
+    column = pc.utf8_trim(column, STRAY)
     if np.frombuffer(column.buffers()[2] or b"", np.uint8).max(initial=0) > 127:
         values, places = arrays.distinct(column)
         composed = [unicodedata.normalize("NFC", value) for value in values.to_pylist()]

@@ -1,8 +1,8 @@
 """Some rows of a table, which know where they came from."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -53,14 +53,22 @@ class Chunk:
             return self
         return replace(self, table=self.table.filter(to_arrow(keep)), rows=self.rows[keep])
 
+    def with_rows(self, numbers: list[int], columns: list[pa.Array]) -> "Chunk":
+        """With further rows, each at the place that its number gives it."""
+        if not numbers:
+            return self
+        rows = np.append(self.rows, numbers)
+        table = pa.concat_tables(
+            [self.table, pa.Table.from_arrays(columns, self.table.schema.names)]
+        )
+        return replace(self, table=table.take(to_arrow(rows.argsort())), rows=np.sort(rows))
+
     def noting(self, *notes: str) -> "Chunk":
         return replace(self, notes=(*self.notes, *notes))
 
 
-class Piece(Protocol):
-    """Rows of one file as its format gives them. It can be pickled."""
-
-    def read(self) -> Iterator[Chunk]: ...
+Piece = Callable[[], Iterator[Chunk]]
+"""Reads some rows of one file, as its format gives them. It can be pickled."""
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """Data that has types of its own: Parquet and Arrow files, Arrow tables and pandas frames."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet
 
 from orchestrator.data.io.cells import from_values
 from orchestrator.data.io.chunk import Chunk, Contents, Piece
@@ -43,8 +45,6 @@ def _rows_within(limit: int, rows: int, size: int, columns: int) -> int:
 
 
 def open_parquet(file: File) -> Contents:
-    import pyarrow.parquet
-
     notes: list[str] = []
     with file.open() as handle:
         stored = pyarrow.parquet.ParquetFile(handle)
@@ -58,53 +58,42 @@ def open_parquet(file: File) -> Contents:
         rows += group.num_rows
         if size >= PART_BYTES or end == len(groups):
             step = _rows_within(_TYPED_CHUNK_BYTES, rows, size, group.num_columns)
-            pieces.append(RowGroups(file, selection, range(start, end), first, step))
+            pieces.append(partial(_read_groups, file, selection, range(start, end), first, step))
             start, first, rows, size = end, first + rows, 0, 0
     return Contents(str(file), selection.names, pieces, notes)
 
 
-@dataclass(frozen=True)
-class RowGroups:
-    file: File
-    selection: _Selection
-    groups: Sequence[int]
-    first: int
-    step: int
-
-    def read(self) -> Iterator[Chunk]:
-        import pyarrow.parquet
-
-        with self.file.open() as handle:
-            # Buffered, so that a huge row group is not held whole.
-            stored = pyarrow.parquet.ParquetFile(handle, buffer_size=2**16, pre_buffer=False)
-            batches = stored.iter_batches(self.step, list(self.groups), use_threads=False)
-            yield from self.selection.chunks(batches, self.first)
+def _read_groups(
+    file: File, selection: _Selection, groups: range, first: int, step: int
+) -> Iterator[Chunk]:
+    with file.open() as handle:
+        # Buffered, so that a huge row group is not held whole.
+        stored = pyarrow.parquet.ParquetFile(handle, buffer_size=2**16, pre_buffer=False)
+        yield from selection.chunks(stored.iter_batches(step, groups, use_threads=False), first)
 
 
 def open_arrow(file: File) -> Contents:
     notes: list[str] = []
     with file.open() as handle:
         selection = _Selection.of(_ipc_reader(handle).schema, str(file), notes)
-    return Contents(str(file), selection.names, [ArrowFile(file, selection)], notes)
+    return Contents(str(file), selection.names, [partial(_read_arrow, file, selection)], notes)
 
 
 def _ipc_reader(handle: Any) -> Any:
-    seekable = handle.read(6) == b"ARROW1"
-    handle.seek(0)
-    return pa.ipc.open_file(handle) if seekable else pa.ipc.open_stream(handle)
+    """The suffix does not tell Arrow's two formats apart."""
+    try:
+        return pa.ipc.open_file(handle)
+    except pa.ArrowInvalid:
+        handle.seek(0)
+        return pa.ipc.open_stream(handle)
 
 
-@dataclass(frozen=True)
-class ArrowFile:
-    file: File
-    selection: _Selection
-
-    def read(self) -> Iterator[Chunk]:
-        with self.file.open() as handle:
-            batches = reader = _ipc_reader(handle)
-            if isinstance(reader, pa.ipc.RecordBatchFileReader):
-                batches = map(reader.get_batch, range(reader.num_record_batches))
-            yield from self.selection.chunks(batches)
+def _read_arrow(file: File, selection: _Selection) -> Iterator[Chunk]:
+    with file.open() as handle:
+        batches = reader = _ipc_reader(handle)
+        if isinstance(reader, pa.ipc.RecordBatchFileReader):
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        yield from selection.chunks(batches)
 
 
 def open_in_memory(data: Any) -> Contents:
@@ -139,7 +128,7 @@ class InMemory:
     selection: _Selection
     first: int
 
-    def read(self) -> Iterator[Chunk]:
+    def __call__(self) -> Iterator[Chunk]:
         return self.selection.chunks([self.table], self.first)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -3,7 +3,6 @@
 import contextlib
 import fnmatch
 import glob
-import io
 import lzma
 import os
 import re
@@ -11,31 +10,45 @@ import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import pyarrow as pa
 
 from orchestrator.errors import InputError, suggest
 from orchestrator.storage import Folder, is_uri
 
-_SUFFIXES = {"csv", "tsv", "tab", "psv", "parquet", "pq", "jsonl", "ndjson", "xlsx", "xlsm"}
-_SUFFIXES |= {"arrow", "arrows", "feather", "ipc"}
+_SUFFIXES = {
+    "csv": ("csv", "tsv", "tab", "psv", "txt", "data", "dat"),
+    "json": ("jsonl", "ndjson", "json"),
+    "xlsx": ("xlsx", "xlsm"),
+    "parquet": ("parquet", "pq"),
+    "arrow": ("arrow", "arrows", "feather", "ipc"),
+}
 _VAGUE_SUFFIXES = {"txt", "data", "dat", "json"}
 """In a folder these count only where there is nothing else: they are often notes."""
-_PACKED = re.compile(r"\.(gz|gzip|bz2|zst|zstd|lz4|xz|zip)$")
-_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x04\x22\x4d\x18": "lz4"}
-_CODECS |= {b"BZh%d1AY" % level: "bz2" for level in range(1, 10)}
+_CODECS = {"gz": "gzip", "gzip": "gzip", "bz2": "bz2", "zst": "zstd", "zstd": "zstd", "lz4": "lz4"}
 
 
 def suffix(location: "str | os.PathLike[str]") -> str:
     """In small letters, without the dot and without that of a compression."""
-    text = os.fspath(location)
-    name = (text.partition("?")[0] if is_uri(text) else text).lower()
-    return Path(_PACKED.sub("", name)).suffix[1:]
+    return _suffixes(location)[0]
+
+
+def format_of(location: "str | os.PathLike[str]") -> str | None:
+    """The format of a table, by its suffix."""
+    return next((name for name, known in _SUFFIXES.items() if suffix(location) in known), None)
 
 
 def is_table(location: "str | os.PathLike[str]") -> bool:
-    return suffix(location) in _SUFFIXES | _VAGUE_SUFFIXES
+    return format_of(location) is not None
+
+
+def _suffixes(location: "str | os.PathLike[str]") -> tuple[str, str]:
+    """That of the content, and that of its compression."""
+    text = os.fspath(location)
+    path = Path((text.partition("?")[0] if is_uri(text) else text).lower())
+    last = path.suffix[1:]
+    return (Path(path.stem).suffix[1:], last) if last in (*_CODECS, "xz", "zip") else (last, "")
 
 
 @dataclass(frozen=True)
@@ -47,6 +60,10 @@ class File:
         if not is_uri(self.location):
             return self.location
         return re.sub(r"://[^/]*@", "://", self.location.partition("?")[0])
+
+    @property
+    def compression(self) -> str:
+        return _suffixes(self.location)[1]
 
     @contextlib.contextmanager
     def open(self) -> Iterator[Any]:
@@ -61,21 +78,17 @@ class File:
             raise InputError(f"Cannot read {self}: {error}") from None
 
     @contextlib.contextmanager
-    def unpacked(self) -> Iterator[IO[bytes]]:
+    def unpacked(self) -> Iterator[Any]:
         """The bytes, decompressed if need be."""
         with self.open() as handle:
-            start = handle.read(8)
-            handle.seek(0)
-            if codec := next((c for magic, c in _CODECS.items() if start.startswith(magic)), None):
-                yield io.BufferedReader(pa.CompressedInputStream(handle, codec))
-            elif start.startswith(b"\xfd7zXZ"):
-                with lzma.open(handle) as stream:
-                    yield stream
-            elif start.startswith(b"PK\x03\x04"):
+            if self.compression == "zip":
                 with zipfile.ZipFile(handle) as archive:
                     yield archive.open(self._only_member(archive))
+            elif self.compression == "xz":
+                with lzma.open(handle) as stream:
+                    yield stream
             else:
-                yield io.BufferedReader(handle)
+                yield pa.input_stream(handle, _CODECS.get(self.compression))
 
     def _only_member(self, archive: zipfile.ZipFile) -> str:
         names = _tables_among([name for name in archive.namelist() if not name.endswith("/")])
@@ -107,9 +120,9 @@ def find_files(source: "str | os.PathLike[str]") -> list[File]:
 
 
 def _tables_among(names: list[str]) -> list[str]:
-    visible = [name for name in names if not re.search(r"(^|/)([._]|~\$)", name)]
-    return [name for name in visible if suffix(name) in _SUFFIXES] or [
-        name for name in visible if is_table(name) and not name.lower().startswith("readme")
+    tables = [name for name in names if is_table(name) and not re.search(r"(^|/)([._]|~\$)", name)]
+    return [name for name in tables if suffix(name) not in _VAGUE_SUFFIXES] or [
+        name for name in tables if not name.lower().startswith("readme")
     ]
 
 

@@ -3,7 +3,6 @@
 import bisect
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -54,7 +53,7 @@ def data_and_empty_rows(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
 
     def filled() -> Iterator[Chunk]:
         for chunk in chunks:
-            keep = _has_values(chunk)
+            keep = has_values(chunk.table)
             empty.extend(chunk.rows[~keep].tolist())
             yield chunk.filter(keep)
 
@@ -63,7 +62,9 @@ def data_and_empty_rows(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         if held is not None:
             yield held
         above = bisect.bisect(empty, chunk.rows[-1])
-        held = _with_empty_rows(chunk, empty[:above]) if above else chunk
+        held = chunk.with_rows(
+            empty[:above], [pa.nulls(above, t) for t in chunk.table.schema.types]
+        )
         del empty[:above]
     if held is not None and empty:
         held = held.noting(
@@ -78,20 +79,13 @@ def skipped_empty_rows(file: str) -> str:
     return f"{file}: empty rows were skipped. For a row of missing values, write NA in it."
 
 
-def _with_empty_rows(chunk: Chunk, numbers: list[int]) -> Chunk:
-    rows = np.append(chunk.rows, numbers)
-    order = rows.argsort()
-    table = chunk.table.take(pa.array(order, mask=order >= len(chunk)))
-    return replace(chunk, table=table, rows=rows[order])
-
-
 def _filled(cells: Sequence[Any]) -> int:
     return sum(cell is not None and bool(str(cell).strip()) for cell in cells)
 
 
-def _has_values(chunk: Chunk) -> arrays.Mask:
-    keep = np.zeros(len(chunk), bool)
-    for column in chunk.table.columns:
+def has_values(table: pa.Table) -> arrays.Mask:
+    keep = np.zeros(len(table), bool)
+    for column in table.columns:
         keep |= arrays.present(trim(arrays.whole(column)))
         if keep.all():
             break
@@ -99,7 +93,7 @@ def _has_values(chunk: Chunk) -> arrays.Mask:
 
 
 def _without_empty_rows(chunk: Chunk) -> Chunk:
-    keep = _has_values(chunk)
+    keep = has_values(chunk.table)
     if not keep.all() and not keep[: len(np.trim_zeros(keep, "b"))].all():
         chunk = chunk.noting(skipped_empty_rows(chunk.file))
     return chunk.filter(keep)
@@ -124,8 +118,7 @@ def _without_footnotes(chunk: Chunk) -> Chunk:
     if chunk.table.num_columns < 2 or len(gaps) == 0 or len(chunk) - gaps[-1] > _MOST_FOOTNOTES:
         return chunk
     start = int(gaps[-1]) + 1
-    for row in chunk.table.slice(start).to_pylist():
-        first, *others = row.values()
+    for first, *others in arrays.rows(chunk.table.slice(start)):
         if _filled(others) or not re.search(r"[^\W\d][:.,]? ", str(first)):
             return chunk
     note = f"{chunk.where(start)} and any rows below were taken for remarks and skipped."
@@ -136,7 +129,7 @@ def _without_total(chunk: Chunk) -> Chunk:
     """A last row of numbers and gaps, under a word such as Total that no other row has."""
     if len(chunk) < 2:
         return chunk
-    values = chunk.table.slice(len(chunk) - 1).to_pylist()[0].values()
+    [values] = arrays.rows(chunk.table.slice(len(chunk) - 1))
     last = ["" if value is None else str(value).strip() for value in values]
     words = [(i, cell) for i, cell in enumerate(last) if cell and not is_numeric(cell)]
     if not words or any(last[: words[0][0]]) or not _TOTAL.fullmatch(words[0][1]):

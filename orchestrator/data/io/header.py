@@ -14,6 +14,7 @@ from orchestrator.errors import InputError
 Row = Sequence[str]
 _NUMERIC = re.compile(r"[-+−(]?[$€£]?[.,]?\d[\d.,:/ \u00a0TZ+-]*([eE][-+]?\d+)?[%)]?")
 _BOUND = re.compile(r"([<>≤≥]=?|under|over|below|above|up to|(less|more) than) ?[$€£]?\.?\d", re.I)
+HEAD_ROWS = 200
 _SEARCHED_ROWS = 50
 
 

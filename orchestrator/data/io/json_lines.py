@@ -3,7 +3,7 @@
 import io
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from orchestrator.data.io.chunk import Chunk, Contents
 from orchestrator.data.io.files import File
 from orchestrator.data.io.names import check_width, pair_up, tidy
 from orchestrator.data.io.options import CHUNK_BYTES, CHUNK_ROWS, ReadOptions
-from orchestrator.data.io.text import open_text
+from orchestrator.data.io.text import Text, open_text
 from orchestrator.errors import InputError
 
 Records = dict[int, dict[str, Any]]
@@ -22,32 +22,28 @@ Records = dict[int, dict[str, Any]]
 
 
 def open_json_lines(file: File, options: ReadOptions) -> Contents:
-    keys = _keys(next((block for block in _blocks(file, options) if block), {}))
+    with open_text(file, options) as text:
+        keys = _keys(next(filter(None, _blocks(text)), {}))
     check_width(len(keys), str(file))
     if not keys:
         raise InputError(f"{file} is empty.")
     names = list(dict.fromkeys(map(tidy, keys)))
-    return Contents(str(file), names, [JsonLines(file, options, names)])
+    return Contents(str(file), names, [partial(_read, file, options, names)])
 
 
-@dataclass(frozen=True)
-class JsonLines:
-    file: File
-    options: ReadOptions
-    names: list[str]
-
-    def read(self) -> Iterator[Chunk]:
-        for records in _blocks(self.file, self.options):
-            spellings: dict[str, list[str]] = {name: [] for name in self.names}
-            notes = []
+def _read(file: File, options: ReadOptions, names: list[str]) -> Iterator[Chunk]:
+    with open_text(file, options) as text:
+        for records in _blocks(text):
+            spellings: dict[str, list[str]] = {name: [] for name in names}
+            notes = list(text.notes)
             for key in _keys(records):
-                if name := pair_up([tidy(key)], self.names).get(tidy(key)):
+                if name := pair_up([tidy(key)], names).get(tidy(key)):
                     spellings[name].append(key)
                 elif tidy(key):
-                    notes.append(f"{self.file}: {key!r} was left out, as the first rows lack it.")
+                    notes.append(f"{file}: {key!r} was left out, as the first rows lack it.")
             columns = [from_values(_values(records, keys)) for keys in spellings.values()]
-            table = pa.Table.from_arrays(columns, self.names)
-            yield Chunk(table, str(self.file), np.array([*records], np.int64), notes=tuple(notes))
+            table = pa.Table.from_arrays(columns, names)
+            yield Chunk(table, str(file), np.array([*records], np.int64), notes=tuple(notes))
 
 
 def _keys(records: Records) -> list[str]:
@@ -60,20 +56,19 @@ def _values(records: Records, keys: list[str]) -> list[Any]:
     return [next((record[k] for k in keys if k in record), None) for record in records.values()]
 
 
-def _blocks(file: File, options: ReadOptions) -> Iterator[Records]:
-    with open_text(file, options) as text:
-        lines, first = text.read(CHUNK_BYTES), 1
-        if lines.lstrip().startswith("["):
-            yield from _listed(lines + "".join(iter(lambda: text.read(CHUNK_BYTES), "")), file)
-            return
-        while lines:
-            numbered = list(enumerate(io.StringIO(lines, newline=""), first))
-            yield {
-                number: _record(_parse(line, file, number), file, number)
-                for number, line in numbered
-                if line.strip() and not line.startswith(("```", "#", "//"))
-            }
-            lines, first = text.read(CHUNK_BYTES), first + len(numbered)
+def _blocks(text: Text) -> Iterator[Records]:
+    file, lines, first = text.file, text.read(CHUNK_BYTES), 1
+    if lines.lstrip().startswith("["):
+        yield from _listed(lines + "".join(iter(lambda: text.read(CHUNK_BYTES), "")), file)
+        return
+    while lines:
+        numbered = list(enumerate(io.StringIO(lines, newline=""), first))
+        yield {
+            number: _record(_parse(line, file, number), file, number)
+            for number, line in numbered
+            if line.strip() and not line.startswith(("```", "#", "//"))
+        }
+        lines, first = text.read(CHUNK_BYTES), first + len(numbered)
 
 
 def _listed(document: str, file: File) -> Iterator[Records]:

@@ -1,7 +1,6 @@
 """One table out of one or many files, or out of memory."""
 
 import os
-import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +12,7 @@ from orchestrator.data.io.cells import clean
 from orchestrator.data.io.chunk import Chunk, Contents, Piece
 from orchestrator.data.io.columnar import open_arrow, open_in_memory, open_parquet
 from orchestrator.data.io.delimited import open_delimited
-from orchestrator.data.io.files import File, find_files, suffix
+from orchestrator.data.io.files import File, find_files, format_of
 from orchestrator.data.io.json_lines import open_json_lines
 from orchestrator.data.io.names import check_width, pair_up
 from orchestrator.data.io.options import ReadOptions
@@ -34,7 +33,7 @@ class Part:
 
     def read(self) -> Iterator[Chunk]:
         style = None
-        for chunk in self.piece.read():
+        for chunk in self.piece():
             if len(chunk) == 0:
                 continue
             columns = [self._column(chunk, name) for name in self.columns.values()]
@@ -99,35 +98,19 @@ def open_table(source: Any, options: ReadOptions | None = None) -> TableSource:
 
 
 def _open_file(file: File, options: ReadOptions) -> Contents:
-    """By what the file holds: its suffix may be absent, or wrong."""
     with file.open() as handle:
-        start = handle.read(8)
-        workbook = start.startswith(b"PK\x03\x04") and _is_workbook(handle)
-    if not start:
-        raise InputError(f"{file} is empty.")
-    if start == b"version " and _is_pointer(file):
-        raise InputError(f"{file} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    if workbook:
-        return open_spreadsheet(file, options)
-    if start.startswith(b"PAR1\x15") or suffix(file.location) in ("parquet", "pq"):
-        return open_parquet(file)
-    if start.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):
-        return open_arrow(file)
-    if start.startswith(b"\xd0\xcf\x11\xe0"):
-        raise InputError(f"{file} is an old or a locked Excel workbook. Save it as xlsx or CSV.")
-    if suffix(file.location) in ("jsonl", "ndjson", "json") or start.startswith(b'{"'):
-        return open_json_lines(file, options)
+        if not handle.size():
+            raise InputError(f"{file} is empty.")
+    match format_of(file.location):
+        case "parquet":
+            return open_parquet(file)
+        case "arrow":
+            return open_arrow(file)
+        case "xlsx":
+            return open_spreadsheet(file, options)
+        case "json":
+            return open_json_lines(file, options)
     return open_delimited(file, options)
-
-
-def _is_pointer(file: File) -> bool:
-    with file.open() as handle:
-        return b"git-lfs" in handle.read(40)
-
-
-def _is_workbook(handle: Any) -> bool:
-    with zipfile.ZipFile(handle) as archive:
-        return "[Content_Types].xml" in archive.namelist()
 
 
 def _all_columns(contents: list[Contents]) -> list[str]:

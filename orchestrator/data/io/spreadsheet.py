@@ -4,9 +4,10 @@ import contextlib
 import itertools
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from xml.etree.ElementTree import ParseError
+from zipfile import BadZipFile
 
 import pyarrow as pa
 
@@ -14,11 +15,9 @@ from orchestrator.data.io.cells import from_values
 from orchestrator.data.io.chunk import Chunk, Contents
 from orchestrator.data.io.files import File
 from orchestrator.data.io.grid import data_rows, named_cells
-from orchestrator.data.io.header import Header, find_header
+from orchestrator.data.io.header import HEAD_ROWS, Header, find_header
 from orchestrator.data.io.options import ReadOptions, chunk_rows
 from orchestrator.errors import InputError
-
-_HEAD_ROWS = 200
 
 
 def open_spreadsheet(file: File, options: ReadOptions) -> Contents:
@@ -32,7 +31,8 @@ def open_spreadsheet(file: File, options: ReadOptions) -> Contents:
     title = (tables or filled)[0]
     header = find_header(heads[title], str(file), options)
     notes = [f"{file}: of its {len(filled)} sheets, only {title!r} was read."] * (len(filled) > 1)
-    return Contents(str(file), header.names, [Sheet(file, title, header)], notes + header.notes)
+    piece = partial(_read, file, title, header)
+    return Contents(str(file), header.names, [piece], notes + header.notes)
 
 
 @contextlib.contextmanager
@@ -45,8 +45,10 @@ def _workbook(file: File) -> Iterator[Any]:
                 book = openpyxl.load_workbook(handle, read_only=True, data_only=True)
             with contextlib.closing(book):
                 yield book
-        except (KeyError, ParseError) as error:
-            raise InputError(f"Cannot read {file} as a workbook: {error}") from None
+        except (KeyError, ParseError, BadZipFile) as error:
+            raise InputError(
+                f"Cannot read {file} as a workbook: {error}. Save it as xlsx, without a password."
+            ) from None
 
 
 def _rows(sheet: Any) -> Iterator[tuple[Any, ...]]:
@@ -55,31 +57,25 @@ def _rows(sheet: Any) -> Iterator[tuple[Any, ...]]:
 
 
 def _head(sheet: Any) -> list[list[str]]:
-    rows = list(itertools.islice(_rows(sheet), _HEAD_ROWS))
+    rows = list(itertools.islice(_rows(sheet), HEAD_ROWS))
     width = max(map(len, rows), default=0)
     cells = ([("" if cell is None else str(cell)) for cell in row] for row in rows)
     return [row + [""] * (width - len(row)) for row in cells]
 
 
-@dataclass(frozen=True)
-class Sheet:
-    file: File
-    title: str
-    header: Header
+def _read(file: File, title: str, header: Header) -> Iterator[Chunk]:
+    return data_rows(_blocks(file, title, header))
 
-    def read(self) -> Iterator[Chunk]:
-        return data_rows(self._blocks())
 
-    def _blocks(self) -> Iterator[Chunk]:
-        header, first = self.header, self.header.skip + 1
-        padding = (None,) * header.width
-        with _workbook(self.file) as book:
-            rows = itertools.islice(_rows(book[self.title]), header.skip, None)
-            while block := list(itertools.islice(rows, chunk_rows(4 * header.width))):
-                cells = [
-                    named_cells((*row, *padding[len(row) :]), header, f"{self.file}, row {number}")
-                    for number, row in enumerate(block, first)
-                ]
-                columns = [from_values(values) for values in zip(*cells, strict=True)]
-                yield Chunk.of(pa.Table.from_arrays(columns, header.names), str(self.file), first)
-                first += len(block)
+def _blocks(file: File, title: str, header: Header) -> Iterator[Chunk]:
+    first, padding = header.skip + 1, (None,) * header.width
+    with _workbook(file) as book:
+        rows = itertools.islice(_rows(book[title]), header.skip, None)
+        while block := list(itertools.islice(rows, chunk_rows(4 * header.width))):
+            cells = [
+                named_cells((*row, *padding[len(row) :]), header, f"{file}, row {number}")
+                for number, row in enumerate(block, first)
+            ]
+            columns = [from_values(values) for values in zip(*cells, strict=True)]
+            yield Chunk.of(pa.Table.from_arrays(columns, header.names), str(file), first)
+            first += len(block)

@@ -14,7 +14,7 @@ import numpy as np
 
 from orchestrator.data.io import blocks, digests
 from orchestrator.data.io.blocks import Array, Block
-from orchestrator.data.io.files import File, find_files
+from orchestrator.data.io.files import File, find_files, suffix
 from orchestrator.data.kinds.base import Loaded, Source
 from orchestrator.errors import InputError
 
@@ -130,12 +130,11 @@ def open_arrays(source: Any, required: Collection[str], optional: Collection[str
 
 
 def _open_file(file: File, required: Collection[str], optional: Collection[str]) -> ArrayFiles:
-    with file.open() as handle:
-        start = handle.read(6)
-        if not start.startswith((b"PK", b"\x93NUMPY")):
-            raise InputError(f"{file} is not an .npz file." if start else f"{file} is empty.")
-        members: dict[str, str | None] = {"inputs": None}
-        if start.startswith(b"PK"):
+    members: dict[str, str | None] = {"inputs": None}
+    if suffix(file.location) != "npy":
+        with file.open() as handle:
+            if not zipfile.is_zipfile(handle):
+                raise InputError(f"{file} is {'not an .npz file' if handle.size() else 'empty'}.")
             members = {n.removesuffix(".npy"): n for n in zipfile.ZipFile(handle).namelist()}
     names = _pick(members, required, optional, str(file))
     part = ArrayFiles({name: (file, members[name]) for name in names})

@@ -27,6 +27,7 @@ TWINS = {
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16": as_csv(ROWS, delimiter="\t").encode("utf-16"),
     "utf-16 without a bom": CLEAN.encode("utf-16-le"),
+    "big-endian utf-16": ("\ufeff" + CLEAN).encode("utf-16-be"),
     "utf-32": CLEAN.encode("utf-32"),
     "cp1252": CLEAN.encode("cp1252"),
     "decomposed accents": CLEAN.replace("ü", "u\u0308"),
@@ -52,16 +53,30 @@ TWINS = {
     "repeated header": CLEAN.replace("19,", f"{HEADER}\n19,"),
     "totals": CLEAN + "Total,3,\n",
     "end-of-file mark": CLEAN + "\x1a",
-    "gzip": gzip.compress(CLEAN.encode()),
-    "bzip2": bz2.compress(CLEAN.encode()),
-    "xz": lzma.compress(CLEAN.encode()),
-    "zstd": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
+}
+PACKED = {
+    "gz": gzip.compress,
+    "BZ2": bz2.compress,
+    "xz": lzma.compress,
+    "zst": lambda content: pa.compress(content, "zstd", asbytes=True),
+    "lz4": lambda content: pa.compress(content, "lz4", asbytes=True),
 }
 
 
 @pytest.mark.parametrize("form", TWINS)
 def test_a_file_saved_another_way_gives_the_same_rows(tmp_path, form):
     assert records(write(tmp_path, TWINS[form])) == EXPECTED
+
+
+@pytest.mark.parametrize("suffix", PACKED)
+def test_a_compressed_table_is_told_by_its_suffix(tmp_path, suffix):
+    rows = [{"n": str(n), "square": str(n * n)} for n in range(300)]
+    content = PACKED[suffix](as_csv([["n", "square"], *map(dict.values, rows)]).encode())
+    assert records(write(tmp_path, content, f"data.csv.{suffix}")) == rows
+    with pytest.raises(InputError, match=rf"Cannot read .*data\.csv\.{suffix}"):
+        records(write(tmp_path, content[:-12], f"data.csv.{suffix}"))
+    with pytest.raises(InputError, match=r"data\.csv is not text.*give it that suffix"):
+        records(write(tmp_path, content))
 
 
 def test_a_zipped_table_is_read(tmp_path):
@@ -87,6 +102,9 @@ def test_a_category_called_total_is_data(tmp_path):
     [
         ("cp1251", ["Москва", "Нижний Новгород", "Санкт-Петербург", "Екатеринбург"]),
         ("cp932", ["東京都の天気", "おおさかのまち", "これはペンです", "京都のお寺"]),
+        ("gbk", ["北京", "上海市", "广州", "浙江省"]),
+        ("cp1250", ["Łódź", "Plzeň", "Gdańsk", "České Budějovice"]),
+        *(("cp1252", [word]) for word in ("España", "naïve", "£5", "Genève", "città", "Málaga")),
         ("cp1252", ["São Paulo", "Besançon", "Größe", "5 €"]),
     ],
 )
@@ -95,9 +113,46 @@ def test_a_legacy_encoding_is_detected(tmp_path, encoding, words):
     assert [row["word"] for row in records(write(tmp_path, content))] == words * 3
 
 
-def test_an_accent_far_down_an_ascii_file_decides_the_encoding(tmp_path):
-    content = "n,word\n" + "1,plain\n" * 40_000 + "2,café\n"
-    assert records(write(tmp_path, content.encode("cp1252")))[-1]["word"] == "café"
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_an_accent_far_down_an_ascii_file_decides_the_encoding(tmp_path, encoding):
+    content = "n,word\n" + f"1,{'plain' * 20}\n" * 50_000 + "2,café\n"
+    *_, last = chunks(write(tmp_path, content.encode(encoding)))
+    assert last.table["word"][-1].as_py() == "café"
+    assert any("read as cp1252" in note for note in last.notes) == (encoding == "cp1252")
+
+
+def test_a_file_that_changes_its_encoding_far_down_is_refused(tmp_path):
+    content = ("n,word\n" + "1,café\n" * 40_000).encode() + "2,café\n".encode("cp1252")
+    with pytest.raises(InputError, match=r"data\.csv is not in utf-8.*data\.encoding"):
+        records(write(tmp_path, content))
+
+
+@pytest.mark.parametrize("form", ["bom", "utf-16", "cp1252"])
+def test_a_byte_order_mark_overrules_the_setting(tmp_path, form):
+    assert records(write(tmp_path, TWINS[form]), encoding="latin-1") == EXPECTED
+
+
+def test_a_later_file_with_few_letters_takes_the_encoding_of_the_first(tmp_path):
+    path = write(tmp_path, "n,size\n1,M\n2,Б\n".encode("cp1251"))
+    assert records(path, encoding="cp1251", hints=True)[1]["size"] == "Б"
+
+
+def test_json_lines_report_a_guessed_encoding(tmp_path):
+    [chunk] = chunks(write(tmp_path, '{"city": "Zürich"}'.encode("cp1252"), "a.jsonl"))
+    assert chunk.table.to_pylist() == [{"city": "Zürich"}]
+    assert "read as cp1252" in chunk.notes[0]
+
+
+@pytest.mark.parametrize("separator", [" ", "¦"])
+def test_a_given_separator_stays_within_quotes(tmp_path, separator):
+    rows = [["n", "text"], ["1", f"a{separator}b"], ["2", 'say "no"\ntwice']]
+    found = records(write(tmp_path, as_csv(rows, delimiter=separator)), separator=separator)
+    assert [list(row.values()) for row in found] == rows[1:]
+
+
+def test_a_cell_like_a_code_fence_is_data_beside_a_padded_quote(tmp_path):
+    found = records(write(tmp_path, 'mark,n,y\nx,1, "a"\n```,2, "b"\nx,3, "a"\n'))
+    assert [row["mark"] for row in found] == ["x", "```", "x"]
 
 
 def test_a_wrong_or_unknown_encoding_names_the_setting(tmp_path):
@@ -191,9 +246,8 @@ def test_missing_values_have_their_usual_spellings_unless_others_are_given(tmp_p
         ("", r"data\.csv is empty"),
         ("\n \n", r"data\.csv is empty"),
         ("a,b\n", r"data\.csv has no rows"),
-        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], r"Cannot read .*data\.csv"),
-        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\x10\0\0\0\x10\x08\x02\0", "neither text nor"),
-        (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1", "Save it as xlsx"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\x10\0\0\0\x10\x08\x02\0", "is not text"),
+        (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(16), "save it as xlsx"),
     ],
 )
 def test_a_broken_file_is_refused_by_name_and_row(tmp_path, content, message):

@@ -171,7 +171,8 @@ def test_json_lines_may_mix_types_and_leave_keys_out(tmp_path):
         ("a.jsonl", '{"a": 1}\n5\n', r"a\.jsonl, row 2 should be an object"),
         ("a.jsonl", '{"a": ' + "[" * 100_000, "nested too deeply"),
         ("a.parquet", b"PAR1\x15 cut short", r"Cannot read .*a\.parquet"),
-        ("a.parquet", "version https://git-lfs.github.com/spec/v1\nsize 5\n", "LFS pointer"),
+        ("a.parquet", "a,b\n1,2\n", r"Cannot read .*a\.parquet"),
+        ("a.arrow", "a,b\n1,2\n", r"Cannot read .*a\.arrow"),
         ("a.parquet", b"", r"a\.parquet is empty"),
         ("a.xlsx", b"PK\x03\x04 cut short", r"Cannot read .*a\.xlsx"),
     ],
@@ -186,7 +187,7 @@ def test_reading_and_encoding_import_no_heavy_library(tmp_path):
     write(tmp_path, pd.DataFrame(DATA).to_csv(index=False))
     SAVERS["parquet"](tmp_path / "data.parquet")
     script = (
-        "import sys; from orchestrator.data import columns as c, readers as r\n"
+        "import sys; from orchestrator.data import columns as c, io as r\n"
         "parts = list(r.open_table(sys.argv[1]).read()); p = c.Profile.of_all(parts)\n"
         "e = c.fit(p, p, c.ColumnSpec(['y']))\n"
         "[(e.features(x), e.labels(x), c.label_keys(x, 'y')) for x in parts]\n"

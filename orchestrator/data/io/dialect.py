@@ -1,0 +1,112 @@
+"""Lines of a CSV file as cells, by Arrow's parser."""
+
+import re
+from collections import defaultdict
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.csv
+
+from orchestrator.data.io import arrays
+from orchestrator.data.io.options import MAX_COLUMNS, MAX_ROW_BYTES
+from orchestrator.data.io.text import Text, too_long
+from orchestrator.errors import InputError
+
+Ragged = dict[int, list[str]]
+"""Rows with an unusual number of cells, by their number."""
+
+
+class Dialect:
+    """A separator. Arrow lets any quote pass and knows no padding, so both are seen to first."""
+
+    def __init__(self, separator: str) -> None:
+        self.separator = separator
+        self._delimiter = separator if separator.isascii() else "\x1f"
+        self._gap = r" \t" if separator == " " else re.escape(separator)
+        self._quoted = re.compile(rf'(?<![^{self._gap}\r\n]) *("(?:[^"]+|"")*+"?)')
+        self._row = rf"(?:(?:{self._quoted.pattern}|[^\r\n])*+(?:\r\n?|\n|\Z))"
+
+    def head(self, lines: str, most: int) -> list[list[str]]:
+        """The first rows of a sample, which may end anywhere."""
+        lines = next(re.finditer(f"{self._row}{{,{most}}}", lines))[0]
+        table, ragged = self.parse(lines + '"' * self._ends_in_quote(lines), 1)
+        single, numbers = iter(arrays.rows(table)), range(len(table) + len(ragged))
+        return [[cell.lstrip(" ") for cell in ragged.get(n) or next(single)] for n in numbers]
+
+    def whole_rows(self, lines: str, text: Text, first: int) -> str:
+        """`lines`, which start at row `first`, and as much more of the text as their last needs."""
+        cell = rf'(?:(?:"[^"]*")+|[^"{self._gap}\r\n]*)'
+        regular = rf"^(?:{cell}[{self._gap}\r\n])*{cell}$"
+        if '"' not in lines or arrays.matches(arrays.texts([lines]), regular)[0]:
+            return lines
+        more, size, is_open = [], 0, self._ends_in_quote(lines)
+        while is_open and size <= MAX_ROW_BYTES and (line := text.read()):
+            more.append(line)
+            size, is_open = size + len(line), self._ends_in_quote('"' + line)
+        lines += "".join(more)
+        # A stray quote would join the rows up to the next quote into one cell.
+        ending = re.compile(rf" *(?![^{self._gap}\r\n])")
+        for found in self._quoted.finditer(lines):
+            spans_lines = "\n" in found[1] or "\r" in found[1]
+            is_stray = found[1].count('"') % 2 or (
+                spans_lines and not ending.match(lines, found.end())
+            )
+            if is_stray or len(found[1]) > MAX_ROW_BYTES:
+                above = self._quoted.sub("x", lines[: found.end()]).encode().splitlines()
+                where = f"{text.file}, row {first + len(above) - 1}"
+                if len(found[1]) > MAX_ROW_BYTES:
+                    raise too_long(f"{where}, which may lack a closing quote,")
+                raise InputError(f"{where} opens a quote and does not close it.")
+        return lines
+
+    def blank_rows(self, lines: str, first: int) -> list[int]:
+        """Arrow gives a blank line the same cells as a row of separators."""
+        lines = self._unpadded(self._quoted.sub("x", lines) if '"' in lines else lines)
+        return [number for number, row in enumerate(lines.encode().splitlines(), first) if not row]
+
+    def parse(self, lines: str, width: int, first: int = 0) -> tuple[pa.Table, Ragged]:
+        """The rows that have `width` cells, and the others."""
+        table, invalid = self._read(self._unpadded(lines), width)
+        by_width = defaultdict(list)
+        for row in invalid:
+            by_width[row.actual_columns].append(row)
+        ragged: Ragged = {}
+        for cells, rows in by_width.items():
+            if cells > 2 * MAX_COLUMNS:  # It is refused for its width, whatever it holds.
+                found = [[""] * (cells - 1) + [row.text] for row in rows]
+            else:
+                found = arrays.rows(self._read("\n".join(row.text for row in rows), cells)[0])
+            ragged.update(zip((first + row.number - 2 for row in rows), found, strict=True))
+        return table, ragged
+
+    def _ends_in_quote(self, lines: str) -> bool:
+        return any(cell.count('"') % 2 for cell in self._quoted.findall(lines)[-1:])
+
+    def _unpadded(self, lines: str) -> str:
+        """Without spaces before a quoted cell, and with Arrow's delimiter between the cells."""
+        if self.separator != " " and self.separator.isascii():
+            return "".join(self._quoted.split(lines)) if ' "' in lines else lines
+        parts = self._quoted.split(lines) if '"' in lines else [lines]
+        gap = re.compile(r"[ \t]+" if self.separator == " " else self._gap)
+        parts[::2] = [gap.sub(self._delimiter, part) for part in parts[::2]]
+        return re.sub(r" (?:(?<![^\r\n] )|(?![^\r\n]))", "", "".join(parts))  # At a line's ends.
+
+    def _read(self, lines: str, width: int) -> tuple[pa.Table, list[Any]]:
+        invalid = []
+
+        def set_aside(row: Any) -> str:
+            invalid.append(row)
+            return "skip"
+
+        # After a first, blank line Arrow neither finds the text empty nor drops a byte-order mark.
+        content = ("\n" + lines + "\n" * (lines[-1:] not in "\n")).encode()
+        names = [str(place) for place in range(width)]
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(content),
+            pyarrow.csv.ReadOptions(use_threads=False, block_size=len(content), column_names=names),
+            pyarrow.csv.ParseOptions(
+                delimiter=self._delimiter, ignore_empty_lines=False, invalid_row_handler=set_aside
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        )
+        return table.slice(1), invalid
