@@ -24,7 +24,7 @@ def _group(item):
     """The tests of a group run in one process, which sets up what they share only once."""
     if item.get_closest_marker("ray"):
         return "nodes" if item.path.parent.name == "cluster" else "shared"
-    return "pool" if "pool" in item.fixturenames else item.module.__name__
+    return "pool" if "pool" in item.fixturenames else item.path.parent.name
 
 
 @pytest.hookimpl(tryfirst=True)

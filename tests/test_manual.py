@@ -49,7 +49,7 @@ def test_every_link_leads_somewhere(page):
 
 @pytest.mark.ray
 @pytest.mark.usefixtures("ray_cluster")
-def test_the_readme_from_a_table_to_an_exported_model(here):
+def test_the_readme_leads_from_a_table_to_an_exported_model(here):
     customers(300).rename(columns={"churn": "churned"}).to_csv("churn.csv", index=False)
     new = customers(50, seed=1)
     new.drop(columns="churn").to_csv("new.csv", index=False)
@@ -62,10 +62,11 @@ def test_the_readme_from_a_table_to_an_exported_model(here):
 
 @pytest.mark.ray
 @pytest.mark.usefixtures("ray_cluster")
-def test_the_example_projects(here):
+def test_the_example_projects_learn(here):
     shutil.copytree(ROOT / "examples", here / "examples")
     for command in commands("docs/own-models.md"):
-        assert run(command) == 0, command
+        one_worker = ["sweep.concurrency=1"] * (command[0] == "sweep")  # each imports torch
+        assert run([*command, *one_worker]) == 0, command
     [swept], [trained] = (here.glob(f"runs/{name}-*") for name in ("plain-module", "custom-task"))
     assert orchestrator.status(swept).best.metrics["test/auc"] > 0.95
     metrics = orchestrator.status(trained).best.metrics
@@ -74,7 +75,7 @@ def test_the_example_projects(here):
 
 @pytest.mark.ray
 @pytest.mark.usefixtures("ray_cluster")
-def test_the_python_example_as_a_notebook_cell(here):
+def test_the_python_example_runs_as_a_notebook_cell(here):
     cell = {"__name__": "__main__"}
     exec(blocks("docs/own-models.md", "python")[0], cell)
     assert len(cell["result"].to_pandas()) == 6

@@ -47,6 +47,23 @@ def assert_same_run(path, expected):
     assert history(path) == history(expected)
 
 
+@pytest.fixture(scope="module")
+def scripted(tmp_path_factory):
+    """The folder of an uninterrupted run of `SCRIPTED`."""
+    run(SCRIPTED, DATA, path := tmp_path_factory.mktemp("scripted"))
+    return path
+
+
+@pytest.fixture(scope="module")
+def restless(tmp_path_factory):
+    """The settings, the outcome and the folder of an uninterrupted run with every kind of state."""
+    schedule = {"name": "cosine", "warmup_steps": 3}
+    train = {"epochs": 3, "precision": "fp16", "ema_decay": 0.9, "grad_accum_steps": 2}
+    settings = experiment(Restless, None, schedule, log_every=3, **train)
+    path = tmp_path_factory.mktemp("restless")
+    return settings, run(settings, DATA, path)[0], path
+
+
 class Killed(BaseException):
     pass
 
@@ -63,17 +80,14 @@ def fail_write(monkeypatch, fails, error):
 
 
 @pytest.mark.parametrize("after", range(1, 12))
-def test_stopping_at_any_step_gives_an_identical_checkpoint(tmp_path, after):
-    schedule = {"name": "cosine", "warmup_steps": 3}
-    train = {"epochs": 3, "precision": "fp16", "ema_decay": 0.9, "grad_accum_steps": 2}
-    settings = experiment(Restless, None, schedule, log_every=3, **train)
-    whole, _ = run(settings, DATA, tmp_path / "whole")
+def test_stopping_at_any_step_gives_an_identical_checkpoint(tmp_path, restless, after):
+    settings, whole, expected = restless
     first, _ = run(settings, DATA, tmp_path / "before", Recorder(interrupt_after=after))
     assert (first.status, first.steps) == ("interrupted", after)
     (tmp_path / "before").rename(tmp_path / "moved")
     resumed, heard = run(settings, DATA, tmp_path / "moved")
     assert (resumed, heard.start) == (whole, after)
-    assert_same_run(tmp_path / "moved", tmp_path / "whole")
+    assert_same_run(tmp_path / "moved", expected)
 
 
 def test_a_kill_before_any_write_is_made_good(tmp_path, monkeypatch):
@@ -123,15 +137,14 @@ def edit(file):
         ("state.safetensors", lambda file: file.unlink()),
     ],
 )
-def test_a_damaged_checkpoint_is_announced_and_passed_over(tmp_path, file, damage):
-    run(SCRIPTED, DATA, tmp_path / "whole")
+def test_a_damaged_checkpoint_is_announced_and_passed_over(tmp_path, scripted, file, damage):
     run(SCRIPTED, DATA, tmp_path / "cut", Recorder(interrupt_after=12))
     damage(checkpoints(tmp_path / "cut")[-1] / file)
     _, heard = run(SCRIPTED, DATA, tmp_path / "cut")
     [notice] = heard.notices
     assert heard.start == 8
     assert "step-00000012 is damaged" in notice and "from step-00000008" in notice
-    assert_same_run(tmp_path / "cut", tmp_path / "whole")
+    assert_same_run(tmp_path / "cut", scripted)
 
 
 @pytest.mark.parametrize("after", [2, 12])
@@ -157,8 +170,7 @@ def test_a_newer_format_is_refused_and_kept(tmp_path):
 
 
 @pytest.mark.parametrize("file", ["16/state.safetensors", "16/checkpoint.json", "last/model.json"])
-def test_a_full_disk_is_a_clear_error_and_the_run_resumes(tmp_path, monkeypatch, file):
-    run(SCRIPTED, DATA, tmp_path / "whole")
+def test_a_full_disk_is_a_clear_error_and_the_run_resumes(tmp_path, scripted, monkeypatch, file):
     with monkeypatch.context() as patch:
         full = OSError(errno.ENOSPC, "No space left on device")
         fail_write(patch, lambda name: name.endswith(file), full)
@@ -166,11 +178,11 @@ def test_a_full_disk_is_a_clear_error_and_the_run_resumes(tmp_path, monkeypatch,
             run(SCRIPTED, DATA, tmp_path / "cut")
     assert len(checkpoints(tmp_path / "cut")) == 2
     assert run(SCRIPTED, DATA, tmp_path / "cut")[1].notices == []
-    assert_same_run(tmp_path / "cut", tmp_path / "whole")
+    assert_same_run(tmp_path / "cut", scripted)
 
 
 @pytest.mark.parametrize(("keep", "steps"), [(2, [6, 8]), (1, [8]), ("all", [3, 4, 6, 8]), (0, [])])
-def test_retention(tmp_path, keep, steps):
+def test_only_as_many_checkpoints_are_kept_as_asked_and_none_is_a_pickle(tmp_path, keep, steps):
     run(experiment(keep_checkpoints=keep, save_every=3 if keep else None), DATA, tmp_path)
     assert sorted(int(path.name[5:]) for path in tmp_path.glob("checkpoints/*")) == steps
     assert saved(tmp_path, "best")
@@ -206,7 +218,7 @@ def test_patience_and_callbacks_remember_across_a_resume(tmp_path):
         assert run(settings, DATA, tmp_path / str(index))[0].steps == 12
 
 
-def test_a_run_resumes_on_storage_without_renames(tmp_path, monkeypatch):
+def test_a_run_resumes_on_storage_without_renames(tmp_path, scripted, monkeypatch):
     (tmp_path / "bucket").mkdir()
     store = fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem())
 
@@ -221,8 +233,7 @@ def test_a_run_resumes_on_storage_without_renames(tmp_path, monkeypatch):
     monkeypatch.setattr("orchestrator.storage._filesystem", lambda root: ObjectStore())
     for observer in (Recorder(interrupt_after=10), None):
         Trainer(SCRIPTED, DATA, Folder.at("mock://bucket/run"), observer).run()
-    run(SCRIPTED, DATA, tmp_path / "whole")
-    assert_same_run(tmp_path / "bucket/run", tmp_path / "whole")
+    assert_same_run(tmp_path / "bucket/run", scripted)
 
 
 class Awkward(nn.Module):

@@ -123,13 +123,13 @@ def test_a_setting_that_some_trial_uses_is_no_mistake(load):
     ],
     ids=["size", "depth", "cycle", "aliases", "tag"],
 )
-def test_limits_on_the_file(load, text, said):
+def test_a_file_beyond_the_limits_is_refused(load, text, said):
     with pytest.raises(InputError, match=said):
         load(text)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-def test_files_as_editors_save_them(tmp_path, encoding):
+def test_a_file_reads_the_same_however_an_editor_saved_it(tmp_path, encoding):
     text = f"name: café\n{BASE}train:\n\xa0\xa0epochs:\xa03\n".replace("\n", "\r\n")
     (tmp_path / "e.yaml").write_bytes(text.encode(encoding))
     experiment = Experiment.from_file(tmp_path / "e.yaml")
@@ -200,6 +200,6 @@ def test_the_settings_page_is_current():
         (["sweep.space.train.epochs={choice: [1]}", "train.precision=fp32"], {"train.epochs"}),
     ],
 )
-def test_overrides_of_the_default_space(overrides, keys):
+def test_overrides_take_from_the_default_space_or_replace_it(overrides, keys):
     settings = {"model": "mlp", "data": {"train": "builtin:wine"}}
     assert set(Experiment.from_dict(settings, overrides).sweep.space) == keys

@@ -54,7 +54,7 @@ def test_a_series_gives_its_next_rows(tmp_path):
     np.testing.assert_allclose(predictor.predict(wave[:200]).prediction, wave.load[200:], atol=15)
 
 
-def test_arrays(tmp_path):
+def test_arrays_are_predicted_with_their_own_labels(tmp_path):
     inputs = RANDOM.normal(size=(64, 2, 3)).astype(np.float32)
     labels = np.where(inputs[:, 0, 0] > 0, 7, 3)
     np.savez(tmp_path / "a.npz", inputs=inputs, labels=labels)
@@ -111,7 +111,7 @@ class Sentences(torch.utils.data.Dataset):
         return {"ids": torch.tensor([n % 4, 4]), "mask": torch.tensor([1.0, 0.0]), "labels": n % 2}
 
 
-def test_a_torch_dataset_with_named_inputs(tmp_path):
+def test_a_torch_dataset_with_named_inputs_is_predicted_as_it_is_scored(tmp_path):
     predictor, scores = trained(tmp_path, Sentences(), Masked)
     found = predictor.predict(Sentences())
     assert (found.prediction == np.arange(40) % 2).mean() == pytest.approx(scores["accuracy"])

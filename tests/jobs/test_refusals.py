@@ -49,7 +49,7 @@ def refused(tmp_path, monkeypatch, capsys):
         ("train.epochs", ["key=value"]),
     ],
 )
-def test_before_ray_starts(refused, override, words):
+def test_a_wrong_override_is_named_before_ray_starts(refused, override, words):
     said = refused("sweep", "e.yaml", override)
     assert all(word in said for word in words), said
 
@@ -60,13 +60,13 @@ def test_a_swept_loss_cannot_be_ranked_by_the_loss(refused):
 
 
 @pytest.mark.parametrize("uri", ["file:./mlruns", "file:///tmp/mlruns", "mlruns"])
-def test_a_file_store(refused, monkeypatch, uri):
+def test_an_mlflow_file_store_is_refused(refused, monkeypatch, uri):
     assert "sqlite:///" in refused("train", "e.yaml", f"tracking.uri={uri}")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     assert "MLFLOW_TRACKING_URI" in refused("train", "e.yaml")
 
 
-def test_a_folder_that_holds_a_run(refused, tmp_path):
+def test_a_folder_that_holds_a_run_is_left_as_it_is(refused, tmp_path):
     open_journal(tmp_path / "old", experiment_of()).close()
     before = {path: path.read_bytes() for path in (tmp_path / "old").rglob("*.*")}
     assert "resume" in refused("train", "e.yaml", "--out", "old")
@@ -78,14 +78,14 @@ def test_the_users_own_files_are_not_written_over(refused, tmp_path):
     assert "overwrite its experiment.yaml" in refused("train", "e.yaml", "--out", ".")
 
 
-def test_a_model_file_that_cannot_be_imported(refused, tmp_path):
+def test_a_model_file_that_cannot_be_imported_shows_its_own_line(refused, tmp_path):
     (tmp_path / "net.py").write_text("import torch\nimport no_such_module\n")
     said = refused("train", "e.yaml", "model=net.py:Net")
     assert 'net.py", line 2' in said and "no_such_module" in said and "importlib" not in said
 
 
 @pytest.mark.parametrize("command", ["resume", "status"])
-def test_a_folder_without_a_run(refused, tmp_path, command):
+def test_a_folder_without_a_run_is_refused_and_not_created(refused, tmp_path, command):
     assert "no run in" in refused(command, "nothing")
     assert not (tmp_path / "nothing").exists()
 
@@ -104,7 +104,7 @@ def test_a_resume_may_not_change_the_mathematics(refused, tmp_path, change, word
     assert words in refused("resume", "old", change)
 
 
-def test_nor_may_an_edit_of_the_resolved_file(refused, tmp_path):
+def test_an_edit_of_the_resolved_file_may_not_change_the_mathematics(refused, tmp_path):
     open_journal(tmp_path / "old", experiment_of()).close()
     text = "model: {name: mlp, dropout: 0.5}\ndata: {train: builtin:digits}\n"
     (tmp_path / "old" / "experiment.yaml").write_text(text)

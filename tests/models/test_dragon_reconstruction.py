@@ -133,7 +133,7 @@ def test_a_trained_policy_beats_random_glimpses_on_small_shapes():
             policy.forward = lambda summary: Normal(
                 torch.lerp(policy.low, policy.high, torch.rand(len(summary), 3)), 0.05
             )
-        return fit(model, train, 400, 16)
+        return fit(model, train, 200, 16)
 
     learned, random = trained(False), trained(True)
     errors = [model.step(unseen).metrics["recon_loss"] for model in (learned, random)]

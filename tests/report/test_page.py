@@ -35,7 +35,7 @@ def test_a_moved_folder_is_reported_without_ray_torch_or_mlflow(tmp_path):
     assert f"orchestrator train {moved}/winner.yaml" in (moved / "report.html").read_text()
 
 
-def test_a_run_behind_a_uri(tmp_path, monkeypatch):
+def test_a_run_behind_a_uri_is_reported_without_its_password(tmp_path, monkeypatch):
     job = play(tmp_path / "bucket" / "run", trials=3)
     store = fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem())
     monkeypatch.setattr(storage, "_filesystem", lambda root: store)
@@ -45,7 +45,7 @@ def test_a_run_behind_a_uri(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["train", "sweep"])
-def test_a_job_that_has_only_begun(tmp_path, kind):
+def test_a_job_that_has_only_begun_has_no_score_yet(tmp_path, kind):
     journal = open_journal(tmp_path, experiment_of(), kind)
     journal.close()
     page = Page(JobView(journal.state, Folder.at(tmp_path)))

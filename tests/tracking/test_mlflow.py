@@ -96,7 +96,7 @@ def train_once(path, uri):
     sys.exit(journal.problem)
 
 
-def test_four_processes_on_an_empty_store(tmp_path):
+def test_four_processes_share_a_store_that_none_has_created_yet(tmp_path):
     uri = f"sqlite:///{tmp_path}/new store/mlflow.db"
     script = f"""
 import gc, multiprocessing, sys
@@ -121,7 +121,7 @@ assert [process.exitcode for process in processes] == [0] * 4
     assert [(r.info.status, steps_of(uri, r)) for r in runs] == [("FINISHED", [*range(1, 30)])] * 4
 
 
-def test_what_mlflow_forbids(tmp_path, uri):
+def test_names_and_sizes_that_mlflow_forbids_are_made_to_fit(tmp_path, uri):
     client, name = MlflowClient(uri), "it's `ours`"
     client.delete_experiment(client.create_experiment(name))
     model = {"name": "mlp", "prompt": "x" * 10_000, **{f"k{i}(": i for i in range(150)}}

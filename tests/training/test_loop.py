@@ -144,7 +144,7 @@ def test_the_memory_cap_stops_the_run_with_a_checkpoint(tmp_path):
     assert resumed == run(experiment(), DATA, tmp_path / "free")[0]
 
 
-def test_periodic_clean_up(tmp_path):
+def test_garbage_is_collected_as_often_as_asked(tmp_path):
     with mock.patch.object(gc, "collect") as collect:
         run(experiment(memory_cleanup_every=3), DATA, tmp_path)
     assert collect.call_count == 2

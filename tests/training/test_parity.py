@@ -46,7 +46,7 @@ def test_weights_equal_a_hand_written_loops(tmp_path, section, kind, extra):
 
 @pytest.mark.parametrize("clip", [None, 0.05])
 @pytest.mark.parametrize("parts", [1, 3, 40])
-def test_clipping_schedule_and_logs_whatever_the_micro_batches(tmp_path, clip, parts):
+def test_micro_batches_change_neither_clipping_nor_schedule_nor_logs(tmp_path, clip, parts):
     data = table()
     settings = experiment(
         optimizer={"name": "sgd", "lr": 0.5},
@@ -169,7 +169,7 @@ def test_the_ema_warms_up_and_is_what_is_validated_and_saved(tmp_path, decay):
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.half)])
-def test_autocast_over_fp32_weights(tmp_path, precision, dtype):
+def test_a_lower_precision_is_autocast_over_fp32_weights(tmp_path, precision, dtype):
     data = table()
     scale = {"loss_scale": 1} if precision == "fp16" else {}
     settings = experiment(optimizer={"name": "sgd", "lr": 0.5}, precision=precision, **scale)
@@ -191,7 +191,7 @@ class Grouped(Scored):
         ]
 
 
-def test_groups_of_the_model_and_of_the_user_and_frozen_parameters(tmp_path):
+def test_the_models_groups_combine_with_the_users_scales_and_frozen_parameters(tmp_path):
     data = table()
     section = {"name": "adamw", "lr": 0.02, "weight_decay": 1.0}
     settings = experiment(Grouped, section, lr_scales={"*.4.bias": 0.1}, freeze=["net.0.w*"])

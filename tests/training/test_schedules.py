@@ -44,7 +44,7 @@ def rates(section, total=100):
         (lambda t, total: t / total, {"warmup_steps": 10}, {5: 1, 10: 0.2, 50: 1}),
     ],
 )
-def test_rates(name, settings, expected):
+def test_each_schedule_gives_the_rates_worked_out_by_hand(name, settings, expected):
     found = rates({"name": name, **settings})
     assert {t: found[t] for t in expected} == pytest.approx(expected)
 
@@ -58,7 +58,7 @@ def test_every_name_works_without_settings(name, total):
     assert total < 1000 or name == "constant" or len(set(found)) > 1
 
 
-def test_a_function_from_a_file(tmp_path):
+def test_a_function_from_a_file_sets_the_rate_and_is_checked(tmp_path):
     (tmp_path / "mine.py").write_text("def half(t, total):\n    return 0.5 if t else -1\n")
     multiple = Schedule(ScheduleConfig(name=f"{tmp_path}/mine.py:half"), 2.0, 10).build()
     assert multiple(3) == 0.5

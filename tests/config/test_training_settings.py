@@ -49,7 +49,7 @@ def test_wrong_settings_are_refused(section, value, message):
         (ScheduleConfig, {"name": "a.py:f", "warmup_steps": 3, "power": 2}, {"power"}),
     ],
 )
-def test_idle_keys(section, value, idle):
+def test_keys_that_would_have_no_effect_are_found(section, value, idle):
     assert section.model_validate(value).idle_keys().keys() == idle
 
 
@@ -69,7 +69,7 @@ def test_sections_survive_a_dump(section, value, exclude_unset):
     assert (dict(second), second.idle_keys()) == (dict(first), {})
 
 
-def test_defaults_that_depend_on_other_settings():
+def test_some_defaults_depend_on_other_settings():
     assert (TrainConfig().epochs, TrainConfig(max_steps=3).epochs) == (10, None)
     assert OptimizerConfig().arguments == {"lr": 1e-3, "weight_decay": 0.01}
     assert OptimizerConfig(name="sgd").arguments == {"lr": 1e-3}
