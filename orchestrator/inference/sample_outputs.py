@@ -2,26 +2,23 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from orchestrator.checkpoint.model_folder import read_description
 from orchestrator.data.prepare.preprocessor import Preprocessor
 from orchestrator.datainfo import DataInfo
 from orchestrator.runs.sample_outputs import write_sample_outputs
 from orchestrator.storage import Folder
 from orchestrator.task import Prediction, Task
 from orchestrator.training.batches import on_device, rows_of
-from orchestrator.training.build import build_task
 from orchestrator.training.contract import Rows, TrialData
-from orchestrator.training.devices import choose_device, device_of
+from orchestrator.training.devices import device_of
 from orchestrator.training.distributed import SINGLE_PROCESS
-from orchestrator.training.evaluation import evaluating
-from orchestrator.training.randomness import keeping_random_state, seed_all
-from orchestrator.training.saved_model import restore
+from orchestrator.training.saved_model import running_best
 
 if TYPE_CHECKING:
     from orchestrator.config.experiment import Experiment
@@ -51,19 +48,10 @@ def save_sample_outputs(experiment: "Experiment", data: TrialData, folder: Folde
     info, rows, train = data.info, data.validation, experiment.train
     if not rows or info.problem is None:
         return
-    description = read_description(folder / "best")
     size = math.ceil(train.batch_size / train.grad_accum_steps)
-    device = choose_device(train.device, SINGLE_PROCESS)
-    with keeping_random_state(device):
-        task = build_task(experiment.model, info, train, experiment.seed)
-        restore(task, folder / "best", description)
-        seed_all(experiment.seed, device)
-        try:
-            with evaluating(task.to(device)):
-                content = _content(task, rows, size, data, experiment.data.targets)
-        except _NothingToShow:
-            return
-    write_sample_outputs(folder, description["step"], {"of_rows": len(rows), **content})
+    with running_best(experiment, info, folder, SINGLE_PROCESS) as task, suppress(_NothingToShow):
+        content = _content(task, rows, size, data, experiment.data.targets)
+        write_sample_outputs(folder, task.position.update, {"of_rows": len(rows), **content})
 
 
 def _content(task: Task, rows: Rows, size: int, data: TrialData, targets: list[str]) -> Content:

@@ -1,12 +1,12 @@
 """One job's runs in an MLflow store, through calls that are safe to repeat."""
 
-import contextlib
 import itertools
 import json
 import re
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +53,9 @@ class Store:
         artifacts = (file.parent / "mlflow-artifacts").as_uri() if file else None
         if self._remote:
             artifacts = str(self._remote.artifacts).partition("?")[0]
-        with _creation_lock(file):
+        # Commands that create the same SQLite store at once would break each other's migrations.
+        # The lock also makes the store's folder.
+        with filelock.FileLock(file.with_name(f".{file.name}.lock")) if file else nullcontext():
             self._client = MlflowClient(connection_uri(uri))
             self._experiment = self._open_experiment(experiment[:400], artifacts)
 
@@ -121,14 +123,3 @@ class Store:
             if found.lifecycle_stage == "active":
                 return str(found.experiment_id)
         raise AssertionError("the names never run out")
-
-
-@contextlib.contextmanager
-def _creation_lock(database: Path | None) -> Iterator[None]:
-    """Commands that create the same SQLite store at once would break each other's migrations."""
-    if database is None:
-        yield
-        return
-    database.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(database.with_name(f".{database.name}.lock")):
-        yield

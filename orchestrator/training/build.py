@@ -2,10 +2,11 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 
+from orchestrator.config.model import ModelConfig
 from orchestrator.config.references import SHIPPED_MODELS, describe
 from orchestrator.config.train import TrainConfig
 from orchestrator.datainfo import DataInfo
@@ -15,9 +16,6 @@ from orchestrator.training.arguments import check_arguments, parameters_of
 from orchestrator.training.objective import Objective
 from orchestrator.training.randomness import keeping_random_state, seed_all
 from orchestrator.usercode.resolving import resolve
-
-if TYPE_CHECKING:
-    from orchestrator.config.model import ModelConfig
 
 _WIDTH_NAMES = ("d_model", "hidden_size", "width", "dim", "embed_dim", "hidden_dim", "hidden")
 
@@ -61,53 +59,38 @@ def own_module(task: Task) -> nn.Module:
 
 
 def build_task(
-    model: "ModelConfig", info: DataInfo, train: TrainConfig | None = None, seed: int = 0
+    model: ModelConfig, info: DataInfo, train: TrainConfig | None = None, seed: int = 0
 ) -> Task:
     """A new task on the CPU. Its weights depend on `seed`, and on no other random state."""
-    return make_task(model.name, model.arguments, info, train or TrainConfig(), seed)
-
-
-def make_task(
-    name: str | Callable[..., Any],
-    arguments: Mapping[str, Any],
-    info: DataInfo,
-    train: TrainConfig,
-    seed: int = 0,
-) -> Task:
-    """`build_task`, from the parts of a `model` section."""
-    objective = Objective(info, train)
+    objective = Objective(info, train or TrainConfig())
     with keeping_random_state():
-        factory = _checked_factory(name, arguments)
+        factory = check_model_arguments(model)
         ours = {"data": info} if "data" in parameters_of(factory) else {}
         seed_all(seed)
-        module = factory(**{**ours, **copy.deepcopy(dict(arguments))})
+        module = factory(**{**ours, **copy.deepcopy(model.arguments)})
     if not isinstance(module, nn.Module):
         raise InputError(
-            f"model.name: {describe(name)} gave a {type(module).__name__}, not a torch.nn.Module."
+            f"model.name: {describe(model.name)} gave a {type(module).__name__}, "
+            "not a torch.nn.Module."
         )
     task = module if isinstance(module, Task) else ModuleTask(module, info)
     task.objective = objective
     return task
 
 
-def check_model_arguments(model: "ModelConfig") -> None:
-    """Find the model and check the names of its arguments, without building it."""
-    _checked_factory(model.name, model.arguments)
-
-
-def model_width(model: "ModelConfig", task: Task) -> int | None:
+def model_width(model: ModelConfig, task: Task) -> int | None:
     """The model's `model_size` attribute, or else an argument with a usual name for a width."""
     if isinstance(size := getattr(own_module(task), "model_size", None), int):
         return size
-    parameters = parameters_of(_checked_factory(model.name, model.arguments))
+    parameters = parameters_of(check_model_arguments(model))
     values = {name: parameter.default for name, parameter in parameters.items()}
     values.update(model.arguments)
     return next((values[name] for name in _WIDTH_NAMES if type(values.get(name)) is int), None)
 
 
-def _checked_factory(
-    name: str | Callable[..., Any], arguments: Mapping[str, Any]
-) -> Callable[..., Any]:
+def check_model_arguments(model: ModelConfig) -> Callable[..., Any]:
+    """Find the class or function and check the names of its arguments, without calling it."""
+    name, arguments = model.name, model.arguments
     factory = resolve(SHIPPED_MODELS.get(name, name) if isinstance(name, str) else name, "model")
     if isinstance(factory, nn.Module):
         raise InputError(

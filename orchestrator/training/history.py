@@ -3,7 +3,6 @@
 import dataclasses
 import json
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from orchestrator.checkpoint.formats import FORMAT, check_format
 from orchestrator.errors import InputError
@@ -14,19 +13,16 @@ NAME = "history.json"
 
 
 class History:
-    """Each entry is encoded once, however often the file is written."""
+    """Entries are kept as JSON, since the whole file is written at every checkpoint."""
 
     def __init__(self, folder: Folder) -> None:
         self.outcome: Outcome | None = None
         self._folder = folder
-        self._earlier: list[tuple[int, str]] = []
-        self._latest: dict[str, Any] = {}
+        self._entries: dict[int, str] = {}
 
     def add(self, step: int, metrics: Mapping[str, float]) -> None:
-        if self._latest and self._latest["step"] != step:
-            self._earlier.append((self._latest["step"], json.dumps(self._latest)))
-            self._latest = {}
-        self._latest = {"step": step, **self._latest, **metrics} | {"step": step}
+        entry = json.loads(self._entries[step]) if step in self._entries else {"step": step}
+        self._entries[step] = json.dumps({**entry, **metrics, "step": step})
 
     def read(self, notice: Callable[[str], None]) -> None:
         try:
@@ -44,15 +40,11 @@ class History:
 
     def rewind(self, step: int) -> None:
         """Forget what came after `step`, which is about to happen again."""
-        kept = [line for at, line in self._earlier if at <= step]
-        latest = [self._latest] if self._latest and self._latest["step"] <= step else []
-        self.outcome, self._earlier, self._latest = None, [], {}
-        for entry in [*map(json.loads, kept), *latest]:
-            self.add(entry["step"], entry)
+        self.outcome = None
+        self._entries = {at: entry for at, entry in self._entries.items() if at <= step}
 
     def write(self) -> None:
-        lines = [line for _, line in self._earlier]
-        entries = ",\n".join([*lines, json.dumps(self._latest)] if self._latest else lines)
+        entries = ",\n".join(self._entries.values())
         outcome = json.dumps(self.outcome and dataclasses.asdict(self.outcome))
         text = f'{{"format": {FORMAT}, "outcome": {outcome}, "history": [\n{entries}\n]}}\n'
         self._folder.write(NAME, text.encode())

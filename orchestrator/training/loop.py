@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from orchestrator.checkpoint.checkpoints import Checkpoint
-from orchestrator.checkpoint.model_folder import ModelWriter, read_description
+from orchestrator.checkpoint.model_folder import ModelWriter
 from orchestrator.errors import InputError, suggest
 from orchestrator.storage import Folder
 from orchestrator.task import Batch
 from orchestrator.training.batches import on_device
-from orchestrator.training.build import build_task, own_module
+from orchestrator.training.build import own_module
 from orchestrator.training.callbacks import Callbacks, Run
 from orchestrator.training.contract import Observer, Outcome, Rows, TrialData
 from orchestrator.training.devices import MemoryMonitor, choose_device
@@ -24,9 +24,8 @@ from orchestrator.training.learner import Learner
 from orchestrator.training.meter import Meter, means
 from orchestrator.training.plan import Plan, due
 from orchestrator.training.progress import Progress
-from orchestrator.training.randomness import keeping_random_state, seed_all
 from orchestrator.training.records import Records, finite
-from orchestrator.training.saved_model import restore
+from orchestrator.training.saved_model import running_best
 from orchestrator.training.update import Update
 
 if TYPE_CHECKING:
@@ -301,11 +300,7 @@ def score_test(experiment: "Experiment", data: TrialData, folder: Folder) -> dic
     if not data.test:
         return {}
     group = ProcessGroup.current()
-    device = choose_device(experiment.train.device, group)
-    task = build_task(experiment.model, data.info, experiment.train, experiment.seed)
-    restore(task, folder / "best", read_description(folder / "best"))
-    with keeping_random_state(device):
-        seed_all(experiment.seed, device)
-        batches = placed_batches(task.to(device), data.test, experiment.train, group)
+    with running_best(experiment, data.info, folder, group) as task:
+        batches = placed_batches(task, data.test, experiment.train, group)
         metrics = evaluate(task, batches, group=group)
     return finite({f"test/{name}": value for name, value in metrics.items()})

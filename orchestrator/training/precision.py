@@ -26,7 +26,7 @@ class Precision:
         self.scales = name == "fp16"
         self._device = device
         self._fixed = None if loss_scale == "dynamic" else float(loss_scale)
-        self._scaler = torch.amp.GradScaler(
+        self.scaler = torch.amp.GradScaler(
             device.type, init_scale=self._fixed or 2.0**16, enabled=self.scales
         )
 
@@ -36,18 +36,18 @@ class Precision:
         return torch.autocast(self._device.type, _DTYPES[self.name])
 
     def scale(self, loss: Tensor) -> Tensor:
-        return self._scaler.scale(loss) if self.scales else loss
+        return self.scaler.scale(loss) if self.scales else loss
 
     def unscale(self, optimizer: Optimizer) -> None:
         """Divide the gradients by the scale, and lower a dynamic scale if they overflowed."""
         if self.scales:
-            self._scaler.scale(torch.zeros((), device=self._device))  # A worker may have no loss.
-            self._scaler.unscale_(optimizer)
-            self._scaler.update(self._fixed)
+            self.scaler.scale(torch.zeros((), device=self._device))  # A worker may have no loss.
+            self.scaler.unscale_(optimizer)
+            self.scaler.update(self._fixed)
 
     @property
     def loss_scale(self) -> float:
-        return self._scaler.get_scale()
+        return self.scaler.get_scale()
 
     def slowness(self) -> str | None:
         """A sentence, if this hardware has no instructions for this precision."""
@@ -63,9 +63,3 @@ class Precision:
             return None
         hardware = "GPU" if self._device.type == "cuda" else "CPU"
         return f"This {hardware} has no fast {self.name} arithmetic: expect it slower than fp32."
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._scaler.state_dict()
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._scaler.load_state_dict(state)

@@ -3,22 +3,29 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.checkpoint.model_folder import WEIGHTS, read_description, read_file
 from orchestrator.checkpoint.weights import from_bytes, load_weights
 from orchestrator.config import lossless
+from orchestrator.config.model import ModelConfig
 from orchestrator.config.references import SHIPPED_MODELS
 from orchestrator.config.train import TrainConfig
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError
 from orchestrator.storage import Folder
 from orchestrator.task import Position, Task
-from orchestrator.training.build import make_task, own_module
+from orchestrator.training.build import build_task, own_module
+from orchestrator.training.devices import choose_device
+from orchestrator.training.distributed import ProcessGroup
 from orchestrator.training.evaluation import evaluating
+from orchestrator.training.randomness import keeping_random_state, seed_all
 from orchestrator.usercode.imports import Project, active
 from orchestrator.usercode.resolving import resolve
 from orchestrator.usercode.snapshot import code_as_trained
+
+if TYPE_CHECKING:
+    from orchestrator.config.experiment import Experiment
 
 HOOKS = ("transform", "collate")
 
@@ -55,12 +62,27 @@ def load_model(folder: Folder, model: str | Callable[..., Any] | None = None) ->
     info, train = DataInfo.from_json(stored["data"]), TrainConfig.model_validate(stored["train"])
     with active(projects):
         name = _stored_factory(described, folder) if model is None else model
-        task = make_task(name, lossless.unpack(described["arguments"]), info, train, stored["seed"])
-        restore(task, folder, stored)
+        arguments = lossless.unpack(described["arguments"])
+        config = ModelConfig.model_construct(name=name).model_copy(update=arguments)
+        task = build_task(config, info, train, stored["seed"])
+        _restore(task, folder, stored)
     return SavedModel(task, info, preprocessing, train, stored["step"], stored["metrics"], projects)
 
 
-def restore(task: Task, folder: Folder, description: Mapping[str, Any]) -> None:
+@contextmanager
+def running_best(
+    experiment: "Experiment", info: DataInfo, run: Folder, group: ProcessGroup
+) -> Iterator[Task]:
+    """A run's best model on its device, in the process that holds the run's own settings."""
+    device = choose_device(experiment.train.device, group)
+    task = build_task(experiment.model, info, experiment.train, experiment.seed)
+    _restore(task, run / "best", read_description(run / "best"))
+    with keeping_random_state(device), evaluating(task.to(device)):
+        seed_all(experiment.seed, device)
+        yield task
+
+
+def _restore(task: Task, folder: Folder, description: Mapping[str, Any]) -> None:
     """Give a task the folder's weights and its place in the run, ready for evaluation."""
     source = f"{folder / WEIGHTS}"
     load_weights(own_module(task), from_bytes(read_file(folder, WEIGHTS), source), source)

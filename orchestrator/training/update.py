@@ -119,7 +119,7 @@ class Updater:
         return {
             "step": self.step,
             "optimizer": self.optimizer.state_dict(),
-            "scaler": self.precision.state_dict(),
+            "scaler": self.precision.scaler.state_dict(),
             "skips": [self._skips, self._bad_losses],
             "typical_count": self.gradients.typical_count,
             "ema": ema and {"updates": ema.updates, "weights": weights_of(ema.model)},
@@ -134,7 +134,7 @@ class Updater:
             )
         ]
         self.optimizer.load_state_dict({**state["optimizer"], "param_groups": groups})
-        self.precision.load_state_dict(state["scaler"])
+        self.precision.scaler.load_state_dict(state["scaler"])
         self.step = state["step"]
         self._skips, self._bad_losses = state["skips"]
         self._poison = 0.0

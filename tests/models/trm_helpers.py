@@ -1,7 +1,7 @@
 """A Tiny Recursive Model small enough to check by hand."""
 
-from orchestrator.config.train import TrainConfig
-from orchestrator.training.build import make_task
+from orchestrator.config.model import ModelConfig
+from orchestrator.training.build import build_task
 from tests.models.cases import classes
 
 TOKENS = classes((6,), (6,), kind="tokens", vocab_size=7)
@@ -9,4 +9,4 @@ _TINY = {"hidden_size": 16, "layers": 1, "h_cycles": 2, "l_cycles": 1, "max_step
 
 
 def tiny_trm(info=TOKENS, **arguments):
-    return make_task("trm", _TINY | arguments, info, TrainConfig())
+    return build_task(ModelConfig(name="trm", **_TINY | arguments), info)
