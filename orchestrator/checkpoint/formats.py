@@ -8,9 +8,9 @@ from orchestrator.errors import InputError
 FORMAT = 1
 
 
-def check_format(document: Mapping[str, Any], source: str) -> None:
-    if document["format"] > FORMAT:
+def check_format(document: Mapping[str, Any], source: str, newest: int = FORMAT) -> None:
+    if document["format"] > newest:
         raise InputError(
-            f"{source} has format {document['format']}, and this version reads up to {FORMAT}. "
+            f"{source} has format {document['format']}, and this version reads up to {newest}. "
             "Upgrade experiment-orchestrator."
         )

@@ -12,7 +12,6 @@ from orchestrator.data.kinds.base import Encoder, Part
 from orchestrator.data.kinds.series import SeriesEncoder
 from orchestrator.data.kinds.table import RowEncoder
 from orchestrator.data.prepare.preprocessor import Preprocessor
-from orchestrator.data.prepare.splitting import select
 from orchestrator.errors import InputError
 
 
@@ -56,7 +55,7 @@ def read_pieces(
     warnings: list[str] = []
     chunks = reported(parts, notes, preprocessor.encoder, warnings.append)
     if labelled:
-        chunks = (select(chunk, preprocessor.kind.usable(chunk)) for chunk in chunks)
+        chunks = (chunk.filter(preprocessor.kind.usable(chunk)) for chunk in chunks)
     first = 0
     for held in _whole_batches(chunks, batch_size):
         yield Piece(held, first, warnings.copy())
@@ -76,8 +75,8 @@ def _whole_batches(chunks: Iterable[Any], batch_size: int) -> Iterator[list[Any]
                 continue
             rows %= batch_size
             spare = np.arange(len(chunk)) >= len(chunk) - rows
-            yield [*held, select(chunk, ~spare)]
-            held = [select(chunk, spare)] if rows else []
+            yield [*held, chunk.filter(~spare)]
+            held = [chunk.filter(spare)] if rows else []
     except InputError:
         yield held  # These rows may hold an earlier mistake.
         raise

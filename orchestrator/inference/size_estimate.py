@@ -56,27 +56,18 @@ def _estimate(data: Any, info: DataInfo) -> SizeEstimate:
     if not location or info.kind in ("series", "dataset"):
         return SizeEstimate()
     files = _files(location, info)
-    sizes = [_size(file) for file in files]
+    sizes = [file.info().size or 0 for file in files]
     rows = _rows(files[0], sizes[0]) if sizes and sizes[0] else None
     return SizeEstimate(sum(sizes), round(rows * sum(sizes) / sizes[0]) if rows else None)
 
 
 def _files(location: str, info: DataInfo) -> list[File]:
     folder = Folder.at(location)
-    if info.kind == "tokens" and _info(folder).type.name == "Directory":
+    if info.kind == "tokens" and File(folder.location).info().type.name == "Directory":
         arrays = [name for name in folder.files() if name.endswith(".npy")]
         if arrays:
             return [File((folder / name).location) for name in arrays]
     return find_files(location)
-
-
-def _info(place: Folder) -> Any:
-    filesystem, path = place.arrow()
-    return filesystem.get_file_info(path)
-
-
-def _size(file: File) -> int:
-    return int(_info(Folder(file.location)).size or 0)
 
 
 def _rows(file: File, size: int) -> float | None:

@@ -11,7 +11,6 @@ from orchestrator.config import overrides as overriding
 from orchestrator.config import paths, tree, yaml_io
 from orchestrator.config.data import DataConfig
 from orchestrator.config.experiment import Experiment
-from orchestrator.data.columns.targets import TooFewClassesError
 from orchestrator.data.prepare.cache import Prepared, check_sources, prepare
 from orchestrator.storage import Folder
 
@@ -33,8 +32,11 @@ def starter_file(data: str, target: str | None, output: Path | None, overrides: 
     has_columns = DataConfig(train=data).inferred_kind() not in ("arrays", "tokens", "images")
     named = {"target": target} if target and has_columns else {}
     given = {"train": data, **named, "validation": 0.2}
-    first = Experiment.from_dict({"model": "mlp", "data": given}, _of_data(overrides))
-    prepared = _look_at(first)
+    of_data = [text for text in overrides if text.lstrip().startswith(("data", "seed"))]
+    first = Experiment.from_dict({"model": "mlp", "data": given}, of_data)
+    check_sources(first.data)
+    with tempfile.TemporaryDirectory() as cache:
+        prepared = prepare(first, Folder.at(cache), engine="local", sample=_SAMPLE_ROWS)
 
     is_mlp = tree.flatten(overriding.apply({}, changes, None)).get("model.name", "mlp") == "mlp"
     defaults = {"model": "mlp", "data": given, **_recipe(prepared.rows["train"], is_mlp, changes)}
@@ -47,19 +49,6 @@ def starter_file(data: str, target: str | None, output: Path | None, overrides: 
 
     sections = ("\n".join(_lines(key, key, value)) for key, value in settings.items())
     return "\n".join(_comments(prepared)) + "\n\n" + "\n\n".join(sections) + "\n"
-
-
-def _of_data(overrides: list[str]) -> list[str]:
-    return [text for text in overrides if text.lstrip().startswith(("data", "seed"))]
-
-
-def _look_at(experiment: Experiment) -> Prepared:
-    check_sources(experiment.data)
-    with tempfile.TemporaryDirectory() as cache:
-        try:
-            return prepare(experiment, Folder.at(cache), engine="local", sample=_SAMPLE_ROWS)
-        except TooFewClassesError:  # A large file that is sorted by label.
-            return prepare(experiment, Folder.at(cache), engine="local")
 
 
 def _recipe(rows: int, is_mlp: bool, changes: list[tuple[str, Any]]) -> tree.Tree:

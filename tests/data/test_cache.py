@@ -30,6 +30,14 @@ def test_the_fingerprint_follows_content_and_settings_but_not_paths(table, tmp_p
     assert len({first, fingerprint(experiment(train=moved, target="y")), *others}) == 6
 
 
+def test_fingerprints_are_those_that_released_runs_have_stored(tmp_path):
+    (tmp_path / "a.csv").write_text("a,b,y\n" + "1,x,p\n2,z,q\n" * 10)
+    assert (
+        fingerprint(experiment(train=tmp_path / "a.csv", target="y")) == "7c663877441e332a43bc3a54"
+    )
+    assert fingerprint(experiment(train="builtin:wine")) == "e8eb000812bc7f5d8fa2ad3e"
+
+
 def test_frames_are_known_by_their_values():
     frames = [numbered([0, 1, 0]), numbered([0, 1, 0]), numbered([0, 1, 1])]
     first, twin, other = (fingerprint(experiment(train=frame, target="y")) for frame in frames)
@@ -46,15 +54,15 @@ def test_prepared_data_is_found_again_and_is_small(make, table, monkeypatch):
 
 
 def test_a_preparation_that_died_half_way_is_done_again(make, table, monkeypatch, tmp_path):
-    real = passes.Encoding._encode_part
+    real = passes.EncodePass._encode_part
 
-    def dying(self, job):
-        if job.number == 2:
+    def dying(self, plan):
+        if plan.number == 2:
             raise KeyboardInterrupt
-        return real(self, job)
+        return real(self, plan)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(passes.Encoding, "_encode_part", dying)
+        patch.setattr(passes.EncodePass, "_encode_part", dying)
         make(**table)
     assert list(tmp_path.glob("cache/*/train-*.parquet"))
     assert len(everything(make(**table).open().train)["labels"]) == 160

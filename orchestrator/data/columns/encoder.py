@@ -7,7 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import TypeAdapter
 
+from orchestrator.checkpoint.formats import check_format
 from orchestrator.data.columns.features import FEATURES, Category, Feature, Number
 from orchestrator.data.columns.keys import ABSENT, UNKNOWN, look_up, loose_key, number_key
 from orchestrator.data.columns.numerals import LARGEST, cell, numbers
@@ -70,12 +72,6 @@ class TableEncoder:
                     notes[column] = f"{cell(chunk, column, unknown)} counts as an unknown category."
         return notes
 
-    def has_target(self, chunk: Chunk) -> Mask:
-        """False for a row whose target, or one of whose targets, is missing or infinite."""
-        if self.classes:
-            return self._places(chunk) != ABSENT  # type: ignore[no-any-return]
-        return np.asarray(~np.isnan(self._values(chunk)).any(1))
-
     def labels(self, chunk: Chunk) -> NDArray[Any]:
         """Classes as int64 [rows], or scaled values as float32 [rows, targets].
 
@@ -89,43 +85,22 @@ class TableEncoder:
         return np.where(places == ABSENT, NO_LABEL, places)
 
     def decode_targets(self, values: Any) -> NDArray[Any]:
-        """The user's labels of class numbers, or the user's units of [..., targets]."""
-        if self.classes:
-            kind = object if isinstance(self.classes[0], str) else None
-            return np.array(self.classes, kind)[np.asarray(values)]  # type: ignore[no-any-return]
+        """[..., targets] in the user's units."""
         return np.asarray(values, np.float64) * self.target_scale + self._centres
 
     def to_json(self) -> dict[str, Any]:
         kinds = {kind: name for name, kind in FEATURES.items()}
-        return {
-            "format": FORMAT,
-            "inputs": [{"type": kinds[type(f)], **dataclasses.asdict(f)} for f in self.inputs],
-            "targets": self.targets,
-            "classes": list(self.classes),
-            "scales": [dataclasses.asdict(scale) for scale in self.scales],
-            "notes": self.notes,
-            "descriptions": [list(pair) for pair in self.descriptions],
-        }
+        inputs = [{"type": kinds[type(f)], **dataclasses.asdict(f)} for f in self.inputs]
+        return {"format": FORMAT, **dataclasses.asdict(self), "inputs": inputs}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "TableEncoder":
-        if stored["format"] > FORMAT:
-            raise InputError(
-                f"These column encodings have format {stored['format']}, and this version reads "
-                f"up to {FORMAT}. Upgrade experiment-orchestrator."
-            )
+        check_format(stored, "The encoding of the columns", FORMAT)
         inputs = [
             FEATURES[entry["type"]](**{k: v for k, v in entry.items() if k != "type"})
             for entry in stored["inputs"]
         ]
-        return cls(
-            inputs,
-            list(stored["targets"]),
-            tuple(stored["classes"]),
-            [Number(**scale) for scale in stored["scales"]],
-            list(stored["notes"]),
-            [(name, text) for name, text in stored["descriptions"]],
-        )
+        return TypeAdapter(cls).validate_python({**stored, "inputs": inputs})
 
     @property
     def _centres(self) -> Floats:

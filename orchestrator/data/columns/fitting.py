@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from orchestrator.data.columns import kinds
 from orchestrator.data.columns.encoder import TableEncoder
@@ -82,9 +82,7 @@ def _matched(spec: ColumnSpec, columns: list[str]) -> ColumnSpec:
             raise InputError(f"data.categorical: {name!r} is the target. Set data.problem instead.")
         if name in ignore or name not in (features or columns):
             raise InputError(f"data.categorical: {name!r} is not among the inputs.")
-    return ColumnSpec(
-        targets, features, ignore, categorical, spec.normalize, spec.problem, spec.numeric_only
-    )
+    return replace(spec, targets=targets, features=features, ignore=ignore, categorical=categorical)
 
 
 def _fit_targets(whole: Profile, train: Profile, spec: ColumnSpec) -> dict[str, Target]:
@@ -150,12 +148,12 @@ def _category(
 ) -> _Choice:
     counts = fitted.counts(_by_number(column)) or Counter[str]()
     common = sorted(counts, key=lambda value: (-counts[value], value))
-    twins = {} if asked else _twins(common)
-    common = [value for value in common if value not in twins]
+    misspelt = {} if asked else _misspellings(common)
+    common = [value for value in common if value not in misspelt]
     values = sorted(common if asked else common[:COMMON_CATEGORIES])
     feature = Category(name, values, _by_number(column), gaps=sum(counts.values()) < rows)
     choice = _Choice(feature, f"category, {len(values)} value(s){' and missing' * feature.gaps}")
-    for rare, usual in [*twins.items()][:1]:
+    for rare, usual in [*misspelt.items()][:1]:
         choice.notes.append(
             f"{name!r}: {rare!r} counts as {usual!r}. To keep such spellings apart, name the "
             "column in data.categorical."
@@ -173,7 +171,7 @@ def _category(
     return choice
 
 
-def _twins(common: list[str]) -> dict[str, str]:
+def _misspellings(common: list[str]) -> dict[str, str]:
     """The commoner spelling of each word that has one. Short codes, such as Aa and AA, differ."""
     usual: dict[str, str] = {}
     words = (value for value in common if sum(map(str.isalpha, value)) > 2)

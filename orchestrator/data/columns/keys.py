@@ -44,14 +44,14 @@ def looser_key(text: str) -> str:
     return loose_key(text.rstrip("."))
 
 
-def label_keys(chunk: Chunk, column: str, decimal: str | None = None) -> NDArray[np.object_]:
+def label_keys(chunk: Chunk, column: str) -> NDArray[np.object_]:
     """One string for all spellings of a value (1, 1.0, 1E+00), and None for a missing one."""
     spellings, places = arrays.distinct(as_text(chunk, column))
     keys = np.array([*spellings.to_pylist(), None], object)
     truths = np.flatnonzero(arrays.among(pc.utf8_lower(spellings), list(TRUTHS)))
     keys[truths] = [key.lower() for key in keys[truths]]
     if arrays.is_text(chunk.table[column]) or is_number_type(chunk.table[column].type):
-        numerals = read_numerals(chunk, column, decimal)
+        numerals = read_numerals(chunk, column)
         values = np.full(len(keys), np.nan)
         values[places] = numerals.values
         exact = np.append(arrays.matches(spellings, r"^(-?\d+|true|false)$"), True)

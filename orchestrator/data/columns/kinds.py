@@ -62,7 +62,10 @@ def is_numeric_id(name: str, column: ColumnProfile) -> bool:
     counts_up = column.numbers.high - column.numbers.low < 2 * column.cells["number"]
     if not column.whole or not (has_id_name(name) or (counts_up and name.lower().endswith("id"))):
         return False
-    return column.tally is None or len(column.tally.values) > 0.9 * column.cells["number"] > 1
+    return (
+        column.value_counts is None
+        or len(column.value_counts.values) > 0.9 * column.cells["number"] > 1
+    )
 
 
 def is_day_number(name: str, column: ColumnProfile) -> bool:
@@ -95,7 +98,7 @@ def check_strays(name: str, column: ColumnProfile, other_fix: str) -> None:
             f"data.missing, or {other_fix}."
         )
     plain = cells["number"] - cells["unit"] * (unit_of(column) is None)
-    many = column.tally is None or len(column.tally.values) > _FEW
+    many = column.value_counts is None or len(column.value_counts.values) > _FEW
     measured = (
         plain > cells["present"] / 2
         if not column.whole

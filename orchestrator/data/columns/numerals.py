@@ -19,7 +19,7 @@ TRUTHS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 _EXPONENT = r"(?:[eE][-+]?\d+)?"
 _PLAIN = rf"^[-+]?((\d+\.?\d*|\.\d+){_EXPONENT}|(?i:inf|infinity))$"
 _EITHER_MARK = r"^[1-9]\d{0,2}[.,]\d{3}$"
-_DRESSED = (
+_FORMATTED = (
     r"^(?P<open>\(?)(?P<sign>[-+]?)(?P<currency>(?:\p{Sc}|(?:R|US)\$)?) ?(?P<inner>-?)"
     rf"(?P<digits>[\d.,' ]*\d[.,]?|(?i:inf|infinity))(?P<exponent>{_EXPONENT}) ?"
     r"(?P<unit>(?:[\p{Sc}%]|[\p{L}°][\p{L}/]{0,6}[23]?)?)(?P<close>[)-]?)$"
@@ -53,8 +53,7 @@ def is_number_type(kind: pa.DataType) -> bool:
     return any(test(kind) for test in (*tests, pa.types.is_null, pa.types.is_duration))
 
 
-def read_numerals(chunk: Chunk, name: str, decimal: str | None = None) -> Numerals:
-    """`decimal` decides only what the chunk's own file leaves open."""
+def read_numerals(chunk: Chunk, name: str) -> Numerals:
     column = arrays.whole(chunk.table[name])
     nowhere = np.zeros(len(column), bool)
     if pa.types.is_duration(column.type):
@@ -64,21 +63,19 @@ def read_numerals(chunk: Chunk, name: str, decimal: str | None = None) -> Numera
         return Numerals(arrays.floats(column), nowhere, nowhere)
     if not arrays.is_text(column):
         return Numerals(np.full(len(column), np.nan), arrays.present(column), nowhere)
-    mark = chunk.style.decimals.get(name, chunk.style.decimal or decimal)
+    mark = chunk.style.decimals.get(name, chunk.style.decimal)
     if mark and (values := _all_plain(column, mark)) is not None:
         return Numerals(values, nowhere, nowhere)
     spellings, places = arrays.distinct(column)
     return parse(spellings, mark).take(places)
 
 
-def numbers(
-    chunk: Chunk, column: str, decimal: str | None = None, unit: str | None = None
-) -> Floats:
+def numbers(chunk: Chunk, column: str, unit: str | None = None) -> Floats:
     """A column's numbers, with NaN where one is missing. Any other cell is an error.
 
     True and yes are 1. With `unit`, a cell that has another unit is an error too.
     """
-    numerals = read_numerals(chunk, column, decimal)
+    numerals = read_numerals(chunk, column)
     values, wrong = numerals.values, numerals.other
     if wrong.any() and arrays.is_text(chunk.table[column]):
         values, lower = values.copy(), pc.utf8_lower(chunk.table[column])
@@ -128,7 +125,7 @@ def parse(spellings: pa.Array, mark: str | None) -> Numerals:
     values[plain] = arrays.floats(spellings.filter(arrays.to_arrow(plain)))
     rest = ~plain & arrays.matches(spellings, r"\p{Nd}|∞|^−(?i:inf)")
     if rest.any():
-        values[rest], doubtful[rest], found = _dressed(
+        values[rest], doubtful[rest], found = _formatted(
             spellings.filter(arrays.to_arrow(rest)), mark
         )
         names, places = arrays.distinct(arrays.without(found, np.isnan(values[rest])))
@@ -155,12 +152,12 @@ def _all_plain(column: pa.Array, mark: str) -> Floats | None:
         return None
 
 
-def _dressed(spellings: pa.Array, mark: str | None) -> tuple[Floats, Mask, pa.Array]:
+def _formatted(spellings: pa.Array, mark: str | None) -> tuple[Floats, Mask, pa.Array]:
     """Values, doubts and units of cells such as (1,234.50), 12 kg and 1.234,5 €."""
     if not pc.all(pc.string_is_ascii(spellings)).as_py():
         plain = (unicodedata.normalize("NFKC", text) for text in spellings.to_pylist())
         spellings = arrays.texts([text.translate(_SYMBOLS) for text in plain])
-    found = pc.extract_regex(spellings, _DRESSED)
+    found = pc.extract_regex(spellings, _FORMATTED)
     part = dict(zip((field.name for field in found.type), found.flatten(), strict=True))
     nothing = arrays.texts([""])[0]
     values = np.full(len(spellings), np.nan)

@@ -1,8 +1,6 @@
 """What is in each column, gathered chunk by chunk before any type is decided."""
 
-import functools
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -19,7 +17,7 @@ from orchestrator.data.columns.numerals import (
     is_number_type,
     read_numerals,
 )
-from orchestrator.data.columns.statistics import MAX_DISTINCT, Moments, Tally, add_counts
+from orchestrator.data.columns.statistics import MAX_DISTINCT, Moments, ValueCounts, add_counts
 from orchestrator.data.columns.vectors import read_vectors
 from orchestrator.data.io import Chunk, arrays
 
@@ -42,11 +40,15 @@ class ColumnProfile:
     """For messages: the first `word`, `unit`, `no date`, `either mark` and `either order`."""
     numbers: Moments = field(default_factory=Moments)
     whole: bool = True
-    tally: Tally | None = field(default_factory=lambda: Tally(np.empty(0), np.empty(0)))
+    value_counts: ValueCounts | None = field(
+        default_factory=lambda: ValueCounts(np.empty(0), np.empty(0))
+    )
     """Of all numbers. None once there are too many, as for `texts`."""
     texts: Counter[str] | None = field(default_factory=Counter)
     """Of the cells that `stored` does not count."""
-    stored: Tally | None = field(default_factory=lambda: Tally(np.empty(0), np.empty(0)))
+    stored: ValueCounts | None = field(
+        default_factory=lambda: ValueCounts(np.empty(0), np.empty(0))
+    )
     """Of typed numbers, and of chunks of plain integers."""
     units: Counter[str] = field(default_factory=Counter)
     dates: dict[str, Moments] = field(default_factory=dict)
@@ -56,7 +58,7 @@ class ColumnProfile:
     lists: Moments = field(default_factory=Moments)
 
     @classmethod
-    def of(cls, chunk: Chunk, name: str, decimal: str | None) -> "ColumnProfile":
+    def of(cls, chunk: Chunk, name: str) -> "ColumnProfile":
         column, profile = chunk.table[name], cls()
         profile.cells["present"] = len(column) - column.null_count
         if pa.types.is_boolean(column.type):
@@ -64,13 +66,13 @@ class ColumnProfile:
             profile.cells["word"] = profile.cells["present"]
         elif is_number_type(column.type):
             profile._add_numbers(read_numerals(chunk, name).values)
-            profile.cells["present"], profile.stored = profile.cells["number"], profile.tally
+            profile.cells["present"], profile.stored = profile.cells["number"], profile.value_counts
         elif is_date_type(column.type):
             profile._add_dates(chunk, name)
             profile._add_texts(as_text(chunk, name))
             profile.cells["word"] = profile.cells["present"]
         elif arrays.is_text(column):
-            profile._add_written(chunk, name, read_numerals(chunk, name, decimal))
+            profile._add_written(chunk, name, read_numerals(chunk, name))
         elif not profile._add_lists(chunk, name):
             profile.cells["opaque"] = profile.cells["word"] = profile.cells["present"]
         return profile
@@ -86,7 +88,9 @@ class ColumnProfile:
             examples=other.examples | self.examples,
             numbers=self.numbers.merge(other.numbers),
             whole=whole,
-            tally=self.tally and other.tally and self.tally.merge(other.tally, whole),
+            value_counts=self.value_counts
+            and other.value_counts
+            and self.value_counts.merge(other.value_counts, whole),
             texts=add_counts(self.texts, other.texts),
             stored=self.stored and other.stored and self.stored.merge(other.stored, whole),
             units=Counter(dict((self.units + other.units).most_common(20))),
@@ -97,11 +101,13 @@ class ColumnProfile:
 
     def counts(self, numeric: bool) -> Counter[str] | None:
         """How often each value occurs: by its number, or as it is written."""
-        tally = self.tally if numeric else self.stored
-        if tally is None:
+        value_counts = self.value_counts if numeric else self.stored
+        if value_counts is None:
             return None
         counts: Counter[str] = Counter()
-        for value, count in zip(tally.values.tolist(), tally.counts.tolist(), strict=True):
+        for value, count in zip(
+            value_counts.values.tolist(), value_counts.counts.tolist(), strict=True
+        ):
             counts[number_key(value)] += int(count)
         return counts if numeric else add_counts(counts, self.texts)
 
@@ -121,7 +127,7 @@ class ColumnProfile:
             self.cells["infinite"] = self.cells["number"] - int(self.numbers.count)
             values = values[np.abs(values) <= LARGEST]
         self.whole = all(np.array_equal(part, np.rint(part)) for part in (values[:32], values))
-        self.tally = Tally.of(values, self.whole)
+        self.value_counts = ValueCounts.of(values, self.whole)
 
     def _add_texts(self, column: pa.Array) -> None:
         spellings, places = arrays.distinct(column)
@@ -136,8 +142,8 @@ class ColumnProfile:
         column = arrays.whole(chunk.table[name])
         self._add_numbers(numerals.values)
         if self.whole and arrays.matches(pc.unique(column).drop_null(), _INTEGER).all():
-            self.stored = self.tally  # Their numbers say how they are written.
-        elif self.tally is None and not self.whole and not numerals.other.any():
+            self.stored = self.value_counts  # Their numbers say how they are written.
+        elif self.value_counts is None and not self.whole and not numerals.other.any():
             self.texts = None  # Measurements, which will never be categories.
         else:
             self._add_texts(column)
@@ -191,16 +197,9 @@ class Profile:
     notes: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, chunk: Chunk, decimal: str | None = None) -> "Profile":
-        """`decimal` decides only what the chunk's own file leaves open."""
-        columns = {
-            name: ColumnProfile.of(chunk, name, decimal) for name in chunk.table.column_names
-        }
+    def of(cls, chunk: Chunk) -> "Profile":
+        columns = {name: ColumnProfile.of(chunk, name) for name in chunk.table.column_names}
         return cls(len(chunk), columns, chunk.notes)
-
-    @classmethod
-    def of_all(cls, chunks: Iterable[Chunk]) -> "Profile":
-        return functools.reduce(cls.merge, map(cls.of, chunks), cls())
 
     def merge(self, other: "Profile") -> "Profile":
         """Neither is changed. `other` holds the later rows."""

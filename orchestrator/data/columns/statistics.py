@@ -25,26 +25,26 @@ class Moments:
     """The sum of squared distances from the mean."""
     low: Any = np.inf
     high: Any = -np.inf
+    gaps: Any = 0
+    """The values that were left out."""
 
     @classmethod
-    def of(cls, values: Floats) -> "Moments":
+    def of(cls, values: Floats, largest: Any = LARGEST) -> "Moments":
         """Over the first axis."""
         if len(values) == 0:
             return cls()
         low, high = values.min(0), values.max(0)
-        if np.all(low >= -LARGEST) and np.all(high <= LARGEST):
+        if np.all(low >= -largest) and np.all(high <= largest):
             mean = values.mean(0)
             centred = values - mean
             return cls(len(values), mean, np.einsum("i...,i...->...", centred, centred), low, high)
-        good = np.abs(values) <= LARGEST
+        good = np.abs(values) <= largest
         count = good.sum(0)
         mean = values.sum(0, where=good) / np.maximum(count, 1)
         squares = (np.where(good, values - mean, 0) ** 2).sum(0)
-        low, high = (
-            values.min(0, initial=np.inf, where=good),
-            values.max(0, initial=-np.inf, where=good),
-        )
-        return cls(count, mean, squares, low, high)
+        low = values.min(0, initial=np.inf, where=good)
+        high = values.max(0, initial=-np.inf, where=good)
+        return cls(count, mean, squares, low, high, len(values) - count)
 
     def merge(self, other: "Moments") -> "Moments":
         """Chan's formula, which keeps its precision where the mean dwarfs the spread."""
@@ -56,6 +56,7 @@ class Moments:
             self.squares + other.squares + gap**2 * self.count * share,
             np.minimum(self.low, other.low),
             np.maximum(self.high, other.high),
+            self.gaps + other.gaps,
         )
 
     @property
@@ -63,16 +64,21 @@ class Moments:
         """Exactly 0 where the values are all alike, or there are none."""
         return np.where(self.high > self.low, np.sqrt(self.squares / np.maximum(self.count, 1)), 0)
 
+    @property
+    def scale(self) -> Any:
+        """The deviation, or 1 for values that are alike, which scaling then turns into 0."""
+        return np.where(self.deviation > 1e-12 * np.abs(self.mean), self.deviation, 1.0)
+
 
 @dataclass(frozen=True)
-class Tally:
+class ValueCounts:
     """How often each number occurs, in arrays: a Counter is too slow for wide tables."""
 
     values: Floats
     counts: Floats
 
     @classmethod
-    def of(cls, values: Floats, whole: bool) -> "Tally | None":
+    def of(cls, values: Floats, whole: bool) -> "ValueCounts | None":
         """Of finite values. None where there are too many distinct ones."""
         limit = MAX_DISTINCT if whole else MAX_DISTINCT_FRACTIONS
         if whole and len(values) and values.max() - (low := values.min()) < limit:
@@ -83,14 +89,14 @@ class Tally:
         distinct, counts = np.unique(values, return_counts=True)
         return cls(distinct, counts.astype(float)) if len(distinct) <= limit else None
 
-    def merge(self, other: "Tally", whole: bool) -> "Tally | None":
+    def merge(self, other: "ValueCounts", whole: bool) -> "ValueCounts | None":
         if np.array_equal(self.values, other.values):
-            return Tally(self.values, self.counts + other.counts)
+            return ValueCounts(self.values, self.counts + other.counts)
         distinct, places = np.unique(np.append(self.values, other.values), return_inverse=True)
         if len(distinct) > (MAX_DISTINCT if whole else MAX_DISTINCT_FRACTIONS):
             return None
         counts = np.bincount(places, np.append(self.counts, other.counts))
-        return Tally(distinct, counts.astype(float))
+        return ValueCounts(distinct, counts.astype(float))
 
 
 def add_counts(one: Counter[Key] | None, other: Counter[Key] | None) -> Counter[Key] | None:

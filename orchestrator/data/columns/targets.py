@@ -16,10 +16,6 @@ _FEW_CLASSES = 20
 _CLASS_NAME = re.compile(r"label|class|categor", re.IGNORECASE)
 
 
-class TooFewClassesError(InputError):
-    """The rows have fewer than two classes, which may be so only because they are a sample."""
-
-
 @dataclass(frozen=True)
 class Target:
     description: str
@@ -64,9 +60,9 @@ def fit_target(
 
 
 def _infer(name: str, column: ColumnProfile) -> tuple[str, list[str]]:
-    if not column.whole or column.tally is None or column.units:
+    if not column.whole or column.value_counts is None or column.units:
         return "regression", []
-    distinct = len(column.tally.values)
+    distinct = len(column.value_counts.values)
     repeated = 2 * distinct <= column.cells["number"]
     if distinct <= 2 or (repeated and (column.cells["code"] or _CLASS_NAME.search(name))):
         return "classification", []
@@ -94,7 +90,7 @@ def _classes(name: str, whole: ColumnProfile, train: ColumnProfile, kind: str) -
     elif kind == "boolean":
         classes = _truths(counts)
     if len(classes) < 2:
-        raise TooFewClassesError(
+        raise InputError(
             f"data.target: the training rows have fewer than two classes in {name!r}: {classes}."
         )
     return tuple(classes)

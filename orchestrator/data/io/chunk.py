@@ -22,9 +22,6 @@ class Style:
     date_orders: Mapping[str, str] = field(default_factory=dict)
     """`dmy` or `mdy`, for the columns where it is known."""
 
-    def decimal_of(self, column: str) -> str | None:
-        return self.decimals.get(column, self.decimal)
-
 
 @dataclass(frozen=True)
 class Chunk:
@@ -72,7 +69,7 @@ Piece = Callable[[], Iterator[Chunk]]
 
 
 @dataclass(frozen=True)
-class Contents:
+class OpenedFile:
     """What a look at the start of one file shows."""
 
     name: str

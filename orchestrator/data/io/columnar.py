@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from orchestrator.data.io.cells import from_values
-from orchestrator.data.io.chunk import Chunk, Contents, Piece
+from orchestrator.data.io.chunk import Chunk, OpenedFile, Piece
 from orchestrator.data.io.files import File
 from orchestrator.data.io.names import distinct_names
 from orchestrator.data.io.options import PART_BYTES, chunk_rows
@@ -44,7 +44,7 @@ def _rows_within(limit: int, rows: int, size: int, columns: int) -> int:
     return max(1, min(chunk_rows(columns), limit * rows // max(size, 1)))
 
 
-def open_parquet(file: File) -> Contents:
+def open_parquet(file: File) -> OpenedFile:
     notes: list[str] = []
     with file.open() as handle:
         stored = pyarrow.parquet.ParquetFile(handle)
@@ -60,7 +60,7 @@ def open_parquet(file: File) -> Contents:
             step = _rows_within(_TYPED_CHUNK_BYTES, rows, size, group.num_columns)
             pieces.append(partial(_read_groups, file, selection, range(start, end), first, step))
             start, first, rows, size = end, first + rows, 0, 0
-    return Contents(str(file), selection.names, pieces, notes)
+    return OpenedFile(str(file), selection.names, pieces, notes)
 
 
 def _read_groups(
@@ -72,11 +72,11 @@ def _read_groups(
         yield from selection.chunks(stored.iter_batches(step, groups, use_threads=False), first)
 
 
-def open_arrow(file: File) -> Contents:
+def open_arrow(file: File) -> OpenedFile:
     notes: list[str] = []
     with file.open() as handle:
         selection = _Selection.of(_ipc_reader(handle).schema, str(file), notes)
-    return Contents(str(file), selection.names, [partial(_read_arrow, file, selection)], notes)
+    return OpenedFile(str(file), selection.names, [partial(_read_arrow, file, selection)], notes)
 
 
 def _ipc_reader(handle: Any) -> Any:
@@ -96,7 +96,7 @@ def _read_arrow(file: File, selection: _Selection) -> Iterator[Chunk]:
         yield from selection.chunks(batches)
 
 
-def open_in_memory(data: Any) -> Contents:
+def open_in_memory(data: Any) -> OpenedFile:
     """`data` is an Arrow table or batch, or a pandas frame."""
     notes: list[str] = []
     table = pa.table(data) if isinstance(data, pa.Table | pa.RecordBatch) else _from_frame(data)
@@ -106,7 +106,7 @@ def open_in_memory(data: Any) -> Contents:
         InMemory(table.slice(start, step), selection, start + 1)
         for start in range(0, table.num_rows, step)
     ]
-    return Contents(selection.name, selection.names, pieces, notes)
+    return OpenedFile(selection.name, selection.names, pieces, notes)
 
 
 def _from_frame(frame: Any) -> pa.Table:

@@ -9,7 +9,7 @@ import numpy as np
 
 from orchestrator.data.io import arrays
 from orchestrator.data.io.cells import STRAY
-from orchestrator.data.io.chunk import Chunk, Contents
+from orchestrator.data.io.chunk import Chunk, OpenedFile
 from orchestrator.data.io.dialect import Dialect, Ragged
 from orchestrator.data.io.files import File
 from orchestrator.data.io.grid import (
@@ -29,7 +29,7 @@ _SEPARATORS = ("\t", ";", ",", "|")
 _SEPARATOR_NAMES = {"\\t": "\t", "tab": "\t", "space": " "}
 
 
-def open_delimited(file: File, options: ReadOptions) -> Contents:
+def open_delimited(file: File, options: ReadOptions) -> OpenedFile:
     with open_text(file, options) as text:
         head = text.read(_HEAD_BYTES)
         while count_lines(head) < 10 and len(head) < MAX_ROW_BYTES and (line := text.read()):
@@ -39,7 +39,7 @@ def open_delimited(file: File, options: ReadOptions) -> Contents:
     # One piece: only reading from the start shows which line ends lie inside quotes.
     piece = partial(_read, file, options, dialect, header)
     encoding = text.encoding or "utf-8"
-    return Contents(str(file), header.names, [piece], header.notes, dialect.separator, encoding)
+    return OpenedFile(str(file), header.names, [piece], header.notes, dialect.separator, encoding)
 
 
 def _separator(head: str, options: ReadOptions) -> str:

@@ -41,8 +41,5 @@ def _remembered(location: str, *version: int) -> bytes:
 
 
 def _read(location: str) -> bytes:
-    digest = hashlib.sha256()
     with File(location).open() as handle:
-        while piece := handle.read(1 << 20):
-            digest.update(piece)
-    return digest.digest()
+        return hashlib.file_digest(handle, "sha256").digest()

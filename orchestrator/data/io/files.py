@@ -61,6 +61,11 @@ class File:
             return self.location
         return re.sub(r"://[^/]*@", "://", self.location.partition("?")[0])
 
+    def info(self) -> Any:
+        """Arrow's `FileInfo`, also of a folder and of what is absent."""
+        filesystem, path = Folder(self.location).arrow()
+        return filesystem.get_file_info(path)
+
     @property
     def compression(self) -> str:
         return _suffixes(self.location)[1]
@@ -101,9 +106,8 @@ def find_files(source: "str | os.PathLike[str]") -> list[File]:
     """The files that a path, folder, glob or URI stands for, with part-2 before part-10."""
     place = Folder.at(source)
     shown = File(place.location)
-    filesystem, path = place.arrow()
     try:
-        kind = filesystem.get_file_info(path).type.name
+        kind = shown.info().type.name
         if kind == "File":
             return [shown]
         found = _below(place) if kind == "Directory" else _matching(place)

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.data.io.cells import from_values
-from orchestrator.data.io.chunk import Chunk, Contents
+from orchestrator.data.io.chunk import Chunk, OpenedFile
 from orchestrator.data.io.files import File
 from orchestrator.data.io.names import check_width, pair_up, tidy
 from orchestrator.data.io.options import CHUNK_BYTES, CHUNK_ROWS, ReadOptions
@@ -21,14 +21,14 @@ Records = dict[int, dict[str, Any]]
 """By the number of their row."""
 
 
-def open_json_lines(file: File, options: ReadOptions) -> Contents:
+def open_json_lines(file: File, options: ReadOptions) -> OpenedFile:
     with open_text(file, options) as text:
         keys = _keys(next(filter(None, _blocks(text)), {}))
     check_width(len(keys), str(file))
     if not keys:
         raise InputError(f"{file} is empty.")
     names = list(dict.fromkeys(map(tidy, keys)))
-    return Contents(str(file), names, [partial(_read, file, options, names)])
+    return OpenedFile(str(file), names, [partial(_read, file, options, names)])
 
 
 def _read(file: File, options: ReadOptions, names: list[str]) -> Iterator[Chunk]:

@@ -1,9 +1,7 @@
 """How to read a table, and the limits on what is read."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 MAX_ROW_BYTES = 16 * 2**20
 MAX_COLUMNS = 50_000
@@ -30,13 +28,6 @@ class ReadOptions:
     """Those of `columns` that a file without a header may lack, such as the target."""
     keep_empty: bool = False
     """A CSV row of nothing but separators is a row of missing values, if data follows it."""
-
-    def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
-
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "ReadOptions":
-        return cls(**stored)
 
 
 def chunk_rows(columns: int) -> int:

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from orchestrator.data.io import arrays
 from orchestrator.data.io.cells import clean
-from orchestrator.data.io.chunk import Chunk, Contents, Piece
+from orchestrator.data.io.chunk import Chunk, OpenedFile, Piece
 from orchestrator.data.io.columnar import open_arrow, open_in_memory, open_parquet
 from orchestrator.data.io.delimited import open_delimited
 from orchestrator.data.io.files import File, find_files, format_of
@@ -74,11 +74,11 @@ def open_table(source: Any, options: ReadOptions | None = None) -> TableSource:
         raise InputError(
             f"Expected a path, a pandas frame or an Arrow table, not {type(source).__name__}."
         )
-    contents = [_open_file(file, options) for file in files] or [open_in_memory(source)]
-    notes = [note for one in contents for note in one.notes]
-    columns = _all_columns(contents)
+    opened = [_open_file(file, options) for file in files] or [open_in_memory(source)]
+    notes = [note for one in opened for note in one.notes]
+    columns = _all_columns(opened)
     parts = []
-    for one in contents:
+    for one in opened:
         pairs = pair_up(columns, one.columns)
         if absent := [name for name in columns if name not in pairs]:
             notes.append(f"{one.name} lacks {_listed(absent)}; those cells count as missing.")
@@ -86,18 +86,18 @@ def open_table(source: Any, options: ReadOptions | None = None) -> TableSource:
         parts += [Part(piece, names, one.separator, options) for piece in one.pieces]
     first = next((chunk for part in parts for chunk in part.read()), None)
     if first is None:
-        raise InputError(f"{contents[0].name} has no rows of data.")
+        raise InputError(f"{opened[0].name} has no rows of data.")
     detected = replace(
         options,
-        separator=contents[0].separator,
-        encoding=contents[0].encoding,
+        separator=opened[0].separator,
+        encoding=opened[0].encoding,
         decimal=first.style.decimal,
         hints=True,
     )
     return TableSource(columns, parts, [file.location for file in files], notes, detected)
 
 
-def _open_file(file: File, options: ReadOptions) -> Contents:
+def _open_file(file: File, options: ReadOptions) -> OpenedFile:
     with file.open() as handle:
         if not handle.size():
             raise InputError(f"{file} is empty.")
@@ -113,10 +113,10 @@ def _open_file(file: File, options: ReadOptions) -> Contents:
     return open_delimited(file, options)
 
 
-def _all_columns(contents: list[Contents]) -> list[str]:
-    first = contents[0]
+def _all_columns(opened: list[OpenedFile]) -> list[str]:
+    first = opened[0]
     columns = list(first.columns)
-    for one in contents[1:]:
+    for one in opened[1:]:
         matched = set(pair_up(columns, one.columns).values())
         if 2 * len(matched) <= min(len(first.columns), len(one.columns)):
             raise InputError(

@@ -12,7 +12,7 @@ from zipfile import BadZipFile
 import pyarrow as pa
 
 from orchestrator.data.io.cells import from_values
-from orchestrator.data.io.chunk import Chunk, Contents
+from orchestrator.data.io.chunk import Chunk, OpenedFile
 from orchestrator.data.io.files import File
 from orchestrator.data.io.grid import data_rows, named_cells
 from orchestrator.data.io.header import HEAD_ROWS, Header, find_header
@@ -20,7 +20,7 @@ from orchestrator.data.io.options import ReadOptions, chunk_rows
 from orchestrator.errors import InputError
 
 
-def open_spreadsheet(file: File, options: ReadOptions) -> Contents:
+def open_spreadsheet(file: File, options: ReadOptions) -> OpenedFile:
     with _workbook(file) as book:
         heads = {s.title: _head(s) for s in book.worksheets if s.sheet_state == "visible"}
     filled = [title for title, head in heads.items() if any(map(any, head))]
@@ -32,7 +32,7 @@ def open_spreadsheet(file: File, options: ReadOptions) -> Contents:
     header = find_header(heads[title], str(file), options)
     notes = [f"{file}: of its {len(filled)} sheets, only {title!r} was read."] * (len(filled) > 1)
     piece = partial(_read, file, title, header)
-    return Contents(str(file), header.names, [piece], notes + header.notes)
+    return OpenedFile(str(file), header.names, [piece], notes + header.notes)
 
 
 @contextlib.contextmanager

@@ -1,23 +1,18 @@
 """One module for each kind of data."""
 
 from orchestrator.config.data import DataConfig
-from orchestrator.data.kinds.arrays import ArraysKind
-from orchestrator.data.kinds.base import Kind
-from orchestrator.data.kinds.dataset import DatasetKind
-from orchestrator.data.kinds.images import ImagesKind
-from orchestrator.data.kinds.series import SeriesKind
-from orchestrator.data.kinds.table import TableKind
-from orchestrator.data.kinds.text import TextKind
-from orchestrator.data.kinds.tokens import TokensKind
+from orchestrator.data.kinds import arrays, dataset, images, series, table, text, tokens
+from orchestrator.data.kinds.base import Encoder, Kind
 
 
-def kind_for(name: str, config: DataConfig, sample_rows: int | None = None) -> Kind:
-    kinds: dict[str, type[Kind]] = {
-        "table": TableKind,
-        "series": SeriesKind,
-        "arrays": ArraysKind,
-        "tokens": TextKind if config.features or config.target else TokensKind,
-        "images": ImagesKind,
-        "dataset": DatasetKind,
-    }
-    return kinds[name](config, sample_rows)
+def classes_of(name: str, config: DataConfig) -> tuple[type[Kind], type[Encoder]]:
+    if name == "tokens" and (config.features or config.target):
+        return text.TextKind, text.TextEncoder
+    return {
+        "table": (table.TableKind, table.RowEncoder),
+        "series": (series.SeriesKind, series.SeriesEncoder),
+        "arrays": (arrays.ArraysKind, arrays.ArrayEncoder),
+        "tokens": (tokens.TokensKind, tokens.TokenEncoder),
+        "images": (images.ImagesKind, images.ImageEncoder),
+        "dataset": (dataset.DatasetKind, dataset.IndexEncoder),
+    }[name]

@@ -1,8 +1,6 @@
 """`arrays`: an .npz of `inputs` and `labels`, and `lengths` if the inputs are padded sequences."""
 
-import dataclasses
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,16 +8,16 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.data.io.blocks import Array, Block
-from orchestrator.data.kinds.base import Fitted, Kind, Source, merged
+from orchestrator.data.kinds.base import Encoder, Fitted, Kind, Source, merged
 from orchestrator.data.kinds.labels import (
     IGNORED,
     LabelCoder,
     LabelSummary,
     label_array,
     label_keys,
+    moments_of,
     steps_within,
 )
-from orchestrator.data.kinds.moments import Moments
 from orchestrator.data.kinds.numpy_files import ArrayChunk, open_arrays
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError
@@ -108,7 +106,7 @@ class ArraysKind(LabelledArrays):
         inputs = chunk.arrays["inputs"].reshape(len(chunk), *self._shape(whole))
         if "lengths" in chunk.arrays:
             inputs = inputs[steps_within(chunk, inputs.shape[1])]
-        return ArraySummary.of(chunk, Moments.of(inputs.reshape(-1, self._shape(whole)[-1])))
+        return ArraySummary.of(chunk, moments_of(inputs.reshape(-1, self._shape(whole)[-1])))
 
     def fit(self, whole: ArraySummary, train: ArraySummary) -> Fitted:
         assert whole.labels and train.labels
@@ -121,26 +119,19 @@ class ArraysKind(LabelledArrays):
                 f"{list(shape)}. Give one class for each row or for each step, not one-hot rows; "
                 "or set data.problem: regression (or classification, if they are for each step)."
             )
-        std = tuple(moments.std.tolist()) if self.config.normalize else ()
+        std = tuple(moments.scale.tolist()) if self.config.normalize else ()
         padded = "lengths" in whole.names
         encoder = ArrayEncoder(
             shape, padded, tuple(moments.mean.tolist()), std, labels, whole.shape
         )
         notes = []
-        if gaps := int(moments.gaps.sum()):
+        if gaps := int(np.sum(moments.gaps)):
             notes.append(f"{gaps:,} training inputs are not finite; the mean stands in for them.")
         if not self.config.problem and not labels.classes and whole.labels.type == "whole":
             notes.append("The labels are read as values. For classes, set data.problem.")
         scaled = ", z-scores along the last axis" if std else ""
         columns = [("inputs", f"numbers, shape {list(shape)}{scaled}"), ("labels", str(labels))]
         return Fitted(encoder, notes, columns + [("lengths", "steps of each row")] * padded)
-
-    def restore(self, stored: Mapping[str, Any]) -> "ArrayEncoder":
-        shape, mean, std = (tuple(stored[name]) for name in ("shape", "mean", "std"))
-        labels = LabelCoder.from_json(stored["labels"])
-        return ArrayEncoder(
-            shape, stored["padded"], mean, std, labels, tuple(stored.get("stored", ()))
-        )
 
     def _shape(self, whole: ArraySummary) -> tuple[int, ...]:
         stored, padded = whole.shape or (1,), "lengths" in whole.names
@@ -157,14 +148,14 @@ class ArraysKind(LabelledArrays):
 
 
 @dataclass(frozen=True)
-class ArrayEncoder:
+class ArrayEncoder(Encoder):
     shape: tuple[int, ...]
     padded: bool
     mean: tuple[float, ...]
     std: tuple[float, ...]
     """Empty without normalisation."""
     labels: LabelCoder
-    stored: tuple[int, ...]
+    stored: tuple[int, ...] = ()
     """The shape of a training row before `data.shape`."""
 
     @property
@@ -186,9 +177,6 @@ class ArrayEncoder:
 
     def decode(self, values: Array) -> dict[str, pa.Array] | None:
         return self.labels.decode(values, self._each_step)
-
-    def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
 
     @property
     def _each_step(self) -> bool:

@@ -1,28 +1,21 @@
 """What preparation and prediction need from each kind of data."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from pydantic import TypeAdapter
 
 from orchestrator.config.data import DataConfig
 from orchestrator.data.io.blocks import Array, Block
 from orchestrator.datainfo import DataInfo
 
 
-class Chunk(Protocol):
-    """Raw rows, few enough to hold in memory."""
-
-    def __len__(self) -> int: ...
-
-    def filter(self, keep: Array) -> Self: ...
-
-
 class Part(Protocol):
-    """A stretch of a source that one task reads. It can be pickled."""
+    """A stretch of a source that one task reads, as `Chunk`s or `ArrayChunk`s. It is pickled."""
 
     def read(self) -> Iterator[Any]: ...
 
@@ -46,9 +39,9 @@ def merged(first: S | None, second: S | None) -> S | None:
 class Loaded:
     """A part that is in memory."""
 
-    chunk: Chunk
+    chunk: Any
 
-    def read(self) -> Iterator[Chunk]:
+    def read(self) -> Iterator[Any]:
         yield self.chunk
 
 
@@ -67,24 +60,34 @@ class Source:
         return (chunk for part in self.parts for chunk in part.read() if len(chunk))
 
 
-class Encoder(Protocol):
-    """From raw rows to arrays, and from a model's values to the user's units."""
+@dataclass(frozen=True)
+class Encoder:
+    """From raw rows to arrays, and from a model's values to the user's units.
+
+    A subclass's fields are stored with a model, under their names.
+    """
 
     @property
-    def info(self) -> DataInfo: ...
+    def info(self) -> DataInfo:
+        raise NotImplementedError
 
     def encode(self, chunk: Any, labelled: bool) -> Block:
         """The rows as they are stored: `inputs`, and `labels` if asked for."""
-        ...
+        raise NotImplementedError
 
     def decode(self, values: Array) -> dict[str, pa.Array] | None:
         """The columns of a prediction, from regressed values or from the indices of classes.
 
         None where `info.classes` says it all.
         """
-        ...
+        return None
 
-    def to_json(self) -> dict[str, Any]: ...
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        return TypeAdapter(cls).validate_python(stored)
 
 
 @dataclass(frozen=True)
@@ -135,7 +138,7 @@ class Kind:
 
     def survey(self, chunk: Any) -> Summary | None:
         """What every row of every split has a say in, such as types and sizes."""
-        raise NotImplementedError
+        return None
 
     def usable(self, chunk: Any) -> Array:
         """Which rows have a target, where they need one."""
@@ -154,7 +157,7 @@ class Kind:
 
     def measure(self, chunk: Any, whole: Any) -> Summary | None:
         """What only training rows have a say in, such as means and categories."""
-        raise NotImplementedError
+        return None
 
     def fit(self, whole: Any, train: Any) -> Fitted:
         raise NotImplementedError
@@ -163,12 +166,8 @@ class Kind:
         """[rows, classes], where the rows hold a teacher's probabilities."""
         return None
 
-    def restore(self, stored: Mapping[str, Any]) -> Encoder:
-        """The inverse of `Encoder.to_json`."""
-        raise NotImplementedError
 
-
-def first_rows(chunks: Iterator[Chunk], rows: int) -> list[Loaded]:
+def first_rows(chunks: Iterator[Any], rows: int) -> list[Loaded]:
     """Whole chunks, until there are so many rows."""
     parts = []
     while rows > 0 and (chunk := next(chunks, None)) is not None:

@@ -1,8 +1,7 @@
 """The user's own map-style dataset. Only the indices of its items are split and stored."""
 
-import dataclasses
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.data.io.blocks import Array, Block
-from orchestrator.data.kinds.base import Fitted, Kind, Loaded, Part, Source, merged
+from orchestrator.data.kinds.base import Encoder, Fitted, Kind, Loaded, Part, Source, merged
 from orchestrator.data.kinds.labels import IGNORED, MAX_CLASSES, label_keys
 from orchestrator.data.kinds.numpy_files import ArrayChunk
 from orchestrator.data.kinds.sources import is_items
@@ -67,9 +66,6 @@ class DatasetKind(Kind):
     def sample(self, source: Source, rows: int) -> tuple[Sequence[Part], bool]:
         return source.parts, len(next(source.chunks())) < rows  # Opening has picked the rows.
 
-    def survey(self, chunk: ArrayChunk) -> None:
-        return None
-
     def labels(self, chunk: ArrayChunk) -> pa.Array | None:
         return label_keys(chunk)
 
@@ -78,9 +74,6 @@ class DatasetKind(Kind):
             return False
         inferred = "regression" if whole.real and not whole.binary else "classification"
         return (self.config.problem or inferred) == "classification"
-
-    def measure(self, chunk: ArrayChunk, whole: LabelRange | None) -> None:
-        return None
 
     def fit(self, whole: LabelRange | None, train: None) -> Fitted:
         if whole is None or not self.stratifies(whole):
@@ -94,14 +87,14 @@ class DatasetKind(Kind):
         classes = whole.names if named else tuple(range(max(2, int(whole.highest) + 1)))
         return Fitted(IndexEncoder("classification", classes))
 
-    def restore(self, stored: Mapping[str, Any]) -> "IndexEncoder":
-        return IndexEncoder(stored["problem"], tuple(stored["classes"]))
-
     def _scan(self, dataset: Any, rows: Array) -> "_Scan":
         import torch
 
-        digest, single, summary = hashlib.sha256(), [], None
-        for batch in self._batches(dataset, rows):
+        from orchestrator.data.loader.hooks import Hooks
+
+        hooks, digest, single, summary = Hooks(self.config), hashlib.sha256(), [], None
+        for first in range(0, len(rows), _BATCH):
+            batch = hooks.batch(dataset, rows[first : first + _BATCH].tolist(), first=first)
             for name, values in sorted(batch.items()):
                 digest.update(f"{name} {values.dtype} {values.shape}".encode())
                 digest.update(values.detach().cpu().reshape(-1).clone().view(torch.uint8).numpy())
@@ -114,13 +107,6 @@ class DatasetKind(Kind):
         each = np.concatenate(single) if sum(map(len, single)) == len(rows) else None
         return _Scan(digest.digest(), each, summary)
 
-    def _batches(self, dataset: Any, rows: Array) -> Iterator[Any]:
-        from orchestrator.data.loader.hooks import Hooks
-
-        hooks = Hooks(self.config)
-        for first in range(0, len(rows), _BATCH):
-            yield hooks.batch(dataset, rows[first : first + _BATCH].tolist(), first=first)
-
 
 @dataclass(frozen=True)
 class _Scan:
@@ -131,7 +117,7 @@ class _Scan:
 
 
 @dataclass(frozen=True)
-class IndexEncoder:
+class IndexEncoder(Encoder):
     problem: Any
     classes: tuple[Label, ...]
 
@@ -142,12 +128,6 @@ class IndexEncoder:
 
     def encode(self, chunk: ArrayChunk, labelled: bool) -> Block:
         return {"index": chunk.arrays["index"]}
-
-    def decode(self, values: Array) -> None:
-        return None
-
-    def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
 
 
 def _spread(length: int, count: int) -> Array:

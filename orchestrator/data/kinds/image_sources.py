@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from orchestrator.config.data import IMAGE_SUFFIXES, DataConfig
 from orchestrator.data.io import ReadOptions, digests
-from orchestrator.data.io.blocks import Array
+from orchestrator.data.io.blocks import Array, view
 from orchestrator.data.io.files import File, find_files
 from orchestrator.data.io.names import match_column, pair_up
 from orchestrator.data.kinds.base import Part, Source
@@ -45,8 +45,7 @@ class ImageFiles:
 def list_images(location: str) -> list[tuple[File, str]]:
     """The image files in a folder or a glob, in order, each with its class folder or ""."""
     root = Folder.at(location)
-    filesystem, path = root.arrow()
-    if filesystem.get_file_info(path).type.name == "Directory":
+    if File(root.location).info().type.name == "Directory":
         names = [name for name in root.files() if _is_image(name)]
         classes = [name.partition("/")[0] if "/" in name else "" for name in names]
         return list(zip([File((root / name).location) for name in names], classes, strict=True))
@@ -148,4 +147,5 @@ def _objects(values: Sequence[Any]) -> Array:
 def _in_chunks(chunk: ArrayChunk) -> Iterator[ArrayChunk]:
     """Decoded images are far larger than their files."""
     for first in range(0, len(chunk), _CHUNK_IMAGES):
-        yield chunk.filter(np.arange(first, min(first + _CHUNK_IMAGES, len(chunk))))
+        stop = first + _CHUNK_IMAGES
+        yield ArrayChunk(view(chunk.arrays, first, stop), chunk.file, chunk.rows[first:stop])

@@ -1,18 +1,16 @@
 """`images`: class folders, a column of encoded images, or arrays of pixels."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from orchestrator.data.io.blocks import Array, Block
 from orchestrator.data.io.files import File, suffix
 from orchestrator.data.kinds import image_sources, pictures
 from orchestrator.data.kinds.arrays import ArraySummary, LabelledArrays
-from orchestrator.data.kinds.base import Fitted, Part, Source
+from orchestrator.data.kinds.base import Encoder, Fitted, Part, Source
 from orchestrator.data.kinds.labels import LabelCoder
 from orchestrator.data.kinds.numpy_files import ArrayChunk, open_arrays
 from orchestrator.datainfo import DataInfo
@@ -98,10 +96,10 @@ class ImagesKind(LabelledArrays):
         inputs, low, high = chunk.arrays["inputs"], 0.0, 0.0
         integers: pictures.Levels = ()
         if inputs.dtype == object:
-            looks = [pictures.look_at(image, chunk.where(i)) for i, image in enumerate(inputs)]
-            shapes = [look.shape for look in looks]
-            low, high = _extremes([x for look in looks for x in look.reals]) or (low, high)
-            integers = _extremes([x for look in looks for x in look.integers])
+            infos = [pictures.image_info(image, chunk.where(i)) for i, image in enumerate(inputs)]
+            shapes = [info.shape for info in infos]
+            low, high = _extremes([x for info in infos for x in info.reals]) or (low, high)
+            integers = _extremes([x for info in infos for x in info.integers])
         else:
             shapes = [_channels_first(chunk).shape[1:]] * len(chunk)
             chunk.refuse(~np.isfinite(inputs), "a pixel is not a finite number.")
@@ -139,11 +137,6 @@ class ImagesKind(LabelledArrays):
             )
         columns = [("inputs", f"images, shape {list(reader.shape)}")]
         return Fitted(encoder, notes, columns + [("labels", str(labels))] * bool(labels))
-
-    def restore(self, stored: Mapping[str, Any]) -> "ImageEncoder":
-        reader = PixelReader(**{name: tuple(value) for name, value in stored["reader"].items()})
-        labels = stored["labels"] and LabelCoder.from_json(stored["labels"])
-        return ImageEncoder(reader, tuple(stored["mean"]), tuple(stored["std"]), labels)
 
     def _reader(self, sizes: Sizes) -> "PixelReader":
         side = min(_LARGEST_CHOSEN_SIDE, max(1, round(sizes.sides / sizes.count / 16)) * 8)
@@ -206,7 +199,7 @@ class PixelReader:
 
 
 @dataclass(frozen=True)
-class ImageEncoder:
+class ImageEncoder(Encoder):
     reader: PixelReader
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -225,12 +218,6 @@ class ImageEncoder:
                 raise InputError(f"{chunk.file} has no labels: no class folders, column or array.")
             block["labels"] = self.labels.encode(chunk)
         return block
-
-    def decode(self, values: Array) -> dict[str, pa.Array] | None:
-        return None
-
-    def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
 
 
 def _extremes(values: list[float]) -> pictures.Levels:

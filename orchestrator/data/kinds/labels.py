@@ -1,13 +1,13 @@
 """The `labels` array of arrays, tokens and images: classes, or values to regress."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
+from orchestrator.data.columns.statistics import Moments
 from orchestrator.data.io.blocks import Array
-from orchestrator.data.kinds.moments import Moments
 from orchestrator.data.kinds.numpy_files import ArrayChunk
 from orchestrator.datainfo import DataInfo, Label
 from orchestrator.errors import InputError, suggest
@@ -32,6 +32,11 @@ def label_keys(chunk: ArrayChunk) -> pa.Array | None:
     return pa.array(labels.astype(np.float32) if labels.dtype == np.float16 else labels).cast(
         pa.string()
     )
+
+
+def moments_of(values: Array) -> Moments:
+    """Arrays are scaled before they become float32, so any finite value counts."""
+    return Moments.of(values.astype(np.float64), largest=np.finfo(np.float64).max)
 
 
 def steps_within(chunk: ArrayChunk, steps: int) -> Array:
@@ -62,7 +67,7 @@ class LabelSummary:
         distinct = distinct[np.isfinite(distinct)]
         found = {_plain(value) for value in distinct[: MAX_CLASSES + 1].tolist()} - {IGNORED}
         values = frozenset(found) if len(distinct) <= MAX_CLASSES else None
-        moments = Moments.of(labels.reshape(-1, labels.shape[-1] if labels.ndim > 1 else 1))
+        moments = moments_of(labels.reshape(-1, labels.shape[-1] if labels.ndim > 1 else 1))
         rows = labels if len(shape) > 1 else whole
         one_hot = bool(shape) and found <= {0, 1} and bool((rows.sum(-1) == 1).all())
         real = labels.dtype.kind == "f"
@@ -110,7 +115,7 @@ class LabelCoder:
         if problem == "regression":
             if train.moments is None:
                 raise InputError(f"data.problem is regression, but {train.file} has text labels.")
-            mean, std = train.moments.mean.tolist(), train.moments.std.tolist()
+            mean, std = train.moments.mean.tolist(), train.moments.scale.tolist()
             return cls(train.shape or (1,), mean=tuple(mean), std=tuple(std))
         if train.values is None or len(train.values) > MAX_CLASSES:
             raise InputError(f"{train.file} has more classes than the limit of {MAX_CLASSES:,}.")
@@ -120,10 +125,6 @@ class LabelCoder:
                 "A classifier needs two or more."
             )
         return cls(train.shape, tuple(sorted(train.values)))
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "LabelCoder":
-        return cls(**{name: tuple(values) for name, values in stored.items()})
 
     def describe(self, info: DataInfo) -> DataInfo:
         return replace(

@@ -32,6 +32,8 @@ class ArrayChunk:
         return len(self.rows)
 
     def filter(self, keep: Array) -> "ArrayChunk":
+        if keep.all():
+            return self
         arrays = {name: values[keep] for name, values in self.arrays.items()}
         return replace(self, arrays=arrays, rows=self.rows[keep])
 

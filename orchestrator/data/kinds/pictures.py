@@ -50,7 +50,7 @@ def _opened(picture: File | bytes | None, where: str) -> Iterator["Image"]:
         raise InputError(f"Cannot read the image {where}: {error}") from None
 
 
-class Look(NamedTuple):
+class ImageInfo(NamedTuple):
     shape: tuple[int, int, int]
     """Channels, height and width, once upright."""
     reals: Levels
@@ -58,14 +58,14 @@ class Look(NamedTuple):
     """The lowest and the highest pixel, in an image of floats or of more than 8 bits."""
 
 
-def look_at(picture: File | bytes | None, where: str) -> Look:
+def image_info(picture: File | bytes | None, where: str) -> ImageInfo:
     with _opened(picture, where) as image:
         width, height = image.size
         if image.format != "TIFF" and image.getexif().get(_ORIENTATION) in (5, 6, 7, 8):
             width, height = height, width  # Pillow has turned a TIFF already.
         shape = (1 if image.mode in _GREY_MODES else 3, height, width)
         span = _span(np.asarray(image)) if _is_deep(image) else ()
-        return Look(shape, span, ()) if image.mode == "F" else Look(shape, (), span)
+        return ImageInfo(shape, span, ()) if image.mode == "F" else ImageInfo(shape, (), span)
 
 
 def integer_levels(span: Levels) -> Levels:

@@ -1,7 +1,6 @@
 """`series`: a table whose rows follow each other in time. Windows are cut when it is fed."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +13,7 @@ from orchestrator.data.columns.features import Number
 from orchestrator.data.columns.numerals import LARGEST
 from orchestrator.data.io import Chunk, ReadOptions
 from orchestrator.data.io.blocks import Array, Block
-from orchestrator.data.kinds.base import Fitted, Part, Source, first_rows
+from orchestrator.data.kinds.base import Encoder, Fitted, Part, Source, first_rows
 from orchestrator.data.kinds.table import Tabular, named_values
 from orchestrator.data.kinds.table_sources import Table, TableSummary
 from orchestrator.data.kinds.time_order import in_time_order
@@ -75,11 +74,6 @@ class SeriesKind(Tabular):
         both = dict.fromkeys(inputs.keys() & set(fitted.targets), "input and target: a number")
         return Fitted(encoder, notes, [(n, both.get(n, d)) for n, d in fitted.descriptions])
 
-    def restore(self, stored: Mapping[str, Any]) -> "SeriesEncoder":
-        channels = {key: [Channel(**one) for one in stored[key]] for key in ("inputs", "targets")}
-        options = ReadOptions.from_json(stored["options"])
-        return SeriesEncoder(**{**stored, **channels, "options": options})
-
     @property
     def _window(self) -> int:
         assert self.config.window
@@ -87,7 +81,7 @@ class SeriesKind(Tabular):
 
 
 @dataclass(frozen=True)
-class SeriesEncoder:
+class SeriesEncoder(Encoder):
     """Gives one row of `inputs` and `labels` for each step in time."""
 
     inputs: list[Channel]
@@ -126,6 +120,3 @@ class SeriesEncoder:
         if self.normalize:
             values = values * [t.std for t in self.targets] + [t.mean for t in self.targets]
         return named_values(values, [target.name for target in self.targets])
-
-    def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +16,7 @@ from orchestrator.data.columns.targets import fit_target
 from orchestrator.data.io import Chunk, ReadOptions, arrays
 from orchestrator.data.io.blocks import Array, Block
 from orchestrator.data.kinds import soft_targets
-from orchestrator.data.kinds.base import Fitted, Kind, Source
+from orchestrator.data.kinds.base import Encoder, Fitted, Kind, Source
 from orchestrator.data.kinds.table_sources import Table, TableSummary, open_rows, read_options
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError, suggest
@@ -141,19 +141,13 @@ class TableKind(Tabular):
     def soft_logits(self, chunk: Chunk, info: DataInfo) -> Array | None:
         return soft_targets.logits(self.config, chunk, info) if self.config.soft_targets else None
 
-    def restore(self, stored: Mapping[str, Any]) -> "RowEncoder":
-        options = ReadOptions.from_json(stored["options"])
-        return RowEncoder(
-            TableEncoder.from_json(stored["columns"]), tuple(stored["shape"]), options
-        )
-
     def _targets(self, chunk: Chunk) -> list[str]:
         names = chunk.table.column_names
         return [match_column(name, names, chunk.file) for name in self.config.targets]
 
 
 @dataclass(frozen=True)
-class RowEncoder:
+class RowEncoder(Encoder):
     columns: TableEncoder
     shape: tuple[int, ...]
     options: ReadOptions
@@ -192,8 +186,11 @@ class RowEncoder:
         return named_values(self.columns.decode_targets(values.reshape(-1, len(names))), names)
 
     def to_json(self) -> dict[str, Any]:
-        options = self.options.to_json()
-        return {"columns": self.columns.to_json(), "shape": self.shape, "options": options}
+        return super().to_json() | {"columns": self.columns.to_json()}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        return super().from_json({**stored, "columns": TableEncoder.from_json(stored["columns"])})
 
 
 def named_values(values: Array, targets: list[str]) -> dict[str, pa.Array]:

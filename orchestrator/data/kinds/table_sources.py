@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any
 
@@ -80,14 +80,7 @@ def read_options(config: DataConfig, train: Source | None = None) -> ReadOptions
     marks = (config.separator, config.decimal, config.encoding, config.date_order)
     if isinstance(train, Table) and not any(marks):
         return train.options
-    return ReadOptions(
-        columns=config.columns,
-        separator=config.separator,
-        decimal=config.decimal,
-        encoding=config.encoding,
-        missing=config.missing,
-        date_order=config.date_order,
-    )
+    return ReadOptions(**config.model_dump(include={option.name for option in fields(ReadOptions)}))
 
 
 def open_rows(source: Any, options: ReadOptions) -> Table:

@@ -1,7 +1,5 @@
 """`tokens` as two columns of strings of one length. Each character is a token."""
 
-import dataclasses
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +10,7 @@ from orchestrator.data.columns import match_column
 from orchestrator.data.columns.keys import as_text
 from orchestrator.data.io import Chunk, ReadOptions, arrays
 from orchestrator.data.io.blocks import Array, Block
-from orchestrator.data.kinds.base import Fitted, Kind, Source
+from orchestrator.data.kinds.base import Encoder, Fitted, Kind, Source
 from orchestrator.data.kinds.table_sources import Table, open_rows, read_options
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError
@@ -58,9 +56,6 @@ class TextKind(Kind):
         cells = [cell for name in self._names for cell in _column(chunk, name).to_pylist() if cell]
         return Alphabet(frozenset("".join(cells)), len(cells[0]) if cells else 0)
 
-    def measure(self, chunk: Chunk, whole: Alphabet) -> None:
-        return None
-
     def fit(self, whole: Alphabet, train: None) -> Fitted:
         assert whole.options
         (feature, target), characters = self._names, "".join(sorted(whole.characters))
@@ -68,16 +63,13 @@ class TextKind(Kind):
         text = f"{whole.length} characters out of {len(characters)}"
         return Fitted(encoder, (), [(feature, text), (target, f"target: {text}")])
 
-    def restore(self, stored: Mapping[str, Any]) -> "TextEncoder":
-        return TextEncoder(**{**stored, "options": ReadOptions.from_json(stored["options"])})
-
     @property
     def _names(self) -> list[str]:
         return [*(self.config.features or ()), *self.config.targets]
 
 
 @dataclass(frozen=True)
-class TextEncoder:
+class TextEncoder(Encoder):
     feature: str
     target: str
     characters: str
@@ -110,9 +102,6 @@ class TextEncoder:
     def decode(self, values: Array) -> dict[str, pa.Array]:
         rows = np.array(self.info.classes)[values].tolist()
         return {"prediction": pa.array(["".join(row) for row in rows], pa.string())}
-
-    def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
 
     def _tokens(self, chunk: Chunk, name: str) -> Array:
         cells = _column(chunk, name).fill_null("").to_pylist()

@@ -1,6 +1,5 @@
 """`tokens` as whole numbers: an .npz, or a folder of .npy files."""
 
-import dataclasses
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -8,13 +7,12 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from orchestrator.data.io import digests, is_table
 from orchestrator.data.io.blocks import Array, Block
 from orchestrator.data.io.files import File
 from orchestrator.data.kinds.arrays import ArraySummary, LabelledArrays, check_lengths
-from orchestrator.data.kinds.base import Fitted, Source
+from orchestrator.data.kinds.base import Encoder, Fitted, Source
 from orchestrator.data.kinds.labels import IGNORED, LabelCoder, label_array, steps_within
 from orchestrator.data.kinds.numpy_files import ArrayChunk, ArrayFiles, open_arrays
 from orchestrator.datainfo import DataInfo
@@ -106,13 +104,9 @@ class TokensKind(LabelledArrays):
             encoder, (), [("inputs", inputs), ("labels", str(labels or "target: tokens"))]
         )
 
-    def restore(self, stored: Mapping[str, Any]) -> "TokenEncoder":
-        labels = stored["labels"] and LabelCoder.from_json(stored["labels"])
-        return TokenEncoder(stored["length"], stored["vocab_size"], stored["padded"], labels)
-
 
 @dataclass(frozen=True)
-class TokenEncoder:
+class TokenEncoder(Encoder):
     length: int
     vocab_size: int
     padded: bool
@@ -148,12 +142,6 @@ class TokenEncoder:
         if self.padded:
             block["lengths"] = steps_within(chunk, length).sum(1, dtype=np.int64)
         return block
-
-    def decode(self, values: Array) -> dict[str, pa.Array] | None:
-        return None
-
-    def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
 
 
 def labels_each_token(source: str) -> bool:

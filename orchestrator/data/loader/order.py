@@ -16,7 +16,7 @@ def generator(*entropy: int) -> np.random.Generator:
 
 
 @dataclass(frozen=True)
-class Pass:
+class EpochSlice:
     """The rows that one worker wants of one epoch."""
 
     batch_size: int
@@ -52,7 +52,7 @@ class Windows:
     """[windows + 1]: the position in the epoch at which each window begins."""
 
     @classmethod
-    def deal(cls, shard_rows: Sequence[int], piece_rows: int, wanted: Pass) -> "Windows":
+    def deal(cls, shard_rows: Sequence[int], piece_rows: int, wanted: EpochSlice) -> "Windows":
         """When shuffling, each window takes one random piece from every stretch of the split.
 
         So every window has the mix of the whole, however the input was sorted.

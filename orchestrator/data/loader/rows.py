@@ -9,7 +9,7 @@ from orchestrator.data.io import blocks
 from orchestrator.data.io.blocks import Block
 from orchestrator.data.loader.examples import Examples
 from orchestrator.data.loader.hooks import Batch, BlockItems, Hooks, tensors
-from orchestrator.data.loader.order import Pass
+from orchestrator.data.loader.order import EpochSlice
 from orchestrator.data.loader.stores import Store
 from orchestrator.training.contract import share
 
@@ -42,7 +42,7 @@ class SplitRows:
         own = share(batch_size, rank, workers)
         # A collate function may pad or mix its items, so it sees the same ones on every worker.
         places = range(batch_size) if self.hooks.collates else own
-        wanted = Pass(batch_size, places, start, (seed, epoch) if self.shuffle else None)
+        wanted = EpochSlice(batch_size, places, start, (seed, epoch) if self.shuffle else None)
         arriving = map(self.examples.widen, self.store.blocks(wanted))
         if not (self.hooks or self.dataset):
             yield from map(tensors, arriving)
@@ -64,5 +64,5 @@ class SplitRows:
 
     @cached_property
     def _no_rows(self) -> Batch:
-        block = self.examples.widen(next(self.store.blocks(Pass(1, range(1)))))
+        block = self.examples.widen(next(self.store.blocks(EpochSlice(1, range(1)))))
         return {name: values[:0] for name, values in self._assemble(block, (), 0).items()}

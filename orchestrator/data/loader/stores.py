@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,18 +15,10 @@ from orchestrator.data.io.blocks import Array, Block
 from orchestrator.data.io.engines import Engine
 from orchestrator.data.io.shards import StoredSplit
 from orchestrator.data.loader.examples import Examples
-from orchestrator.data.loader.order import Pass, Windows
+from orchestrator.data.loader.order import EpochSlice, Windows
 
 _PATIENCE_S = 20.0
 """How long to wait for blocks in Ray's object store, before reading the shards."""
-
-
-class Store(Protocol):
-    def __len__(self) -> int: ...
-
-    def blocks(self, wanted: Pass) -> Iterator[Block]:
-        """The wanted rows of each batch, in arrays that the caller may change."""
-        ...
 
 
 @dataclass
@@ -42,7 +34,7 @@ class MemoryStore:
     def __len__(self) -> int:
         return len(self.starts)
 
-    def blocks(self, wanted: Pass) -> Iterator[Block]:
+    def blocks(self, wanted: EpochSlice) -> Iterator[Block]:
         order: Array = wanted.order(len(self)) * self.starts.step
         for span in wanted.spans(len(self)):
             yield self.examples.cut(self._rows, order[span.start : span.stop])
@@ -87,7 +79,7 @@ class StreamStore:
     def __len__(self) -> int:
         return self.split.rows
 
-    def blocks(self, wanted: Pass) -> Iterator[Block]:
+    def blocks(self, wanted: EpochSlice) -> Iterator[Block]:
         first = wanted.start * wanted.batch_size
         if first >= len(self):
             return
@@ -102,7 +94,11 @@ class StreamStore:
         yield from blocks.recut(arriving_or_none, map(len, wanted.spans(len(self))))
 
 
-def read_window(split: StoredSplit, windows: Windows, wanted: Pass, window: int) -> pa.Table:
+Store = MemoryStore | StreamStore
+"""`blocks` gives the wanted rows of each batch, in arrays that the caller may change."""
+
+
+def read_window(split: StoredSplit, windows: Windows, wanted: EpochSlice, window: int) -> pa.Table:
     """The wanted rows of one window, in their order."""
     block = split.read_pieces(windows.pieces_of(window))
     positions = np.arange(windows.bounds[window], windows.bounds[window + 1])

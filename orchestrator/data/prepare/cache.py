@@ -11,10 +11,10 @@ from orchestrator.config.references import source_file
 from orchestrator.data.io import engines
 from orchestrator.data.io.engines import Engine
 from orchestrator.data.io.shards import StoredSplit
-from orchestrator.data.kinds import kind_for, sources
+from orchestrator.data.kinds import classes_of, sources
 from orchestrator.data.prepare.building import build
-from orchestrator.data.prepare.inputs import Inputs, kind_name, open_sources
 from orchestrator.data.prepare.prepared import FORMAT, Prepared, UserDataset
+from orchestrator.data.prepare.raw_data import RawData, kind_name, open_sources
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError
 from orchestrator.storage import Folder
@@ -43,12 +43,13 @@ def check_sources(config: DataConfig) -> None:
         if not (is_function(source) or sources.is_ray_dataset(source))
     }
     if "train" in loaded and (name := kind_name(config, loaded["train"])) != "dataset":
-        open_sources(kind_for(name, sources.with_builtin_target(config)), loaded)
+        kind, _ = classes_of(name, config)
+        open_sources(kind(sources.with_builtin_target(config)), loaded)
 
 
 def fingerprint(experiment: "Experiment") -> str:
     """A hash of the data's content and settings, which stays the same when files are moved."""
-    return Inputs.of(experiment).fingerprint()
+    return _open(experiment).fingerprint()
 
 
 def prepare(
@@ -58,38 +59,45 @@ def prepare(
 
     With `sample`, only a little is read, and the splits have about so many rows between them.
     """
-    inputs = Inputs.of(experiment, sample)
-    if inputs.kind_name == "dataset":
+    raw = _open(experiment, sample)
+    if raw.kind_name == "dataset":
         engine = "local"  # Only indices are stored, and each worker reads the items itself.
-    name = f"sample-{uuid.uuid4().hex}" if sample else inputs.fingerprint()
+    name = f"sample-{uuid.uuid4().hex}" if sample else raw.fingerprint()
     folder = cache / name
     manifest = _cached(folder)
     if manifest is None:
         # Every file is replaced whole, by the same bytes whoever writes it, and this one last.
         # So neither a command that was killed nor one that runs beside this does any harm.
-        manifest = json.loads(json.dumps(build(inputs, folder, engine)))
+        manifest = json.loads(json.dumps(build(raw, folder, engine)))
         folder.write_json(_MANIFEST, manifest)
     prepared = Prepared(
         info=DataInfo.from_json(manifest["info"]),
         fingerprint=name,
         preprocessing={
             "format": FORMAT,
-            "settings": inputs.settings() | inputs.hooks(),
+            "settings": raw.settings() | raw.hooks(),
             "info": manifest["info"],
             "encoder": manifest["encoder"],
         },
         notes=manifest["notes"],
         columns=[(column, text) for column, text in manifest["columns"]],
         splits=_splits(folder, manifest),
-        config=inputs.config,
+        config=raw.config,
         sample=sample,
-        datasets=_datasets(experiment.data, inputs),
+        datasets=_datasets(experiment.data, raw),
     )
-    if prepared.datasets or inputs.hooks():
+    if prepared.datasets or raw.hooks():
         from orchestrator.data.prepare.probe import with_true_shapes
 
-        prepared = with_true_shapes(prepared, inputs.loaded["train"])
+        prepared = with_true_shapes(prepared, raw.loaded["train"])
     return _through_ray(prepared) if engine == "ray" else prepared
+
+
+def _open(experiment: "Experiment", sample: int | None = None) -> RawData:
+    distill = experiment.train.distill
+    return RawData.of(
+        experiment.data, experiment.seed, distill.teacher if distill else None, sample
+    )
 
 
 def _cached(folder: Folder) -> Any:
@@ -106,11 +114,11 @@ def _splits(folder: Folder, manifest: Mapping[str, Any]) -> dict[str, StoredSpli
     return {name: StoredSplit.from_json(folder, stored[name]) for name in names}
 
 
-def _datasets(config: DataConfig, inputs: Inputs) -> dict[str, UserDataset]:
-    if inputs.kind_name != "dataset":
+def _datasets(config: DataConfig, raw: RawData) -> dict[str, UserDataset]:
+    if raw.kind_name != "dataset":
         return {}
     return {
-        split: UserDataset(source, f"data.{split}", inputs.seed, len(inputs.loaded[split]))
+        split: UserDataset(source, f"data.{split}", raw.seed, len(raw.loaded[split]))
         for split, source in config.sources().items()
     }
 

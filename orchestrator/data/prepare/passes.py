@@ -16,7 +16,7 @@ from orchestrator.data.io.engines import Engine
 from orchestrator.data.io.shards import Shard, ShardWriter, StoredSplit
 from orchestrator.data.kinds.base import Encoder, Kind, Part, Summary, merged
 from orchestrator.data.loader.order import generator
-from orchestrator.data.prepare.splitting import Census, Place, Splitter, select
+from orchestrator.data.prepare.splitting import PartOffset, RowCounts, Splitter
 from orchestrator.datainfo import DataInfo
 from orchestrator.storage import Folder
 
@@ -24,23 +24,23 @@ from orchestrator.storage import Folder
 @dataclass(frozen=True)
 class Survey:
     summary: Any
-    totals: Mapping[str, Census]
+    totals: Mapping[str, RowCounts]
     """Of each source."""
-    parts: Mapping[str, Sequence[Census]]
+    parts: Mapping[str, Sequence[RowCounts]]
 
 
 @dataclass(frozen=True)
-class Job:
+class PartPlan:
     """One part of a source, with all that is needed to split it."""
 
     source: str
     number: int
     part: Part
     splitter: Splitter
-    place: Place
+    offset: PartOffset
 
     def divided(self, kind: Kind) -> Iterator[tuple[Any, dict[str, Array]]]:
-        return self.splitter.divide(kind, self.part.read(), self.place)
+        return self.splitter.divide(kind, self.part.read(), self.offset)
 
     @property
     def teacher_file(self) -> str:
@@ -50,50 +50,53 @@ class Job:
 
 def survey(engine: Engine, kind: Kind, parts: Mapping[str, Sequence[Part]], known: Any) -> Survey:
     every = [(source, part) for source, own in parts.items() for part in own]
-    totals = {source: Census() for source in parts}
-    counted: dict[str, list[Census]] = {source: [] for source in parts}
+    totals = {source: RowCounts() for source in parts}
+    counted: dict[str, list[RowCounts]] = {source: [] for source in parts}
     results = engines.run(engine, partial(_survey_part, kind), every)
-    for (source, _), (census, summary) in zip(every, results, strict=True):
+    for (source, _), (row_counts, summary) in zip(every, results, strict=True):
         known = merged(known, summary)
-        totals[source].add(census)
-        labels = None if totals[source].labels is None else census.labels
-        counted[source].append(Census(census.rows, census.usable, labels, None))
+        totals[source].add(row_counts)
+        labels = None if totals[source].labels is None else row_counts.labels
+        counted[source].append(RowCounts(row_counts.rows, row_counts.usable, labels, None))
     return Survey(known, totals, counted)
 
 
-def _survey_part(kind: Kind, item: tuple[str, Part]) -> tuple[Census, Summary | None]:
+def _survey_part(kind: Kind, item: tuple[str, Part]) -> tuple[RowCounts, Summary | None]:
     source, part = item
-    census, summary = Census() if source == "train" else Census(labels=None, groups=None), None
+    row_counts, summary = (
+        RowCounts() if source == "train" else RowCounts(labels=None, groups=None),
+        None,
+    )
     for chunk in filter(len, part.read()):
         summary = merged(summary, kind.survey(chunk))
-        census.count(kind, chunk)
-    return census, summary
+        row_counts.count(kind, chunk)
+    return row_counts, summary
 
 
 def measure(
-    engine: Engine, kind: Kind, whole: Any, jobs: Sequence[Job]
+    engine: Engine, kind: Kind, whole: Any, plans: Sequence[PartPlan]
 ) -> tuple[Any, Counter[str]]:
-    """The summary of the training rows, and the rows that these jobs give to each split."""
+    """The summary of the training rows, and the rows that these plans give to each split."""
     train: Summary | None = None
     sizes: Counter[str] = Counter()
-    for summary, counts in engines.run(engine, partial(_measure_part, kind, whole), jobs):
+    for summary, counts in engines.run(engine, partial(_measure_part, kind, whole), plans):
         train = merged(train, summary)
         sizes.update(counts)
     return train, sizes
 
 
-def _measure_part(kind: Kind, whole: Any, job: Job) -> tuple[Summary | None, Counter[str]]:
+def _measure_part(kind: Kind, whole: Any, plan: PartPlan) -> tuple[Summary | None, Counter[str]]:
     summary = None
     sizes: Counter[str] = Counter()
-    for chunk, masks in job.divided(kind):
+    for chunk, masks in plan.divided(kind):
         sizes.update({split: int(mask.sum()) for split, mask in masks.items()})
         if "train" in masks:
-            summary = merged(summary, kind.measure(select(chunk, masks["train"]), whole))
+            summary = merged(summary, kind.measure(chunk.filter(masks["train"]), whole))
     return summary, sizes
 
 
 @dataclass(frozen=True)
-class Encoding:
+class EncodePass:
     """The last pass."""
 
     kind: Kind
@@ -104,10 +107,10 @@ class Encoding:
     seed: int
     has_teacher: bool
 
-    def run(self, engine: Engine, jobs: Sequence[Job]) -> dict[str, StoredSplit]:
+    def run(self, engine: Engine, plans: Sequence[PartPlan]) -> dict[str, StoredSplit]:
         files: dict[str, list[Shard]] = {split: [] for split in self.sizes}
         layouts: dict[str, Layout] = {}
-        for written in engines.run(engine, self._encode_part, jobs):
+        for written in engines.run(engine, self._encode_part, plans):
             for split, (new, layout) in written.items():
                 files[split] += new
                 layouts[split] = layout
@@ -117,14 +120,14 @@ class Encoding:
             if own
         }
 
-    def _encode_part(self, job: Job) -> dict[str, tuple[list[Shard], Layout]]:
-        writers = {split: self._writer(split, job) for split in self.sizes}
-        taught = self.has_teacher and job.source == "train"
-        teacher = io.BytesIO(self.folder.read(job.teacher_file)) if taught else None
+    def _encode_part(self, plan: PartPlan) -> dict[str, tuple[list[Shard], Layout]]:
+        writers = {split: self._writer(split, plan) for split in self.sizes}
+        taught = self.has_teacher and plan.source == "train"
+        teacher = io.BytesIO(self.folder.read(plan.teacher_file)) if taught else None
         info = self.encoder.info
-        for chunk, masks in job.divided(self.kind):
+        for chunk, masks in plan.divided(self.kind):
             for split, mask in masks.items():
-                rows = select(chunk, mask)
+                rows = chunk.filter(mask)
                 block = self.encoder.encode(rows, labelled=info.problem is not None)
                 if split == "train":
                     soft = np.load(teacher) if teacher else self.kind.soft_logits(rows, info)
@@ -134,11 +137,11 @@ class Encoding:
             writer.flush()
         return {split: (w.shards, w.layout) for split, w in writers.items() if w.shards}
 
-    def _writer(self, split: str, job: Job) -> ShardWriter:
+    def _writer(self, split: str, plan: PartPlan) -> ShardWriter:
         piece_rows = self._piece_rows(split)
         scatters = piece_rows and split == "train" and self.kind.config.shuffle
-        scatter = generator(self.seed, job.number) if scatters else None
-        return ShardWriter(self.folder, f"{split}-{job.number:05d}", piece_rows, scatter)
+        scatter = generator(self.seed, plan.number) if scatters else None
+        return ShardWriter(self.folder, f"{split}-{plan.number:05d}", piece_rows, scatter)
 
     def _piece_rows(self, split: str) -> int | None:
         info = self.encoder.info

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
+from orchestrator.checkpoint.formats import check_format
 from orchestrator.config.data import DataConfig
 from orchestrator.data.io import blocks
 from orchestrator.data.io.blocks import Array, Block
-from orchestrator.data.kinds import kind_for, sources
+from orchestrator.data.kinds import classes_of, sources
 from orchestrator.data.kinds.base import Encoder, Kind, Source
 from orchestrator.data.loader.examples import Examples
 from orchestrator.data.prepare.prepared import FORMAT
-from orchestrator.data.prepare.splitting import select
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError
 
@@ -35,14 +35,10 @@ class Preprocessor:
     def from_json(cls, preprocessing: Mapping[str, Any]) -> "Preprocessor":
         if not preprocessing:
             raise InputError("This model was saved without its preprocessing.")
-        if preprocessing["format"] > FORMAT:
-            raise InputError(
-                f"The model's preprocessing has format {preprocessing['format']}, and this version "
-                f"reads up to {FORMAT}. Upgrade experiment-orchestrator."
-            )
+        check_format(preprocessing, "The model's preprocessing", FORMAT)
         config = DataConfig(train="train", **preprocessing["settings"])
-        kind = kind_for(preprocessing["info"]["kind"], config)
-        return cls(kind, kind.restore(preprocessing["encoder"]))
+        kind, encoder = classes_of(preprocessing["info"]["kind"], config)
+        return cls(kind(config), encoder.from_json(preprocessing["encoder"]))
 
     @cached_property
     def info(self) -> DataInfo:
@@ -70,7 +66,7 @@ class Preprocessor:
         from orchestrator.data.loader.hooks import BlockItems, tensors
 
         if labelled:
-            chunks = (select(chunk, self.kind.usable(chunk)) for chunk in chunks)
+            chunks = (chunk.filter(self.kind.usable(chunk)) for chunk in chunks)
         encoded = (self.encoder.encode(chunk, labelled) for chunk in chunks if len(chunk))
         if self.info.kind == "series":
             cut = self._windows(list(encoded), batch_size, labelled)

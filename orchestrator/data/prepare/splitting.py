@@ -22,7 +22,7 @@ Spans = dict[str, tuple[int, int]]
 
 
 @dataclass
-class Census:
+class RowCounts:
     """The rows of a part or a source. A count that grows too large becomes None."""
 
     rows: int = 0
@@ -33,8 +33,8 @@ class Census:
 
     def count(self, kind: Kind, chunk: Any) -> None:
         usable = kind.usable(chunk)
-        found = Census(len(chunk), int(usable.sum()))
-        chunk = chunk if usable.all() else chunk.filter(usable)
+        found = RowCounts(len(chunk), int(usable.sum()))
+        chunk = chunk.filter(usable)
         labels = None if self.labels is None else kind.labels(chunk)
         groups = None if self.groups is None else kind.groups(chunk)
         if labels is not None:
@@ -48,7 +48,7 @@ class Census:
             found.groups = dict(zip(hashes.tolist(), described, strict=True))
         self.add(found)
 
-    def add(self, other: "Census") -> None:
+    def add(self, other: "RowCounts") -> None:
         self.rows += other.rows
         self.usable += other.usable
         if self.labels is not None and other.labels is not None:
@@ -64,7 +64,7 @@ class Census:
 
 
 @dataclass(frozen=True)
-class Place:
+class PartOffset:
     """What comes before a part in its source."""
 
     rows: int
@@ -84,11 +84,11 @@ class Splitter:
     """The splits that the draw fills."""
     only_labels: Sequence[str] | None = None
 
-    def places(self, parts: Iterable[Census]) -> Iterator[Place]:
+    def offsets(self, parts: Iterable[RowCounts]) -> Iterator[PartOffset]:
         strata = self.draw.strata if isinstance(self.draw, RowDraw) else {}
         rows, seen = 0, np.zeros(len(strata), np.int64)
         for part in parts:
-            yield Place(rows, seen.copy())
+            yield PartOffset(rows, seen.copy())
             rows += part.rows
             if len(strata) == 1:
                 seen += part.usable
@@ -96,10 +96,10 @@ class Splitter:
                 seen[[strata[label] for label in part.labels]] += list(part.labels.values())
 
     def divide(
-        self, kind: Kind, chunks: Iterable[Any], place: Place
+        self, kind: Kind, chunks: Iterable[Any], offset: PartOffset
     ) -> Iterator[tuple[Any, dict[str, Array]]]:
         """Each chunk of a part, with a mask for every split that has rows in it."""
-        first, seen = place.rows, place.seen.copy()
+        first, seen = offset.rows, offset.seen.copy()
         for chunk in filter(len, chunks):
             usable, rows = kind.usable(chunk), np.arange(first, first + len(chunk))
             first += len(chunk)
@@ -110,7 +110,7 @@ class Splitter:
             free = usable & ~np.any([*masks.values(), ~usable], axis=0)
             drawn = np.full(len(chunk), TRAIN)
             if self.draw and usable.any():
-                drawn[usable] = self._draw(kind, select(chunk, usable), seen)
+                drawn[usable] = self._draw(kind, chunk.filter(usable), seen)
             masks |= {name: free & (drawn == index) for index, name in enumerate(self.drawn)}
             if self.rest:
                 masks[self.rest] = free & (drawn == TRAIN)
@@ -126,10 +126,6 @@ class Splitter:
         return self.draw.draw(strata.to_numpy().astype(np.int64), seen)
 
 
-def select(chunk: Any, mask: Array) -> Any:
-    return chunk if mask.all() else chunk.filter(mask)
-
-
 def held_out(config: DataConfig) -> dict[str, float | RowRange]:
     """The splits that are taken from `data.train`."""
     given = {"validation": config.validation, "test": config.test}
@@ -137,21 +133,21 @@ def held_out(config: DataConfig) -> dict[str, float | RowRange]:
 
 
 def split_rows(
-    held: Mapping[str, float | RowRange], census: Census, stratify: bool, seed: int
+    held: Mapping[str, float | RowRange], row_counts: RowCounts, stratify: bool, seed: int
 ) -> Splitter:
     """The splitter of a training source whose rows have no order."""
     fractions = {name: part for name, part in held.items() if isinstance(part, float)}
     sizes = list(fractions.values())
     draw: RowDraw | GroupDraw | None = None
-    if fractions and census.groups != {}:
-        groups = census.groups
+    if fractions and row_counts.groups != {}:
+        groups = row_counts.groups
         if groups and not stratify:
             groups = {group: ("", rows) for group, (_, rows) in groups.items()}
         draw = GroupDraw.plan(groups, sizes, seed)
     elif fractions:
-        counts = census.labels if stratify and census.labels else {"": census.usable}
+        counts = row_counts.labels if stratify and row_counts.labels else {"": row_counts.usable}
         draw = RowDraw.plan(counts, sizes, seed)
-    return Splitter("train", _ranges(held, census.rows), draw, list(fractions))
+    return Splitter("train", _ranges(held, row_counts.rows), draw, list(fractions))
 
 
 def split_series(held: Mapping[str, float | RowRange], rows: int, window: int) -> Splitter:

@@ -10,9 +10,8 @@ import torch
 from orchestrator.data.io.blocks import Array
 from orchestrator.data.kinds.arrays import LabelledArrays
 from orchestrator.data.kinds.base import Kind
-from orchestrator.data.prepare.passes import Job
+from orchestrator.data.prepare.passes import PartPlan
 from orchestrator.data.prepare.preprocessor import Preprocessor
-from orchestrator.data.prepare.splitting import select
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError
 from orchestrator.storage import Folder
@@ -38,14 +37,14 @@ class Teacher:
             )
         self._order = _class_order(saved.info, student)
 
-    def write(self, jobs: Sequence[Job], folder: Folder) -> None:
-        for job in jobs:
+    def write(self, plans: Sequence[PartPlan], folder: Folder) -> None:
+        for plan in plans:
             content = io.BytesIO()
-            for chunk, masks in job.divided(self._kind):
+            for chunk, masks in plan.divided(self._kind):
                 if "train" in masks:
                     with self._saved.running():
-                        np.save(content, self._logits(select(chunk, masks["train"])))
-            folder.write(job.teacher_file, content.getvalue())
+                        np.save(content, self._logits(chunk.filter(masks["train"])))
+            folder.write(plan.teacher_file, content.getvalue())
 
     def _logits(self, chunk: Any) -> Array:
         if self._dataset is None:

@@ -1,6 +1,7 @@
 """Short ways to write a table, read it and fit an encoder."""
 
 import csv
+import functools
 import io
 
 import numpy as np
@@ -38,8 +39,12 @@ def records(source, **options):
     return [row for one in chunks(source, **options) for row in one.table.to_pylist()]
 
 
+def profile_of(parts):
+    return functools.reduce(Profile.merge, map(Profile.of, parts))
+
+
 def encoder_of(parts, target="y", **spec):
-    profile = Profile.of_all(parts)
+    profile = profile_of(parts)
     return fit(
         profile, profile, ColumnSpec([target] if isinstance(target, str) else target, **spec)
     )

@@ -10,7 +10,7 @@ import pytest
 from orchestrator.data.columns import ColumnSpec, Profile, TableEncoder, fit
 from orchestrator.data.io import delimited
 from orchestrator.errors import InputError
-from tests.data.tables.helpers import chunk, chunks, encoder_of, features, write
+from tests.data.tables.helpers import chunk, chunks, encoder_of, features, profile_of, write
 
 ROWS = 60
 LABELS = ["a", "b"] * (ROWS // 2)
@@ -63,7 +63,7 @@ def test_awkward_columns_give_finite_inputs_and_are_reported():
     expected = np.zeros((ROWS, 3))
     expected[3:, 2] = (RANDOM[3:] - RANDOM[3:].mean()) / RANDOM[3:].std()
     np.testing.assert_allclose(encoder.features(table), expected, atol=1e-6)
-    assert encoder.has_target(table).tolist() == [False] + [True] * (ROWS - 1)
+    assert (encoder.labels(table) == -100).tolist() == [True] + [False] * (ROWS - 1)
     assert [note.split("'")[1] for note in encoder.notes] == table.table.column_names[:-1]
     assert "3 missing or infinite" in encoder.notes[4]
 
@@ -158,7 +158,7 @@ def test_classes_or_regression(cells, problem, classes):
     assert encoder.problem == ("classification" if classes else "regression")
     labels = encoder.labels(table)
     if classes:
-        assert set(encoder.decode_targets(labels).tolist()) == set(classes)
+        assert set(labels.tolist()) == set(range(len(classes)))
     else:
         assert (labels.mean(), labels.std()) == pytest.approx((0, 1), abs=1e-6)
 
@@ -180,7 +180,7 @@ def test_a_target_that_cannot_be_learnt_is_refused(cells, problem, message):
 def test_several_targets_are_each_scaled():
     table = chunk({"x": [1, 2, 3], "p": [0, 2, 1], "q": [10.0, 30.0, None], "r": [5, 5, 5]})
     encoder = encoder_of([table.filter([True, True, False])], ["q", "p", "r"])
-    assert encoder.has_target(table).tolist() == [True, True, False]
+    assert np.isnan(encoder.labels(table)).any(1).tolist() == [False, False, True]
     assert encoder.labels(table)[:2].tolist() == [[-1, -1, 0], [1, 1, 0]]
     assert encoder.decode_targets([[2, 0, 0]]).tolist() == [[40, 1, 5]]
 
@@ -248,5 +248,5 @@ def test_an_encoder_survives_json_and_a_newer_format_is_refused():
 
 def test_a_profile_stays_small_however_many_values_there_are():
     ids = np.arange(100_000)
-    profile = Profile.of_all(chunks({"n": ids, "x": ids / 7, "t": [f"row {n}" for n in ids]}))
+    profile = profile_of(chunks({"n": ids, "x": ids / 7, "t": [f"row {n}" for n in ids]}))
     assert len(pickle.dumps(profile)) < 5000

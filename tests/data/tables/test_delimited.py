@@ -8,7 +8,7 @@ import zipfile
 import pyarrow as pa
 import pytest
 
-from orchestrator.data.io import ReadOptions, delimited, open_table, text
+from orchestrator.data.io import delimited, open_table, text
 from orchestrator.errors import InputError
 from tests.data.tables.helpers import as_csv, chunks, records, write
 
@@ -215,9 +215,7 @@ def test_given_names_allow_for_a_file_that_has_a_header_or_lacks_the_target(tmp_
 def test_options_of_one_file_do_not_override_what_another_shows(tmp_path):
     saved = open_table(write(tmp_path, "a;b\n1,5;é\n".encode("cp1252"))).options
     assert (saved.separator, saved.decimal, saved.encoding) == (";", ",", "cp1252")
-    [chunk] = open_table(
-        write(tmp_path, "a,b\n1.5,é\n"), ReadOptions.from_json(saved.to_json())
-    ).read()
+    [chunk] = open_table(write(tmp_path, "a,b\n1.5,é\n"), saved).read()
     assert (chunk.table.to_pylist(), chunk.style.decimal) == ([{"a": "1.5", "b": "é"}], ".")
 
 

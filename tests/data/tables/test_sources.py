@@ -188,7 +188,7 @@ def test_reading_and_encoding_import_no_heavy_library(tmp_path):
     SAVERS["parquet"](tmp_path / "data.parquet")
     script = (
         "import sys; from orchestrator.data import columns as c, io as r\n"
-        "parts = list(r.open_table(sys.argv[1]).read()); p = c.Profile.of_all(parts)\n"
+        "parts = list(r.open_table(sys.argv[1]).read()); p = c.Profile.of(parts[0])\n"
         "e = c.fit(p, p, c.ColumnSpec(['y']))\n"
         "[(e.features(x), e.labels(x), c.label_keys(x, 'y')) for x in parts]\n"
         "print(sorted({'pandas', 'torch', 'ray'} & set(sys.modules)))"

@@ -4,26 +4,23 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from orchestrator.checkpoint.model_folder import WEIGHTS, find_model
 from orchestrator.config.data import DataConfig
 from orchestrator.config.references import describe
 from orchestrator.data.io import digests
-from orchestrator.data.kinds import kind_for, sources
+from orchestrator.data.kinds import classes_of, sources
 from orchestrator.data.kinds.base import Kind, Source
 from orchestrator.data.kinds.tokens import labels_each_token
 from orchestrator.errors import InputError
 from orchestrator.storage import Folder
 
-if TYPE_CHECKING:
-    from orchestrator.config.experiment import Experiment
-
 _HOOKS = {"transform", "collate"}
 
 
 @dataclass(frozen=True)
-class Inputs:
+class RawData:
     config: DataConfig
     """With a placeholder for each source, so that it is small."""
     kind_name: str
@@ -35,17 +32,18 @@ class Inputs:
     teacher: Folder | None
 
     @classmethod
-    def of(cls, experiment: "Experiment", sample: int | None = None) -> "Inputs":
-        given = sources.with_builtin_target(experiment.data)
-        seed = experiment.seed if given.seed is None else given.seed
+    def of(cls, data: DataConfig, seed: int, teacher: str | None, sample: int | None) -> "RawData":
+        given = sources.with_builtin_target(data)
+        seed = seed if given.seed is None else given.seed
         loaded = {n: sources.load(s, f"data.{n}", seed) for n, s in given.sources().items()}
         config = given.model_copy(update={name: name for name in loaded})
         name = kind_name(given, loaded["train"])
         # Tasks do not get the user's functions, whose modules may import torch.
         plain = config if name == "dataset" else config.model_copy(update=dict.fromkeys(_HOOKS))
-        kind = kind_for(name, plain, sample)
+        kind = classes_of(name, plain)[0](plain, sample)
         opened = open_sources(kind, loaded)
-        return cls(config, name, kind, loaded, opened, seed, _teacher(experiment))
+        model = find_model(Folder.at(teacher), "train.distill.teacher") if teacher else None
+        return cls(config, name, kind, loaded, opened, seed, model)
 
     def settings(self) -> dict[str, Any]:
         """Those that say how to read rows, as JSON."""
@@ -96,10 +94,3 @@ def open_sources(kind: Kind, loaded: Mapping[str, Any]) -> dict[str, Source]:
                 raise
             raise InputError(f"data.{split}: {error}") from None
     return opened
-
-
-def _teacher(experiment: "Experiment") -> Folder | None:
-    distill = experiment.train.distill
-    if distill is None or distill.teacher is None:
-        return None
-    return find_model(Folder.at(distill.teacher), "train.distill.teacher")
