@@ -97,7 +97,8 @@ class DatasetKind(Kind):
             batch = hooks.batch(dataset, rows[first : first + _BATCH].tolist(), first=first)
             for name, values in sorted(batch.items()):
                 digest.update(f"{name} {values.dtype} {values.shape}".encode())
-                digest.update(values.detach().cpu().reshape(-1).clone().view(torch.uint8).numpy())
+                content = values.detach().cpu().reshape(-1).clone().view(torch.uint8)
+                digest.update(content.numpy().data)
             if (found := batch.get("labels")) is not None:
                 labels = (found.double() if found.is_floating_point() else found.long()).numpy(
                     force=True

@@ -116,7 +116,7 @@ def test_an_image_beyond_the_pixel_limit_is_refused_from_its_header():
     content = io.BytesIO()
     Image.new("1", (13_000, 13_000)).save(content, "PNG")
     with pytest.raises(InputError, match="huge has more than 150,000,000 pixels"):
-        pictures.look_at(content.getvalue()[:200], "huge")
+        pictures.image_info(content.getvalue()[:200], "huge")
 
 
 def test_a_sample_of_class_folders_has_every_class(make, folder):
