@@ -1,6 +1,8 @@
-"""This package's version, and the defaults that Ray and MLflow read as they are imported."""
+"""This package's version, and the variables through which Ray and MLflow are configured."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 
 VERSION = "0.1.0"
 
@@ -13,6 +15,19 @@ _DEFAULTS = {
 
 
 def set_defaults() -> None:
-    """Whatever the user has set stays."""
+    """Those that are read on import. Whatever the user has set stays."""
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
+
+
+@contextlib.contextmanager
+def variables(**values: str) -> Iterator[None]:
+    """Set for the block alone, so that the caller's own use of Ray is as it was."""
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)

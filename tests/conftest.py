@@ -40,13 +40,12 @@ def ray_cluster():
     """One private Ray with 2 CPUs, connected for the whole run."""
     import ray
 
-    from orchestrator.cluster.connect import private_options
-    from orchestrator.cluster.internals import loopback_only
+    from orchestrator.cluster.private import private_ray
 
-    with loopback_only():
-        ray.init("local", num_cpus=2, num_gpus=0, log_to_driver=False, **private_options())
-    yield
-    ray.shutdown()
+    with private_ray(num_cpus=2, num_gpus=0) as address:
+        ray.init(address, log_to_driver=False)
+        yield
+        ray.shutdown()
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,6 @@ from typing import Any
 import psutil
 import ray
 
-from orchestrator.cluster import internals
 from orchestrator.cluster.resources import Capacity, Node
 from orchestrator.config import yaml_io
 from orchestrator.errors import InputError
@@ -22,18 +21,33 @@ def alive_nodes() -> list[Node]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
+def session_folder() -> Path:
+    """Where Ray keeps this cluster's own files on this node."""
+    context = ray.get_runtime_context()
+    return Path(context.get_temp_dir(), context.get_session_name())
+
+
+def on_this_node() -> dict[str, float]:
+    """A resource that keeps an actor beside the caller, safe from the loss of other nodes."""
+    here = ray.get_runtime_context().get_node_id()
+    [names] = (node["Resources"] for node in ray.nodes() if node["NodeID"] == here)
+    return {next(n for n in names if n.startswith("node:") and "head" not in n): 0.0001}
+
+
 def measure_cluster(private: bool) -> Capacity:
     if private:
         return Capacity(alive_nodes())
     file = _autoscaler_file()
     if possible := file and _possible_nodes(file):
         return Capacity(alive_nodes(), possible)
-    return Capacity(alive_nodes(), open_ended=file is not None or internals.has_cloud_nodes())
+    # KubeRay's autoscaler runs in a container of its own, but its nodes carry this label.
+    grouped = any("ray.io/node-group" in node["Labels"] for node in ray.nodes())
+    return Capacity(alive_nodes(), open_ended=file is not None or grouped)
 
 
 def _autoscaler_file() -> Path | None:
     """Found where the autoscaler runs beside this process, as on the head of `ray up`."""
-    logs = f"--logs-dir={Path(internals.session_folder(), 'logs')}"
+    logs = f"--logs-dir={session_folder() / 'logs'}"
     for process in psutil.process_iter(["cmdline"]):
         if logs in (words := process.info["cmdline"] or ()):
             for word in words:

@@ -4,18 +4,13 @@ import contextlib
 import logging
 import os
 import socket
-import tempfile
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import ray
 from ray.exceptions import AuthenticationError
 
-from orchestrator.cluster import internals
+from orchestrator.cluster.private import private_ray, ray_temp_dir
 from orchestrator.errors import InputError
-
-_LONGEST_TEMP_DIR = 40
-"""Ray puts sockets about 65 characters below it, and their paths may have 107 at most."""
 
 
 @contextlib.contextmanager
@@ -28,18 +23,17 @@ def connect(address: str | None, say: Callable[[str], None]) -> Iterator[bool]:
         yield False
         return
     address = _choose(address or os.environ.get("RAY_ADDRESS"), say)
-    try:
-        if address:
-            say(f"Joining the Ray cluster at {address}.")
-            _join(address)
-            yield False
-        else:
-            say("Starting a private Ray on this machine.")
-            with internals.loopback_only(), internals.no_api_server():
-                _init("local", **private_options())
-                yield True
-    finally:
-        ray.shutdown()
+    say(
+        f"Joining the Ray cluster at {address}."
+        if address
+        else "Starting a private Ray on this machine."
+    )
+    with contextlib.nullcontext(address) if address else private_ray() as head:
+        try:
+            _join(head)
+            yield not address
+        finally:
+            ray.shutdown()
 
 
 def _choose(address: str | None, say: Callable[[str], None]) -> str | None:
@@ -58,7 +52,8 @@ def _choose(address: str | None, say: Callable[[str], None]) -> str | None:
                 "--head` printed, or leave out --address and RAY_ADDRESS for a private Ray."
             )
         return address
-    started_here = internals.address_of_ray_start()
+    left_by_ray_start = ray_temp_dir() / "ray_current_cluster"
+    started_here = left_by_ray_start.is_file() and left_by_ray_start.read_text().strip()
     if started_here and _answers(started_here):
         return started_here
     if address:
@@ -80,7 +75,7 @@ def _answers(address: str) -> bool:
 
 def _join(address: str) -> None:
     try:
-        _init(address)
+        ray.init(address, logging_level=logging.WARNING)
     except AuthenticationError:
         raise InputError(
             f"The cluster at {address} wants its token. Put it in RAY_AUTH_TOKEN or "
@@ -89,24 +84,3 @@ def _join(address: str) -> None:
     except (ConnectionError, RuntimeError) as error:
         cause = " ".join(str(error.__cause__ or error).split())
         raise InputError(f"Cannot join the Ray cluster at {address}: {cause}") from None
-
-
-def _init(address: str, **options: Any) -> None:
-    internals.follow_uv_setting()
-    ray.init(address, logging_level=logging.WARNING, **options)
-
-
-def private_options() -> dict[str, Any]:
-    return {
-        "include_dashboard": False,
-        "_temp_dir": _short_temp_dir(),
-        # Ray Data's passes come seconds apart, and a new process for each would cost more.
-        "_system_config": {"idle_worker_killing_time_threshold_ms": 60_000},
-    }
-
-
-def _short_temp_dir() -> str | None:
-    wanted = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
-    if len(os.fsencode(wanted)) + len("/ray") <= _LONGEST_TEMP_DIR:
-        return None
-    return tempfile.mkdtemp(prefix="ray-", dir="/tmp")

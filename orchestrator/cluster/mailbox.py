@@ -1,42 +1,31 @@
-"""The one actor between the driver and all the workers."""
+"""The one actor between the driver, the workers and Tune's relays."""
 
 import asyncio
-import itertools
 from collections import defaultdict
+from collections.abc import Hashable, Iterable
 from typing import Any
+
+DRIVER = "driver"
 
 
 class Mailbox:
-    """Carries opaque parcels, so that it imports neither torch nor the user's code.
+    """Named queues. It opens no item, so it imports neither torch nor the user's code.
 
     Idle ranks wait here rather than in a collective, which would time out.
     """
 
     def __init__(self) -> None:
-        self._orders: defaultdict[tuple[int, int], asyncio.Queue[Any]] = defaultdict(asyncio.Queue)
-        self._letters: asyncio.Queue[tuple[int, int, int, bytes]] = asyncio.Queue()
-        self._answers: dict[int, asyncio.Future[bytes]] = {}
-        self._tickets = itertools.count()
+        self._queues: defaultdict[Hashable, asyncio.Queue[Any]] = defaultdict(asyncio.Queue)
 
-    async def order(self, slot: int, workers: int, parcel: Any) -> None:
-        for rank in range(workers):
-            self._orders[slot, rank].put_nowait(parcel)
+    async def put(self, items: Iterable[tuple[Hashable, Any]]) -> None:
+        for name, item in items:
+            self._queues[name].put_nowait(item)
 
-    async def next_order(self, slot: int, rank: int) -> Any:
-        return await self._orders[slot, rank].get()
+    async def get(self, name: Hashable, after: Iterable[tuple[Hashable, Any]] = ()) -> Any:
+        """Put the items `after`, then wait for one."""
+        await self.put(after)
+        return await self._queues[name].get()
 
-    async def send(self, slot: int, rank: int, letter: bytes) -> bytes:
-        """Returns the driver's answer."""
-        ticket = next(self._tickets)
-        answer = self._answers[ticket] = asyncio.Future[bytes]()
-        self._letters.put_nowait((ticket, slot, rank, letter))
-        return await answer
-
-    async def exchange(self, answers: dict[int, bytes]) -> list[tuple[int, int, int, bytes]]:
-        """Hand out the driver's answers, then wait for letters: (ticket, slot, rank, letter)."""
-        for ticket, answer in answers.items():
-            self._answers.pop(ticket).set_result(answer)
-        letters = [await self._letters.get()]
-        while not self._letters.empty():
-            letters.append(self._letters.get_nowait())
-        return letters
+    async def get_all(self, name: Hashable) -> list[Any]:
+        first, queue = await self.get(name), self._queues[name]
+        return [first, *(queue.get_nowait() for _ in range(queue.qsize()))]

@@ -1,10 +1,15 @@
 """What the driver and the workers of a slot tell each other."""
 
+import pickle
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+import ray
+
+from orchestrator.cluster.mailbox import DRIVER
 from orchestrator.failure import Failure
 from orchestrator.storage import Folder
+from orchestrator.training.contract import Verdict
 
 if TYPE_CHECKING:
     from orchestrator.config.experiment import Experiment
@@ -20,7 +25,7 @@ class WorkerSetup:
 
 
 @dataclass(frozen=True)
-class Order:
+class TrialRequest:
     """Work for every rank of one slot."""
 
     action: Literal["train", "test"]
@@ -33,22 +38,40 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Letter:
-    """From one rank to the driver, which answers each with an `Answer`."""
+class WorkerEvent:
+    """From one rank to the driver, which answers each with a `Reply`."""
 
     events: list[dict[str, Any]] = field(default_factory=list)
-    """For the journal. A validation, whose fate the answer tells, can only be the last."""
-    end: Literal["ready", "done", "failed", "cut off"] | None = None
+    """For the journal. A validation, whose verdict the reply holds, can only be the last."""
+    state: Literal["placed", "ready", "done", "failed", "cut off"] | None = None
     """`cut off` is a failure of a collective, and so most likely the echo of another rank's."""
     result: Any = None
+    """With `placed`, the worker's own actor; with `done`, what the request came to."""
     failure: Failure | None = None
-    spoiled: bool = False
+    worker_unusable: bool = False
     """The device or the process cannot be trusted with another trial."""
 
 
 @dataclass(frozen=True)
-class Answer:
-    """Its arrival also says that the letter's events are safe in the journal."""
+class Reply:
+    """Its arrival also says that the worker's events are safe in the journal."""
 
-    proceed: bool = True
+    verdict: Verdict = "continue"
     interrupt: bool = False
+
+
+@dataclass(frozen=True)
+class Channel:
+    """One rank's end of the mailbox."""
+
+    mailbox: Any
+    slot: int
+    rank: int
+
+    def send(self, event: WorkerEvent) -> Reply:
+        sent = [(DRIVER, (self.slot, self.rank, pickle.dumps(event)))]
+        return Reply(*ray.get(self.mailbox.get.remote(("reply", self.slot, self.rank), sent)))
+
+    def next_request(self) -> list[Any]:
+        """The reference to a `TrialRequest`, or nothing when the slot is to end."""
+        return list(ray.get(self.mailbox.get.remote(("request", self.slot, self.rank))))

@@ -6,17 +6,19 @@ import pickle
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from concurrent.futures import Future
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
 import ray
+from ray.util.placement_group import PlacementGroup
 
-from orchestrator.cluster import internals
-from orchestrator.cluster.mailbox import Mailbox
-from orchestrator.cluster.messages import Answer, Letter, Order, WorkerSetup
+from orchestrator.cluster.capacity import on_this_node
+from orchestrator.cluster.mailbox import DRIVER, Mailbox
+from orchestrator.cluster.messages import Reply, TrialRequest, WorkerEvent, WorkerSetup
 from orchestrator.cluster.resources import Shape
-from orchestrator.cluster.trainer import SlotTrainer
+from orchestrator.cluster.slot import start_slot
 from orchestrator.config.scaling import ScalingConfig
 from orchestrator.errors import RunError
 from orchestrator.failure import Failure
@@ -25,52 +27,59 @@ logger = logging.getLogger(__name__)
 
 GRACE_SECONDS = 3.0
 """After one rank fails, how long the others have to fail too, before the slot counts as broken."""
+_CLOSE_SECONDS = 60
 
 
 class Lease(Protocol):
-    """Hears how an order goes. Exactly one of `done`, `failed` and `lost` ends it."""
+    """Hears how a request goes. Exactly one of `done`, `failed` and `lost` ends it."""
 
-    def heard(self, events: list[dict[str, Any]]) -> Answer: ...
+    def heard(self, events: list[dict[str, Any]], reply: Callable[[Reply], None]) -> None:
+        """The worker waits until `reply` is called, now or later."""
 
     def done(self, result: Any) -> bool:
         """Returns whether the slot is still fit for work."""
-        ...
 
     def failed(self, failure: Failure) -> None:
-        """The order itself is at fault, so another try would end the same way."""
-        ...
+        """The request itself is at fault, so another try would end the same way."""
 
     def lost(self, reason: str) -> None:
         """A worker died or hung."""
-        ...
 
 
 @dataclass
 class _Slot:
-    trainer: SlotTrainer
+    ended: Future[str]
+    workers: list[Any] = field(default_factory=list)
     ready: int = 0
     lease: Lease | None = None
-    order: Any = None
-    endings: dict[int, Letter] = field(default_factory=dict)
+    request: Any = None
+    endings: dict[int, WorkerEvent] = field(default_factory=dict)
     deadline: float | None = None
 
 
+def open_mailbox() -> Any:
+    actor: Any = ray.remote(Mailbox)
+    return actor.options(
+        num_cpus=0, resources=on_this_node(), max_concurrency=100_000, enable_task_events=False
+    ).remote()
+
+
 class Pool:
-    """Slots of one shape. It does its work inside `poll`, on the caller's thread."""
+    """Slots of one shape. Apart from `wait`, one thread at a time may use it."""
 
     def __init__(self, shape: Shape, scaling: ScalingConfig, private: bool) -> None:
         self._shape, self._scaling, self._private = shape, scaling, private
         self._slots: dict[int, _Slot] = {}
+        self._ending: list[Future[str]] = []
+        self._reservations: list[PlacementGroup] = []
         self._numbers = itertools.count()
         self._failed_starts = 0
-        mailbox: Any = ray.remote(Mailbox)
-        self._mailbox = mailbox.options(
-            num_cpus=0,
-            max_concurrency=100_000,
-            label_selector=internals.this_node(),
-            enable_task_events=False,
-        ).remote()
-        self._letters = self._mailbox.exchange.remote({})
+        self.mailbox = open_mailbox()
+        self._inbox = self.mailbox.get_all.remote(DRIVER)
+        self._outbox: list[tuple[tuple[str, int, int], Any]] = []
+
+    def __len__(self) -> int:
+        return len(self._slots)
 
     @property
     def ready(self) -> int:
@@ -85,82 +94,127 @@ class Pool:
         return sum(slot.lease is not None for slot in self._slots.values())
 
     def resize(self, size: int) -> None:
-        """Start or release slots. Those at work are never released."""
-        while len(self._slots) < size:
-            self._start()
-        spare = sorted((s.ready, n) for n, s in self._slots.items() if s.lease is None)
-        for _, number in spare[: len(self._slots) - size]:
-            self._drop(number)
+        """Start or release slots. Those at work are never released.
 
-    def lease(self, order: Order, lease: Lease) -> None:
-        """Give an order to an idle slot."""
+        A `fit` that waits for resources cannot be cancelled. So a placement group waits in its
+        stead, which is also what an autoscaler sees, and makes way once it is granted.
+        """
+        spare = sorted((s.ready, n) for n, s in self._slots.items() if s.lease is None)
+        for _, number in spare[: max(0, len(self) - size)]:
+            self._drop(number)
+        table = ray.util.placement_group_table
+        granted = sum(table(group)["state"] == "CREATED" for group in self._reservations)
+        for _ in range(min(granted, size - len(self))):
+            self._start()
+        # None while a slot is on its way to its resources, since it would take them.
+        placed = all(slot.workers for slot in self._slots.values())
+        self._reserve(max(0, size - len(self)) if placed else 0)
+
+    def lease(self, request: TrialRequest, lease: Lease) -> None:
+        """Give a request to an idle slot."""
         number, slot = next(
             (n, s) for n, s in self._slots.items() if s.ready == self._shape.workers and not s.lease
         )
-        slot.lease, slot.order = lease, ray.put(order)
-        # In a list the reference passes through unopened.
-        self._mailbox.order.remote(number, self._shape.workers, [slot.order])
+        slot.lease, slot.request = lease, ray.put(request)
+        self._ask(number, [slot.request])  # in a list the reference passes through unopened
 
-    def poll(self, timeout: float, before_answering: Callable[[], None]) -> None:
-        """Pass on what the workers have said, waiting up to `timeout` for them to say something."""
-        ends = {slot.trainer.ended: number for number, slot in self._slots.items()}
-        ready, _ = ray.wait([self._letters, *ends], timeout=timeout)
-        if self._letters in ready:
-            letters = ray.get(self._letters)
-            answers = {t: self._read(n, rank, pickle.loads(text)) for t, n, rank, text in letters}
-            before_answering()
-            packed = {ticket: pickle.dumps(answer) for ticket, answer in answers.items()}
-            self._letters = self._mailbox.exchange.remote(packed)
-        for number in [ends[ref] for ref in ready if ref in ends]:
-            self._bury(number)
+    def wait(self, timeout: float) -> list[tuple[int, int, bytes]]:
+        """What the workers have sent, for `handle`."""
+        if not ray.wait([self._inbox], timeout=timeout)[0]:
+            return []
+        received, self._inbox = ray.get(self._inbox), self.mailbox.get_all.remote(DRIVER)
+        return list(received)
+
+    def handle(self, received: list[tuple[int, int, bytes]]) -> None:
+        for number, rank, event in received:
+            self._read(number, rank, pickle.loads(event))
         for number, slot in list(self._slots.items()):
-            if slot.deadline and time.monotonic() > slot.deadline:
+            if slot.ended.done():
+                self._bury(number)
+            elif slot.deadline and time.monotonic() > slot.deadline:
                 self._settle(number)
 
+    def flush(self, first: Callable[[], None]) -> None:
+        """Send the requests and replies that have gathered, if any, after calling `first`."""
+        if self._outbox:
+            first()
+            self.mailbox.put.remote(self._outbox)
+            self._outbox = []
+
     def close(self) -> None:
-        if not self._private:  # a private cluster is about to be stopped whole
-            for number in list(self._slots):
-                self._drop(number)
-            ray.kill(self._mailbox)
+        """Returns when every `fit` has, so that nothing is left on the cluster."""
+        self._reserve(0)
+        # After an error, the journal may not have what a trial's reply answers.
+        leased = [number for number, slot in self._slots.items() if slot.lease]
+        self._outbox = [item for item in self._outbox if item[0][1] not in leased]
+        for number in list(self._slots):
+            self._drop(number)
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        while not all(ended.done() for ended in self._ending) and time.monotonic() < deadline:
+            self.flush(lambda: None)
+            self.handle(self.wait(0.05))
+        ray.kill(self.mailbox)
+
+    def _reserve(self, count: int) -> None:
+        while len(self._reservations) > count:
+            ray.util.remove_placement_group(self._reservations.pop())
+        while len(self._reservations) < count:
+            bundles = [self._shape.resources] * self._shape.workers
+            self._reservations.append(ray.util.placement_group(bundles))
 
     def _start(self) -> None:
         number = next(self._numbers)
         imports = [str(Path(entry).absolute()) for entry in sys.path]
-        setup = WorkerSetup(self._mailbox, number, self._shape.cpus, str(Path.cwd()), imports)
-        started = SlotTrainer(setup, self._shape, self._scaling.timeout, self._private)
-        started.fit()
-        self._slots[number] = _Slot(started)
+        setup = WorkerSetup(self.mailbox, number, self._shape.cpus, str(Path.cwd()), imports)
+        ended = start_slot(setup, self._shape, self._scaling.timeout, self._private)
+        self._slots[number] = _Slot(ended)
 
-    def _drop(self, number: int) -> None:
-        self._slots.pop(number).trainer.cancel()
+    def _ask(self, number: int, request: list[Any]) -> None:
+        self._outbox += [(("request", number, r), request) for r in range(self._shape.workers)]
 
-    def _read(self, number: int, rank: int, letter: Letter) -> Answer:
-        slot = self._slots.get(number)
-        if slot and letter.end == "ready":
-            slot.ready += 1
-            self._failed_starts = 0
-            return Answer()
-        if not slot or not slot.lease:
-            return Answer(proceed=False)  # the last words of a slot that was given up
-        answer = slot.lease.heard(letter.events)
-        if letter.end:
-            slot.endings[rank] = letter
+    def _drop(self, number: int, *, sound: bool = True) -> None:
+        """Idle workers return. Others may hang, so they are killed, which also ends `fit`."""
+        slot = self._slots.pop(number)
+        self._ending.append(slot.ended)
+        if sound and slot.ready == self._shape.workers and not slot.lease:
+            self._ask(number, [])
+            return
+        for worker in slot.workers:
+            ray.kill(worker)
+
+    def _read(self, number: int, rank: int, event: WorkerEvent) -> None:
+        def reply(answer: Reply) -> None:
+            self._outbox.append((("reply", number, rank), astuple(answer)))
+
+        if not (slot := self._slots.get(number)):  # given up, perhaps before it had workers
+            if event.state == "placed":
+                ray.kill(event.result)
+        elif slot.lease:
+            slot.lease.heard(event.events, reply)
+            if event.state:
+                slot.endings[rank] = event
             if len(slot.endings) == self._shape.workers:
                 self._settle(number)
-            elif letter.failure:
+            elif event.failure:
                 slot.deadline = slot.deadline or time.monotonic() + GRACE_SECONDS
-        return answer
+        elif event.state == "placed":
+            slot.workers.append(event.result)
+            reply(Reply())
+        else:
+            slot.ready, self._failed_starts = slot.ready + 1, 0
+            reply(Reply())
 
     def _bury(self, number: int) -> None:
         """Ray Train has given up on the slot's workers."""
         slot = self._slots[number]
-        cause = slot.trainer.cause_of_end()
+        cause = slot.ended.result()
         logger.warning("Slot %d ended: %s", number, cause)
         if slot.lease:
             self._settle(number)
             return
-        self._drop(number)
-        self._failed_starts += slot.ready < self._shape.workers
+        self._drop(number, sound=False)
+        outrun = not slot.workers and "startup timed out" in cause  # to its resources
+        self._failed_starts += slot.ready < self._shape.workers and not outrun
         if self._failed_starts > max(self._scaling.max_failures, 1):
             raise RunError(f"The workers could not be started: {cause.strip()}")
 
@@ -169,21 +223,21 @@ class Pool:
         slot = self._slots[number]
         lease, endings = slot.lease, [slot.endings[rank] for rank in sorted(slot.endings)]
         assert lease is not None
-        slot.lease, slot.order, slot.endings, slot.deadline = None, None, {}, None
+        slot.lease, slot.request, slot.endings, slot.deadline = None, None, {}, None
         # Ranks that all ended alike have made the same collective calls.
-        alike = len({(e.end, e.failure and e.failure.message) for e in endings}) == 1
-        sound = alike and len(endings) == self._shape.workers and not endings[0].spoiled
-        if fault := next((e.failure for e in endings if e.end == "failed"), None):
+        alike = len({(e.state, e.failure and e.failure.message) for e in endings}) == 1
+        sound = alike and len(endings) == self._shape.workers and not endings[0].worker_unusable
+        if fault := next((e.failure for e in endings if e.state == "failed"), None):
             lease.failed(fault)
-        elif sound and endings[0].end == "done":
+        elif sound and endings[0].state == "done":
             sound = lease.done(endings[0].result)
         else:
             sound = False
             lease.lost(self._reason(endings))
         if not sound:
-            self._drop(number)
+            self._drop(number, sound=False)
 
-    def _reason(self, endings: list[Letter]) -> str:
+    def _reason(self, endings: list[WorkerEvent]) -> str:
         said = " ".join(e.failure.message for e in endings if e.failure).lower()
         if "timed out" in said or "timeout" in said:
             return (

@@ -22,6 +22,13 @@ class Shape:
     gpus: float
     accelerator: str | None = None
 
+    @property
+    def resources(self) -> dict[str, float]:
+        """Of one worker, as Ray names them."""
+        wanted = {"CPU": self.cpus, "GPU": self.gpus}
+        wanted[f"accelerator_type:{self.accelerator}"] = 0.001 if self.accelerator else 0
+        return {name: amount for name, amount in wanted.items() if amount}
+
     def slots_on(self, nodes: Sequence[Node]) -> int:
         return sum(self._workers_on(node) for node in nodes) // self.workers
 

@@ -4,9 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from orchestrator.config.section import Count, Real, Seconds, Section
+from orchestrator.config import lossless
+from orchestrator.config.named import Named, is_reference
+from orchestrator.config.section import Count, Real, Reference, Seconds, Section
 from orchestrator.config.space import Dimension
 from orchestrator.errors import suggest
 
@@ -17,6 +19,10 @@ DEFAULT_SPACE: dict[str, Any] = {
     "schedule": {"choice": ["constant", "cosine", {"name": "one_cycle", "warmup_pct": 0.3}]},
     "train.precision": {"choice": ["fp32", "bf16"]},
 }
+
+
+def _name(component: Any) -> Any:
+    return component.get("name", "") if isinstance(component, Mapping) else component
 
 
 class AshaConfig(Section):
@@ -31,6 +37,26 @@ class ConfirmConfig(Section):
     seeds: Annotated[Count, Field(ge=2)] = Field(3, description="Fresh seeds for each of them.")
 
 
+class ComponentConfig(Named):
+    """A searcher, scheduler or callback of Ray Tune. Any further key is an argument."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: Reference = Field(description="Its class, or a function that returns one.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _can_be_built_again(cls, value: Any) -> Any:
+        given = dict(value) if isinstance(value, Mapping | cls) else {"name": value}
+        name = given.pop("name", "")
+        if not (isinstance(name, str) or callable(name)) or not lossless.is_plain(given):
+            raise ValueError(
+                "give a class with plain arguments, or a function that builds the object, so "
+                "that a resume can build it again"
+            )
+        return value
+
+
 class SweepConfig(Section):
     trials: Count = Field(24, description="How many settings to try. Caps a grid only if given.")
     metric: str = Field(
@@ -39,9 +65,15 @@ class SweepConfig(Section):
     mode: Literal["min", "max"] = Field(
         "min", description="Unless given, `max` for a metric such as accuracy or AUC."
     )
-    search: Literal["random", "tpe", "grid"] = Field(
-        "random", description="`tpe` learns from finished trials; `grid` tries every combination."
+    search: Literal["random", "tpe", "grid"] | ComponentConfig = Field(
+        "random",
+        description="`tpe` learns from finished trials; `grid` tries every combination. "
+        "Or a searcher of Ray Tune.",
     )
+    scheduler: Literal["asha"] | ComponentConfig = Field(
+        "asha", description="Or a scheduler of Ray Tune, which takes the place of `asha`."
+    )
+    callbacks: list[ComponentConfig] = Field([], description="Ray Tune's, such as its loggers.")
     asha: AshaConfig | Literal[False] = Field(
         AshaConfig(), description="Stops poor trials early. `false` runs all to the end."
     )
@@ -58,6 +90,35 @@ class SweepConfig(Section):
         default_factory=lambda: {k: Dimension(**v) for k, v in DEFAULT_SPACE.items()},
         description="Dotted keys and their values. By default rate, schedule and precision.",
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_scheduler(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping) or not is_reference(_name(given.get("scheduler", ""))):
+            return given
+        if given.get("asha", False) is not False:
+            raise ValueError("sweep.asha would have no effect beside sweep.scheduler. Remove it")
+        return {**given, "asha": False}
+
+    @field_validator("search", "scheduler", mode="before")
+    @classmethod
+    def _built_in(cls, value: Any, info: ValidationInfo) -> Any:
+        if is_reference(name := _name(value)):
+            return value
+        known = ("asha",) if info.field_name == "scheduler" else ("random", "tpe", "grid")
+        if name not in known:
+            raise ValueError(
+                f"should be {', '.join(known)} or a class of Ray Tune, as package.module.Class or "
+                f"file.py:Class, not {name!r}. {suggest(name, known)}"
+            )
+        if isinstance(value, Mapping) and len(value) > 1:
+            raise ValueError(f"{name} takes no arguments here")
+        return name
+
+    @field_validator("callbacks", mode="before")
+    @classmethod
+    def _listed(cls, value: Any) -> Any:
+        return value if isinstance(value, list | tuple) else [] if value is None else [value]
 
     @field_validator("asha", "confirm", mode="before")
     @classmethod
@@ -92,6 +153,10 @@ class SweepConfig(Section):
         """The settings that a draw stands for: it has a number, or the index of a choice."""
         choices = {key: self.space[key].choice for key in draw}
         return {key: c[int(draw[key])] if c else draw[key] for key, c in choices.items()}
+
+    @property
+    def has_components(self) -> bool:
+        return bool(self.callbacks) or self.scheduler != "asha" or not isinstance(self.search, str)
 
     @property
     def planned_trials(self) -> int:

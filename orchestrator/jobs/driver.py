@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
-from orchestrator.cluster.capacity import alive_nodes, measure_cluster
-from orchestrator.cluster.messages import Order
+from orchestrator.cluster.capacity import alive_nodes, measure_cluster, on_this_node
+from orchestrator.cluster.messages import TrialRequest
 from orchestrator.cluster.pool import Pool
 from orchestrator.cluster.resources import plan_shape
 from orchestrator.cluster.sharing import require_shared_storage
@@ -14,29 +14,34 @@ from orchestrator.config.sweep import SweepConfig
 from orchestrator.errors import InputError, RunError
 from orchestrator.failure import Failure
 from orchestrator.jobs.datasets import Datasets
-from orchestrator.jobs.leases import Context, TestLease, TrainLease, record_failure
+from orchestrator.jobs.leases import Context, TestLease, TrainLease
 from orchestrator.runs import layout
 from orchestrator.runs.state import TrialState
+from orchestrator.search.components import build_components
+from orchestrator.search.planner import Planner
+from orchestrator.search.tuner import tuning
 from orchestrator.storage import Folder
 
 _POLL_SECONDS = 0.1
 _MEASURE_SECONDS = 2
 _PATIENCE_SECONDS = 60
 _MOST_PENDING = 4
-"""Slots asked of an autoscaler beyond what fits now. Each costs a process on the driver's node."""
+"""Slots asked of an autoscaler beyond what fits now."""
 
 
 class Driver:
     def __init__(
         self,
         experiment: Experiment,
+        planner: Planner,
         context: Context,
         run: Folder,
         private: bool,
         tick: Callable[[], None],
     ) -> None:
         self._context, self._run, self._tick = context, run, tick
-        self._journal, self._planner = context.journal, context.planner
+        self._experiment, self._planner = experiment, planner
+        self._journal, self._queue = context.journal, context.queue
         sweeping = self._journal.state.kind == "sweep"
         asked = experiment.sweep.concurrency if sweeping else 1
         self._concurrency = self._journal.state.planned if asked == "auto" else asked
@@ -56,32 +61,42 @@ class Driver:
         swept = experiment.sweep.space if sweeping else {}
         varies = any(key.startswith(("data", "train.distill")) for key in swept)
         self._common_data = None if varies else experiment
+        self._repeats = confirm.top * confirm.seeds if (confirm := experiment.sweep.confirm) else 0
+        self._queue.dispatch = self._dispatch
 
     def train(self) -> None:
         """Until every trial has ended, or a signal has made them all write a checkpoint."""
-        held = self._context.held
-        while not self._interrupted and (outstanding := self._planner.outstanding(held)):
-            self._resize(outstanding)
-            # Data that every trial needs is started early, and its faults end the job.
-            if not self._common_data or self._datasets.get(self._common_data, None):
-                for trial in self._planner.waiting(self._pool.idle, held):
-                    self._start(trial)
-            self._poll()
-        if self._interrupted and self._pool.busy:
-            self._journal.record("notice", text="Writing checkpoints. Once more to leave at once.")
-        while self._pool.busy:
-            self._poll()
+        # Data that every trial needs is started early, and its faults end the job.
+        self._serve(lambda: not self._common_data or self._datasets.get(self._common_data, None))
+        state, queue = self._journal.state, self._queue
+        if state.kind == "sweep" and self._planner.searching() and not self._interrupted:
+            sweep, seed = self._experiment.sweep, self._experiment.seed
+            parts = build_components(sweep, seed, state.metric, state.mode)
+            relays = self._pool.mailbox, on_this_node()
+            with tuning(self._planner, parts, queue, self._run, *relays) as tuner:
+                self._serve(lambda: tuner.done() and (tuner.exception() or not queue.waiting))
+            tuner.result()
+        if not self._interrupted:
+            for trial in self._planner.unjudged():
+                queue.submit(trial)
+        self._serve(lambda: not (queue.waiting or queue.running))
 
     def test(self, winner: TrialState) -> None:
         lease = TestLease(self._context, winner)
-        while winner.key not in self._journal.state.tested and not self._interrupted:
+
+        def tested() -> bool:
             if lease.failure:
                 kind = InputError if lease.failure.cause == "input" else RunError
                 raise kind(f"Scoring the test split failed:\n{lease.failure}")
-            self._resize(1)
-            if self._pool.idle and not self._pool.busy and (order := self._order("test", winner)):
-                self._pool.lease(order, lease)
-            self._poll()
+            done, free = (
+                winner.key in self._journal.state.tested,
+                self._pool.idle and not self._pool.busy,
+            )
+            if free and not done and (request := self._request("test", winner)):
+                self._pool.lease(request, lease)
+            return done
+
+        self._serve(tested)
 
     def close(self) -> None:
         self._datasets.close()
@@ -102,12 +117,55 @@ class Driver:
         )
         self._journal.record("notice", text=f"{many} on {self._shape}.")
 
-    def _resize(self, outstanding: int) -> None:
+    def _serve(self, until: Callable[[], object]) -> None:
+        """The one loop of a job. After a signal it ends as soon as the trials have left."""
+        received: list[tuple[int, int, bytes]] = []
+        while True:
+            with self._queue.changed:
+                self._pool.handle(received)
+                self._resize()
+                over = not self._queue.running if self._interrupted else until()
+                self._dispatch()
+                if not self._queue.undecided:  # or else the verdict is about to write it all
+                    self._journal.sync()
+                self._tick()
+            if over:
+                return
+            received = self._pool.wait(_POLL_SECONDS)
+
+    def _dispatch(self) -> None:
+        """Give the waiting trials to the idle slots. Tune's thread calls this too."""
+        for trial in self._queue.startable():
+            if self._interrupted or not self._pool.idle:
+                break
+            lease = TrainLease(self._context, trial)
+            try:
+                request = self._request("train", trial)
+            except Exception as error:  # of this trial's own settings or data
+                lease.failed(Failure.of(error))
+                continue
+            if request:
+                self._queue.started(trial)
+                self._pool.lease(request, lease)
+        self._pool.flush(first=self._journal.sync)
+
+    def _resize(self) -> None:
+        if self._interrupted:
+            if self._queue.slots and self._queue.running:
+                self._journal.record(
+                    "notice", text="Writing checkpoints. Once more to leave at once."
+                )
+            self._queue.slots = 0
+            return
         now = time.monotonic()
         if now - self._measured > _MEASURE_SECONDS:
             self._fit_now, self._measured = self._shape.slots_on(alive_nodes()), now
         wanted = min(self._fit_at_most, self._fit_now + _MOST_PENDING) if self._grows else 0
-        self._pool.resize(min(outstanding, self._concurrency, max(self._fit_now, wanted, 1)))
+        # One slot stays for the winner's test, and enough for the repeats that follow a search.
+        work = self._planner.outstanding() - len(self._queue.held)
+        work = max(work, 1, self._repeats if self._planner.searching() else 0)
+        self._pool.resize(min(work, self._concurrency, max(self._fit_now, wanted, 1)))
+        self._queue.slots = max(len(self._pool), 1)
         if self._pool.ready:
             self._last_ready = now
         elif not self._fit_now:
@@ -115,18 +173,7 @@ class Driver:
         elif now - self._last_ready > _PATIENCE_SECONDS:
             self._journal.notice(f"Still waiting for {self._shape}. The cluster may be busy.")
 
-    def _start(self, trial: TrialState) -> None:
-        try:
-            order = self._order("train", trial)
-        except Exception as error:  # of this trial's own settings or data
-            record_failure(self._journal, trial, Failure.of(error))
-            return
-        if order:
-            self._journal.record("leased", trial=trial.key)
-            self._journal.sync()
-            self._pool.lease(order, TrainLease(self._context, trial))
-
-    def _order(self, action: Literal["train", "test"], trial: TrialState) -> Order | None:
+    def _request(self, action: Literal["train", "test"], trial: TrialState) -> TrialRequest | None:
         """None while the trial's data is being prepared."""
         experiment = self._planner.experiment_for(trial)
         if not (data := self._datasets.get(experiment, trial.key)):
@@ -137,9 +184,4 @@ class Driver:
         light |= {"seed": self._planner.seed_for(trial), "sweep": SweepConfig(space={})}
         experiment = experiment.model_copy(update=light)
         folder = layout.trial_folder(self._run, self._journal.state.kind, trial.key)
-        return Order(action, experiment, data.fingerprint, data.reference, folder, self._run)
-
-    def _poll(self) -> None:
-        self._pool.poll(_POLL_SECONDS, self._journal.sync)
-        self._journal.sync()
-        self._tick()
+        return TrialRequest(action, experiment, data.fingerprint, data.reference, folder, self._run)

@@ -8,7 +8,7 @@ from orchestrator.config.experiment import Experiment
 from orchestrator.data.prepare.cache import Prepared, prepare
 from orchestrator.errors import RunError
 from orchestrator.storage import Folder
-from orchestrator.training.contract import Observer
+from orchestrator.training.contract import Observer, Verdict
 from orchestrator.training.loop import Trainer
 from orchestrator.training.saved_model import load_model
 
@@ -39,9 +39,9 @@ class DryRun(Observer):
     def logged(self, step: int, metrics: Mapping[str, float]) -> None:
         self.metrics |= metrics
 
-    def validated(self, step: int, metrics: Mapping[str, float], best: bool) -> bool:
+    def validated(self, step: int, metrics: Mapping[str, float], best: bool) -> Verdict:
         self.metrics |= metrics
-        return True
+        return "continue"
 
     def notice(self, text: str) -> None:
         self.notices.append(text)

@@ -4,7 +4,9 @@ import contextlib
 import signal
 from collections.abc import Callable, Iterator
 
+from orchestrator import environment
 from orchestrator.cluster.connect import connect
+from orchestrator.cluster.slot import TRAIN_VARIABLES
 from orchestrator.config.experiment import Experiment
 from orchestrator.errors import InputError, OrchestratorError, RunError
 from orchestrator.jobs.driver import Driver
@@ -12,9 +14,10 @@ from orchestrator.jobs.leases import Context
 from orchestrator.jobs.signals import Signals
 from orchestrator.report.winner import write_winner
 from orchestrator.runs import layout
-from orchestrator.runs.journal import Journal, read_events
+from orchestrator.runs.journal import Journal
 from orchestrator.runs.state import ENDED, JobState
 from orchestrator.search.planner import Planner
+from orchestrator.search.queue import TrialQueue
 from orchestrator.storage import Folder
 
 
@@ -28,17 +31,18 @@ def execute(
 ) -> None:
     """Ray is started only if there is something to run."""
     state = journal.state
-    planner = Planner(experiment, journal, read_events(run))
-    context = Context(journal, planner, signals, experiment.scaling.max_failures)
+    planner = Planner(experiment, journal)
+    context = Context(journal, TrialQueue(journal), signals, experiment.scaling.max_failures)
     with contextlib.ExitStack() as stack:
         driver: Driver | None = None
 
         def start() -> Driver:
+            stack.enter_context(environment.variables(**TRAIN_VARIABLES))
             private = stack.enter_context(_cluster(address, journal, signals))
-            started = Driver(experiment, context, run, private, tick)
+            started = Driver(experiment, planner, context, run, private, tick)
             return stack.enter_context(contextlib.closing(started))
 
-        if planner.outstanding(()):
+        if planner.outstanding():
             driver = start()
             driver.train()
         if winner := planner.choose_winner():
@@ -47,9 +51,9 @@ def execute(
                 source.copy_to(run / layout.BEST)
                 write_winner(planner.experiment_for(winner), run)
             journal.record("won", trial=winner.key)
-        if signals.received and planner.outstanding(()):
+        if signals.received and planner.outstanding():
             raise KeyboardInterrupt
-        if winner and winner.key not in state.tested and not planner.outstanding(()):
+        if winner and winner.key not in state.tested and not planner.outstanding():
             (driver or start()).test(winner)
             if winner.key not in state.tested:
                 raise KeyboardInterrupt

@@ -117,8 +117,7 @@ class Job:
     def _tick(self, progress: Progress) -> None:
         if self._mirror and self._state.data:
             self._mirror.start()
-        with self._journal.lock:
-            progress.tick()
+        progress.tick()
         if time.monotonic() > self._result_due:
             self._write_result()
 

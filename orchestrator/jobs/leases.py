@@ -1,15 +1,16 @@
 """Turning what a slot reports into journal events."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.cluster.messages import Answer
+from orchestrator.cluster.messages import Reply
 from orchestrator.failure import Failure
 from orchestrator.jobs.signals import Signals
 from orchestrator.runs.journal import Journal
 from orchestrator.runs.state import TrialState
-from orchestrator.search.planner import Planner
-from orchestrator.training.contract import Outcome
+from orchestrator.search.queue import TrialQueue
+from orchestrator.training.contract import Outcome, Verdict
 
 
 @dataclass
@@ -17,15 +18,9 @@ class Context:
     """What the leases of one job share."""
 
     journal: Journal
-    planner: Planner
+    queue: TrialQueue
     signals: Signals
     max_failures: int
-    held: set[str] = field(default_factory=set)
-    """Trials that ended themselves with a checkpoint, and wait for a `resume`."""
-
-
-def record_failure(journal: Journal, trial: TrialState, failure: Failure) -> None:
-    journal.record("failed", trial=trial.key, error=str(failure), cause=failure.cause)
 
 
 @dataclass
@@ -33,45 +28,51 @@ class TrainLease:
     context: Context
     trial: TrialState
 
-    def heard(self, events: list[dict[str, Any]]) -> Answer:
-        journal, proceed = self.context.journal, True
+    def heard(self, events: list[dict[str, Any]], reply: Callable[[Reply], None]) -> None:
+        def answer(verdict: Verdict) -> None:
+            reply(Reply(verdict, interrupt=self.context.signals.received is not None))
+
+        journal = self.context.journal
         for event in events:
+            if event["event"] == "validated":
+                self.context.queue.validated(self.trial, event, answer)
+                return
             if event["event"] == "notice":
                 journal.notice(event["text"])
                 continue
             if event["event"] == "started" and self.trial.steps and not event["step"]:
                 journal.notice(f"Trial {self.trial.key} has no checkpoint, and starts again.")
-            if event["event"] == "validated":
-                proceed = self.context.planner.proceeds(self.trial, event["step"], event["metrics"])
-                event["proceed"] = proceed
             journal.record(trial=self.trial.key, **event)
-        return Answer(proceed, interrupt=self.context.signals.received is not None)
+        answer("continue")
 
     def done(self, result: Outcome) -> bool:
-        journal, key = self.context.journal, self.trial.key
         if result.status != "interrupted":
-            fields = {**vars(result), "metrics": dict(result.metrics)}
-            journal.record("ended", trial=key, **fields)
+            self._leave("ended", **vars(result) | {"metrics": dict(result.metrics)})
             return True
-        asked = self.context.signals.received is not None
-        reason = None if asked else result.reason
-        journal.record("paused", trial=key, reason=reason, lost=False, steps=result.steps)
-        self.context.held.add(key)
-        return asked  # otherwise it met the memory cap, and its process stays that large
+        # Only the memory cap gives a reason, and the process stays that large.
+        reason = None if self.context.signals.received else result.reason
+        if reason:
+            self.context.queue.held.add(self.trial.key)
+        self._leave("paused", reason=reason, lost=False, steps=result.steps)
+        return not reason
 
     def failed(self, failure: Failure) -> None:
-        record_failure(self.context.journal, self.trial, failure)
+        self._leave("failed", error=str(failure), cause=failure.cause)
 
     def lost(self, reason: str) -> None:
         count, limit = self.trial.losses + 1, self.context.max_failures
         if self.context.signals.received:
-            self.context.journal.record("paused", trial=self.trial.key, reason=None, lost=False)
+            self._leave("paused", reason=None, lost=False)
         elif count > limit:
             text = f"Given up, as scaling.max_failures is {limit}"
             self.failed(Failure(f"{text}: {reason}.", cause="machine"))
         else:
             text = f"{reason}. It goes on with new workers (failure {count} of at most {limit})."
-            self.context.journal.record("paused", trial=self.trial.key, reason=text, lost=True)
+            self._leave("paused", reason=text, lost=True)
+
+    def _leave(self, event: str, **fields: Any) -> None:
+        self.context.journal.record(event, trial=self.trial.key, **fields)
+        self.context.queue.left(self.trial, again=fields.get("lost", False))
 
 
 @dataclass
@@ -83,8 +84,8 @@ class TestLease:
     failure: Failure | None = None
     losses: int = 0
 
-    def heard(self, events: list[dict[str, Any]]) -> Answer:
-        return Answer()
+    def heard(self, events: list[dict[str, Any]], reply: Callable[[Reply], None]) -> None:
+        reply(Reply())
 
     def done(self, result: dict[str, float]) -> bool:
         self.context.journal.record("tested", trial=self.trial.key, metrics=result)

@@ -42,6 +42,10 @@ def preflight(experiment: Experiment, kind: str, *, data: bool = True, code: boo
             for section in ("optimizer", "schedule", "train", "data"):
                 for variant in variants(section):
                     _check_references(variant)
+            if kind == "sweep" and experiment.sweep.has_components:
+                from orchestrator.search.components import build_components
+
+                build_components(experiment.sweep, experiment.seed, *ranking_of(experiment, kind))
     if data and code:
         _check_metric(variants("model")[0], kind)
 

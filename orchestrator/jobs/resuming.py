@@ -30,6 +30,7 @@ _FREE = (
     "sweep.concurrency",
     "sweep.time_budget",
     "sweep.confirm",
+    "sweep.callbacks",
     "train.max_memory_mb",
     "train.memory_check_every",
     "train.memory_cleanup_every",

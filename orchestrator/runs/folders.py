@@ -5,9 +5,9 @@ import time
 
 from orchestrator.errors import InputError
 from orchestrator.redact import redact
-from orchestrator.storage import Folder
 from orchestrator.runs import layout
 from orchestrator.runs.journal import holds_run
+from orchestrator.storage import Folder
 
 
 def refuse_taken(run: Folder) -> None:

@@ -8,9 +8,8 @@ from typing import IO, Any
 
 from orchestrator.errors import InputError, RunError
 from orchestrator.redact import redact
+from orchestrator.runs.state import Event, JobState
 from orchestrator.storage import Folder
-from orchestrator.runs.state import Event
-from orchestrator.runs.state import JobState
 
 FORMAT = 1
 FOLDER = "journal"

@@ -9,6 +9,8 @@ WINNER = "winner.yaml"
 LOG = "orchestrator.log"
 BEST = "best"
 CODE = "code"
+TUNE = "tune"
+"""What Tune's loggers wrote, in a folder for each trial."""
 INPUTS = "inputs"
 """The data that came with a submitted job."""
 OURS = (
@@ -34,5 +36,3 @@ def trial_folder(run: Folder, kind: str, key: str) -> Folder:
 def own_store(run: Folder) -> str:
     """The URI of an MLflow store of the run's own, which lasts as long as its folder does."""
     return f"sqlite:///{run.local / 'mlflow.db'}" if run.local else str(run / "mlflow.db")
-
-

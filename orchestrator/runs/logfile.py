@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TextIO
 
 from orchestrator.redact import redact
-from orchestrator.storage import Folder
 from orchestrator.runs import layout
+from orchestrator.storage import Folder
 
 _CHATTY = ("orchestrator", "ray", "mlflow", "alembic", "optuna")
 

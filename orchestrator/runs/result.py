@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.redact import redact
+from orchestrator.runs.state import JobState, TrialState
 from orchestrator.storage import Folder
-from orchestrator.runs.state import JobState
-from orchestrator.runs.state import TrialState
 
 if TYPE_CHECKING:
     import pandas

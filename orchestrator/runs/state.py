@@ -51,6 +51,8 @@ class TrialState:
     artifacts: list[str] = field(default_factory=list)
     losses: int = 0
     """Workers lost since the job was last started or resumed."""
+    checkpointed: bool = False
+    """It left its slot with a checkpoint, so its folder is not ahead of the journal."""
     reason: str | None = None
     error: str | None = None
     cause: str | None = None
@@ -198,9 +200,14 @@ class JobState:
         if not trial.repeat:
             self.searched.append(trial)
 
+    def _on_exhausted(self, event: Event) -> None:
+        """The searcher has nothing more to suggest."""
+        self.planned = len(self.searched)
+
     def _on_leased(self, event: Event) -> None:
         trial = self.trials[event["trial"]]
         trial.status, trial.reason, trial.error, trial.ended = "running", None, None, None
+        trial.checkpointed = False
         self._undo = None
 
     def _on_started(self, event: Event) -> None:
@@ -226,7 +233,7 @@ class JobState:
         trial = self.trials[event["trial"]]
         trial.status, trial.reason = "pending", event["reason"]
         trial.losses += event["lost"]
-        trial.steps = event.get("steps", trial.steps)
+        trial.steps, trial.checkpointed = event.get("steps", trial.steps), "steps" in event
 
     def _on_ended(self, event: Event) -> None:
         trial = self.trials[event["trial"]]

@@ -1,9 +1,9 @@
 """Looking at a job from outside."""
 
-from orchestrator.storage import Folder
 from orchestrator.runs.journal import read_state
 from orchestrator.runs.lock import is_driven
 from orchestrator.runs.state import JobState
+from orchestrator.storage import Folder
 
 
 def current_state(run: Folder) -> JobState:

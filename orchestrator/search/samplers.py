@@ -25,7 +25,7 @@ class Search(Protocol):
     def suggest(self, number: int, history: History) -> Draw: ...
 
 
-def _domain(dimension: Dimension) -> Any:
+def domain(dimension: Dimension) -> Any:
     if dimension.choice:
         return tune.choice(list(range(len(dimension.choice))))
     if dimension.randint:
@@ -36,7 +36,7 @@ def _domain(dimension: Dimension) -> Any:
 
 class RandomSearch:
     def __init__(self, space: Space, seed: int) -> None:
-        self._domains = {key: _domain(dimension) for key, dimension in space.items()}
+        self._domains = {key: domain(dimension) for key, dimension in space.items()}
         self._seed = seed
 
     def suggest(self, number: int, history: History) -> Draw:
@@ -65,7 +65,7 @@ class TpeSearch:
     def __init__(self, space: Space, seed: int) -> None:
         # By position, because Tune would take a / in a key for nesting.
         self._keys = list(space)
-        self._domains = {str(i): _domain(dimension) for i, dimension in enumerate(space.values())}
+        self._domains = {str(i): domain(dimension) for i, dimension in enumerate(space.values())}
         self._seed = seed
 
     def suggest(self, number: int, history: History) -> Draw:

@@ -9,6 +9,9 @@ from orchestrator.datainfo import DataInfo
 if TYPE_CHECKING:
     from torch import Tensor
 
+Verdict = Literal["continue", "pause", "stop"]
+"""On a validation. A run that pauses writes a checkpoint, and ends as `interrupted`."""
+
 
 def share(size: int, index: int, parts: int) -> range:
     """The places that part `index` takes of `size`. Earlier parts are never the smaller ones."""
@@ -63,12 +66,12 @@ class Observer:
     def logged(self, step: int, metrics: Mapping[str, float]) -> None:
         """Training metrics, and whatever callbacks log."""
 
-    def validated(self, step: int, metrics: Mapping[str, float], best: bool) -> bool:
+    def validated(self, step: int, metrics: Mapping[str, float], best: bool) -> Verdict:
         """Whether to go on. `best` says that these weights are now the ones in `best/`.
 
         Called before this step's checkpoint is written, so a resumed run may repeat a call.
         """
-        return True
+        return "continue"
 
     def checkpointing(self, step: int) -> None:
         """A checkpoint is about to be written: nothing logged so far will be logged again."""

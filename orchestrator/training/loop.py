@@ -124,6 +124,8 @@ class Trainer:
         if validating or due(step, plan.log_every):
             training = self._log_training(update)
             if validating and (outcome := self._validate(training)):
+                if outcome.status == "interrupted":
+                    self._save_checkpoint()
                 return outcome
 
         if self._observer.interrupted():
@@ -167,10 +169,12 @@ class Trainer:
             self._records.save_best(progress, self._learner.weights())
         self._records.remember(progress.step, finite(scores))
         self._records.save_artifacts(progress.step, self._learner.artifacts(rows))
-        go_on = self._observer.validated(
+        verdict = self._observer.validated(
             progress.step, finite(scores) | {name: metrics[name]}, best
         )
-        return None if go_on or self._finished else self._outcome("stopped")
+        if verdict == "continue" or self._finished:
+            return None
+        return self._outcome("stopped" if verdict == "stop" else "interrupted")
 
     def _log_training(self, update: Update) -> dict[str, float]:
         """Log the means since the last time. Returns those that do not depend on the machine."""

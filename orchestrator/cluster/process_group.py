@@ -1,0 +1,83 @@
+"""How a slot's workers meet: a Ray Train backend, in the place of `TorchConfig`.
+
+That one's rendezvous listens on every interface, and makes each slot's controller import torch.
+"""
+
+import gc
+import os
+import socket
+import sys
+import uuid
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import ray
+import ray.train
+from ray.train.backend import Backend, BackendConfig
+
+from orchestrator.cluster.messages import Channel, WorkerEvent, WorkerSetup
+
+
+@dataclass
+class ProcessGroupConfig(BackendConfig):
+    backend: str
+    timeout: float
+    setup: WorkerSetup
+    folder: Path | None
+    """Where to meet through a file, and then talk over loopback. None on a real cluster."""
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _ProcessGroupBackend
+
+
+class _ProcessGroupBackend(Backend):
+    share_cuda_visible_devices = True
+
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        # A step of its own, so that no rank's imports count against the timeout.
+        worker_group.execute(_load, backend_config.setup)
+        if folder := backend_config.folder:
+            rendezvous = (folder / f"group-{uuid.uuid4().hex}").as_uri()
+        else:
+            rendezvous = worker_group.execute_single(0, _free_address)
+        worker_group.execute(_join, rendezvous, backend_config)
+
+
+def _load(setup: WorkerSetup) -> None:
+    channel = Channel(setup.mailbox, setup.slot, ray.train.get_context().get_world_rank())
+    channel.send(WorkerEvent(state="placed", result=ray.get_runtime_context().current_actor))
+    # The libraries are here to stay, so no collection need look at them, now or later.
+    gc.disable()
+    import torch._dynamo  # noqa: F401  (the first optimizer would import it)
+
+    gc.freeze()
+    gc.enable()
+
+
+def _free_address() -> str:
+    host = ray.util.get_node_ip_address()
+    with socket.socket() as unused:
+        unused.bind(("", 0))
+        return f"tcp://{f'[{host}]' if ':' in host else host}:{unused.getsockname()[1]}"
+
+
+def _join(rendezvous: str, config: ProcessGroupConfig) -> None:
+    import torch
+
+    context = ray.train.get_context()
+    rank, size = context.get_world_rank(), context.get_world_size()
+    places = {"RANK": rank, "WORLD_SIZE": size, "NODE_RANK": context.get_node_rank()}
+    places |= {"LOCAL_RANK": context.get_local_rank()}
+    places |= {"LOCAL_WORLD_SIZE": context.get_local_world_size()}
+    os.environ.update({name: str(place) for name, place in places.items()})
+    if config.folder:
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
+    # With both, CPU tensors work too, as `train.device: cpu` on a worker with a GPU needs.
+    on_gpu = config.backend == "nccl" and torch.cuda.is_available()
+    backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
+    timeout = timedelta(seconds=config.timeout)
+    torch.distributed.init_process_group(backend, rendezvous, timeout, size, rank)

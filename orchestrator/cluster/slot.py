@@ -1,0 +1,59 @@
+"""A slot: one long-lived `TorchTrainer`, whose workers serve trial after trial."""
+
+import threading
+import uuid
+from concurrent.futures import Future
+
+from ray.train import FailureConfig, RunConfig, ScalingConfig
+from ray.train.torch import TorchTrainer
+
+from orchestrator.cluster.capacity import session_folder
+from orchestrator.cluster.messages import WorkerSetup
+from orchestrator.cluster.process_group import ProcessGroupConfig
+from orchestrator.cluster.resources import Shape
+
+TRAIN_VARIABLES = {
+    # The resources were free a moment ago. If they have gone, the pool waits for them again.
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "10",
+    # How soon `fit` notices that its workers have ended.
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one more process for each slot
+    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+}
+"""`fit` reads them from the environment."""
+
+
+def start_slot(setup: WorkerSetup, shape: Shape, timeout: float, private: bool) -> Future[str]:
+    """Runs `fit` in a thread. The future says why it ended, once its resources are free."""
+
+    def train_loop_per_worker() -> None:
+        from orchestrator.cluster.worker import serve
+
+        serve(setup)
+
+    folder, backend = session_folder(), "nccl" if shape.gpus else "gloo"
+    trainer = TorchTrainer(
+        train_loop_per_worker,
+        torch_config=ProcessGroupConfig(backend, timeout, setup, folder if private else None),
+        scaling_config=ScalingConfig(
+            num_workers=shape.workers, use_gpu=shape.gpus > 0, resources_per_worker=shape.resources
+        ),
+        # Nothing is reported to Ray Train, so its folder stays empty and need not be shared.
+        run_config=RunConfig(
+            name=f"slot-{uuid.uuid4().hex}",
+            storage_path=str(folder),
+            failure_config=FailureConfig(max_failures=0, controller_failure_limit=0),
+        ),
+    )
+    ended = Future[str]()
+
+    def fit() -> None:
+        try:
+            trainer.fit()
+            ended.set_result("Its workers returned.")
+        except BaseException as error:
+            ended.set_result(str(error))
+
+    threading.Thread(target=fit, name=f"slot-{setup.slot}", daemon=True).start()
+    return ended

@@ -1,0 +1,73 @@
+"""Building the Tune searcher, scheduler and callbacks that the settings name."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from ray.tune import Callback, schedulers
+from ray.tune.search import Searcher
+
+from orchestrator.config.references import describe
+from orchestrator.config.sweep import ComponentConfig, SweepConfig
+from orchestrator.errors import InputError
+from orchestrator.failure import Failure
+from orchestrator.training.arguments import check_arguments, parameters_of
+from orchestrator.usercode.resolving import resolve
+
+T = TypeVar("T")
+
+_NO_LIMIT = 10**9
+"""ASHA's `max_t`. The loop decides when a trial has run its course."""
+_CHANGE_TRIALS = (
+    schedulers.PopulationBasedTraining,
+    schedulers.PopulationBasedTrainingReplay,
+    schedulers.ResourceChangingScheduler,
+)
+
+
+class Components(NamedTuple):
+    searcher: Searcher | None
+    """None for `random`, `grid` and `tpe`."""
+    scheduler: schedulers.TrialScheduler
+    callbacks: list[Callback]
+
+
+def build_components(sweep: SweepConfig, seed: int, metric: str, mode: str) -> Components:
+    """New ones, which know the sweep's metric unless they were given their own."""
+    ranking = {"metric": metric, "mode": mode}
+    searcher = None
+    if not isinstance(sweep.search, str):
+        searcher = _build(sweep.search, "sweep.search", Searcher, ranking | {"seed": seed})
+    scheduler: schedulers.TrialScheduler = schedulers.FIFOScheduler()
+    if not isinstance(sweep.scheduler, str):
+        scheduler = _build(sweep.scheduler, "sweep.scheduler", schedulers.TrialScheduler, ranking)
+    elif sweep.asha:
+        scheduler = schedulers.ASHAScheduler(
+            max_t=_NO_LIMIT,
+            grace_period=sweep.asha.grace,
+            reduction_factor=sweep.asha.reduction_factor,
+            stop_last_trials=False,
+        )
+    if isinstance(scheduler, _CHANGE_TRIALS):
+        raise InputError(
+            f"sweep.scheduler: {type(scheduler).__name__} changes a trial's settings or resources "
+            "while it runs, and here a scheduler may only stop or pause it."
+        )
+    callbacks = [_build(config, "sweep.callbacks", Callback, {}) for config in sweep.callbacks]
+    return Components(searcher, scheduler, callbacks)
+
+
+def _build(config: ComponentConfig, key: str, kind: type[T], defaults: Mapping[str, Any]) -> T:
+    """`defaults` go to the parameters of their names, where it has those."""
+    factory, given = resolve(config.name, key), config.model_extra or {}
+    name = describe(factory).rpartition(":")[2]
+    if "metric" in given and "mode" not in given and given["metric"] != defaults.get("metric"):
+        raise InputError(f"{key}.mode: say whether {given['metric']} is best at its min or max.")
+    arguments = {k: v for k, v in defaults.items() if k in parameters_of(factory)} | given
+    check_arguments(factory, arguments, key)
+    try:
+        built = factory(**arguments)
+    except Exception as error:
+        raise InputError(f"{key}: {name} cannot be built: {Failure.of(error).message}") from error
+    if not isinstance(built, kind):
+        raise InputError(f"{key}: {name} is no {kind.__name__} of Ray Tune, nor returns one.")
+    return built

@@ -1,0 +1,144 @@
+"""The Tuner's searcher: the journal's unfinished trials, then new ones, as slots fall free."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+from ray import tune
+from ray.tune.search import Searcher
+
+from orchestrator.config.space import Dimension
+from orchestrator.errors import RunError
+from orchestrator.runs.state import TrialState
+from orchestrator.search.planner import Planner
+from orchestrator.search.replay import Replay, Result
+from orchestrator.search.samplers import Draw, domain
+from orchestrator.search.trials import NotSaved, TuneTrials
+
+
+class JournalSearcher(NotSaved, Searcher):
+    """For `random`, `grid` and `tpe`, which learn all that they need from the journal."""
+
+    def __init__(self, planner: Planner, trials: TuneTrials) -> None:
+        super().__init__()
+        self._planner, self._trials = planner, trials
+        self._unfinished = [t for t in planner.state.unfinished.values() if not t.repeat]
+
+    def suggest(self, trial_id: str) -> Any:
+        """None means "not now". Tune keeps no relay for a paused trial once a search is over."""
+        if self._trials.closing or not (self._unfinished or self._planner.unborn()):
+            return None if self._trials.open else self.FINISHED
+        if not self._trials.has_room():
+            return None
+        if self._unfinished:
+            trial = self._unfinished.pop(0)
+        elif (draw := self._draw()) is not None:
+            trial = self._planner.add(draw)
+        else:
+            return None
+        self._trials.ours[trial_id] = trial
+        return trial.params
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        pass
+
+    def on_pause(self, trial_id: str) -> None:
+        """BOHB's scheduler calls this and the next."""
+
+    def on_unpause(self, trial_id: str) -> None:
+        pass
+
+    def _draw(self) -> Draw | None:
+        return self._planner.sample()
+
+
+class UserSearcher(JournalSearcher):
+    """Draws with a searcher of the user's choice, which knows each trial by our key."""
+
+    def __init__(
+        self, planner: Planner, trials: TuneTrials, searcher: Searcher, replay: Replay
+    ) -> None:
+        super().__init__(planner, trials)
+        self._inner, self._space = searcher, planner.space
+        self._choices = {key: planner.choices(key) for key in self._space}
+        space = {
+            k: tune.choice(c) if c else domain(self._space[k]) for k, c in self._choices.items()
+        }
+        own = searcher.metric is not None
+        ranking = (None, None) if own else (planner.state.metric, planner.state.mode)
+        searcher.set_search_properties(*ranking, space)
+        self._metric = searcher.metric
+        self._unsuggested: set[str] = set()
+        # Asked again for each earlier trial, a seeded searcher comes to the state that it had.
+        for what, trial, result in replay.steps:
+            if what == "drawn" and (again := searcher.suggest(trial.key)) != trial.params:
+                self._unsuggested.add(trial.key)
+                if again not in (None, self.FINISHED):
+                    searcher.on_trial_complete(trial.key, error=True)
+            elif what == "result":
+                self._tell(trial, result)
+            elif what == "ended":
+                self._complete(trial, result, trial.status in ("failed", "diverged"))
+
+    def on_trial_result(self, trial_id: str, result: Result) -> None:
+        self._tell(self._trials.ours[trial_id], result)
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        if not self._trials.closing:
+            self._complete(self._trials.ours[trial_id], result, self._trials.has_failed(trial_id))
+
+    def on_pause(self, trial_id: str) -> None:
+        self._pass_on("on_pause", trial_id)
+
+    def on_unpause(self, trial_id: str) -> None:
+        self._pass_on("on_unpause", trial_id)
+
+    def _pass_on(self, hook: str, trial_id: str) -> None:
+        if hasattr(self._inner, hook):
+            getattr(self._inner, hook)(self._trials.ours[trial_id].key)
+
+    def _tell(self, trial: TrialState, result: Result) -> None:
+        if trial.key not in self._unsuggested:
+            self._inner.on_trial_result(trial.key, result)
+
+    def _complete(self, trial: TrialState, result: Result | None, failed: bool) -> None:
+        if trial.key not in self._unsuggested:
+            self._inner.on_trial_complete(trial.key, None if failed else result, failed)
+        elif result and not failed:
+            try:
+                score = result[self._inner.metric or self._planner.state.metric]
+                self._inner.add_evaluated_point(trial.params, score)
+            except (NotImplementedError, TypeError):
+                self._planner.notice(
+                    "sweep.search: the searcher suggests other settings than it did before, and "
+                    "takes no add_evaluated_point, so it goes on without the earlier scores."
+                )
+
+    def _draw(self) -> Draw | None:
+        suggestion: Any = self._inner.suggest(str(len(self._planner.state.searched)))
+        if suggestion == self.FINISHED:
+            self._planner.end_search()
+        elif suggestion is not None:
+            if not isinstance(suggestion, Mapping) or suggestion.keys() != self._space.keys():
+                raise RunError(
+                    f"sweep.search suggested {suggestion!r}. It should give a value for each of "
+                    f"{', '.join(self._space)}."
+                )
+            return {
+                k: _drawn(k, suggestion[k], d, self._choices[k]) for k, d in self._space.items()
+            }
+        return None
+
+
+def _drawn(key: str, value: Any, dimension: Dimension, choices: list[Any] | None) -> float:
+    """A suggested value as the journal keeps it."""
+    if choices and value in choices:
+        equal = [index for index, choice in enumerate(choices) if choice == value]
+        return next((i for i in equal if type(choices[i]) is type(value)), equal[0])  # 1 == True
+    if dimension.bounds and isinstance(value, numbers.Real):
+        (low, high), number = dimension.bounds, float(value)
+        if dimension.randint and number.is_integer() and low <= number <= high:
+            return int(number)
+        if not dimension.randint and low - 1e-9 * abs(low) <= number <= high + 1e-9 * abs(high):
+            return min(max(number, low), high)
+    raise RunError(f"sweep.search suggested {value!r} for {key}, which is not in sweep.space.")
