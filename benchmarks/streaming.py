@@ -42,7 +42,7 @@ def generate(folder: Path, gigabytes: float) -> None:
 def train(folder: Path, store_megabytes: int) -> None:
     """The driver."""
     import orchestrator
-    from orchestrator.cluster.internals import loopback_only
+    from orchestrator.cluster.private import private_ray
 
     data = {"train": str(folder / "rows"), "target": "label", "validation": 0.02}
     settings = {"epochs": 1, "batch_size": 1024, "log_every": 100}
@@ -51,8 +51,8 @@ def train(folder: Path, store_megabytes: int) -> None:
     )
     import ray
 
-    with loopback_only():
-        ray.init("local", include_dashboard=False, object_store_memory=store_megabytes << 20)
+    with private_ray(object_store_memory=store_megabytes << 20) as address:
+        ray.init(address)
         try:
             orchestrator.train(experiment, out=folder / "run")
         finally:

@@ -37,15 +37,25 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def ray_cluster():
-    """One private Ray with 2 CPUs, connected for the whole run."""
+    """One private Ray with 2 CPUs, connected for the whole run. Its slots are warm ones."""
     import ray
 
     from orchestrator.cluster.private import private_ray
+    from tests.warm import WarmSlots
 
-    with private_ray(num_cpus=2, num_gpus=0) as address:
+    with private_ray(num_cpus=2, num_gpus=0) as address, pytest.MonkeyPatch.context() as patch:
         ray.init(address, log_to_driver=False)
+        patch.setattr("orchestrator.cluster.pool.start_slot", WarmSlots().start_slot)
         yield
         ray.shutdown()
+
+
+@pytest.fixture
+def real_slots(ray_cluster, monkeypatch):
+    """Each slot is a TorchTrainer of its own, as in the product."""
+    from orchestrator.cluster.slot import start_slot
+
+    monkeypatch.setattr("orchestrator.cluster.pool.start_slot", start_slot)
 
 
 @pytest.fixture(autouse=True)

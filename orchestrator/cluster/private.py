@@ -48,7 +48,7 @@ def private_ray(**options: int) -> Iterator[str]:
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
-        start_new_session=True,  # Ctrl-C is for the job, which needs Ray for its checkpoints
+        process_group=0,  # Ctrl-C is for the job, which needs Ray for its checkpoints
     ) as head:
         assert head.stdin and head.stdout
         try:

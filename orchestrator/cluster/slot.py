@@ -4,8 +4,9 @@ import threading
 import uuid
 from concurrent.futures import Future
 
+import torch
 from ray.train import FailureConfig, RunConfig, ScalingConfig
-from ray.train.torch import TorchTrainer
+from ray.train.torch import TorchTrainer, get_device
 
 from orchestrator.cluster.capacity import session_folder
 from orchestrator.cluster.messages import WorkerSetup
@@ -30,6 +31,8 @@ def start_slot(setup: WorkerSetup, shape: Shape, timeout: float, private: bool) 
     def train_loop_per_worker() -> None:
         from orchestrator.cluster.worker import serve
 
+        if shape.gpus and torch.cuda.is_available():
+            torch.cuda.set_device(get_device())
         serve(setup)
 
     folder, backend = session_folder(), "nccl" if shape.gpus else "gloo"

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import ray
-import ray.train.torch
 import torch
 
 from orchestrator.cluster.messages import Channel, TrialRequest, WorkerEvent, WorkerSetup
@@ -22,9 +21,7 @@ from orchestrator.usercode.snapshot import locate_code
 
 def serve(setup: WorkerSetup) -> None:
     _take_after_driver(setup)
-    if torch.cuda.is_available() and (device := ray.train.torch.get_device()).type == "cuda":
-        torch.cuda.set_device(device)
-    rank = ray.train.get_context().get_world_rank()
+    rank = torch.distributed.get_rank()
     channel = Channel(setup.mailbox, setup.slot, rank)
     opened: dict[str, TrialData] = {}
     channel.send(WorkerEvent(state="ready"))
@@ -48,7 +45,7 @@ def _carry_out(request: TrialRequest, opened: dict[str, TrialData], reporter: Re
     experiment, data = locate_code(request.experiment, request.run), opened[request.data_key]
     if request.action == "test":
         scores = score_test(experiment, data, request.folder)
-        if ray.train.get_context().get_world_rank() == 0:
+        if torch.distributed.get_rank() == 0:
             try:
                 save_sample_outputs(experiment, data, request.folder)
             except Exception:  # a picture for the report is not worth a failed job

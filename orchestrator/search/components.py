@@ -8,7 +8,7 @@ from ray.tune.search import Searcher
 
 from orchestrator.config.references import describe
 from orchestrator.config.sweep import ComponentConfig, SweepConfig
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, suggest
 from orchestrator.failure import Failure
 from orchestrator.training.arguments import check_arguments, parameters_of
 from orchestrator.usercode.resolving import resolve
@@ -54,6 +54,14 @@ def build_components(sweep: SweepConfig, seed: int, metric: str, mode: str) -> C
         )
     callbacks = [_build(config, "sweep.callbacks", Callback, {}) for config in sweep.callbacks]
     return Components(searcher, scheduler, callbacks)
+
+
+def require_metric(key: str, metric: str | list[str] | None, result: Mapping[str, Any]) -> None:
+    """A scheduler that does not find its metric would let every trial go on."""
+    for name in [metric] if isinstance(metric, str) else metric or ():
+        if name not in result:
+            known = (known for known in result if known.startswith("val/"))
+            raise InputError(f"{key}.metric: there is no metric {name!r}. {suggest(name, known)}")
 
 
 def _build(config: ComponentConfig, key: str, kind: type[T], defaults: Mapping[str, Any]) -> T:

@@ -6,6 +6,7 @@ from typing import Any
 from ray.tune.experiment import Trial
 from ray.tune.schedulers import HyperBandScheduler, TrialScheduler
 
+from orchestrator.search.components import require_metric
 from orchestrator.search.planner import Planner
 from orchestrator.search.replay import Replay, Result
 from orchestrator.search.trials import NotSaved, TuneTrials
@@ -30,11 +31,6 @@ class JournalScheduler(NotSaved, TrialScheduler):
         # HyperBand would let each ended trial use up a bracket, so it starts new ones.
         self._untold = [] if isinstance(scheduler, HyperBandScheduler) else replay.steps
 
-    @property
-    def metric(self) -> Any:
-        """Tune checks that each result has it."""
-        return self._inner.metric
-
     def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:
         return True
 
@@ -46,6 +42,7 @@ class JournalScheduler(NotSaved, TrialScheduler):
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: Result) -> str:
         decision: str = self.STOP
         if self._is_usable(result):
+            require_metric("sweep.scheduler", self._inner.metric, result)
             decision = self._inner.on_trial_result(tune_controller, trial, result)
         recorded = self._trials.ours[trial.trial_id].verdicts.get(result["step"])
         if recorded is not None and self._own:  # it stands, though ASHA knows more by now

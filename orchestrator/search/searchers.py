@@ -10,6 +10,7 @@ from ray.tune.search import Searcher
 from orchestrator.config.space import Dimension
 from orchestrator.errors import RunError
 from orchestrator.runs.state import TrialState
+from orchestrator.search.components import require_metric
 from orchestrator.search.planner import Planner
 from orchestrator.search.replay import Replay, Result
 from orchestrator.search.samplers import Draw, domain
@@ -67,7 +68,6 @@ class UserSearcher(JournalSearcher):
         own = searcher.metric is not None
         ranking = (None, None) if own else (planner.state.metric, planner.state.mode)
         searcher.set_search_properties(*ranking, space)
-        self._metric = searcher.metric
         self._unsuggested: set[str] = set()
         # Asked again for each earlier trial, a seeded searcher comes to the state that it had.
         for what, trial, result in replay.steps:
@@ -98,6 +98,7 @@ class UserSearcher(JournalSearcher):
             getattr(self._inner, hook)(self._trials.ours[trial_id].key)
 
     def _tell(self, trial: TrialState, result: Result) -> None:
+        require_metric("sweep.search", self._inner.metric, result)
         if trial.key not in self._unsuggested:
             self._inner.on_trial_result(trial.key, result)
 

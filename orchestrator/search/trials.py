@@ -11,6 +11,9 @@ from orchestrator.runs.state import Event, TrialState
 from orchestrator.search.queue import TrialQueue
 from orchestrator.search.replay import Result, result_of
 
+Send = Callable[[str, Sequence[Result | None]], None]
+"""Passes results to the relay of one of Tune's trials, and None for its end."""
+
 _LEAVING_SECONDS = 1
 
 
@@ -25,14 +28,9 @@ class NotSaved:
 
 
 class TuneTrials(NotSaved):
-    """The queue's judge. `send` passes results to a trial's relay, and None for its end."""
+    """The queue's judge."""
 
-    def __init__(
-        self,
-        queue: TrialQueue,
-        send: Callable[[str, Sequence[Result | None]], None],
-        looks_ahead: bool,
-    ) -> None:
+    def __init__(self, queue: TrialQueue, send: Send, looks_ahead: bool) -> None:
         self.queue, self._send, self._looks_ahead = queue, send, looks_ahead
         self.ours: dict[str, TrialState] = {}
         """By Tune's id."""

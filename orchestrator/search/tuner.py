@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -10,6 +10,7 @@ from ray import tune
 
 from orchestrator import environment
 from orchestrator.runs.journal import read_events
+from orchestrator.runs.state import Event
 from orchestrator.search.callbacks import Callbacks
 from orchestrator.search.components import Components
 from orchestrator.search.planner import Planner
@@ -18,7 +19,7 @@ from orchestrator.search.relay import Relay
 from orchestrator.search.replay import Replay, Result
 from orchestrator.search.schedulers import JournalScheduler
 from orchestrator.search.searchers import JournalSearcher, UserSearcher
-from orchestrator.search.trials import TuneTrials
+from orchestrator.search.trials import Send, TuneTrials
 from orchestrator.storage import Folder
 
 _TUNE_VARIABLES = {
@@ -27,6 +28,17 @@ _TUNE_VARIABLES = {
     "TUNE_MAX_PENDING_TRIALS_PG": "10000",  # the searcher knows how many there is room for
     "TUNE_RESULT_BUFFER_LENGTH": "1",  # a worker waits for each verdict
 }
+
+
+def adapters(
+    planner: Planner, components: Components, queue: TrialQueue, past: Iterable[Event], send: Send
+) -> tuple[JournalSearcher, JournalScheduler, TuneTrials]:
+    own, replay = planner.schedules_itself, Replay(planner.state, past)
+    trials = TuneTrials(queue, send, looks_ahead=not own)
+    scheduler = JournalScheduler(planner, trials, components.scheduler, replay, own)
+    if components.searcher:
+        return UserSearcher(planner, trials, components.searcher, replay), scheduler, trials
+    return JournalSearcher(planner, trials), scheduler, trials
 
 
 @contextlib.contextmanager
@@ -43,12 +55,7 @@ def tuning(
     def send(trial_id: str, results: Sequence[Result | None]) -> None:
         mailbox.put.remote([(trial_id, result) for result in results])
 
-    own, replay = planner.schedules_itself, Replay(planner.state, read_events(run))
-    trials = TuneTrials(queue, send, looks_ahead=not own)
-    if components.searcher:
-        searcher: JournalSearcher = UserSearcher(planner, trials, components.searcher, replay)
-    else:
-        searcher = JournalSearcher(planner, trials)
+    searcher, scheduler, trials = adapters(planner, components, queue, read_events(run), send)
     relay = tune.with_parameters(Relay, mailbox=mailbox)
     with (
         environment.variables(**_TUNE_VARIABLES),
@@ -59,7 +66,7 @@ def tuning(
             tune.with_resources(relay, tune.PlacementGroupFactory([dict(relay_resources)])),
             tune_config=tune.TuneConfig(
                 search_alg=searcher,
-                scheduler=JournalScheduler(planner, trials, components.scheduler, replay, own),
+                scheduler=scheduler,
                 num_samples=-1,
                 reuse_actors=True,
                 trial_name_creator=trials,

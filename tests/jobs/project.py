@@ -76,7 +76,12 @@ def assert_nothing_left():
     """Ray Data keeps two actors of its own for a cluster, which every job shares."""
 
     def leftovers():
-        shared = ("_StatsActor", "_AutoscalingCoordinatorActor", "ActorLocationTracker")
+        shared = (
+            "_StatsActor",
+            "_AutoscalingCoordinatorActor",
+            "ActorLocationTracker",
+            "WarmWorker",
+        )
         actors = [a["ActorClassName"] for a in state.actors().values() if a["State"] != "DEAD"]
         groups = [g for g in ray.util.placement_group_table().values() if g["state"] != "REMOVED"]
         return [name for name in actors if name not in shared] + groups

@@ -74,6 +74,7 @@ def kill(processes):
             process.kill()
 
 
+@pytest.mark.usefixtures("real_slots")
 def test_a_killed_worker_is_replaced(project, tmp_path, unbroken, capsys):
     def strike():
         project.wait_for_pause()

@@ -21,6 +21,7 @@ from tests.waiting import wait_for
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("ray_cluster")]
 
 
+@pytest.mark.usefixtures("real_slots")
 def test_a_users_project_on_two_workers(tmp_path, empty_mlflow_store, monkeypatch, capsys):
     project = Project(tmp_path / "mes données" / ("long" * 40), empty_mlflow_store)
     (project.folder / "models").mkdir()
@@ -122,6 +123,7 @@ def test_a_run_without_validation_keeps_its_last_model_and_tests_it(project, tmp
     assert "test/loss" in (tmp_path / "run" / "report.html").read_text()
 
 
+@pytest.mark.usefixtures("real_slots")
 def test_ranks_that_raise_or_hang(project, tmp_path, capsys):
     faults = ["raise", "raise on rank 1", "hang on rank 1"]
     scaling = {"workers": 2, "timeout": 10, "max_failures": 0}
@@ -140,6 +142,7 @@ def test_ranks_that_raise_or_hang(project, tmp_path, capsys):
     assert_nothing_left()
 
 
+@pytest.mark.usefixtures("real_slots")
 def test_a_signal_while_the_slot_waits_for_cpus(project, tmp_path):
     taken = ray.util.placement_group([{"CPU": 2}])
     ray.get(taken.ready())

@@ -1,5 +1,6 @@
 """Search, ASHA and confirmation, with made-up scores in place of workers."""
 
+import contextlib
 import itertools
 import math
 
@@ -7,14 +8,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from orchestrator.jobs.leases import Context, TrainLease
-from orchestrator.jobs.signals import Signals
-from orchestrator.runs.journal import read_events
 from orchestrator.search import confirm
-from orchestrator.search.planner import Planner
 from orchestrator.storage import Folder
-from orchestrator.training.contract import Outcome
 from tests.runs.record import experiment_of, open_journal
+from tests.search.offline import Killed, Offline
 
 RATES = {"optimizer.lr": {"loguniform": [1e-4, 1]}}
 
@@ -25,32 +22,12 @@ def bowl(trial):
 
 
 def play(path, curve, die_after=math.inf, seed=0, **sweep):
-    """Runs trials one by one as a slot would, each from its first validation."""
     experiment = experiment_of(seed=seed, sweep={"space": RATES, **sweep})
-    journal = open_journal(path, experiment)
-    planner = Planner(experiment, journal, read_events(Folder.at(path)))
-    context, told = Context(journal, planner, Signals(), 0), itertools.count(1)
-    while waiting := planner.waiting(1, ()):
-        journal.record("leased", trial=waiting[0].key)
-        lease, scores, status = TrainLease(context, waiting[0]), curve(waiting[0]), "completed"
-        for step, score in enumerate(scores, 1):
-            event = {
-                "step": step,
-                "metrics": {"val/loss": score},
-                "best": score <= min(scores[:step]),
-            }
-            proceed = lease.heard([{"event": "validated", **event}]).proceed
-            if next(told) == die_after:
-                journal.close()
-                return None
-            if not proceed and step < len(scores):
-                status = "stopped"
-                break
-        best = min(scores[:step])
-        lease.done(Outcome(status, step, scores.index(best) + 1, {"val/loss": best}))
-    winner = planner.choose_winner()
-    journal.close()
-    return journal.state, winner
+    with contextlib.closing(open_journal(path, experiment)) as journal, contextlib.suppress(Killed):
+        return journal.state, Offline(
+            experiment, journal, Folder.at(path), curve, 1, die_after
+        ).run()
+    return None
 
 
 def story(state):

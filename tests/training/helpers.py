@@ -108,8 +108,8 @@ def experiment(model=net, optimizer=None, schedule="constant", seed=0, **train):
 
 
 class Recorder(Observer):
-    def __init__(self, stop_at=None, interrupt_after=None):
-        self.stop_at, self.interrupt_after = stop_at, interrupt_after
+    def __init__(self, stop_at=None, interrupt_after=None, pause_at=None):
+        self.stop_at, self.interrupt_after, self.pause_at = stop_at, interrupt_after, pause_at
         self.logs, self.validations, self.bests = {}, {}, []
         self.notices, self.checkpoints, self.artifacts = [], [], []
 
@@ -122,7 +122,7 @@ class Recorder(Observer):
     def validated(self, step, metrics, best):
         self.validations[step] = dict(metrics)
         self.bests += [step] * best
-        return step != self.stop_at
+        return "stop" if step == self.stop_at else "pause" if step == self.pause_at else "continue"
 
     def checkpointing(self, step):
         self.checkpoints.append(step)
