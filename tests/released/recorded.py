@@ -1,0 +1,31 @@
+"""The answers that make_fixtures.py recorded, and how today's are held against them."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+FOLDER = Path(__file__).parent / "fixtures" / "0.1.0"
+ARCHIVE = FOLDER / "project.tar.xz"
+TOLERANCE = 1e-4
+"""For what training computes, which other processors and versions of torch round differently."""
+
+
+def recorded(name):
+    return json.loads((FOLDER / f"{name}.json").read_text())
+
+
+def assert_matches(found, expected, tolerance=TOLERANCE, place=""):
+    """A mapping may have gained keys since. A trial's `params` are compared exactly."""
+    if isinstance(expected, dict) and not place.endswith(".params"):
+        assert expected.keys() <= found.keys(), place
+        for key, value in expected.items():
+            assert_matches(found[key], value, tolerance, f"{place}.{key}")
+    elif isinstance(expected, list):
+        assert len(found) == len(expected), place
+        for index, value in enumerate(expected):
+            assert_matches(found[index], value, tolerance, f"{place}[{index}]")
+    elif isinstance(expected, float):
+        assert found == pytest.approx(expected, rel=tolerance, abs=tolerance), place
+    else:
+        assert found == expected, place
