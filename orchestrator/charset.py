@@ -7,7 +7,7 @@ _CANDIDATES = (
     *("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp874", "koi8-r"),
     *("cp932", "euc-jp", "gb18030", "big5", "cp949"),
 )
-_PRIOR = {"cp1252": 3}
+_HEAD_START = {"cp1252": 0.06}
 """A few accents fit several code pages about as well, and this one is by far the commonest."""
 
 
@@ -28,5 +28,5 @@ def detect_encoding(content: bytes) -> str | None:
         include_encodings=_CANDIDATES,
         compat_names=False,
     )
-    best = max(guesses, key=lambda g: g["confidence"] * _PRIOR.get(g["encoding"] or "", 1))
+    best = max(guesses, key=lambda g: g["confidence"] + _HEAD_START.get(g["encoding"] or "", 0))
     return best["encoding"]

@@ -103,8 +103,12 @@ def test_a_category_called_total_is_data(tmp_path):
         ("cp1251", ["Москва", "Нижний Новгород", "Санкт-Петербург", "Екатеринбург"]),
         ("cp932", ["東京都の天気", "おおさかのまち", "これはペンです", "京都のお寺"]),
         ("gbk", ["北京", "上海市", "广州", "浙江省"]),
-        ("cp1250", ["Łódź", "Plzeň", "Gdańsk", "České Budějovice"]),
+        (
+            "cp1250",
+            ["Przesyłka dotarła z opóźnieniem", "Jakość mogłaby być lepsza", "Świetna obsługa"],
+        ),
         *(("cp1252", [word]) for word in ("España", "naïve", "£5", "Genève", "città", "Málaga")),
+        ("cp1252", ["20 °C", "µg", "it’s"]),
         ("cp1252", ["São Paulo", "Besançon", "Größe", "5 €"]),
     ],
 )
