@@ -65,8 +65,7 @@ def test_the_readme_leads_from_a_table_to_an_exported_model(here):
 def test_the_example_projects_learn(here):
     shutil.copytree(ROOT / "examples", here / "examples")
     for command in commands("docs/own-models.md"):
-        one_worker = ["sweep.concurrency=1"] * (command[0] == "sweep")  # each imports torch
-        assert run([*command, *one_worker]) == 0, command
+        assert run(command) == 0, command
     [swept], [trained] = (here.glob(f"runs/{name}-*") for name in ("plain-module", "custom-task"))
     assert orchestrator.status(swept).best.metrics["test/auc"] > 0.95
     metrics = orchestrator.status(trained).best.metrics

@@ -4,7 +4,6 @@ import shlex
 import tomllib
 from pathlib import Path
 
-import ray
 import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
@@ -18,8 +17,9 @@ def test_it_passes_rays_own_schema():
 
 
 def test_images_roles_and_ports():
+    [tested] = re.findall(r"^ray==(.+)", (ROOT / "constraints.txt").read_text(), re.M)
     for image in ("head_image", "worker_image"):
-        assert CLUSTER["docker"][image].startswith(f"rayproject/ray:{ray.__version__}-py311-")
+        assert CLUSTER["docker"][image].startswith(f"rayproject/ray:{tested}-py311-")
     assert CLUSTER["provider"]["cache_stopped_nodes"] is False
     head, worker = (kind["node_config"] for kind in CLUSTER["available_node_types"].values())
     assert "IamInstanceProfile" in head and "IamInstanceProfile" in worker

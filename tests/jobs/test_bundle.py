@@ -110,7 +110,7 @@ def test_mistakes_get_one_line(folder, capsys, arguments, words):
     [
         ({"RAY_AUTH_TOKEN": "0" * 32}, ["No Ray dashboard answers", "8265", "me:***@"]),
         ({"RAY_AUTH_MODE": "disabled"}, ["No Ray dashboard answers"]),
-        ({}, ["RAY_AUTH_TOKEN", "me:***@"]),
+        ({"RAY_AUTH_MODE": "token"}, ["RAY_AUTH_TOKEN", "me:***@"]),
     ],
 )
 def test_no_dashboard_or_no_token(tmp_path, environment, words):
