@@ -9,6 +9,8 @@ FOLDER = Path(__file__).parent / "fixtures" / "0.1.0"
 ARCHIVE = FOLDER / "project.tar.xz"
 TOLERANCE = 1e-4
 """For what training computes, which other processors and versions of torch round differently."""
+SAME_DRAW = 1e-12
+"""The last bit of NumPy's `exp`, and so of a drawn number, depends on the processor."""
 
 
 def recorded(name):
@@ -16,8 +18,11 @@ def recorded(name):
 
 
 def assert_matches(found, expected, tolerance=TOLERANCE, place=""):
-    """A mapping may have gained keys since. A trial's `params` are compared exactly."""
-    if isinstance(expected, dict) and not place.endswith(".params"):
+    """A mapping may have gained keys since. A trial's `params` are draws, and gain none."""
+    if place.endswith(".params"):
+        assert found.keys() == expected.keys(), place
+        tolerance = min(tolerance, SAME_DRAW)
+    if isinstance(expected, dict):
         assert expected.keys() <= found.keys(), place
         for key, value in expected.items():
             assert_matches(found[key], value, tolerance, f"{place}.{key}")

@@ -10,7 +10,7 @@ import pytest
 import orchestrator
 from orchestrator.search.samplers import open_search
 from tests.released import observations
-from tests.released.recorded import recorded
+from tests.released.recorded import SAME_DRAW, assert_matches, recorded
 
 PROGRAM = Path(__file__).with_name("program.py")
 
@@ -49,4 +49,5 @@ def test_every_released_setting_exists():
 @pytest.mark.parametrize("case", recorded("draws"))
 def test_a_seed_draws_the_same_trials(case):
     search, seed = case.split()
-    assert observations.draws(open_search, search, int(seed)) == recorded("draws")[case]
+    draws = observations.draws(open_search, search, int(seed))
+    assert_matches(draws, recorded("draws")[case], SAME_DRAW)
