@@ -46,7 +46,7 @@ _HOMES = {
     "DataInfo": "datainfo",
     "Experiment": "config.experiment",
     "Prediction": "task",
-    "Result": "tracking.result",
+    "Result": "runs.result",
     "Step": "task",
     "Task": "task",
     "Updater": "training.update",

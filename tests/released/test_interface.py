@@ -22,7 +22,11 @@ def test_the_program_uses_every_released_name():
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "orchestrator"
     }
     assert used == set(recorded("interface")["names"])
-    assert used <= set(orchestrator.__all__)
+
+
+def test_every_released_name_can_be_imported():
+    for name in recorded("interface")["names"]:
+        assert name in orchestrator.__all__ and getattr(orchestrator, name).__name__ == name
 
 
 @pytest.mark.ray
