@@ -58,7 +58,7 @@ def churn(folder, model="mlp"):
     return train(folder, model=model, data=data, train=BRIEFLY)[0]
 
 
-def test_a_regression_on_text_columns_alone(tmp_path):
+def test_a_regression_on_text_columns_alone_has_them_as_its_signature(tmp_path):
     frame = customers()
     run, _ = train(tmp_path, data={"train": frame, "target": "bill", "features": ["plan", "churn"]})
     model, expected = loaded(run), orchestrator.load(run).predict(frame)
@@ -89,7 +89,7 @@ def test_a_series_is_put_in_order_by_its_dates(tmp_path):
         assert_answers(model, {form: newest_first.to_dict("records")}, expected)
 
 
-def test_padded_arrays_and_embeddings(tmp_path):
+def test_padded_arrays_are_served_with_their_embeddings(tmp_path):
     rows = {"inputs": RANDOM.normal(size=(20, 4, 2)), "lengths": RANDOM.integers(1, 5, 20)}
     rows["inputs"][0, 0, 0] = np.nan
     np.savez("a.npz", **rows, labels=np.arange(20) % 2)
@@ -101,7 +101,7 @@ def test_padded_arrays_and_embeddings(tmp_path):
     assert_answers(model, request, predictor.predict(rows, embeddings=True))
 
 
-def test_tokens_as_numbers_and_as_text(tmp_path):
+def test_tokens_are_served_as_numbers_and_as_text(tmp_path):
     tokens = RANDOM.integers(0, 4, (20, 4))
     np.savez("a.npz", inputs=tokens, labels=tokens[:, ::-1])
     run, _ = train(tmp_path / "a", model="ssm", data={"train": tmp_path / "a.npz"}, train=BRIEFLY)
@@ -116,7 +116,7 @@ def test_tokens_as_numbers_and_as_text(tmp_path):
     assert_answers(model, {"inputs": words}, expected)
 
 
-def test_images_as_pixels_or_files_with_the_users_transform(tmp_path):
+def test_images_are_served_as_pixels_or_files_through_the_users_transform(tmp_path):
     pixels = RANDOM.integers(0, 256, (20, 6, 6, 3), np.uint8)
     np.savez("a.npz", inputs=pixels, labels=np.arange(20) % 2)
     (tmp_path / "crop.py").write_text(
@@ -138,7 +138,7 @@ def test_images_as_pixels_or_files_with_the_users_transform(tmp_path):
     assert_answers(model, {"inputs": encoded}, expected)
 
 
-def test_a_torch_dataset(tmp_path):
+def test_a_torch_datasets_model_is_served_once_it_has_an_example(tmp_path):
     inputs = torch.randint(0, 5, (20, 4)).float()
     dataset = torch.utils.data.TensorDataset(inputs, torch.arange(20) % 2)
     run, _ = train(tmp_path, data={"train": dataset}, train=BRIEFLY)

@@ -59,7 +59,7 @@ def test_the_metadata_is_enough_to_encode_a_table(tmp_path):
 
 
 @pytest.mark.parametrize("model", ["fastgrnn", "ssm"])
-def test_padded_sequences(tmp_path, model):
+def test_padded_sequences_give_the_outputs_and_embeddings_of_predict(tmp_path, model):
     rows = {
         "inputs": RANDOM.normal(size=(20, 4, 2)).astype(np.float32),
         "lengths": RANDOM.integers(1, 5, 20),
@@ -74,7 +74,7 @@ def test_padded_sequences(tmp_path, model):
     np.testing.assert_allclose(embeddings, np.stack(predicted.embedding), atol=1e-4)
 
 
-def test_a_forecast(tmp_path):
+def test_the_metadata_is_enough_to_scale_a_forecast(tmp_path):
     wave = pd.DataFrame({"load": 500 + 100 * np.sin(np.arange(100) / 2)})
     data = {"train": wave, "window": 16, "horizon": 4}
     run, _ = train(tmp_path, model={"name": "ssm", "num_layers": 1}, data=data, train=BRIEFLY)
@@ -85,7 +85,7 @@ def test_a_forecast(tmp_path):
     np.testing.assert_allclose(found.ravel(), orchestrator.load(run).predict(wave).prediction, 1e-4)
 
 
-def test_trm(tmp_path):
+def test_a_recursive_model_gives_the_tokens_and_embeddings_of_predict(tmp_path):
     tokens = RANDOM.integers(1, 5, (20, 4))
     np.savez(tmp_path / "a.npz", inputs=tokens, labels=tokens[:, ::-1])
     model = {"name": "trm", "hidden_size": 16, "layers": 1, "h_cycles": 1, "l_cycles": 1}
@@ -97,7 +97,7 @@ def test_trm(tmp_path):
     np.testing.assert_allclose(embeddings, np.stack(predicted.embedding), atol=1e-4)
 
 
-def test_dragon(tmp_path):
+def test_the_metadata_is_enough_to_scale_images(tmp_path):
     pixels = RANDOM.integers(0, 256, (20, 1, 8, 8), np.uint8)
     np.savez(tmp_path / "a.npz", inputs=pixels, labels=np.arange(20) % 2)
     model = {"name": "dragon", "hidden_size": 16, "latent_size": 8, "patch_size": 4, "steps": 2}
@@ -110,7 +110,7 @@ def test_dragon(tmp_path):
     assert_same_probabilities(logits, orchestrator.load(run).predict(pixels))
 
 
-def test_a_notebooks_class_with_named_inputs(tmp_path):
+def test_a_notebooks_class_with_named_inputs_is_exported_from_an_example(tmp_path):
     class Masked(torch.nn.Embedding):
         def __init__(self):
             super().__init__(5, 2)
@@ -181,7 +181,7 @@ def test_a_graph_that_is_not_the_model_leaves_the_earlier_file(tmp_path, model, 
     assert sorted(run.iterdir()) == before
 
 
-def test_without_the_extra(tmp_path, monkeypatch):
+def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(orchestrator.InputError, match=r"needs onnxscript.*\[onnx\]"):
         orchestrator.export(tmp_path, "onnx", tmp_path / "model.onnx")

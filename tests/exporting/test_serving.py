@@ -88,7 +88,7 @@ def test_it_loads_where_nothing_of_ours_is(exported):
     pd.testing.assert_frame_equal(found, exported.expected)
 
 
-def test_what_it_holds_and_requires(exported):
+def test_it_holds_the_code_but_no_pickle_and_pins_only_what_it_needs(exported):
     files = {file.name for file in exported.model.rglob("*")}
     assert {"served_parts.py", "model.safetensors", "fastgrnn.py"} <= files
     assert not [name for name in files if name.endswith((".pkl", ".pt", ".lock", ".csv"))]
@@ -150,7 +150,7 @@ def test_the_server_answers_as_predict_does(exported, post, form):
     pd.testing.assert_frame_equal(post(*request), exported.expected)
 
 
-def test_single_rows_whose_columns_are_all_missing(exported, post):
+def test_single_rows_are_answered_even_where_a_whole_column_is_missing(exported, post):
     found = [post({"dataframe_records": [row]}) for row in records(exported.new)]
     pd.testing.assert_frame_equal(pd.concat(found, ignore_index=True), exported.expected, atol=1e-6)
 
