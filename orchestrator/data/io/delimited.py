@@ -27,6 +27,7 @@ from orchestrator.errors import InputError
 _HEAD_BYTES = 2**17
 _SEPARATORS = ("\t", ";", ",", "|")
 _SEPARATOR_NAMES = {"\\t": "\t", "tab": "\t", "space": " "}
+_JSON_START = re.compile(r'(?:\s|(?:```|#|//).*)*+\[?\s*\{\s*"[^"]*"\s*:')
 
 
 def open_delimited(file: File, options: ReadOptions) -> OpenedFile:
@@ -34,6 +35,8 @@ def open_delimited(file: File, options: ReadOptions) -> OpenedFile:
         head = text.read(_HEAD_BYTES)
         while count_lines(head) < 10 and len(head) < MAX_ROW_BYTES and (line := text.read()):
             head += line
+    if _JSON_START.match(head):
+        raise InputError(f"{file} holds JSON, not delimited text. Give it the suffix .jsonl.")
     dialect = Dialect(_separator(head, options))
     header = find_header(dialect.head(head, HEAD_ROWS), str(file), options)
     # One piece: only reading from the start shows which line ends lie inside quotes.

@@ -127,6 +127,25 @@ def test_a_misspelt_file_gets_a_suggestion(tmp_path):
         open_table(tmp_path / "chrun.csv")
 
 
+@pytest.mark.parametrize("name", ["data.txt", "data.csv", "data"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        '{"a": 1, "y": 0}\n{"a": 2, "y": 1}\n',
+        '\ufeff\n// rows\n{"a":1}\n{"a":2}\n',
+        json.dumps([{"a": 1, "y": 0}, {"a": 2, "y": 1}], indent=2),
+    ],
+)
+def test_json_under_another_suffix_is_refused(tmp_path, name, content):
+    with pytest.raises(InputError, match=rf"{name} holds JSON.*\.jsonl"):
+        open_table(write(tmp_path, content, name))
+
+
+def test_json_in_the_cells_of_delimited_text_is_text(tmp_path):
+    path = write(tmp_path, 'note\ty\n{"a": 1}\t0\n{"a": 2}\t1\n', "data.txt")
+    assert records(path) == [{"note": '{"a": 1}', "y": "0"}, {"note": '{"a": 2}', "y": "1"}]
+
+
 def test_tables_are_told_by_suffix():
     assert all(map(is_table, ["a.CSV", "a.tsv.gz", "s3://b/a.parquet?region=x", "a.jsonl.zst"]))
     assert not any(map(is_table, ["a.npz", "a.png", "csv", "a.gz"]))
