@@ -7,15 +7,13 @@ import subprocess
 import tempfile
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from PIL import Image, ImageDraw
 
 from orchestrator import Artifact, InputError
 
 from .scenes import Column, Scene
 from .settings import ArtifactSettings
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 # In pixels, and all even, as H.264 needs a frame's sides to be.
 _TILE = 96
@@ -48,8 +46,7 @@ def render(scene: Scene, settings: ArtifactSettings) -> list[Artifact]:
     ]
 
 
-def _sheet(columns: list[Column], footer: str = "") -> "Image":
-    from PIL import Image, ImageDraw
+def _sheet(columns: list[Column], footer: str = "") -> Image.Image:
 
     rows, _, height, width = columns[0].pictures.shape
     longest = max(height, width)
@@ -70,8 +67,7 @@ def _sheet(columns: list[Column], footer: str = "") -> "Image":
     return sheet
 
 
-def _tile(column: Column, row: int, across: int, down: int) -> "Image":
-    from PIL import Image, ImageDraw
+def _tile(column: Column, row: int, across: int, down: int) -> Image.Image:
 
     picture = column.pictures[row].float().nan_to_num().clamp(0, 1)
     # Colour from the first three channels, or else grey from the first.
@@ -90,7 +86,7 @@ def _tile(column: Column, row: int, across: int, down: int) -> "Image":
     return tile
 
 
-def _animate(frames: list["Image"], settings: ArtifactSettings) -> tuple[str, bytes]:
+def _animate(frames: list[Image.Image], settings: ArtifactSettings) -> tuple[str, bytes]:
     if ffmpeg := find_ffmpeg(settings.ffmpeg):
         try:
             return "mp4", _mp4(frames, settings.fps, ffmpeg)
@@ -103,7 +99,7 @@ def _animate(frames: list["Image"], settings: ArtifactSettings) -> tuple[str, by
     return "gif", file.getvalue()
 
 
-def _mp4(frames: list["Image"], fps: float, ffmpeg: str) -> bytes:
+def _mp4(frames: list[Image.Image], fps: float, ffmpeg: str) -> bytes:
     width, height = frames[0].size
     source = f"-f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {fps} -i -"
     encoding = "-pix_fmt yuv420p -movflags +faststart"

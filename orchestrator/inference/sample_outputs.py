@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from orchestrator.config.experiment import Experiment
 from orchestrator.data.prepare.preprocessor import Preprocessor
 from orchestrator.datainfo import DataInfo
 from orchestrator.runs.sample_outputs import write_sample_outputs
@@ -19,9 +20,6 @@ from orchestrator.training.contract import Rows, TrialData
 from orchestrator.training.devices import device_of
 from orchestrator.training.distributed import SINGLE_PROCESS
 from orchestrator.training.saved_model import running_best
-
-if TYPE_CHECKING:
-    from orchestrator.config.experiment import Experiment
 
 Array = NDArray[Any]
 Content = dict[str, Any]
@@ -43,7 +41,7 @@ class _NothingToShow(Exception):
     """A task with a loss of its own may predict something other than its labels, or nothing."""
 
 
-def save_sample_outputs(experiment: "Experiment", data: TrialData, folder: Folder) -> None:
+def save_sample_outputs(experiment: Experiment, data: TrialData, folder: Folder) -> None:
     """Of the model in `folder/best`, on one worker. Without labelled validation rows, nothing."""
     info, rows, train = data.info, data.validation, experiment.train
     if not rows or info.problem is None:

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from orchestrator.checkpoint.weights import load_weights, persistent_buffers, to_bytes, weights_of
+from orchestrator.config.experiment import Experiment
 from orchestrator.errors import InputError
 from orchestrator.task import Artifact, Batch, Position, Step, Task
 from orchestrator.training import finetune, randomness
@@ -28,14 +29,11 @@ from orchestrator.training.plan import Plan
 from orchestrator.training.schedules import Schedule
 from orchestrator.training.update import Update, Updater
 
-if TYPE_CHECKING:
-    from orchestrator.config.experiment import Experiment
-
 
 class Learner:
     def __init__(
         self,
-        experiment: "Experiment",
+        experiment: Experiment,
         data: TrialData,
         group: ProcessGroup,
         device: torch.device,
@@ -166,7 +164,7 @@ class Learner:
         if rank < len(workers):
             randomness.set_random_state(workers[rank]["random"], self._device)
 
-    def _build_task(self, experiment: "Experiment", data: TrialData) -> Task:
+    def _build_task(self, experiment: Experiment, data: TrialData) -> Task:
         task = build_task(experiment.model, data.info, self._train, self._seed)
         if task.couples_rows and self._train.grad_accum_steps > 1:
             raise InputError(
@@ -179,7 +177,7 @@ class Learner:
                 task.predict(next(placed_batches(task, data.train, self._train, SINGLE_PROCESS)))
         return task
 
-    def _build_updater(self, experiment: "Experiment") -> Updater:
+    def _build_updater(self, experiment: Experiment) -> Updater:
         train, plan = self._train, self._plan
         noam = experiment.schedule.name == "noam"
         width = model_width(experiment.model, self.task) if noam else None

@@ -4,12 +4,13 @@ import math
 import time
 from collections.abc import Generator, Mapping
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from orchestrator.checkpoint.checkpoints import Checkpoint
 from orchestrator.checkpoint.model_folder import ModelWriter
+from orchestrator.config.experiment import Experiment
 from orchestrator.errors import InputError, suggest
 from orchestrator.storage import Folder
 from orchestrator.task import Batch
@@ -27,9 +28,6 @@ from orchestrator.training.progress import Progress
 from orchestrator.training.records import Records, finite
 from orchestrator.training.saved_model import running_best
 from orchestrator.training.update import Update
-
-if TYPE_CHECKING:
-    from orchestrator.config.experiment import Experiment
 
 # Asking a GPU whether the loss is finite makes the host wait for it, so that is done this seldom.
 _GPU_POLL_EVERY = 10
@@ -50,7 +48,7 @@ class Trainer:
 
     def __init__(
         self,
-        experiment: "Experiment",
+        experiment: Experiment,
         data: TrialData,
         folder: Folder,
         observer: Observer | None = None,
@@ -299,7 +297,7 @@ class Trainer:
             self._memory.clean_up()
 
 
-def score_test(experiment: "Experiment", data: TrialData, folder: Folder) -> dict[str, float]:
+def score_test(experiment: Experiment, data: TrialData, folder: Folder) -> dict[str, float]:
     """The `test/…` metrics of the run's best model. Every rank calls this."""
     if not data.test:
         return {}

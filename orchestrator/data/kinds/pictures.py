@@ -4,16 +4,14 @@ import contextlib
 import io
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from orchestrator.data.io.blocks import Array
 from orchestrator.data.io.files import File
 from orchestrator.errors import InputError
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 MAX_PIXELS = 150_000_000
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
@@ -25,8 +23,7 @@ Levels = tuple[float, ...]
 
 
 @contextlib.contextmanager
-def _opened(picture: File | bytes | None, where: str) -> Iterator["Image"]:
-    from PIL import Image, UnidentifiedImageError
+def _opened(picture: File | bytes | None, where: str) -> Iterator[Image.Image]:
 
     if isinstance(picture, File):
         where = str(picture)
@@ -34,8 +31,7 @@ def _opened(picture: File | bytes | None, where: str) -> Iterator["Image"]:
             picture = handle.read()
     too_large = InputError(f"{where} has more than {MAX_PIXELS:,} pixels, which is the limit.")
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             image = Image.open(io.BytesIO(picture or b""), formats=_FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise too_large
@@ -81,7 +77,6 @@ def decode(
     reals: Levels,
     integers: Levels,
 ) -> Array:
-    from PIL import ImageOps
 
     with _opened(picture, where) as image:
         image.draft(None, (2 * max(shape[1:]),) * 2)  # A large JPEG can be decoded smaller.
@@ -94,8 +89,6 @@ def decode(
 
 def resize(pixels: Array, shape: tuple[int, ...]) -> Array:
     """`pixels` is [channels, height, width]."""
-    from PIL import Image
-
     if shape[0] == len(pixels):
         planes = [_fitted(Image.fromarray(plane), (1, *shape[1:])) for plane in pixels]
         return np.concatenate(planes)
@@ -104,7 +97,7 @@ def resize(pixels: Array, shape: tuple[int, ...]) -> Array:
     )
 
 
-def _is_deep(image: "Image") -> bool:
+def _is_deep(image: Image.Image) -> bool:
     return image.mode.startswith("I") or image.mode == "F"
 
 
@@ -113,10 +106,8 @@ def _span(pixels: Array) -> Levels:
     return (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
 
 
-def _in_8_bits(image: "Image", levels: Levels, where: str) -> "Image":
+def _in_8_bits(image: Image.Image, levels: Levels, where: str) -> Image.Image:
     """Pillow's own conversion clips to 255 instead of scaling."""
-    from PIL import Image
-
     pixels = np.asarray(image)
     low, high = _span(pixels)
     black, white = levels or integer_levels((low, high))
@@ -130,10 +121,8 @@ def _in_8_bits(image: "Image", levels: Levels, where: str) -> "Image":
     return Image.fromarray(scaled.clip(0, 255).round().astype(np.uint8))
 
 
-def _fitted(image: "Image", shape: tuple[int, ...]) -> Array:
+def _fitted(image: Image.Image, shape: tuple[int, ...]) -> Array:
     """[channels, height, width], with white behind what is transparent."""
-    from PIL import Image
-
     channels, height, width = shape
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")

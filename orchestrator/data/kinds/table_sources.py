@@ -11,6 +11,7 @@ import pyarrow as pa
 from orchestrator.config.data import DataConfig
 from orchestrator.data.columns import Profile
 from orchestrator.data.io import Chunk, ReadOptions, digests, open_table
+from orchestrator.data.io.engines import in_order
 from orchestrator.data.io.names import pair_up
 from orchestrator.data.kinds.base import Part, Source
 from orchestrator.data.kinds.sources import is_ray_dataset
@@ -96,8 +97,6 @@ def open_rows(source: Any, options: ReadOptions) -> Table:
 
 def _open_ray(dataset: Any, options: ReadOptions) -> Table:
     """Runs the dataset once, into Ray's object store, which spills to disk."""
-    from orchestrator.data.io.engines import in_order
-
     references = in_order(dataset.select_columns(dataset.columns() or [])).to_arrow_refs()
     parts = [RayBlock(reference, n, options) for n, reference in enumerate(references)]
     first = next((table for part in parts if (table := part.table()).num_rows), None)

@@ -4,9 +4,10 @@ import json
 import uuid
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from orchestrator.config.data import DataConfig, is_function
+from orchestrator.config.experiment import Experiment
 from orchestrator.config.references import source_file
 from orchestrator.data.io import engines
 from orchestrator.data.io.engines import Engine
@@ -18,9 +19,6 @@ from orchestrator.data.prepare.raw_data import RawData, kind_name, open_sources
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError
 from orchestrator.storage import Folder
-
-if TYPE_CHECKING:
-    from orchestrator.config.experiment import Experiment
 
 __all__ = ["Prepared", "check_sources", "fingerprint", "prepare"]
 
@@ -47,13 +45,13 @@ def check_sources(config: DataConfig) -> None:
         open_sources(kind(sources.with_builtin_target(config)), loaded)
 
 
-def fingerprint(experiment: "Experiment") -> str:
+def fingerprint(experiment: Experiment) -> str:
     """A hash of the data's content and settings, which stays the same when files are moved."""
     return _open(experiment).fingerprint()
 
 
 def prepare(
-    experiment: "Experiment", cache: Folder, *, engine: Engine, sample: int | None = None
+    experiment: Experiment, cache: Folder, *, engine: Engine, sample: int | None = None
 ) -> Prepared:
     """Read, split and encode the data into a folder in `cache`, unless it is there already.
 
@@ -93,7 +91,7 @@ def prepare(
     return _through_ray(prepared) if engine == "ray" else prepared
 
 
-def _open(experiment: "Experiment", sample: int | None = None) -> RawData:
+def _open(experiment: Experiment, sample: int | None = None) -> RawData:
     distill = experiment.train.distill
     return RawData.of(
         experiment.data, experiment.seed, distill.teacher if distill else None, sample

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from orchestrator.config.data import DataConfig
 from orchestrator.data.io.engines import Engine
 from orchestrator.data.io.shards import StoredSplit
 from orchestrator.data.kinds import sources
@@ -13,10 +14,6 @@ from orchestrator.data.loader.stores import MemoryStore, Store, StreamStore
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import RunError
 from orchestrator.training.contract import TrialData
-
-if TYPE_CHECKING:
-    from orchestrator.config.data import DataConfig
-    from orchestrator.data.loader.rows import SplitRows
 
 FORMAT = 1
 """Of the shards, their manifest and the preprocessing that is saved with a model."""
@@ -53,7 +50,7 @@ class Prepared:
     columns: Sequence[tuple[str, str]]
     """How each column was read."""
     splits: Mapping[str, StoredSplit]
-    config: "DataConfig"
+    config: DataConfig
     """Without its sources."""
     engine: Engine = "local"
     sample: int | None = None
@@ -74,19 +71,18 @@ class Prepared:
 
     def open(self) -> TrialData:
         """Nothing is read until a split's first batch is asked for. Trials can share the result."""
-        loaders = {name: cache(own.load) for name, own in self.datasets.items()}
-        rows = {n: self._rows(n, loaders.get(n) or loaders.get("train")) for n in self.splits}
-        validation, test = rows.get("validation"), rows.get("test")
-        return TrialData(self.info, rows["train"], validation, test, self.preprocessing)
-
-    def _rows(self, name: str, dataset: Any) -> "SplitRows":
         from orchestrator.data.loader.hooks import Hooks
         from orchestrator.data.loader.rows import SplitRows
 
-        training = name == "train"
-        shuffle = training and self.config.shuffle
-        hooks = Hooks(self.config)
-        return SplitRows(self._store(name), self.examples, hooks, training, shuffle, dataset)
+        loaders = {name: cache(own.load) for name, own in self.datasets.items()}
+        hooks, rows = Hooks(self.config), {}
+        for name in self.splits:
+            training, dataset = name == "train", loaders.get(name) or loaders.get("train")
+            shuffle = training and self.config.shuffle
+            store = self._store(name)
+            rows[name] = SplitRows(store, self.examples, hooks, training, shuffle, dataset)
+        validation, test = rows.get("validation"), rows.get("test")
+        return TrialData(self.info, rows["train"], validation, test, self.preprocessing)
 
     def _store(self, name: str) -> Store:
         split = self.splits[name]
