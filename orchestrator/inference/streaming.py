@@ -6,7 +6,6 @@ One reader, since a CSV file cannot be cut up unread, and since only it knows wh
 import contextlib
 import functools
 import logging
-import pickle
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
@@ -16,7 +15,7 @@ import pyarrow as pa
 import ray
 import ray.data
 
-from orchestrator.data.io.engines import READ_AHEAD_BYTES, in_order
+from orchestrator.data.io.engines import in_order, packed, reading_ahead, tables_of, unpacked
 from orchestrator.errors import OrchestratorError, RunError
 from orchestrator.failure import Failure
 from orchestrator.inference.reading import Piece
@@ -44,10 +43,9 @@ def stream(
             # Ray has no named parameter for max_restarts yet.
             warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
             dataset = _dataset(read, load, work, _nodes_that_see(paths))
-        batches = dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
         try:
-            for batch in batches:
-                for notes, result in _unpacked(batch):
+            for batch in tables_of(dataset):
+                for notes, result in unpacked(batch):
                     for note in notes:
                         warn(note)
                     if isinstance(result, OrchestratorError):
@@ -63,11 +61,9 @@ def _dataset(
     work: Callable[[Any, Piece], Any],
     nodes: list[dict[str, Any]],
 ) -> Any:
-    dataset = in_order(ray.data.from_items([0]))
+    dataset = reading_ahead(in_order(ray.data.from_items([0])))
     # Each piece is a block of its own, which Ray would otherwise hold back to fill a large one.
     dataset.context.target_max_block_size = 1
-    limits = ray.data.ExecutionResources.for_limits(object_store_memory=READ_AHEAD_BYTES)
-    dataset.context.execution_options.resource_limits = limits
     cpus, gpus = (sum(int(n["Resources"].get(kind, 0)) for n in nodes) for kind in ("CPU", "GPU"))
     taken = ray.cluster_resources().get("GPU", 0) - ray.available_resources().get("GPU", 0)
     gpus = max(0, int(gpus - taken))  # Those that are sure to be free.
@@ -90,9 +86,9 @@ def _dataset(
 
 def _read(_: pa.Table, read: Callable[[], Iterator[Piece]]) -> Iterator[pa.Table]:
     try:
-        yield from map(_packed, read())
+        yield from map(packed, read())
     except Exception as error:
-        yield _packed(_portable(error))
+        yield packed(_portable(error))
 
 
 class _Actor:
@@ -101,28 +97,20 @@ class _Actor:
         self._model, self._work = functools.cache(load), work
 
     def __call__(self, batch: pa.Table) -> Iterator[pa.Table]:
-        for piece in _unpacked(batch):
+        for piece in unpacked(batch):
             if isinstance(piece, OrchestratorError):
-                yield _packed(([], piece))
+                yield packed(([], piece))
                 continue
             try:
                 result = self._work(self._model(), piece)
             except Exception as error:
                 result = _portable(error)
-            yield _packed((piece.warnings, result))
+            yield packed((piece.warnings, result))
 
 
 def _portable(error: Exception) -> OrchestratorError:
     """The user's own error keeps its frames, and is spared Ray's."""
     return error if isinstance(error, OrchestratorError) else RunError(str(Failure.of(error)))
-
-
-def _packed(value: object) -> pa.Table:
-    return pa.table({"value": pa.array([pickle.dumps(value)], pa.large_binary())})
-
-
-def _unpacked(batch: pa.Table) -> Iterator[Any]:
-    return (pickle.loads(cell.as_py()) for cell in batch["value"])
 
 
 def _nodes_that_see(paths: Sequence[str]) -> list[dict[str, Any]]:

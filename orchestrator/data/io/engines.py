@@ -33,13 +33,12 @@ def run(
             result = function(ray.get(stored[index]))
         except OrchestratorError as error:
             result = error
-        return pa.table({"result": pa.array([pickle.dumps(result)], pa.large_binary())})
+        return packed(result)
 
     # A further process takes seconds to start, so each should have several items to do.
     concurrency = max(1, min(int(ray.cluster_resources().get("CPU", 1)), len(items) // 4))
-    for table in _tables(_dataset(compute, range(len(items)), concurrency)):
-        for content in table["result"].to_pylist():
-            result = pickle.loads(content)
+    for table in tables_of(_dataset(compute, range(len(items)), concurrency)):
+        for result in unpacked(table):
             if isinstance(result, OrchestratorError):
                 raise result
             yield result
@@ -51,12 +50,7 @@ def stream(
     """The tables that `read` gives, with only a few of them in memory at once."""
     if engine == "local":
         return map(read, numbers)
-    from ray.data import ExecutionResources
-
-    dataset = _dataset(read, numbers, concurrency=1)
-    limits = ExecutionResources.for_limits(object_store_memory=READ_AHEAD_BYTES)
-    dataset.context.execution_options.resource_limits = limits
-    return _tables(dataset)
+    return tables_of(reading_ahead(_dataset(read, numbers, concurrency=1)))
 
 
 def hold(read: Callable[[int], pa.Table], numbers: Sequence[int]) -> list[Any]:
@@ -75,6 +69,27 @@ def in_order(dataset: Any) -> Any:
     return dataset
 
 
+def reading_ahead(dataset: Any) -> Any:
+    """Set a Ray Dataset to run no further ahead of its reader than `READ_AHEAD_BYTES`."""
+    from ray.data import ExecutionResources
+
+    limits = ExecutionResources.for_limits(object_store_memory=READ_AHEAD_BYTES)
+    dataset.context.execution_options.resource_limits = limits
+    return dataset
+
+
+def tables_of(dataset: Any) -> Iterator[pa.Table]:
+    yield from dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+
+
+def packed(value: object) -> pa.Table:
+    return pa.table({"value": pa.array([pickle.dumps(value)], pa.large_binary())})
+
+
+def unpacked(table: pa.Table) -> Iterator[Any]:
+    return (pickle.loads(cell.as_py()) for cell in table["value"])
+
+
 def _dataset(compute: Callable[[int], pa.Table], numbers: Sequence[int], concurrency: int) -> Any:
     import ray.data
 
@@ -90,7 +105,3 @@ def _dataset(compute: Callable[[int], pa.Table], numbers: Sequence[int], concurr
         num_cpus=0,
         compute=ray.data.TaskPoolStrategy(size=concurrency),
     )
-
-
-def _tables(dataset: Any) -> Iterator[pa.Table]:
-    yield from dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)

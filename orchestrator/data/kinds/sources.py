@@ -23,9 +23,10 @@ def load(source: Any, key: str, seed: int) -> Any:
         return load_builtin(source.removeprefix(BUILTIN_PREFIX))
     if not is_function(source):
         return source
-    from orchestrator.data.loader.hooks import own_randomness, reseed
+    from orchestrator.data.loader.hooks import reseed
+    from orchestrator.training.randomness import keeping_random_state
 
-    with own_randomness():
+    with keeping_random_state():
         reseed(seed)
         made = resolve(source, key)()
     if not (is_items(made) or is_ray_dataset(made) or hasattr(made, "columns")):

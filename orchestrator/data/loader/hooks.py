@@ -1,9 +1,7 @@
 """The user's `transform` and `collate`, and batches from the items of their dataset."""
 
-import inspect
 import random
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,21 +11,11 @@ from torch import Tensor
 from orchestrator.config.data import DataConfig
 from orchestrator.data.io.blocks import Block
 from orchestrator.errors import InputError
+from orchestrator.training.arguments import parameters_of
+from orchestrator.training.randomness import keeping_random_state
 from orchestrator.usercode.resolving import resolve
 
 Batch = dict[str, Tensor]
-
-
-@contextmanager
-def own_randomness() -> Iterator[None]:
-    """Put the global generators of Python, NumPy and torch back as they were."""
-    python, numpy, tensor = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(tensor)
 
 
 def reseed(*numbers: int) -> None:
@@ -59,15 +47,12 @@ class Hooks:
         transform, collate = config.transform, config.collate
         self._transform = resolve(transform, "data.transform") if transform else None
         self._collate = resolve(collate, "data.collate") if collate else None
+        self.collates = bool(self._collate)
         self._label_keys = ("labels", "label", *config.targets)
-        self.knows_training = bool(self._transform) and _takes_training(self._transform)
+        self.knows_training = bool(self._transform and "training" in parameters_of(self._transform))
 
     def __bool__(self) -> bool:
         return bool(self._transform or self._collate)
-
-    @property
-    def collates(self) -> bool:
-        return bool(self._collate)
 
     def batch(
         self,
@@ -78,7 +63,7 @@ class Hooks:
         training: bool = False,
     ) -> Batch:
         """Some of `items` as a batch. Each has its own seed, from its position: `first` and on."""
-        with own_randomness():
+        with keeping_random_state():
             made = []
             for position, row in enumerate(rows, first):
                 reseed(*seed, position, 1)
@@ -132,13 +117,6 @@ def _is_pair(item: Any) -> bool:
     if isinstance(item, list):
         return bool(item) and not isinstance(item[0], int | float)
     return isinstance(item, tuple)
-
-
-def _takes_training(function: Any) -> bool:
-    try:
-        return "training" in inspect.signature(function).parameters
-    except ValueError:
-        return False  # Functions written in C have no signature.
 
 
 def _tensor(value: Any, name: str) -> Tensor:

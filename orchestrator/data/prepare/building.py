@@ -1,7 +1,7 @@
 """From opened sources to shards and the manifest that describes them."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from orchestrator.data.io.engines import Engine
@@ -27,7 +27,11 @@ def build(raw: RawData, folder: Folder, engine: Engine) -> dict[str, Any]:
     notes = [note for source in raw.opened.values() for note in source.notes]
     notes += _count_rows(survey, partial)
 
-    plans = _plans(parts, _splitters(raw, survey, partial), survey)
+    plans = [
+        PartPlan(name, number, parts[name][number], own)
+        for name, splitter in _splitters(raw, survey, partial).items()
+        for number, own in enumerate(splitter.for_parts(survey.parts[name]))
+    ]
     training = [plan for plan in plans if plan.source == "train"]
     train, sizes = passes.measure(engine, kind, survey.summary, training)
     sizes.update({name: own.usable for name, own in survey.totals.items() if name != "train"})
@@ -89,18 +93,6 @@ def _splitters(raw: RawData, survey: Survey, partial: bool) -> dict[str, Splitte
     if window := raw.config.window:
         return splitters | {"train": splitting.split_series(held, row_counts.rows, window)}
     return splitters | {"train": splitting.split_rows(held, row_counts, stratify, raw.seed)}
-
-
-def _plans(
-    parts: Mapping[str, Sequence[Part]], splitters: Mapping[str, Splitter], survey: Survey
-) -> list[PartPlan]:
-    plans = []
-    for name, splitter in splitters.items():
-        pairs = zip(parts[name], splitter.offsets(survey.parts[name]), strict=True)
-        plans += [
-            PartPlan(name, n, part, splitter, offset) for n, (part, offset) in enumerate(pairs)
-        ]
-    return plans
 
 
 def _require_rows(raw: RawData, sizes: Counter[str], rows: int) -> None:

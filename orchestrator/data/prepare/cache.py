@@ -28,11 +28,8 @@ _MANIFEST = f"manifest-{FORMAT}.json"
 def check_sources(config: DataConfig) -> None:
     """Refuse what shows at a glance, such as a missing file or column. Runs no user code."""
     given = config.sources()
-    for key, reference in {
-        **given,
-        "transform": config.transform,
-        "collate": config.collate,
-    }.items():
+    hooks = {"transform": config.transform, "collate": config.collate}
+    for key, reference in {**given, **hooks}.items():
         if (file := source_file(reference)) and not file.is_file():
             raise InputError(f"data.{key}: there is no file {file}.")
     loaded = {
@@ -82,7 +79,11 @@ def prepare(
         splits=_splits(folder, manifest),
         config=raw.config,
         sample=sample,
-        datasets=_datasets(experiment.data, raw),
+        datasets={
+            split: UserDataset(source, f"data.{split}", raw.seed, len(raw.loaded[split]))
+            for split, source in experiment.data.sources().items()
+            if raw.kind_name == "dataset"
+        },
     )
     if prepared.datasets or raw.hooks():
         from orchestrator.data.prepare.probe import with_true_shapes
@@ -110,15 +111,6 @@ def _splits(folder: Folder, manifest: Mapping[str, Any]) -> dict[str, StoredSpli
     stored = manifest["splits"]
     names = [name for name in ("train", "validation", "test") if name in stored]
     return {name: StoredSplit.from_json(folder, stored[name]) for name in names}
-
-
-def _datasets(config: DataConfig, raw: RawData) -> dict[str, UserDataset]:
-    if raw.kind_name != "dataset":
-        return {}
-    return {
-        split: UserDataset(source, f"data.{split}", raw.seed, len(raw.loaded[split]))
-        for split, source in config.sources().items()
-    }
 
 
 def _through_ray(prepared: Prepared) -> Prepared:

@@ -16,8 +16,7 @@ from orchestrator.data.io.engines import Engine
 from orchestrator.data.io.shards import Shard, ShardWriter, StoredSplit
 from orchestrator.data.kinds.base import Encoder, Kind, Part, Summary, merged
 from orchestrator.data.loader.order import generator
-from orchestrator.data.prepare.splitting import PartOffset, RowCounts, Splitter
-from orchestrator.datainfo import DataInfo
+from orchestrator.data.prepare.splitting import RowCounts, Splitter
 from orchestrator.storage import Folder
 
 
@@ -37,10 +36,9 @@ class PartPlan:
     number: int
     part: Part
     splitter: Splitter
-    offset: PartOffset
 
     def divided(self, kind: Kind) -> Iterator[tuple[Any, dict[str, Array]]]:
-        return self.splitter.divide(kind, self.part.read(), self.offset)
+        return self.splitter.divide(kind, self.part.read())
 
     @property
     def teacher_file(self) -> str:
@@ -63,10 +61,8 @@ def survey(engine: Engine, kind: Kind, parts: Mapping[str, Sequence[Part]], know
 
 def _survey_part(kind: Kind, item: tuple[str, Part]) -> tuple[RowCounts, Summary | None]:
     source, part = item
-    row_counts, summary = (
-        RowCounts() if source == "train" else RowCounts(labels=None, groups=None),
-        None,
-    )
+    row_counts = RowCounts() if source == "train" else RowCounts(labels=None, groups=None)
+    summary = None
     for chunk in filter(len, part.read()):
         summary = merged(summary, kind.survey(chunk))
         row_counts.count(kind, chunk)
@@ -147,9 +143,6 @@ class EncodePass:
         info = self.encoder.info
         if info.kind in ("series", "dataset"):
             return None
-        return shards.piece_rows(self.sizes[split], _row_bytes(info))
-
-
-def _row_bytes(info: DataInfo) -> int:
-    each = 1 if info.kind == "images" else 4
-    return each * math.prod(info.input_shape) + 4 * math.prod(info.label_shape)
+        each = 1 if info.kind == "images" else 4
+        row_bytes = each * math.prod(info.input_shape) + 4 * math.prod(info.label_shape)
+        return shards.piece_rows(self.sizes[split], row_bytes)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -64,17 +64,8 @@ class RowCounts:
 
 
 @dataclass(frozen=True)
-class PartOffset:
-    """What comes before a part in its source."""
-
-    rows: int
-    seen: Array
-    """The rows of each stratum."""
-
-
-@dataclass(frozen=True)
 class Splitter:
-    """Divides one source."""
+    """Divides one source, or one part of it."""
 
     rest: str | None
     """The split of the rows that nothing else takes."""
@@ -83,23 +74,25 @@ class Splitter:
     drawn: Sequence[str] = ()
     """The splits that the draw fills."""
     only_labels: Sequence[str] | None = None
+    first: int = 0
+    """The source's rows before the part."""
+    seen: Array = field(default_factory=lambda: np.zeros(0, np.int64))
+    """Those of each stratum."""
 
-    def offsets(self, parts: Iterable[RowCounts]) -> Iterator[PartOffset]:
+    def for_parts(self, parts: Iterable[RowCounts]) -> Iterator["Splitter"]:
         strata = self.draw.strata if isinstance(self.draw, RowDraw) else {}
         rows, seen = 0, np.zeros(len(strata), np.int64)
         for part in parts:
-            yield PartOffset(rows, seen.copy())
+            yield replace(self, first=rows, seen=seen.copy())
             rows += part.rows
             if len(strata) == 1:
                 seen += part.usable
             elif strata and part.labels:
                 seen[[strata[label] for label in part.labels]] += list(part.labels.values())
 
-    def divide(
-        self, kind: Kind, chunks: Iterable[Any], offset: PartOffset
-    ) -> Iterator[tuple[Any, dict[str, Array]]]:
+    def divide(self, kind: Kind, chunks: Iterable[Any]) -> Iterator[tuple[Any, dict[str, Array]]]:
         """Each chunk of a part, with a mask for every split that has rows in it."""
-        first, seen = offset.rows, offset.seen.copy()
+        first, seen = self.first, self.seen.copy()
         for chunk in filter(len, chunks):
             usable, rows = kind.usable(chunk), np.arange(first, first + len(chunk))
             first += len(chunk)

@@ -26,12 +26,11 @@ class Teacher:
     def __init__(self, model: Folder, kind: Kind, student: DataInfo, dataset: Any) -> None:
         """`dataset` is the student's, if its rows are indices into one."""
         saved = self._saved = load_model(model)
-        self._task, self._kind, self._dataset = saved.task, kind, dataset
+        self._kind, self._dataset = kind, dataset
         self._preprocessor = Preprocessor.from_json(saved.preprocessing)
-        kinds = (kind, self._preprocessor.kind)
-        if type(kinds[0]) is not type(kinds[1]) and not all(
-            isinstance(one, LabelledArrays) for one in kinds
-        ):
+        own = self._preprocessor.kind
+        both_arrays = isinstance(kind, LabelledArrays) and isinstance(own, LabelledArrays)
+        if type(kind) is not type(own) and not both_arrays:
             raise InputError(
                 f"{_KEY} cannot read this data: it was trained on another kind ({saved.info.kind})."
             )
@@ -52,7 +51,7 @@ class Teacher:
         else:
             rows = torch.utils.data.Subset(self._dataset, chunk.arrays["index"].tolist())
             batches = self._preprocessor.batches(rows, _BATCH, labelled=False)
-        outputs = [self._task.predict(batch) for batch in batches]
+        outputs = [self._saved.task.predict(batch) for batch in batches]
         logits = torch.cat([o.outputs if isinstance(o, Prediction) else o for o in outputs]).float()
         if logits.ndim == 1 or logits.shape[-1] == 1:
             logits = torch.nn.functional.pad(logits.reshape(len(logits), 1), (1, 0))
