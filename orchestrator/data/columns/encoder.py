@@ -14,7 +14,7 @@ from orchestrator.data.columns.features import FEATURES, Category, Feature, Numb
 from orchestrator.data.columns.keys import ABSENT, UNKNOWN, look_up, loose_key, number_key
 from orchestrator.data.columns.numerals import LARGEST, cell, numbers
 from orchestrator.data.io import Chunk
-from orchestrator.data.io.arrays import Floats, Mask
+from orchestrator.data.io.arrays import Floats
 from orchestrator.data.io.names import pair_up
 from orchestrator.datainfo import Label
 from orchestrator.errors import InputError, suggest
@@ -79,9 +79,16 @@ class TableEncoder:
         """
         if not self.classes:
             return ((self._values(chunk) - self._centres) / self.target_scale).astype(np.float32)
-        places = self._places(chunk)
-        if (places == UNKNOWN).any():
-            raise self._unknown_label(chunk, places == UNKNOWN)
+        [column] = _find(self.targets, chunk)
+        numeric = not isinstance(self.classes[0], str | bool)
+        known = [number_key(float(label)) if numeric else str(label) for label in self.classes]
+        places = look_up(chunk, column, known, numeric, loose_key)
+        if (unknown := places == UNKNOWN).any():
+            label = str(chunk.table[column][int(unknown.argmax())].as_py())
+            raise InputError(
+                f"{cell(chunk, column, unknown)} is a label that no training row has. "
+                f"{suggest(label, map(str, self.classes))} Spell each label one way in all files."
+            )
         return np.where(places == ABSENT, NO_LABEL, places)
 
     def decode_targets(self, values: Any) -> NDArray[Any]:
@@ -111,19 +118,6 @@ class TableEncoder:
         for place, column in enumerate(_find(self.targets, chunk)):
             values[:, place] = numbers(chunk, column, unit=self.scales[place].unit)
         return np.where(np.abs(values) <= LARGEST, values, np.nan)
-
-    def _places(self, chunk: Chunk) -> NDArray[np.int64]:
-        numeric = not isinstance(self.classes[0], str | bool)
-        known = [number_key(float(label)) if numeric else str(label) for label in self.classes]
-        return look_up(chunk, _find(self.targets, chunk)[0], known, numeric, loose_key)
-
-    def _unknown_label(self, chunk: Chunk, cells: Mask) -> InputError:
-        column = _find(self.targets, chunk)[0]
-        label = str(chunk.table[column][int(cells.argmax())].as_py())
-        return InputError(
-            f"{cell(chunk, column, cells)} is a label that no training row has. "
-            f"{suggest(label, map(str, self.classes))} Spell each label one way in all files."
-        )
 
 
 def _find(names: Sequence[str], chunk: Chunk) -> list[str]:

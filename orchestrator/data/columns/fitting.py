@@ -132,26 +132,22 @@ def _unusable(name: str, column: ColumnProfile, kind: str, spec: ColumnSpec, ask
     if kind == "list" and len(column.lengths) > 1:
         return f"lists of {min(column.lengths)} to {max(column.lengths)} numbers, not of one length"
     if name in spec.categorical or (kind == "text" and asked):
-        too_many = column.counts(_by_number(column)) is None
+        too_many = column.counts(kinds.by_number(column)) is None
         return f"too many distinct values for categories (over {MAX_DISTINCT:,})" * too_many
     if kind == "text" and kinds.is_free_text(column):
         return "IDs or free text"
     return "IDs" if kind == "number" and not asked and kinds.is_numeric_id(name, column) else ""
 
 
-def _by_number(column: ColumnProfile) -> bool:
-    return kinds.kind_of(column) == "number" and not column.cells["code"] and not column.units
-
-
 def _category(
     name: str, column: ColumnProfile, fitted: ColumnProfile, rows: int, asked: bool
 ) -> _Choice:
-    counts = fitted.counts(_by_number(column)) or Counter[str]()
+    counts = fitted.counts(kinds.by_number(column)) or Counter[str]()
     common = sorted(counts, key=lambda value: (-counts[value], value))
     misspelt = {} if asked else _misspellings(common)
     common = [value for value in common if value not in misspelt]
     values = sorted(common if asked else common[:COMMON_CATEGORIES])
-    feature = Category(name, values, _by_number(column), gaps=sum(counts.values()) < rows)
+    feature = Category(name, values, kinds.by_number(column), gaps=sum(counts.values()) < rows)
     choice = _Choice(feature, f"category, {len(values)} value(s){' and missing' * feature.gaps}")
     for rare, usual in [*misspelt.items()][:1]:
         choice.notes.append(

@@ -69,9 +69,9 @@ def look_up(
 
     A spelling that is not there stands for the one that `fold` makes equal to it, if only one.
     """
-    if numeric:
-        return _look_up_numbers(chunk, name, known)
     exact = {key: place for place, key in enumerate(known)}
+    if numeric:
+        return _look_up_numbers(chunk, name, exact)
     loose: dict[str, int] = {}
     for key, place in exact.items():
         loose[fold(key)] = UNKNOWN if fold(key) in loose else place
@@ -81,8 +81,7 @@ def look_up(
     return np.array([*found, ABSENT], np.int64)[places]
 
 
-def _look_up_numbers(chunk: Chunk, name: str, known: Sequence[str]) -> NDArray[np.int64]:
-    exact = {key: place for place, key in enumerate(known)}
+def _look_up_numbers(chunk: Chunk, name: str, exact: dict[str, int]) -> NDArray[np.int64]:
     numerals = read_numerals(chunk, name)
     values, places = np.unique(numerals.values, return_inverse=True)
     found = np.array([exact.get(number_key(x), UNKNOWN) for x in values.tolist()], np.int64)

@@ -44,6 +44,11 @@ def unit_of(column: ColumnProfile) -> str | None:
     return unit if count == column.cells["number"] or is_currency(unit) else None
 
 
+def by_number(column: ColumnProfile) -> bool:
+    """Whether categories and classes are told apart by their value, not by their spelling."""
+    return kind_of(column) == "number" and not column.cells["code"] and not column.units
+
+
 def date_order(column: ColumnProfile) -> str | None:
     orders = [order for order in ("dmy", "mdy") if column.cells[order]]
     if len(orders) == 1:
@@ -62,10 +67,8 @@ def is_numeric_id(name: str, column: ColumnProfile) -> bool:
     counts_up = column.numbers.high - column.numbers.low < 2 * column.cells["number"]
     if not column.whole or not (has_id_name(name) or (counts_up and name.lower().endswith("id"))):
         return False
-    return (
-        column.value_counts is None
-        or len(column.value_counts.values) > 0.9 * column.cells["number"] > 1
-    )
+    counts = column.value_counts
+    return counts is None or len(counts.values) > 0.9 * column.cells["number"] > 1
 
 
 def is_day_number(name: str, column: ColumnProfile) -> bool:

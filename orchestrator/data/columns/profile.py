@@ -40,15 +40,11 @@ class ColumnProfile:
     """For messages: the first `word`, `unit`, `no date`, `either mark` and `either order`."""
     numbers: Moments = field(default_factory=Moments)
     whole: bool = True
-    value_counts: ValueCounts | None = field(
-        default_factory=lambda: ValueCounts(np.empty(0), np.empty(0))
-    )
+    value_counts: ValueCounts | None = field(default_factory=ValueCounts)
     """Of all numbers. None once there are too many, as for `texts`."""
     texts: Counter[str] | None = field(default_factory=Counter)
     """Of the cells that `stored` does not count."""
-    stored: ValueCounts | None = field(
-        default_factory=lambda: ValueCounts(np.empty(0), np.empty(0))
-    )
+    stored: ValueCounts | None = field(default_factory=ValueCounts)
     """Of typed numbers, and of chunks of plain integers."""
     units: Counter[str] = field(default_factory=Counter)
     dates: dict[str, Moments] = field(default_factory=dict)
@@ -105,9 +101,7 @@ class ColumnProfile:
         if value_counts is None:
             return None
         counts: Counter[str] = Counter()
-        for value, count in zip(
-            value_counts.values.tolist(), value_counts.counts.tolist(), strict=True
-        ):
+        for value, count in zip(value_counts.values.tolist(), value_counts.counts, strict=True):
             counts[number_key(value)] += int(count)
         return counts if numeric else add_counts(counts, self.texts)
 

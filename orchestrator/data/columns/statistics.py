@@ -1,8 +1,8 @@
 """Summaries of bounded size that can be merged."""
 
 from collections import Counter
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +12,6 @@ from orchestrator.data.io.arrays import Floats
 MAX_DISTINCT = 10_000
 """The limit on classes, and on the values of a column of categories."""
 MAX_DISTINCT_FRACTIONS = 100
-Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
@@ -74,8 +73,8 @@ class Moments:
 class ValueCounts:
     """How often each number occurs, in arrays: a Counter is too slow for wide tables."""
 
-    values: Floats
-    counts: Floats
+    values: Floats = field(default_factory=lambda: np.empty(0))
+    counts: Floats = field(default_factory=lambda: np.empty(0))
 
     @classmethod
     def of(cls, values: Floats, whole: bool) -> "ValueCounts | None":
@@ -99,7 +98,7 @@ class ValueCounts:
         return ValueCounts(distinct, counts.astype(float))
 
 
-def add_counts(one: Counter[Key] | None, other: Counter[Key] | None) -> Counter[Key] | None:
+def add_counts(one: Counter[str] | None, other: Counter[str] | None) -> Counter[str] | None:
     if one is None or other is None:
         return None
     total = one + other

@@ -77,7 +77,7 @@ def _infer(name: str, column: ColumnProfile) -> tuple[str, list[str]]:
 
 
 def _classes(name: str, whole: ColumnProfile, train: ColumnProfile, kind: str) -> tuple[Label, ...]:
-    numeric = kind == "number" and not whole.cells["code"] and not whole.units
+    numeric = kinds.by_number(whole)
     counts = train.counts(numeric)
     if counts is None:
         raise InputError(

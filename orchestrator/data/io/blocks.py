@@ -8,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from orchestrator.data.io.arrays import whole
+
 Array = NDArray[Any]
 Block = dict[str, Array]
 """Arrays that have the rows as their first axis."""
@@ -81,8 +83,7 @@ def from_arrow(table: pa.Table, layout: Layout) -> Block:
         return empty(layout)
     block = {}
     for name, (dtype, shape) in layout.items():
-        column = table[name]
-        values = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        values = whole(table[name])
         start = values.offset * values.type.byte_width
         flat = np.frombuffer(values.buffers()[1], dtype, len(values) * math.prod(shape), start)
         block[name] = flat.reshape(len(values), *shape)

@@ -9,6 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from orchestrator.data.io.arrays import to_arrow
+from orchestrator.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,27 @@ class Style:
     """`dmy` or `mdy`, for the columns where it is known."""
 
 
+class NumberedRows:
+    """What chunks of tables and of arrays share."""
+
+    file: str
+    rows: NDArray[Any]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def where(self, index: int) -> str:
+        return f"{self.file}, row {self.rows[index]}"
+
+    def refuse(self, wrong: NDArray[Any], problem: str) -> None:
+        """Raise for the first row that has a wrong value."""
+        if wrong.any():
+            index = int(np.unravel_index(wrong.argmax(), wrong.shape)[0])
+            raise InputError(f"{self.where(index)}: {problem}")
+
+
 @dataclass(frozen=True)
-class Chunk:
+class Chunk(NumberedRows):
     table: pa.Table
     """A column's type may differ from chunk to chunk. Text formats give strings."""
     file: str
@@ -37,12 +57,6 @@ class Chunk:
     @classmethod
     def of(cls, table: pa.Table, file: str = "the data", first: int = 1) -> "Chunk":
         return cls(table, file, np.arange(first, first + table.num_rows))
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def where(self, index: int) -> str:
-        return f"{self.file}, row {self.rows[index]}"
 
     def filter(self, mask: Any) -> "Chunk":
         keep = np.asarray(mask, dtype=bool)

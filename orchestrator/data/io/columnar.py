@@ -34,14 +34,14 @@ class _Selection:
     def chunks(self, batches: Iterable[Any], first: int = 1) -> Iterator[Chunk]:
         for batch in batches:
             table = pa.Table.from_arrays([batch.column(i) for i in self.places], self.names)
-            step = _rows_within(_TYPED_CHUNK_BYTES, table.num_rows, table.nbytes, len(self.names))
+            step = _rows_per_chunk(table.num_rows, table.nbytes, len(self.names))
             for start in range(0, table.num_rows, step):
                 yield Chunk.of(table.slice(start, step), self.name, first + start)
             first += table.num_rows
 
 
-def _rows_within(limit: int, rows: int, size: int, columns: int) -> int:
-    return max(1, min(chunk_rows(columns), limit * rows // max(size, 1)))
+def _rows_per_chunk(rows: int, size: int, columns: int) -> int:
+    return max(1, min(chunk_rows(columns), _TYPED_CHUNK_BYTES * rows // max(size, 1)))
 
 
 def open_parquet(file: File) -> OpenedFile:
@@ -57,7 +57,7 @@ def open_parquet(file: File) -> OpenedFile:
         size += max(group.total_byte_size, 4 * group.num_rows * group.num_columns)
         rows += group.num_rows
         if size >= PART_BYTES or end == len(groups):
-            step = _rows_within(_TYPED_CHUNK_BYTES, rows, size, group.num_columns)
+            step = _rows_per_chunk(rows, size, group.num_columns)
             pieces.append(partial(_read_groups, file, selection, range(start, end), first, step))
             start, first, rows, size = end, first + rows, 0, 0
     return OpenedFile(str(file), selection.names, pieces, notes)

@@ -163,6 +163,5 @@ def _fits(path: list[str], pattern: list[str]) -> bool:
 
 
 def _natural_order(location: str) -> tuple[list[str], str]:
-    return [
-        part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", location)
-    ], location
+    parts = re.split(r"(\d+)", location)
+    return [part.zfill(20) if part.isdigit() else part for part in parts], location

@@ -35,7 +35,7 @@ def match_column(name: str, columns: Sequence[str], key: str) -> str:
     name = str(name)
     if found := pair_up([name], columns):
         return found[name]
-    if alike := [column for column in columns if loose(column) == loose(name)]:
+    if alike := _by_loose_name(columns).get(loose(name)):
         raise InputError(f"{key}: {name!r} could mean any of the columns {alike}.")
     raise InputError(f"{key}: there is no column {name!r}. {suggest(name, columns)}")
 

@@ -33,17 +33,13 @@ class Part:
 
     def read(self) -> Iterator[Chunk]:
         style = None
-        for chunk in self.piece():
-            if len(chunk) == 0:
-                continue
+        for chunk in filter(len, self.piece()):
             columns = [self._column(chunk, name) for name in self.columns.values()]
-            table = pa.Table.from_arrays(columns, list(self.columns))
+            chunk = replace(chunk, table=pa.Table.from_arrays(columns, list(self.columns)))
             if style is None:
-                first = detect_style(replace(chunk, table=table), self.separator, self.options)
-                style = first.style
-                yield first
-            else:
-                yield replace(chunk, table=table, style=style)
+                chunk = detect_style(chunk, self.separator, self.options)
+                style = chunk.style
+            yield replace(chunk, style=style)
 
     def _column(self, chunk: Chunk, name: str | None) -> pa.Array:
         if name is None:

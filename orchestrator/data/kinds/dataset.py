@@ -49,18 +49,18 @@ class DatasetKind(Kind):
             raise InputError("the dataset has no items.")
         rows = _spread(len(source), self.sample_rows or len(source))
         spots = _spread(len(source), _SPOT_CHECKS)
-        listed = _listed_targets(source)
-        scan = None if listed is None else self._scan(source, spots)
-        if listed is not None and scan and np.array_equal(scan.labels, listed[spots]):
-            scan = _Scan(scan.digest + listed.tobytes(), listed[rows], LabelRange.of(listed))
+        summary: LabelRange | None
+        if (listed := _listed_targets(source)) is not None:
+            digest, labels, _ = self._scan(source, spots)
+        if listed is not None and np.array_equal(labels, listed[spots]):
+            digest, labels, summary = digest + listed.tobytes(), listed[rows], LabelRange.of(listed)
         else:
-            scan = self._scan(source, rows)
-        arrays = {"index": rows} | ({} if scan.labels is None else {"labels": scan.labels})
+            digest, labels, summary = self._scan(source, rows)
+        arrays = {"index": rows} | ({} if labels is None else {"labels": labels})
         names = getattr(source, "classes", None)
-        summary = scan.range
         if summary and isinstance(names, Sequence) and all(isinstance(n, str) for n in names):
             summary = replace(summary, names=tuple(names))
-        content = [scan.digest, f"{len(source)} {summary}".encode()]
+        content = [digest, f"{len(source)} {summary}".encode()]
         return Source([Loaded(ArrayChunk(arrays, "the dataset", rows))], content.copy, (), summary)
 
     def sample(self, source: Source, rows: int) -> tuple[Sequence[Part], bool]:
@@ -87,7 +87,8 @@ class DatasetKind(Kind):
         classes = whole.names if named else tuple(range(max(2, int(whole.highest) + 1)))
         return Fitted(IndexEncoder("classification", classes))
 
-    def _scan(self, dataset: Any, rows: Array) -> "_Scan":
+    def _scan(self, dataset: Any, rows: Array) -> tuple[bytes, Any, LabelRange | None]:
+        """A digest of the items, the label of each if it has just one, and the labels' range."""
         import torch
 
         from orchestrator.data.loader.hooks import Hooks
@@ -100,21 +101,12 @@ class DatasetKind(Kind):
                 content = values.detach().cpu().reshape(-1).clone().view(torch.uint8)
                 digest.update(content.numpy().data)
             if (found := batch.get("labels")) is not None:
-                labels = (found.double() if found.is_floating_point() else found.long()).numpy(
-                    force=True
-                )
+                widened = found.double() if found.is_floating_point() else found.long()
+                labels = widened.numpy(force=True)
                 summary = merged(summary, LabelRange.of(labels))
                 single += [labels.reshape(-1)] if labels.size == len(labels) else []
         each = np.concatenate(single) if sum(map(len, single)) == len(rows) else None
-        return _Scan(digest.digest(), each, summary)
-
-
-@dataclass(frozen=True)
-class _Scan:
-    digest: bytes
-    labels: Any
-    """One for each item, or None."""
-    range: LabelRange | None
+        return digest.digest(), each, summary
 
 
 @dataclass(frozen=True)

@@ -80,9 +80,8 @@ class ImagesKind(LabelledArrays):
             opened = image_sources.open_files(str(File(source)), found, sample)
         else:
             return image_sources.open_column(source, self.config, labelled, grouped)
-        if grouped and (
-            keys := [k for k in ("target", "features", "group") if getattr(self.config, k)]
-        ):
+        keys = [key for key in ("target", "features", "group") if getattr(self.config, key)]
+        if grouped and keys:
             raise InputError(f"data.{keys[0]} would have no effect: the images are not in a table.")
         return opened
 

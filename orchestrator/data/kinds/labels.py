@@ -137,11 +137,8 @@ class LabelCoder:
 
     def __str__(self) -> str:
         each = f", shape {list(self.shape)}" if self.shape not in ((), (1,)) else ""
-        return (
-            f"target: {len(self.classes)} classes{each}"
-            if self.classes
-            else f"target: values{each}"
-        )
+        what = f"{len(self.classes)} classes" if self.classes else "values"
+        return f"target: {what}{each}"
 
     def encode(self, chunk: ArrayChunk, each_step: bool = False) -> Array:
         """Labels for `each_step` of padded inputs are as wide as those are in this file."""

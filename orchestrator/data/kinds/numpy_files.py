@@ -14,6 +14,7 @@ import numpy as np
 
 from orchestrator.data.io import blocks, digests
 from orchestrator.data.io.blocks import Array, Block
+from orchestrator.data.io.chunk import NumberedRows
 from orchestrator.data.io.files import File, find_files, suffix
 from orchestrator.data.kinds.base import Loaded, Source
 from orchestrator.errors import InputError
@@ -22,29 +23,17 @@ CHUNK_VALUES = 2 << 20
 
 
 @dataclass(frozen=True)
-class ArrayChunk:
+class ArrayChunk(NumberedRows):
     arrays: Block
     file: str
     rows: Array
     """The index of each row in its file."""
-
-    def __len__(self) -> int:
-        return len(self.rows)
 
     def filter(self, keep: Array) -> "ArrayChunk":
         if keep.all():
             return self
         arrays = {name: values[keep] for name, values in self.arrays.items()}
         return replace(self, arrays=arrays, rows=self.rows[keep])
-
-    def where(self, index: int) -> str:
-        return f"{self.file}, row {self.rows[index]}"
-
-    def refuse(self, wrong: Array, problem: str) -> None:
-        """Raise for the first row that has a wrong value."""
-        if wrong.any():
-            index = int(np.unravel_index(wrong.argmax(), wrong.shape)[0])
-            raise InputError(f"{self.where(index)}: {problem}")
 
 
 class _Reader:
@@ -82,7 +71,7 @@ class ArrayFiles:
     members: Mapping[str, tuple[File, str | None]]
     """For each array its file, and its name there if that is an archive."""
 
-    def check(self) -> None:
+    def __post_init__(self) -> None:
         with self._readers() as readers:
             _check_rows({name: reader.shape for name, reader in readers.items()}, self._name)
 
@@ -139,9 +128,7 @@ def _open_file(file: File, required: Collection[str], optional: Collection[str])
                 raise InputError(f"{file} is {'not an .npz file' if handle.size() else 'empty'}.")
             members = {n.removesuffix(".npy"): n for n in zipfile.ZipFile(handle).namelist()}
     names = _pick(members, required, optional, str(file))
-    part = ArrayFiles({name: (file, members[name]) for name in names})
-    part.check()
-    return part
+    return ArrayFiles({name: (file, members[name]) for name in names})
 
 
 def _pick(

@@ -52,11 +52,13 @@ class SeriesKind(Tabular):
         return in_time_order(table, self.config.ignore, channels)
 
     def sample(self, source: Source, rows: int) -> tuple[Sequence[Part], bool]:
+        assert self.config.window
         chunks = source.chunks()
-        parts = first_rows(chunks, max(rows, 10 * (self._window + self.config.horizon)))
+        parts = first_rows(chunks, max(rows, 10 * (self.config.window + self.config.horizon)))
         return parts, next(chunks, None) is None
 
     def fit(self, whole: TableSummary, train: Profile) -> Fitted:
+        assert self.config.window
         spec = replace(self.spec(), normalize=True)
         if not spec.targets:
             spec = replace(spec, targets=columns.fit(whole.profile, train, spec).feature_columns)
@@ -65,7 +67,7 @@ class SeriesKind(Tabular):
         encoder = SeriesEncoder(
             inputs=list(inputs.values()),
             targets=[inputs.get(scale.name) or Channel.of(scale) for scale in fitted.scales],
-            window=self._window,
+            window=self.config.window,
             horizon=self.config.horizon,
             normalize=self.config.normalize,
             options=whole.options,
@@ -73,11 +75,6 @@ class SeriesKind(Tabular):
         notes = [note.replace("the training mean", "the value before") for note in fitted.notes]
         both = dict.fromkeys(inputs.keys() & set(fitted.targets), "input and target: a number")
         return Fitted(encoder, notes, [(n, both.get(n, d)) for n, d in fitted.descriptions])
-
-    @property
-    def _window(self) -> int:
-        assert self.config.window
-        return self.config.window
 
 
 @dataclass(frozen=True)

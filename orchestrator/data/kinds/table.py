@@ -172,11 +172,8 @@ class RowEncoder(Encoder):
         if not labelled:
             return block
         labels = self.columns.labels(chunk)
-        if (gaps := np.isnan(labels).reshape(len(chunk), -1).any(1)).any():
-            raise InputError(
-                f"{chunk.where(int(gaps.argmax()))}: the target is not a number. If it is missing "
-                "there, list its spelling in data.missing."
-            )
+        advice = "If it is missing there, list its spelling in data.missing."
+        chunk.refuse(np.isnan(labels), f"the target is not a number. {advice}")
         return block | {"labels": labels}
 
     def decode(self, values: Array) -> dict[str, pa.Array] | None:

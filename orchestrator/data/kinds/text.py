@@ -92,11 +92,11 @@ class TextEncoder(Encoder):
         block = {"inputs": self._tokens(chunk, self.feature)}
         if labelled:
             block["labels"] = self._tokens(chunk, self.target)
-            if (unknown := (block["labels"] == 0).any(1)).any():
-                raise InputError(
-                    f"{chunk.where(int(unknown.argmax()))}: {self.target!r} has a character that "
-                    f"the model does not know. It knows {self.characters[:100]!r}."
-                )
+            chunk.refuse(
+                block["labels"] == 0,
+                f"{self.target!r} has a character that the model does not know. "
+                f"It knows {self.characters[:100]!r}.",
+            )
         return block
 
     def decode(self, values: Array) -> dict[str, pa.Array]:

@@ -1,8 +1,7 @@
 """Making sure that a series with dates is read from its oldest row to its newest."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -77,9 +76,9 @@ def in_time_order(
             _refuse_repeats(seconds, first.file, column)
         note = f"{first.file} has its newest row first, and is read from the last row up."
         part = InTimeOrder(table.parts, column, reverse, strict, respell)
-        return dataclasses.replace(table, parts=[part], notes=[*table.notes, *[note] * reverse])
+        return replace(table, parts=[part], notes=[*table.notes, *[note] * reverse])
     note = f"{first.file} has no column of dates, so its first row is taken to be the oldest."
-    return dataclasses.replace(table, notes=[*table.notes, *[note] * note_absence])
+    return replace(table, notes=[*table.notes, *[note] * note_absence])
 
 
 def _refuse_repeats(seconds: Array, file: str, column: str) -> None:
@@ -99,4 +98,4 @@ def _falls(seconds: Array) -> bool:
 
 def _reversed(chunk: Chunk) -> Chunk:
     backwards = np.arange(len(chunk))[::-1].copy()
-    return dataclasses.replace(chunk, table=chunk.table.take(backwards), rows=chunk.rows[backwards])
+    return replace(chunk, table=chunk.table.take(backwards), rows=chunk.rows[backwards])

@@ -78,11 +78,10 @@ class TokensKind(LabelledArrays):
     def survey(self, chunk: ArrayChunk) -> ArraySummary:
         inputs, labels = _tokens(chunk, "inputs"), label_array(chunk)
         declared = chunk.declared_size if isinstance(chunk, TokenChunk) else 0
+        highest = inputs.max()
         if labels.ndim > 1:
-            highest = max(inputs.max(), _sequence_labels(chunk).max())
+            highest = max(highest, _tokens(chunk, "labels").max())
             chunk = replace(chunk, arrays={k: v for k, v in chunk.arrays.items() if k != "labels"})
-        else:
-            highest = inputs.max()
         if highest >= (declared or MAX_VOCABULARY):
             limit = (
                 f"vocab_size in {_DESCRIPTION} is" if declared else "vocabularies are limited to"
@@ -131,7 +130,7 @@ class TokenEncoder(Encoder):
         if (length := block["inputs"].shape[1]) != self.length:
             raise InputError(f"{chunk.file} has rows of {length} tokens, not {self.length}.")
         if labelled and not self.labels:
-            block["labels"] = _sequence_labels(chunk)
+            block["labels"] = _tokens(chunk, "labels")
         for tokens in block.values():
             chunk.refuse(
                 tokens >= self.vocab_size, f"the model knows tokens below {self.vocab_size}."
@@ -172,9 +171,6 @@ def _tokens(chunk: ArrayChunk, name: str) -> Array:
     return tokens
 
 
-_sequence_labels = partial(_tokens, name="labels")
-
-
 def _open_folder(folder: Folder, names: list[str]) -> Source:
     present = folder.names()
     prefixes = [name.removesuffix("inputs.npy") for name in present if name.endswith("inputs.npy")]
@@ -184,13 +180,9 @@ def _open_folder(folder: Folder, names: list[str]) -> Source:
     description = _read_description(File(read[0])) if read else {}
     parts = []
     for prefix in prefixes:
-        files = {
-            n: File((folder / f"{prefix}{n}.npy").location)
-            for n in [*names, "puzzle_indices", "group_indices"]
-        }
-        files = {n: f for n, f in files.items() if n in names or f"{prefix}{n}.npy" in present}
+        indices = [n for n in ("puzzle_indices", "group_indices") if f"{prefix}{n}.npy" in present]
+        files = {n: File((folder / f"{prefix}{n}.npy").location) for n in [*names, *indices]}
         arrays = ArrayFiles({name: (files[name], None) for name in names})
-        arrays.check()
         parts.append(TokenFolder(arrays, description, _group_starts(files)))
         read += [file.location for file in files.values()]
     return Source(parts, partial(digests.of_files, read))
