@@ -61,12 +61,8 @@ class _Cell(torch.autograd.Function):
         d_states = incoming.clone(memory_format=torch.contiguous_format)
 
         # In place, last step first: d_mixed turns from slopes into gradients.
-        totals, slopes, keeps, back = (
-            d_states.unbind(),
-            d_mixed.unbind(),
-            gates.unbind(),
-            recurrent.T,
-        )
+        totals, slopes, keeps = d_states.unbind(), d_mixed.unbind(), gates.unbind()
+        back = recurrent.T
         for t in reversed(range(len(slopes))):
             slopes[t].mul_(totals[t + 1])
             totals[t].addcmul_(totals[t + 1], keeps[t]).addmm_(slopes[t], back)

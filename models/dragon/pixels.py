@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from orchestrator import DataInfo
+from orchestrator import DataInfo, Step
 
 
 class Pixels(nn.Module):
@@ -23,6 +23,12 @@ class Pixels(nn.Module):
 
     def normalize(self, pixels: Tensor) -> Tensor:
         return (pixels - self.mean) / self.std
+
+    def score(self, guess: Tensor, images: Tensor, coverage: float = 1.0) -> Step:
+        """The squared error of a reconstruction, and its PSNR."""
+        loss = row_mean((guess - images).square()) / coverage
+        psnr = row_mean(self.psnr(guess, images, coverage))
+        return Step(loss, {"recon_loss": loss.detach(), "recon_psnr": psnr})
 
     @torch.no_grad()
     def psnr(self, guess: Tensor, images: Tensor, coverage: float = 1.0) -> Tensor:

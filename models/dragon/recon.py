@@ -8,7 +8,7 @@ from orchestrator import Step
 from .block import mlp
 from .draws import Draws
 from .encoder import Encoder
-from .pixels import Pixels, from_patches, row_mean, to_patches
+from .pixels import Pixels, from_patches, to_patches
 from .settings import ReconSettings
 
 
@@ -25,11 +25,7 @@ class Recon(nn.Module):
     def forward(self, encoder: Encoder, images: Tensor, draws: Draws) -> Step:
         mask = self.mask(draws)
         state = encoder.rollout(self.tokens(encoder, images, mask), draws.depth)
-        guess = self.fill(images, mask, state)
-        coverage = self.hidden / self.patches
-        loss = row_mean((guess - images).square()) / coverage
-        psnr = row_mean(self.pixels.psnr(guess, images, coverage))
-        return Step(loss, {"recon_loss": loss.detach(), "recon_psnr": psnr})
+        return self.pixels.score(self.fill(images, mask, state), images, self.hidden / self.patches)
 
     def mask(self, draws: Draws) -> Tensor:
         """[batch, patches, 1], true for the same number of patches in every image."""

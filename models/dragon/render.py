@@ -76,12 +76,7 @@ def _tile(column: Column, row: int, across: int, down: int) -> Image.Image:
     tile = Image.fromarray(values).resize((across, down), Image.Resampling.NEAREST)
     boxes = [] if column.boxes is None else column.boxes[row].nan_to_num().tolist()
     for number, (x, y, reach) in enumerate(boxes, 1):
-        corners = [
-            (x - reach) * across,
-            (y - reach) * down,
-            (x + reach) * across,
-            (y + reach) * down,
-        ]
+        corners = [((x + side) * across, (y + side) * down) for side in (-reach, reach)]
         ImageDraw.Draw(tile).rectangle(corners, outline="red" if number == len(boxes) else "cyan")
     return tile
 

@@ -78,11 +78,11 @@ class Saccade(nn.Module):
         """The loss, and an embedding of each image. Only training adds noise and rollouts."""
         if not self.training:
             last = self.rollout(images, draws.depth)[-1]
-            return self._reconstruction(last.canvas.image(), images), last.state[:, 0]
+            return self.pixels.score(last.canvas.image(), images), last.state[:, 0]
         group = self.settings.rollouts
         images = images.repeat_interleave(group, dim=0)
         looks = self.rollout(images, draws.depth, draws.actions.flatten(0, 1))
-        recon = self._reconstruction(looks[-1].canvas.image(), images)
+        recon = self.pixels.score(looks[-1].canvas.image(), images)
         policy = self._reinforce(looks, images)
         loss = recon.loss + self.settings.policy_weight * policy.loss
         return Step(loss, {**recon.metrics, **policy.metrics}), looks[-1].state[::group, 0]
@@ -121,11 +121,6 @@ class Saccade(nn.Module):
         state = self.block(torch.cat([state, token.unsqueeze(1)], dim=1))
         canvas = canvas.write(glimpse, self.decoder(state[:, -1]).view_as(patch))
         return Look(action, action != drawn, choice.log_prob(drawn).sum(-1), patch, canvas, state)
-
-    def _reconstruction(self, guess: Tensor, images: Tensor) -> Step:
-        loss = row_mean((guess - images).square())
-        psnr = row_mean(self.pixels.psnr(guess, images))
-        return Step(loss, {"recon_loss": loss.detach(), "recon_psnr": psnr})
 
     def _reinforce(self, looks: list[Look], images: Tensor) -> Step:
         with torch.no_grad():

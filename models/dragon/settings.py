@@ -1,12 +1,12 @@
 """The model's arguments, checked against each other and against the data."""
 
-import difflib
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from orchestrator import DataInfo, InputError
+from orchestrator.errors import suggest
 
 OBJECTIVES = ("supervised", "lejepa", "recon", "saccade", "probe")
 
@@ -130,7 +130,8 @@ def _objectives(given: Any, data: DataInfo) -> list[str]:
     names = list(given) if isinstance(given, list | tuple) else [given]
     for name in names:
         if name not in OBJECTIVES:
-            raise InputError(f"model.objectives: there is no {name!r}. {_hint(name, OBJECTIVES)}")
+            hint = suggest(str(name), OBJECTIVES)
+            raise InputError(f"model.objectives: there is no {name!r}. {hint}")
     faults = {
         "name one that trains the network: supervised, lejepa, recon or saccade": (
             set(names) <= {"probe"}
@@ -189,13 +190,8 @@ def _explain(problem: Mapping[str, Any]) -> str:
     first, *rest = problem["loc"][:2]
     key = ".".join(map(str, ["model", first, *rest]))
     if problem["type"] in ("extra_forbidden", "invalid_key"):
-        return f"{key} is not a setting. {_hint(rest[0], tuple(_GROUPS[first].model_fields))}"
+        return f"{key} is not a setting. {suggest(str(rest[0]), _GROUPS[first].model_fields)}"
     if problem["type"] == "model_type":
         names = ", ".join(_GROUPS[first].model_fields)
         return f"{key} should be a mapping with some of {names}, not {problem['input']!r}."
     return f"{key} {problem['msg'].removeprefix('Input ')}, not {problem['input']!r}."
-
-
-def _hint(wrong: object, known: tuple[str, ...]) -> str:
-    close = difflib.get_close_matches(str(wrong), known, n=1)
-    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."

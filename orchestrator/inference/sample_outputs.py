@@ -6,10 +6,10 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from orchestrator.config.experiment import Experiment
+from orchestrator.data.io.blocks import Array
 from orchestrator.data.prepare.preprocessor import Preprocessor
 from orchestrator.datainfo import DataInfo
 from orchestrator.runs.sample_outputs import write_sample_outputs
@@ -21,7 +21,6 @@ from orchestrator.training.devices import device_of
 from orchestrator.training.distributed import SINGLE_PROCESS
 from orchestrator.training.saved_model import running_best
 
-Array = NDArray[Any]
 Content = dict[str, Any]
 
 MOST_ROWS = 4000
@@ -119,16 +118,15 @@ class _Units:
         table = self._preprocessor.decode(values)
         columns = np.stack([np.ravel(column.to_pylist()) for column in table.columns], -1)
         columns = columns.reshape(-1, self._count).T[:MOST_TARGETS]
+        names = table.column_names
+        if self._count <= 1:
+            names = self._targets or ["target"]
+        elif len(names) != self._count:
+            names = [f"target {index}" for index in range(self._count)]
         return {
             name: [float(f"{value:.7g}") if math.isfinite(value) else None for value in column]
-            for name, column in zip(self._names(table.column_names), columns, strict=False)
+            for name, column in zip(names, columns, strict=False)
         }
-
-    def _names(self, decoded: list[str]) -> list[str]:
-        if self._count > 1:
-            named = len(decoded) == self._count
-            return decoded if named else [f"target {index}" for index in range(self._count)]
-        return self._targets or ["target"]
 
 
 def _regression(samples: Iterator[_Sample], units: _Units) -> Content:

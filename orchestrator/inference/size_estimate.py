@@ -1,5 +1,6 @@
 """How much data there is, from a glance at it."""
 
+import contextlib
 import math
 import os
 from typing import Any, NamedTuple
@@ -25,10 +26,6 @@ class SizeEstimate(NamedTuple):
     rows: int | None = None
     """An estimate."""
 
-    @property
-    def is_large(self) -> bool:
-        return self.stored >= LARGE_BYTES
-
 
 def location_of(data: Any) -> str | None:
     """None for data that does not lie in files."""
@@ -42,23 +39,21 @@ def image_files(data: Any, info: DataInfo) -> list[File]:
     return [file for file, _ in list_images(location)] if location else []
 
 
+def is_large(data: Any, info: DataInfo) -> bool:
+    return estimate_size(data, info).stored >= LARGE_BYTES
+
+
 def estimate_size(data: Any, info: DataInfo) -> SizeEstimate:
-    try:
-        return _estimate(data, info)
-    except (InputError, OSError, pyarrow.ArrowException):
-        return SizeEstimate()  # Opening the data will say what is wrong.
-
-
-def _estimate(data: Any, info: DataInfo) -> SizeEstimate:
-    if images := image_files(data, info):
-        return SizeEstimate(len(images) * math.prod(info.input_shape), len(images))
-    location = location_of(data)
-    if not location or info.kind in ("series", "dataset"):
-        return SizeEstimate()
-    files = _files(location, info)
-    sizes = [file.info().size or 0 for file in files]
-    rows = _rows(files[0], sizes[0]) if sizes and sizes[0] else None
-    return SizeEstimate(sum(sizes), round(rows * sum(sizes) / sizes[0]) if rows else None)
+    # Opening the data will say what is wrong with it.
+    with contextlib.suppress(InputError, OSError, pyarrow.ArrowException):
+        if images := image_files(data, info):
+            return SizeEstimate(len(images) * math.prod(info.input_shape), len(images))
+        if (location := location_of(data)) and info.kind not in ("series", "dataset"):
+            files = _files(location, info)
+            sizes = [file.info().size or 0 for file in files]
+            rows = _rows(files[0], sizes[0]) if sizes and sizes[0] else None
+            return SizeEstimate(sum(sizes), round(rows * sum(sizes) / sizes[0]) if rows else None)
+    return SizeEstimate()
 
 
 def _files(location: str, info: DataInfo) -> list[File]:

@@ -32,14 +32,12 @@ def allowing_one_row(layers: Iterable[nn.Module]) -> Iterator[None]:
 @contextmanager
 def keeping_statistics(layers: Iterable[nn.Module]) -> Iterator[None]:
     """Forward passes inside leave the running statistics as they were."""
-    kept = [(layer, dict(layer.named_buffers(recurse=False))) for layer in layers]
+    kept = [(m, name, buffer) for m in layers for name, buffer in m.named_buffers(recurse=False)]
     with torch.no_grad():
-        for layer, buffers in kept:
-            for name, buffer in buffers.items():
-                setattr(layer, name, buffer.clone())
+        for layer, name, buffer in kept:
+            setattr(layer, name, buffer.clone())
     try:
         yield
     finally:
-        for layer, buffers in kept:
-            for name, buffer in buffers.items():
-                setattr(layer, name, buffer)
+        for layer, name, buffer in kept:
+            setattr(layer, name, buffer)

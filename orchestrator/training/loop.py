@@ -165,7 +165,7 @@ class Trainer:
         best = self._learner.may_be_best() and progress.rank(progress.latest, self._train)
         if best:
             self._records.save_best(progress, self._learner.weights())
-        self._records.remember(progress.step, finite(scores))
+        self._records.history.add(progress.step, finite(scores))
         self._records.save_artifacts(progress.step, self._learner.artifacts(rows))
         verdict = self._observer.validated(
             progress.step, finite(scores) | {name: metrics[name]}, best

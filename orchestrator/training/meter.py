@@ -40,9 +40,8 @@ class Meter:
 
     def totals(self) -> Totals:
         numbers = _to_floats([x for _, value, count in self._pending for x in (value, count)])
-        for (name, _, _), value, count in zip(
-            self._pending, numbers[::2], numbers[1::2], strict=True
-        ):
+        names = (name for name, _, _ in self._pending)
+        for name, value, count in zip(names, numbers[::2], numbers[1::2], strict=True):
             if count:  # The mean of nothing may be NaN.
                 total = self._totals.setdefault(name, [0.0, 0.0])
                 total[0] += value * count

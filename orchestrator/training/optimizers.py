@@ -44,9 +44,8 @@ def build_optimizer(
     optimizer = checked_factory(config)(groups, **arguments)
     if not isinstance(optimizer, Optimizer):
         raise InputError(f"optimizer.name: {describe(config.name)} is no torch optimizer.")
-    if any(
-        p.default is p.empty for n, p in parameters_of(optimizer.step).items() if n == "closure"
-    ):
+    closure = parameters_of(optimizer.step).get("closure")
+    if closure and closure.default is closure.empty:
         raise InputError(
             f"optimizer.name: {describe(config.name)} evaluates the loss several times in a step, "
             "which the trainer does not do."

@@ -32,15 +32,15 @@ class Records:
     ) -> None:
         self._folder = folder
         self._observer = observer
-        self._history = History(folder)
+        self.history = History(folder)
         self._checkpoints = Checkpoints(folder / "checkpoints", keep)
         self._models = models
         self._best: bytes | None = None
 
     def open(self) -> Outcome | Checkpoint | None:
         """How an earlier run in this folder ended, or else where to go on from."""
-        self._history.read(self._observer.notice)
-        outcome = self._history.outcome
+        self.history.read(self._observer.notice)
+        outcome = self.history.outcome
         if outcome and not (outcome.status == "completed" and self._checkpoints):
             return outcome
         checkpoint = self._checkpoints.load_latest(self._observer.notice)
@@ -48,19 +48,16 @@ class Records:
         return checkpoint
 
     def rewind(self, progress: Progress, weights: Callable[[], bytes]) -> None:
-        self._history.rewind(progress.step or -1)
+        self.history.rewind(progress.step or -1)
         with self._writing("best/"):
             if progress.best_step is None:
                 self._folder.remove("best")
             else:
                 self.save_best(progress, self._best or weights())
 
-    def remember(self, step: int, metrics: Mapping[str, float]) -> None:
-        self._history.add(step, metrics)
-
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         if metrics := finite(metrics):
-            self._history.add(step, metrics)
+            self.history.add(step, metrics)
             self._observer.logged(step, metrics)
 
     def save_best(self, progress: Progress, weights: bytes) -> None:
@@ -86,13 +83,13 @@ class Records:
         self._observer.checkpointing(progress.step)
         older_best = None if progress.best_step == progress.step else self._best
         with self._writing(f"the checkpoint of step {progress.step}"):
-            self._history.write()
+            self.history.write()
             self._checkpoints.save(progress.step, state, older_best)
 
     def close(self, outcome: Outcome) -> None:
-        self._history.outcome = None if outcome.status == "interrupted" else outcome
+        self.history.outcome = None if outcome.status == "interrupted" else outcome
         with self._writing("the history"):
-            self._history.write()
+            self.history.write()
 
     @contextmanager
     def _writing(self, what: str) -> Iterator[None]:

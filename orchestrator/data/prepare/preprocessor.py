@@ -73,16 +73,14 @@ class Preprocessor:
         else:
             cut = blocks.recut(encoded, itertools.repeat(batch_size))
         for number, block in enumerate(map(Examples(self.info).widen, cut)):
-            if self._hooks:
-                rows = range(blocks.length(block))
-                if self._hooks.collates and not labelled and self.info.problem:
-                    block = block | {"labels": self._placeholders(block)}
-                batch = self._hooks.batch(
-                    BlockItems(block), rows, first=first + number * batch_size
-                )
-                yield batch if labelled else {k: v for k, v in batch.items() if k != "labels"}
-            else:
+            if not self._hooks:
                 yield tensors(block)
+                continue
+            if self._hooks.collates and not labelled and self.info.problem:
+                block = block | {"labels": self._placeholders(block)}
+            rows = range(blocks.length(block))
+            batch = self._hooks.batch(BlockItems(block), rows, first=first + number * batch_size)
+            yield batch if labelled else {k: v for k, v in batch.items() if k != "labels"}
 
     def decode(self, outputs: Array, lengths: Array | None = None) -> pa.Table:
         """One row for each row of outputs; for a series, one for each step of the horizon.
