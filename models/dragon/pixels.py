@@ -25,16 +25,12 @@ class Pixels(nn.Module):
         return (pixels - self.mean) / self.std
 
     def score(self, guess: Tensor, images: Tensor, coverage: float = 1.0) -> Step:
-        """The squared error of a reconstruction, and its PSNR."""
+        """The squared error and the PSNR in decibels, over the share `coverage` that is guessed."""
         loss = row_mean((guess - images).square()) / coverage
-        psnr = row_mean(self.psnr(guess, images, coverage))
-        return Step(loss, {"recon_loss": loss.detach(), "recon_psnr": psnr})
-
-    @torch.no_grad()
-    def psnr(self, guess: Tensor, images: Tensor, coverage: float = 1.0) -> Tensor:
-        """Each image's PSNR in decibels, over the share `coverage` of it that was guessed."""
-        errors = self.restore(guess).clamp(0, 1) - self.restore(images).clamp(0, 1)
-        return -10 * (errors.square().mean((1, 2, 3)) / coverage).clamp(min=1e-10).log10()
+        with torch.no_grad():
+            errors = self.restore(guess).clamp(0, 1) - self.restore(images).clamp(0, 1)
+            psnr = -10 * (errors.square().mean((1, 2, 3)) / coverage).clamp(min=1e-10).log10()
+        return Step(loss, {"recon_loss": loss.detach(), "recon_psnr": row_mean(psnr)})
 
 
 def to_patches(images: Tensor, size: int) -> Tensor:

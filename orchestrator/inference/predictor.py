@@ -17,7 +17,7 @@ from orchestrator.data.prepare.preprocessor import Preprocessor
 from orchestrator.errors import InputError, RunError
 from orchestrator.inference.output import check_output, write_tables
 from orchestrator.inference.reading import Piece, read_pieces, reported
-from orchestrator.inference.size_estimate import estimate_size, image_files, is_large
+from orchestrator.inference.size_estimate import estimate_size, image_files
 from orchestrator.redact import redact
 from orchestrator.storage import Folder
 from orchestrator.task import Batch, Prediction
@@ -127,7 +127,7 @@ class Predictor:
     def _connect_for(self, data: Any, address: str | None) -> Connect | None:
         info = self._saved.info
         if not address:
-            return self._connect if self._connect and is_large(data, info) else None
+            return self._connect if self._connect and estimate_size(data, info).is_large else None
         if info.kind in ("series", "dataset") or not self._connect:
             what = {"series": "a series", "dataset": "a torch Dataset"}.get(info.kind, "this kind")
             raise InputError(f"A model of {what} runs in one process. Leave out the address.")

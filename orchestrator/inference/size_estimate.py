@@ -26,6 +26,10 @@ class SizeEstimate(NamedTuple):
     rows: int | None = None
     """An estimate."""
 
+    @property
+    def is_large(self) -> bool:
+        return self.stored >= LARGE_BYTES
+
 
 def location_of(data: Any) -> str | None:
     """None for data that does not lie in files."""
@@ -37,10 +41,6 @@ def location_of(data: Any) -> str | None:
 def image_files(data: Any, info: DataInfo) -> list[File]:
     location = location_of(data) if info.kind == "images" else None
     return [file for file, _ in list_images(location)] if location else []
-
-
-def is_large(data: Any, info: DataInfo) -> bool:
-    return estimate_size(data, info).stored >= LARGE_BYTES
 
 
 def estimate_size(data: Any, info: DataInfo) -> SizeEstimate:

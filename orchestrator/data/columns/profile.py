@@ -57,16 +57,14 @@ class ColumnProfile:
     def of(cls, chunk: Chunk, name: str) -> "ColumnProfile":
         column, profile = chunk.table[name], cls()
         profile.cells["present"] = len(column) - column.null_count
-        if pa.types.is_boolean(column.type):
+        if is_date_type(column.type):
+            profile._add_dates(chunk, name)
+        if is_date_type(column.type) or pa.types.is_boolean(column.type):
             profile._add_texts(as_text(chunk, name))
             profile.cells["word"] = profile.cells["present"]
         elif is_number_type(column.type):
             profile._add_numbers(read_numerals(chunk, name).values)
             profile.cells["present"], profile.stored = profile.cells["number"], profile.value_counts
-        elif is_date_type(column.type):
-            profile._add_dates(chunk, name)
-            profile._add_texts(as_text(chunk, name))
-            profile.cells["word"] = profile.cells["present"]
         elif arrays.is_text(column):
             profile._add_written(chunk, name, read_numerals(chunk, name))
         elif not profile._add_lists(chunk, name):

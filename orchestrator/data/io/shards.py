@@ -83,11 +83,6 @@ class StoredSplit:
         return blocks.from_arrow(pa.concat_tables(tables), self.layout)
 
 
-def piece_rows(rows: int, row_bytes: int) -> int | None:
-    """The `StoredSplit.piece_rows` of a split of this size."""
-    return max(1, PIECE_BYTES // row_bytes) if rows * row_bytes > MEMORY_BYTES else None
-
-
 @dataclass
 class ShardWriter:
     """Writes one part's rows of one split. Writing them again gives the same files."""

@@ -29,9 +29,8 @@ def label_array(chunk: ArrayChunk) -> Array:
 def label_keys(chunk: ArrayChunk) -> pa.Array | None:
     if "labels" not in chunk.arrays or (labels := label_array(chunk)).ndim > 1:
         return None
-    return pa.array(labels.astype(np.float32) if labels.dtype == np.float16 else labels).cast(
-        pa.string()
-    )
+    labels = labels.astype(np.float32) if labels.dtype == np.float16 else labels
+    return pa.array(labels).cast(pa.string())
 
 
 def moments_of(values: Array) -> Moments:

@@ -211,11 +211,8 @@ def _group_starts(files: Mapping[str, File]) -> Array | None:
             break
         chunks = ArrayFiles({"inputs": (files[name], None)}).read()
         indices = np.concatenate([chunk.arrays["inputs"] for chunk in chunks])
-        if (
-            indices.ndim != 1
-            or indices.dtype.kind not in "iu"
-            or (indices[1:] < indices[:-1]).any()
-        ):
+        whole = indices.ndim == 1 and indices.dtype.kind in "iu"
+        if not whole or (indices[1:] < indices[:-1]).any():
             raise InputError(f"{files[name]} should list rising whole numbers.")
         starts = indices if starts is None else starts.take(indices, mode="clip")
     return starts

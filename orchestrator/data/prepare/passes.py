@@ -145,4 +145,5 @@ class EncodePass:
             return None
         each = 1 if info.kind == "images" else 4
         row_bytes = each * math.prod(info.input_shape) + 4 * math.prod(info.label_shape)
-        return shards.piece_rows(self.sizes[split], row_bytes)
+        streamed = self.sizes[split] * row_bytes > shards.MEMORY_BYTES
+        return max(1, shards.PIECE_BYTES // row_bytes) if streamed else None
