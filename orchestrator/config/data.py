@@ -44,7 +44,8 @@ def is_function(source: object) -> bool:
 class RowRange(Section):
     """Rows of `data.train`, counted from 0 without the header."""
 
-    rows: tuple[Whole, Whole] = Field(description="The first row, and the one after the last.")
+    rows: tuple[Whole, Whole]
+    """The first row, and the one after the last."""
 
 
 def _source(value: Any) -> Any:
@@ -98,78 +99,68 @@ Names = Annotated[list[Name], BeforeValidator(_listed)]
 class DataConfig(Section):
     """Where the rows come from, and how they are split and read."""
 
-    train: Source = Field(
-        description="A file, folder, glob, URI, builtin:NAME or file.py:function. From Python "
-        "also a pandas frame, an Arrow table, a Ray Dataset or a torch Dataset."
-    )
-    validation: HeldOut = Field(
-        0.2,
-        description="A fraction of `train`, rows of it as {rows: [start, stop]}, a source of its "
-        "own, or 0 for none.",
-    )
-    test: HeldOut = Field(0.0, description="As `validation`. Scored once, with the best model.")
-    kind: Literal["table", "series", "tokens", "images", "arrays"] | None = Field(
-        None, description="What the data is. Inferred where that is clear."
-    )
-    target: Name | list[Name] | None = Field(
-        None,
-        description="The column to predict, or several numeric ones. For a series the default is "
-        "every numeric column.",
-    )
-    features: Names | None = Field(None, description="The input columns. By default all others.")
-    ignore: Names = Field([], description="Columns to leave out.")
-    categorical: Names = Field([], description="Numeric columns to read as categories.")
-    problem: Literal["classification", "regression"] | None = Field(
-        None, description="Whether the target holds classes or values. Inferred unless given."
-    )
-    normalize: bool = Field(True, description="Z-scores, fitted on the training rows alone.")
-    shape: Annotated[list[Count], BeforeValidator(_listed), Field(min_length=1)] | None = Field(
-        None,
-        description="Reshape each row's features. For images, the [height, width] or "
-        "[channels, height, width] to bring them to.",
-    )
-    soft_targets: Name | list[Name] | dict[Any, Name] | None = Field(
-        None,
-        description="Columns of a teacher's probabilities, as {class: column}. A bare column "
-        "belongs to the class that ends its name, or with two classes to the positive one.",
-    )
-    columns: Names | None = Field(None, description="Column names for a file without a header.")
-    separator: str | None = Field(None, description="Between cells. Detected unless given.")
-    decimal: Literal[".", ","] | None = Field(
-        None, description="The decimal mark. Detected unless given."
-    )
-    date_order: Literal["dmy", "mdy"] | None = Field(
-        None,
-        description="Whether 01/02/2024 has the day or the month first. Detected unless given.",
-    )
-    encoding: str | None = Field(None, description="Of a text file. Detected unless given.")
-    missing: Names | None = Field(
-        None, description="The spellings of a missing value. By default the usual ones."
-    )
-    window: Count | None = Field(None, description="Series: the rows that the model sees.")
-    horizon: Count = Field(1, description="Series: the rows that it predicts.")
-    stride: Count = Field(1, description="Series: the rows between two training windows.")
-    seed: Annotated[Whole, Field(ge=0)] | None = Field(
-        None, description="Of the split. By default the experiment's."
-    )
-    group: Name | None = Field(
-        None, description="A column whose equal values keep their rows in one split."
-    )
-    shuffle: bool = Field(True, description="Give each epoch a new order of the training rows.")
-    mean: Annotated[list[Real], BeforeValidator(_listed)] | None = Field(
-        None, description="Images: each channel's mean, of pixels in [0, 1]. Fitted unless given."
-    )
-    std: Annotated[list[Positive], BeforeValidator(_listed)] | None = Field(
-        None, description="Images: each channel's standard deviation. Fitted unless given."
-    )
-    transform: Reference | None = Field(
-        None,
-        description="file.py:function, from a row's inputs to new ones. It sees every split; "
-        "a parameter called `training` tells it when to augment.",
-    )
-    collate: Reference | None = Field(
-        None, description="file.py:function, from a list of items to a batch."
-    )
+    train: Source
+    """A file, folder, glob, URI, builtin:NAME or file.py:function. From Python also a pandas frame,
+    an Arrow table, a Ray Dataset or a torch Dataset."""
+    validation: HeldOut = 0.2
+    """A fraction of `train`, rows of it as {rows: [start, stop]}, a source of its own, or 0 for
+    none."""
+    test: HeldOut = 0.0
+    """As `validation`. Scored once, with the best model."""
+    kind: Literal["table", "series", "tokens", "images", "arrays"] | None = None
+    """What the data is. Inferred where that is clear."""
+    target: Name | list[Name] | None = None
+    """The column to predict, or several numeric ones. For a series the default is every numeric
+    column."""
+    features: Names | None = None
+    """The input columns. By default all others."""
+    ignore: Names = Field(default=[])
+    """Columns to leave out."""
+    categorical: Names = Field(default=[])
+    """Numeric columns to read as categories."""
+    problem: Literal["classification", "regression"] | None = None
+    """Whether the target holds classes or values. Inferred unless given."""
+    normalize: bool = True
+    """Z-scores, fitted on the training rows alone."""
+    shape: Annotated[list[Count], BeforeValidator(_listed), Field(min_length=1)] | None = None
+    """Reshape each row's features. For images, the [height, width] or [channels, height, width] to
+    bring them to."""
+    soft_targets: Name | list[Name] | dict[Any, Name] | None = None
+    """Columns of a teacher's probabilities, as {class: column}. A bare column belongs to the class
+    that ends its name, or with two classes to the positive one."""
+    columns: Names | None = None
+    """Column names for a file without a header."""
+    separator: str | None = None
+    """Between cells. Detected unless given."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark. Detected unless given."""
+    date_order: Literal["dmy", "mdy"] | None = None
+    """Whether 01/02/2024 has the day or the month first. Detected unless given."""
+    encoding: str | None = None
+    """Of a text file. Detected unless given."""
+    missing: Names | None = None
+    """The spellings of a missing value. By default the usual ones."""
+    window: Count | None = None
+    """Series: the rows that the model sees."""
+    horizon: Count = 1
+    """Series: the rows that it predicts."""
+    stride: Count = 1
+    """Series: the rows between two training windows."""
+    seed: Annotated[Whole, Field(ge=0)] | None = None
+    """Of the split. By default the experiment's."""
+    group: Name | None = None
+    """A column whose equal values keep their rows in one split."""
+    shuffle: bool = True
+    """Give each epoch a new order of the training rows."""
+    mean: Annotated[list[Real], BeforeValidator(_listed)] | None = None
+    """Images: each channel's mean, of pixels in [0, 1]. Fitted unless given."""
+    std: Annotated[list[Positive], BeforeValidator(_listed)] | None = None
+    """Images: each channel's standard deviation. Fitted unless given."""
+    transform: Reference | None = None
+    """file.py:function, from a row's inputs to new ones. It sees every split; a parameter called
+    `training` tells it when to augment."""
+    collate: Reference | None = None
+    """file.py:function, from a list of items to a batch."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

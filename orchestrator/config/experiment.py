@@ -27,14 +27,10 @@ from orchestrator.errors import InputError
 class Experiment(Section):
     """Build one with `from_file` or `from_dict`."""
 
-    name: str = Field(
-        "experiment",
-        min_length=1,
-        description="Names the run folder and the MLflow experiment. By default the file's name.",
-    )
-    seed: Annotated[Whole, Field(ge=0, lt=2**32)] = Field(
-        0, description="Fixes the split, the first weights, the batch order and the search."
-    )
+    name: str = Field(default="experiment", min_length=1)
+    """Names the run folder and the MLflow experiment. By default the file's name."""
+    seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 0
+    """Fixes the split, the first weights, the batch order and the search."""
     model: ModelConfig
     data: DataConfig
     train: TrainConfig = Field(default_factory=TrainConfig)

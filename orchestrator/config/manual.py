@@ -28,7 +28,7 @@ def _section(section: type[BaseModel], name: str) -> Iterator[str]:
     yield "| Key | Default | Meaning |\n|---|---|---|"
     for key, field in fields.items():
         if field.description:
-            meaning = field.description.replace("|", "\\|")
+            meaning = field.description.replace("\n", " ").replace("|", "\\|")
             yield f"| `{key}` | {_default(field)} | {meaning} |"
     yield ""
     for key, field in fields.items():

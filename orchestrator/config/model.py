@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import ConfigDict, field_validator, model_validator
 
 from orchestrator.config import tree
 from orchestrator.config.references import SHIPPED_MODELS
@@ -13,10 +13,9 @@ from orchestrator.errors import suggest
 class ModelConfig(Section):
     model_config = ConfigDict(extra="allow")
 
-    name: Reference = Field(
-        description="A shipped model, `file.py:Class` or `package.module:Class`. "
-        "Every other key of the section is passed to it."
-    )
+    name: Reference
+    """A shipped model, `file.py:Class` or `package.module:Class`. Every other key of the section is
+    passed to it."""
 
     @model_validator(mode="before")
     @classmethod

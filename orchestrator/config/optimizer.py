@@ -24,18 +24,13 @@ class OptimizerConfig(Named):
 
     model_config = ConfigDict(extra="allow")
 
-    name: Reference = Field(
-        default="adamw",
-        description="`adamw`, `adam`, `sgd`, `adagrad`, or a class such as `torch.optim.RMSprop`.",
-    )
-    lr: Annotated[Real, Field(ge=0)] = Field(
-        default=1e-3, description="The learning rate that the schedule starts from or peaks at."
-    )
-    weight_decay: Annotated[Real, Field(ge=0)] | None = Field(
-        default=0.01,
-        description="Decoupled for `adamw`, an L2 penalty for the others. "
-        "The default is for `adamw`; other optimizers keep their own, which is 0 in torch.",
-    )
+    name: Reference = "adamw"
+    """`adamw`, `adam`, `sgd`, `adagrad`, or a class such as `torch.optim.RMSprop`."""
+    lr: Annotated[Real, Field(ge=0)] = 1e-3
+    """The learning rate that the schedule starts from or peaks at."""
+    weight_decay: Annotated[Real, Field(ge=0)] | None = 0.01
+    """Decoupled for `adamw`, an L2 penalty for the others. The default is for `adamw`; other
+    optimizers keep their own, which is 0 in torch."""
 
     @property
     def arguments(self) -> dict[str, Any]:

@@ -8,24 +8,19 @@ from orchestrator.config.section import Count, Real, Seconds, Section, Whole
 
 
 class ScalingConfig(Section):
-    workers: Count = Field(1, description="Processes that train one trial together, with DDP.")
-    cpus_per_worker: Count | Literal["auto"] = Field(
-        "auto", description="Also torch's threads. `auto` shares the CPUs among the workers."
-    )
-    gpus_per_worker: Annotated[Real, Field(ge=0, le=1)] | Literal["auto"] = Field(
-        "auto",
-        description="0, 1, or a fraction so that one-worker trials share a GPU. "
-        "`auto` is 1 where the cluster has GPUs.",
-    )
-    accelerator_type: str | None = Field(
-        None, description="Use only GPUs of this type, as Ray names it: `A10G`, `H100`."
-    )
-    max_failures: Annotated[Whole, Field(ge=0)] = Field(
-        3, description="How often a trial goes on from its checkpoint after losing a worker."
-    )
-    timeout: Seconds = Field(
-        1800, description="How long workers wait for each other before the trial counts as hung."
-    )
+    workers: Count = 1
+    """Processes that train one trial together, with DDP."""
+    cpus_per_worker: Count | Literal["auto"] = "auto"
+    """Also torch's threads. `auto` shares the CPUs among the workers."""
+    gpus_per_worker: Annotated[Real, Field(ge=0, le=1)] | Literal["auto"] = "auto"
+    """0, 1, or a fraction so that one-worker trials share a GPU. `auto` is 1 where the cluster has
+    GPUs."""
+    accelerator_type: str | None = None
+    """Use only GPUs of this type, as Ray names it: `A10G`, `H100`."""
+    max_failures: Annotated[Whole, Field(ge=0)] = 3
+    """How often a trial goes on from its checkpoint after losing a worker."""
+    timeout: Seconds = 1800
+    """How long workers wait for each other before the trial counts as hung."""
 
     @model_validator(mode="after")
     def _whole_gpus_for_ddp(self) -> Self:

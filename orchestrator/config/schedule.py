@@ -36,59 +36,38 @@ class ScheduleConfig(Named):
         description=f"{', '.join(f'`{name}`' for name in SCHEDULE_KEYS)}, or `file.py:function`: "
         "a function of (update, total updates) that returns a multiple of `optimizer.lr`.",
     )
-    warmup_steps: Duration | None = Field(
-        default=None,
-        description="The rate rises from 0 for this long. By default 0, or 10% for `noam`. "
-        "`one_cycle` has `warmup_pct` instead.",
-    )
-    total_steps: Interval | None = Field(
-        default=None, description="The length that the schedule spans. By default the run's."
-    )
-    min_lr: Rate | None = Field(
-        default=None,
-        description="`cosine`, `wsd`, `cyclical`, `warm_restarts`: the lowest rate. By default 0.",
-    )
-    final_lr: Rate | None = Field(
-        default=None, description="`linear`, `polynomial`: the rate at the end. By default 0."
-    )
-    power: Positive | None = Field(
-        default=None, description="`polynomial`: the exponent. By default 2."
-    )
-    factor: Positive | None = Field(
-        default=None, description="`step`: what each drop multiplies the rate by. By default 0.1."
-    )
-    every: Interval | None = Field(
-        default=None,
-        description="`step`: the time between drops, by default a third of the run. "
-        "`exponential`: the time between decays, by default 1.",
-    )
-    milestones: Annotated[list[Duration], Field(min_length=1)] | None = Field(
-        default=None, description="`step`: when the rate drops, in place of `every`."
-    )
-    rate: Positive | None = Field(
-        default=None,
-        description="`exponential`: what each decay multiplies the rate by. "
-        "By default the run ends at a hundredth of `optimizer.lr`.",
-    )
-    warmup_pct: Annotated[Real, Field(ge=0, lt=1)] | None = Field(
-        default=None, description="`one_cycle`: the fraction of the run that rises. By default 0.3."
-    )
-    model_size: Count | None = Field(
-        default=None,
-        description="`noam`: the model's width. By default the model's own where known, else 1.",
-    )
-    decay_steps: Interval | None = Field(
-        default=None, description="`wsd`: the length of the final decay. By default 20%."
-    )
-    period: Interval | None = Field(
-        default=None,
-        description="`cyclical`, `warm_restarts`: the length of the first cycle. "
-        "By default a quarter of the run.",
-    )
-    mult: Annotated[Real, Field(ge=1)] | None = Field(
-        default=None,
-        description="`warm_restarts`: each cycle is this many times the last. By default 1.",
-    )
+    warmup_steps: Duration | None = None
+    """The rate rises from 0 for this long. By default 0, or 10% for `noam`. `one_cycle` has
+    `warmup_pct` instead."""
+    total_steps: Interval | None = None
+    """The length that the schedule spans. By default the run's."""
+    min_lr: Rate | None = None
+    """`cosine`, `wsd`, `cyclical`, `warm_restarts`: the lowest rate. By default 0."""
+    final_lr: Rate | None = None
+    """`linear`, `polynomial`: the rate at the end. By default 0."""
+    power: Positive | None = None
+    """`polynomial`: the exponent. By default 2."""
+    factor: Positive | None = None
+    """`step`: what each drop multiplies the rate by. By default 0.1."""
+    every: Interval | None = None
+    """`step`: the time between drops, by default a third of the run. `exponential`: the time
+    between decays, by default 1."""
+    milestones: Annotated[list[Duration], Field(min_length=1)] | None = None
+    """`step`: when the rate drops, in place of `every`."""
+    rate: Positive | None = None
+    """`exponential`: what each decay multiplies the rate by. By default the run ends at a hundredth
+    of `optimizer.lr`."""
+    warmup_pct: Annotated[Real, Field(ge=0, lt=1)] | None = None
+    """`one_cycle`: the fraction of the run that rises. By default 0.3."""
+    model_size: Count | None = None
+    """`noam`: the model's width. By default the model's own where known, else 1."""
+    decay_steps: Interval | None = None
+    """`wsd`: the length of the final decay. By default 20%."""
+    period: Interval | None = None
+    """`cyclical`, `warm_restarts`: the length of the first cycle. By default a quarter of the
+    run."""
+    mult: Annotated[Real, Field(ge=1)] | None = None
+    """`warm_restarts`: each cycle is this many times the last. By default 1."""
 
     @field_validator("name")
     @classmethod

@@ -35,9 +35,11 @@ Reference = Annotated[str | Callable[..., Any], PlainSerializer(describe, when_u
 
 
 class Section(BaseModel):
-    """Typed settings, with the help text of each on its field."""
+    """Typed settings, with the help text of each as its docstring."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, arbitrary_types_allowed=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, arbitrary_types_allowed=True, use_attribute_docstrings=True
+    )
 
     def idle_keys(self) -> dict[str, str]:
         """The keys that were given but have no effect beside the others, each with the reason.

@@ -11,14 +11,14 @@ from orchestrator.config.section import Real, Section, Whole
 class Dimension(Section):
     """The values that one key may take. Exactly one field is set."""
 
-    choice: list[Any] | None = Field(None, min_length=1, description="One of these values.")
-    uniform: tuple[Real, Real] | None = Field(None, description="A number in [low, high].")
-    loguniform: tuple[Real, Real] | None = Field(
-        None, description="A number in [low, high], each order of magnitude equally likely."
-    )
-    randint: tuple[Whole, Whole] | None = Field(
-        None, description="A whole number from low to high, both included."
-    )
+    choice: list[Any] | None = Field(default=None, min_length=1)
+    """One of these values."""
+    uniform: tuple[Real, Real] | None = None
+    """A number in [low, high]."""
+    loguniform: tuple[Real, Real] | None = None
+    """A number in [low, high], each order of magnitude equally likely."""
+    randint: tuple[Whole, Whole] | None = None
+    """A whole number from low to high, both included."""
 
     @model_validator(mode="before")
     @classmethod

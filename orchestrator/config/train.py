@@ -47,22 +47,21 @@ Patterns = Annotated[list[str], BeforeValidator(_as_list)]
 class DistillConfig(Section):
     """Learning from a teacher's run folder, or from `data.soft_targets`."""
 
-    teacher: Location | None = Field(
-        default=None, description="The run folder of a classifier with the same classes."
-    )
-    temperature: Positive = Field(default=3.0, description="Softens both distributions.")
-    alpha: Annotated[Real, Field(ge=0, le=1)] = Field(
-        default=0.5, description="The weight of the soft loss; the hard loss has the rest."
-    )
+    teacher: Location | None = None
+    """The run folder of a classifier with the same classes."""
+    temperature: Positive = 3.0
+    """Softens both distributions."""
+    alpha: Annotated[Real, Field(ge=0, le=1)] = 0.5
+    """The weight of the soft loss; the hard loss has the rest."""
 
 
 class InitConfig(Section):
     """Weights to start from. A bare path is short for `{path: …}`."""
 
-    path: Location = Field(description="A run folder, a model folder or a `.safetensors` file.")
-    skip: Patterns = Field(
-        default=[], description="Name patterns of tensors to leave as the model made them."
-    )
+    path: Location
+    """A run folder, a model folder or a `.safetensors` file."""
+    skip: Patterns = Field(default=[])
+    """Name patterns of tensors to leave as the model made them."""
 
     @model_validator(mode="before")
     @classmethod
@@ -75,7 +74,8 @@ class CallbackConfig(Named):
 
     model_config = ConfigDict(extra="allow")
 
-    name: Reference = Field(description="A subclass of `orchestrator.Callback`.")
+    name: Reference
+    """A subclass of `orchestrator.Callback`."""
 
     @field_validator("name", mode="before")
     @classmethod
@@ -88,95 +88,64 @@ class CallbackConfig(Named):
 class TrainConfig(Section):
     """The training loop. An interval is in updates, epochs (`2ep`) or percent of the run (`5%`)."""
 
-    epochs: Count | None = Field(
-        default=10, description="Passes over the training rows. `max_steps` alone lifts this limit."
-    )
-    max_steps: Count | None = Field(
-        default=None, description="Updates. With `epochs` too, the first reached ends the run."
-    )
-    batch_size: Count = Field(
-        default=32, description="Rows per update, over all workers and micro-batches."
-    )
-    grad_accum_steps: Count = Field(
-        default=1, description="Cuts each batch into this many micro-batches, to save memory."
-    )
-    precision: Literal["fp32", "bf16", "fp16"] = Field(
-        default="fp32", description="`bf16` and `fp16` are by autocast; the weights stay fp32."
-    )
-    loss_scale: Literal["dynamic"] | Positive = Field(
-        default="dynamic", description="For `fp16`: `dynamic`, or a fixed factor."
-    )
-    grad_clip: Positive | None = Field(
-        default=1.0, description="The largest global norm of the gradient; null for no clipping."
-    )
-    ema_decay: Annotated[Real, Field(gt=0, lt=1)] | None = Field(
-        default=None,
-        description="Validate and save a moving average of the weights. The decay warms up.",
-    )
-    patience: Count | None = Field(
-        default=None, description="End the run after this many validations without improvement."
-    )
-    eval_every: Interval | None = Field(
-        default=None, description="The interval between validations; null is once per epoch."
-    )
-    save_every: Interval | None = Field(
-        default=None, description="The interval between checkpoints, beside those at validations."
-    )
-    log_every: Interval = Field(default=10, description="The interval between training metrics.")
-    keep_checkpoints: Annotated[Whole, Field(ge=0)] | Literal["all"] = Field(
-        default=2, description="How many to keep, or `all`. With 0 the best model is still saved."
-    )
-    gradient_checkpointing: Count | None = Field(
-        default=None, description="Recompute activations, in segments of this many layers."
-    )
-    compile: bool | Literal["cuda_graphs"] = Field(
-        default=False, description="Train through `torch.compile`: false, true or `cuda_graphs`."
-    )
-    loss: Loss | None = Field(
-        default=None,
-        description="`cross_entropy`, `binary`, `mse`, `mae` or `huber`. "
-        "By default it follows from the target and the model's output.",
-    )
-    huber_delta: Positive = Field(
-        default=1.0, description="Where the `huber` loss turns from squared to linear."
-    )
-    metric: str = Field(
-        default="val/loss", description="What picks the best model and counts for `patience`."
-    )
-    mode: Mode | None = Field(
-        default=None, description="`min` or `max`. By default it follows from the metric's name."
-    )
-    device: Literal["auto", "cpu", "cuda", "mps"] = Field(
-        default="auto", description="`auto` is `cuda` for a worker that has a GPU, else `cpu`."
-    )
-    init_from: InitConfig | None = Field(
-        default=None,
-        description="Start from these weights. Tensors that do not fit are skipped and named.",
-    )
-    freeze: Patterns = Field(
-        default=[], description="Name patterns of parameters not to train, such as `encoder.*`."
-    )
-    lr_scales: dict[str, Positive] = Field(
-        default={},
-        description="Name patterns of parameters, each with a multiple of the learning rate.",
-    )
-    callbacks: Annotated[list[CallbackConfig], BeforeValidator(_as_list)] = Field(
-        default=[], description="Subclasses of `orchestrator.Callback`, with their arguments."
-    )
-    max_memory_mb: Positive | None = Field(
-        default=None,
-        description="Write a checkpoint and stop when a worker uses more: "
-        "device memory on a GPU, else resident memory.",
-    )
-    memory_check_every: Interval = Field(
-        default=10, description="The interval between checks of `max_memory_mb`."
-    )
-    memory_cleanup_every: Interval | None = Field(
-        default=None, description="The interval at which to collect garbage and free GPU caches."
-    )
-    distill: DistillConfig | None = Field(
-        default=None, description="Distillation, for classifiers."
-    )
+    epochs: Count | None = 10
+    """Passes over the training rows. `max_steps` alone lifts this limit."""
+    max_steps: Count | None = None
+    """Updates. With `epochs` too, the first reached ends the run."""
+    batch_size: Count = 32
+    """Rows per update, over all workers and micro-batches."""
+    grad_accum_steps: Count = 1
+    """Cuts each batch into this many micro-batches, to save memory."""
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """`bf16` and `fp16` are by autocast; the weights stay fp32."""
+    loss_scale: Literal["dynamic"] | Positive = "dynamic"
+    """For `fp16`: `dynamic`, or a fixed factor."""
+    grad_clip: Positive | None = 1.0
+    """The largest global norm of the gradient; null for no clipping."""
+    ema_decay: Annotated[Real, Field(gt=0, lt=1)] | None = None
+    """Validate and save a moving average of the weights. The decay warms up."""
+    patience: Count | None = None
+    """End the run after this many validations without improvement."""
+    eval_every: Interval | None = None
+    """The interval between validations; null is once per epoch."""
+    save_every: Interval | None = None
+    """The interval between checkpoints, beside those at validations."""
+    log_every: Interval = 10
+    """The interval between training metrics."""
+    keep_checkpoints: Annotated[Whole, Field(ge=0)] | Literal["all"] = 2
+    """How many to keep, or `all`. With 0 the best model is still saved."""
+    gradient_checkpointing: Count | None = None
+    """Recompute activations, in segments of this many layers."""
+    compile: bool | Literal["cuda_graphs"] = False
+    """Train through `torch.compile`: false, true or `cuda_graphs`."""
+    loss: Loss | None = None
+    """`cross_entropy`, `binary`, `mse`, `mae` or `huber`. By default it follows from the target and
+    the model's output."""
+    huber_delta: Positive = 1.0
+    """Where the `huber` loss turns from squared to linear."""
+    metric: str = "val/loss"
+    """What picks the best model and counts for `patience`."""
+    mode: Mode | None = None
+    """`min` or `max`. By default it follows from the metric's name."""
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """`auto` is `cuda` for a worker that has a GPU, else `cpu`."""
+    init_from: InitConfig | None = None
+    """Start from these weights. Tensors that do not fit are skipped and named."""
+    freeze: Patterns = Field(default=[])
+    """Name patterns of parameters not to train, such as `encoder.*`."""
+    lr_scales: dict[str, Positive] = Field(default={})
+    """Name patterns of parameters, each with a multiple of the learning rate."""
+    callbacks: Annotated[list[CallbackConfig], BeforeValidator(_as_list)] = Field(default=[])
+    """Subclasses of `orchestrator.Callback`, with their arguments."""
+    max_memory_mb: Positive | None = None
+    """Write a checkpoint and stop when a worker uses more: device memory on a GPU, else resident
+    memory."""
+    memory_check_every: Interval = 10
+    """The interval between checks of `max_memory_mb`."""
+    memory_cleanup_every: Interval | None = None
+    """The interval at which to collect garbage and free GPU caches."""
+    distill: DistillConfig | None = None
+    """Distillation, for classifiers."""
 
     @property
     def direction(self) -> Mode:
