@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from orchestrator.config.section import Section
 from orchestrator.config.sweep import SWEEPABLE
 from orchestrator.errors import InputError
 
@@ -18,9 +19,7 @@ def variants(experiment: "Experiment", section: str) -> Iterator["Experiment"]:
     """The experiment under the search space's extreme values for one section."""
     space = experiment.sweep.space
     options = {k: d.extremes() for k, d in space.items() if k.partition(".")[0] == section}
-    combinations = list(
-        itertools.islice(itertools.product(*options.values()), MAX_COMBINATIONS + 1)
-    )
+    combinations = itertools.islice(itertools.product(*options.values()), MAX_COMBINATIONS + 1)
     trials = [dict(zip(options, values, strict=True)) for values in combinations]
     if len(trials) > MAX_COMBINATIONS:
         trials = [trials[0] | {key: value} for key in options for value in options[key]]
@@ -35,31 +34,19 @@ def variants(experiment: "Experiment", section: str) -> Iterator["Experiment"]:
 def refuse_idle_settings(experiment: "Experiment") -> None:
     """A setting must matter to `train`, or else to some trial of the sweep."""
     for section in SWEEPABLE:
-        for key, reason in _idle(experiment, section).items():
-            if not any(_matters(v, section, key) for v in variants(experiment, section)):
-                raise InputError(f"{section}.{key} would have no effect: {_sentence(reason)}")
+        for key, reason in getattr(experiment, section).idle_keys().items():
+            if not any(_matters(getattr(v, section), key) for v in variants(experiment, section)):
+                raise InputError(f"{section}.{key} would have no effect: {reason}.")
 
 
 def refuse_idle_dimensions(experiment: "Experiment") -> None:
     """Every value of the search space must be valid, and every key matter to some trial."""
     for section in SWEEPABLE:
-        idle = [_idle(variant, section) for variant in variants(experiment, section)]
+        idle = [getattr(v, section).idle_keys() for v in variants(experiment, section)]
         for key, reason in idle[0].items():
             if f"{section}.{key}" in experiment.sweep.space and all(key in i for i in idle):
-                raise InputError(
-                    f"sweep.space: {section}.{key} would have no effect: {_sentence(reason)}"
-                )
+                raise InputError(f"sweep.space: {section}.{key} would have no effect: {reason}.")
 
 
-def _idle(experiment: "Experiment", section: str) -> dict[str, str]:
-    found = getattr(experiment, section).idle_keys()
-    return {key.removeprefix(f"{section}."): reason for key, reason in found.items()}
-
-
-def _matters(experiment: "Experiment", section: str, key: str) -> bool:
-    given = getattr(experiment, section).model_fields_set
-    return key in given and key not in _idle(experiment, section)
-
-
-def _sentence(reason: str) -> str:
-    return reason if reason.endswith((".", "?")) else f"{reason}."
+def _matters(section: Section, key: str) -> bool:
+    return key in section.model_fields_set and key not in section.idle_keys()

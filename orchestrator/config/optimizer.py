@@ -4,8 +4,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from orchestrator.config.named import Named, is_reference
-from orchestrator.config.section import Real, Reference
+from orchestrator.config.references import is_reference
+from orchestrator.config.section import Named, Real, Reference
 from orchestrator.errors import suggest
 
 _SHARED = ("maximize", "foreach", "fused")

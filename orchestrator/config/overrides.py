@@ -25,9 +25,8 @@ def _parse_one(text: str) -> tuple[str, Any]:
     return key, written if key == "name" and not isinstance(value, str) else value
 
 
-def apply(settings: tree.Tree, changes: Iterable[tuple[str, Any]], base: Path | None) -> tree.Tree:
+def apply(settings: tree.Tree, changes: list[tuple[str, Any]], base: Path | None) -> tree.Tree:
     """`settings` with the changes made, their paths taken from `base` if there is one."""
-    changes = list(changes)
     swept = [value for key, value in changes if key.startswith(tree.SPACE)]
     sweep = settings.get("sweep", {})
     if swept and isinstance(sweep, Mapping) and "space" not in sweep:

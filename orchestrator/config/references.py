@@ -27,3 +27,8 @@ def source_file(reference: object) -> Path | None:
         return None
     place = reference.rpartition(":")[0]
     return Path(place) if place.endswith(".py") else None
+
+
+def is_reference(name: object) -> bool:
+    """Whether a name points to code rather than to something built in."""
+    return not isinstance(name, str) or ":" in name or "." in name

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from orchestrator.config.duration import Duration, Interval
-from orchestrator.config.named import Named, is_reference
-from orchestrator.config.section import Count, Positive, Real, Reference
+from orchestrator.config.references import is_reference
+from orchestrator.config.section import Count, Named, Positive, Real, Reference
 from orchestrator.errors import suggest
 
 Rate = Annotated[Real, Field(ge=0)]

@@ -1,10 +1,10 @@
 """What every section of the experiment file has in common."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
 
 from orchestrator.config.references import describe
 
@@ -47,3 +47,12 @@ class Section(BaseModel):
         One is an error only if it is idle in every trial, which a section cannot know.
         """
         return {}
+
+
+class Named(Section):
+    """`optimizer: sgd` is short for `optimizer: {name: sgd}`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, value: Any) -> Any:
+        return value if isinstance(value, Mapping | cls) else {"name": value}

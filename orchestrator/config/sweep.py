@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from orchestrator.config import lossless
-from orchestrator.config.named import Named, is_reference
-from orchestrator.config.section import Count, Real, Reference, Seconds, Section
+from orchestrator.config.references import is_reference
+from orchestrator.config.section import Count, Named, Real, Reference, Seconds, Section
 from orchestrator.config.space import Dimension
 from orchestrator.errors import suggest
 

@@ -8,8 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from orchestrator.config.duration import Interval
-from orchestrator.config.named import Named
-from orchestrator.config.section import Count, Positive, Real, Reference, Section, Whole
+from orchestrator.config.section import Count, Named, Positive, Real, Reference, Section, Whole
 
 Mode = Literal["min", "max"]
 Loss = Literal["cross_entropy", "binary", "mse", "mae", "huber"]

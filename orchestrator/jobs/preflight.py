@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from orchestrator.config import effect
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.named import is_reference
 from orchestrator.config.ranking import ranking_of
+from orchestrator.config.references import is_reference
 from orchestrator.config.train import LOSS_KEYS
 from orchestrator.errors import InputError, OrchestratorError, suggest
 from orchestrator.failure import Failure

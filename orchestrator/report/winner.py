@@ -20,7 +20,7 @@ def write_winner(experiment: Experiment, run: Folder) -> None:
     # A setting that mattered only to other trials would now be refused as having no effect.
     for section in SWEEPABLE:
         for key in getattr(experiment, section).idle_keys():
-            settings[section].pop(key.removeprefix(f"{section}."), None)
+            settings[section].pop(key, None)
     heading = "# The settings that won the sweep. Run them with `orchestrator train`.\n"
     run.write(layout.WINNER, (heading + redact(yaml_io.dump(settings))).encode())
 

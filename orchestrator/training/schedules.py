@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from numbers import Real
 
 from orchestrator.config.duration import in_updates
-from orchestrator.config.named import is_reference
-from orchestrator.config.references import describe
+from orchestrator.config.references import describe, is_reference
 from orchestrator.config.schedule import ScheduleConfig
 from orchestrator.errors import InputError
 from orchestrator.usercode.resolving import resolve
