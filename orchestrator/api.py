@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.config.experiment import Experiment
 from orchestrator.jobs.start import Location, resume_job, start_job
 from orchestrator.runs import layout
+from orchestrator.runs.journal import current_state
 from orchestrator.runs.result import Result, result_of
-from orchestrator.runs.status import current_state
 from orchestrator.storage import Folder
 
 if TYPE_CHECKING:

@@ -56,8 +56,8 @@ def status(directory: Directory, as_json: Json = False) -> None:
     """Show a job's progress and leaderboard, also while it runs."""
     from orchestrator.report.console import open_console
     from orchestrator.report.summary import problems, summary
+    from orchestrator.runs.journal import current_state
     from orchestrator.runs.result import result_of
-    from orchestrator.runs.status import current_state
     from orchestrator.storage import Folder
 
     run = Folder.at(directory)

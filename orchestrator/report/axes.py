@@ -30,7 +30,7 @@ class Axis:
         margin = span * _MARGIN if span > abs(high) * 1e-9 + 1e-30 else abs(high) * 0.1 or 0.5
         low, high = low - margin, high + margin
         marks = _log_ticks(low, high) if log else _even_ticks(low, high, whole)
-        return cls(title, low, high, log, _labelled(marks))
+        return cls(title, low, high, log, [(mark, _label(mark)) for mark in marks])
 
     @classmethod
     def of_scores(cls, title: str, values: Iterable[float], mode: str) -> Self:
@@ -83,12 +83,9 @@ def _log_ticks(low: float, high: float) -> list[float]:
     return [value for value in values if low <= math.log10(value) <= high]
 
 
-def _labelled(values: Sequence[float]) -> list[tuple[float, str]]:
-    """With the fewest digits that still give each tick its own value."""
-    return [(value, _label(float(f"{value:.10g}"))) for value in values]
-
-
 def _label(value: float) -> str:
+    """With the fewest digits that still give each tick its own value."""
+    value = float(f"{value:.10g}")
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if 1e4 <= abs(value) < 1e12 and abs(value) >= size:
             return f"{value / size:.8g}{suffix}"

@@ -4,7 +4,6 @@ import base64
 import hashlib
 from datetime import UTC, datetime
 from functools import cache
-from importlib import resources
 from typing import Any
 
 import jinja2
@@ -57,8 +56,9 @@ def _contents(job: JobView) -> dict[str, Any]:
 
 @cache
 def _templates() -> jinja2.Environment:
+    loader = jinja2.PackageLoader(__package__)
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__),
+        loader=loader,
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         finalize=_without_passwords,
@@ -66,15 +66,11 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {"show": show, "clock": clock, "date": _date, "grouped": "{:,}".format}
-    script = _asset("sort.js")
+    style, script = (loader.get_source(environment, name)[0] for name in ("style.css", "sort.js"))
     # The page's security policy lets this one script run, by its hash, and nothing be fetched.
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    environment.globals |= {"style": _asset("style.css"), "script": script, "digest": digest}
+    environment.globals |= {"style": style, "script": script, "digest": digest}
     return environment
-
-
-def _asset(name: str) -> str:
-    return (resources.files(__package__) / "templates" / name).read_text(encoding="utf-8")
 
 
 def _without_passwords(value: Any) -> Any:

@@ -39,13 +39,12 @@ def pairs(values: Mapping[str, Any]) -> str:
 
 def scores(metrics: Mapping[str, float], first: str) -> str:
     """Validation and test metrics, the deciding one first."""
-    held_out = {
-        name: value
-        for name, value in metrics.items()
-        if name.startswith(("val/", "test/")) and not name.endswith("/rows")
-    }
-    deciding = {name: metrics[name] for name in (first, "train/loss") if name in metrics}
-    return pairs(dict(list(deciding.items())[:1]) | held_out)
+    deciding = [name for name in (first, "train/loss") if name in metrics][:1]
+    return pairs({name: metrics[name] for name in deciding + held_out_names(metrics)})
+
+
+def held_out_names(metrics: Mapping[str, float]) -> list[str]:
+    return [n for n in metrics if n.startswith(("val/", "test/")) and not n.endswith("/rows")]
 
 
 def clock(seconds: float) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from orchestrator.redact import redact
 from orchestrator.report.job import JobView
-from orchestrator.report.summary import show
+from orchestrator.report.summary import held_out_names, show
 from orchestrator.runs.state import TrialState
 
 _MOST_METRICS = 4
@@ -48,8 +48,7 @@ class Trouble:
 
 def held_out(metrics: dict[str, float], first: str) -> dict[str, float]:
     """The validation and test metrics, after the deciding one."""
-    names = [n for n in metrics if n.startswith(("val/", "test/")) and not n.endswith("/rows")]
-    names = [name for name in (first, *names) if name in metrics] or ["train/loss"]
+    names = [n for n in (first, *held_out_names(metrics)) if n in metrics] or ["train/loss"]
     return {name: metrics[name] for name in names if name in metrics}
 
 

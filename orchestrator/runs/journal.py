@@ -8,6 +8,7 @@ from typing import IO, Any
 
 from orchestrator.errors import InputError, RunError
 from orchestrator.redact import redact
+from orchestrator.runs.lock import is_driven
 from orchestrator.runs.state import Event, JobState
 from orchestrator.storage import Folder
 
@@ -45,6 +46,16 @@ def read_state(run: Folder) -> JobState:
         state.apply(event)
     if not state.settings:
         raise InputError(f"The run in {run} was ended before it began. Delete it and start again.")
+    return state
+
+
+def current_state(run: Folder) -> JobState:
+    """A job that its journal leaves running, but that no process drives, was killed."""
+    state = read_state(run)
+    if state.status == "running" and not is_driven(run):
+        state = read_state(run)  # it may have ended just now
+        if state.status == "running":
+            state.abandon("interrupted")
     return state
 
 

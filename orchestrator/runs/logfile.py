@@ -28,7 +28,13 @@ def quiet_terminal(run: Folder) -> Iterator[tuple[TextIO, TextIO]]:
             stack.callback(os.close, saved)
             stack.callback(os.dup2, saved, descriptor)
             os.dup2(log.fileno(), descriptor)
-        stack.enter_context(_redirect_streams(log))
+        # Log handlers hold on to the stream of the day they were made, so they are moved too.
+        _move_handlers((sys.stdout, sys.stderr), log)
+        stack.callback(_move_handlers, (log,), sys.stderr)
+        stack.callback(sys.stderr.flush)
+        stack.callback(sys.stdout.flush)
+        stack.enter_context(contextlib.redirect_stdout(log))
+        stack.enter_context(contextlib.redirect_stderr(log))
         yield out, err
 
 
@@ -62,20 +68,6 @@ def _keep(stream: TextIO) -> Iterator[TextIO]:
     finally:
         with contextlib.suppress(BrokenPipeError):
             copy.close()
-
-
-@contextlib.contextmanager
-def _redirect_streams(log: TextIO) -> Iterator[None]:
-    """Log handlers hold on to the stream of the day they were made, so they are moved too."""
-    out, err = sys.stdout, sys.stderr
-    _move_handlers((out, err), log)
-    try:
-        with contextlib.redirect_stdout(log), contextlib.redirect_stderr(log):
-            yield
-    finally:
-        for stream in (out, err):
-            stream.flush()
-        _move_handlers((log,), err)
 
 
 def _move_handlers(old: tuple[TextIO, ...], new: TextIO) -> None:

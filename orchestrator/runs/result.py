@@ -1,7 +1,7 @@
 """The outcome of a job so far, as `result.json` has it."""
 
 import dataclasses
-import math
+import json
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -56,7 +56,7 @@ class Result:
             for optional in ("error", "confirmation"):
                 if entry.get(optional) is None:
                     entry.pop(optional, None)
-        return dict(_finite(document))
+        return dict(json.loads(json.dumps(document), parse_constant=lambda _: None))
 
     def to_pandas(self) -> "pandas.DataFrame":
         """One row per trial, with a column for each parameter and metric."""
@@ -93,11 +93,3 @@ def _best(state: JobState) -> Best | None:
         return None
     metrics = trial.metrics | state.tested.get(trial.key, {})
     return Best(trial.number, trial.best_step, trial.params, metrics)
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
