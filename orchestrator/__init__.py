@@ -7,10 +7,11 @@ from orchestrator import environment
 from orchestrator.errors import InputError, OrchestratorError, RunError
 
 if TYPE_CHECKING:
-    from orchestrator.api import load, resume, status, sweep, train
+    from orchestrator.api import load, status, sweep, train
     from orchestrator.config.experiment import Experiment
     from orchestrator.datainfo import DataInfo
     from orchestrator.exporting.export import export
+    from orchestrator.jobs.start import resume
     from orchestrator.runs.result import Result
     from orchestrator.task import Artifact, Prediction, Step, Task
     from orchestrator.training.callbacks import Callback
@@ -41,27 +42,22 @@ __all__ = [
 
 # Loaded on first use, so that the command line starts without torch or Ray.
 _HOMES = {
-    "Artifact": "task",
-    "Callback": "training.callbacks",
-    "DataInfo": "datainfo",
-    "Experiment": "config.experiment",
-    "Prediction": "task",
-    "Result": "runs.result",
-    "Step": "task",
-    "Task": "task",
-    "Updater": "training.update",
-    "export": "exporting.export",
-    "load": "api",
-    "resume": "api",
-    "status": "api",
-    "sweep": "api",
-    "train": "api",
+    "api": ["load", "status", "sweep", "train"],
+    "config.experiment": ["Experiment"],
+    "datainfo": ["DataInfo"],
+    "exporting.export": ["export"],
+    "jobs.start": ["resume"],
+    "runs.result": ["Result"],
+    "task": ["Artifact", "Prediction", "Step", "Task"],
+    "training.callbacks": ["Callback"],
+    "training.update": ["Updater"],
 }
 
 environment.set_defaults()
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'orchestrator' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"orchestrator.{_HOMES[name]}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"orchestrator.{home}"), name)
+    raise AttributeError(f"module 'orchestrator' has no attribute {name!r}")

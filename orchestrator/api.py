@@ -1,12 +1,11 @@
 """The functions behind the commands. Each imports what it needs, so that mistakes fail fast."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.config.experiment import Experiment
-from orchestrator.jobs.start import Location, resume_job, start_job
-from orchestrator.runs import layout
+from orchestrator.jobs.start import Location, start_job
 from orchestrator.runs.journal import current_state
 from orchestrator.runs.result import Result, result_of
 from orchestrator.storage import Folder
@@ -41,36 +40,10 @@ def sweep(
     return start_job("sweep", experiment, out, address, quiet)
 
 
-def resume(
-    directory: Location,
-    overrides: Iterable[str] = (),
-    *,
-    address: str | None = None,
-    quiet: bool = False,
-    model: Callable[..., Any] | None = None,
-    data: Any = None,
-) -> Result:
-    """Go on with an interrupted job, or extend a sweep with `sweep.trials=N`.
-
-    A job that was given Python objects needs them again: `model` is the class, and `data` the
-    training data or a mapping with `train`, `validation` and `test`.
-    """
-    return resume_job(directory, overrides, address, quiet, model, data)
-
-
 def status(directory: Location) -> Result:
     """How a job stands, while it runs or afterwards."""
     run = Folder.at(directory)
     return result_of(current_state(run), run)
-
-
-def report(directory: Location) -> str:
-    """Write the job's `report.html` again. Returns where it is."""
-    from orchestrator.report.page import write_report
-
-    run = Folder.at(directory)
-    write_report(current_state(run), run)
-    return str(run / layout.REPORT)
 
 
 def load(directory: Location, model: str | Callable[..., Any] | None = None) -> "Predictor":

@@ -9,7 +9,10 @@ import typer
 
 import orchestrator
 from orchestrator.cli.arguments import Data, ExperimentName, Overrides
+from orchestrator.config.references import SHIPPED_MODELS
+from orchestrator.config.shipped import describe_experiments
 from orchestrator.errors import InputError
+from orchestrator.storage import Folder
 
 
 def init(
@@ -25,7 +28,6 @@ def init(
 ) -> None:
     """Look at the data and write an experiment file that runs as it is."""
     from orchestrator.jobs.starter import starter_file
-    from orchestrator.storage import Folder
 
     if output.exists():
         raise InputError(f"{output} exists already. Delete it, or name another file with -o.")
@@ -48,8 +50,6 @@ def list_shipped() -> None:
     """List the shipped models, experiments and datasets."""
     from rich.table import Table
 
-    from orchestrator.config.references import SHIPPED_MODELS
-    from orchestrator.config.shipped import describe_experiments
     from orchestrator.data.io.builtin import BUILTIN
     from orchestrator.report.console import open_console
     from orchestrator.report.summary import plain

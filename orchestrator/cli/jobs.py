@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -13,9 +13,10 @@ import orchestrator
 from orchestrator.cli.arguments import Address, Directory, ExperimentName, Json, Out, Overrides
 from orchestrator.errors import Interrupted
 from orchestrator.redact import redact
-
-if TYPE_CHECKING:
-    from orchestrator import Result
+from orchestrator.runs import layout
+from orchestrator.runs.journal import current_state
+from orchestrator.runs.result import Result, result_of
+from orchestrator.storage import Folder
 
 
 def train(
@@ -56,9 +57,6 @@ def status(directory: Directory, as_json: Json = False) -> None:
     """Show a job's progress and leaderboard, also while it runs."""
     from orchestrator.report.console import open_console
     from orchestrator.report.summary import problems, summary
-    from orchestrator.runs.journal import current_state
-    from orchestrator.runs.result import result_of
-    from orchestrator.storage import Folder
 
     run = Folder.at(directory)
     state = current_state(run)
@@ -70,9 +68,11 @@ def status(directory: Directory, as_json: Json = False) -> None:
 
 def report(directory: Directory) -> None:
     """Write the job's report.html again."""
-    from orchestrator import api
+    from orchestrator.report.page import write_report
 
-    print(f"Wrote {redact(api.report(directory))}")
+    run = Folder.at(directory)
+    write_report(current_state(run), run)
+    print(f"Wrote {redact(str(run / layout.REPORT))}")
 
 
 def ui(
@@ -89,7 +89,7 @@ def ui(
     os.execv(command[0], command)
 
 
-def run_job(job: "Callable[[], Result]", deliver: "Callable[[Result], None] | None") -> None:
+def run_job(job: Callable[[], Result], deliver: Callable[[Result], None] | None) -> None:
     """A job that fails or is interrupted has a result too."""
     result = None
     try:
@@ -106,9 +106,9 @@ def run_job(job: "Callable[[], Result]", deliver: "Callable[[Result], None] | No
             deliver(result)
 
 
-def _run(job: "Callable[[], Result]", as_json: bool) -> None:
+def _run(job: Callable[[], Result], as_json: bool) -> None:
     run_job(job, _print_json if as_json else None)
 
 
-def _print_json(result: "Result") -> None:
+def _print_json(result: Result) -> None:
     print(json.dumps(result.to_dict(), indent=2))

@@ -12,9 +12,9 @@ from orchestrator.cli.arguments import Json, Overrides
 from orchestrator.cli.jobs import run_job
 from orchestrator.errors import InputError
 from orchestrator.redact import redact
+from orchestrator.runs.result import Result
 
 if TYPE_CHECKING:
-    from orchestrator import Result
     from orchestrator.jobs.submission.client import Jobs
 
 _RESULT_MARK = "orchestrator-result: "
@@ -114,7 +114,7 @@ def submitted() -> None:
     """The job's own side of `submit`."""
     from orchestrator.jobs.submission.entry import run_request
 
-    def send_back(result: "Result") -> None:
+    def send_back(result: Result) -> None:
         print(_RESULT_MARK + json.dumps(result.to_dict()))
 
     run_job(run_request, send_back)

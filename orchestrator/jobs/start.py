@@ -15,6 +15,7 @@ from orchestrator.runs.result import Result
 from orchestrator.runs.state import JobState
 from orchestrator.storage import Folder
 from orchestrator.tracking.uri import tracking_uri
+from orchestrator.usercode.snapshot import locate_code, snapshot_code
 
 Location = str | os.PathLike[str]
 
@@ -40,14 +41,20 @@ def start_job(
         return Job(experiment, run, JobState(kind=kind), uri).run(address, quiet)
 
 
-def resume_job(
+def resume(
     directory: Location,
-    overrides: Iterable[str],
+    overrides: Iterable[str] = (),
+    *,
     address: str | None = None,
     quiet: bool = False,
     model: Callable[..., Any] | None = None,
     data: Any = None,
 ) -> Result:
+    """Go on with an interrupted job, or extend a sweep with `sweep.trials=N`.
+
+    A job that was given Python objects needs them again: `model` is the class, and `data` the
+    training data or a mapping with `train`, `validation` and `test`.
+    """
     run = Folder.at(directory)
     read_state(run)  # before the lock makes a folder of a misspelt name
     splits = data if isinstance(data, Mapping) else {"train": data}
@@ -57,8 +64,6 @@ def resume_job(
         given = {key: value for key, value in objects.items() if value is not None}
         experiment = resuming.continued_experiment(state, run, overrides, given)
         uri = resuming.continued_tracking_uri(state, experiment)
-        from orchestrator.usercode.snapshot import locate_code, snapshot_code
-
         if resuming.takes_mended_code(state):
             snapshot_code(experiment, run)
         located = locate_code(experiment, run)

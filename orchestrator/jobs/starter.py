@@ -25,8 +25,8 @@ _REMARKS = {
 }
 
 
-def starter_file(data: str, target: str | None, output: Path | None, overrides: list[str]) -> str:
-    """A commented experiment that runs as it is from `output`, or from here if that is None."""
+def starter_file(data: str, target: str | None, output: Path, overrides: list[str]) -> str:
+    """A commented experiment that runs as it is from `output`."""
     here = Path.cwd()
     changes = overriding.parse(overrides)
     has_columns = DataConfig(train=data).inferred_kind() not in ("arrays", "tokens", "images")
@@ -44,7 +44,7 @@ def starter_file(data: str, target: str | None, output: Path | None, overrides: 
         del defaults["sweep"]
     settings = overriding.apply(paths.anchor("", defaults, here), changes, here)
     Experiment.from_dict(settings)  # Refuses a wrong override.
-    folder = Path(os.path.normpath(here / output)).parent if output else here
+    folder = Path(os.path.normpath(here / output)).parent
     settings = _relative("", settings, folder)
 
     sections = ("\n".join(_lines(key, key, value)) for key, value in settings.items())

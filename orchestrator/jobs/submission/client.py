@@ -111,7 +111,7 @@ class Jobs:
                 "cluster's in RAY_AUTH_TOKEN or ~/.ray/auth_token; `ray get-auth-token` prints "
                 "it on the head."
             ) from None
-        except (OSError, requests.RequestException):
+        except OSError:
             raise InputError(
                 f"No Ray dashboard answers at {self.address}. It is usually on port 8265 of the "
                 "head, and `ray dashboard cluster.yaml` forwards that to this machine."

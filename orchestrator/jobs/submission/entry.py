@@ -10,7 +10,7 @@ from typing import Any
 
 from orchestrator.config import lossless, paths
 from orchestrator.config.experiment import Experiment
-from orchestrator.jobs.start import resume_job, start_job
+from orchestrator.jobs.start import resume, start_job
 from orchestrator.jobs.submission.bundle import REQUEST
 from orchestrator.runs import layout
 from orchestrator.runs.folders import refuse_taken
@@ -22,17 +22,14 @@ def run_request() -> Result:
     bundle = Path.cwd()
     # Another node on this machine unpacks the bundle anew, from under a process that stands in it.
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        return _run(json.loads((bundle / REQUEST).read_text()), bundle)
-
-
-def _run(request: Mapping[str, Any], bundle: Path) -> Result:
-    run = Folder.at(request["out"])
-    if request["action"] == "resume":
-        return resume_job(str(run), request["overrides"])
-    refuse_taken(run)
-    # In the run folder the data is seen by every node, and is still there for a resume.
-    (Folder.at(bundle) / layout.INPUTS).copy_to(run / layout.INPUTS)
-    return start_job(request["action"], _experiment(request, run, bundle), str(run))
+        request = json.loads((bundle / REQUEST).read_text())
+        run = Folder.at(request["out"])
+        if request["action"] == "resume":
+            return resume(str(run), request["overrides"])
+        refuse_taken(run)
+        # In the run folder the data is seen by every node, and is still there for a resume.
+        (Folder.at(bundle) / layout.INPUTS).copy_to(run / layout.INPUTS)
+        return start_job(request["action"], _experiment(request, run, bundle), str(run))
 
 
 def _experiment(request: Mapping[str, Any], run: Folder, bundle: Path) -> Experiment:

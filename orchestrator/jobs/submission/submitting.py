@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +24,11 @@ class Submission:
     """`train`, `sweep` or `resume`."""
     target: str
     """The experiment, or for `resume` the run folder."""
-    overrides: Sequence[str] = ()
-    out: str | None = None
-    pip: Sequence[str] = ()
-    environment: Mapping[str, str] = field(default_factory=dict)
-    shared: Sequence[str] = ()
+    overrides: Sequence[str]
+    out: str | None
+    pip: Sequence[str]
+    environment: Mapping[str, str]
+    shared: Sequence[str]
 
 
 def submit(submission: Submission, address: str) -> tuple[Jobs, str]:
