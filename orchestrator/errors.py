@@ -1,7 +1,7 @@
 """Errors whose message is all that a user needs: the command line shows no traceback for them."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 
@@ -26,6 +26,14 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, signal: int, result: Any) -> None:
         super().__init__(f"Interrupted. Resume the job in {result.folder}.")
         self.signal, self.result = signal, result
+
+
+def check_format(document: Mapping[str, Any], source: str, newest: int) -> None:
+    if document["format"] > newest:
+        raise InputError(
+            f"{source} has format {document['format']}, and this version reads up to {newest}. "
+            "Upgrade experiment-orchestrator."
+        )
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:

@@ -14,9 +14,9 @@ from typing import Any, Literal
 from torch import Tensor
 
 from orchestrator.checkpoint import state_tree
-from orchestrator.checkpoint.formats import FORMAT, check_format
+from orchestrator.checkpoint.formats import FORMAT
 from orchestrator.checkpoint.weights import from_bytes, to_bytes
-from orchestrator.errors import InputError, RunError
+from orchestrator.errors import InputError, RunError, check_format
 from orchestrator.storage import Folder
 
 MANIFEST = "checkpoint.json"
@@ -99,7 +99,7 @@ def _read(folder: Folder) -> Checkpoint | str:
         return "it was not written to the end"
     try:
         manifest = folder.read_json(MANIFEST)
-        check_format(manifest, f"The checkpoint {folder}")
+        check_format(manifest, f"The checkpoint {folder}", FORMAT)
         sums, tree = manifest["crc32"], manifest["state"]
         files = {name: folder.read(name) for name in (TENSORS, BEST) if name in sums}
         contents = {**files, "state": json.dumps(tree).encode()}

@@ -4,12 +4,12 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from orchestrator.checkpoint.formats import FORMAT, check_format
+from orchestrator.checkpoint.formats import FORMAT
 from orchestrator.config import lossless
 from orchestrator.config.model import ModelConfig
 from orchestrator.config.references import describe
 from orchestrator.config.train import LOSS_KEYS, TrainConfig
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, check_format
 from orchestrator.redact import redact
 from orchestrator.storage import Folder
 
@@ -42,7 +42,7 @@ def read_description(folder: Folder) -> dict[str, Any]:
     source = f"{folder / DESCRIPTION}"
     try:
         stored: dict[str, Any] = json.loads(read_file(folder, DESCRIPTION))
-        check_format(stored, source)
+        check_format(stored, source, FORMAT)
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
         raise InputError(f"{source} is damaged, or was not written by this package.") from None
     return stored

@@ -4,8 +4,8 @@ import dataclasses
 import json
 from collections.abc import Callable, Mapping
 
-from orchestrator.checkpoint.formats import FORMAT, check_format
-from orchestrator.errors import InputError
+from orchestrator.checkpoint.formats import FORMAT
+from orchestrator.errors import InputError, check_format
 from orchestrator.storage import Folder
 from orchestrator.training.contract import Outcome
 
@@ -27,7 +27,7 @@ class History:
     def read(self, notice: Callable[[str], None]) -> None:
         try:
             stored = self._folder.read_json(NAME)
-            check_format(stored, f"{self._folder / NAME}")
+            check_format(stored, f"{self._folder / NAME}", FORMAT)
             for entry in stored["history"]:
                 self.add(entry["step"], entry)
             self.outcome = stored["outcome"] and Outcome(**stored["outcome"])

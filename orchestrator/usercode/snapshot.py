@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from orchestrator.config.references import source_file
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, check_format
 from orchestrator.storage import Folder, is_uri
 from orchestrator.usercode.imports import Project, needed_files, project_root
 
@@ -118,16 +118,14 @@ def _copy(file: Path, code: Folder) -> _Source:
 def _read_index(code: Folder) -> list[_Source]:
     try:
         index = code.read_json(_INDEX)
-        if (version := int(index["format"])) <= FORMAT:
-            return [_Source(**source) for source in index["sources"]]
+        check_format(index, str(code / _INDEX), FORMAT)
+        return [_Source(**source) for source in index["sources"]]
     except (FileNotFoundError, NotADirectoryError):
         return []
+    except InputError:
+        raise
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{code / _INDEX} is damaged, or is not this package's.") from None
-    raise InputError(
-        f"{code / _INDEX} has format {version}, and this version reads up to {FORMAT}. "
-        "Upgrade experiment-orchestrator."
-    )
 
 
 def _source_of(file: Path, run: Folder) -> _Source | None:

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
-from orchestrator.checkpoint.formats import check_format
 from orchestrator.data.columns.features import FEATURES, Category, Feature, Number
 from orchestrator.data.columns.keys import ABSENT, UNKNOWN, look_up, loose_key, number_key
 from orchestrator.data.columns.numerals import LARGEST, cell, numbers
@@ -17,7 +16,7 @@ from orchestrator.data.io import Chunk
 from orchestrator.data.io.arrays import Floats
 from orchestrator.data.io.names import pair_up
 from orchestrator.datainfo import Label
-from orchestrator.errors import InputError, suggest
+from orchestrator.errors import InputError, check_format, suggest
 
 FORMAT = 1
 NO_LABEL = -100

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from orchestrator.checkpoint.formats import check_format
 from orchestrator.config.data import DataConfig
 from orchestrator.data.io import blocks
 from orchestrator.data.io.blocks import Array, Block
@@ -18,7 +17,7 @@ from orchestrator.data.kinds.base import Encoder, Kind, Source
 from orchestrator.data.loader.examples import Examples
 from orchestrator.data.prepare.prepared import FORMAT
 from orchestrator.datainfo import DataInfo
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, check_format
 
 if TYPE_CHECKING:
     from orchestrator.data.loader.hooks import Batch, Hooks
