@@ -42,6 +42,7 @@ def generate(folder: Path, gigabytes: float) -> None:
 def train(folder: Path, store_megabytes: int) -> None:
     """The driver."""
     import orchestrator
+    from orchestrator.cluster.connect import join
     from orchestrator.cluster.private import private_ray
 
     data = {"train": str(folder / "rows"), "target": "label", "validation": 0.02}
@@ -52,7 +53,7 @@ def train(folder: Path, store_megabytes: int) -> None:
     import ray
 
     with private_ray(object_store_memory=store_megabytes << 20) as address:
-        ray.init(address)
+        join(address)
         try:
             orchestrator.train(experiment, out=folder / "run")
         finally:

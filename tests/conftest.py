@@ -40,11 +40,12 @@ def ray_cluster():
     """One private Ray with 2 CPUs, connected for the whole run. Its slots are warm ones."""
     import ray
 
+    from orchestrator.cluster.connect import join
     from orchestrator.cluster.private import private_ray
     from tests.warm import WarmSlots
 
     with private_ray(num_cpus=2, num_gpus=0) as address, pytest.MonkeyPatch.context() as patch:
-        ray.init(address, log_to_driver=False)
+        join(address)
         patch.setattr("orchestrator.cluster.pool.start_slot", WarmSlots().start_slot)
         yield
         ray.shutdown()

@@ -50,6 +50,7 @@ def main() -> None:
         numbers = tune.grid_search(list(range(len(plan["trials"]))))
         results = tune.Tuner(
             # No CPU for the trial itself, so that every core has a training worker.
+            # Tune refuses a trial that asks for nothing.
             tune.with_resources(drive_trial, {"cpu": 0, "memory": 1 << 20}),
             param_space={"plan": plan, "storage": storage, "number": numbers},
             tune_config=tune.TuneConfig(

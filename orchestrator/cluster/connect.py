@@ -4,13 +4,18 @@ import contextlib
 import logging
 import os
 import socket
+import tempfile
 from collections.abc import Callable, Iterator
 
 import ray
 from ray.exceptions import AuthenticationError
 
 from orchestrator.cluster.private import private_ray, ray_temp_dir
+from orchestrator.environment import variables
 from orchestrator.errors import InputError
+from orchestrator.storage import Folder
+
+_ADDRESS_FILE = "ray_current_cluster"
 
 
 @contextlib.contextmanager
@@ -30,7 +35,7 @@ def connect(address: str | None, say: Callable[[str], None]) -> Iterator[bool]:
     )
     with contextlib.nullcontext(address) if address else private_ray() as head:
         try:
-            _join(head)
+            join(head)
             yield not address
         finally:
             ray.shutdown()
@@ -52,7 +57,7 @@ def _choose(address: str | None, say: Callable[[str], None]) -> str | None:
                 "--head` printed, or leave out --address and RAY_ADDRESS for a private Ray."
             )
         return address
-    left_by_ray_start = ray_temp_dir() / "ray_current_cluster"
+    left_by_ray_start = ray_temp_dir() / _ADDRESS_FILE
     started_here = left_by_ray_start.is_file() and left_by_ray_start.read_text().strip()
     if started_here and _answers(started_here):
         return started_here
@@ -73,9 +78,15 @@ def _answers(address: str) -> bool:
     return True
 
 
-def _join(address: str) -> None:
+def join(address: str) -> None:
     try:
-        ray.init(address, logging_level=logging.WARNING)
+        if not ray.__version__.startswith(("2.59.", "2.60.")):
+            ray.init(address, logging_level=logging.WARNING)
+            return
+        # These send a token only to a cluster whose address they have found by themselves.
+        with tempfile.TemporaryDirectory() as found, variables(RAY_TMPDIR=found, RAY_ADDRESS=""):
+            Folder.at(ray_temp_dir()).write(_ADDRESS_FILE, address.encode())
+            ray.init(logging_level=logging.WARNING)
     except AuthenticationError:
         raise InputError(
             f"The cluster at {address} wants its token. Put it in RAY_AUTH_TOKEN or "

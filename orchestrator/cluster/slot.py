@@ -3,6 +3,7 @@
 import threading
 import uuid
 from concurrent.futures import Future
+from typing import Any
 
 import torch
 from ray.train import FailureConfig, RunConfig, ScalingConfig
@@ -36,9 +37,10 @@ def start_slot(setup: WorkerSetup, shape: Shape, timeout: float, private: bool) 
         serve(setup)
 
     folder, backend = session_folder(), "nccl" if shape.gpus else "gloo"
+    process_group: Any = ProcessGroupConfig(backend, timeout, setup, folder if private else None)
     trainer = TorchTrainer(
         train_loop_per_worker,
-        torch_config=ProcessGroupConfig(backend, timeout, setup, folder if private else None),
+        torch_config=process_group,
         scaling_config=ScalingConfig(
             num_workers=shape.workers, use_gpu=shape.gpus > 0, resources_per_worker=shape.resources
         ),
@@ -46,7 +48,7 @@ def start_slot(setup: WorkerSetup, shape: Shape, timeout: float, private: bool) 
         run_config=RunConfig(
             name=f"slot-{uuid.uuid4().hex}",
             storage_path=str(folder),
-            failure_config=FailureConfig(max_failures=0, controller_failure_limit=0),
+            failure_config=FailureConfig(controller_failure_limit=0),  # type: ignore[call-arg]
         ),
     )
     ended = Future[str]()

@@ -11,9 +11,10 @@ from orchestrator.search.trials import NotSaved, TuneTrials
 from orchestrator.storage import Folder
 
 _COPY_SECONDS = 10
+_CallbackList: Any = CallbackList  # its hooks take keywords alone, unlike their declarations
 
 
-class Callbacks(NotSaved, CallbackList):
+class Callbacks(NotSaved, _CallbackList):  # type: ignore[misc]
     def __init__(self, callbacks: list[Callback], trials: TuneTrials, run: Folder) -> None:
         super().__init__(callbacks)
         self._trials, self._logs = trials, run / layout.TUNE

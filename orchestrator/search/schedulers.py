@@ -23,7 +23,7 @@ class JournalScheduler(NotSaved, TrialScheduler):
         replay: Replay,
         own: bool,
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._planner, self._trials, self._replay, self._own = planner, trials, replay, own
         self._inner: Any = scheduler
         if scheduler.metric is None:

@@ -56,9 +56,7 @@ class JournalSearcher(NotSaved, Searcher):
 class UserSearcher(JournalSearcher):
     """Draws with a searcher of the user's choice, which knows each trial by our key."""
 
-    def __init__(
-        self, planner: Planner, trials: TuneTrials, searcher: Searcher, replay: Replay
-    ) -> None:
+    def __init__(self, planner: Planner, trials: TuneTrials, searcher: Any, replay: Replay) -> None:
         super().__init__(planner, trials)
         self._inner, self._space = searcher, planner.space
         self._choices = {key: planner.choices(key) for key in self._space}
