@@ -72,6 +72,8 @@ class Pool:
         self._slots: dict[int, _Slot] = {}
         self._ending: list[Future[str]] = []
         self._reservations: list[PlacementGroup] = []
+        self._granted: list[PlacementGroup] = []
+        self._earlier_groups: set[str] = set()
         self._numbers = itertools.count()
         self._failed_starts = 0
         self.mailbox = open_mailbox()
@@ -97,18 +99,22 @@ class Pool:
         """Start or release slots. Those at work are never released.
 
         A `fit` that waits for resources cannot be cancelled. So a placement group waits in its
-        stead, which is also what an autoscaler sees, and makes way once it is granted.
+        stead, which is also what an autoscaler sees, and makes way once `fit` has asked.
         """
         spare = sorted((s.ready, n) for n, s in self._slots.items() if s.lease is None)
         for _, number in spare[: max(0, len(self) - size)]:
             self._drop(number)
-        table = ray.util.placement_group_table
-        granted = sum(table(group)["state"] == "CREATED" for group in self._reservations)
-        for _ in range(min(granted, size - len(self))):
+        groups = ray.util.placement_group_table
+        granted = [group for group in self._reservations if groups(group)["state"] == "CREATED"]
+        for group in granted[: max(0, size - len(self))]:
+            self._earlier_groups = set(groups())
+            self._reservations.remove(group)
+            self._granted.append(group)
             self._start()
         # None while a slot is on its way to its resources, since it would take them.
         placed = all(slot.workers for slot in self._slots.values())
         self._reserve(max(0, size - len(self)) if placed else 0)
+        self._make_way(at_once=placed)
 
     def lease(self, request: TrialRequest, lease: Lease) -> None:
         """Give a request to an idle slot."""
@@ -144,6 +150,7 @@ class Pool:
     def close(self) -> None:
         """Returns when every `fit` has, so that nothing is left on the cluster."""
         self._reserve(0)
+        self._make_way(at_once=True)
         # After an error, the journal may not have what a trial's reply answers.
         leased = [number for number, slot in self._slots.items() if slot.lease]
         self._outbox = [item for item in self._outbox if item[0][1] not in leased]
@@ -154,6 +161,13 @@ class Pool:
             self.flush(lambda: None)
             self.handle(self.wait(0.05))
         ray.kill(self.mailbox)
+
+    def _make_way(self, *, at_once: bool) -> None:
+        """No sooner than need be, or on a busy cluster another job would take the resources."""
+        groups = ray.util.placement_group_table() if self._granted else {}
+        new = [groups[name] for name in groups.keys() - self._earlier_groups]
+        while self._granted and (at_once or any("CPU" in group["bundles"][0] for group in new)):
+            ray.util.remove_placement_group(self._granted.pop())
 
     def _reserve(self, count: int) -> None:
         while len(self._reservations) > count:

@@ -24,6 +24,8 @@ TRAIN_VARIABLES = {
     "RAY_TRAIN_METRICS_ENABLED": "0",
 }
 """`fit` reads them from the environment."""
+_NO_RETRIES: Any = {"max_failures": 0, "max_preemption_failures": 0, "controller_failure_limit": 0}
+"""The pool replaces a slot, and the driver counts the retries for each trial."""
 
 
 def start_slot(setup: WorkerSetup, shape: Shape, timeout: float, private: bool) -> Future[str]:
@@ -48,7 +50,7 @@ def start_slot(setup: WorkerSetup, shape: Shape, timeout: float, private: bool) 
         run_config=RunConfig(
             name=f"slot-{uuid.uuid4().hex}",
             storage_path=str(folder),
-            failure_config=FailureConfig(controller_failure_limit=0),  # type: ignore[call-arg]
+            failure_config=FailureConfig(**_NO_RETRIES),
         ),
     )
     ended = Future[str]()

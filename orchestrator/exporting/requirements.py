@@ -42,7 +42,8 @@ def requirements(references: Iterable[str], code: Path) -> list[str]:
 
 
 def _distributions(modules: set[str], copied: set[str]) -> Iterator[str]:
-    providers = importlib.metadata.packages_distributions()
+    # That reads every installed package's list of files.
+    providers = importlib.metadata.packages_distributions() if modules - copied else {}
     for module in sorted(modules - copied):
         names = providers.get(module, [])
         yield from names

@@ -76,8 +76,8 @@ class Driver:
             with tuning(self._planner, parts, queue, self._run, *relays) as tuner:
                 self._serve(lambda: tuner.done() and (tuner.exception() or not queue.waiting))
             tuner.result()
-        if not self._interrupted:
-            for trial in self._planner.unjudged():
+        with queue.changed:
+            for trial in () if self._interrupted else self._planner.unjudged():
                 queue.submit(trial)
         self._serve(lambda: not (queue.waiting or queue.running))
 
@@ -124,7 +124,7 @@ class Driver:
             with self._queue.changed:
                 self._pool.handle(received)
                 self._resize()
-                over = not self._queue.running if self._interrupted else until()
+                over = until() or (self._interrupted and not self._queue.running)
                 self._dispatch()
                 if not self._queue.undecided:  # or else the verdict is about to write it all
                     self._journal.sync()
@@ -138,6 +138,13 @@ class Driver:
         for trial in self._queue.startable():
             if self._interrupted or not self._pool.idle:
                 break
+            if (
+                trial.number
+                and not (trial.repeat or trial.total_steps)
+                and self._planner.out_of_time()
+            ):
+                self._queue.end(trial)  # it was drawn in time, but had to wait
+                continue
             lease = TrainLease(self._context, trial)
             try:
                 request = self._request("train", trial)

@@ -7,7 +7,7 @@ from ray.tune.callback import Callback, CallbackList
 from ray.tune.experiment import Trial
 
 from orchestrator.runs import layout
-from orchestrator.search.trials import NotSaved, TuneTrials
+from orchestrator.search.trials import REPEATED, NotSaved, TuneTrials
 from orchestrator.storage import Folder
 
 _COPY_SECONDS = 10
@@ -26,8 +26,9 @@ class Callbacks(NotSaved, _CallbackList):  # type: ignore[misc]
         super().on_trial_start(**info)
 
     def on_trial_result(self, **info: Any) -> None:
-        super().on_trial_result(**info)
-        self._uncopied.add(info["trial"])
+        if REPEATED not in info["result"]:
+            super().on_trial_result(**info)
+            self._uncopied.add(info["trial"])
 
     def on_trial_complete(self, **info: Any) -> None:
         """No relay raises, since Tune would then start a new process for the next trial."""

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from ray.tune import Callback, schedulers
-from ray.tune.search import Searcher
+from ray.tune.search import Repeater, Searcher
 
 from orchestrator.config.references import describe
 from orchestrator.config.sweep import ComponentConfig, SweepConfig
-from orchestrator.errors import InputError, suggest
+from orchestrator.errors import InputError
 from orchestrator.failure import Failure
 from orchestrator.training.arguments import check_arguments, parameters_of
 from orchestrator.usercode.resolving import resolve
@@ -37,6 +37,10 @@ def build_components(sweep: SweepConfig, seed: int, metric: str, mode: str) -> C
     searcher = None
     if not isinstance(sweep.search, str):
         searcher = _build(sweep.search, "sweep.search", Searcher, ranking | {"seed": seed})
+    if isinstance(searcher, Repeater):
+        raise InputError(
+            "sweep.search: a Repeater's trials would share one seed. Use sweep.confirm."
+        )
     scheduler: schedulers.TrialScheduler = schedulers.FIFOScheduler()
     if not isinstance(sweep.scheduler, str):
         scheduler = _build(sweep.scheduler, "sweep.scheduler", schedulers.TrialScheduler, ranking)
@@ -54,14 +58,6 @@ def build_components(sweep: SweepConfig, seed: int, metric: str, mode: str) -> C
         )
     callbacks = [_build(config, "sweep.callbacks", Callback, {}) for config in sweep.callbacks]
     return Components(searcher, scheduler, callbacks)
-
-
-def require_metric(key: str, metric: str | list[str] | None, result: Mapping[str, Any]) -> None:
-    """A scheduler that does not find its metric would let every trial go on."""
-    for name in [metric] if isinstance(metric, str) else metric or ():
-        if name not in result:
-            known = (known for known in result if known.startswith("val/"))
-            raise InputError(f"{key}.metric: there is no metric {name!r}. {suggest(name, known)}")
 
 
 def _build(config: ComponentConfig, key: str, kind: type[T], defaults: Mapping[str, Any]) -> T:

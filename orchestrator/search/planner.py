@@ -69,7 +69,9 @@ class Planner:
 
     def end_search(self) -> None:
         self._journal.record("exhausted")
-        self.notice(f"The searcher has no more to suggest after {self.state.planned} trials.")
+        self.notice(
+            f"The searcher or the scheduler has ended the search at {self.state.planned} trials."
+        )
 
     def unjudged(self) -> list[TrialState]:
         """The trials that need no Tuner: a single run, and the repeats that confirm a search."""

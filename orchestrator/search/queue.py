@@ -50,13 +50,15 @@ class TrialQueue:
     def startable(self) -> list[TrialState]:
         """In the order of their coming. One that is pausing has to leave its slot first."""
         for trial in [t for key, t in self.waiting.items() if key in self._stopping]:
-            if trial.checkpointed:
-                found = {name: getattr(trial, name) for name in ("steps", "best_step", "metrics")}
-                self._journal.record(
-                    "ended", trial=trial.key, status="stopped", reason=None, **found
-                )
-                self.left(trial)
+            if trial.checkpointed and trial.steps >= max(trial.verdicts, default=0):
+                self.end(trial)
         return [trial for key, trial in self.waiting.items() if key not in self.running]
+
+    def end(self, trial: TrialState) -> None:
+        """Stop a trial that is on no slot, as it stands."""
+        found = {name: getattr(trial, name) for name in ("steps", "best_step", "metrics")}
+        self._journal.record("ended", trial=trial.key, status="stopped", reason=None, **found)
+        self.left(trial)
 
     def started(self, trial: TrialState) -> None:
         self._journal.record("leased", trial=trial.key)

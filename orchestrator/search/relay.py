@@ -4,7 +4,6 @@ from typing import Any
 
 import ray
 from ray import tune
-from ray.tune.result import RESULT_DUPLICATE
 
 
 class Relay(tune.Trainable):
@@ -14,8 +13,7 @@ class Relay(tune.Trainable):
         self._mailbox = mailbox
 
     def step(self) -> dict[str, Any]:
-        result: dict[str, Any] | None = ray.get(self._mailbox.get.remote(self.trial_id))
-        return result or {RESULT_DUPLICATE: True}  # which ends a trial without a further result
+        return dict(ray.get(self._mailbox.get.remote(self.trial_id)))
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         return True

@@ -7,19 +7,27 @@ from typing import Any, Literal
 from orchestrator.runs.state import ENDED, Event, JobState, TrialState
 
 Result = dict[str, Any]
+Step = Literal["drawn", "result", "failed", "ended"]
 
 
-def result_of(event: Event) -> Result:
+def result_of(event: Event, last: Result) -> Result:
     """Of a validation. Its time is the worker's, and so leaves out any wait for a slot."""
-    return {**event["metrics"], "step": event["step"], "time_this_iter_s": event.get("seconds", 0)}
+    seconds = event.get("seconds", 0)
+    return {
+        **event["metrics"],
+        "step": event["step"],
+        "training_iteration": last.get("training_iteration", 0) + 1,
+        "time_this_iter_s": seconds,
+        "time_total_s": last.get("time_total_s", 0) + seconds,
+    }
 
 
 class Replay:
     def __init__(self, state: JobState, events: Iterable[Event]) -> None:
         self.results: defaultdict[str, list[Result]] = defaultdict(list)
         """Each trial's, without those that it repeated."""
-        self.steps: list[tuple[Literal["drawn", "result", "ended"], TrialState, Result]] = []
-        """In the order in which they happened. Of an unfinished trial, only that it was drawn."""
+        self.steps: list[tuple[Step, TrialState, Result]] = []
+        """In the order in which they happened. An unfinished trial's results are left out."""
         for event in events:
             trial = state.trials.get(event.get("trial") or "")
             if event["event"] == "trial" and not event["repeat"]:
@@ -28,12 +36,13 @@ class Replay:
                 self._add(trial, event)
 
     def _add(self, trial: TrialState, event: Event) -> None:
-        results, ended = self.results[trial.key], trial.status in ENDED
+        results = self.results[trial.key]
         last = results[-1] if results else {}
         if event["event"] == "validated" and event["step"] > last.get("step", -1):
-            result = result_of(event) | {"training_iteration": len(results) + 1}
-            result["time_total_s"] = last.get("time_total_s", 0) + result["time_this_iter_s"]
-            results.append(result)
-            self.steps += [("result", trial, result)] * ended
-        elif event["event"] in ("ended", "failed") and event["time"] == trial.ended and ended:
+            results.append(result_of(event, last))
+            if trial.status in ENDED:
+                self.steps.append(("result", trial, results[-1]))
+        elif event["event"] == "failed" or event.get("status") == "diverged":
+            self.steps.append(("failed", trial, last))
+        elif event["event"] == "ended":
             self.steps.append(("ended", trial, last))

@@ -6,7 +6,6 @@ from typing import Any
 from ray.tune.experiment import Trial
 from ray.tune.schedulers import HyperBandScheduler, TrialScheduler
 
-from orchestrator.search.components import require_metric
 from orchestrator.search.planner import Planner
 from orchestrator.search.replay import Replay, Result
 from orchestrator.search.trials import NotSaved, TuneTrials
@@ -40,10 +39,7 @@ class JournalScheduler(NotSaved, TrialScheduler):
         self._trials.added(trial, self._replay.results[self._trials.ours[trial.trial_id].key])
 
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: Result) -> str:
-        decision: str = self.STOP
-        if self._is_usable(result):
-            require_metric("sweep.scheduler", self._inner.metric, result)
-            decision = self._inner.on_trial_result(tune_controller, trial, result)
+        decision = self._ask(tune_controller, trial, result)
         recorded = self._trials.ours[trial.trial_id].verdicts.get(result["step"])
         if recorded is not None and self._own:  # it stands, though ASHA knows more by now
             decision = self.CONTINUE if recorded else self.STOP
@@ -85,6 +81,13 @@ class JournalScheduler(NotSaved, TrialScheduler):
     def debug_string(self) -> str:
         return ""
 
+    def _ask(self, controller: Any, trial: Trial, result: Result) -> str:
+        if not self._is_usable(result):
+            return self.STOP
+        if not self._trials.holds(result, self._inner.metric, "sweep.scheduler"):
+            return self.CONTINUE
+        return str(self._inner.on_trial_result(controller, trial, result))
+
     def _is_usable(self, result: Result) -> bool:
         """ASHA would never stop a NaN, and an infinity would spoil its cutoff."""
         return math.isfinite(result.get(self._planner.state.metric, math.nan))
@@ -95,16 +98,16 @@ class JournalScheduler(NotSaved, TrialScheduler):
         told: dict[str, Trial] = {}
         stopped = set()
         for what, ours, result in steps:
-            if what == "result" and self._is_usable(result) and ours.key not in stopped:
+            if what == "result" and ours.key not in stopped:
                 if ours.key not in told:
                     told[ours.key] = Trial(trainable, config=ours.params, stub=True)
                     told[ours.key].set_status(Trial.TERMINATED)
                     self._inner.on_trial_add(controller, told[ours.key])
-                decision = self._inner.on_trial_result(controller, told[ours.key], result)
+                decision = self._ask(controller, told[ours.key], result)
                 if decision == self.STOP and not self._own:
                     stopped.add(ours.key)
-            elif what == "ended" and (trial := told.pop(ours.key, None)):
-                if ours.status in ("failed", "diverged") or not self._is_usable(result):
+            elif what in ("failed", "ended") and (trial := told.pop(ours.key, None)):
+                if what == "failed" or not self._is_usable(result):
                     self._inner.on_trial_error(controller, trial)
                 else:
                     self._inner.on_trial_complete(controller, trial, result)

@@ -1,16 +1,15 @@
 """The Tuner's searcher: the journal's unfinished trials, then new ones, as slots fall free."""
 
-import numbers
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic_core import to_jsonable_python
 from ray import tune
 from ray.tune.search import Searcher
 
 from orchestrator.config.space import Dimension
 from orchestrator.errors import RunError
 from orchestrator.runs.state import TrialState
-from orchestrator.search.components import require_metric
 from orchestrator.search.planner import Planner
 from orchestrator.search.replay import Replay, Result
 from orchestrator.search.samplers import Draw, domain
@@ -33,7 +32,7 @@ class JournalSearcher(NotSaved, Searcher):
             return None
         if self._unfinished:
             trial = self._unfinished.pop(0)
-        elif (draw := self._draw()) is not None:
+        elif self._planner.unborn() and (draw := self._draw()) is not None:
             trial = self._planner.add(draw)
         else:
             return None
@@ -69,14 +68,15 @@ class UserSearcher(JournalSearcher):
         self._unsuggested: set[str] = set()
         # Asked again for each earlier trial, a seeded searcher comes to the state that it had.
         for what, trial, result in replay.steps:
-            if what == "drawn" and (again := searcher.suggest(trial.key)) != trial.params:
+            if what == "drawn" and (again := self._suggestion(trial.key)) != trial.params:
                 self._unsuggested.add(trial.key)
                 if again not in (None, self.FINISHED):
-                    searcher.on_trial_complete(trial.key, error=True)
+                    searcher.on_trial_complete(trial.key, result=None, error=True)
             elif what == "result":
                 self._tell(trial, result)
-            elif what == "ended":
-                self._complete(trial, result, trial.status in ("failed", "diverged"))
+            elif what != "drawn":
+                self._complete(trial, result, what == "failed")
+                self._unsuggested.add(trial.key)  # should it be tried again
 
     def on_trial_result(self, trial_id: str, result: Result) -> None:
         self._tell(self._trials.ours[trial_id], result)
@@ -95,15 +95,19 @@ class UserSearcher(JournalSearcher):
         if hasattr(self._inner, hook):
             getattr(self._inner, hook)(self._trials.ours[trial_id].key)
 
+    def _holds_metric(self, result: Result) -> bool:
+        return self._trials.holds(result, self._inner.metric, "sweep.search")
+
     def _tell(self, trial: TrialState, result: Result) -> None:
-        require_metric("sweep.search", self._inner.metric, result)
-        if trial.key not in self._unsuggested:
+        if self._holds_metric(result) and trial.key not in self._unsuggested:
             self._inner.on_trial_result(trial.key, result)
 
     def _complete(self, trial: TrialState, result: Result | None, failed: bool) -> None:
+        if failed or not (result and "step" in result and self._holds_metric(result)):
+            result = None
         if trial.key not in self._unsuggested:
-            self._inner.on_trial_complete(trial.key, None if failed else result, failed)
-        elif result and not failed:
+            self._inner.on_trial_complete(trial.key, result=result, error=failed)
+        elif result:
             try:
                 score = result[self._inner.metric or self._planner.state.metric]
                 self._inner.add_evaluated_point(trial.params, score)
@@ -113,8 +117,12 @@ class UserSearcher(JournalSearcher):
                     "takes no add_evaluated_point, so it goes on without the earlier scores."
                 )
 
+    def _suggestion(self, key: str) -> Any:
+        """As JSON has it, since searchers make tuples of lists, and NumPy's numbers."""
+        return to_jsonable_python(self._inner.suggest(key), fallback=lambda value: value.item())
+
     def _draw(self) -> Draw | None:
-        suggestion: Any = self._inner.suggest(str(len(self._planner.state.searched)))
+        suggestion = self._suggestion(str(len(self._planner.state.searched)))
         if suggestion == self.FINISHED:
             self._planner.end_search()
         elif suggestion is not None:
@@ -134,7 +142,7 @@ def _drawn(key: str, value: Any, dimension: Dimension, choices: list[Any] | None
     if choices and value in choices:
         equal = [index for index, choice in enumerate(choices) if choice == value]
         return next((i for i in equal if type(choices[i]) is type(value)), equal[0])  # 1 == True
-    if dimension.bounds and isinstance(value, numbers.Real):
+    if dimension.bounds and isinstance(value, int | float):
         (low, high), number = dimension.bounds, float(value)
         if dimension.randint and number.is_integer() and low <= number <= high:
             return int(number)

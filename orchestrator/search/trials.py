@@ -7,13 +7,16 @@ from typing import Any, Self
 
 from ray.tune.experiment import Trial
 
+from orchestrator.errors import InputError, suggest
 from orchestrator.runs.state import Event, TrialState
 from orchestrator.search.queue import TrialQueue
 from orchestrator.search.replay import Result, result_of
 
-Send = Callable[[str, Sequence[Result | None]], None]
-"""Passes results to the relay of one of Tune's trials, and None for its end."""
+Send = Callable[[str, Sequence[Result]], None]
+"""Passes results to the relay of one of Tune's trials."""
 
+REPEATED = "repeated"
+"""Marks the result that ends a trial. Tune needs one, so the last is sent again."""
 _LEAVING_SECONDS = 1
 
 
@@ -38,6 +41,8 @@ class TuneTrials(NotSaved):
         """Those that Tune has not ended, by our key."""
         self.closing = False
         self._unseen = Counter[str]()
+        self._last: dict[str, Result] = {}
+        self._metrics: set[str] = set()
         self._submitted: set[str] = set()
         self._paused_once: set[str] = set()
         self._left_tune_at = 0.0
@@ -50,8 +55,11 @@ class TuneTrials(NotSaved):
         key = self.ours[trial.trial_id].key
         with self.queue.changed:
             self.open[key], self._unseen[key] = trial, len(earlier)
-            if earlier or self.closing:
-                self._send(trial.trial_id, [None] if self.closing else earlier)
+            self._last[key] = earlier[-1] if earlier else {"training_iteration": 0}
+            if earlier:
+                self._send(trial.trial_id, earlier)
+            if self.closing:
+                self._end(trial)
             self.go_on(trial)  # at once, so that the slot need not wait for the relay
 
     def go_on(self, trial: Trial) -> None:
@@ -64,7 +72,8 @@ class TuneTrials(NotSaved):
 
     def validated(self, trial: TrialState, event: Event) -> None:
         self._unseen[trial.key] += 1
-        self._send(self.open[trial.key].trial_id, [result_of(event)])
+        self._last[trial.key] = result_of(event, self._last[trial.key])
+        self._send(self.open[trial.key].trial_id, [self._last[trial.key]])
 
     def judged(self, trial: Trial, proceeds: bool) -> None:
         """A stop reaches the slot through `ended`, and a pause through `pause_with_tune`."""
@@ -89,23 +98,36 @@ class TuneTrials(NotSaved):
         with self.queue.changed:
             if self.open.pop(ours.key, None) and not self.closing:
                 if ours.key not in self.queue.undecided and trial.status == Trial.RUNNING:
-                    self._send(trial.trial_id, [None])  # its relay may be waiting for a result
+                    self._end(trial)  # its relay may be waiting for a result
                 self._left_tune_at = time.monotonic()
                 self.queue.stop(ours)
 
     def left(self, trial: TrialState) -> None:
         if trial.key in self.open:
-            self._send(self.open[trial.key].trial_id, [None])
+            self._end(self.open[trial.key])
 
     def has_failed(self, trial_id: str) -> bool:
         ours = self.ours[trial_id]
         return ours.status in ("failed", "diverged") or ours.key in self.queue.held
 
+    def holds(self, result: Result, metric: str | list[str] | None, key: str) -> bool:
+        """Whether it has a component's metric. The loop leaves out a value that is not finite."""
+        self._metrics |= result.keys()
+        names = [metric] if isinstance(metric, str) else metric or []
+        for name in set(names) - self._metrics:
+            known = sorted(known for known in self._metrics if known.startswith("val/"))
+            raise InputError(f"{key}.metric: there is no metric {name!r}. {suggest(name, known)}")
+        return all(name in result for name in names)
+
+    def _end(self, trial: Trial) -> None:
+        last = self._last[self.ours[trial.trial_id].key]
+        self._send(trial.trial_id, [last | {"done": True, REPEATED: True, "time_this_iter_s": 0}])
+
     def close(self) -> None:
         with self.queue.changed:
             self.closing = True
             for trial in self.open.values():
-                self._send(trial.trial_id, [None])
+                self._end(trial)
 
     @property
     def live(self) -> set[str]:

@@ -7,8 +7,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from ray import tune
+from ray.exceptions import RayError
 
 from orchestrator import environment
+from orchestrator.errors import RunError
 from orchestrator.runs.journal import read_events
 from orchestrator.runs.state import Event
 from orchestrator.search.callbacks import Callbacks
@@ -52,7 +54,7 @@ def tuning(
 ) -> Iterator[Future[Any]]:
     """Runs the Tuner in a thread, where it feeds `queue` and leaves the signals alone."""
 
-    def send(trial_id: str, results: Sequence[Result | None]) -> None:
+    def send(trial_id: str, results: Sequence[Result]) -> None:
         mailbox.put.remote([(trial_id, result) for result in results])
 
     searcher, scheduler, trials = adapters(planner, components, queue, read_events(run), send)
@@ -76,7 +78,7 @@ def tuning(
                 name=f"sweep-{planner.state.id[:8]}",
                 storage_path=scratch,
                 callbacks=[Callbacks(components.callbacks, trials, run)],
-                # Only a component can raise, and Tune would swallow some of that.
+                # A trial's own failure is no error of its relay, and others end the job.
                 failure_config=tune.FailureConfig(fail_fast="raise"),
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 verbose=0,
@@ -84,7 +86,19 @@ def tuning(
         )
         queue.judge = trials
         try:
-            yield thread.submit(tuner.fit)
+            yield thread.submit(_fit, tuner, planner, trials)
         finally:
             trials.close()
             queue.judge = None
+
+
+def _fit(tuner: tune.Tuner, planner: Planner, trials: TuneTrials) -> None:
+    try:
+        tuner.fit()
+    except RayError as error:
+        raise RunError(f"A process of Ray Tune was lost. Resume the job. {error}") from None
+    with trials.queue.changed:
+        if trials.open and not trials.closing:  # a scheduler has ended the whole search
+            planner.end_search()
+            for trial in [t for t in planner.state.unfinished.values() if not t.repeat]:
+                trials.queue.stop(trial)

@@ -90,6 +90,17 @@ def test_stopping_at_any_step_gives_an_identical_checkpoint(tmp_path, restless, 
     assert_same_run(tmp_path / "moved", expected)
 
 
+def test_two_workers_that_are_paused_at_a_validation_go_on_exactly(pool, tmp_path, restless):
+    settings = restless[0]
+    whole, heard = pool(2, run, settings, DATA, tmp_path / "whole")[0]
+    at = min(heard.validations)
+    paused = pool(2, run, settings, DATA, tmp_path / "paused", Recorder(pause_at=at))
+    assert [(outcome.status, outcome.steps) for outcome, _ in paused] == [("interrupted", at)] * 2
+    resumed, heard = pool(2, run, settings, DATA, tmp_path / "paused")[0]
+    assert (resumed, heard.start) == (whole, at)
+    assert_same_run(tmp_path / "paused", tmp_path / "whole")
+
+
 def test_a_kill_before_any_write_is_made_good(tmp_path, monkeypatch):
     whole, _ = run(SCRIPTED, DATA, tmp_path / "whole")
     for moment in itertools.count():

@@ -49,7 +49,6 @@ class Offline:
                     break
                 if config is not None:
                     self._trial = Trial("relay", config=config, trial_id=name, stub=True)
-                    self._results = []
                     self._scheduler.on_trial_add(None, self._trial)
                     self._relay()
                     self._serve()
@@ -61,16 +60,13 @@ class Offline:
 
     def _relay(self):
         while self._trial and (mail := self._mail[self._trial.trial_id]):
-            name, results = self._trial.trial_id, self._results
-            if result := mail.pop(0):
-                results.append(result | {"training_iteration": len(results) + 1})
-                results[-1]["time_total_s"] = 0
-                if self._scheduler.on_trial_result(None, self._trial, results[-1]) != "STOP":
-                    self._searcher.on_trial_result(name, results[-1])
-                    continue
-            last = results[-1] if results else {}
-            self._scheduler.on_trial_complete(None, self._trial, last)
-            self._searcher.on_trial_complete(name, last)
+            name, result = self._trial.trial_id, mail.pop(0)
+            verdict = "done" in result or self._scheduler.on_trial_result(None, self._trial, result)
+            if verdict == "CONTINUE":
+                self._searcher.on_trial_result(name, result)
+                continue
+            self._scheduler.on_trial_complete(None, self._trial, result)
+            self._searcher.on_trial_complete(name, result)
             self._trial = None
 
     def _serve(self):

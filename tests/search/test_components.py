@@ -1,16 +1,18 @@
 """Naming Tune's components in the settings, and what a resume tells a searcher."""
 
+import contextlib
 import re
 from pathlib import Path
 
 import pytest
+from ray.tune.search import ConcurrencyLimiter, Repeater
 from ray.tune.search.optuna import OptunaSearch
 
 from orchestrator import Experiment, InputError, RunError
 from orchestrator.config.resolved import resolved
 from orchestrator.jobs.preflight import preflight
 from orchestrator.search.components import build_components
-from tests.runs.record import experiment_of
+from tests.runs.record import experiment_of, open_journal
 from tests.search.test_planner import bowl, play, story
 
 MINE = str(Path(__file__).with_name("user_components.py"))
@@ -33,6 +35,7 @@ PBT = {"name": "ray.tune.schedulers.PopulationBasedTraining"}
         ({"scheduler": OPTUNA}, "sweep.scheduler: OptunaSearch is no TrialScheduler"),
         ({"scheduler": PBT | {"hyperparam_mutations": {"a": [1]}}}, "may only stop or pause"),
         ({"search": "ray.tune.search.BasicVariantGenerator"}, "is no Searcher of Ray Tune"),
+        ({"search": lambda: Repeater(OptunaSearch(), 2)}, "Use sweep.confirm"),
         ({"search": OptunaSearch()}, "sweep.search: give a class with plain arguments"),
         ({"search": {"name": OPTUNA, "sampler": object()}}, "or a function that builds"),
         ({"callbacks": [f"{MINE}:Diary"]}, "sweep.callbacks.file: Diary needs this argument"),
@@ -58,6 +61,21 @@ def test_a_killed_sweep_with_a_seeded_searcher_goes_on_as_the_unbroken_one(tmp_p
     unbroken, _ = play(tmp_path / "a", bowl, trials=16, search=OPTUNA)
     assert play(tmp_path / "b", bowl, die_after, trials=16, search=OPTUNA) is None
     assert story(play(tmp_path / "b", bowl, trials=16, search=OPTUNA)[0]) == story(unbroken)
+
+
+def test_a_failed_trial_that_is_tried_again_does_not_put_the_searcher_out_of_step(tmp_path):
+    def limited(seed):
+        return ConcurrencyLimiter(OptunaSearch(seed=seed), 1)
+
+    def rates(state):
+        return [trial.params["optimizer.lr"] for trial in state.searched]
+
+    play(tmp_path / "a", lambda t: bowl(t) if t.number else "no disk", trials=3, search=limited)
+    with contextlib.closing(open_journal(tmp_path / "a", experiment_of())) as journal:
+        journal.record("reopened", trial="0")
+    state, _ = play(tmp_path / "a", bowl, trials=6, search=limited)
+    assert state.searched[0].score("val/loss") is not None
+    assert rates(state) == rates(play(tmp_path / "b", bowl, trials=6, search=limited)[0])
 
 
 def test_a_searcher_without_a_seed_is_given_the_earlier_scores(tmp_path):

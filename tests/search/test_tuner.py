@@ -10,6 +10,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 import orchestrator
 from orchestrator.cli.main import run
+from orchestrator.search.planner import Planner
 from tests.jobs.project import Project, assert_nothing_left, grid, weights
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("ray_cluster")]
@@ -140,7 +141,9 @@ def test_trials_that_were_paused_at_an_interruption_go_on_from_there(project, tm
     assert [start["step"] for start in project.starts()].count(0) == 8
 
 
-def test_a_users_searcher_may_run_out_and_their_scheduler_raise(project, tmp_path, capsys):
+def test_a_users_searcher_may_run_out_and_their_scheduler_end_it_or_raise(
+    project, tmp_path, capsys
+):
     rates = [0.1, 0.01, 0.2]
     sweep = {"search": {"name": f"{MINE}:Listed", "settings": [{"optimizer.lr": r} for r in rates]}}
     sweep |= {"scheduler": f"{MINE}:Parks", "space": {"optimizer.lr": {"uniform": [0.001, 1]}}}
@@ -149,7 +152,7 @@ def test_a_users_searcher_may_run_out_and_their_scheduler_raise(project, tmp_pat
     assert run(["sweep", str(file), "--out", str(tmp_path / "run")]) == 0
 
     said = capsys.readouterr().out
-    assert "no more to suggest after 3 trials" in said and "3 of 3 trials" in said
+    assert "ended the search at 3 trials" in said and "3 of 3 trials" in said
     assert "goes on with no paused trial" in said
     result = orchestrator.status(tmp_path / "run")
     assert [(t.status, t.steps) for t in result.trials] == [
@@ -158,6 +161,11 @@ def test_a_users_searcher_may_run_out_and_their_scheduler_raise(project, tmp_pat
         ("stopped", 5),
     ]
 
+    enough = "sweep.search.settings=[{optimizer.lr: 0.4}, {optimizer.lr: 0.01}]"
+    assert run(["sweep", str(file), enough, "--out", str(tmp_path / "ends")]) == 0
+    result = orchestrator.status(tmp_path / "ends")
+    assert {(t.status, t.steps) for t in result.trials} == {("stopped", 5)}
+
     high = "sweep.search.settings=[{optimizer.lr: 0.9}]"
     assert run(["sweep", str(file), high, "--out", str(tmp_path / "raises")]) == 1
 
@@ -165,3 +173,16 @@ def test_a_users_searcher_may_run_out_and_their_scheduler_raise(project, tmp_pat
     assert "the scheduler's own complaint" in said and "site-packages" not in said
     assert orchestrator.status(tmp_path / "raises").status == "failed"
     assert_nothing_left()
+
+
+def test_a_trial_that_was_drawn_ahead_does_not_start_once_the_time_is_spent(project, tmp_path):
+    fifo = "ray.tune.schedulers.FIFOScheduler"
+    experiment = scripted(
+        project, [[0.5] * 3, [0.1] * 3, [0.2] * 3], scheduler=fifo, time_budget=60
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Planner, "out_of_time", lambda planner: len(planner.state.trials) > 1)
+        result = orchestrator.sweep(experiment, tmp_path / "run", quiet=True)
+    assert [(t.status, t.steps) for t in result.trials] == [("stopped", 1), ("stopped", 0)]
+    assert (result.status, result.best.trial, len(project.starts())) == ("finished", 0, 1)
+    assert (tmp_path / "run" / "report.html").exists()

@@ -20,7 +20,7 @@ class Listed(Searcher):
     def suggest(self, trial_id):
         return self.settings.pop(0) if self.settings else Searcher.FINISHED
 
-    def on_trial_complete(self, trial_id, result=None, error=False):
+    def on_trial_complete(self, trial_id, result, **more):
         pass
 
 
@@ -30,6 +30,8 @@ class Parks(FIFOScheduler):
     def on_trial_result(self, tune_controller, trial, result):
         if trial.config["optimizer.lr"] > 0.5:
             raise ValueError("the scheduler's own complaint")
+        if trial.config["optimizer.lr"] > 0.3:
+            tune_controller.request_stop_experiment()
         return self.PAUSE if trial.config["optimizer.lr"] > 0.05 else self.CONTINUE
 
     def choose_trial_to_run(self, tune_controller):
