@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from orchestrator import InputError
 
 
-def check_count(key: str, value: object, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise InputError(f"model.{key}: expected a whole number from {least} up, not {value!r}.")
+def check_counts(least: int = 1, **values: object) -> None:
+    for key, value in values.items():
+        if isinstance(value, bool) or not isinstance(value, int) or value < least:
+            raise InputError(
+                f"model.{key}: expected a whole number from {least} up, not {value!r}."
+            )
 
 
 def check_fraction(key: str, value: object) -> None:

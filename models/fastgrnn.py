@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from orchestrator import DataInfo, InputError, Prediction, Step, Task
 from orchestrator.task import Batch
 
-from .checks import check_count, check_fraction
+from .checks import check_counts, check_fraction
 from .fastgrnn_cell import run_cell
 from .shapes import check_labelled, output_shape, zero_padding
 
@@ -34,7 +34,7 @@ class FastGRNN(Task):
         sparsity: float = 0.0,
     ) -> None:
         super().__init__()
-        check_count("hidden_size", hidden_size)
+        check_counts(hidden_size=hidden_size)
         check_fraction("sparsity", sparsity)
         _check_data(data, u_rank)
         self.model_size = hidden_size
@@ -128,7 +128,7 @@ def _factors(key: str, rows: int, columns: int, rank: int | None) -> nn.Paramete
     """A matrix, or two thin ones whose product stands for it."""
     shapes = [(rows, columns)]
     if rank is not None:
-        check_count(key, rank)
+        check_counts(1, **{key: rank})
         if rank > min(rows, columns):
             raise InputError(f"model.{key}: a {rows}x{columns} matrix cannot have rank {rank}.")
         shapes = [(rows, rank), (rank, columns)]

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from orchestrator import DataInfo
 
-from .checks import check_count, check_fraction
+from .checks import check_counts, check_fraction
 from .shapes import check_labelled, output_shape, zero_padding
 
 
@@ -17,8 +17,7 @@ class MLP(nn.Module):
         self, data: DataInfo, hidden_size: int = 128, num_layers: int = 1, dropout: float = 0.0
     ) -> None:
         super().__init__()
-        check_count("hidden_size", hidden_size)
-        check_count("num_layers", num_layers)
+        check_counts(hidden_size=hidden_size, num_layers=num_layers)
         check_fraction("dropout", dropout)
         check_labelled("mlp", data)
         self.model_size = hidden_size

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from orchestrator import DataInfo, InputError, Prediction, Step, Task
 from orchestrator.task import Batch
 
-from .checks import check_count, check_fraction
+from .checks import check_counts, check_fraction
 from .shapes import check_labelled, output_shape, within_lengths, zero_padding
 from .ssm_block import Block
 from .ssm_forecast import Forecaster
@@ -38,11 +38,8 @@ class SelectiveSSM(Task):
         normalize_windows: bool | None = None,
     ) -> None:
         super().__init__()
-        check_count("hidden_size", hidden_size)
-        check_count("num_layers", num_layers)
-        check_count("state_dim", state_dim)
-        check_count("num_heads", num_heads)
-        check_count("expand", expand)
+        check_counts(hidden_size=hidden_size, num_layers=num_layers, state_dim=state_dim)
+        check_counts(num_heads=num_heads, expand=expand)
         check_fraction("dropout", dropout)
         check_labelled("ssm", data, tokens=True)
         inner = expand * hidden_size

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from orchestrator import DataInfo, InputError
 
-from .checks import check_choice, check_count
+from .checks import check_choice, check_counts
 
 
 class Forecaster(nn.Module):
@@ -26,7 +26,7 @@ class Forecaster(nn.Module):
         window, channels = data.input_shape
         self.horizon, targets = data.label_shape
         self.target_channels = list(data.target_channels)
-        check_count("patch_size", patch_size)
+        check_counts(patch_size=patch_size)
         if patch_size > window:
             raise InputError(f"model.patch_size: {patch_size} exceeds data.window, {window}.")
         self.patch_size = patch_size

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from orchestrator import DataInfo, InputError, Prediction, Step, Task
 from orchestrator.task import Batch
 
-from .checks import check_choice, check_count
+from .checks import check_choice, check_counts
 from .trm_carry import Carry
 from .trm_checks import check_data, check_number, check_tokens, count_heads, count_tokens
 from .trm_layers import AttentionMixer, ChannelMixer, SequenceMixer, linear, stablemax_logits
@@ -50,17 +50,9 @@ class TinyRecursiveModel(Task):
     ) -> None:
         super().__init__()
         eval_steps = max_steps if eval_steps is None else eval_steps
-        counts = {
-            "hidden_size": hidden_size,
-            "layers": layers,
-            "prefix_length": prefix_length,
-            "h_cycles": h_cycles,
-            "l_cycles": l_cycles,
-            "max_steps": max_steps,
-            "eval_steps": eval_steps,
-        }
-        for key, value in counts.items():
-            check_count(key, value)
+        check_counts(hidden_size=hidden_size, layers=layers, prefix_length=prefix_length)
+        check_counts(h_cycles=h_cycles, l_cycles=l_cycles)
+        check_counts(max_steps=max_steps, eval_steps=eval_steps)
         check_choice("mixer", mixer, ("attention", "mlp"))
         check_choice("stablemax", stablemax, (False, True))
         check_number("expansion", expansion, 0.25, 64)

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from orchestrator import DataInfo, InputError
 
-from .checks import check_count
+from .checks import check_counts
 
 DEFAULT_HEADS = 4
 
@@ -58,7 +58,7 @@ def count_heads(heads: int | None, mixer: str, hidden_size: int) -> int:
             raise InputError("model.heads: the mlp mixer has no heads. Remove the setting.")
         return 0
     heads = DEFAULT_HEADS if heads is None else heads
-    check_count("heads", heads)
+    check_counts(heads=heads)
     if hidden_size % (2 * heads):
         raise InputError(
             f"model.hidden_size: rotary positions need a multiple of twice model.heads, "
@@ -72,5 +72,5 @@ def count_tokens(vocab_size: int | None, data: DataInfo) -> int:
     size = data.vocab_size if vocab_size is None else vocab_size
     if size is None:
         raise InputError("model.vocab_size: this data does not say how many tokens there are.")
-    check_count("vocab_size", size, least=data.vocab_size or 1)
+    check_counts(data.vocab_size or 1, vocab_size=size)
     return size

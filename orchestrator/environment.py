@@ -1,10 +1,14 @@
-"""This package's version, and the variables through which Ray and MLflow are configured."""
+"""This package's version, and the variables and log levels that configure its libraries."""
 
 import contextlib
+import logging
 import os
+import site
+import sysconfig
 from collections.abc import Iterator
 
 VERSION = "0.1.0"
+LIBRARY_FOLDERS = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
 
 _DEFAULTS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -31,3 +35,14 @@ def variables(**values: str) -> Iterator[None]:
         for name in values:
             os.environ.pop(name, None)
         os.environ.update(before)
+
+
+@contextlib.contextmanager
+def log_level(name: str, level: int) -> Iterator[None]:
+    logger = logging.getLogger(name)
+    before = logger.level
+    logger.setLevel(level)
+    try:
+        yield
+    finally:
+        logger.setLevel(before)

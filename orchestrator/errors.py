@@ -31,8 +31,8 @@ class Interrupted(KeyboardInterrupt):
 def check_format(document: Mapping[str, Any], source: str, newest: int) -> None:
     if document["format"] > newest:
         raise InputError(
-            f"{source} has format {document['format']}, and this version reads up to {newest}. "
-            "Upgrade experiment-orchestrator."
+            f"{source} was written by a newer orchestrator: it has format {document['format']}, "
+            f"and this version reads up to {newest}. Upgrade experiment-orchestrator."
         )
 
 

@@ -1,21 +1,14 @@
 """An exception as text that can cross processes and be read by the user."""
 
-import site
-import sysconfig
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from orchestrator.environment import LIBRARY_FOLDERS
 from orchestrator.errors import InputError, OrchestratorError
 
-_NOT_THE_USERS = (
-    str(Path(__file__).parent),
-    sysconfig.get_path("stdlib"),
-    *site.getsitepackages(),
-    site.getusersitepackages(),
-    "<",
-)
+_NOT_THE_USERS = (str(Path(__file__).parent), *LIBRARY_FOLDERS, "<")
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,30 @@ import json
 import os
 import shutil
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, check_format
+
+
+class Damaged(InputError):
+    """A file of ours cannot be read."""
+
+
+@contextlib.contextmanager
+def drafting(target: Path) -> Iterator[Path]:
+    """A file that takes the target's place if the block ends well."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        yield draft
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def is_uri(location: str) -> bool:
@@ -75,11 +92,18 @@ class Folder:
         bucket = "" if parts.scheme == "hdfs" else parts.netloc.rpartition("@")[2]
         return _filesystem(root), f"{bucket}{parts.path}/{name}".rstrip("/")
 
+    def info(self, name: str = "") -> Any:
+        """Arrow's `FileInfo`, also of what is absent."""
+        filesystem, path = self.arrow(name)
+        return filesystem.get_file_info(path)
+
     def exists(self, name: str = "") -> bool:
         if self.local:
             return (self.local / name).exists()
-        filesystem, path = self.arrow(name)
-        return bool(filesystem.get_file_info(path).type.name != "NotFound")
+        return bool(self.info(name).type.name != "NotFound")
+
+    def is_folder(self) -> bool:
+        return self.local.is_dir() if self.local else self.info().type.name == "Directory"
 
     def names(self) -> list[str]:
         """The files and folders directly inside, sorted."""
@@ -114,18 +138,21 @@ class Folder:
             with filesystem.open_output_stream(path, compression=None) as stream:
                 stream.write(content)
             return
-        target = self.local / name
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-        try:
+        with drafting(self.local / name) as draft:
             draft.write_bytes(content)
-            draft.replace(target)
-        except BaseException:
-            draft.unlink(missing_ok=True)
-            raise
 
     def read_json(self, name: str) -> Any:
         return json.loads(self.read(name))
+
+    def read_versioned(self, name: str, newest: int) -> dict[str, Any]:
+        """A JSON file with a `format`. Raises `Damaged` if it is not one."""
+        try:
+            document: dict[str, Any] = self.read_json(name)
+            found = {"format": int(document["format"])}
+        except (ValueError, KeyError, TypeError):
+            raise Damaged(f"{self / name} is damaged, or is not this package's.") from None
+        check_format(found, str(self / name), newest)
+        return document
 
     def write_json(self, name: str, value: Any) -> None:
         self.write(name, (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode())
@@ -142,7 +169,7 @@ class Folder:
                 shutil.rmtree(target) if target.is_dir() else target.unlink()
                 return
             filesystem, path = self.arrow(name)
-            if filesystem.get_file_info(path).is_file:
+            if self.info(name).is_file:
                 filesystem.delete_file(path)
             else:
                 filesystem.delete_dir(path)

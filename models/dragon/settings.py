@@ -181,9 +181,7 @@ def _check_patches(settings: Settings, height: int, width: int) -> None:
             f"Choose from: {', '.join(fitting)}."
         )
     if settings.recon and size == height == width:
-        raise InputError(
-            f"model.patch_size: {size} leaves one patch, and recon needs at least two."
-        )
+        raise InputError(f"model.patch_size: {size} leaves one patch, and recon needs two or more.")
 
 
 def _explain(problem: Mapping[str, Any]) -> str:

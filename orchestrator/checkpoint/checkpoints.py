@@ -14,10 +14,10 @@ from typing import Any, Literal
 from torch import Tensor
 
 from orchestrator.checkpoint import state_tree
-from orchestrator.checkpoint.formats import FORMAT
+from orchestrator.checkpoint.model_folder import FORMAT
 from orchestrator.checkpoint.weights import from_bytes, to_bytes
-from orchestrator.errors import InputError, RunError, check_format
-from orchestrator.storage import Folder
+from orchestrator.errors import RunError
+from orchestrator.storage import Damaged, Folder
 
 MANIFEST = "checkpoint.json"
 TENSORS = "state.safetensors"
@@ -98,17 +98,14 @@ def _read(folder: Folder) -> Checkpoint | str:
     if not folder.exists(MANIFEST):
         return "it was not written to the end"
     try:
-        manifest = folder.read_json(MANIFEST)
-        check_format(manifest, f"The checkpoint {folder}", FORMAT)
+        manifest = folder.read_versioned(MANIFEST, FORMAT)
         sums, tree = manifest["crc32"], manifest["state"]
         files = {name: folder.read(name) for name in (TENSORS, BEST) if name in sums}
         contents = {**files, "state": json.dumps(tree).encode()}
         wrong = [name for name, expected in sums.items() if _digest(contents[name]) != expected]
-    except InputError:
-        raise
     except FileNotFoundError:
         return "a file is missing"
-    except (ValueError, KeyError, TypeError):
+    except (Damaged, KeyError, TypeError):
         return f"{MANIFEST} cannot be read"
     return f"the checksum of {wrong[0]} is wrong" if wrong else Checkpoint(tree, files)
 

@@ -4,15 +4,16 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from orchestrator.checkpoint.formats import FORMAT
 from orchestrator.config import lossless
 from orchestrator.config.model import ModelConfig
 from orchestrator.config.references import describe
 from orchestrator.config.train import LOSS_KEYS, TrainConfig
-from orchestrator.errors import InputError, check_format
+from orchestrator.errors import InputError
 from orchestrator.redact import redact
 from orchestrator.storage import Folder
 
+FORMAT = 1
+"""Of every JSON file that the trainer writes."""
 WEIGHTS = "model.safetensors"
 DESCRIPTION = "model.json"
 _TRAIN_KEYS = {*LOSS_KEYS, "batch_size", "grad_accum_steps", "metric", "mode"}
@@ -39,13 +40,8 @@ def read_file(folder: Folder, name: str) -> bytes:
 
 
 def read_description(folder: Folder) -> dict[str, Any]:
-    source = f"{folder / DESCRIPTION}"
-    try:
-        stored: dict[str, Any] = json.loads(read_file(folder, DESCRIPTION))
-        check_format(stored, source, FORMAT)
-    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
-        raise InputError(f"{source} is damaged, or was not written by this package.") from None
-    return stored
+    read_file(folder, DESCRIPTION)  # for its message, if there is none
+    return folder.read_versioned(DESCRIPTION, FORMAT)
 
 
 class ModelWriter:

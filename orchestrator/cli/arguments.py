@@ -13,15 +13,10 @@ Overrides = Annotated[
 Directory = Annotated[str, Argument(metavar="DIR", help="A run folder or its URI.")]
 Data = Annotated[str, Argument(metavar="DATA", help="A file, folder, glob or URI.")]
 Out = Annotated[
-    str | None,
-    Option("--out", metavar="DIR", help="The run folder. By default runs/<name>-<timestamp>."),
+    str | None, Option(metavar="DIR", help="The run folder. By default runs/<name>-<timestamp>.")
 ]
 Address = Annotated[
     str | None,
-    Option(
-        "--address",
-        metavar="HOST:PORT",
-        help="The Ray cluster to join. By default one from `ray start`, else a private one.",
-    ),
+    Option(metavar="HOST:PORT", help="A Ray to join. By default `ray start`'s, or a private one."),
 ]
 Json = Annotated[bool, Option("--json", help="Put one JSON document on stdout, and nothing else.")]

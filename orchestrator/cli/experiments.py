@@ -18,8 +18,7 @@ from orchestrator.storage import Folder
 def init(
     data: Data,
     target: Annotated[
-        str | None,
-        typer.Option("--target", metavar="COL", help="The column to predict, in a table."),
+        str | None, typer.Option(metavar="COL", help="The column to predict, in a table.")
     ] = None,
     overrides: Overrides = None,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE")] = Path(

@@ -19,28 +19,23 @@ from orchestrator.runs.result import Result, result_of
 from orchestrator.storage import Folder
 
 
-def train(
-    experiment: ExperimentName,
-    overrides: Overrides = None,
-    out: Out = None,
-    address: Address = None,
-    as_json: Json = False,
-) -> None:
-    """Train once. The sweep section is ignored."""
-    loaded = orchestrator.Experiment.from_file(experiment, overrides or [])
-    _run(lambda: orchestrator.train(loaded, out, address=address), as_json)
+def _starter(kind: str, summary: str) -> Callable[..., None]:
+    def command(
+        experiment: ExperimentName,
+        overrides: Overrides = None,
+        out: Out = None,
+        address: Address = None,
+        as_json: Json = False,
+    ) -> None:
+        loaded = orchestrator.Experiment.from_file(experiment, overrides or [])
+        _run(lambda: getattr(orchestrator, kind)(loaded, out, address=address), as_json)
+
+    command.__name__, command.__doc__ = kind, summary
+    return command
 
 
-def sweep(
-    experiment: ExperimentName,
-    overrides: Overrides = None,
-    out: Out = None,
-    address: Address = None,
-    as_json: Json = False,
-) -> None:
-    """Search for the best settings, stopping poor trials early."""
-    loaded = orchestrator.Experiment.from_file(experiment, overrides or [])
-    _run(lambda: orchestrator.sweep(loaded, out, address=address), as_json)
+train = _starter("train", "Train once. The sweep section is ignored.")
+sweep = _starter("sweep", "Search for the best settings, stopping poor trials early.")
 
 
 def resume(

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from orchestrator.cli import experiments, export, jobs, models, remote
+from orchestrator.cli import experiments, jobs, models, remote
 from orchestrator.errors import InputError
 from orchestrator.failure import Failure
 from orchestrator.redact import redact
@@ -20,18 +20,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    experiments.init,
-    experiments.check,
-    jobs.train,
-    jobs.sweep,
-    jobs.resume,
-    jobs.status,
-    jobs.report,
-    models.evaluate,
-    models.predict,
-    export.export,
-    remote.submit,
-    jobs.ui,
+    *(experiments.init, experiments.check, jobs.train, jobs.sweep, jobs.resume, jobs.status),
+    *(jobs.report, models.evaluate, models.predict, models.export, remote.submit, jobs.ui),
 ):
     app.command()(command)
 app.command("list")(experiments.list_shipped)

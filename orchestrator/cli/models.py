@@ -3,21 +3,18 @@
 import contextlib
 import json
 import math
+import os
 import sys
 from typing import Annotated
 
-import typer
+from typer import Option
 
 import orchestrator
 from orchestrator.cli.arguments import Data, Directory, Json
 
 Cluster = Annotated[
     str | None,
-    typer.Option(
-        "--address",
-        metavar="HOST:PORT",
-        help="A Ray cluster to do the work on. Without it, only large files go through Ray.",
-    ),
+    Option(metavar="HOST:PORT", help="A Ray cluster to work on. Else only large files use Ray."),
 ]
 
 
@@ -42,10 +39,8 @@ def evaluate(
 def predict(
     directory: Directory,
     data: Data,
-    output: Annotated[str, typer.Option("--output", "-o", metavar="FILE", help="CSV or Parquet.")],
-    embeddings: Annotated[
-        bool, typer.Option("--embeddings", help="Add each row's embedding.")
-    ] = False,
+    output: Annotated[str, Option("--output", "-o", metavar="FILE", help="CSV or Parquet.")],
+    embeddings: Annotated[bool, Option(help="Add each row's embedding.")] = False,
     address: Cluster = None,
 ) -> None:
     """Write the best model's prediction for each row, in order."""
@@ -56,3 +51,32 @@ def predict(
         with row_bar("Predicting", predictor.estimate_rows(data)) as progress:
             predictor.predict_to(data, output, embeddings, progress, address=address)
     print(f"Wrote {output}.")
+
+
+def export(
+    directory: Directory,
+    format: Annotated[
+        str, Option(metavar="mlflow|onnx", help="MLflow's takes raw rows, and ONNX encoded ones.")
+    ],
+    output: Annotated[
+        str, Option("--output", "-o", metavar="PATH", help="A folder for mlflow, a file for onnx.")
+    ],
+    register: Annotated[
+        str | None, Option(metavar="NAME", help="Add it to MLflow's registry.")
+    ] = None,
+    model: Annotated[
+        str | None, Option(metavar="FILE.py:NAME", help="The model's class, if the run lacks it.")
+    ] = None,
+    example: Annotated[
+        str | None, Option(metavar="DATA", help="Try the model on this, not on random inputs.")
+    ] = None,
+) -> None:
+    """Write the best model as an MLflow model or an ONNX graph."""
+    # MLflow would call its copying of two local files a download.
+    os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+    done = orchestrator.export(
+        directory, format, output, register=register, model=model, example=example
+    )
+    print(f"Wrote {output}.")
+    if done.model_uri:
+        print(f"Registered {done.model_uri} in {done.tracking_uri}.")

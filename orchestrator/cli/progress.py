@@ -8,15 +8,7 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeRemainingColumn
 
-
-class _AboveTheBar(logging.Handler):
-    def __init__(self, console: Console) -> None:
-        super().__init__()
-        self._console = console
-
-    def emit(self, record: logging.LogRecord) -> None:
-        style = "yellow" if record.levelno >= logging.WARNING else None
-        self._console.out(record.getMessage(), style=style, highlight=False)
+from orchestrator.environment import log_level
 
 
 @contextlib.contextmanager
@@ -34,7 +26,7 @@ def row_bar(doing: str, estimate: int | None) -> Iterator[Callable[[int], None]]
         disable=not console.is_terminal,
     )
     task = bar.add_task(doing, total=estimate)
-    with _messages(console), bar:
+    with bar, _messages():  # In this order, the bar keeps what is logged above itself.
         # The estimate may be low, and the bar must not look finished before it is.
         yield lambda rows: bar.update(
             task, completed=rows, total=estimate and max(estimate, rows + 1)
@@ -42,15 +34,13 @@ def row_bar(doing: str, estimate: int | None) -> Iterator[Callable[[int], None]]
 
 
 @contextlib.contextmanager
-def _messages(console: Console) -> Iterator[None]:
-    logger, handler = logging.getLogger("orchestrator.inference"), _AboveTheBar(console)
-    level, propagate = logger.level, logger.propagate
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+def _messages() -> Iterator[None]:
+    logger, handler = logging.getLogger("orchestrator.inference"), logging.StreamHandler()
+    propagate, logger.propagate = logger.propagate, False
     logger.addHandler(handler)
     try:
-        yield
+        with log_level(logger.name, logging.INFO):
+            yield
     finally:
         logger.removeHandler(handler)
-        logger.setLevel(level)
         logger.propagate = propagate

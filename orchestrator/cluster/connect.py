@@ -28,11 +28,8 @@ def connect(address: str | None, say: Callable[[str], None]) -> Iterator[bool]:
         yield False
         return
     address = _choose(address or os.environ.get("RAY_ADDRESS"), say)
-    say(
-        f"Joining the Ray cluster at {address}."
-        if address
-        else "Starting a private Ray on this machine."
-    )
+    joining = address and f"Joining the Ray cluster at {address}."
+    say(joining or "Starting a private Ray on this machine.")
     with contextlib.nullcontext(address) if address else private_ray() as head:
         try:
             join(head)

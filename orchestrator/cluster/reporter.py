@@ -13,7 +13,7 @@ PULSE_SECONDS = 0.5
 
 
 class Reporter(Observer):
-    """Gathers the loop's events, and sends them at each pulse or when the loop needs an reply."""
+    """Gathers the loop's events, and sends them at each pulse or when the loop needs a reply."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel

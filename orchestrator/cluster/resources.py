@@ -90,10 +90,8 @@ def plan_shape(scaling: ScalingConfig, device: str, trials: int, capacity: Capac
 def _gpus_per_worker(scaling: ScalingConfig, device: str, nodes: Sequence[Node]) -> float:
     if scaling.gpus_per_worker != "auto":
         return scaling.gpus_per_worker
-    available = any(node.get("GPU") for node in nodes)
-    return (
-        1 if device == "cuda" or scaling.accelerator_type or (device == "auto" and available) else 0
-    )
+    found = device == "auto" and any(node.get("GPU") for node in nodes)
+    return 1 if device == "cuda" or scaling.accelerator_type or found else 0
 
 
 def _some(count: int, noun: str) -> str:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, model_validator
 
 from orchestrator.config.references import describe
-from orchestrator.config.section import Count, Positive, Real, Reference, Section, Whole
+from orchestrator.config.section import Count, Listed, Positive, Real, Reference, Section, Whole
 from orchestrator.storage import Folder, is_uri
 
 Kind = Literal["table", "series", "tokens", "images", "arrays", "dataset"]
@@ -86,14 +86,10 @@ def _text(value: Any) -> Any:
     return str(value) if isinstance(value, int | float) and not isinstance(value, bool) else value
 
 
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
 Source = Annotated[Any, PlainValidator(_source), PlainSerializer(_dump_source)]
 HeldOut = Annotated[Any, PlainValidator(_held_out), PlainSerializer(_dump_source)]
 Name = Annotated[str, BeforeValidator(_text)]
-Names = Annotated[list[Name], BeforeValidator(_listed)]
+Names = Annotated[list[Name], Listed]
 
 
 class DataConfig(Section):
@@ -103,15 +99,13 @@ class DataConfig(Section):
     """A file, folder, glob, URI, builtin:NAME or file.py:function. From Python also a pandas frame,
     an Arrow table, a Ray Dataset or a torch Dataset."""
     validation: HeldOut = 0.2
-    """A fraction of `train`, rows of it as {rows: [start, stop]}, a source of its own, or 0 for
-    none."""
+    """A fraction of `train` (0 for none), its rows as {rows: [start, stop]}, or another source."""
     test: HeldOut = 0.0
     """As `validation`. Scored once, with the best model."""
     kind: Literal["table", "series", "tokens", "images", "arrays"] | None = None
     """What the data is. Inferred where that is clear."""
     target: Name | list[Name] | None = None
-    """The column to predict, or several numeric ones. For a series the default is every numeric
-    column."""
+    """The column to predict, or several numeric ones. For a series by default all of those."""
     features: Names | None = None
     """The input columns. By default all others."""
     ignore: Names = Field(default=[])
@@ -122,7 +116,7 @@ class DataConfig(Section):
     """Whether the target holds classes or values. Inferred unless given."""
     normalize: bool = True
     """Z-scores, fitted on the training rows alone."""
-    shape: Annotated[list[Count], BeforeValidator(_listed), Field(min_length=1)] | None = None
+    shape: Annotated[list[Count], Listed, Field(min_length=1)] | None = None
     """Reshape each row's features. For images, the [height, width] or [channels, height, width] to
     bring them to."""
     soft_targets: Name | list[Name] | dict[Any, Name] | None = None
@@ -152,9 +146,9 @@ class DataConfig(Section):
     """A column whose equal values keep their rows in one split."""
     shuffle: bool = True
     """Give each epoch a new order of the training rows."""
-    mean: Annotated[list[Real], BeforeValidator(_listed)] | None = None
+    mean: Annotated[list[Real], Listed] | None = None
     """Images: each channel's mean, of pixels in [0, 1]. Fitted unless given."""
-    std: Annotated[list[Positive], BeforeValidator(_listed)] | None = None
+    std: Annotated[list[Positive], Listed] | None = None
     """Images: each channel's standard deviation. Fitted unless given."""
     transform: Reference | None = None
     """file.py:function, from a row's inputs to new ones. It sees every split; a parameter called
@@ -225,8 +219,11 @@ def _kind_of_files(location: str) -> Kind:
     if name.endswith(IMAGE_SUFFIXES):
         return "images"
     folder = Folder.at(location)
-    if name.startswith(BUILTIN_PREFIX) or "*" in name or not _is_folder(folder):
-        return "table"
+    try:
+        if name.startswith(BUILTIN_PREFIX) or "*" in name or not folder.is_folder():
+            return "table"
+    except OSError:
+        return "table"  # Reading it will say what is wrong.
     names = [name for name in folder.names() if not name.startswith(".")]
     if any(name.endswith("inputs.npy") for name in names):
         return "tokens"
@@ -238,15 +235,5 @@ def _holds_images(folder: Folder, depth: int) -> bool:
     names = [name for name in folder.names() if not name.startswith(".")]
     if any(name.lower().endswith(IMAGE_SUFFIXES) for name in names):
         return True
-    inner = (folder / name for name in names[:5] if depth and _is_folder(folder / name))
+    inner = (folder / name for name in names[:5] if depth and (folder / name).is_folder())
     return any(_holds_images(below, depth - 1) for below in inner)
-
-
-def _is_folder(folder: Folder) -> bool:
-    if folder.local:
-        return folder.local.is_dir()
-    filesystem, path = folder.arrow()
-    try:
-        return bool(filesystem.get_file_info(path).type.name == "Directory")
-    except OSError:
-        return False  # Reading it will say what is wrong.

@@ -2,25 +2,18 @@
 
 from typing import Any
 
-from pydantic import ConfigDict, field_validator, model_validator
+from pydantic import ConfigDict, field_validator
 
-from orchestrator.config import tree
 from orchestrator.config.references import SHIPPED_MODELS
-from orchestrator.config.section import Reference, Section
+from orchestrator.config.section import Named, Reference
 from orchestrator.errors import suggest
 
 
-class ModelConfig(Section):
+class ModelConfig(Named):
     model_config = ConfigDict(extra="allow")
 
     name: Reference
-    """A shipped model, `file.py:Class` or `package.module:Class`. Every other key of the section is
-    passed to it."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _bare_name(cls, value: Any) -> Any:
-        return tree.expand("model", value)
+    """A shipped model, `file.py:Class` or `package.module:Class`. Any other key goes to it."""
 
     @field_validator("name")
     @classmethod

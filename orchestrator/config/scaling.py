@@ -13,8 +13,7 @@ class ScalingConfig(Section):
     cpus_per_worker: Count | Literal["auto"] = "auto"
     """Also torch's threads. `auto` shares the CPUs among the workers."""
     gpus_per_worker: Annotated[Real, Field(ge=0, le=1)] | Literal["auto"] = "auto"
-    """0, 1, or a fraction so that one-worker trials share a GPU. `auto` is 1 where the cluster has
-    GPUs."""
+    """0, 1, or a fraction for one-worker trials that share a GPU. `auto` is 1 if there are GPUs."""
     accelerator_type: str | None = None
     """Use only GPUs of this type, as Ray names it: `A10G`, `H100`."""
     max_failures: Annotated[Whole, Field(ge=0)] = 3
@@ -25,9 +24,7 @@ class ScalingConfig(Section):
     @model_validator(mode="after")
     def _whole_gpus_for_ddp(self) -> Self:
         if self.workers > 1 and self.gpus_per_worker not in ("auto", 0, 1):
-            raise ValueError(
-                "a fraction in gpus_per_worker needs workers: 1, as NCCL shares no GPU"
-            )
+            raise ValueError("a fraction in gpus_per_worker needs workers: 1. NCCL shares no GPU")
         if self.accelerator_type and self.gpus_per_worker == 0:
             raise ValueError("accelerator_type would have no effect with gpus_per_worker: 0")
         return self

@@ -37,8 +37,7 @@ class ScheduleConfig(Named):
         "a function of (update, total updates) that returns a multiple of `optimizer.lr`.",
     )
     warmup_steps: Duration | None = None
-    """The rate rises from 0 for this long. By default 0, or 10% for `noam`. `one_cycle` has
-    `warmup_pct` instead."""
+    """The rate rises from 0 for this long. By default 0, or 10% for `noam`. Not for `one_cycle`."""
     total_steps: Interval | None = None
     """The length that the schedule spans. By default the run's."""
     min_lr: Rate | None = None
@@ -55,8 +54,7 @@ class ScheduleConfig(Named):
     milestones: Annotated[list[Duration], Field(min_length=1)] | None = None
     """`step`: when the rate drops, in place of `every`."""
     rate: Positive | None = None
-    """`exponential`: what each decay multiplies the rate by. By default the run ends at a hundredth
-    of `optimizer.lr`."""
+    """`exponential`: the factor of each decay. By default the run ends at 1% of `optimizer.lr`."""
     warmup_pct: Annotated[Real, Field(ge=0, lt=1)] | None = None
     """`one_cycle`: the fraction of the run that rises. By default 0.3."""
     model_size: Count | None = None
@@ -64,8 +62,7 @@ class ScheduleConfig(Named):
     decay_steps: Interval | None = None
     """`wsd`: the length of the final decay. By default 20%."""
     period: Interval | None = None
-    """`cyclical`, `warm_restarts`: the length of the first cycle. By default a quarter of the
-    run."""
+    """`cyclical`, `warm_restarts`: the length of the first cycle. By default 25%."""
     mult: Annotated[Real, Field(ge=1)] | None = None
     """`warm_restarts`: each cycle is this many times the last. By default 1."""
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
 
@@ -25,6 +25,11 @@ def _seconds(value: Any) -> Any:
     return sum(float(number) * units[unit[0]] for number, unit in re.findall(part, value))
 
 
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+Listed = BeforeValidator(_listed)
 Whole = Annotated[int, BeforeValidator(_no_boolean)]
 Real = Annotated[float, BeforeValidator(_no_boolean), Field(allow_inf_nan=False)]
 Count = Annotated[Whole, Field(gt=0)]
@@ -52,7 +57,9 @@ class Section(BaseModel):
 class Named(Section):
     """`optimizer: sgd` is short for `optimizer: {name: sgd}`."""
 
+    bare_key: ClassVar[str] = "name"
+
     @model_validator(mode="before")
     @classmethod
     def _expand(cls, value: Any) -> Any:
-        return value if isinstance(value, Mapping | cls) else {"name": value}
+        return value if isinstance(value, Mapping | cls) else {cls.bare_key: value}

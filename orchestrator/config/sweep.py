@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_v
 
 from orchestrator.config import lossless
 from orchestrator.config.references import is_reference
-from orchestrator.config.section import Count, Named, Real, Reference, Seconds, Section
+from orchestrator.config.section import Count, Listed, Named, Real, Reference, Seconds, Section
 from orchestrator.config.space import Dimension
 from orchestrator.errors import suggest
 
@@ -26,15 +26,17 @@ def _name(component: Any) -> Any:
 
 
 class AshaConfig(Section):
-    grace: Count = Field(1, description="Validations that every trial gets before it can stop.")
-    reduction_factor: Annotated[Real, Field(gt=1)] = Field(
-        3, description="About one trial in this many goes on at each rung."
-    )
+    grace: Count = 1
+    """Validations that every trial gets before it can stop."""
+    reduction_factor: Annotated[Real, Field(gt=1)] = 3
+    """About one trial in this many goes on at each rung."""
 
 
 class ConfirmConfig(Section):
-    top: Count = Field(3, description="How many of the best settings to train again.")
-    seeds: Annotated[Count, Field(ge=2)] = Field(3, description="Fresh seeds for each of them.")
+    top: Count = 3
+    """How many of the best settings to train again."""
+    seeds: Annotated[Count, Field(ge=2)] = 3
+    """Fresh seeds for each of them."""
 
 
 class ComponentConfig(Named):
@@ -58,34 +60,26 @@ class ComponentConfig(Named):
 
 
 class SweepConfig(Section):
-    trials: Count = Field(24, description="How many settings to try. Caps a grid only if given.")
-    metric: str = Field(
-        "val/loss", description="What ranks the trials. Follows `train.metric` if that is set."
-    )
-    mode: Literal["min", "max"] = Field(
-        "min", description="Unless given, `max` for a metric such as accuracy or AUC."
-    )
-    search: Literal["random", "tpe", "grid"] | ComponentConfig = Field(
-        "random",
-        description="`tpe` learns from finished trials; `grid` tries every combination. "
-        "Or a searcher of Ray Tune.",
-    )
-    scheduler: Literal["asha"] | ComponentConfig = Field(
-        "asha", description="Or a scheduler of Ray Tune, which takes the place of `asha`."
-    )
-    callbacks: list[ComponentConfig] = Field([], description="Ray Tune's, such as its loggers.")
-    asha: AshaConfig | Literal[False] = Field(
-        AshaConfig(), description="Stops poor trials early. `false` runs all to the end."
-    )
-    concurrency: Count | Literal["auto"] = Field(
-        "auto", description="Trials at a time. `auto` is as many as the cluster holds."
-    )
-    time_budget: Seconds | None = Field(
-        None, description="After this long, such as `2h`, no trial starts and the others stop."
-    )
-    confirm: ConfirmConfig | None = Field(
-        None, description="Train the best settings again on fresh seeds, and rank by the mean."
-    )
+    trials: Count = 24
+    """How many settings to try. Caps a grid only if given."""
+    metric: str = "val/loss"
+    """What ranks the trials. Follows `train.metric` if that is set."""
+    mode: Literal["min", "max"] = "min"
+    """Unless given, `max` for a metric such as accuracy or AUC."""
+    search: Literal["random", "tpe", "grid"] | ComponentConfig = "random"
+    """`tpe` learns from finished trials; `grid` tries every combination. Or a searcher of Tune."""
+    scheduler: Literal["asha"] | ComponentConfig = "asha"
+    """Or a scheduler of Ray Tune, which takes the place of `asha`."""
+    callbacks: Annotated[list[ComponentConfig], Listed] = Field(default=[])
+    """Ray Tune's, such as its loggers."""
+    asha: AshaConfig | Literal[False] = AshaConfig()
+    """Stops poor trials early. `false` runs all to the end."""
+    concurrency: Count | Literal["auto"] = "auto"
+    """Trials at a time. `auto` is as many as the cluster holds."""
+    time_budget: Seconds | None = None
+    """After this long, such as `2h`, no trial starts and the others stop."""
+    confirm: ConfirmConfig | None = None
+    """Train the best settings again on fresh seeds, and rank by the mean."""
     space: dict[str, Dimension] = Field(
         default_factory=lambda: {k: Dimension(**v) for k, v in DEFAULT_SPACE.items()},
         description="Dotted keys and their values. By default rate, schedule and precision.",
@@ -115,20 +109,11 @@ class SweepConfig(Section):
             raise ValueError(f"{name} takes no arguments here")
         return name
 
-    @field_validator("callbacks", mode="before")
-    @classmethod
-    def _listed(cls, value: Any) -> Any:
-        return value if isinstance(value, list | tuple) else [] if value is None else [value]
-
     @field_validator("asha", "confirm", mode="before")
     @classmethod
-    def _switched_on(cls, value: Any) -> Any:
-        return {} if value is True else value
-
-    @field_validator("confirm", mode="before")
-    @classmethod
-    def _switched_off(cls, value: Any) -> Any:
-        return None if value is False else value
+    def _switch(cls, value: Any, info: ValidationInfo) -> Any:
+        off = value is False and info.field_name == "confirm"
+        return {} if value is True else None if off else value
 
     @field_validator("space")
     @classmethod

@@ -2,13 +2,13 @@
 
 import os
 import re
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from orchestrator.config import section
 from orchestrator.config.duration import Interval
-from orchestrator.config.section import Count, Named, Positive, Real, Reference, Section, Whole
+from orchestrator.config.section import Count, Listed, Named, Positive, Real, Reference, Section
 
 Mode = Literal["min", "max"]
 Loss = Literal["cross_entropy", "binary", "mse", "mae", "huber"]
@@ -33,14 +33,8 @@ def _as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _as_list(value: Any) -> Any:
-    if value is None:
-        return []
-    return value if isinstance(value, list | tuple) else [value]
-
-
 Location = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
-Patterns = Annotated[list[str], BeforeValidator(_as_list)]
+Patterns = Annotated[list[str], Listed]
 
 
 class DistillConfig(Section):
@@ -54,18 +48,14 @@ class DistillConfig(Section):
     """The weight of the soft loss; the hard loss has the rest."""
 
 
-class InitConfig(Section):
+class InitConfig(Named):
     """Weights to start from. A bare path is short for `{path: …}`."""
 
+    bare_key = "path"
     path: Location
     """A run folder, a model folder or a `.safetensors` file."""
     skip: Patterns = Field(default=[])
     """Name patterns of tensors to leave as the model made them."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _expand(cls, value: Any) -> Any:
-        return value if isinstance(value, Mapping | cls) else {"path": value}
 
 
 class CallbackConfig(Named):
@@ -111,15 +101,14 @@ class TrainConfig(Section):
     """The interval between checkpoints, beside those at validations."""
     log_every: Interval = 10
     """The interval between training metrics."""
-    keep_checkpoints: Annotated[Whole, Field(ge=0)] | Literal["all"] = 2
+    keep_checkpoints: Annotated[section.Whole, Field(ge=0)] | Literal["all"] = 2
     """How many to keep, or `all`. With 0 the best model is still saved."""
     gradient_checkpointing: Count | None = None
     """Recompute activations, in segments of this many layers."""
     compile: bool | Literal["cuda_graphs"] = False
     """Train through `torch.compile`: false, true or `cuda_graphs`."""
     loss: Loss | None = None
-    """`cross_entropy`, `binary`, `mse`, `mae` or `huber`. By default it follows from the target and
-    the model's output."""
+    """`cross_entropy`, `binary`, `mse`, `mae` or `huber`. By default it fits the target."""
     huber_delta: Positive = 1.0
     """Where the `huber` loss turns from squared to linear."""
     metric: str = "val/loss"
@@ -134,11 +123,10 @@ class TrainConfig(Section):
     """Name patterns of parameters not to train, such as `encoder.*`."""
     lr_scales: dict[str, Positive] = Field(default={})
     """Name patterns of parameters, each with a multiple of the learning rate."""
-    callbacks: Annotated[list[CallbackConfig], BeforeValidator(_as_list)] = Field(default=[])
+    callbacks: Annotated[list[CallbackConfig], Listed] = Field(default=[])
     """Subclasses of `orchestrator.Callback`, with their arguments."""
     max_memory_mb: Positive | None = None
-    """Write a checkpoint and stop when a worker uses more: device memory on a GPU, else resident
-    memory."""
+    """Write a checkpoint and stop when a worker uses more: on its GPU, or else resident."""
     memory_check_every: Interval = 10
     """The interval between checks of `max_memory_mb`."""
     memory_cleanup_every: Interval | None = None

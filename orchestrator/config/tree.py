@@ -47,10 +47,8 @@ def _assign(tree: Mapping[str, Any], steps: list[str], value: Any) -> Tree:
     if not rest:
         return {**tree, first: value}
     inner = expand(first, tree.get(first))
-    if first == "init_from" and isinstance(inner, str):
-        inner = {"path": inner}
-    if first in ("search", "scheduler") and isinstance(inner, str):
-        inner = {"name": inner}
+    if first in ("init_from", "search", "scheduler") and isinstance(inner, str):
+        inner = {"path" if first == "init_from" else "name": inner}
     return {**tree, first: _assign(inner if isinstance(inner, Mapping) else {}, rest, value)}
 
 

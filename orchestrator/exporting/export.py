@@ -84,13 +84,10 @@ def _checked_output(output: "str | os.PathLike[str]", format: str, model: Folder
         return path
     if format == "onnx" and (path.is_dir() or path.suffix != ".onnx"):
         raise InputError(f"{path} exists and is not an .onnx file. Choose another output.")
-    if format == "mlflow" and not (path / "MLmodel").is_file() and not _is_empty_folder(path):
+    empty = path.is_dir() and not any(path.iterdir())
+    if format == "mlflow" and not (empty or (path / "MLmodel").is_file()):
         raise InputError(f"{path} exists and is not an MLflow model. Choose another output.")
     return path
-
-
-def _is_empty_folder(path: Path) -> bool:
-    return path.is_dir() and not any(path.iterdir())
 
 
 @contextlib.contextmanager

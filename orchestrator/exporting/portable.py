@@ -1,22 +1,19 @@
 """A run folder cut down to one model and all the code of the user's that it needs."""
 
 import importlib.util
-import site
 import sys
-import sysconfig
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from orchestrator.checkpoint.model_folder import DESCRIPTION, WEIGHTS, read_description, read_file
 from orchestrator.config.references import SHIPPED_MODELS, describe, source_file
+from orchestrator.environment import LIBRARY_FOLDERS
 from orchestrator.errors import InputError
 from orchestrator.storage import Folder
 from orchestrator.training.saved_model import HOOKS
 from orchestrator.usercode.resolving import resolve
 from orchestrator.usercode.snapshot import code_as_trained, snapshot_code
-
-_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
 
 def write_portable(
@@ -67,11 +64,7 @@ def _portable(code: str | Callable[..., Any], key: str) -> str:
         )
     resolve(reference, key)
     spec = sys.modules[place].__spec__ or importlib.util.find_spec(place)
-    origin = spec.origin if spec else None
-    if place.partition(".")[0] == "orchestrator" or not origin or _is_library(origin):
+    origin = spec.origin if spec and place.partition(".")[0] != "orchestrator" else None
+    if not origin or origin.startswith(LIBRARY_FOLDERS) or "-packages" in origin:
         return f"{place}:{name}"
     return f"{Path(origin).resolve()}:{name}"
-
-
-def _is_library(file: str) -> bool:
-    return file.startswith(_LIBRARIES) or "-packages" in file

@@ -15,17 +15,8 @@ logger = logging.getLogger(__name__)
 # Those of this package's dependencies that predicting imports, or a model file that also
 # imports `Experiment`.
 _OWN = (
-    "chardet",
-    "mlflow",
-    "numpy",
-    "pandas",
-    "pillow",
-    "psutil",
-    "pyarrow",
-    "pydantic",
-    "ruamel.yaml",
-    "safetensors",
-    "torch",
+    *("chardet", "mlflow", "numpy", "pandas", "pillow", "psutil", "pyarrow", "pydantic"),
+    *("ruamel.yaml", "safetensors", "torch"),
 )
 
 

@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import tempfile
-import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from pyarrow import fs
 
 from orchestrator.data.io.files import File, find_files
 from orchestrator.errors import InputError, RunError
-from orchestrator.storage import Folder
+from orchestrator.storage import Folder, drafting
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _SUFFIXES = (*_SEPARATORS, ".parquet", ".pq")
@@ -60,26 +59,18 @@ def _suffix(output: Folder) -> str:
 
 @contextlib.contextmanager
 def _draft_of(output: Folder) -> Iterator[Path]:
-    """A file that takes the output's place if the block ends well."""
-    shown = File(output.location)
-    folder = output.local.parent if output.local else Path(tempfile.gettempdir())
-    draft = folder / f".{uuid.uuid4().hex}.tmp"
+    shown, begun = File(output.location), False
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        draft.touch()
+        with tempfile.TemporaryDirectory() as scratch:
+            with drafting(output.local or Path(scratch, "rows")) as draft:
+                draft.touch()
+                begun = True
+                yield draft
+            if not output.local:
+                filesystem, path = output.arrow()
+                fs.copy_files(f"{scratch}/rows", path, destination_filesystem=filesystem)
     except OSError as error:
-        raise InputError(f"Cannot write {shown}: {error.strerror}.") from None
-    try:
-        yield draft
-        if output.local:
-            draft.replace(output.local)
-        else:
-            filesystem, path = output.arrow()
-            fs.copy_files(str(draft), path, destination_filesystem=filesystem)
-    except OSError as error:
-        raise RunError(f"{shown} was not written: {error}") from error
-    finally:
-        draft.unlink(missing_ok=True)
+        raise (RunError if begun else InputError)(f"Cannot write {shown}: {error}") from None
 
 
 def _flat(table: pa.Table) -> pa.Table:

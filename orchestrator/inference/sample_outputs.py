@@ -1,5 +1,6 @@
 """A sample of the best model's outputs on validation data, small enough for the report."""
 
+import json
 import math
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,7 +13,7 @@ from orchestrator.config.experiment import Experiment
 from orchestrator.data.io.blocks import Array
 from orchestrator.data.prepare.preprocessor import Preprocessor
 from orchestrator.datainfo import DataInfo
-from orchestrator.runs.sample_outputs import write_sample_outputs
+from orchestrator.runs import layout
 from orchestrator.storage import Folder
 from orchestrator.task import Prediction, Task
 from orchestrator.training.batches import on_device, rows_of
@@ -48,7 +49,9 @@ def save_sample_outputs(experiment: Experiment, data: TrialData, folder: Folder)
     size = math.ceil(train.batch_size / train.grad_accum_steps)
     with running_best(experiment, info, folder, SINGLE_PROCESS) as task, suppress(_NothingToShow):
         content = _content(task, rows, size, data, experiment.data.targets)
-        write_sample_outputs(folder, task.position.update, {"of_rows": len(rows), **content})
+        content |= {"format": layout.SAMPLE_OUTPUTS_FORMAT, "step": task.position.update}
+        # Escaped, since a class named after a folder need not be valid Unicode.
+        folder.write(layout.SAMPLE_OUTPUTS, json.dumps(content | {"of_rows": len(rows)}).encode())
 
 
 def _content(task: Task, rows: Rows, size: int, data: TrialData, targets: list[str]) -> Content:

@@ -50,7 +50,7 @@ def estimate_size(data: Any, info: DataInfo) -> SizeEstimate:
             return SizeEstimate(len(images) * math.prod(info.input_shape), len(images))
         if (location := location_of(data)) and info.kind not in ("series", "dataset"):
             files = _files(location, info)
-            sizes = [file.info().size or 0 for file in files]
+            sizes = [Folder(file.location).info().size or 0 for file in files]
             rows = _rows(files[0], sizes[0]) if sizes and sizes[0] else None
             return SizeEstimate(sum(sizes), round(rows * sum(sizes) / sizes[0]) if rows else None)
     return SizeEstimate()
@@ -58,7 +58,7 @@ def estimate_size(data: Any, info: DataInfo) -> SizeEstimate:
 
 def _files(location: str, info: DataInfo) -> list[File]:
     folder = Folder.at(location)
-    if info.kind == "tokens" and File(folder.location).info().type.name == "Directory":
+    if info.kind == "tokens" and folder.is_folder():
         arrays = [name for name in folder.files() if name.endswith(".npy")]
         if arrays:
             return [File((folder / name).location) for name in arrays]

@@ -3,19 +3,19 @@
 One reader, since a CSV file cannot be cut up unread, and since only it knows where batches end.
 """
 
-import contextlib
 import functools
 import logging
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 import pyarrow as pa
 import ray
 import ray.data
 
+from orchestrator.data.io import engines
 from orchestrator.data.io.engines import in_order, packed, reading_ahead, tables_of, unpacked
+from orchestrator.environment import log_level
 from orchestrator.errors import OrchestratorError, RunError
 from orchestrator.failure import Failure
 from orchestrator.inference.reading import Piece
@@ -26,9 +26,6 @@ Result = TypeVar("Result")
 MOST_ACTORS = 16
 """Each holds torch and the model in memory, and one reader seldom keeps more of them busy."""
 
-_NODE = "ray.io/node-id"
-_ANSWER_SECONDS = 60
-
 
 def stream(
     read: Callable[[], Iterator[Piece]],
@@ -38,7 +35,8 @@ def stream(
     warn: Callable[[str], None],
 ) -> Generator[Result, None, None]:
     """Each piece's result, in order. The model runs only on nodes that see the local `paths`."""
-    with _silence():
+    # Ray Data tells of each execution, and gives advice on settings that are not the user's.
+    with log_level("ray.data", logging.CRITICAL):
         with warnings.catch_warnings():
             # Ray has no named parameter for max_restarts yet.
             warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
@@ -70,7 +68,7 @@ def _dataset(
     # No CPU is reserved, since training workers may hold them all.
     shared: dict[str, Any] = {"batch_size": 1, "batch_format": "pyarrow", "num_cpus": 0}
     # Beside the caller, whose files these are.
-    here = {_NODE: ray.get_runtime_context().get_node_id()}
+    here = {engines.NODE: ray.get_runtime_context().get_node_id()}
     pieces = dataset.map_batches(_read, fn_args=[read], label_selector=here, **shared)
     return pieces.map_batches(
         _Actor,
@@ -79,7 +77,7 @@ def _dataset(
         num_gpus=min(gpus, 1),
         # By default a model that crashes its process is started again for ever.
         max_restarts=0,
-        label_selector={_NODE: f"in({','.join(node['NodeID'] for node in nodes)})"},
+        label_selector={engines.NODE: f"in({','.join(node['NodeID'] for node in nodes)})"},
         **shared,
     )
 
@@ -115,34 +113,5 @@ def _portable(error: Exception) -> OrchestratorError:
 
 def _nodes_that_see(paths: Sequence[str]) -> list[dict[str, Any]]:
     here = ray.get_runtime_context().get_node_id()
-    alive = [node for node in ray.nodes() if node["Alive"]]
-    look = ray.remote(num_cpus=0)(_exist)
-    asked = {
-        look.options(label_selector={_NODE: node["NodeID"]}).remote(paths): node["NodeID"]
-        for node in alive
-        if node["NodeID"] != here
-    }
-    answered, silent = ray.wait(list(asked), num_returns=len(asked), timeout=_ANSWER_SECONDS)
-    for call in silent:
-        ray.cancel(call)
-    seeing = {here}
-    for call in answered:
-        with contextlib.suppress(ray.exceptions.RayError):  # That node has just left.
-            seeing |= {asked[call]} if ray.get(call) else set()
-    return [node for node in alive if node["NodeID"] in seeing]
-
-
-def _exist(paths: Sequence[str]) -> bool:
-    return all(Path(path).exists() for path in paths)
-
-
-@contextlib.contextmanager
-def _silence() -> Iterator[None]:
-    """Ray Data tells of each execution, and gives advice on settings that are not the user's."""
-    logger = logging.getLogger("ray.data")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
+    others = [node for node, missing in engines.missing_on_other_nodes(paths) if not missing]
+    return [*(node for node in ray.nodes() if node["NodeID"] == here), *others]

@@ -11,7 +11,8 @@ from typing import Any
 import ray
 
 from orchestrator.config.experiment import Experiment
-from orchestrator.data.prepare.cache import Prepared, prepare
+from orchestrator.data.prepare.cache import prepare
+from orchestrator.data.prepare.prepared import Prepared
 from orchestrator.runs.journal import Journal
 from orchestrator.storage import Folder
 

@@ -88,10 +88,8 @@ class Driver:
             if lease.failure:
                 kind = InputError if lease.failure.cause == "input" else RunError
                 raise kind(f"Scoring the test split failed:\n{lease.failure}")
-            done, free = (
-                winner.key in self._journal.state.tested,
-                self._pool.idle and not self._pool.busy,
-            )
+            done = winner.key in self._journal.state.tested
+            free = self._pool.idle and not self._pool.busy
             if free and not done and (request := self._request("test", winner)):
                 self._pool.lease(request, lease)
             return done
@@ -112,9 +110,7 @@ class Driver:
             self._journal.notice(
                 f"sweep.concurrency is lowered from {asked} to {fit}: the cluster holds no more."
             )
-        many = (
-            f"Up to {min(at_once, fit)} trials at a time" if min(at_once, fit) > 1 else "Training"
-        )
+        many = f"Up to {most} trials at a time" if (most := min(at_once, fit)) > 1 else "Training"
         self._journal.record("notice", text=f"{many} on {self._shape}.")
 
     def _serve(self, until: Callable[[], object]) -> None:
@@ -138,11 +134,8 @@ class Driver:
         for trial in self._queue.startable():
             if self._interrupted or not self._pool.idle:
                 break
-            if (
-                trial.number
-                and not (trial.repeat or trial.total_steps)
-                and self._planner.out_of_time()
-            ):
+            begun = trial.repeat or trial.total_steps
+            if trial.number and not begun and self._planner.out_of_time():
                 self._queue.end(trial)  # it was drawn in time, but had to wait
                 continue
             lease = TrainLease(self._context, trial)
@@ -159,9 +152,8 @@ class Driver:
     def _resize(self) -> None:
         if self._interrupted:
             if self._queue.slots and self._queue.running:
-                self._journal.record(
-                    "notice", text="Writing checkpoints. Once more to leave at once."
-                )
+                text = "Writing checkpoints. Once more to leave at once."
+                self._journal.record("notice", text=text)
             self._queue.slots = 0
             return
         now = time.monotonic()

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from orchestrator.config.experiment import Experiment
-from orchestrator.data.prepare.cache import Prepared, prepare
+from orchestrator.data.prepare.cache import prepare
+from orchestrator.data.prepare.prepared import Prepared
 from orchestrator.errors import RunError
 from orchestrator.storage import Folder
 from orchestrator.training.contract import Observer, Verdict

@@ -9,8 +9,7 @@ from collections.abc import Iterator
 
 from orchestrator.config import lossless
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.ranking import ranking_of
-from orchestrator.config.resolved import resolved_text
+from orchestrator.config.resolved import ranking_of, resolved_text
 from orchestrator.errors import InputError, Interrupted
 from orchestrator.failure import Failure
 from orchestrator.jobs.execution import execute, verdict

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from orchestrator.config import effect
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.ranking import ranking_of
 from orchestrator.config.references import is_reference
+from orchestrator.config.resolved import ranking_of
 from orchestrator.config.train import LOSS_KEYS
 from orchestrator.errors import InputError, OrchestratorError, suggest
 from orchestrator.failure import Failure
@@ -70,9 +70,8 @@ def _check_sweep(experiment: Experiment) -> None:
         return
     for key, dimension in space.items():
         section, _, name = key.partition(".")
-        of_the_model = section == "model" and {"loss", "objective", "objectives"} & {
-            *name.split("_")
-        }
+        words = set(name.split("_"))
+        of_the_model = section == "model" and words & {"loss", "objective", "objectives"}
         _require(
             len(dimension.extremes()) == 1
             or not (of_the_model or (section == "train" and name in LOSS_KEYS)),

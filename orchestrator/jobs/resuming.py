@@ -24,21 +24,10 @@ _SOURCES = ("data.train", "data.validation", "data.test", "train.distill.teacher
 """They may move. Their content is checked by its fingerprint."""
 
 _FREE = (
-    "scaling",
-    "tracking",
-    "sweep.trials",
-    "sweep.concurrency",
-    "sweep.time_budget",
-    "sweep.confirm",
-    "sweep.callbacks",
-    "train.max_memory_mb",
-    "train.memory_check_every",
-    "train.memory_cleanup_every",
-    "train.save_every",
-    "train.keep_checkpoints",
-    "train.grad_accum_steps",
-    "train.device",
-    "train.init_from.path",
+    *("scaling", "tracking", "train.device", "train.grad_accum_steps", "train.init_from.path"),
+    *("sweep.trials", "sweep.concurrency", "sweep.time_budget", "sweep.confirm", "sweep.callbacks"),
+    *("train.max_memory_mb", "train.memory_check_every", "train.memory_cleanup_every"),
+    *("train.save_every", "train.keep_checkpoints"),
 )
 
 
@@ -72,9 +61,8 @@ def takes_mended_code(state: JobState) -> bool:
     trials = state.searched
     blamed = any(t.status == "failed" and t.cause != "machine" for t in trials)
     nothing_kept = not any(t.status == "completed" for t in trials)
-    return (
-        state.status == "failed" and nothing_kept and (blamed or not any(t.steps for t in trials))
-    )
+    begun = any(t.steps for t in trials)
+    return state.status == "failed" and nothing_kept and (blamed or not begun)
 
 
 def python_arguments(experiment: Experiment) -> dict[str, str | None]:

@@ -21,11 +21,7 @@ Location = str | os.PathLike[str]
 
 
 def start_job(
-    kind: str,
-    experiment: Experiment,
-    out: Location | None,
-    address: str | None = None,
-    quiet: bool = False,
+    kind: str, experiment: Experiment, out: Location | None, address: str | None, quiet: bool
 ) -> Result:
     if not isinstance(experiment, Experiment):
         raise InputError(f"{kind} takes an Experiment; make one with Experiment.from_file(...).")

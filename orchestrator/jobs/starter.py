@@ -11,7 +11,8 @@ from orchestrator.config import overrides as overriding
 from orchestrator.config import paths, tree, yaml_io
 from orchestrator.config.data import DataConfig
 from orchestrator.config.experiment import Experiment
-from orchestrator.data.prepare.cache import Prepared, check_sources, prepare
+from orchestrator.data.prepare.cache import check_sources, prepare
+from orchestrator.data.prepare.prepared import Prepared
 from orchestrator.storage import Folder
 
 _SAMPLE_ROWS = 100_000

@@ -1,10 +1,12 @@
 """How much each parameter matters, by Optuna's PED-ANOVA, which needs no model to be fitted."""
 
+import logging
 import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.config.space import Dimension
+from orchestrator.environment import log_level
 from orchestrator.report.job import JobView
 
 FEWEST_TRIALS = 12
@@ -49,12 +51,8 @@ def _ped_anova(
     import optuna
 
     distributions = {key: _distribution(dimension) for key, dimension in space.items()}
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    try:
+    with log_level("optuna", logging.WARNING):
         study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
-    finally:
-        optuna.logging.set_verbosity(verbosity)
     study.add_trials(
         optuna.trial.create_trial(params=draw, distributions=distributions, value=rank)
         for draw, rank in results

@@ -44,9 +44,7 @@ class JobView:
 
     @cached_property
     def best(self) -> TrialState | None:
-        """The winner, which may be a run on a fresh seed; until there is one, the leader."""
-        state = self.state
-        return state.trials[state.winner] if state.winner else next(iter(self.ranked), None)
+        return self.state.best
 
     def folder(self, trial: TrialState) -> Folder:
         return layout.trial_folder(self.run, self.state.kind, trial.key)

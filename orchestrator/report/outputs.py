@@ -7,7 +7,7 @@ from orchestrator.errors import InputError
 from orchestrator.report.axes import Axis
 from orchestrator.report.chart import Chart, Pair
 from orchestrator.report.job import JobView
-from orchestrator.runs.sample_outputs import read_sample_outputs
+from orchestrator.runs import layout
 
 
 class Matrix(NamedTuple):
@@ -28,11 +28,13 @@ class Outputs:
 
 
 def outputs(job: JobView) -> Outputs | None:
+    if not job.best or not (folder := job.folder(job.best)).exists(layout.SAMPLE_OUTPUTS):
+        return None
     try:
-        stored = job.best and read_sample_outputs(job.folder(job.best), job.best.best_step)
+        stored = folder.read_versioned(layout.SAMPLE_OUTPUTS, layout.SAMPLE_OUTPUTS_FORMAT)
     except InputError as error:
         return Outputs("Predictions", str(error))
-    if not stored:
+    if stored.get("step") != job.best.best_step:  # a resumed run has found a better model
         return None
     rows, whole = stored["rows"], stored["of_rows"]
     part = f"all {whole:,}" if rows == whole else f"{rows:,} of the {whole:,}"

@@ -1,7 +1,7 @@
 """The winner's images and clips, as data URIs."""
 
-import base64
 import re
+from base64 import b64encode
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -44,9 +44,7 @@ def pictures(job: JobView) -> list[Picture]:
             found.append(Picture(name, None))
             continue
         room -= len(content)
-        found.append(
-            Picture(name, f"data:{_type(name)};base64,{base64.b64encode(content).decode()}")
-        )
+        found.append(Picture(name, f"data:{_type(name)};base64,{b64encode(content).decode()}"))
     return found
 
 
@@ -55,14 +53,8 @@ def _chosen(trial: TrialState) -> list[str]:
     versions: dict[str, list[str]] = {}
     for name in filter(_type, trial.artifacts):
         versions.setdefault(_STEP.sub("", name), []).append(name)
-    return [
-        next((name for name in names if _step(name) == trial.best_step), names[-1])
-        for names in versions.values()
-    ]
-
-
-def _step(name: str) -> int | None:
-    return int(match[1]) if (match := _STEP.search(name)) else None
+    best = f"-{trial.best_step or 0:08d}."
+    return [next((n for n in names if best in n), names[-1]) for names in versions.values()]
 
 
 def _type(name: str) -> str | None:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from orchestrator.errors import InputError, RunError
+from orchestrator.errors import InputError, RunError, check_format
 from orchestrator.redact import redact
 from orchestrator.runs.lock import is_driven
 from orchestrator.runs.state import Event, JobState
@@ -35,8 +35,7 @@ def read_events(run: Folder) -> Iterator[Event]:
                 event = json.loads(line)
             except ValueError:
                 raise RunError(f"{run / FOLDER / name}, line {number}, is damaged.") from None
-            if event.get("format", FORMAT) > FORMAT:
-                raise InputError(f"{run} was written by a newer orchestrator. Upgrade to open it.")
+            check_format({"format": FORMAT} | event, str(run), FORMAT)
             yield event
 
 

@@ -13,18 +13,10 @@ TUNE = "tune"
 """What Tune's loggers wrote, in a folder for each trial."""
 INPUTS = "inputs"
 """The data that came with a submitted job."""
-OURS = (
-    EXPERIMENT,
-    RESULT,
-    REPORT,
-    WINNER,
-    BEST,
-    CODE,
-    "last",
-    "trials",
-    "checkpoints",
-    "history.json",
-)
+SAMPLE_OUTPUTS, SAMPLE_OUTPUTS_FORMAT = "showcase.json", 1
+"""In the winner's folder: some of its outputs, for the report."""
+_OF_TRIALS = ("last", "trials", "checkpoints", "history.json")
+OURS = (EXPERIMENT, RESULT, REPORT, WINNER, BEST, CODE, *_OF_TRIALS)
 """What a job may write over."""
 
 

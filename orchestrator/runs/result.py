@@ -88,8 +88,7 @@ def _trial(t: TrialState) -> Trial:
 
 
 def _best(state: JobState) -> Best | None:
-    trial = state.trials[state.winner] if state.winner else next(iter(state.ranked()), None)
-    if trial is None or trial.best_step is None:
+    if (trial := state.best) is None or trial.best_step is None:
         return None
     metrics = trial.metrics | state.tested.get(trial.key, {})
     return Best(trial.number, trial.best_step, trial.params, metrics)

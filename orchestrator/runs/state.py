@@ -11,14 +11,8 @@ Event = dict[str, Any]
 
 ENDED = ("completed", "stopped", "diverged", "failed")
 _SET_BY_OPENING = (
-    "settings",
-    "folder",
-    "planned",
-    "status",
-    "error",
-    "tracking_uri",
-    "confirmation",
-    "winner",
+    *("settings", "folder", "planned", "status", "error"),
+    *("tracking_uri", "confirmation", "winner"),
 )
 
 
@@ -139,6 +133,11 @@ class JobState:
         return [
             t for _, _, t in sorted((sign * s, t.number, t) for s, t in scored if s is not None)
         ]
+
+    @property
+    def best(self) -> TrialState | None:
+        """The winner, which may be a run on a fresh seed; until there is one, the leader."""
+        return self.trials[self.winner] if self.winner else next(iter(self.ranked()), None)
 
     def deserves_retry(self, trial: TrialState) -> bool:
         """On a resume: after a fault of the machine, or when the user has had to mend something."""

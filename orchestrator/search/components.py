@@ -38,9 +38,7 @@ def build_components(sweep: SweepConfig, seed: int, metric: str, mode: str) -> C
     if not isinstance(sweep.search, str):
         searcher = _build(sweep.search, "sweep.search", Searcher, ranking | {"seed": seed})
     if isinstance(searcher, Repeater):
-        raise InputError(
-            "sweep.search: a Repeater's trials would share one seed. Use sweep.confirm."
-        )
+        raise InputError("sweep.search: a Repeater's trials share one seed. Use sweep.confirm.")
     scheduler: schedulers.TrialScheduler = schedulers.FIFOScheduler()
     if not isinstance(sweep.scheduler, str):
         scheduler = _build(sweep.scheduler, "sweep.scheduler", schedulers.TrialScheduler, ranking)

@@ -3,7 +3,6 @@
 They keep no state, so a resumed or extended sweep suggests what an unbroken one would have.
 """
 
-import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
@@ -47,18 +46,14 @@ class RandomSearch:
 
 class GridSearch:
     def __init__(self, space: Space) -> None:
-        grid = {key: tune.grid_search(self._values(d)) for key, d in space.items()}
-        self._variants = (draw for _, draw in generate_variants(grid))
-        self._draws: list[Draw] = []
+        self._bounds = {k: d.randint or (0, len(d.choice or ()) - 1) for k, d in space.items()}
 
     def suggest(self, number: int, history: History) -> Draw:
-        self._draws += itertools.islice(self._variants, max(0, number + 1 - len(self._draws)))
-        return self._draws[number]
-
-    @staticmethod
-    def _values(dimension: Dimension) -> list[int]:
-        low, high = dimension.randint or (0, len(dimension.choice or ()) - 1)
-        return list(range(low, high + 1))
+        """In the order of Tune's own grid, in which the first key by name changes fastest."""
+        places = {}
+        for key, (low, high) in sorted(self._bounds.items()):
+            number, places[key] = divmod(number, high - low + 1)
+        return {key: low + places[key] for key, (low, _) in self._bounds.items()}
 
 
 class TpeSearch:

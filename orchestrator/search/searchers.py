@@ -19,6 +19,8 @@ from orchestrator.search.trials import NotSaved, TuneTrials
 class JournalSearcher(NotSaved, Searcher):
     """For `random`, `grid` and `tpe`, which learn all that they need from the journal."""
 
+    _inner: Any = None
+
     def __init__(self, planner: Planner, trials: TuneTrials) -> None:
         super().__init__()
         self._planner, self._trials = planner, trials
@@ -44,9 +46,14 @@ class JournalSearcher(NotSaved, Searcher):
 
     def on_pause(self, trial_id: str) -> None:
         """BOHB's scheduler calls this and the next."""
+        self._pass_on("on_pause", trial_id)
 
     def on_unpause(self, trial_id: str) -> None:
-        pass
+        self._pass_on("on_unpause", trial_id)
+
+    def _pass_on(self, hook: str, trial_id: str) -> None:
+        if hasattr(self._inner, hook):
+            getattr(self._inner, hook)(self._trials.ours[trial_id].key)
 
     def _draw(self) -> Draw | None:
         return self._planner.sample()
@@ -84,16 +91,6 @@ class UserSearcher(JournalSearcher):
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         if not self._trials.closing:
             self._complete(self._trials.ours[trial_id], result, self._trials.has_failed(trial_id))
-
-    def on_pause(self, trial_id: str) -> None:
-        self._pass_on("on_pause", trial_id)
-
-    def on_unpause(self, trial_id: str) -> None:
-        self._pass_on("on_unpause", trial_id)
-
-    def _pass_on(self, hook: str, trial_id: str) -> None:
-        if hasattr(self._inner, hook):
-            getattr(self._inner, hook)(self._trials.ours[trial_id].key)
 
     def _holds_metric(self, result: Result) -> bool:
         return self._trials.holds(result, self._inner.metric, "sweep.search")

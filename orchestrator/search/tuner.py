@@ -1,6 +1,7 @@
 """A sweep's `Tuner`. The journal is the only record, so each process starts a new one."""
 
 import contextlib
+import logging
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -94,7 +95,9 @@ def tuning(
 
 def _fit(tuner: tune.Tuner, planner: Planner, trials: TuneTrials) -> None:
     try:
-        tuner.fit()
+        # At its end Tune warns of each trial that has no log files.
+        with environment.log_level("ray.tune.analysis.experiment_analysis", logging.ERROR):
+            tuner.fit()
     except RayError as error:
         raise RunError(f"A process of Ray Tune was lost. Resume the job. {error}") from None
     with trials.queue.changed:

@@ -8,6 +8,7 @@ import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from orchestrator.environment import variables
 from orchestrator.redact import redact
 from orchestrator.runs.journal import Journal
 from orchestrator.runs.state import Event
@@ -57,7 +58,8 @@ class Mirror:
         self._released, self._closing = threading.Event(), threading.Event()
         self._withdrawn = False
         self._problem: str | None = None
-        self._thread = threading.Thread(target=self._work, name="mlflow", daemon=True)
+        impatient = variables(**{k: v for k, v in _IMPATIENCE.items() if k not in os.environ})
+        self._thread = threading.Thread(target=impatient(self._work), name="mlflow", daemon=True)
         journal.listeners.append(self._hear)
         self._thread.start()
 
@@ -89,8 +91,6 @@ class Mirror:
         self._stale |= dict.fromkeys([*state.trials, *([None] if state.kind == "sweep" else [])])
 
     def _work(self) -> None:
-        ours = [name for name in _IMPATIENCE if name not in os.environ]
-        os.environ.update({name: _IMPATIENCE[name] for name in ours})
         with contextlib.suppress(Exception):  # the first try to send meets it again
             self._connect()
         self._released.wait()
@@ -101,8 +101,6 @@ class Mirror:
                 break
             tries += last
             self._closing.wait(_PAUSE_SECONDS)
-        for name in ours:
-            del os.environ[name]
 
     def _try_to_send(self, last: bool) -> bool:
         try:

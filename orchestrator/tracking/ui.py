@@ -7,28 +7,25 @@ from orchestrator.errors import InputError
 from orchestrator.runs.folders import relocated
 from orchestrator.runs.journal import read_state
 from orchestrator.storage import Folder
+from orchestrator.tracking import uri as uris
 from orchestrator.tracking.remote_sqlite import RemoteSqlite
-from orchestrator.tracking.uri import (
-    SQLITE,
-    connection_uri,
-    default_uri,
-    is_remote_sqlite,
-    sqlite_file,
-)
 
 
 def ui_command(directory: str | None, port: int) -> list[str]:
     """For the default store, or for the one that the run in `directory` recorded in."""
-    uri = _store_of(Folder.at(directory)) if directory else default_uri()
+    uri = _store_of(Folder.at(directory)) if directory else uris.default_uri()
     if not uri:
         raise InputError(f"The run in {directory} was made with `tracking: false`.")
-    database = RemoteSqlite(uri).file if is_remote_sqlite(uri) else sqlite_file(uri)
+    database = RemoteSqlite(uri).file if uris.is_remote_sqlite(uri) else uris.sqlite_file(uri)
     if not database:
         raise InputError(f"That run is recorded at {uri}, which has its own UI or server.")
     if not database.is_file():
         raise InputError(f"There are no runs in {database}. Train here first, or go where you did.")
-    _require_free(port)
-    store = connection_uri(f"{SQLITE}{database}")
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError as error:
+        raise InputError(f"Cannot use port {port}: {error.strerror}. Try --port.") from None
+    store = uris.connection_uri(f"{uris.SQLITE}{database}")
     flags = [f"--backend-store-uri={store}", "--host=127.0.0.1", f"--port={port}", "--workers=1"]
     return [sys.executable, "-m", "mlflow", "server", *flags]
 
@@ -36,10 +33,3 @@ def ui_command(directory: str | None, port: int) -> list[str]:
 def _store_of(run: Folder) -> str | None:
     state = read_state(run)
     return state.tracking_uri and relocated(state.tracking_uri, state.folder, run)
-
-
-def _require_free(port: int) -> None:
-    try:
-        socket.create_server(("127.0.0.1", port)).close()
-    except OSError as error:
-        raise InputError(f"Cannot use port {port}: {error.strerror}. Try --port.") from None

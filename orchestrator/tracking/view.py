@@ -13,15 +13,8 @@ from orchestrator.storage import Folder
 STATUS_TAG = "orchestrator.status"
 
 _ALWAYS = (
-    "seed",
-    "train.epochs",
-    "train.batch_size",
-    "train.precision",
-    "train.grad_clip",
-    "optimizer.name",
-    "optimizer.lr",
-    "optimizer.weight_decay",
-    "schedule.name",
+    *("seed", "train.epochs", "train.batch_size", "train.precision", "train.grad_clip"),
+    *("optimizer.name", "optimizer.lr", "optimizer.weight_decay", "schedule.name"),
     "scaling.workers",
 )
 

@@ -7,13 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from orchestrator.checkpoint.model_folder import (
-    DESCRIPTION,
-    WEIGHTS,
-    find_model,
-    read_description,
-    read_file,
-)
+from orchestrator.checkpoint import model_folder
 from orchestrator.checkpoint.weights import aliases, from_bytes
 from orchestrator.config.train import InitConfig
 from orchestrator.errors import InputError, suggest
@@ -48,7 +42,9 @@ def freeze(module: nn.Module, patterns: Sequence[str]) -> None:
 
 def initialise(module: nn.Module, config: InitConfig) -> str:
     """Load the tensors that fit by name and shape. Returns a sentence on what was left out."""
-    stored = from_bytes(read_file(*_weights_file(config)), f"train.init_from: {config.path}")
+    stored = from_bytes(
+        model_folder.read_file(*_weights_file(config)), f"train.init_from: {config.path}"
+    )
     state = module.state_dict()
     skipped = {n for each in config.skip for n in matching(state, each, "train.init_from.skip")}
     shared = [name for name in state if name in stored and name not in skipped]
@@ -72,7 +68,11 @@ def initialise(module: nn.Module, config: InitConfig) -> str:
 def compare_preprocessing(config: InitConfig, preprocessing: Mapping[str, Any]) -> str | None:
     """A sentence on how this run's data is encoded unlike that of the weights, if it is."""
     folder, _ = _weights_file(config)
-    stored = read_description(folder)["preprocessing"] if folder.exists(DESCRIPTION) else {}
+    stored = (
+        model_folder.read_description(folder)["preprocessing"]
+        if folder.exists(model_folder.DESCRIPTION)
+        else {}
+    )
     if "encoder" not in stored or "encoder" not in preprocessing:
         return None
     current = json.loads(json.dumps(dict(preprocessing)))
@@ -125,7 +125,7 @@ def _weights_file(config: InitConfig) -> tuple[Folder, str]:
     place = Folder.at(config.path)
     if place.name.endswith(".safetensors") and place.parent.exists(place.name):
         return place.parent, place.name
-    return find_model(place, "train.init_from"), WEIGHTS
+    return model_folder.find_model(place, "train.init_from"), model_folder.WEIGHTS
 
 
 def _some(names: Iterable[str], most: int = 12) -> str:

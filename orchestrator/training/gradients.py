@@ -1,7 +1,7 @@
 """The gradient of one batch, summed over its micro-batches and workers."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,13 +17,9 @@ from orchestrator.training.precision import Precision
 LossFunction = Callable[[Any], Tensor | Step]
 
 
-class Accumulated(NamedTuple):
-    loss: Number
-    """The mean over all workers' items."""
-    correction: Number
-    """What turns the parameters' `grad` into the gradient of that mean."""
-    steps: list[Step]
-    """This worker's, one for each micro-batch that has rows."""
+Accumulated = tuple[Number, Number, list[Step]]
+"""The mean loss over all workers' items, the factor that makes each `grad` its gradient, and this
+worker's steps: one for each micro-batch that has rows."""
 
 
 class GradientAccumulator:
@@ -62,7 +58,7 @@ class GradientAccumulator:
                     loss = loss * self._weight(step, len(parts))
                 self._precision.scale(loss).backward()
         if len(steps) == 1:
-            return Accumulated(_mean_loss(steps[0]), 1.0, steps)
+            return _mean_loss(steps[0]), 1.0, steps
         return self._accumulated(*_totals(steps), steps)
 
     def _across_workers(
@@ -114,7 +110,7 @@ class GradientAccumulator:
 
     def _accumulated(self, count: Number, loss_sum: Number, steps: list[Step]) -> Accumulated:
         divisor = count + (count == 0)
-        return Accumulated(loss_sum / divisor, (self.typical_count or 1.0) / divisor, steps)
+        return loss_sum / divisor, (self.typical_count or 1.0) / divisor, steps
 
 
 def as_number(value: Number) -> Number:

@@ -4,9 +4,8 @@ import dataclasses
 import json
 from collections.abc import Callable, Mapping
 
-from orchestrator.checkpoint.formats import FORMAT
-from orchestrator.errors import InputError, check_format
-from orchestrator.storage import Folder
+from orchestrator.checkpoint.model_folder import FORMAT
+from orchestrator.storage import Damaged, Folder
 from orchestrator.training.contract import Outcome
 
 NAME = "history.json"
@@ -26,16 +25,13 @@ class History:
 
     def read(self, notice: Callable[[str], None]) -> None:
         try:
-            stored = self._folder.read_json(NAME)
-            check_format(stored, f"{self._folder / NAME}", FORMAT)
+            stored = self._folder.read_versioned(NAME, FORMAT)
             for entry in stored["history"]:
                 self.add(entry["step"], entry)
             self.outcome = stored["outcome"] and Outcome(**stored["outcome"])
         except FileNotFoundError:
             pass
-        except InputError:
-            raise
-        except (ValueError, KeyError, TypeError):
+        except (Damaged, KeyError, TypeError):
             notice(f"{NAME} is damaged. It will lack the metrics up to here.")
 
     def rewind(self, step: int) -> None:

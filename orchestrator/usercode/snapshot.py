@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from orchestrator.config.references import source_file
-from orchestrator.errors import InputError, check_format
 from orchestrator.storage import Folder, is_uri
 from orchestrator.usercode.imports import Project, needed_files, project_root
 
@@ -116,16 +115,8 @@ def _copy(file: Path, code: Folder) -> _Source:
 
 
 def _read_index(code: Folder) -> list[_Source]:
-    try:
-        index = code.read_json(_INDEX)
-        check_format(index, str(code / _INDEX), FORMAT)
-        return [_Source(**source) for source in index["sources"]]
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    except InputError:
-        raise
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{code / _INDEX} is damaged, or is not this package's.") from None
+    stored = code.read_versioned(_INDEX, FORMAT)["sources"] if code.exists(_INDEX) else []
+    return [_Source(**source) for source in stored]
 
 
 def _source_of(file: Path, run: Folder) -> _Source | None:

@@ -7,7 +7,6 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from orchestrator.report.page import write_report
-from orchestrator.runs.sample_outputs import write_sample_outputs
 from tests.report.jobs import SPACE, bowl, play
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
@@ -80,7 +79,8 @@ def test_hostile_text_stays_text(tmp_path, visit):
     data = {"rows": {}, "columns": [[HOSTILE, HOSTILE]], "notes": [HOSTILE], "first_trial": None}
     state.data["f"] = {"fingerprint": "f", **data}
     matrix = {"classes": [HOSTILE, "\udcff"], "counts": [[1, 0], [0, 1]], "rows": 2, "of_rows": 2}
-    write_sample_outputs(folder, job.best.best_step, {"kind": "confusion", **matrix})
+    stored = {"format": 1, "step": job.best.best_step, "kind": "confusion", **matrix}
+    folder.write_json("showcase.json", stored)
     picture = 'artifacts/"><b>.svg'
     drawing = '<svg xmlns="http://www.w3.org/2000/svg" width="9" height="9" onload="alert(3)"/>'
     folder.write(picture, drawing.encode())

@@ -10,7 +10,7 @@ import orchestrator
 from orchestrator.data.prepare.cache import prepare
 from orchestrator.inference import sample_outputs
 from orchestrator.report.job import JobView
-from orchestrator.runs.sample_outputs import read_sample_outputs
+from orchestrator.report.outputs import outputs
 from orchestrator.storage import Folder
 from orchestrator.training.loop import Trainer
 from tests.report.jobs import Page
@@ -29,7 +29,8 @@ def shown(path, model="mlp", **data):
     journal.record("ended", trial="0", **vars(outcome))
     journal.record("won", trial="0")
     journal.close()
-    return read_sample_outputs(run, outcome.best_step), JobView(journal.state, run)
+    stored = run.read_json("showcase.json") if run.exists("showcase.json") else None
+    return stored, JobView(journal.state, run)
 
 
 def table(labels):
@@ -52,7 +53,8 @@ def test_the_confusion_matrix_is_that_of_predict(tmp_path, model, classes):
     assert stored["classes"] == list(classes)
     assert stored["counts"] == confusion_matrix(rows["y"][7:], predicted).tolist()
     assert f"On all {len(rows) - 7} validation rows" in Page(job)["outputs"]
-    assert read_sample_outputs(job.run, stored["step"] + 1) is None
+    job.best.best_step += 1
+    assert outputs(job) is None
 
 
 def test_a_large_split_is_sampled_all_over_and_rare_classes_are_pooled(tmp_path, monkeypatch):

@@ -3,7 +3,7 @@
 import uuid
 
 from orchestrator import Experiment
-from orchestrator.config.ranking import ranking_of
+from orchestrator.config.resolved import ranking_of
 from orchestrator.runs.journal import FORMAT, Journal, read_state
 from orchestrator.runs.state import JobState
 from orchestrator.storage import Folder

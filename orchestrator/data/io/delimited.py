@@ -7,18 +7,11 @@ from functools import partial
 
 import numpy as np
 
-from orchestrator.data.io import arrays
+from orchestrator.data.io import arrays, grid
 from orchestrator.data.io.cells import STRAY
 from orchestrator.data.io.chunk import Chunk, OpenedFile
 from orchestrator.data.io.dialect import Dialect, Ragged
 from orchestrator.data.io.files import File
-from orchestrator.data.io.grid import (
-    data_and_empty_rows,
-    data_rows,
-    has_values,
-    named_cells,
-    skipped_empty_rows,
-)
 from orchestrator.data.io.header import HEAD_ROWS, Header, find_header, is_numeric, is_remark
 from orchestrator.data.io.options import CHUNK_BYTES, MAX_ROW_BYTES, ReadOptions
 from orchestrator.data.io.text import count_lines, open_text
@@ -83,7 +76,7 @@ def _is_aligned_by_spaces(head: str) -> bool:
 
 
 def _read(file: File, options: ReadOptions, dialect: Dialect, header: Header) -> Iterator[Chunk]:
-    rows = data_and_empty_rows if options.keep_empty else data_rows
+    rows = grid.data_and_empty_rows if options.keep_empty else grid.data_rows
     return rows(_blocks(file, options, dialect, header))
 
 
@@ -96,7 +89,7 @@ def _blocks(file: File, options: ReadOptions, dialect: Dialect, header: Header) 
             table, ragged = dialect.parse(lines, width, first)
             end = first + len(table) + len(ragged)
             numbers = np.delete(np.arange(first, end), [number - first for number in ragged])
-            if (stray := has_values(table.select(unnamed))).any():
+            if (stray := grid.has_values(table.select(unnamed))).any():
                 rows = arrays.rows(table.filter(arrays.to_arrow(stray)))
                 ragged.update(zip(numbers[stray].tolist(), rows, strict=True))
             if options.keep_empty:
@@ -114,7 +107,7 @@ def _with_ragged(
     chunk: Chunk, ragged: Ragged, header: Header, separator: str, keep_empty: bool
 ) -> Chunk:
     """Such a row has spare separators, or is blank, or is a remark. Anything else is an error."""
-    filled = set(chunk.rows[has_values(chunk.table)].tolist())
+    filled = set(chunk.rows[grid.has_values(chunk.table)].tolist())
     filled |= {n for n, row in ragged.items() if len(row) > header.places[-1] and any(row)}
     top, bottom = min(filled, default=np.inf), max(filled, default=0)
     kept, notes = {}, {}
@@ -122,10 +115,10 @@ def _with_ragged(
         where = f"{chunk.file}, row {number}"
         stands_apart = number > top and number - 1 not in filled
         if len(row) > header.places[-1]:
-            kept[number] = named_cells(row, header, where)
+            kept[number] = grid.named_cells(row, header, where)
         elif not "".join(row).strip(STRAY):
             if keep_empty and number < bottom:
-                notes["blank"] = skipped_empty_rows(chunk.file)
+                notes["blank"] = grid.skipped_empty_rows(chunk.file)
         elif len(row) == 1 and (is_remark(row) or (stands_apart and not is_numeric(row[0]))):
             notes.setdefault("remark", f"{where} was taken for a remark and skipped.")
         else:

@@ -1,7 +1,9 @@
 """The two ways to map a function over the parts of the data. Both keep the parts' order."""
 
+import contextlib
 import pickle
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import pyarrow as pa
@@ -13,6 +15,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 READ_AHEAD_BYTES = 128 << 20
+NODE = "ray.io/node-id"
 
 
 def run(
@@ -105,3 +108,23 @@ def _dataset(compute: Callable[[int], pa.Table], numbers: Sequence[int], concurr
         num_cpus=0,
         compute=ray.data.TaskPoolStrategy(size=concurrency),
     )
+
+
+def missing_on_other_nodes(paths: Sequence[str]) -> list[tuple[dict[str, Any], list[str]]]:
+    """Each other node that answers, with the absolute paths or globs that it cannot see."""
+    import ray
+
+    def missing() -> list[str]:
+        return [p for p in paths if not (Path(p).exists() or any(Path("/").glob(p[1:])))]
+
+    here, look = ray.get_runtime_context().get_node_id(), ray.remote(num_cpus=0)(missing)
+    others = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] != here]
+    asked = {look.options(label_selector={NODE: n["NodeID"]}).remote(): n for n in others}
+    answered, silent = ray.wait(list(asked), num_returns=len(asked), timeout=60)
+    for call in silent:
+        ray.cancel(call)
+    found = []
+    for call in answered:
+        with contextlib.suppress(ray.exceptions.RayError):  # That node has just left.
+            found.append((asked[call], ray.get(call)))
+    return found

@@ -61,11 +61,6 @@ class File:
             return self.location
         return re.sub(r"://[^/]*@", "://", self.location.partition("?")[0])
 
-    def info(self) -> Any:
-        """Arrow's `FileInfo`, also of a folder and of what is absent."""
-        filesystem, path = Folder(self.location).arrow()
-        return filesystem.get_file_info(path)
-
     @property
     def compression(self) -> str:
         return _suffixes(self.location)[1]
@@ -107,7 +102,7 @@ def find_files(source: "str | os.PathLike[str]") -> list[File]:
     place = Folder.at(source)
     shown = File(place.location)
     try:
-        kind = shown.info().type.name
+        kind = place.info().type.name
         if kind == "File":
             return [shown]
         found = _below(place) if kind == "Directory" else _matching(place)
@@ -136,7 +131,9 @@ def _below(folder: Folder) -> list[str]:
 
 def _matching(pattern: Folder) -> list[str]:
     root, parts = pattern, list[str]()
-    while root.parent != root and _has_wildcard(root) and not (root.local and root.exists()):
+    while root.parent != root and not (root.local and root.exists()):
+        if not glob.has_magic(str(File(root.location))):
+            break
         root, parts = root.parent, [root.name, *parts]
     if not parts:
         return []
@@ -148,10 +145,6 @@ def _matching(pattern: Folder) -> list[str]:
     if "." not in parts[-1]:
         names = _tables_among(names) or names
     return [(root / name).location for name in names if not Path(name).name.startswith("~$")]
-
-
-def _has_wildcard(place: Folder) -> bool:
-    return glob.has_magic(str(File(place.location)))
 
 
 def _fits(path: list[str], pattern: list[str]) -> bool:

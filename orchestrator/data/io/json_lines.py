@@ -85,9 +85,7 @@ def _parse(text: str, file: File, number: int) -> Any:
         problem, number = error.msg, number + error.lineno - 1
     except (RecursionError, ValueError):
         problem = "nested too deeply, or a number of too many digits"
-    raise InputError(
-        f"{file}, row {number} is not JSON ({problem}). Write one object on each line."
-    )
+    raise InputError(f"{file}, row {number} is not JSON ({problem}). Write one object per line.")
 
 
 def _record(value: Any, file: File, number: int) -> dict[str, Any]:

@@ -45,7 +45,7 @@ class ImageFiles:
 def list_images(location: str) -> list[tuple[File, str]]:
     """The image files in a folder or a glob, in order, each with its class folder or ""."""
     root = Folder.at(location)
-    if File(root.location).info().type.name == "Directory":
+    if root.is_folder():
         names = [name for name in root.files() if _is_image(name)]
         classes = [name.partition("/")[0] if "/" in name else "" for name in names]
         return list(zip([File((root / name).location) for name in names], classes, strict=True))

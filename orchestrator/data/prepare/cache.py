@@ -20,8 +20,6 @@ from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError
 from orchestrator.storage import Folder
 
-__all__ = ["Prepared", "check_sources", "fingerprint", "prepare"]
-
 _MANIFEST = f"manifest-{FORMAT}.json"
 
 
@@ -94,9 +92,8 @@ def prepare(
 
 def _open(experiment: Experiment, sample: int | None = None) -> RawData:
     distill = experiment.train.distill
-    return RawData.of(
-        experiment.data, experiment.seed, distill.teacher if distill else None, sample
-    )
+    teacher = distill.teacher if distill else None
+    return RawData.of(experiment.data, experiment.seed, teacher, sample)
 
 
 def _cached(folder: Folder) -> Any:

@@ -29,7 +29,8 @@ def run_request() -> Result:
         refuse_taken(run)
         # In the run folder the data is seen by every node, and is still there for a resume.
         (Folder.at(bundle) / layout.INPUTS).copy_to(run / layout.INPUTS)
-        return start_job(request["action"], _experiment(request, run, bundle), str(run))
+        experiment = _experiment(request, run, bundle)
+        return start_job(request["action"], experiment, str(run), address=None, quiet=False)
 
 
 def _experiment(request: Mapping[str, Any], run: Folder, bundle: Path) -> Experiment:

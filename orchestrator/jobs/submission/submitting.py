@@ -21,7 +21,6 @@ from orchestrator.tracking.uri import tracking_uri
 @dataclass(frozen=True)
 class Submission:
     action: str
-    """`train`, `sweep` or `resume`."""
     target: str
     """The experiment, or for `resume` the run folder."""
     overrides: Sequence[str]
@@ -60,11 +59,8 @@ def _start_request(
     code = not (submission.pip or bundle.imports_elsewhere)
     data = not (bundle.reads_elsewhere or bundle.imports_elsewhere)
     preflight(experiment, submission.action, data=data, code=code)
-    return {
-        "out": str(out),
-        "settings": lossless.pack(settings),
-        "choices": experiment._written_choices,
-    }
+    choices = experiment._written_choices
+    return {"out": str(out), "settings": lossless.pack(settings), "choices": choices}
 
 
 def _resume_request(submission: Submission) -> dict[str, Any]:
