@@ -39,7 +39,7 @@ class WarmSlots:
     def __init__(self):
         self._idle = []
 
-    def start_slot(self, setup, shape, timeout, private):
+    def start_slot(self, setup, shape, nodes, timeout, private):
         ranks = range(shape.workers)
         workers = [self._idle.pop() if self._idle else WarmWorker.remote() for _ in ranks]
         ended = Future()

@@ -110,7 +110,7 @@ class Pool:
             self._earlier_groups = set(groups())
             self._reservations.remove(group)
             self._granted.append(group)
-            self._start()
+            self._start(list(groups(group)["bundles_to_node_id"].values()))
         # None while a slot is on its way to its resources, since it would take them.
         placed = all(slot.workers for slot in self._slots.values())
         self._reserve(max(0, size - len(self)) if placed else 0)
@@ -176,11 +176,11 @@ class Pool:
             bundles = [self._shape.resources] * self._shape.workers
             self._reservations.append(ray.util.placement_group(bundles))
 
-    def _start(self) -> None:
+    def _start(self, nodes: list[str]) -> None:
         number = next(self._numbers)
         imports = [str(Path(entry).absolute()) for entry in sys.path]
         setup = WorkerSetup(self.mailbox, number, self._shape.cpus, str(Path.cwd()), imports)
-        ended = start_slot(setup, self._shape, self._scaling.timeout, self._private)
+        ended = start_slot(setup, self._shape, nodes, self._scaling.timeout, self._private)
         self._slots[number] = _Slot(ended)
 
     def _ask(self, number: int, request: list[Any]) -> None:

@@ -28,7 +28,9 @@ _NO_RETRIES: Any = {"max_failures": 0, "max_preemption_failures": 0, "controller
 """The pool replaces a slot, and the driver counts the retries for each trial."""
 
 
-def start_slot(setup: WorkerSetup, shape: Shape, timeout: float, private: bool) -> Future[str]:
+def start_slot(
+    setup: WorkerSetup, shape: Shape, nodes: list[str], timeout: float, private: bool
+) -> Future[str]:
     """Runs `fit` in a thread. The future says why it ended, once its resources are free."""
 
     def train_loop_per_worker() -> None:
@@ -44,7 +46,11 @@ def start_slot(setup: WorkerSetup, shape: Shape, timeout: float, private: bool) 
         train_loop_per_worker,
         torch_config=process_group,
         scaling_config=ScalingConfig(
-            num_workers=shape.workers, use_gpu=shape.gpus > 0, resources_per_worker=shape.resources
+            num_workers=shape.workers,
+            use_gpu=shape.gpus > 0,
+            resources_per_worker=shape.resources,
+            # Or else an autoscaler may keep an idle node for the trainer's standing request.
+            label_selector=[{"ray.io/node-id": node} for node in nodes],
         ),
         # Nothing is reported to Ray Train, so its folder stays empty and need not be shared.
         run_config=RunConfig(
