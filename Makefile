@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SOURCE := orchestrator models
-PYTEST := pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+PYTEST := pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder
 
 # Every process that Ray starts would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE

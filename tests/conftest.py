@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+from pathlib import Path
 
 import pytest
 from pyarrow import fs
@@ -9,11 +10,18 @@ from orchestrator import (
     storage,  # (which also turns telemetry off before Ray or MLflow is imported)
 )
 
-# Two test processes share the cores, and torch's threads stall when one of them has to wait.
+# The test processes share the cores, and torch's threads stall when one of them has to wait.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 # Each full collection would walk through the million objects of torch, Ray and MLflow.
 gc.set_threshold(50_000)
+_PATH = [str(Path(__file__).with_name("startup")), *filter(None, [os.environ.get("PYTHONPATH")])]
+os.environ["PYTHONPATH"] = os.pathsep.join(_PATH)
+# What Ray does for its dashboard alone, and the processes that it starts before they are needed.
+os.environ |= {"REPORTER_UPDATE_INTERVAL_MS": "600000", "RAY_enable_metrics_collection": "0"}
+os.environ |= {"RAY_task_events_report_interval_ms": "0", "RAY_event_stats": "0"}
+os.environ |= {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
+os.environ |= {"RAY_idle_worker_killing_time_threshold_ms": "60000", "RAY_worker_niceness": "0"}
 
 
 def pytest_collection_finish():
@@ -29,10 +37,16 @@ def _group(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The long groups on Ray start first, and the short ones fill up both processes."""
+    """The long groups on Ray start first, and the short ones fill up the processes."""
     items.sort(key=lambda item: not item.get_closest_marker("ray"))
     for item in items:
         item.add_marker(pytest.mark.xdist_group(_group(item)))
+
+
+def pytest_runtest_setup(item):
+    """The tests on Ray take longest, so the others get the time in which those wait."""
+    if "PYTEST_XDIST_WORKER" in os.environ and not item.get_closest_marker("ray"):
+        os.nice(max(0, 5 - os.nice(0)))
 
 
 @pytest.fixture(scope="session")

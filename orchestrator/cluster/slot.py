@@ -42,16 +42,13 @@ def start_slot(
 
     folder, backend = session_folder(), "nccl" if shape.gpus else "gloo"
     process_group: Any = ProcessGroupConfig(backend, timeout, setup, folder if private else None)
+    where: Any = {"resources_per_worker": shape.resources}
+    # Or else an autoscaler may keep an idle node for the trainer's standing request.
+    where["label_selector"] = [{"ray.io/node-id": node} for node in nodes]
     trainer = TorchTrainer(
         train_loop_per_worker,
         torch_config=process_group,
-        scaling_config=ScalingConfig(
-            num_workers=shape.workers,
-            use_gpu=shape.gpus > 0,
-            resources_per_worker=shape.resources,
-            # Or else an autoscaler may keep an idle node for the trainer's standing request.
-            label_selector=[{"ray.io/node-id": node} for node in nodes],
-        ),
+        scaling_config=ScalingConfig(num_workers=shape.workers, use_gpu=shape.gpus > 0, **where),
         # Nothing is reported to Ray Train, so its folder stays empty and need not be shared.
         run_config=RunConfig(
             name=f"slot-{uuid.uuid4().hex}",

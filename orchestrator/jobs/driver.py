@@ -162,7 +162,9 @@ class Driver:
         wanted = min(self._fit_at_most, self._fit_now + _MOST_PENDING) if self._grows else 0
         # One slot stays for the winner's test, and enough for the repeats that follow a search.
         work = self._planner.outstanding() - len(self._queue.held)
-        work = max(work, 1, self._repeats if self._planner.searching() else 0)
+        if work < 1 and any(t.best_step is not None for t in self._journal.state.searched):
+            work = 1
+        work = max(work, self._repeats if self._planner.searching() else 0)
         self._pool.resize(min(work, self._concurrency, max(self._fit_now, wanted, 1)))
         self._queue.slots = max(len(self._pool), 1)
         if self._pool.ready:

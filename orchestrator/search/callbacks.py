@@ -1,5 +1,8 @@
 """The Tuner's callback: the user's own, and keeping what they log with the run."""
 
+# The hooks of a CallbackList take keywords alone, unlike their declarations.
+# mypy: disable-error-code="override, no-untyped-call"
+
 import time
 from typing import Any
 
@@ -11,10 +14,9 @@ from orchestrator.search.trials import REPEATED, NotSaved, TuneTrials
 from orchestrator.storage import Folder
 
 _COPY_SECONDS = 10
-_CallbackList: Any = CallbackList  # its hooks take keywords alone, unlike their declarations
 
 
-class Callbacks(NotSaved, _CallbackList):  # type: ignore[misc]
+class Callbacks(NotSaved, CallbackList):
     def __init__(self, callbacks: list[Callback], trials: TuneTrials, run: Folder) -> None:
         super().__init__(callbacks)
         self._trials, self._logs = trials, run / layout.TUNE

@@ -53,13 +53,13 @@ class Nodes:
         fs.S3FileSystem(allow_bucket_creation=True, **options).create_dir("bucket")
 
     def add_autoscaling_head(self, most_nodes):
-        """It has no CPU. Ray's autoscaler starts nodes of one, as processes on this machine."""
+        """It has no CPU. Ray's autoscaler starts the other nodes, as processes on this machine."""
         # As an external provider, because Ray's wheel lacks the defaults of `fake_multinode`.
         provider = {"type": "external", "module": f"{node_provider.__name__}.FakeMultiNodeProvider"}
         provider |= {"gcs_address": f"127.0.0.2:{self.port}"}
         provider |= {"head_node_id": node_provider.FAKE_HEAD_NODE_ID, "launch_multiple": True}
         provider |= {"use_node_id_as_ip": True, "disable_node_updaters": True}
-        worker = {"CPU": 1, "object_store_memory": 100_000_000}
+        worker = {"CPU": 1, "GPU": 1, "object_store_memory": 100_000_000}
         kinds = {
             "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
             "small": {"resources": worker, "node_config": {}, "max_workers": most_nodes},
@@ -99,6 +99,7 @@ class Nodes:
         options = options or [f"--address=127.0.0.2:{self.port}"]
         command = [BIN / "ray", "start", "--block", f"--node-ip-address=127.0.0.{number}", *options]
         command += [f"--num-cpus={size}", f"--num-gpus={size}", "--object-store-memory=200000000"]
+        command += ["--include-log-monitor=false"]
         command += [f"--dashboard-agent-listen-port={free_port()}", "--disable-usage-stats"]
         # Below the range that the system hands out by itself.
         command += [f"--min-worker-port=2{number}000", f"--max-worker-port=2{number}999"]

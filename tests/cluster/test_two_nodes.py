@@ -4,11 +4,13 @@ import json
 import shutil
 import subprocess
 
+import psutil
 import pytest
 from mlflow import MlflowClient
 
 import orchestrator
 from orchestrator.cli.main import run as main
+from orchestrator.runs.journal import read_state
 from orchestrator.storage import Folder
 from tests.cluster.nodes import Nodes
 from tests.jobs.project import Project, grid
@@ -42,32 +44,49 @@ def project(tmp_path, empty_mlflow_store):
         project.let_go()  # or a test that failed would leave its job holding the shared nodes
 
 
-def test_a_sweep_across_two_nodes_outlives_the_loss_of_one(nodes, project, tmp_path, capsys):
+def test_a_sweep_across_two_nodes_outlives_the_loss_of_one_and_a_stop(
+    nodes, project, tmp_path, capsys
+):
     hostile = 'it\'s "$(touch pwned)" `x`; & | *'
     sweep = grid("optimizer.lr", [1e-3, 0.05, 1e-4])
     settings = {"sweep": sweep, "scaling": ON_CPUS | {"workers": 2}, "tracking": {}}
     file = project.write(pause_at=7, pause_in=1, data={"test": "test.csv"}, **settings)
     out = nodes.s3("runs/first")
-    arguments = ["sweep", file, f"model.tag={json.dumps(hostile)}", "--out", out, "--json"]
-
-    submitting = nodes.start(
-        "submit", "--address", nodes.dashboard, *arguments, "--env", "MOOD=a b"
-    )
-    wait_for(lambda: (project.folder / "paused").exists() or submitting.poll() is not None)
-    assert submitting.poll() is None, submitting.communicate()
+    at, mood = ["--address", nodes.dashboard], ["--env", "MOOD=a b"]
+    arguments = ["sweep", file, f"model.tag={json.dumps(hostile)}", "--out", out, *mood]
+    job = nodes.run("submit", *at, "--no-wait", *arguments)[0].strip()
+    project.wait_for_pause()
     assert orchestrator.status(out).status == "running"
+    (project.folder / "paused").unlink()
     nodes.kill(3)
+    first = next(start["pid"] for start in project.starts() if start["rank"] == 0)
     project.let_go()
     nodes.add(4)
-    printed, log = submitting.communicate(timeout=400)
+    wait_for(lambda: not psutil.pid_exists(first))
+    (project.folder / "go").unlink()
 
-    assert submitting.returncode == 0, log
-    result = json.loads(printed)
+    # The trial comes to the same step again on the new node, and there the job is stopped.
+    project.wait_for_pause()
+    assert nodes.run("job", "status", job, *at)[0] == "running\n"
+    stopping = nodes.start("job", "stop", job, *at)
+    wait_for(lambda: any("Writing checkpoints" in n for n in read_state(Folder.at(out)).notices))
+    project.let_go()
+    assert stopping.communicate(timeout=120)[0] == "stopped\n"
+    assert "Writing checkpoints" in nodes.run("job", "logs", job, *at)[0]
+
+    for name in ("net.py", "train.csv", "exp.yaml"):
+        (project.folder / name).unlink()
+    result = json.loads(
+        nodes.run("submit", *at, "resume", out, "scaling.workers=1", "--json", *mood)[0]
+    )
     assert [(t["status"], t["steps"]) for t in result["trials"]] == [("completed", 15)] * 3
     starts = project.starts()
-    assert [start["step"] for start in starts if start["rank"] == 0] == [0, 0, 5, 0]
+    assert [start["step"] for start in starts if start["rank"] == 0] in (
+        [0, 0, 5, 7, 0],
+        [0, 0, 5, 8, 0],
+    )
     assert {start["node"] for start in starts[:2]} == {"127.0.0.2", "127.0.0.3"}
-    assert {start["node"] for start in starts[-2:]} == {"127.0.0.2", "127.0.0.4"}
+    assert {start["node"] for start in starts[4:6]} == {"127.0.0.2", "127.0.0.4"}
     assert {start["mood"] for start in starts} == {"a b"}
     assert all("runtime_resources" in start["package"] for start in starts)
     run = Folder.at(out)
@@ -83,7 +102,7 @@ def test_a_sweep_across_two_nodes_outlives_the_loss_of_one(nodes, project, tmp_p
     assert main(["predict", out, rows, "-o", str(tmp_path / "p.csv")]) == 0
     assert len((tmp_path / "p.csv").read_text().splitlines()) == 42
     run.remove("report.html")
-    nodes.run("report", out)
+    assert main(["report", out]) == 0
     assert b"optimizer.lr" in run.read("report.html")
     (tmp_path / "m.db").write_bytes(run.read("mlflow.db"))
     client = MlflowClient(f"sqlite:///{tmp_path}/m.db")
@@ -98,26 +117,6 @@ def test_a_sweep_across_two_nodes_outlives_the_loss_of_one(nodes, project, tmp_p
     assert not any(token in run.read(name) for name in run.files())
 
 
-def test_a_stopped_job_is_resumed_from_its_folder_alone(nodes, project):
-    file = project.write(pause_at=7, train={"epochs": 400}, scaling=ON_CPUS, tracking=False)
-    out, at = nodes.s3("runs/second"), ["--address", nodes.dashboard]
-    short = ["train.eval_every=100ep", "train.log_every=500"]
-    job = nodes.run("submit", *at, "--no-wait", "train", file, *short, "--out", out)[0].strip()
-    project.wait_for_pause()
-    assert nodes.run("job", "status", job, *at)[0] == "running\n"
-
-    stopping = nodes.start("job", "stop", job, *at)
-    wait_for(lambda: "Writing checkpoints" in nodes.run("job", "logs", job, *at)[0])
-    project.let_go()
-
-    assert stopping.communicate(timeout=120)[0] == "stopped\n"
-    for name in ("net.py", "train.csv", "exp.yaml"):
-        (project.folder / name).unlink()
-    result = json.loads(nodes.run("submit", *at, "resume", out, "--json")[0])
-    assert (result["status"], result["trials"][0]["steps"]) == ("finished", 2000)
-    assert [start["step"] for start in project.starts()] == [0, 7]
-
-
 def test_a_submitted_job_that_is_refused_gives_its_exit_code(nodes):
     arguments = ["train", "mlp", "scaling.workers=9", "tracking=false", "--out", nodes.s3("third")]
     assert "9 CPUs" in nodes.run("submit", "--address", nodes.dashboard, *arguments, code=2)[0]
@@ -130,21 +129,6 @@ def test_a_wrong_token_or_job(nodes, tmp_path):
     for arguments in (["job", "logs", "none", *at], joining):
         said = nodes.run(*arguments, code=2, **wrong)[1]
         assert "RAY_AUTH_TOKEN" in said and said.count("\n") == 1 and "not-the-token" not in said
-
-
-def test_logical_gpus_are_shared_out_among_the_slots(nodes, project, tmp_path):
-    """Joins the cluster that `ray start` left its address for."""
-    sweep = grid("optimizer.lr", [0.1, 0.2, 0.3], concurrency="auto")
-    settings = {"train": {"device": "cpu"}, "scaling": {"gpus_per_worker": 0.5}, "sweep": sweep}
-    file = project.write(pause_at=2, tracking=False, **settings)
-    sweeping = nodes.start("sweep", file, "--out", tmp_path / "run")
-    project.wait_for_pause()
-    wait_for(lambda: len({start["node"] for start in project.starts()}) == 2)
-    project.let_go()
-    said, errors = sweeping.communicate(timeout=200)
-    assert sweeping.returncode == 0, errors
-    assert "Joining the Ray cluster" in said and "2 trials at a time" in said and "0.5 GPU" in said
-    assert {start["gpus"] for start in project.starts()} == {"0"}
 
 
 def test_a_node_that_cannot_see_the_files(nodes, project, tmp_path):

@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -74,7 +75,6 @@ def kill(processes):
             process.kill()
 
 
-@pytest.mark.usefixtures("real_slots")
 def test_a_killed_worker_is_replaced(project, tmp_path, unbroken, capsys):
     def strike():
         project.wait_for_pause()
@@ -88,14 +88,30 @@ def test_a_killed_worker_is_replaced(project, tmp_path, unbroken, capsys):
     assert_nothing_left()
 
 
-def test_everything_is_killed_then_moved_and_resumed(project, tmp_path, unbroken):
-    file = project.write(pause_at=ALL_DIE_AT, **HARD)
-    with command("train", file, "--out", tmp_path / "run") as (_, tree):
+def test_what_a_kill_leaves_is_moved_and_resumed(project, tmp_path, unbroken):
+    """A kill leaves the folder and the store as they are at that moment."""
+    moved, seen, kept = (
+        tmp_path / "else" / "where",
+        [],
+        sqlite3.connect(":memory:", check_same_thread=False),
+    )
+
+    def copy_all():
         project.wait_for_pause()
-        assert orchestrator.status(tmp_path / "run").status == "running"
-        kill(tree())
-    moved = tmp_path / "else" / "where"
-    shutil.move(tmp_path / "run", moved)
+        seen.append(orchestrator.status(tmp_path / "run").status)
+        with contextlib.closing(sqlite3.connect(project.folder / "mlflow.db")) as store:
+            store.backup(kept)
+        shutil.copytree(tmp_path / "run", moved, ignore=shutil.ignore_patterns(".*.tmp"))
+        project.let_go()
+
+    threading.Thread(target=copy_all).start()
+    orchestrator.train(
+        project.experiment(pause_at=ALL_DIE_AT, **HARD), tmp_path / "run", quiet=True
+    )
+    shutil.rmtree(tmp_path / "run")
+    with contextlib.closing(sqlite3.connect(project.folder / "mlflow.db")) as store:
+        kept.backup(store)
+    assert seen == ["running"]
     assert orchestrator.status(moved).status == "interrupted"
     data = project.folder / "train.csv"
     copy = shutil.copy(data, tmp_path / "copy.csv")
@@ -109,6 +125,7 @@ def test_everything_is_killed_then_moved_and_resumed(project, tmp_path, unbroken
     result = orchestrator.resume(moved, [f"data.train={copy}"], quiet=True)
 
     assert (result.status, result.trials[0].steps) == ("finished", 30)
+    assert project.starts()[-1]["step"] == (ALL_DIE_AT - 1) // 5 * 5
     assert_same_as_unbroken(project, moved, unbroken)
     assert len(orchestrator.load(moved).predict(project.folder / "test.csv")) == 41
 

@@ -21,7 +21,6 @@ from tests.waiting import wait_for
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("ray_cluster")]
 
 
-@pytest.mark.usefixtures("real_slots")
 def test_a_users_project_on_two_workers(tmp_path, empty_mlflow_store, monkeypatch, capsys):
     project = Project(tmp_path / "mes données" / ("long" * 40), empty_mlflow_store)
     (project.folder / "models").mkdir()
@@ -123,9 +122,20 @@ def test_a_run_without_validation_keeps_its_last_model_and_tests_it(project, tmp
     assert "test/loss" in (tmp_path / "run" / "report.html").read_text()
 
 
+def test_a_rank_that_raises_alone_fails_its_trial_as_all_would(project, tmp_path, capsys):
+    sweep = grid("model.fault", ["raise", "raise on rank 1"])
+    file = project.write(sweep=sweep, scaling={"workers": 2}, tracking=False)
+    assert run(["sweep", str(file), "--out", str(tmp_path / "run"), "--json"]) == 1
+    said = capsys.readouterr()
+    [error] = {trial["error"] for trial in json.loads(said.out)["trials"]}
+    assert error.endswith("own complaint") and said.err.count("own complaint") == 1
+    assert len(project.starts()) == 4, "no trial is tried again"
+    assert_nothing_left()
+
+
 @pytest.mark.usefixtures("real_slots")
 def test_ranks_that_raise_or_hang(project, tmp_path, capsys):
-    faults = ["raise", "raise on rank 1", "hang on rank 1"]
+    faults = ["raise", "hang on rank 1"]
     scaling = {"workers": 2, "timeout": 10, "max_failures": 0}
     file = project.write(sweep=grid("model.fault", faults), scaling=scaling)
 
@@ -133,12 +143,12 @@ def test_ranks_that_raise_or_hang(project, tmp_path, capsys):
 
     said = capsys.readouterr()
     result = json.loads(said.out)
-    assert [result["status"]] + [trial["status"] for trial in result["trials"]] == ["failed"] * 4
+    assert [result["status"]] + [trial["status"] for trial in result["trials"]] == ["failed"] * 3
     errors = [trial["error"] for trial in result["trials"]]
-    assert errors[0] == errors[1] and "timed out" in errors[2] and "scaling.timeout" in errors[2]
+    assert "timed out" in errors[1] and "scaling.timeout" in errors[1]
     assert said.err.count("ValueError: the model's own complaint") == 1
-    assert len(project.starts()) == 6, "no trial is tried again"
-    assert [r.info.status for r in project.runs()] == ["FAILED"] * 4
+    assert len(project.starts()) == 4, "no trial is tried again"
+    assert [r.info.status for r in project.runs()] == ["FAILED"] * 3
     assert_nothing_left()
 
 

@@ -1,5 +1,6 @@
 """The page in headless Chromium."""
 
+import json
 import re
 import shutil
 
@@ -80,7 +81,7 @@ def test_hostile_text_stays_text(tmp_path, visit):
     state.data["f"] = {"fingerprint": "f", **data}
     matrix = {"classes": [HOSTILE, "\udcff"], "counts": [[1, 0], [0, 1]], "rows": 2, "of_rows": 2}
     stored = {"format": 1, "step": job.best.best_step, "kind": "confusion", **matrix}
-    folder.write_json("showcase.json", stored)
+    folder.write("showcase.json", json.dumps(stored).encode())
     picture = 'artifacts/"><b>.svg'
     drawing = '<svg xmlns="http://www.w3.org/2000/svg" width="9" height="9" onload="alert(3)"/>'
     folder.write(picture, drawing.encode())
