@@ -128,7 +128,8 @@ def test_a_rank_that_raises_alone_fails_its_trial_as_all_would(project, tmp_path
     assert run(["sweep", str(file), "--out", str(tmp_path / "run"), "--json"]) == 1
     said = capsys.readouterr()
     [error] = {trial["error"] for trial in json.loads(said.out)["trials"]}
-    assert error.endswith("own complaint") and said.err.count("own complaint") == 1
+    assert error.endswith("own complaint")
+    assert said.err.count("ValueError: the model's own complaint") == 1
     assert len(project.starts()) == 4, "no trial is tried again"
     assert_nothing_left()
 
