@@ -1,6 +1,7 @@
 """Joining a Ray cluster, or starting a private one."""
 
 import contextlib
+import gc
 import logging
 import os
 import socket
@@ -35,7 +36,11 @@ def connect(address: str | None, say: Callable[[str], None]) -> Iterator[bool]:
             join(head)
             yield not address
         finally:
+            # Ray ends the process if another thread collects one of its objects meanwhile.
+            resume = gc.enable if gc.isenabled() else gc.disable
+            gc.disable()
             ray.shutdown()
+            resume()
 
 
 def _choose(address: str | None, say: Callable[[str], None]) -> str | None:

@@ -47,3 +47,30 @@ def test_it_listens_on_loopback_alone_and_ends_when_its_driver_is_killed(tmp_pat
     assert {host.removeprefix("::ffff:") for host in hosts} == {"127.0.0.1"}
     assert len(core) == 2
     wait_for(lambda: not any(map(psutil.pid_exists, core)), 60)
+
+
+COLLECTING = """
+import gc, threading, time, ray
+from orchestrator.cluster.connect import connect
+
+def litter(streams):
+    while streams:
+        cycle = [streams.pop()]
+        cycle.append(cycle)
+        del cycle
+        _ = [[] for _ in range(2 * gc.get_threshold()[0])]
+        time.sleep(0.003)
+
+@ray.remote(resources={"nowhere": 1})
+def stream():
+    yield
+
+with connect("local", lambda text: None):
+    streams = [stream.remote() for _ in range(500)]
+    threading.Thread(target=litter, args=[streams], daemon=True).start()
+assert gc.isenabled()
+"""
+
+
+def test_a_thread_that_collects_garbage_while_ray_is_left_does_not_end_the_process():
+    assert subprocess.run([sys.executable, "-c", COLLECTING], timeout=240).returncode == 0
