@@ -1,5 +1,6 @@
 """The encoding of a text file, as chardet sees it."""
 
+import codecs
 import re
 
 _CANDIDATES = (
@@ -7,8 +8,8 @@ _CANDIDATES = (
     *("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp874", "koi8-r"),
     *("cp932", "euc-jp", "gb18030", "big5", "cp949"),
 )
-_HEAD_START = {"cp1252": 0.06}
-"""A few accents fit several code pages about as well, and this one is by far the commonest."""
+_HEAD_START = 0.06
+"""For cp1252. Lone accents fit several code pages about as well, and it is the commonest."""
 
 
 def detect_encoding(content: bytes) -> str | None:
@@ -18,6 +19,8 @@ def detect_encoding(content: bytes) -> str | None:
         if content.isascii():
             return "ascii"  # Loading chardet takes longer than reading a small file.
         cells = dict.fromkeys(c for c in re.split(rb"[,;\t\r\n\0\x1a]", content) if not c.isascii())
+        if 2 * sum("\ufffd" in cell.decode(errors="replace") for cell in cells) < len(cells):
+            return "utf-8-sig" if content.startswith(codecs.BOM_UTF8) else "utf-8"
         content = b"\n".join(cells) + b"\n"
     import chardet
 
@@ -28,5 +31,6 @@ def detect_encoding(content: bytes) -> str | None:
         include_encodings=_CANDIDATES,
         compat_names=False,
     )
-    best = max(guesses, key=lambda g: g["confidence"] + _HEAD_START.get(g["encoding"] or "", 0))
-    return best["encoding"]
+    scores = {"cp1252": 0.0} | {guess["encoding"]: guess["confidence"] for guess in guesses}
+    scores["cp1252"] += 0 if re.search(rb"[\x80-\xff]{3}", content) else _HEAD_START
+    return max(scores, key=scores.__getitem__)

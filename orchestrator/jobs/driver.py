@@ -76,6 +76,9 @@ class Driver:
             with tuning(self._planner, parts, queue, self._run, *relays) as tuner:
                 self._serve(lambda: tuner.done() and (tuner.exception() or not queue.waiting))
             tuner.result()
+            self._serve(lambda: not queue.running)  # the repeats wait for the whole search
+            if sweep.scheduler and not any(t.status != "completed" for t in state.searched):
+                self._journal.notice("sweep.scheduler stopped no trial. Check its max_t or grace.")
         with queue.changed:
             for trial in () if self._interrupted else self._planner.unjudged():
                 queue.submit(trial)

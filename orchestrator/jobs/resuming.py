@@ -19,6 +19,7 @@ from orchestrator.runs.state import JobState
 from orchestrator.storage import Folder
 from orchestrator.tracking.uri import tracking_uri
 from orchestrator.usercode.resolving import resolve
+from orchestrator.usercode.snapshot import files_of
 
 _SOURCES = ("data.train", "data.validation", "data.test", "train.distill.teacher")
 """They may move. Their content is checked by its fingerprint."""
@@ -56,13 +57,19 @@ def continued_experiment(
     return Experiment._checked(paths.map_texts("", settings, _from_main))
 
 
-def takes_mended_code(state: JobState) -> bool:
-    """After a failure that the user's code may have caused, and that left no result to go with."""
-    trials = state.searched
+def mendable(state: JobState, experiment: Experiment) -> object:
+    """The settings whose code a resume takes anew, since no result would clash with an edit."""
+    if state.status != "failed":
+        return None
+    trials, sweep = state.searched, experiment.sweep
     blamed = any(t.status == "failed" and t.cause != "machine" for t in trials)
     nothing_kept = not any(t.status == "completed" for t in trials)
-    begun = any(t.steps for t in trials)
-    return state.status == "failed" and nothing_kept and (blamed or not begun)
+    if nothing_kept and (blamed or not any(t.steps for t in trials)):
+        return experiment
+    trained = files_of(dict(experiment) | {"sweep": sweep.space})
+    return [
+        c for c in (sweep.search, sweep.scheduler, sweep.callbacks) if not files_of(c) & trained
+    ]
 
 
 def python_arguments(experiment: Experiment) -> dict[str, str | None]:

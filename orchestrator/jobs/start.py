@@ -60,8 +60,7 @@ def resume(
         given = {key: value for key, value in objects.items() if value is not None}
         experiment = resuming.continued_experiment(state, run, overrides, given)
         uri = resuming.continued_tracking_uri(state, experiment)
-        if resuming.takes_mended_code(state):
-            snapshot_code(experiment, run)
+        snapshot_code(resuming.mendable(state, experiment), run)
         located = locate_code(experiment, run)
         preflight(located, state.kind)
         resuming.refuse_changed_data(state, located)

@@ -116,6 +116,8 @@ class JobState:
     python_arguments: dict[str, str | None] = field(default_factory=dict)
     """The model's arguments that were Python objects, each with its reference if it has one."""
     _undo: Event | None = None
+    _exhausted: int = 0
+    """How many trials had been planned when a searcher or a scheduler ended the search."""
 
     @property
     def has_worked(self) -> bool:
@@ -174,6 +176,8 @@ class JobState:
         self.abandon("running")
         self.settings, self.folder = lossless.unpack(event["settings"]), event.get("folder", "")
         self.planned, self.error = event["planned"], None
+        if self.planned <= self._exhausted:
+            self.planned = len(self.searched)
         self.tracking_uri, self.confirmation, self.winner = event["tracking_uri"], None, None
         for trial in self.trials.values():
             trial.losses = 0
@@ -201,7 +205,7 @@ class JobState:
 
     def _on_exhausted(self, event: Event) -> None:
         """The searcher has nothing more to suggest."""
-        self.planned = len(self.searched)
+        self._exhausted, self.planned = max(self._exhausted, self.planned), len(self.searched)
 
     def _on_leased(self, event: Event) -> None:
         trial = self.trials[event["trial"]]

@@ -3,6 +3,7 @@
 # The hooks of a CallbackList take keywords alone, unlike their declarations.
 # mypy: disable-error-code="override, no-untyped-call"
 
+import logging
 import time
 from typing import Any
 
@@ -12,6 +13,8 @@ from ray.tune.experiment import Trial
 from orchestrator.runs import layout
 from orchestrator.search.trials import REPEATED, NotSaved, TuneTrials
 from orchestrator.storage import Folder
+
+logger = logging.getLogger(__name__)
 
 _COPY_SECONDS = 10
 
@@ -59,6 +62,10 @@ class Callbacks(NotSaved, CallbackList):
         self._uncopied.discard(trial)
         if len(self) and trial.last_result.get("step") and trial.local_path:
             written, kept = Folder.at(trial.local_path), self._logs / self._trials(trial)
-            written.copy_to(kept)
-            for name in set(kept.files()) - set(written.files()):
-                kept.remove(name)
+            try:
+                written.copy_to(kept)
+                for name in set(kept.files()) - set(written.files()):
+                    kept.remove(name)
+            except OSError:  # a logger's own process may be moving its files
+                logger.warning(f"The logs of {trial} could not be copied.", exc_info=True)
+                self._uncopied.add(trial)

@@ -90,7 +90,9 @@ class UserSearcher(JournalSearcher):
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         if not self._trials.closing:
-            self._complete(self._trials.ours[trial_id], result, self._trials.has_failed(trial_id))
+            trial = self._trials.ours[trial_id]
+            result = result or self._trials.last.get(trial.key)  # Tune gives none if it was paused
+            self._complete(trial, result, self._trials.has_failed(trial_id))
 
     def _holds_metric(self, result: Result) -> bool:
         return self._trials.holds(result, self._inner.metric, "sweep.search")

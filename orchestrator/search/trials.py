@@ -41,7 +41,7 @@ class TuneTrials(NotSaved):
         """Those that Tune has not ended, by our key."""
         self.closing = False
         self._unseen = Counter[str]()
-        self._last: dict[str, Result] = {}
+        self.last: dict[str, Result] = {}
         self._metrics: set[str] = set()
         self._submitted: set[str] = set()
         self._paused_once: set[str] = set()
@@ -55,7 +55,7 @@ class TuneTrials(NotSaved):
         key = self.ours[trial.trial_id].key
         with self.queue.changed:
             self.open[key], self._unseen[key] = trial, len(earlier)
-            self._last[key] = earlier[-1] if earlier else {"training_iteration": 0}
+            self.last[key] = earlier[-1] if earlier else {"training_iteration": 0}
             if earlier:
                 self._send(trial.trial_id, earlier)
             if self.closing:
@@ -72,8 +72,8 @@ class TuneTrials(NotSaved):
 
     def validated(self, trial: TrialState, event: Event) -> None:
         self._unseen[trial.key] += 1
-        self._last[trial.key] = result_of(event, self._last[trial.key])
-        self._send(self.open[trial.key].trial_id, [self._last[trial.key]])
+        self.last[trial.key] = result_of(event, self.last[trial.key])
+        self._send(self.open[trial.key].trial_id, [self.last[trial.key]])
 
     def judged(self, trial: Trial, proceeds: bool) -> None:
         """A stop reaches the slot through `ended`, and a pause through `pause_with_tune`."""
@@ -120,7 +120,7 @@ class TuneTrials(NotSaved):
         return all(name in result for name in names)
 
     def _end(self, trial: Trial) -> None:
-        last = self._last[self.ours[trial.trial_id].key]
+        last = self.last[self.ours[trial.trial_id].key]
         self._send(trial.trial_id, [last | {"done": True, REPEATED: True, "time_this_iter_s": 0}])
 
     def close(self) -> None:

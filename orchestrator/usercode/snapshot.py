@@ -63,9 +63,17 @@ def snapshot_code(settings: object, run: Folder) -> None:
         return reference
 
     _replaced(settings, copy)
-    if sources:
+    if sources and settings:
         stored = [dataclasses.asdict(source) for source in sources.values()]
         code.write_json(_INDEX, {"format": FORMAT, "sources": stored})
+
+
+def files_of(settings: object) -> set[Path]:
+    """The user's source files that the settings name, and those that these import."""
+    if isinstance(settings, str):
+        file = None if is_uri(settings) else source_file(settings)
+        return set(needed_files(file.resolve())) if file and file.is_file() else set()
+    return {file for member in _members(settings).values() for file in files_of(member)}
 
 
 def locate_code(settings: T, run: Folder) -> T:

@@ -58,7 +58,7 @@ def churn(folder, model="mlp"):
     return train(folder, model=model, data=data, train=BRIEFLY)[0]
 
 
-def test_a_regression_on_text_columns_alone_has_them_as_its_signature(tmp_path):
+def test_a_regression_on_text_columns_alone_names_them_in_its_metadata(tmp_path):
     frame = customers()
     run, _ = train(tmp_path, data={"train": frame, "target": "bill", "features": ["plan", "churn"]})
     model, expected = loaded(run), orchestrator.load(run).predict(frame)

@@ -1,6 +1,7 @@
 """Whole sweeps with Tune's own searchers, schedulers and loggers, and with a user's."""
 
 import json
+import shutil
 import struct
 from pathlib import Path
 
@@ -10,7 +11,9 @@ from tensorboardX.proto.event_pb2 import Event
 
 import orchestrator
 from orchestrator.cli.main import run
+from orchestrator.runs.journal import read_state
 from orchestrator.search.planner import Planner
+from orchestrator.storage import Folder
 from tests.jobs.project import Project, assert_nothing_left, grid, weights
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("ray_cluster")]
@@ -139,14 +142,15 @@ def test_trials_that_were_paused_at_an_interruption_go_on_from_there(project, tm
     # In the new brackets, the three that had begun are the ones that run to the end.
     assert [trial.steps for trial in result.trials] == [45] * 8
     assert [start["step"] for start in project.starts()].count(0) == 8
+    assert "sweep.scheduler stopped no trial" in read_state(Folder.at(tmp_path / "run")).notices[-1]
 
 
 def test_a_users_searcher_may_run_out_and_their_scheduler_end_it_or_raise(
     project, tmp_path, capsys
 ):
-    rates = [0.1, 0.01, 0.2]
+    rates, mine = [0.1, 0.01, 0.2], Path(shutil.copy(MINE, project.folder / "parks.py"))
     sweep = {"search": {"name": f"{MINE}:Listed", "settings": [{"optimizer.lr": r} for r in rates]}}
-    sweep |= {"scheduler": f"{MINE}:Parks", "space": {"optimizer.lr": {"uniform": [0.001, 1]}}}
+    sweep |= {"scheduler": f"{mine}:Parks", "space": {"optimizer.lr": {"uniform": [0.001, 1]}}}
     file = project.write(sweep=sweep | {"concurrency": 1}, tracking=False)
 
     assert run(["sweep", str(file), "--out", str(tmp_path / "run")]) == 0
@@ -162,9 +166,14 @@ def test_a_users_searcher_may_run_out_and_their_scheduler_end_it_or_raise(
     ]
 
     enough = "sweep.search.settings=[{optimizer.lr: 0.4}, {optimizer.lr: 0.01}]"
-    assert run(["sweep", str(file), enough, "--out", str(tmp_path / "ends")]) == 0
-    result = orchestrator.status(tmp_path / "ends")
-    assert {(t.status, t.steps) for t in result.trials} == {("stopped", 5)}
+    confirm = "sweep.confirm={top: 1, seeds: 2}"
+    assert run(["sweep", str(file), enough, confirm, "--out", str(tmp_path / "ends")]) == 0
+    state = read_state(Folder.at(tmp_path / "ends"))
+    assert {(t.status, t.steps) for t in state.searched} == {("stopped", 5)}
+    assert state.confirmation
+    starts = len(project.starts())
+    assert orchestrator.resume(tmp_path / "ends", quiet=True).status == "finished"
+    assert len(project.starts()) == starts
 
     high = "sweep.search.settings=[{optimizer.lr: 0.9}]"
     assert run(["sweep", str(file), high, "--out", str(tmp_path / "raises")]) == 1
@@ -172,6 +181,8 @@ def test_a_users_searcher_may_run_out_and_their_scheduler_end_it_or_raise(
     said = capsys.readouterr().err
     assert "the scheduler's own complaint" in said and "site-packages" not in said
     assert orchestrator.status(tmp_path / "raises").status == "failed"
+    mine.write_text(mine.read_text().replace("> 0.5:", "> 1:"))
+    assert orchestrator.resume(tmp_path / "raises", quiet=True).status == "finished"
     assert_nothing_left()
 
 

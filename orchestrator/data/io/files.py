@@ -21,7 +21,7 @@ _SUFFIXES = {
     "csv": ("csv", "tsv", "tab", "psv", "txt", "data", "dat"),
     "json": ("jsonl", "ndjson", "json"),
     "xlsx": ("xlsx", "xlsm"),
-    "parquet": ("parquet", "pq"),
+    "parquet": ("parquet", "pq", "parq"),
     "arrow": ("arrow", "arrows", "feather", "ipc"),
 }
 _VAGUE_SUFFIXES = {"txt", "data", "dat", "json"}

@@ -9,8 +9,8 @@ from orchestrator.data.io.files import File
 from orchestrator.data.io.options import MAX_ROW_BYTES, ReadOptions
 from orchestrator.errors import InputError
 
-_SELF_EVIDENT = ("utf-8-sig", "utf-16", "utf-32")
-"""These overrule `data.encoding`, which may be meant for a table's other files."""
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
+"""With a byte-order mark. These overrule `data.encoding`, which may be meant for other files."""
 
 
 class Text:
@@ -22,7 +22,8 @@ class Text:
         self.encoding = None if options.hints else options.encoding
         self._hint = options.encoding or "utf-8"
         self._lines = 0
-        if (found := self._detect(stream.peek())).startswith(_SELF_EVIDENT):
+        found = self._detect(stream.peek())
+        if found in _MARKED or (found.startswith(_MARKED) and not self.encoding):
             self.encoding = found
         # A large file may be ASCII for long. Latin-1 carries its bytes until some are not.
         self._is_raw = self.encoding is None
@@ -45,9 +46,8 @@ class Text:
             self._lines += count_lines(block)
             return self._decode(block) if self._is_raw and not block.isascii() else block
         except UnicodeError as error:
-            raise InputError(
-                f"{self.file} is not in {self.encoding}: {error}. Set data.encoding."
-            ) from None
+            advice = "Set data.encoding, or save the whole file as UTF-8."
+            raise InputError(f"{self.file} is not in {self.encoding}: {error}. {advice}") from None
 
     def _decode(self, raw: str) -> str:
         content = raw.encode("latin-1")
@@ -66,7 +66,8 @@ class Text:
             return found
         raise InputError(
             f"{self.file} is not text. If it is compressed, or a Parquet, Arrow or xlsx file, give "
-            "it that suffix. If it is an old Excel workbook, save it as xlsx or CSV."
+            "it that suffix. If it is an old Excel workbook, save it as xlsx or CSV. If it is "
+            "text, set data.encoding."
         )
 
 

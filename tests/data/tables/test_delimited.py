@@ -108,6 +108,8 @@ def test_a_category_called_total_is_data(tmp_path):
             ["Przesyłka dotarła z opóźnieniem", "Jakość mogłaby być lepsza", "Świetna obsługa"],
         ),
         *(("cp1252", [word]) for word in ("España", "naïve", "£5", "Genève", "città", "Málaga")),
+        *(("cp1252", [sign]) for sign in ("m³", "°", "Ä", "ß", "§")),
+        ("cp1251", ["муж", "жен"]),
         ("cp1252", ["20 °C", "µg", "it’s"]),
         ("cp1252", ["São Paulo", "Besançon", "Größe", "5 €"]),
     ],
@@ -134,6 +136,17 @@ def test_a_file_that_changes_its_encoding_far_down_is_refused(tmp_path):
 @pytest.mark.parametrize("form", ["bom", "utf-16", "cp1252"])
 def test_a_byte_order_mark_overrules_the_setting(tmp_path, form):
     assert records(write(tmp_path, TWINS[form]), encoding="latin-1") == EXPECTED
+
+
+def test_utf8_with_a_row_in_a_code_page_is_refused_and_not_garbled(tmp_path):
+    content = "n,city\n" + "1,Zürich\n2,Köln\n" * 500
+    with pytest.raises(InputError, match="save the whole file as UTF-8"):
+        records(write(tmp_path, content.encode() + "3,Malmö\n".encode("cp1252")))
+
+
+def test_zero_bytes_at_the_end_do_not_overrule_the_setting(tmp_path):
+    path = write(tmp_path, "a,b\n1,café\n3,tea\n\0\0\0".encode("cp1252"))
+    assert [row["b"] for row in records(path, encoding="cp1252")] == ["café", "tea"]
 
 
 def test_a_later_file_with_few_letters_takes_the_encoding_of_the_first(tmp_path):
