@@ -42,7 +42,10 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
     by_lower = {name.lower(): name for name in names}
     if close := difflib.get_close_matches(wrong.lower(), by_lower, n=1):
         return f"Did you mean {by_lower[close[0]]!r}?"
-    if not names:
-        return "There are none to choose from."
-    more = f" and {len(names) - 30} more" if len(names) > 30 else ""
-    return f"Choose from: {', '.join(names[:30])}{more}."
+    return f"Choose from: {some(names, 30)}." if names else "There are none to choose from."
+
+
+def some(names: Iterable[str], most: int = 12) -> str:
+    """The first names, and how many more there are."""
+    listed = list(names)
+    return ", ".join(listed[:most]) + f" and {len(listed) - most} more" * (len(listed) > most)

@@ -47,7 +47,6 @@ def render(scene: Scene, settings: ArtifactSettings) -> list[Artifact]:
 
 
 def _sheet(columns: list[Column], footer: str = "") -> Image.Image:
-
     rows, _, height, width = columns[0].pictures.shape
     longest = max(height, width)
     zoom = _TILE // longest or min(_LARGEST_TILE / longest, 1)
@@ -68,7 +67,6 @@ def _sheet(columns: list[Column], footer: str = "") -> Image.Image:
 
 
 def _tile(column: Column, row: int, across: int, down: int) -> Image.Image:
-
     picture = column.pictures[row].float().nan_to_num().clamp(0, 1)
     # Colour from the first three channels, or else grey from the first.
     channels = picture[:3] if len(picture) >= 3 else picture[:1].expand(3, -1, -1)

@@ -104,8 +104,7 @@ def read_settings(data: DataInfo, **given: Any) -> Settings:
         settings = Settings.model_validate(values)
     except ValidationError as error:
         raise InputError(_explain(error.errors()[0])) from None
-    _check_steps(settings)
-    _check_views(settings)
+    _check_pairs(settings)
     _check_patches(settings, *data.input_shape[1:])
     return settings
 
@@ -153,18 +152,12 @@ def _objectives(given: Any, data: DataInfo) -> list[str]:
     return [*names, "probe"] if data.classes and "supervised" not in names else names
 
 
-def _check_steps(settings: Settings) -> None:
-    for name, bound in (
-        ("max_steps", "steps"),
-        ("min_steps", "max_steps"),
-        ("backprop_steps", "max_steps"),
-    ):
+def _check_pairs(settings: Settings) -> None:
+    bounds = {"max_steps": "steps", "min_steps": "max_steps", "backprop_steps": "max_steps"}
+    for name, bound in bounds.items():
         value, most = getattr(settings, name), getattr(settings, bound)
         if value > most:
             raise InputError(f"model.{name} ({value}) must be at most model.{bound} ({most}).")
-
-
-def _check_views(settings: Settings) -> None:
     augment = settings.augment
     if settings.lejepa and not (augment and (augment.crop < 1 or augment.flip or augment.jitter)):
         raise InputError("model.augment: lejepa needs views that differ, so it cannot be off.")

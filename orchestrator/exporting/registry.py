@@ -1,6 +1,5 @@
 """Adding an exported model to MLflow's registry."""
 
-import os
 import time
 import uuid
 from pathlib import Path
@@ -10,11 +9,11 @@ from mlflow.exceptions import MlflowException
 
 from orchestrator.config.tracking import TrackingConfig
 from orchestrator.errors import InputError, RunError
-from orchestrator.redact import MASK, redact
+from orchestrator.redact import redact
 from orchestrator.runs import layout
 from orchestrator.storage import Folder
+from orchestrator.tracking import uri as uris
 from orchestrator.tracking.store import Store
-from orchestrator.tracking.uri import connection_uri, is_remote_sqlite, sqlite_file, tracking_uri
 
 _EXPERIMENT = "exported-models"
 
@@ -22,7 +21,7 @@ _EXPERIMENT = "exported-models"
 def register_model(path: Path, name: str, model: Folder) -> tuple[str, str]:
     """The new version's URI, and the store's. The store gets a copy, which outlives `path`."""
     uri, run = _where_tracked(model)
-    if is_remote_sqlite(uri):
+    if uris.is_remote_sqlite(uri):
         raise InputError(
             f"The run's MLflow store is a file in an object store, {redact(uri)}, which cannot be "
             "a registry. Export without --register."
@@ -39,24 +38,17 @@ def _where_tracked(model: Folder) -> tuple[str, str | None]:
     job = model.parent
     result = job.read_json(layout.RESULT) if job.exists(layout.RESULT) else {}
     uri = (result.get("mlflow") or {}).get("tracking_uri")
-    if not uri or ((file := sqlite_file(uri)) and not file.is_file()):
-        default = tracking_uri(TrackingConfig())
-        assert default
-        return default, None
-    # A run folder keeps no password.
-    if redact(own := os.environ.get("MLFLOW_TRACKING_URI", "")) == uri:
-        uri = own
-    elif MASK in uri:
-        raise InputError(f"The run's store is {uri}. Give its password in MLFLOW_TRACKING_URI.")
+    if not uri or ((file := uris.sqlite_file(uri)) and not file.is_file()):
+        return uris.tracking_uri(TrackingConfig()) or "", None
     best = (result.get("best") or {}).get("trial")
     runs = [trial.get("mlflow_run_id") for trial in result["trials"] if trial["trial"] == best]
-    return uri, next(filter(None, runs), result["mlflow"].get("run_id"))
+    return uris.with_password(uri), next(filter(None, runs), result["mlflow"].get("run_id"))
 
 
 def _add_version(path: Path, name: str, uri: str, run: str | None) -> str:
     # First, since it creates a store that is not there yet.
     store = None if run else Store(uri, _EXPERIMENT, name)
-    client = MlflowClient(connection_uri(uri), connection_uri(uri))
+    client = MlflowClient(uris.connection_uri(uri), uris.connection_uri(uri))
     try:
         client.create_registered_model(name)
     except MlflowException as error:

@@ -1,6 +1,5 @@
 """The experiment that a resumed job goes on with. Its mathematics must not have changed."""
 
-import os
 from collections.abc import Iterable, Mapping
 from math import inf
 from pathlib import Path
@@ -12,12 +11,12 @@ from orchestrator.config.experiment import Experiment
 from orchestrator.config.references import describe
 from orchestrator.config.resolved import resolved
 from orchestrator.errors import InputError
-from orchestrator.redact import MASK, redact
+from orchestrator.redact import MASK
 from orchestrator.runs import layout
 from orchestrator.runs.folders import relocated
 from orchestrator.runs.state import JobState
 from orchestrator.storage import Folder
-from orchestrator.tracking.uri import tracking_uri
+from orchestrator.tracking.uri import tracking_uri, with_password
 from orchestrator.usercode.resolving import resolve
 from orchestrator.usercode.snapshot import files_of
 
@@ -95,14 +94,7 @@ def continued_tracking_uri(state: JobState, experiment: Experiment) -> str | Non
     given = experiment.tracking and experiment.tracking.uri
     if experiment.tracking is False or (given and MASK not in given) or not state.tracking_uri:
         return tracking_uri(experiment.tracking)
-    if MASK not in state.tracking_uri:
-        return state.tracking_uri
-    if redact(uri := os.environ.get("MLFLOW_TRACKING_URI", "")) == state.tracking_uri:
-        return uri
-    raise InputError(
-        f"The password of {state.tracking_uri} is not stored. Give the whole URI again, as "
-        "tracking.uri=… or in MLFLOW_TRACKING_URI."
-    )
+    return with_password(state.tracking_uri)
 
 
 def refuse_changed_data(state: JobState, experiment: Experiment) -> None:

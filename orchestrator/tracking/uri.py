@@ -6,7 +6,7 @@ from typing import Literal
 
 from orchestrator.config.tracking import TrackingConfig
 from orchestrator.errors import InputError
-from orchestrator.redact import redact
+from orchestrator.redact import MASK, redact
 
 SQLITE = "sqlite:///"
 
@@ -42,3 +42,10 @@ def connection_uri(uri: str) -> str:
 def is_remote_sqlite(uri: str) -> bool:
     """Whether it names an SQLite file in an object store."""
     return uri.startswith(("s3://", "gs://", "hdfs://", "abfs://"))
+
+
+def with_password(stored: str) -> str:
+    """A run folder keeps no password, so it has to come from the environment."""
+    if redact(uri := os.environ.get("MLFLOW_TRACKING_URI", "")) != stored and MASK in stored:
+        raise InputError(f"The password of {stored} is not stored. Set MLFLOW_TRACKING_URI.")
+    return uri if MASK in stored else stored

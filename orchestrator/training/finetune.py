@@ -10,7 +10,7 @@ from torch import nn
 from orchestrator.checkpoint import model_folder
 from orchestrator.checkpoint.weights import aliases, from_bytes
 from orchestrator.config.train import InitConfig
-from orchestrator.errors import InputError, suggest
+from orchestrator.errors import InputError, some, suggest
 from orchestrator.storage import Folder
 
 
@@ -52,7 +52,7 @@ def initialise(module: nn.Module, config: InitConfig) -> str:
     if not fitting:
         raise InputError(
             f"train.init_from: no tensor in {config.path} fits the model by name and shape. "
-            f"It has {_some(stored)}; the model has {_some(state)}."
+            f"It has {some(stored)}; the model has {some(state)}."
         )
     module.load_state_dict(fitting, strict=False)
     left_out = {
@@ -61,7 +61,7 @@ def initialise(module: nn.Module, config: InitConfig) -> str:
         "Not in the file": sorted(state.keys() - stored.keys() - aliases(state, stored) - skipped),
         "Not in the model": sorted(stored.keys() - state.keys()),
     }
-    details = "".join(f" {why}: {_some(names)}." for why, names in left_out.items() if names)
+    details = "".join(f" {why}: {some(names)}." for why, names in left_out.items() if names)
     return f"Loaded {len(fitting)} tensors from {config.path}.{details}"
 
 
@@ -84,7 +84,7 @@ def compare_preprocessing(config: InitConfig, preprocessing: Mapping[str, Any]) 
             advice = f"List them in that order in {key}, or name" if key else "Name"
             raise InputError(
                 f"train.init_from: {config.path} has the same {what} in another order "
-                f"({_some(before[what])}), so its weights would mix them up. {advice} the layers "
+                f"({some(before[what])}), so its weights would mix them up. {advice} the layers "
                 "that depend on the order in train.init_from.skip."
             )
     if _statistics(stored["encoder"]) != _statistics(current["encoder"]):
@@ -93,7 +93,7 @@ def compare_preprocessing(config: InitConfig, preprocessing: Mapping[str, Any]) 
         return None
     return (
         f"The preprocessing is fitted anew, and differs from that of {config.path} in its "
-        f"{_some(changed)}. The loaded weights get other inputs or targets than they learnt on."
+        f"{some(changed)}. The loaded weights get other inputs or targets than they learnt on."
     )
 
 
@@ -126,9 +126,3 @@ def _weights_file(config: InitConfig) -> tuple[Folder, str]:
     if place.name.endswith(".safetensors") and place.parent.exists(place.name):
         return place.parent, place.name
     return model_folder.find_model(place, "train.init_from"), model_folder.WEIGHTS
-
-
-def _some(names: Iterable[str], most: int = 12) -> str:
-    listed = list(names)
-    more = f" and {len(listed) - most} more" if len(listed) > most else ""
-    return ", ".join(listed[:most]) + more

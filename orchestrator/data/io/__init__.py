@@ -1,8 +1,8 @@
 """Reading tables as people's tools save them, in chunks of bounded size."""
 
 from orchestrator.data.io.chunk import Chunk
-from orchestrator.data.io.files import is_table
+from orchestrator.data.io.files import format_of
 from orchestrator.data.io.options import ReadOptions
 from orchestrator.data.io.source import Part, TableSource, open_table
 
-__all__ = ["Chunk", "Part", "ReadOptions", "TableSource", "is_table", "open_table"]
+__all__ = ["Chunk", "Part", "ReadOptions", "TableSource", "format_of", "open_table"]

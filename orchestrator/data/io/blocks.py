@@ -21,10 +21,6 @@ def length(block: Block) -> int:
     return len(next(iter(block.values())))
 
 
-def size_in_bytes(block: Block) -> int:
-    return sum(array.nbytes for array in block.values())
-
-
 def layout_of(block: Block) -> Layout:
     return {name: (array.dtype.str, array.shape[1:]) for name, array in block.items()}
 

@@ -39,10 +39,6 @@ def format_of(location: "str | os.PathLike[str]") -> str | None:
     return next((name for name, known in _SUFFIXES.items() if suffix(location) in known), None)
 
 
-def is_table(location: "str | os.PathLike[str]") -> bool:
-    return format_of(location) is not None
-
-
 def _suffixes(location: "str | os.PathLike[str]") -> tuple[str, str]:
     """That of the content, and that of its compression."""
     text = os.fspath(location)
@@ -105,31 +101,29 @@ def find_files(source: "str | os.PathLike[str]") -> list[File]:
         kind = place.info().type.name
         if kind == "File":
             return [shown]
-        found = _below(place) if kind == "Directory" else _matching(place)
+        found = _matching(place)
     except OSError as error:
         raise InputError(f"Cannot read {shown}: {error}") from None
     if found:
         return [File(location) for location in sorted(found, key=_natural_order)]
     if kind == "Directory":
         raise InputError(f"{shown} holds no CSV, TSV, Parquet, JSON Lines, Arrow or xlsx file.")
-    nearby = [name for name in place.parent.names() if is_table(name)] if place.local else []
+    nearby = [name for name in place.parent.names() if format_of(name)] if place.local else []
     raise InputError(
         f"There is no file {shown}. {suggest(place.name, nearby) if nearby else ''}".strip()
     )
 
 
 def _tables_among(names: list[str]) -> list[str]:
-    tables = [name for name in names if is_table(name) and not re.search(r"(^|/)([._]|~\$)", name)]
+    tables = [name for name in names if format_of(name) and not re.search(r"(^|/)([._]|~\$)", name)]
     return [name for name in tables if suffix(name) not in _VAGUE_SUFFIXES] or [
         name for name in tables if not name.lower().startswith("readme")
     ]
 
 
-def _below(folder: Folder) -> list[str]:
-    return [(folder / name).location for name in _tables_among(folder.files())]
-
-
 def _matching(pattern: Folder) -> list[str]:
+    if pattern.is_folder():
+        return [(pattern / name).location for name in _tables_among(pattern.files())]
     root, parts = pattern, list[str]()
     while root.parent != root and not (root.local and root.exists()):
         if not glob.has_magic(str(File(root.location))):

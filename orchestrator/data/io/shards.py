@@ -98,7 +98,7 @@ class ShardWriter:
 
     def add(self, block: Block) -> None:
         self._waiting.append(block)
-        if sum(map(blocks.size_in_bytes, self._waiting)) >= SHARD_BYTES:
+        if sum(a.nbytes for block in self._waiting for a in block.values()) >= SHARD_BYTES:
             self.flush()
 
     def flush(self) -> None:

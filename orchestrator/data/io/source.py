@@ -18,7 +18,7 @@ from orchestrator.data.io.names import check_width, pair_up
 from orchestrator.data.io.options import ReadOptions
 from orchestrator.data.io.spreadsheet import open_spreadsheet
 from orchestrator.data.io.style import detect_style
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, some
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,8 @@ def open_table(source: Any, options: ReadOptions | None = None) -> TableSource:
     for one in opened:
         pairs = pair_up(columns, one.columns)
         if absent := [name for name in columns if name not in pairs]:
-            notes.append(f"{one.name} lacks {_listed(absent)}; those cells count as missing.")
+            lacks = some(map(repr, absent), 8)
+            notes.append(f"{one.name} lacks {lacks}; those cells count as missing.")
         names = {name: pairs.get(name) for name in columns}
         parts += [Part(piece, names, one.separator, options) for piece in one.pieces]
     first = next((chunk for part in parts for chunk in part.read()), None)
@@ -116,13 +117,10 @@ def _all_columns(opened: list[OpenedFile]) -> list[str]:
         matched = set(pair_up(columns, one.columns).values())
         if 2 * len(matched) <= min(len(first.columns), len(one.columns)):
             raise InputError(
-                f"{one.name} has other columns ({_listed(one.columns)}) than {first.name} "
-                f"({_listed(first.columns)}). Name the files of one table with a glob."
+                f"{one.name} has other columns ({some(map(repr, one.columns), 8)}) than "
+                f"{first.name} ({some(map(repr, first.columns), 8)}). "
+                "Name the files of one table with a glob."
             )
         columns += [name for name in one.columns if name not in matched]
     check_width(len(columns), first.name)
     return columns
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:8])) + (f" and {len(names) - 8} more" * (len(names) > 8))

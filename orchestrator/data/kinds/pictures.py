@@ -24,7 +24,6 @@ Levels = tuple[float, ...]
 
 @contextlib.contextmanager
 def _opened(picture: File | bytes | None, where: str) -> Iterator[Image.Image]:
-
     if isinstance(picture, File):
         where = str(picture)
         with picture.open() as handle:
@@ -77,7 +76,6 @@ def decode(
     reals: Levels,
     integers: Levels,
 ) -> Array:
-
     with _opened(picture, where) as image:
         image.draft(None, (2 * max(shape[1:]),) * 2)  # A large JPEG can be decoded smaller.
         upright = ImageOps.exif_transpose(image)

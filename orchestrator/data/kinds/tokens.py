@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.data.io import digests, is_table
+from orchestrator.data.io import digests, format_of
 from orchestrator.data.io.blocks import Array, Block
 from orchestrator.data.io.files import File
 from orchestrator.data.kinds.arrays import ArraySummary, LabelledArrays, check_lengths
@@ -67,7 +67,7 @@ class TokensKind(LabelledArrays):
 
     def open_unseen(self, source: Any, encoder: Any, labelled: bool) -> Source:
         names = ["inputs", *["labels"] * labelled]
-        if hasattr(source, "columns") or (isinstance(source, str) and is_table(source)):
+        if hasattr(source, "columns") or (isinstance(source, str) and format_of(source)):
             raise InputError("tokens in a table need data.features and data.target: its columns.")
         if isinstance(source, str) and not source.lower().endswith((".npz", ".npy")):
             folder = Folder.at(source)

@@ -15,7 +15,7 @@ import pytest
 from pyarrow import fs
 
 from orchestrator import storage
-from orchestrator.data.io import columnar, is_table, open_table
+from orchestrator.data.io import columnar, format_of, open_table
 from orchestrator.errors import InputError
 from tests.data.tables.helpers import chunk, chunks, encoder_of, features, records, write
 
@@ -147,8 +147,8 @@ def test_json_in_the_cells_of_delimited_text_is_text(tmp_path):
 
 
 def test_tables_are_told_by_suffix():
-    assert all(map(is_table, ["a.CSV", "a.tsv.gz", "s3://b/a.parquet?region=x", "a.jsonl.zst"]))
-    assert not any(map(is_table, ["a.npz", "a.png", "csv", "a.gz"]))
+    assert all(map(format_of, ["a.CSV", "a.tsv.gz", "s3://b/a.parquet?region=x", "a.jsonl.zst"]))
+    assert not any(map(format_of, ["a.npz", "a.png", "csv", "a.gz"]))
 
 
 def test_parquet_is_cut_into_parts_that_know_their_rows(tmp_path, monkeypatch):
