@@ -107,11 +107,14 @@ class Nodes:
             mount = 'mount -t tmpfs none "$0" && exec "$@"'
             command = ["unshare", "--mount", "--map-root-user", "sh", "-c", mount, hide, *command]
         self._spawn(number, *command)
-        wait_for(lambda: "runtime started" in (self.temp / f"{number}.log").read_text())
+        log, process = self.temp / f"{number}.log", self.processes[number]
+        wait_for(lambda: "runtime started" in log.read_text() or process.poll() is not None)
+        assert process.poll() is None, log.read_text()[-3000:]
 
     def kill(self, name):
         process = self.processes.pop(name)
-        for member in [psutil.Process(process.pid), *psutil.Process(process.pid).children(True)]:
+        root = psutil.Process(process.pid) if process.poll() is None else None
+        for member in [root, *root.children(True)] if root else ():
             with contextlib.suppress(psutil.NoSuchProcess):
                 member.kill()
         process.wait()
@@ -142,7 +145,8 @@ class Nodes:
         return said
 
     def _spawn(self, name, *command):
+        environment = self.environment | {"RAY_AUTH_MODE": "token"}  # Ray 2.59's nodes need it
         with (self.temp / f"{name}.log").open("w") as log:
             self.processes[name] = subprocess.Popen(
-                list(map(str, command)), env=self.environment, stdout=log, stderr=log, cwd=self.temp
+                list(map(str, command)), env=environment, stdout=log, stderr=log, cwd=self.temp
             )

@@ -42,8 +42,7 @@ class Jobs:
             os.environ.pop(name, None)  # Ray would prefer them to the address that it is given
         logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.WARNING)
         with self._explained():
-            self._client = JobSubmissionClient(self.address)
-            self._check_version()
+            self._client = JobSubmissionClient(self.address, headers=self._greet())
 
     def start(self, archive: Path, pip: Sequence[str], environment: Mapping[str, str]) -> str:
         runtime: dict[str, Any] = {
@@ -86,20 +85,21 @@ class Jobs:
                 return
             time.sleep(_POLL_SECONDS)
 
-    def _check_version(self) -> None:
-        """Ray's client does not tell the cluster's version, and its REST API does."""
-        url = f"{self.address}/api/version"
-        answer = requests.get(url, timeout=30)
-        if answer.status_code == 401:
-            answer = requests.get(url, headers={"Authorization": f"Bearer {_token()}"}, timeout=30)
-        if not answer.ok:  # Ray's client got in by other means, such as Kubernetes' tokens.
-            return
+    def _greet(self) -> dict[str, str]:
+        """Checks the version. Returns a token that is needed, which Ray 2.59 would not send."""
+        url, headers = f"{self.address}/api/version", dict[str, str]()
+        if (answer := requests.get(url, timeout=30)).status_code == 401:
+            headers = {"Authorization": f"Bearer {_token()}"}
+            answer = requests.get(url, headers=headers, timeout=30)
+        if not answer.ok:  # Ray's client may get in by other means, such as Kubernetes' tokens.
+            return {}
         theirs = answer.json()["ray_version"]
         if not _OLDEST_RAY <= tuple(map(int, theirs.split(".")[:2])) < _TOO_NEW_RAY:
             raise InputError(
                 f"The cluster at {self.address} runs Ray {theirs}, and this package needs "
                 f"ray>={_OLDEST_RAY[0]}.{_OLDEST_RAY[1]},<{_TOO_NEW_RAY[0]}."
             )
+        return headers
 
     @contextlib.contextmanager
     def _explained(self, job: str | None = None) -> Iterator[None]:
