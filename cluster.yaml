@@ -1,6 +1,10 @@
 # A CPU head and autoscaling GPU spot workers on AWS, for `ray up cluster.yaml`.
 # It passes Ray's schema, but has not been launched on a cloud. See docs/clusters.md.
-# Change the region, YOUR-BUCKET, and the instance profile, which must be allowed to use the bucket.
+# Change the region, YOUR-BUCKET, YOUR-IMAGE-ID, and the instance profiles, which must be allowed to
+# use the bucket. Ray's default image has too old a driver for this torch, which needs 580. For AWS's
+# current Deep Learning Base image in your region, run
+#   aws ssm get-parameter --region us-west-2 --query Parameter.Value --output text --name \
+#     /aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
 cluster_name: orchestrator
 max_workers: 8
 idle_timeout_minutes: 5
@@ -28,6 +32,7 @@ available_node_types:
     resources: {CPU: 0} # it drives the jobs and trains nothing
     node_config:
       InstanceType: m6i.2xlarge
+      ImageId: YOUR-IMAGE-ID
       # The head starts the workers, so its role also needs EC2 access and iam:PassRole.
       IamInstanceProfile: {Name: orchestrator-head}
       BlockDeviceMappings:
@@ -38,6 +43,7 @@ available_node_types:
     resources: {CPU: 4, GPU: 1, "accelerator_type:A10G": 1}
     node_config:
       InstanceType: g5.xlarge
+      ImageId: YOUR-IMAGE-ID
       InstanceMarketOptions: {MarketType: spot}
       # Workers read the data and write the checkpoints. Ray gives them no role by itself.
       IamInstanceProfile: {Name: orchestrator-worker}
@@ -57,7 +63,9 @@ setup_commands:
     torch==2.13.0 torchmetrics==1.9.0 typer==0.29.5
 
 head_setup_commands: []
-worker_setup_commands: []
+worker_setup_commands:
+  # A node whose GPU torch cannot use fails here, with the reason.
+  - python -c "import torch; torch.ones(1, device='cuda')"
 
 head_start_ray_commands:
   - ray stop

@@ -1,6 +1,7 @@
 """Errors whose message is all that a user needs: the command line shows no traceback for them."""
 
 import difflib
+import errno
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -18,6 +19,19 @@ class RunError(OrchestratorError, RuntimeError):
 
     result: Any = None
     """The `Result` of the job that failed, where one was started."""
+
+
+class StorageError(RunError):
+    """A disk or an object store has failed. The job is interrupted, and can be resumed."""
+
+    @classmethod
+    def of(cls, error: OSError, doing: str) -> "StorageError":
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        return cls(
+            f"{doing}: {' '.join(str(error.strerror or error).split()).rstrip('.')}. What was "
+            f"written before is intact: {'free some space' if full else 'put that right'}, then "
+            "resume the run."
+        )
 
 
 class Interrupted(KeyboardInterrupt):

@@ -1,14 +1,23 @@
 """An exception as text that can cross processes and be read by the user."""
 
+import errno
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from orchestrator.environment import LIBRARY_FOLDERS
-from orchestrator.errors import InputError, OrchestratorError
+from orchestrator.errors import InputError, OrchestratorError, RunError, StorageError
+from orchestrator.redact import without_secrets
 
 _NOT_THE_USERS = (str(Path(__file__).parent), *LIBRARY_FOLDERS, "<")
+_OF_STORAGE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ESTALE)
+_CAUSES: Any = ((InputError, "input"), (StorageError, "storage"), (OrchestratorError, "machine"))
+
+
+def printable(text: str) -> str:
+    """Without secrets, and without the lone surrogates that no stream or file takes."""
+    return without_secrets(text).encode(errors="backslashreplace").decode()
 
 
 @dataclass(frozen=True)
@@ -16,18 +25,26 @@ class Failure:
     message: str
     frames: str = ""
     """The user's own stack frames, or all of them where none is the user's."""
-    cause: Literal["input", "code", "machine"] = "code"
+    cause: Literal["input", "code", "machine", "storage"] = "code"
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        if isinstance(error, OrchestratorError):
-            return cls(str(error), cause="input" if isinstance(error, InputError) else "machine")
+        if isinstance(error, OSError) and error.errno in _OF_STORAGE:
+            error = StorageError.of(error, f"Cannot use {error.filename or 'the disk'}")
+        for kind, cause in _CAUSES:
+            if isinstance(error, kind):
+                return cls(printable(str(error)), cause=cause)
         stack = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in stack if not frame.filename.startswith(_NOT_THE_USERS)]
         message = "".join(traceback.format_exception_only(error)).strip()
         if not own and not isinstance(error, SyntaxError):
             own = list(stack)
-        return cls(message, "".join(traceback.format_list(own)))
+        return cls(printable(message), printable("".join(traceback.format_list(own))))
+
+    def as_error(self, preface: str = "") -> OrchestratorError:
+        if self.cause == "storage":
+            return StorageError(self.message)
+        return (InputError if self.cause == "input" else RunError)(f"{preface}{self}")
 
     def __str__(self) -> str:
         return f"{self.frames}{self.message}"

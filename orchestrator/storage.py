@@ -1,18 +1,31 @@
 """Folders on a local disk or behind a URI, with writes that are whole or absent."""
 
 import contextlib
+import errno
 import json
 import os
+import re
 import shutil
+import threading
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
 from orchestrator.errors import InputError, check_format
+
+T = TypeVar("T")
+
+PATIENCE_SECONDS = 300
+_LASTING = re.compile(r"ACCESS_DENIED|NO_SUCH|INVALID_ACCESS|SIGNATURE|Permission|status 40[034]")
+_EXPIRED = re.compile(r"ExpiredToken|token has expired")
+_reached: set[str] = set()
+"""The stores that have answered, so that their silence is an outage and no wrong address."""
+_waiting = threading.local()
 
 
 class Damaged(InputError):
@@ -45,6 +58,12 @@ def _filesystem(root: str) -> Any:
         raise InputError(f"Cannot open {urlsplit(root).scheme}:// storage: {error}") from None
 
 
+def _arrived(location: str, reached: bool) -> "Folder":
+    folder = Folder(location)
+    _reached.update([folder._root] * reached)
+    return folder
+
+
 @dataclass(frozen=True)
 class Folder:
     """A place for files. It need not exist until something is written."""
@@ -61,6 +80,9 @@ class Folder:
 
     def __str__(self) -> str:
         return self.location
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrived, (self.location, self._root in _reached)
 
     def __truediv__(self, name: str) -> "Folder":
         base, mark, query = self._cut()
@@ -88,14 +110,45 @@ class Folder:
 
             return fs.LocalFileSystem(), str(self.local / name)
         parts = urlsplit(self.location)
-        root = parts._replace(path="").geturl()
-        bucket = "" if parts.scheme == "hdfs" else parts.netloc.rpartition("@")[2]
-        return _filesystem(root), f"{bucket}{parts.path}/{name}".rstrip("/")
+        before, _, host = parts.netloc.rpartition("@")
+        if parts.scheme.startswith("abfs"):  # container@account.host, or account.host/container
+            top = before if before and ":" not in before else "" if "." in host else host
+        else:
+            top = "" if parts.scheme == "hdfs" else host
+        path = f"{top}{parts.path}/{name}".rstrip("/")
+        return _filesystem(self._root), path if parts.scheme == "hdfs" else path.lstrip("/")
+
+    def patiently(self, action: Callable[[], T]) -> T:
+        """Repeats the action for some minutes while an object store is away."""
+        if self.local or getattr(_waiting, "already", False):
+            return action()
+        _waiting.already, end, pause = True, time.monotonic() + PATIENCE_SECONDS, 0.5
+        try:
+            while True:
+                try:
+                    result = action()
+                except OSError as error:
+                    if not self.is_outage(error):
+                        raise
+                    if time.monotonic() > end or _EXPIRED.search(str(error)):
+                        _reached.discard(self._root)  # so that what follows does not wait again
+                        raise OSError(errno.EIO, str(error), self.location) from None
+                    time.sleep(pause := min(2 * pause, 10))
+                else:
+                    _reached.add(self._root)
+                    return result
+        finally:
+            _waiting.already = False
+
+    def is_outage(self, error: OSError) -> bool:
+        """Whether a store that has answered before now fails, through no fault of the request."""
+        lasting = _LASTING.search(str(error)) and not _EXPIRED.search(str(error))
+        return not (self.local or error.errno or lasting) and self._root in _reached
 
     def info(self, name: str = "") -> Any:
         """Arrow's `FileInfo`, also of what is absent."""
         filesystem, path = self.arrow(name)
-        return filesystem.get_file_info(path)
+        return self.patiently(lambda: filesystem.get_file_info(path))
 
     def exists(self, name: str = "") -> bool:
         if self.local:
@@ -109,37 +162,41 @@ class Folder:
         """The files and folders directly inside, sorted."""
         if self.local:
             return sorted(p.name for p in self.local.iterdir()) if self.local.is_dir() else []
-        from pyarrow import fs
-
-        filesystem, path = self.arrow()
-        found = filesystem.get_file_info(fs.FileSelector(path, allow_not_found=True))
-        return sorted(entry.base_name for entry in found)
+        return sorted(entry.base_name for entry in self._entries(recursive=False))
 
     def files(self) -> list[str]:
         """Every file below, by relative name, sorted."""
-        from pyarrow import fs
+        return sorted(self.sizes())
 
-        filesystem, path = self.arrow()
-        found = filesystem.get_file_info(fs.FileSelector(path, True, recursive=True))
-        return sorted(entry.path[len(path) + 1 :] for entry in found if entry.is_file)
+    def sizes(self) -> dict[str, int]:
+        """Of every file below."""
+        start = len(self.arrow()[1]) + 1
+        return {e.path[start:]: e.size for e in self._entries(recursive=True) if e.is_file}
 
     def read(self, name: str) -> bytes:
         """Raises FileNotFoundError, on any storage."""
         if self.local:
             return (self.local / name).read_bytes()
         filesystem, path = self.arrow(name)
-        with filesystem.open_input_stream(path, compression=None) as stream:
-            return bytes(stream.read())
+
+        def download() -> bytes:
+            with filesystem.open_input_stream(path, compression=None) as stream:
+                return bytes(stream.read())
+
+        return self.patiently(download)
 
     def write(self, name: str, content: bytes) -> None:
         """Replace a file in one step: by a rename on a disk, by one upload in an object store."""
-        if not self.local:
-            filesystem, path = self.arrow(name)
-            with filesystem.open_output_stream(path, compression=None) as stream:
-                stream.write(content)
-            return
-        with drafting(self.local / name) as draft:
-            draft.write_bytes(content)
+        self.write_together({name: content})
+
+    def write_together(self, files: Mapping[str, bytes]) -> None:
+        """On a disk none is replaced unless all could be written."""
+        with contextlib.ExitStack() as drafts:
+            for name, content in files.items():
+                if self.local:
+                    drafts.enter_context(drafting(self.local / name)).write_bytes(content)
+                else:
+                    self.patiently(partial(self._upload, name, content))
 
     def read_json(self, name: str) -> Any:
         return json.loads(self.read(name))
@@ -155,7 +212,8 @@ class Folder:
         return document
 
     def write_json(self, name: str, value: Any) -> None:
-        self.write(name, (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode())
+        text = json.dumps(value, indent=2, ensure_ascii=False) + "\n"
+        self.write(name, text.encode(errors="backslashreplace"))
 
     def copy_to(self, other: "Folder") -> None:
         for name in self.files():
@@ -169,10 +227,24 @@ class Folder:
                 shutil.rmtree(target) if target.is_dir() else target.unlink()
                 return
             filesystem, path = self.arrow(name)
-            if self.info(name).is_file:
-                filesystem.delete_file(path)
-            else:
-                filesystem.delete_dir(path)
+            delete = filesystem.delete_file if self.info(name).is_file else filesystem.delete_dir
+            self.patiently(lambda: delete(path))
+
+    @property
+    def _root(self) -> str:
+        return urlsplit(self.location)._replace(path="").geturl() if not self.local else ""
+
+    def _entries(self, recursive: bool) -> list[Any]:
+        from pyarrow import fs
+
+        filesystem, path = self.arrow()
+        selector = fs.FileSelector(path, allow_not_found=True, recursive=recursive)
+        return list(self.patiently(lambda: filesystem.get_file_info(selector)))
+
+    def _upload(self, name: str, content: bytes) -> None:
+        filesystem, path = self.arrow(name)
+        with filesystem.open_output_stream(path, compression=None) as stream:
+            stream.write(content)
 
     def _cut(self) -> tuple[str, str, str]:
         """A URI may end in options for its file system, such as `?endpoint_override=…`."""

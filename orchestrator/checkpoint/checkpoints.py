@@ -6,7 +6,6 @@ A checkpoint exists once its manifest does, so nothing relies on renaming a fold
 import contextlib
 import json
 import re
-import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -14,7 +13,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from orchestrator.checkpoint import state_tree
-from orchestrator.checkpoint.model_folder import FORMAT
+from orchestrator.checkpoint.model_folder import FORMAT, checksum
 from orchestrator.checkpoint.weights import from_bytes, to_bytes
 from orchestrator.errors import RunError
 from orchestrator.storage import Damaged, Folder
@@ -52,8 +51,8 @@ class Checkpoints:
         tensors: dict[str, Tensor] = {}
         tree = json.dumps(state_tree.split(state, tensors))
         files = {TENSORS: to_bytes(tensors), **({BEST: best} if best else {})}
-        sums = {name: _digest(content) for name, content in files.items()}
-        sums["state"] = _digest(tree.encode())
+        sums = {name: checksum(content) for name, content in files.items()}
+        sums["state"] = checksum(tree.encode())
         manifest = f'{{"format": {FORMAT}, "crc32": {json.dumps(sums)},\n"state": {tree}}}\n'
         name = f"step-{step:08d}"
         try:
@@ -102,14 +101,9 @@ def _read(folder: Folder) -> Checkpoint | str:
         sums, tree = manifest["crc32"], manifest["state"]
         files = {name: folder.read(name) for name in (TENSORS, BEST) if name in sums}
         contents = {**files, "state": json.dumps(tree).encode()}
-        wrong = [name for name, expected in sums.items() if _digest(contents[name]) != expected]
+        wrong = [name for name, expected in sums.items() if checksum(contents[name]) != expected]
     except FileNotFoundError:
         return "a file is missing"
     except (Damaged, KeyError, TypeError):
         return f"{MANIFEST} cannot be read"
     return f"the checksum of {wrong[0]} is wrong" if wrong else Checkpoint(tree, files)
-
-
-def _digest(content: bytes) -> str:
-    """It is there to notice damage. SHA-256 can cost a tenth of a short epoch."""
-    return f"{zlib.crc32(content):08x}"

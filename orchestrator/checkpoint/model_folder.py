@@ -1,16 +1,21 @@
 """A model folder: the weights, and the description that rebuilds what they fit. Loads no torch."""
 
 import json
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
+import safetensors
+
 from orchestrator.config import lossless
-from orchestrator.config.model import ModelConfig
+from orchestrator.config.experiment import Experiment
 from orchestrator.config.references import describe
-from orchestrator.config.train import LOSS_KEYS, TrainConfig
+from orchestrator.config.resolved import plain_variables
+from orchestrator.config.train import LOSS_KEYS
+from orchestrator.config.variables import as_written, names_in
 from orchestrator.errors import InputError
-from orchestrator.redact import redact
-from orchestrator.storage import Folder
+from orchestrator.redact import masked, redact
+from orchestrator.storage import Damaged, Folder
 
 FORMAT = 1
 """Of every JSON file that the trainer writes."""
@@ -44,16 +49,36 @@ def read_description(folder: Folder) -> dict[str, Any]:
     return folder.read_versioned(DESCRIPTION, FORMAT)
 
 
+def whole_description(folder: Folder) -> dict[str, Any] | None:
+    """None unless the folder holds a model whose weights are as they were written."""
+    try:
+        stored, weights = folder.read_versioned(DESCRIPTION, FORMAT), folder.read(WEIGHTS)
+        if "crc32" not in stored:  # as first released
+            safetensors.deserialize(weights)
+    except (FileNotFoundError, Damaged, safetensors.SafetensorError):
+        return None
+    return stored if "crc32" not in stored or stored["crc32"] == checksum(weights) else None
+
+
+def checksum(content: bytes) -> str:
+    """It is there to notice damage. SHA-256 can cost a tenth of a short epoch."""
+    return f"{zlib.crc32(content):08x}"
+
+
 class ModelWriter:
     """Writes the model folders of one run. What they share is encoded once."""
 
-    def __init__(self, model: ModelConfig, train: TrainConfig, **described: Any) -> None:
+    def __init__(self, experiment: Experiment, **described: Any) -> None:
         """`described` holds the description's other members that last the run, as JSON values."""
+        model, train = experiment.model, experiment.train
         plain = {key: value for key, value in model.arguments.items() if lossless.is_plain(value)}
+        written = as_written(lossless.plain(plain, describe), experiment._written.get("model"))
+        names = names_in(written)
         self._shared = _lines(
             model={
                 "name": describe(model.name),
-                "arguments": lossless.pack(lossless.plain(plain, describe)),
+                "arguments": lossless.pack(masked({key: written[key] for key in plain})),
+                "variables": {k: v for k, v in plain_variables(experiment).items() if k in names},
                 "python_arguments": [key for key in model.arguments if key not in plain],
             },
             train=train.model_dump(mode="json", include=_TRAIN_KEYS),
@@ -63,9 +88,9 @@ class ModelWriter:
     def write(
         self, folder: Folder, weights: bytes, step: int, metrics: Mapping[str, float]
     ) -> None:
-        own = _lines(format=FORMAT, step=step, metrics=dict(metrics))
-        folder.write(WEIGHTS, weights)
-        folder.write(DESCRIPTION, f"{{\n{own},\n{self._shared}\n}}\n".encode())
+        own = _lines(format=FORMAT, step=step, metrics=dict(metrics), crc32=checksum(weights))
+        description = f"{{\n{own},\n{self._shared}\n}}\n".encode()
+        folder.write_together({WEIGHTS: weights, DESCRIPTION: description})
 
 
 def _lines(**members: Any) -> str:

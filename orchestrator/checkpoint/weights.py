@@ -10,6 +10,9 @@ from torch import Tensor, nn
 
 from orchestrator.errors import InputError
 
+_COMPLEX, _SPARSE = "::real_and_imaginary", ("::indices", "::values", "::size")
+"""End the names of the parts of a tensor that safetensors has no type or layout for."""
+
 
 def weights_of(module: nn.Module) -> dict[str, Tensor]:
     """The state dict without its aliases, as `safetensors.torch.load_model` expects it."""
@@ -25,6 +28,11 @@ def weights_of(module: nn.Module) -> dict[str, Tensor]:
 
 def load_weights(module: nn.Module, stored: Mapping[str, Tensor], source: str) -> None:
     """Load strictly, in place, so that ties and memory layouts stay as the module made them."""
+    layouts = {name: buffer.layout for name, buffer in module.named_buffers()}
+    stored = {
+        name: tensor.to_sparse(layout=layouts.get(name)) if tensor.is_sparse else tensor
+        for name, tensor in stored.items()
+    }
     try:
         missing, unexpected = module.load_state_dict(stored, strict=False)
     except RuntimeError as error:
@@ -42,7 +50,7 @@ def aliases(state: Mapping[str, Tensor], prefer: Collection[str] = ()) -> set[st
     """The names whose memory is all held by another name. Those in `prefer` are kept first."""
     by_storage = defaultdict(list)
     for name, tensor in state.items():
-        if not nn.parameter.is_lazy(tensor) and tensor.numel():
+        if not nn.parameter.is_lazy(tensor) and tensor.numel() and tensor.layout == torch.strided:
             by_storage[tensor.device, tensor.untyped_storage().data_ptr()].append(name)
     dropped = set()
     for names in by_storage.values():
@@ -64,14 +72,37 @@ def persistent_buffers(module: nn.Module) -> list[str]:
 def to_bytes(tensors: Mapping[str, Tensor]) -> bytes:
     # Copies, because safetensors refuses tensors that are strided or share memory.
     packed = {
-        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        key: part.to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
+        for key, part in _parts(name, tensor.detach()).items()
     }
-    return safetensors.torch.save(packed)
+    try:
+        return safetensors.torch.save(packed)
+    except KeyError as error:
+        name = next(name for name, tensor in packed.items() if tensor.dtype in error.args)
+        raise InputError(f"model: safetensors cannot hold {name}, a {error} tensor.") from None
 
 
 def from_bytes(content: bytes, source: str) -> dict[str, Tensor]:
     try:
-        return safetensors.torch.load(content)
+        tensors = safetensors.torch.load(content)
     except SafetensorError as error:
         raise InputError(f"{source} is damaged, or is no safetensors file: {error}") from None
+    for key in [key for key in tensors if key.endswith(_COMPLEX)]:
+        tensors[key.removesuffix(_COMPLEX)] = torch.view_as_complex(tensors.pop(key))
+    for name in [key.removesuffix(_SPARSE[0]) for key in tensors if key.endswith(_SPARSE[0])]:
+        indices, values, size = (tensors.pop(name + part) for part in _SPARSE)
+        sparse = torch.sparse_coo_tensor(indices, values, size.tolist(), check_invariants=True)
+        tensors[name] = sparse.coalesce()
+    return tensors
+
+
+def _parts(name: str, tensor: Tensor) -> dict[str, Tensor]:
+    if tensor.layout != torch.strided:
+        sparse = tensor.to_sparse_coo().coalesce()
+        indices, values, size = (name + part for part in _SPARSE)
+        places = {indices: sparse.indices(), size: torch.tensor(sparse.shape)}
+        return places | _parts(values, sparse.values())
+    if tensor.is_complex() and tensor.dtype != torch.complex64:
+        return {name + _COMPLEX: torch.view_as_real(tensor.resolve_conj())}
+    return {name: tensor}

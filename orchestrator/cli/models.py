@@ -41,6 +41,9 @@ def predict(
     data: Data,
     output: Annotated[str, Option("--output", "-o", metavar="FILE", help="CSV or Parquet.")],
     embeddings: Annotated[bool, Option(help="Add each row's embedding.")] = False,
+    raw: Annotated[
+        bool, Option("--raw", help="In CSV, put no ' before text that looks like a formula.")
+    ] = False,
     address: Cluster = None,
 ) -> None:
     """Write the best model's prediction for each row, in order."""
@@ -49,7 +52,7 @@ def predict(
     with contextlib.redirect_stdout(sys.stderr):
         predictor = orchestrator.load(directory)
         with row_bar("Predicting", predictor.estimate_rows(data)) as progress:
-            predictor.predict_to(data, output, embeddings, progress, address=address)
+            predictor.predict_to(data, output, embeddings, progress, address=address, raw=raw)
     print(f"Wrote {output}.")
 
 

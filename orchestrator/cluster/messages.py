@@ -22,6 +22,7 @@ class WorkerSetup:
     threads: int
     directory: str
     import_path: list[str]
+    has_gpu: bool = False
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class TrialRequest:
     """A reference to the prepared data in Ray's object store."""
     folder: Folder
     run: Folder
+    rivals: dict[str, Any] = field(default_factory=dict)
+    """With `test`: for each swept key whose effect is in doubt, another trial's value."""
 
 
 @dataclass(frozen=True)
@@ -43,8 +46,9 @@ class WorkerEvent:
 
     events: list[dict[str, Any]] = field(default_factory=list)
     """For the journal. A validation, whose verdict the reply holds, can only be the last."""
-    state: Literal["placed", "ready", "done", "failed", "cut off"] | None = None
-    """`cut off` is a failure of a collective, and so most likely the echo of another rank's."""
+    state: Literal["placed", "ready", "done", "failed", "cut off", "declined"] | None = None
+    """`cut off` is a failure of a collective, and so most likely the echo of another rank's.
+    `declined` is a request that only new workers can take."""
     result: Any = None
     """With `placed`, the worker's own actor; with `done`, what the request came to."""
     failure: Failure | None = None

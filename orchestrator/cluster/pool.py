@@ -31,7 +31,7 @@ _CLOSE_SECONDS = 60
 
 
 class Lease(Protocol):
-    """Hears how a request goes. Exactly one of `done`, `failed` and `lost` ends it."""
+    """Hears how a request goes. Exactly one of the last four methods ends it."""
 
     def heard(self, events: list[dict[str, Any]], reply: Callable[[Reply], None]) -> None:
         """The worker waits until `reply` is called, now or later."""
@@ -45,6 +45,9 @@ class Lease(Protocol):
     def lost(self, reason: str) -> None:
         """A worker died or hung."""
 
+    def declined(self) -> None:
+        """Nothing was done, and new workers are to have the request."""
+
 
 @dataclass
 class _Slot:
@@ -55,6 +58,7 @@ class _Slot:
     request: Any = None
     endings: dict[int, WorkerEvent] = field(default_factory=dict)
     deadline: float | None = None
+    last_heard: float = 0.0
 
 
 def open_mailbox() -> Any:
@@ -76,6 +80,8 @@ class Pool:
         self._earlier_groups: set[str] = set()
         self._numbers = itertools.count()
         self._failed_starts = 0
+        self._directory = str(Path.cwd())
+        self._imports = [str(Path(entry).absolute()) for entry in sys.path]
         self.mailbox = open_mailbox()
         self._inbox = self.mailbox.get_all.remote(DRIVER)
         self._outbox: list[tuple[tuple[str, int, int], Any]] = []
@@ -121,7 +127,7 @@ class Pool:
         number, slot = next(
             (n, s) for n, s in self._slots.items() if s.ready == self._shape.workers and not s.lease
         )
-        slot.lease, slot.request = lease, ray.put(request)
+        slot.lease, slot.request, slot.last_heard = lease, ray.put(request), time.monotonic()
         self._ask(number, [slot.request])  # in a list the reference passes through unopened
 
     def wait(self, timeout: float) -> list[tuple[int, int, bytes]]:
@@ -178,8 +184,8 @@ class Pool:
 
     def _start(self, nodes: list[str]) -> None:
         number = next(self._numbers)
-        imports = [str(Path(entry).absolute()) for entry in sys.path]
-        setup = WorkerSetup(self.mailbox, number, self._shape.cpus, str(Path.cwd()), imports)
+        place = self._directory, self._imports
+        setup = WorkerSetup(self.mailbox, number, self._shape.cpus, *place, self._shape.gpus > 0)
         ended = start_slot(setup, self._shape, nodes, self._scaling.timeout, self._private)
         self._slots[number] = _Slot(ended)
 
@@ -207,9 +213,11 @@ class Pool:
             slot.lease.heard(event.events, reply)
             if event.state:
                 slot.endings[rank] = event
+            else:
+                slot.last_heard = time.monotonic()
             if len(slot.endings) == self._shape.workers:
                 self._settle(number)
-            elif event.failure:
+            elif event.failure or event.state == "declined":
                 slot.deadline = slot.deadline or time.monotonic() + GRACE_SECONDS
         elif event.state == "placed":
             slot.workers.append(event.result)
@@ -240,22 +248,27 @@ class Pool:
         slot.lease, slot.request, slot.endings, slot.deadline = None, None, {}, None
         # Ranks that all ended alike have made the same collective calls.
         alike = len({(e.state, e.failure and e.failure.message) for e in endings}) == 1
-        sound = alike and len(endings) == self._shape.workers and not endings[0].worker_unusable
+        sound = alike and len(endings) == self._shape.workers
         if fault := next((e.failure for e in endings if e.state == "failed"), None):
             lease.failed(fault)
         elif sound and endings[0].state == "done":
             sound = lease.done(endings[0].result)
+        elif any(e.state == "declined" for e in endings):
+            lease.declined()
         else:
             sound = False
-            lease.lost(self._reason(endings))
-        if not sound:
+            silence = time.monotonic() - slot.last_heard
+            lease.lost(reason_for_loss(endings, silence, self._shape, self._scaling.timeout))
+        if not sound or any(e.worker_unusable for e in endings):
             self._drop(number, sound=False)
 
-    def _reason(self, endings: list[WorkerEvent]) -> str:
-        said = " ".join(e.failure.message for e in endings if e.failure).lower()
-        if "timed out" in said or "timeout" in said:
-            return (
-                f"a collective timed out: one worker kept the others waiting for "
-                f"{self._scaling.timeout:g} s (scaling.timeout)"
-            )
-        return "a worker died, perhaps with its node or for lack of memory"
+
+def reason_for_loss(endings: list[WorkerEvent], silence: float, shape: Shape, limit: float) -> str:
+    """`silence` is the seconds for which the slot had not reported, and `limit` its timeout."""
+    said = " ".join(e.failure.message for e in endings if e.failure).lower()
+    waited = f"one worker kept the others waiting for {limit:g} s (scaling.timeout)"
+    if "timed out" in said or "timeout" in said:
+        return f"a collective timed out: {waited}"
+    if shape.gpus and shape.workers > 1 and silence >= limit:  # NCCL raises nothing, but aborts.
+        return f"a collective seems to have timed out, and NCCL ended its worker: {waited}"
+    return "a worker died, perhaps with its node or for lack of memory"

@@ -6,13 +6,13 @@ That one's rendezvous listens on every interface, and makes each slot's controll
 import gc
 import os
 import socket
-import sys
 import uuid
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 import ray.train
 from ray.train.backend import Backend, BackendConfig
@@ -64,6 +64,15 @@ def _free_address() -> str:
         return f"tcp://{f'[{host}]' if ':' in host else host}:{unused.getsockname()[1]}"
 
 
+def interface_of(address: str) -> str | None:
+    """The network interface that has an address."""
+    wanted = "127.0.0.1" if address.startswith("127.") else address
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(own.address.partition("%")[0] == wanted for own in addresses):
+            return str(name)
+    return None
+
+
 def _join(rendezvous: str, config: ProcessGroupConfig) -> None:
     import torch
 
@@ -73,9 +82,10 @@ def _join(rendezvous: str, config: ProcessGroupConfig) -> None:
     places |= {"LOCAL_RANK": context.get_local_rank()}
     places |= {"LOCAL_WORLD_SIZE": context.get_local_world_size()}
     os.environ.update({name: str(place) for name, place in places.items()})
-    if config.folder:
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
+    # Or else Gloo takes the address of the host's name, which on Ubuntu is 127.0.1.1.
+    if interface := interface_of("127.0.0.1" if config.folder else ray.util.get_node_ip_address()):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # not just as a prefix
     # With both, CPU tensors work too, as `train.device: cpu` on a worker with a GPU needs.
     on_gpu = config.backend == "nccl" and torch.cuda.is_available()
     backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"

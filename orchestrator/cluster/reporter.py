@@ -50,8 +50,11 @@ class Reporter(Observer):
     def interrupted(self) -> bool:
         return self._interrupt
 
-    def finish(self, result: Any) -> None:
-        self._send(state="done", result=result)
+    def finish(self, result: Any, *, worker_unusable: bool) -> None:
+        self._send(state="done", result=result, worker_unusable=worker_unusable)
+
+    def decline(self) -> None:
+        self._send(state="declined", worker_unusable=True)
 
     def fail(self, failure: Failure, *, cut_off: bool, worker_unusable: bool) -> None:
         state = "cut off" if cut_off else "failed"

@@ -4,18 +4,25 @@ import contextlib
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import ray
 import torch
 
+from orchestrator.cluster.diagnosis import is_collective, require_gpu, spoils_worker
 from orchestrator.cluster.messages import Channel, TrialRequest, WorkerEvent, WorkerSetup
 from orchestrator.cluster.reporter import Reporter
-from orchestrator.failure import Failure
+from orchestrator.config.experiment import Experiment
+from orchestrator.data.loader.stores import Store
+from orchestrator.data.prepare.prepared import Prepared
+from orchestrator.failure import Failure, printable
 from orchestrator.inference.sample_outputs import save_sample_outputs
 from orchestrator.training.contract import TrialData
 from orchestrator.training.loop import Trainer, score_test
+from orchestrator.training.sensitivity import keys_without_effect, no_effect_notice
+from orchestrator.usercode.isolation import Isolation, NeedsFreshProcess
+from orchestrator.usercode.resolving import resolve
 from orchestrator.usercode.snapshot import locate_code
 
 
@@ -23,12 +30,11 @@ def serve(setup: WorkerSetup) -> None:
     _take_after_driver(setup)
     rank = torch.distributed.get_rank()
     channel = Channel(setup.mailbox, setup.slot, rank)
-    opened: dict[str, TrialData] = {}
+    torch.set_num_threads(setup.threads)
+    worker = _Worker(setup.has_gpu)
     channel.send(WorkerEvent(state="ready"))
     while request := channel.next_request():
-        torch.set_num_threads(setup.threads)
-        with _reporting(channel) as reporter:
-            reporter.finish(_carry_out(ray.get(request[0]), opened, reporter))
+        worker.handle(request[0], Reporter(channel))
 
 
 def _take_after_driver(setup: WorkerSetup) -> None:
@@ -38,35 +44,57 @@ def _take_after_driver(setup: WorkerSetup) -> None:
     sys.path += [entry for entry in setup.import_path if entry not in sys.path]
 
 
-def _carry_out(request: TrialRequest, opened: dict[str, TrialData], reporter: Reporter) -> Any:
-    if request.data_key not in opened:
-        opened.clear()  # one set at a time, so that a sweep over data settings stays flat
-        opened[request.data_key] = locate_code(ray.get(request.data), request.run).open()
-    experiment, data = locate_code(request.experiment, request.run), opened[request.data_key]
-    if request.action == "test":
-        scores = score_test(experiment, data, request.folder)
-        if torch.distributed.get_rank() == 0:
-            try:
-                save_sample_outputs(experiment, data, request.folder)
-            except Exception:  # a picture for the report is not worth a failed job
-                traceback.print_exc()
-        return scores
-    return Trainer(experiment, data, request.folder, reporter).run()
+class _Worker:
+    def __init__(self, has_gpu: bool = False) -> None:
+        self._has_gpu = has_gpu
+        self._isolation = Isolation()
+        self._stores: dict[str, dict[str, Store]] = {}
+
+    def handle(self, reference: Any, reporter: Reporter) -> None:
+        """Whatever the user's code raises, `sys.exit` too, ends the request and not the worker."""
+        try:
+            with self._isolation.trial():
+                request, data = self._isolation.import_code(lambda: self._open(reference))
+                if self._has_gpu:
+                    require_gpu(request.experiment.train.device)
+                result = _carry_out(request, data, reporter)
+        except NeedsFreshProcess:
+            reporter.decline()
+        except BaseException as error:
+            print(printable("".join(traceback.format_exception(error))), file=sys.stderr)
+            unusable = spoils_worker(error) or not self._isolation.is_as_new()
+            reporter.fail(Failure.of(error), cut_off=is_collective(error), worker_unusable=unusable)
+        else:
+            reporter.finish(result, worker_unusable=not self._isolation.is_as_new())
+
+    def _open(self, reference: Any) -> tuple[TrialRequest, TrialData]:
+        """Imports all the code that the request names."""
+        request: TrialRequest = ray.get(reference)
+        request = replace(request, experiment=locate_code(request.experiment, request.run))
+        _import_code(request.experiment)
+        # One set at a time, so that a sweep over data settings stays flat.
+        self._stores = {request.data_key: self._stores.get(request.data_key, {})}
+        # Fetched anew, since the user's dataset and transform may keep state.
+        prepared: Prepared = locate_code(ray.get(request.data), request.run)
+        return request, prepared.open(self._stores[request.data_key])
 
 
-@contextlib.contextmanager
-def _reporting(channel: Channel) -> Iterator[Reporter]:
-    """Whatever the user's code raises, `sys.exit` included, ends the request and not the worker."""
-    reporter = Reporter(channel)
-    try:
-        yield reporter
-    except BaseException as error:
-        traceback.print_exc()
-        unusable = isinstance(error, torch.AcceleratorError | torch.OutOfMemoryError | MemoryError)
-        reporter.fail(Failure.of(error), cut_off=_is_collective(error), worker_unusable=unusable)
+def _import_code(experiment: Experiment) -> None:
+    experiment._learn_secrets()
+    for key, named in experiment._references():
+        resolve(named, key)
 
 
-def _is_collective(error: BaseException) -> bool:
-    # Gloo's errors are plain RuntimeErrors that begin with the place in its source.
-    from_gloo = isinstance(error, RuntimeError) and "gloo" in str(error)
-    return from_gloo or isinstance(error, torch.distributed.DistError)
+def _carry_out(request: TrialRequest, data: TrialData, reporter: Reporter) -> Any:
+    settings = request.experiment
+    if request.action == "train":
+        return Trainer(settings, data, request.folder, reporter).run()
+    for key in keys_without_effect(settings, data, locate_code(request.rivals, request.run)):
+        reporter.notice(no_effect_notice(key))
+    scores = score_test(settings, data, request.folder)
+    if torch.distributed.get_rank() == 0:
+        try:
+            save_sample_outputs(settings, data, request.folder)
+        except Exception as error:  # a picture for the report is not worth a failed job
+            print(Failure.of(error), file=sys.stderr)
+    return scores

@@ -25,7 +25,8 @@ _KEYS: dict[Kind, set[str]] = {
     | {"target", "features", "ignore", "categorical", "problem", "normalize", "shape"}
     | {"soft_targets", "group"},
     "series": _READING
-    | {"target", "features", "ignore", "normalize", "window", "horizon", "stride"},
+    | {"target", "features", "ignore", "normalize", "window", "horizon", "stride"}
+    | {"series_id", "time"},
     "tokens": _READING - {"decimal", "date_order"} | {"target", "features", "group"},
     "images": {"target", "features", "normalize", "shape", "mean", "std", "group"},
     "arrays": {"problem", "normalize", "shape"},
@@ -140,6 +141,10 @@ class DataConfig(Section):
     """Series: the rows that it predicts."""
     stride: Count = 1
     """Series: the rows between two training windows."""
+    series_id: Annotated[Names, Field(min_length=1)] | None = None
+    """Series: the column, or columns, whose values tell several series apart."""
+    time: Annotated[Names, Field(min_length=1)] | None = None
+    """Series: the column, or columns, that order the rows. Detected unless given."""
     seed: Annotated[Whole, Field(ge=0)] | None = None
     """Of the split. By default the experiment's."""
     group: Name | None = None
@@ -168,6 +173,11 @@ class DataConfig(Section):
         if sum(part for part in held if isinstance(part, float)) >= 1:
             raise ValueError("`validation` and `test` leave no rows to train on")
         ranges = sorted(part.rows for part in held if isinstance(part, RowRange))
+        if ranges and self.series_id:
+            raise ValueError(
+                "with `series_id` each series is split along its own time, so `validation` and "
+                "`test` are fractions or files, and not ranges of rows"
+            )
         if len(ranges) == 2 and ranges[0][1] > ranges[1][0]:
             raise ValueError("the rows of `validation` and `test` overlap")
         return self

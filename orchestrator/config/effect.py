@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from orchestrator.config.references import is_reference
 from orchestrator.config.section import Section
 from orchestrator.config.sweep import SWEEPABLE
 from orchestrator.errors import InputError
@@ -50,3 +51,12 @@ def refuse_idle_dimensions(experiment: "Experiment") -> None:
 
 def _matters(section: Section, key: str) -> bool:
     return key in section.model_fields_set and key not in section.idle_keys()
+
+
+def goes_to_users_code(experiment: "Experiment", key: str) -> bool:
+    """Whether a key is an argument of the user's model or optimizer, which may pass over it."""
+    section, _, inner = key.partition(".")
+    if section not in ("model", "optimizer") or not inner:
+        return False
+    own = getattr(experiment, section)
+    return is_reference(own.name) and inner not in type(own).model_fields

@@ -1,19 +1,19 @@
 """An experiment: all that a run or a sweep needs to know."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, PrivateAttr, ValidationError, field_validator
 from pydantic_core import to_jsonable_python
 
-from orchestrator.config import effect, lossless, paths, problems, tree, yaml_io
+from orchestrator.config import effect, lossless, paths, problems, tree, variables, yaml_io
 from orchestrator.config import overrides as overriding
-from orchestrator.config.data import DataConfig
+from orchestrator.config.data import DataConfig, is_function
 from orchestrator.config.model import ModelConfig
 from orchestrator.config.optimizer import OptimizerConfig
-from orchestrator.config.references import describe
+from orchestrator.config.references import describe, is_reference
 from orchestrator.config.scaling import ScalingConfig
 from orchestrator.config.schedule import ScheduleConfig
 from orchestrator.config.section import Section, Whole
@@ -22,6 +22,7 @@ from orchestrator.config.sweep import SweepConfig
 from orchestrator.config.tracking import TrackingConfig
 from orchestrator.config.train import TrainConfig
 from orchestrator.errors import InputError
+from orchestrator.redact import learn
 
 
 class Experiment(Section):
@@ -42,6 +43,10 @@ class Experiment(Section):
 
     _written_choices: dict[str, list[Any]] = PrivateAttr(default_factory=dict)
     """Each `choice` of the search space before its paths were made absolute."""
+    _written: tree.Tree = PrivateAttr(default_factory=dict)
+    """The settings with their `${env:NAME}`, if they have any."""
+    _variables: dict[str, str] = PrivateAttr(default_factory=dict)
+    """The values of those, since a worker's environment need not have them."""
 
     @field_validator("name", mode="before")
     @classmethod
@@ -57,6 +62,12 @@ class Experiment(Section):
     def from_file(cls, path: "str | os.PathLike[str]", overrides: Iterable[str] = ()) -> Self:
         """From a YAML file, or the name of a shipped experiment, and `a.b=value` overrides."""
         file = find_experiment(os.fspath(path))
+        if file.suffix in (".py", ".ipynb", ".sh"):
+            raise InputError(
+                f"{path} is code, and this takes an experiment file. Write one in YAML, with "
+                f"`model: {file.stem}.py:YourClass` and `data: {{train: FILE, target: COLUMN}}`, "
+                "or have `orchestrator init` write it."
+            )
         settings = yaml_io.read(file)
         if not isinstance(settings, dict):
             raise InputError(f"{path} is no experiment: it needs the keys `model` and `data`.")
@@ -73,11 +84,21 @@ class Experiment(Section):
         written = {k: v for k, v in written.items() if v is not None or k not in cls.model_fields}
         changes = overriding.parse(overrides)
         settings = overriding.apply(paths.anchor("", written, base), changes, Path.cwd())
-        experiment = cls._checked(settings)
+        experiment = cls._expanded(settings)
         space = overriding.apply(written, changes, None).get("sweep", {}).get("space", {})
         choices = {key: kinds["choice"] for key, kinds in space.items() if "choice" in kinds}
         experiment._written_choices = to_jsonable_python(choices, fallback=describe)
         effect.refuse_idle_settings(experiment)
+        return experiment
+
+    @classmethod
+    def _expanded(cls, settings: Mapping[str, Any]) -> Self:
+        """With the environment's values for its variables."""
+        experiment = cls._checked(variables.expand(settings))
+        if names := variables.names_in(settings):
+            experiment._variables = {name: os.environ[name] for name in names}
+            experiment._written = lossless.plain(settings, describe)
+        experiment._learn_secrets()
         return experiment
 
     @classmethod
@@ -92,17 +113,50 @@ class Experiment(Section):
         changed = tree.assign_all(_given(self), values)
         touched = {tree.split(key)[0] for key in values}
         kept = {name: getattr(self, name) for name in self.model_fields_set - touched}
-        return self._checked(changed | kept)
+        copy = self._checked(changed | kept)
+        if self._written:
+            written = {key: self._as_chosen(key, value) for key, value in values.items()}
+            copy._written = tree.assign_all(self._written, written)
+            copy._variables = self._variables
+        return copy
+
+    def _as_chosen(self, key: str, value: Any) -> Any:
+        """A value of the search space as it was written."""
+        written = self._written.get("sweep", {}).get("space", {}).get(key, {}).get("choice", [])
+        choices = (self.sweep.space[key].choice or []) if written else []
+        return next((w for w, c in zip(written, choices, strict=True) if c is value), value)
+
+    def _learn_secrets(self) -> None:
+        """So that this process keeps them out of its log and its errors."""
+        settings = self.model_dump(mode="json", exclude_unset=True, fallback=describe)
+        paths.map_texts("", settings, lambda key, text: learn(text, key))
+        for name, value in self._variables.items():
+            learn(value, variable=name)
+
+    def _references(self) -> Iterator[tuple[str, Any]]:
+        """The keys that name the user's code for a trial, with what they name."""
+        data = {
+            **self.data.sources(),
+            "transform": self.data.transform,
+            "collate": self.data.collate,
+        }
+        named = [("model", self.model.name), ("optimizer.name", self.optimizer.name)]
+        named += [("schedule.name", self.schedule.name)]
+        named += [("train.callbacks", callback.name) for callback in self.train.callbacks]
+        yield from ((key, name) for key, name in named if is_reference(name))
+        for key, value in data.items():
+            if is_function(value) if key in self.data.sources() else value:
+                yield f"data.{key}", value
 
     def _json(self, *, defaults: bool = False) -> tree.Tree:
-        """The settings as plain data, with Python objects named in their place."""
+        """The settings as plain data, with Python objects named, and variables as written."""
         settings = self.model_dump(mode="json", exclude_unset=not defaults, fallback=describe)
         # That has made text of whole-number keys, and null of infinities.
         settings["model"] |= lossless.plain(self.model.arguments, describe)
         for key, written in settings.get("sweep", {}).get("space", {}).items():
             if key.startswith("model") and "choice" in written:
                 written["choice"] = lossless.plain(self.sweep.space[key].choice, describe)
-        return settings
+        return dict(variables.as_written(settings, self._written))
 
 
 def _given(value: Any) -> Any:

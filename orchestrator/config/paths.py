@@ -7,6 +7,7 @@ from typing import Any
 
 from orchestrator.config.references import source_file
 from orchestrator.config.tree import SPACE
+from orchestrator.redact import is_masked
 from orchestrator.storage import is_uri
 
 FILES = {
@@ -25,7 +26,7 @@ def anchor(key: str, value: Any, base: Path) -> Any:
     return map_texts(key, value, lambda key, text: _anchor_text(key, text, base))
 
 
-def map_texts(key: str, value: Any, change: Callable[[str, str], str]) -> Any:
+def map_texts(key: str, value: Any, change: Callable[[str, str], Any]) -> Any:
     """With `change(key, text)` for each text. A choice counts as the key that it is for."""
     if isinstance(value, Mapping):
         if key.startswith(SPACE) and isinstance(value.get("choice"), list):
@@ -38,12 +39,21 @@ def map_texts(key: str, value: Any, change: Callable[[str, str], str]) -> Any:
     return change(key, value) if isinstance(value, str) and value else value
 
 
+def masked_keys(key: str, value: Any) -> list[str]:
+    """Those below `key` whose secrets were not stored."""
+    found: list[str] = []
+    map_texts(key, value, lambda key, text: found.extend([key] * is_masked(key, text)))
+    return list(dict.fromkeys(found))
+
+
 def is_model_argument(key: str) -> bool:
     """Only the model knows what such a text means, so it is passed on as it was written."""
     return key.startswith("model.") and key != "model.name"
 
 
 def _anchor_text(key: str, text: str, base: Path) -> str:
+    if text.removeprefix(_SQLITE).startswith("${env:"):
+        return text
     if key == "tracking.uri" and text.startswith(_SQLITE):
         return _SQLITE + _absolute(text.removeprefix(_SQLITE), base)
     if is_uri(text) or is_model_argument(key):

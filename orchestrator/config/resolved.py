@@ -1,9 +1,12 @@
 """An experiment with every default spelled out, as `experiment.yaml` and `check` show it."""
 
-from orchestrator.config import tree, yaml_io
+from typing import Any
+
+from orchestrator.config import tree, variables, yaml_io
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.train import Mode, infer_mode
-from orchestrator.redact import redact
+from orchestrator.errors import InputError
+from orchestrator.redact import masked, names_a_secret
 
 
 def ranking_of(experiment: Experiment, kind: str) -> tuple[str, Mode]:
@@ -37,10 +40,31 @@ def resolved(experiment: Experiment) -> tree.Tree:
 
 
 def resolved_text(experiment: Experiment) -> str:
-    return redact(yaml_io.dump(resolved(experiment)))
+    return yaml_io.dump(masked(resolved(experiment)))
 
 
 _DEPENDENT = [
     ("train", "epochs", "train.max_steps"),
     ("optimizer", "weight_decay", "optimizer.name"),
 ]
+
+
+def plain_variables(experiment: Experiment) -> dict[str, Any]:
+    """Those that a run keeps: numbers, and fixed words without which its settings are not valid."""
+    settings = masked(experiment._json())
+    values = {
+        name: variables.typed(experiment._variables[name]) for name in variables.names_in(settings)
+    }
+
+    def is_plain(name: str) -> bool:
+        try:
+            Experiment._checked(
+                variables.fill(settings, {n: values[n] for n in values if n != name})
+            )
+        except InputError:
+            return True
+        as_text = variables.fill(settings, {name: "any text at all"})
+        secret = names_a_secret(variable=name) or masked(as_text) != as_text
+        return not (secret or isinstance(values[name], str))
+
+    return {name: value for name, value in values.items() if is_plain(name)}

@@ -6,6 +6,20 @@ from typing import Any, Self
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from orchestrator.config.section import Real, Section, Whole
+from orchestrator.errors import InputError
+
+
+def refuse_range(key: str, value: Any) -> None:
+    """For a value that is to be a number. Only a whole key of the search space is drawn."""
+    if (
+        isinstance(value, dict)
+        and len(value) == 1
+        and value.keys() <= Dimension.model_fields.keys()
+    ):
+        raise InputError(
+            f"{key} is {value}, but a range is drawn only as a key of its own in sweep.space, not "
+            f"inside a choice or another section. Write sweep.space: {{{key}: {value}}}."
+        )
 
 
 class Dimension(Section):

@@ -25,7 +25,8 @@ def signature_of(saved: SavedModel, example: Any) -> ModelSignature:
     inputs = example_inputs(saved, example)
     outputs = outputs_for(saved, inputs)
     table = preprocessor.decode(outputs["outputs"].double().numpy())
-    columns = Schema([ColSpec(_type(field.type), field.name) for field in table.schema])
+    ids = [ColSpec(DataType.string, name) for name in preprocessor.kind.config.series_id or ()]
+    columns = Schema([*ids, *(ColSpec(_type(field.type), field.name) for field in table.schema)])
     signature = ModelSignature(_inputs(preprocessor, inputs), columns)
     if "embeddings" in outputs:
         signature.params = ParamSchema([ParamSpec("embeddings", DataType.boolean, False)])

@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 from pyarrow import fs
 
+from orchestrator.data.io import arrays
 from orchestrator.data.io.files import File, find_files
 from orchestrator.errors import InputError, RunError
 from orchestrator.storage import Folder, drafting
@@ -21,6 +23,9 @@ from orchestrator.storage import Folder, drafting
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _SUFFIXES = (*_SEPARATORS, ".parquet", ".pq")
 _ROW_GROUP_BYTES = 16 * 2**20
+_FORMULA = r"^\s*[-+=@]"
+_HARMLESS = r"^[-+]((\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?%?)?$"
+"""A number, or a sign alone."""
 
 
 def check_output(output: Folder, data: Any) -> None:
@@ -37,14 +42,15 @@ def check_output(output: Folder, data: Any) -> None:
             raise InputError(f"The output {shown} is also the input. Name another file.")
 
 
-def write_tables(tables: Iterator[pa.Table], output: Folder) -> None:
+def write_tables(tables: Iterator[pa.Table], output: Folder, raw: bool = False) -> None:
+    if separator := _SEPARATORS.get(_suffix(output)):
+        tables = map(_flat, tables) if raw else map(_as_text, map(_flat, tables))
     with _draft_of(output) as draft:
         first = next(tables)
         tables = itertools.chain([first], tables)
-        if separator := _SEPARATORS.get(_suffix(output)):
+        if separator:
             options = pyarrow.csv.WriteOptions(delimiter=separator)
-            writer = pyarrow.csv.CSVWriter(str(draft), _flat(first).schema, write_options=options)
-            tables = map(_flat, tables)
+            writer = pyarrow.csv.CSVWriter(str(draft), first.schema, write_options=options)
         else:
             writer = pyarrow.parquet.ParquetWriter(draft, first.schema)
             tables = _row_groups(tables)
@@ -80,6 +86,17 @@ def _flat(table: pa.Table) -> pa.Table:
             cells = [json.dumps(cell, ensure_ascii=False) for cell in column.to_pylist()]
             table = table.set_column(place, table.column_names[place], pa.array(cells))
     return table
+
+
+def _as_text(table: pa.Table) -> pa.Table:
+    """A spreadsheet runs a cell that starts like a formula, even in quotes."""
+    names = _escaped(pa.array(table.column_names)).to_pylist()
+    return pa.table([_escaped(c) if arrays.is_text(c) else c for c in table.columns], names=names)
+
+
+def _escaped(cells: pa.Array) -> pa.Array:
+    escaped = pc.replace_substring_regex(cells, _FORMULA, r"'\0", max_replacements=1)
+    return pc.if_else(pc.match_substring_regex(cells, _HARMLESS), cells, escaped)
 
 
 def _row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from orchestrator.checkpoint.model_folder import find_model
 from orchestrator.data.prepare.preprocessor import Preprocessor
+from orchestrator.data.timeline import Timeline
 from orchestrator.errors import InputError, RunError
 from orchestrator.inference.output import check_output, write_tables
 from orchestrator.inference.reading import Piece, read_pieces, reported
@@ -65,7 +66,7 @@ class Predictor:
         self._batch_size = -(-saved.train.batch_size // saved.train.grad_accum_steps)
 
     def predict(self, data: Any, embeddings: bool = False) -> "pandas.DataFrame":
-        """One row for each row of the data, in order; for a series, the next `horizon` rows.
+        """One row for each row of the data, in order; for each series, the next `horizon` rows.
 
         The columns are `prediction`, and `probability_<class>` for a classifier. It starts no Ray.
         """
@@ -84,10 +85,12 @@ class Predictor:
         progress: Progress | None = None,
         *,
         address: str | None = None,
+        raw: bool = False,
     ) -> None:
         """Stream what `predict` gives to a CSV or Parquet file. `progress` hears the rows done.
 
         Large files go through Ray Data, and so does any data if a cluster's `address` is given.
+        In CSV, text that a spreadsheet would run as a formula gets a `'` in front, unless `raw`.
         """
         place = Folder.at(output)
         check_output(place, data)
@@ -100,7 +103,7 @@ class Predictor:
             else:
                 stack.enter_context(self._saved.running())
                 tables = self._predictions(data, embeddings)
-            write_tables(_counted(self._completed(tables, data), len, progress), place)
+            write_tables(_counted(self._completed(tables, data), len, progress), place, raw)
 
     def evaluate(
         self, data: Any, progress: Progress | None = None, *, address: str | None = None
@@ -114,7 +117,7 @@ class Predictor:
                 metrics = combine(self._task, parts)
         else:
             with self._saved.running():
-                batches = _counted(self._batches(data, labelled=True), rows_of, progress)
+                batches = _counted(self._batches(data, labelled=True)[0], rows_of, progress)
                 metrics = evaluate(self._task, batches)
         if not metrics["rows"]:
             raise InputError("The data has no rows with a target to score the model on.")
@@ -173,8 +176,13 @@ class Predictor:
             return score(self._task, self._cut(piece.chunks, True, piece.first))
 
     def _predictions(self, data: Any, embeddings: bool) -> Iterator[pa.Table]:
-        for batch in self._batches(data, labelled=False):
-            yield self._predict_batch(batch, embeddings)
+        (batches, predicted_for), done = self._batches(data, labelled=False), 0
+        for batch in batches:
+            table = self._predict_batch(batch, embeddings)
+            for place, name in enumerate(predicted_for.column_names if predicted_for else ()):
+                table = table.add_column(place, name, predicted_for[name].slice(done, len(table)))
+            done += len(table)
+            yield table
 
     def _completed(self, tables: Iterable[pa.Table], data: Any) -> Iterator[pa.Table]:
         """A folder's images have no order that its owner could rely on, so rows name theirs."""
@@ -210,18 +218,26 @@ class Predictor:
         larger = not labelled and self._saved.info.kind == "table"
         return max(self._batch_size, _TABLE_BATCH * larger)
 
-    def _batches(self, data: Any, labelled: bool) -> Iterator[Batch]:
+    def _batches(self, data: Any, labelled: bool) -> tuple[Iterator[Batch], Any]:
+        """With the source's `predicted_for`."""
         preprocessor = self._preprocessor
         if preprocessor.info.kind == "dataset":
             batches = preprocessor.batches(data, self._size(labelled), labelled=labelled)
-            return on_device(batches, self._device)
+            return on_device(batches, self._device), None
         source = preprocessor.open(data, labelled=labelled)
         chunks = reported(source.parts, source.notes, preprocessor.encoder, logger.warning)
-        return self._cut(chunks, labelled)
+        return self._cut(chunks, labelled, timeline=source.timeline), source.predicted_for
 
-    def _cut(self, chunks: Iterable[Any], labelled: bool, first: int = 0) -> Iterator[Batch]:
-        size = self._size(labelled)
-        batches = self._preprocessor.chunk_batches(chunks, size, labelled=labelled, first=first)
+    def _cut(
+        self,
+        chunks: Iterable[Any],
+        labelled: bool,
+        first: int = 0,
+        timeline: Timeline | None = None,
+    ) -> Iterator[Batch]:
+        batches = self._preprocessor.chunk_batches(
+            chunks, self._size(labelled), labelled=labelled, first=first, timeline=timeline
+        )
         return on_device(batches, self._device)
 
 

@@ -33,6 +33,7 @@ def reported(
         topics = {note: note for note in (*notes, *getattr(chunk, "notes", ()))}
         if isinstance(encoder, RowEncoder):
             topics |= encoder.columns.unknown_categories(chunk)
+            topics |= encoder.columns.respelled_labels(chunk)
         if isinstance(encoder, RowEncoder | SeriesEncoder):
             topics |= _empty_columns(chunk, encoder.feature_columns)
             topics |= _bare_percentages(chunk, encoder)

@@ -5,6 +5,7 @@ One reader, since a CSV file cannot be cut up unread, and since only it knows wh
 
 import functools
 import logging
+import os
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, TypeVar
@@ -12,11 +13,12 @@ from typing import Any, TypeVar
 import pyarrow as pa
 import ray
 import ray.data
+import torch
 
 from orchestrator.data.io import engines
 from orchestrator.data.io.engines import in_order, packed, reading_ahead, tables_of, unpacked
 from orchestrator.environment import log_level
-from orchestrator.errors import OrchestratorError, RunError
+from orchestrator.errors import InputError, OrchestratorError, RunError
 from orchestrator.failure import Failure
 from orchestrator.inference.reading import Piece
 
@@ -91,6 +93,10 @@ def _read(_: pa.Table, read: Callable[[], Iterator[Piece]]) -> Iterator[pa.Table
 
 class _Actor:
     def __init__(self, load: Callable[[], Any], work: Callable[[Any, Piece], Any]) -> None:
+        if not ray.get_gpu_ids():  # Ray leaves them in sight, and trials may hold them.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        elif not torch.cuda.is_available():
+            load = _refuse_gpu
         # At the first piece, so that a failure is a result like any other, and is not retried.
         self._model, self._work = functools.cache(load), work
 
@@ -104,6 +110,10 @@ class _Actor:
             except Exception as error:
                 result = _portable(error)
             yield packed((piece.warnings, result))
+
+
+def _refuse_gpu() -> None:
+    raise InputError("A GPU is booked for predicting, but torch cannot use it. Give --device cpu.")
 
 
 def _portable(error: Exception) -> OrchestratorError:

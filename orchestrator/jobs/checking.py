@@ -19,7 +19,7 @@ def check_experiment(experiment: Experiment) -> Iterator[str]:
 
     from orchestrator.jobs.dry_run import SAMPLE_ROWS, dry_run
 
-    tried = dry_run(experiment)
+    tried = dry_run(experiment, experiment.sweep.space)
     data = tried.data
     width = max((len(name) for name, _ in data.columns), default=0)
     sizes = ", ".join(f"{rows:,} {split}" for split, rows in data.rows.items() if rows)

@@ -13,15 +13,19 @@ import ray
 from orchestrator.config.experiment import Experiment
 from orchestrator.data.prepare.cache import prepare
 from orchestrator.data.prepare.prepared import Prepared
+from orchestrator.errors import RunError
 from orchestrator.runs.journal import Journal
 from orchestrator.storage import Folder
 
 CACHE = ".orchestrator-cache"
+_KEPT_SETS = 2
+"""In Ray's object store, for later trials. A running trial holds on to its own."""
 
 
 @dataclass(frozen=True)
 class Ready:
-    fingerprint: str
+    key: str
+    """The fingerprint alone knows the user's functions only by their names."""
     reference: Any
 
 
@@ -34,7 +38,12 @@ def cache_for(run: Folder) -> Folder:
 def data_key(experiment: Experiment) -> str:
     """Equal for the trials that share their data."""
     distill = experiment.train.distill
-    sources = [id(s) for s in experiment.data.sources().values() if not isinstance(s, str)]
+    given = [
+        *experiment.data.sources().values(),
+        experiment.data.transform,
+        experiment.data.collate,
+    ]
+    sources = [id(each) for each in given if not isinstance(each, str)]
     return json.dumps(
         [experiment.data.model_dump(mode="json"), distill and distill.teacher, sources]
     )
@@ -45,6 +54,7 @@ class Datasets:
         self._journal, self._cache = journal, cache_for(run)
         self._preparing: dict[str, Future[Prepared]] = {}
         self._ready: dict[str, Ready] = {}
+        self._fingerprints: dict[str, str] = {}
         self._requests: queue.Queue[tuple[Experiment, Future[Prepared]] | None] = queue.Queue()
         # A daemon, unlike an executor's thread, so that a signal need not wait for a large file.
         threading.Thread(target=self._work, name="data", daemon=True).start()
@@ -52,12 +62,17 @@ class Datasets:
     def get(self, experiment: Experiment, trial: str | None) -> Ready | None:
         """None while it is being prepared. Raises what the preparation raised."""
         key = data_key(experiment)
-        if key not in self._preparing:
-            self._preparing[key] = Future()
-            self._requests.put((experiment, self._preparing[key]))
-        if key not in self._ready and self._preparing[key].done():
-            self._ready[key] = self._publish(self._preparing[key].result(), trial)
-        return self._ready.get(key)
+        if key not in self._ready:
+            if key not in self._preparing:
+                self._preparing[key] = Future()
+                self._requests.put((experiment, self._preparing[key]))
+            if not self._preparing[key].done():
+                return None
+            self._ready[key] = self._publish(key, self._preparing[key].result(), trial)
+            del self._preparing[key]
+        self._ready[key] = self._ready.pop(key)
+        self._ready = dict(list(self._ready.items())[-_KEPT_SETS:])
+        return self._ready[key]
 
     def close(self) -> None:
         for future in self._preparing.values():
@@ -69,11 +84,15 @@ class Datasets:
             experiment, future = request
             if future.set_running_or_notify_cancel():
                 try:
-                    future.set_result(prepare(experiment, self._cache, engine="ray"))
+                    format = self._journal.state.format
+                    future.set_result(prepare(experiment, self._cache, engine="ray", format=format))
                 except BaseException as error:
                     future.set_exception(error)
+            del request, future  # or the last set would stay in the object store
 
-    def _publish(self, prepared: Prepared, trial: str | None) -> Ready:
+    def _publish(self, key: str, prepared: Prepared, trial: str | None) -> Ready:
+        if self._fingerprints.setdefault(key, prepared.fingerprint) != prepared.fingerprint:
+            raise RunError("The data has changed since the first trial. Put it back, then resume.")
         if prepared.fingerprint not in self._journal.state.data:
             self._journal.record(
                 "data",
@@ -86,4 +105,4 @@ class Datasets:
             sizes = ", ".join(f"{rows:,} {split}" for split, rows in prepared.rows.items() if rows)
             for note in [f"Rows: {sizes}.", *prepared.notes]:
                 self._journal.notice(note)
-        return Ready(prepared.fingerprint, ray.put(prepared))
+        return Ready(prepared.fingerprint + key, ray.put(prepared))

@@ -9,15 +9,16 @@ from orchestrator.cluster.messages import TrialRequest
 from orchestrator.cluster.pool import Pool
 from orchestrator.cluster.resources import plan_shape
 from orchestrator.cluster.sharing import require_shared_storage
+from orchestrator.config.data import OBJECT_PREFIX
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.sweep import SweepConfig
-from orchestrator.errors import InputError, RunError
 from orchestrator.failure import Failure
 from orchestrator.jobs.datasets import Datasets
 from orchestrator.jobs.leases import Context, TestLease, TrainLease
 from orchestrator.runs import layout
 from orchestrator.runs.state import TrialState
 from orchestrator.search.components import build_components
+from orchestrator.search.idle_keys import untried_rivals
 from orchestrator.search.planner import Planner
 from orchestrator.search.tuner import tuning
 from orchestrator.storage import Folder
@@ -89,8 +90,7 @@ class Driver:
 
         def tested() -> bool:
             if lease.failure:
-                kind = InputError if lease.failure.cause == "input" else RunError
-                raise kind(f"Scoring the test split failed:\n{lease.failure}")
+                raise lease.failure.as_error("Scoring the test split failed:\n")
             done = winner.key in self._journal.state.tested
             free = self._pool.idle and not self._pool.busy
             if free and not done and (request := self._request("test", winner)):
@@ -105,7 +105,7 @@ class Driver:
 
     @property
     def _interrupted(self) -> bool:
-        return self._context.signals.received is not None
+        return self._context.interrupted
 
     def _announce(self, asked: int | str, at_once: int) -> None:
         fit = self._fit_at_most
@@ -179,13 +179,15 @@ class Driver:
 
     def _request(self, action: Literal["train", "test"], trial: TrialState) -> TrialRequest | None:
         """None while the trial's data is being prepared."""
-        experiment = self._planner.experiment_for(trial)
+        experiment, testing = self._planner.experiment_for(trial), action == "test"
         if not (data := self._datasets.get(experiment, trial.key)):
             return None
         # Frames stay behind: the workers get their rows from the prepared data.
-        named = experiment.data.model_dump(mode="json", include=set(experiment.data.sources()))
+        sources = experiment.data.sources()
+        named = {key: OBJECT_PREFIX for key in sources if not isinstance(sources[key], str)}
         light: dict[str, object] = {"data": experiment.data.model_copy(update=named)}
         light |= {"seed": self._planner.seed_for(trial), "sweep": SweepConfig(space={})}
         experiment = experiment.model_copy(update=light)
         folder = layout.trial_folder(self._run, self._journal.state.kind, trial.key)
-        return TrialRequest(action, experiment, data.fingerprint, data.reference, folder, self._run)
+        rivals = untried_rivals(self._journal.state, self._experiment, trial) if testing else {}
+        return TrialRequest(action, experiment, data.key, data.reference, folder, self._run, rivals)

@@ -1,17 +1,23 @@
 """One update, one validation and a checkpoint round trip on a sample, without Ray."""
 
+import contextlib
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from orchestrator.config.effect import goes_to_users_code
 from orchestrator.config.experiment import Experiment
+from orchestrator.config.space import Dimension
 from orchestrator.data.prepare.cache import prepare
 from orchestrator.data.prepare.prepared import Prepared
-from orchestrator.errors import RunError
+from orchestrator.errors import InputError, RunError
 from orchestrator.storage import Folder
 from orchestrator.training.contract import Observer, Verdict
+from orchestrator.training.distributed import SINGLE_PROCESS
 from orchestrator.training.loop import Trainer
-from orchestrator.training.saved_model import load_model
+from orchestrator.training.saved_model import running_best
+from orchestrator.training.sensitivity import keys_without_effect, no_effect_notice
+from orchestrator.usercode.process_state import keeping_settings
 
 SAMPLE_ROWS = 20_000
 _GLANCE_ROWS = 1000
@@ -57,9 +63,11 @@ def usual_metrics(experiment: Experiment) -> list[str]:
     return ["val/mse", "val/mae"] if info.problem else []
 
 
-def dry_run(experiment: Experiment) -> DryRun:
+def dry_run(experiment: Experiment, space: Mapping[str, Dimension] | None = None) -> DryRun:
+    """Also tries whether the user's code takes up the keys of `space`."""
     brief = experiment._with(_ONE_UPDATE)
-    with tempfile.TemporaryDirectory() as scratch:
+    # A job's workers would inherit what the model does to this process.
+    with tempfile.TemporaryDirectory() as scratch, keeping_settings():
         folder = Folder.at(scratch)
         tried = DryRun(prepare(brief, folder / "data", engine="local", sample=SAMPLE_ROWS))
         data = tried.data.open()
@@ -69,6 +77,13 @@ def dry_run(experiment: Experiment) -> DryRun:
         # A second trainer on the same folder has to take up the checkpoint.
         if Trainer(brief, data, folder).run().steps != first.steps:
             raise RunError("The checkpoint did not come back as it was written.")
-        model = load_model(folder / "last", model=brief.model.name).task
-        tried.parameters = sum(parameter.numel() for parameter in model.parameters())
+        with running_best(brief, data.info, folder, SINGLE_PROCESS) as model:
+            tried.parameters = sum(parameter.numel() for parameter in model.parameters())
+        for key, dimension in (space or {}).items():
+            one, *others = dimension.extremes()
+            if others and goes_to_users_code(brief, key):
+                with contextlib.suppress(InputError):
+                    varied = brief._with({key: one, "train.max_steps": None, "train.epochs": 1})
+                    if all(keys_without_effect(varied, data, {key: other}) for other in others):
+                        tried.notice(no_effect_notice(key))
     return tried

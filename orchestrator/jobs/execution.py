@@ -5,6 +5,7 @@ import signal
 from collections.abc import Callable, Iterator
 
 from orchestrator import environment
+from orchestrator.checkpoint.model_folder import whole_description
 from orchestrator.cluster.connect import connect
 from orchestrator.cluster.slot import TRAIN_VARIABLES
 from orchestrator.config.experiment import Experiment
@@ -15,7 +16,8 @@ from orchestrator.jobs.signals import Signals
 from orchestrator.report.winner import write_winner
 from orchestrator.runs import layout
 from orchestrator.runs.journal import Journal
-from orchestrator.runs.state import ENDED, JobState
+from orchestrator.runs.state import ENDED, JobState, TrialState
+from orchestrator.search.idle_keys import keys_that_changed_no_score
 from orchestrator.search.planner import Planner
 from orchestrator.search.queue import TrialQueue
 from orchestrator.storage import Folder
@@ -45,18 +47,46 @@ def execute(
         if planner.outstanding():
             driver = start()
             driver.train()
+        if context.storage_failure:
+            raise context.storage_failure.as_error()
         if winner := planner.choose_winner():
             if state.kind == "sweep":
-                source = layout.trial_folder(run, state.kind, winner.key) / layout.BEST
-                source.copy_to(run / layout.BEST)
+                _copy_best(winner, run, journal)
                 write_winner(planner.experiment_for(winner), run)
             journal.record("won", trial=winner.key)
+            for key in () if planner.outstanding() else keys_that_changed_no_score(state):
+                journal.notice(
+                    f"Warning: {key} is swept, but trials that differ in it have the very same "
+                    "scores. See whether the code uses it."
+                )
         if signals.received and planner.outstanding():
             raise KeyboardInterrupt
         if winner and winner.key not in state.tested and not planner.outstanding():
             (driver or start()).test(winner)
             if winner.key not in state.tested:
                 raise KeyboardInterrupt
+
+
+def _copy_best(winner: TrialState, run: Folder, journal: Journal) -> None:
+    """Only a whole model is copied, and never over a whole copy of itself."""
+    source, target = layout.trial_folder(run, "sweep", winner.key) / layout.BEST, run / layout.BEST
+    metric = journal.state.metric
+    if held := whole_description(target):
+        own = whole_description(source)
+        scored = (held["step"], held["metrics"].get(metric)) == (
+            winner.best_step,
+            winner.score(metric),
+        )
+        if scored and not own:
+            journal.notice(f"The model in {source} is damaged. Its copy in best/ is whole.")
+        if scored and own in (None, held):
+            return
+    if not whole_description(source):
+        raise RunError(
+            f"Trial {winner.key} has won, but its model in {source} is damaged, so best/ is as it "
+            "was. Restore that folder from a copy."
+        )
+    target.write_together({name: source.read(name) for name in source.files()})
 
 
 @contextlib.contextmanager

@@ -5,16 +5,18 @@ import logging
 import signal
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from orchestrator.config import lossless
+from orchestrator.config import lossless, variables
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.resolved import ranking_of, resolved_text
+from orchestrator.config.resolved import plain_variables, ranking_of, resolved_text
 from orchestrator.errors import InputError, Interrupted
 from orchestrator.failure import Failure
 from orchestrator.jobs.execution import execute, verdict
+from orchestrator.jobs.recovery import discard_unrecorded_work
 from orchestrator.jobs.resuming import python_arguments
 from orchestrator.jobs.signals import Signals
+from orchestrator.redact import masked, names_a_secret
 from orchestrator.report.console import Progress, open_console
 from orchestrator.report.page import write_report
 from orchestrator.report.summary import summary
@@ -39,11 +41,17 @@ class Job:
     """Its caller holds the folder's lock. `state` is empty, apart from `kind`, for a new job."""
 
     def __init__(
-        self, experiment: Experiment, run: Folder, state: JobState, tracking_uri: str | None
+        self,
+        experiment: Experiment,
+        run: Folder,
+        state: JobState,
+        tracking_uri: str | None,
+        confirm: Callable[[], None],
     ) -> None:
         self._experiment, self._run, self._state, self._uri = experiment, run, state, tracking_uri
         self._new = not state.id
-        self._journal = journals.Journal(run, state)
+        self._journal = journals.Journal(run, state, confirm)
+        self._confirm = confirm
         self._mirror: Mirror | None = None
         self._result_due = 0.0
 
@@ -68,11 +76,15 @@ class Job:
             progress.close()
             if isinstance(error, KeyboardInterrupt):
                 signals.received = signals.received or signal.SIGINT
-            return self._close(error, signals.received if error else None, progress)
+            try:
+                return self._close(error, signals.received if error else None, progress)
+            finally:
+                if self._mirror:  # It is still at work if the record could not be closed.
+                    self._mirror.abandon()
 
     @contextlib.contextmanager
     def _terminal(self, quiet: bool) -> Iterator[Progress]:
-        with quiet_terminal(self._run) as streams:
+        with quiet_terminal(self._run, self._confirm) as streams:
             out, err = (open_console(stream, quiet=quiet) for stream in streams)
             progress = Progress(self._state, out, err)
             self._journal.listeners.append(progress.hear)
@@ -96,13 +108,36 @@ class Job:
                 python_arguments=python_arguments(experiment),
             )
         reopened = [t.key for t in self._state.trials.values() if self._state.deserves_retry(t)]
+        settings, values = experiment._json(), plain_variables(experiment)
+        texts = [name for name in variables.names_in(settings) if name not in values]
+        digits = {
+            name: variables.check_digits(name, self._state.id)
+            for name in texts
+            if not names_a_secret(variable=name)
+        }
+        notices = [
+            f"The variable {name} has another value than when the job last ran."
+            for name, before in self._state.check_digits.items()
+            if digits.get(name, before) != before
+        ]
+        if again := discard_unrecorded_work(self._state, self._run):
+            notices.append(
+                f"The journal lacks the end of trial {', '.join(again)}, to be run again."
+            )
         self._journal.record(
             "opened",
-            settings=lossless.pack(experiment._json()),
+            settings=lossless.pack(masked(settings)),
+            name=experiment.name,
+            values=values,
+            check_digits=digits,
             folder=str(self._run),
             planned=experiment.sweep.planned_trials if kind == "sweep" else 1,
             tracking_uri=self._uri,
         )
+        for text in notices:
+            self._journal.record("notice", text=text)
+        for text in self._state.damage:
+            self._journal.notice(text)
         for file in edited_sources(self._run):
             self._journal.notice(f"{file} has changed. The job keeps to its own copy, in code/.")
         for key in reopened:
@@ -132,7 +167,10 @@ class Job:
         if refused and self._new and not any(t.steps for t in self._state.trials.values()):
             self._withdraw(error)
         held = any(t.status == "pending" and t.reason for t in self._state.trials.values())
-        status = "finished" if not error else "interrupted" if received or held else "failed"
+        outage = error and Failure.of(error).cause == "storage"
+        status = (
+            "finished" if not error else "interrupted" if received or held or outage else "failed"
+        )
         cause = str(Failure.of(error)) if error and not received else None
         if refused and not self._new and not self._state.has_worked:
             self._journal.record("refused", error=cause)
@@ -146,7 +184,8 @@ class Job:
             write_report(self._state, self._run)
         except Exception as problem:  # the job's own outcome matters more
             logger.exception("The report could not be written.")
-            shown.say(f"The report could not be written: {problem}", "yellow")
+            if not outage:
+                shown.say(f"The report could not be written: {problem}", "yellow")
         if self._mirror and (unsent := self._mirror.close()):
             shown.say(
                 f"MLflow's record is incomplete: {unsent}\n"
@@ -154,11 +193,12 @@ class Job:
                 "yellow",
             )
         result = self._write_result()
-        if not refused:
+        if not refused and not outage:
             shown.show(summary(self._state, self._run))
         if received:
             raise Interrupted(received, result)
         if error:
+            error = Failure.of(error).as_error() if outage else error
             if self._state.status != "finished":
                 vars(error)["result"] = result
             raise error

@@ -21,6 +21,12 @@ class Context:
     queue: TrialQueue
     signals: Signals
     max_failures: int
+    storage_failure: Failure | None = None
+    """It is no fault of the trial that met it, so the whole job stops as after a signal."""
+
+    @property
+    def interrupted(self) -> bool:
+        return bool(self.signals.received or self.storage_failure)
 
 
 @dataclass
@@ -30,7 +36,7 @@ class TrainLease:
 
     def heard(self, events: list[dict[str, Any]], reply: Callable[[Reply], None]) -> None:
         def answer(verdict: Verdict) -> None:
-            reply(Reply(verdict, interrupt=self.context.signals.received is not None))
+            reply(Reply(verdict, interrupt=self.context.interrupted))
 
         journal = self.context.journal
         for event in events:
@@ -47,32 +53,44 @@ class TrainLease:
 
     def done(self, result: Outcome) -> bool:
         if result.status != "interrupted":
-            self._leave("ended", **vars(result) | {"metrics": dict(result.metrics)})
+            fields: dict[str, Any] = vars(result) | {"metrics": dict(result.metrics)}
+            self._leave("ended", **fields)
             return True
         # Only the memory cap gives a reason, and the process stays that large.
-        reason = None if self.context.signals.received else result.reason
+        reason = None if self.context.interrupted else result.reason
         if reason:
             self.context.queue.held.add(self.trial.key)
         self._leave("paused", reason=reason, lost=False, steps=result.steps)
         return not reason
 
     def failed(self, failure: Failure) -> None:
-        self._leave("failed", error=str(failure), cause=failure.cause)
+        if failure.cause == "storage":
+            self.context.storage_failure, self.context.queue.slots = failure, 0
+            self._leave("paused", reason=None, lost=False)
+        else:
+            self._leave("failed", error=str(failure), cause=failure.cause)
+
+    def declined(self) -> None:
+        self.context.journal.notice(
+            "Your code cannot be imported twice in one process, so each trial gets new workers. "
+            "That is slow. Move what may run only once into an installed package."
+        )
+        self._leave("paused", again=True, reason=None, lost=False)
 
     def lost(self, reason: str) -> None:
         count, limit = self.trial.losses + 1, self.context.max_failures
-        if self.context.signals.received:
+        if self.context.interrupted:
             self._leave("paused", reason=None, lost=False)
         elif count > limit:
             text = f"Given up, as scaling.max_failures is {limit}"
             self.failed(Failure(f"{text}: {reason}.", cause="machine"))
         else:
             text = f"{reason}. It goes on with new workers (failure {count} of at most {limit})."
-            self._leave("paused", reason=text, lost=True)
+            self._leave("paused", again=True, reason=text, lost=True)
 
-    def _leave(self, event: str, **fields: Any) -> None:
+    def _leave(self, event: str, *, again: bool = False, **fields: Any) -> None:
         self.context.journal.record(event, trial=self.trial.key, **fields)
-        self.context.queue.left(self.trial, again=fields.get("lost", False))
+        self.context.queue.left(self.trial, again=again)
 
 
 @dataclass
@@ -85,7 +103,12 @@ class TestLease:
     losses: int = 0
 
     def heard(self, events: list[dict[str, Any]], reply: Callable[[Reply], None]) -> None:
+        for event in events:
+            self.context.journal.notice(event["text"])
         reply(Reply())
+
+    def declined(self) -> None:
+        pass
 
     def done(self, result: dict[str, float]) -> bool:
         self.context.journal.record("tested", trial=self.trial.key, metrics=result)

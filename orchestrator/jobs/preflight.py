@@ -1,21 +1,32 @@
 """All that can be found wrong before Ray starts, the quickest checks first."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from orchestrator.config import effect
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.references import is_reference
+from orchestrator.config.references import describe, is_reference
 from orchestrator.config.resolved import ranking_of
+from orchestrator.config.space import refuse_range
 from orchestrator.config.train import LOSS_KEYS
 from orchestrator.errors import InputError, OrchestratorError, suggest
 from orchestrator.failure import Failure
+from orchestrator.runs.journal import FORMAT
 from orchestrator.storage import Folder
+from orchestrator.training.arguments import parameters_of
 from orchestrator.usercode.resolving import resolve
 
+MOST_GRID_POINTS = 1_000_000
 
-def preflight(experiment: Experiment, kind: str, *, data: bool = True, code: bool = True) -> None:
-    """`data` and `code` say whether this machine can read the inputs and import the model."""
+
+def preflight(
+    experiment: Experiment, kind: str, *, data: bool = True, code: bool = True, format: int = FORMAT
+) -> None:
+    """`data` and `code` say whether this machine can read the inputs and import the model.
+
+    `format` is that of the job's journal.
+    """
 
     def variants(section: str) -> list[Experiment]:
         return list(effect.variants(experiment, section)) if kind == "sweep" else [experiment]
@@ -26,19 +37,26 @@ def preflight(experiment: Experiment, kind: str, *, data: bool = True, code: boo
             _require(validates(variant), "A sweep needs data.validation to rank its trials.")
     elif experiment.train.patience:
         _require(validates(experiment), "train.patience counts validations: set data.validation.")
+    for variant in variants("optimizer"):
+        for name, value in variant.optimizer.arguments.items():
+            for each in value if isinstance(value, list) else [value]:
+                refuse_range(f"optimizer.{name}", each)
     if data:
         from orchestrator.data.prepare.cache import check_sources
 
         for variant in variants("data"):
-            check_sources(variant.data)
+            check_sources(variant.data, format)
         for variant in variants("train"):
             _check_folders(variant)
     if code:
         with _users_code():
             from orchestrator.training.build import check_model_arguments
+            from orchestrator.training.intent import refuse_own_loop
 
             for variant in variants("model"):
-                check_model_arguments(variant.model)
+                factory = check_model_arguments(variant.model)
+                if format > 1:
+                    refuse_own_loop(factory)
             for section in ("optimizer", "schedule", "train", "data"):
                 for variant in variants(section):
                     _check_references(variant)
@@ -63,6 +81,11 @@ def _require(condition: bool, otherwise: str) -> None:
 def _check_sweep(experiment: Experiment) -> None:
     space = experiment.sweep.space
     _require(bool(space), "sweep.space is empty, so there is nothing to search. Use `train`.")
+    _require(
+        experiment.sweep.search != "grid" or experiment.sweep.planned_trials <= MOST_GRID_POINTS,
+        f"sweep.space: the grid has {experiment.sweep.planned_trials:,} points, and the limit is "
+        f"{MOST_GRID_POINTS:,}. Cap it with sweep.trials, or use sweep.search: random.",
+    )
     effect.refuse_idle_dimensions(experiment)
     for key in ("train.metric", "train.mode"):
         _require(key not in space, f"{key} cannot be swept: all trials are ranked in one way.")
@@ -91,18 +114,29 @@ def _check_folders(experiment: Experiment) -> None:
 
 
 def _check_references(experiment: Experiment) -> None:
-    named = [("schedule.name", experiment.schedule.name)]
-    named += [("train.callbacks", callback.name) for callback in experiment.train.callbacks]
-    for key, reference in named:
-        if isinstance(reference, str) and not reference.isidentifier():
-            resolve(reference, key)
+    for key, reference in experiment._references():
+        found = resolve(reference, key)
+        if key in ("data.train", "data.validation", "data.test"):
+            _refuse_required_arguments(found, key)
     if is_reference(experiment.optimizer.name):
         from orchestrator.training.optimizers import checked_factory
 
         checked_factory(experiment.optimizer)
-    for key in ("transform", "collate"):
-        if reference := getattr(experiment.data, key):
-            resolve(reference, f"data.{key}")
+    if is_reference(experiment.schedule.name):
+        from orchestrator.training.schedules import checked_function
+
+        checked_function(experiment.schedule)
+
+
+def _refuse_required_arguments(function: Callable[..., Any], key: str) -> None:
+    name = describe(function).rpartition(":")[2]
+    for parameter in parameters_of(function).values():
+        gathers = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        _require(
+            gathers or parameter.default is not parameter.empty,
+            f"{key}: {name} needs the argument {parameter.name!r}, and is called with none. Name "
+            f"a function that passes it, such as `def made(): return {name}({parameter.name}=…)`.",
+        )
 
 
 @contextlib.contextmanager

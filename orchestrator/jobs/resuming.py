@@ -5,13 +5,13 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config import lossless, paths, tree, yaml_io
+from orchestrator.config import lossless, paths, tree, variables, yaml_io
 from orchestrator.config import overrides as overriding
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.references import describe
 from orchestrator.config.resolved import resolved
 from orchestrator.errors import InputError
-from orchestrator.redact import MASK
+from orchestrator.redact import MASK, masked
 from orchestrator.runs import layout
 from orchestrator.runs.folders import relocated
 from orchestrator.runs.state import JobState
@@ -39,13 +39,14 @@ def continued_experiment(
     `objects` stand in for the classes and frames that the journal could only name.
     """
     before = Experiment._checked(state.settings)
-    settings = tree.assign_all(state.settings, _edits(before, run))
+    settings = tree.assign_all(state.settings, _edits(before, state, run))
     settings = paths.map_texts("", settings, lambda _, text: relocated(text, state.folder, run))
     for key, value in overriding.parse(overrides):
         if state.kind == "train" and key.startswith("sweep."):
             raise InputError(f"{key} would have no effect: {run} holds a single run, not a sweep.")
         settings = tree.assign(settings, key, paths.anchor(key, value, Path.cwd()))
-    after = Experiment._checked(settings)
+    _refuse_masked(settings, state, run)
+    after = Experiment._expanded(settings)
     _refuse_changes(before, after, state.kind)
     if state.kind == "sweep" and after.sweep.planned_trials < len(state.searched):
         raise InputError(f"sweep.trials cannot go below the {len(state.searched)} already begun.")
@@ -53,7 +54,7 @@ def continued_experiment(
     if after.sweep.planned_trials > before.sweep.planned_trials and state.seconds > (budget or inf):
         raise InputError("sweep.time_budget is spent, so no trial would start. Raise it as well.")
     settings = tree.assign_all(settings, {**_python_objects(state), **objects})
-    return Experiment._checked(paths.map_texts("", settings, _from_main))
+    return Experiment._expanded(paths.map_texts("", settings, _from_main))
 
 
 def mendable(state: JobState, experiment: Experiment) -> object:
@@ -104,7 +105,7 @@ def refuse_changed_data(state: JobState, experiment: Experiment) -> None:
         trial = state.trials.get(record["first_trial"])
         values = experiment.sweep.values_of(trial.draw) if trial else {}
         variant = experiment._with(values)
-        if fingerprint(variant) != known:
+        if fingerprint(variant, state.format) != known:
             sources = variant.data.model_dump(mode="json", include=set(variant.data.sources()))
             named = ", ".join(f"data.{split} ({source})" for split, source in sources.items())
             raise InputError(
@@ -114,12 +115,30 @@ def refuse_changed_data(state: JobState, experiment: Experiment) -> None:
             )
 
 
-def _edits(before: Experiment, run: Folder) -> tree.Tree:
+def _refuse_masked(settings: tree.Tree, state: JobState, run: Folder) -> None:
+    """The store's password may also come from the environment: see `continued_tracking_uri`."""
+    unused = ("tracking", "sweep") if state.kind == "train" else ("tracking",)
+    needed = {section: value for section, value in settings.items() if section not in unused}
+    if keys := paths.masked_keys("", needed):
+        raise InputError(
+            f"{', '.join(keys)} held a secret, which is not stored. Give it again, as an override "
+            f"such as '{keys[0]}=…', or write ${{env:NAME}} for its {MASK} in "
+            f"{run / layout.EXPERIMENT}."
+        )
+
+
+def _edits(before: Experiment, state: JobState, run: Folder) -> tree.Tree:
     if not run.exists(layout.EXPERIMENT):
         return {}
-    text = run.read(layout.EXPERIMENT).decode(errors="replace")
-    written = yaml_io.parse(text, str(run / layout.EXPERIMENT))
-    edited = Experiment._checked(written)
+    text, file = run.read(layout.EXPERIMENT).decode(errors="replace"), run / layout.EXPERIMENT
+    if "\0" in text or not text.strip():
+        state.damage.append(f"{file.name} was empty or damaged. It is written again, as it began.")
+        return {}
+    written = variables.fill(yaml_io.parse(text, str(file)), state.values)
+    try:
+        edited = Experiment._checked(written)
+    except InputError as error:
+        raise InputError(f"{file}: {error} Delete it to go on with the job's settings.") from None
     present = tree.flatten(resolved(edited))
     return {key: present[key] for key in _differences(before, edited) if key in present}
 
@@ -132,6 +151,9 @@ def _differences(before: Experiment, after: Experiment) -> dict[str, tuple[Any, 
 def _refuse_changes(before: Experiment, after: Experiment, kind: str) -> None:
     refused = []
     for key, (old, new) in _differences(before, after).items():
+        old, new = masked(old, key), masked(new, key)
+        if _is_given_again(key, old, new):
+            continue
         moved = key in _SOURCES and isinstance(old, str) and isinstance(new, str)
         free = any(key == name or key.startswith(f"{name}.") for name in _FREE)
         if not (moved or free or (kind == "train" and key.startswith("sweep."))):
@@ -141,6 +163,13 @@ def _refuse_changes(before: Experiment, after: Experiment, kind: str) -> None:
             f"A resumed job cannot change {'; '.join(refused)}: its results would not belong "
             "together. Start a new run, with train.init_from to keep the weights."
         )
+
+
+def _is_given_again(key: str, old: Any, new: Any) -> bool:
+    """A secret may change, as a token does, and may become a variable."""
+    if old == new or not paths.masked_keys(key, old):
+        return bool(old == new)
+    return bool(masked(variables.expand(new, key), key) == old)
 
 
 def _from_main(key: str, value: str) -> Any:

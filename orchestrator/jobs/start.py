@@ -1,14 +1,16 @@
 """The way into a job, new or resumed. Ray is imported last, so that mistakes fail fast."""
 
+import contextlib
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from orchestrator.config.experiment import Experiment
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, RunError, StorageError
+from orchestrator.failure import Failure
 from orchestrator.jobs import resuming
 from orchestrator.jobs.preflight import preflight
-from orchestrator.runs import lock
+from orchestrator.runs import journal, layout, lock
 from orchestrator.runs.folders import new_folder, refuse_taken
 from orchestrator.runs.journal import read_state
 from orchestrator.runs.result import Result
@@ -18,6 +20,17 @@ from orchestrator.tracking.uri import tracking_uri
 from orchestrator.usercode.snapshot import locate_code, snapshot_code
 
 Location = str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def _driving(run: Folder) -> Iterator[Callable[[], None]]:
+    try:
+        with lock.drive(run) as confirm:
+            yield confirm
+    except OSError as error:
+        if Failure.of(error).cause != "storage":
+            raise
+        raise StorageError.of(error, f"Cannot write in {run}") from None
 
 
 def start_job(
@@ -32,9 +45,17 @@ def start_job(
     from orchestrator.jobs.job import Job
 
     run = new_folder(experiment.name) if out is None else Folder.at(out)
-    with lock.drive(run):
+    with _driving(run) as confirm:
         refuse_taken(run)
-        return Job(experiment, run, JobState(kind=kind), uri).run(address, quiet)
+        try:
+            return Job(experiment, run, JobState(kind=kind), uri, confirm).run(address, quiet)
+        except (OSError, StorageError) as error:
+            if not run.local or any((run / journal.FOLDER).sizes().values()):
+                raise
+            for name in (journal.FOLDER, *layout.OURS):  # There is nothing to resume.
+                run.remove(name)
+            advice = "Free some space, and run the command again."
+            raise RunError(f"Cannot write in {run}, so no job has begun. {advice}") from error
 
 
 def resume(
@@ -55,15 +76,15 @@ def resume(
     read_state(run)  # before the lock makes a folder of a misspelt name
     splits = data if isinstance(data, Mapping) else {"train": data}
     objects = {"model.name": model} | {f"data.{split}": rows for split, rows in splits.items()}
-    with lock.drive(run):
+    with _driving(run) as confirm:
         state = read_state(run)
         given = {key: value for key, value in objects.items() if value is not None}
         experiment = resuming.continued_experiment(state, run, overrides, given)
         uri = resuming.continued_tracking_uri(state, experiment)
         snapshot_code(resuming.mendable(state, experiment), run)
         located = locate_code(experiment, run)
-        preflight(located, state.kind)
+        preflight(located, state.kind, format=state.format)
         resuming.refuse_changed_data(state, located)
         from orchestrator.jobs.job import Job
 
-        return Job(experiment, run, state, uri).run(address, quiet)
+        return Job(experiment, run, state, uri, confirm).run(address, quiet)

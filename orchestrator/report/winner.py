@@ -6,7 +6,7 @@ from orchestrator.config import yaml_io
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.resolved import resolved
 from orchestrator.config.sweep import SWEEPABLE, SweepConfig
-from orchestrator.redact import redact
+from orchestrator.redact import masked
 from orchestrator.report.job import JobView
 from orchestrator.runs import layout
 from orchestrator.runs.state import repeat_seed
@@ -22,7 +22,7 @@ def write_winner(experiment: Experiment, run: Folder) -> None:
         for key in getattr(experiment, section).idle_keys():
             settings[section].pop(key, None)
     heading = "# The settings that won the sweep. Run them with `orchestrator train`.\n"
-    run.write(layout.WINNER, (heading + redact(yaml_io.dump(settings))).encode())
+    run.write(layout.WINNER, (heading + yaml_io.dump(masked(settings))).encode())
 
 
 def command(job: JobView) -> str | None:

@@ -9,20 +9,21 @@ WINNER = "winner.yaml"
 LOG = "orchestrator.log"
 BEST = "best"
 CODE = "code"
+TRIALS = "trials"
 TUNE = "tune"
 """What Tune's loggers wrote, in a folder for each trial."""
 INPUTS = "inputs"
 """The data that came with a submitted job."""
 SAMPLE_OUTPUTS, SAMPLE_OUTPUTS_FORMAT = "showcase.json", 1
 """In the winner's folder: some of its outputs, for the report."""
-_OF_TRIALS = ("last", "trials", "checkpoints", "history.json")
+_OF_TRIALS = ("last", TRIALS, "checkpoints", "history.json")
 OURS = (EXPERIMENT, RESULT, REPORT, WINNER, BEST, CODE, *_OF_TRIALS)
 """What a job may write over."""
 
 
 def trial_folder(run: Folder, kind: str, key: str) -> Folder:
     """A single run keeps its models and checkpoints at the top."""
-    return run if kind == "train" else run / "trials" / key
+    return run if kind == "train" else run / TRIALS / key
 
 
 def own_store(run: Folder) -> str:

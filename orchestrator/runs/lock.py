@@ -4,11 +4,12 @@ import contextlib
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import filelock
 
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, StorageError
 from orchestrator.storage import Folder
 
 _LOCK = ".lock"
@@ -19,7 +20,7 @@ _STALE_SECONDS = 20
 def is_driven(run: Folder) -> bool:
     """Whether some process is running the job now."""
     if not run.local:
-        return _holder(run) is not None
+        return _is_fresh(_claim(run))
     try:
         with filelock.FileLock(run.local / _LOCK, timeout=0):
             return False
@@ -30,11 +31,14 @@ def is_driven(run: Folder) -> bool:
 
 
 @contextlib.contextmanager
-def drive(run: Folder) -> Iterator[None]:
-    """On a disk the system frees the lock of a killed process; in an object store it expires."""
+def drive(run: Folder) -> Iterator[Callable[[], None]]:
+    """On a disk the system frees the lock of a killed process; in an object store it expires.
+
+    Yields a function to call before writing, which raises if another process has taken over.
+    """
     if not run.local:
-        with _heartbeat(run):
-            yield
+        with contextlib.closing(_Lease(run)) as lease:
+            yield lease.confirm
         return
     lock = filelock.FileLock(run.local / _LOCK)
     try:
@@ -45,7 +49,7 @@ def drive(run: Folder) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"Cannot write to {run}: {error.strerror}.") from None
     try:
-        yield
+        yield lambda: None
     finally:
         lock.release()
 
@@ -57,41 +61,67 @@ def _taken(run: Folder) -> InputError:
     )
 
 
-def _holder(run: Folder) -> str | None:
+def _claim(run: Folder) -> dict[str, Any]:
     try:
-        claim = run.read_json(_LOCK)
-    except FileNotFoundError:
-        return None
-    return str(claim["holder"]) if time.time() - claim["time"] < _STALE_SECONDS else None
+        return dict(run.read_json(_LOCK))
+    except (FileNotFoundError, ValueError):
+        return {"holder": None, "time": 0}
 
 
-@contextlib.contextmanager
-def _heartbeat(run: Folder) -> Iterator[None]:
-    me, over = uuid.uuid4().hex, threading.Event()
+def _is_fresh(claim: dict[str, Any]) -> bool:
+    return bool(time.time() - claim["time"] < _STALE_SECONDS)
 
-    def claim() -> None:
-        run.write_json(_LOCK, {"holder": me, "time": time.time()})
 
-    def beat() -> None:
-        while not over.wait(_BEAT_SECONDS):
-            with contextlib.suppress(OSError):
-                claim()
+class _Lease:
+    """Renewed only while it is still ours: a process that was cut off may have been replaced."""
 
-    if _holder(run):  # wait to see whether it beats, or is the claim of a killed process
-        found = run.read(_LOCK)
-        while _holder(run):
-            if run.read(_LOCK) != found:
-                raise _taken(run)
+    def __init__(self, run: Folder) -> None:
+        self._run, self._me = run, uuid.uuid4().hex
+        self._over, self._renewing = threading.Event(), threading.Lock()
+        self._lost = False
+        found = _claim(run)
+        while _is_fresh(found):  # wait to see whether it beats, or is a killed process's
             time.sleep(1)
-    claim()
-    time.sleep(0.5)  # of two that claim at once, the later write wins
-    if _holder(run) != me:
-        raise _taken(run)
-    beating = threading.Thread(target=beat, name="heartbeat", daemon=True)
-    beating.start()
-    try:
-        yield
-    finally:
-        over.set()
-        beating.join()
-        run.remove(_LOCK)
+            if (now := _claim(run)) != found and now["holder"]:
+                raise _taken(run)
+            found = now
+        self._write()
+        time.sleep(0.5)  # of two that claim at once, the later write wins
+        if _claim(run)["holder"] != self._me:
+            raise _taken(run)
+        self._beating = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
+        self._beating.start()
+
+    def confirm(self) -> None:
+        if time.time() - self._renewed > _STALE_SECONDS / 2:
+            self._renew()
+        if self._lost:
+            raise StorageError(
+                f"Another process has taken over the job in {self._run}, so this one has stopped."
+            )
+
+    def close(self) -> None:
+        self._over.set()
+        self._beating.join()
+        with contextlib.suppress(OSError):  # it will expire
+            if _claim(self._run)["holder"] == self._me:
+                self._run.remove(_LOCK)
+
+    def _beat(self) -> None:
+        while not self._over.wait(_BEAT_SECONDS):
+            with contextlib.suppress(OSError):
+                self._renew()
+
+    def _renew(self) -> None:
+        def renew() -> None:
+            self._lost = self._lost or _claim(self._run)["holder"] != self._me
+            if not self._lost:
+                self._write()
+
+        with self._renewing:
+            self._run.patiently(renew)  # as one step: after an outage the holder is read again
+
+    def _write(self) -> None:
+        now = time.time()
+        self._run.write_json(_LOCK, {"holder": self._me, "time": now})
+        self._renewed = now

@@ -5,22 +5,25 @@ import logging
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import TextIO, cast
 
-from orchestrator.redact import redact
+from orchestrator.errors import StorageError
+from orchestrator.redact import without_secrets
 from orchestrator.runs import layout
 from orchestrator.storage import Folder
 
 _CHATTY = ("orchestrator", "ray", "mlflow", "alembic", "optuna")
+_PAUSE_SECONDS = 0.2
 
 
 @contextlib.contextmanager
-def quiet_terminal(run: Folder) -> Iterator[tuple[TextIO, TextIO]]:
+def quiet_terminal(run: Folder, confirm: Callable[[], None]) -> Iterator[tuple[TextIO, TextIO]]:
     """Yields streams that still lead where stdout and stderr did."""
     with contextlib.ExitStack() as stack:
-        log = stack.enter_context(_log_file(run))
+        log = stack.enter_context(_log_file(run, confirm))
         out, err = (stack.enter_context(_keep(stream)) for stream in (sys.stdout, sys.stderr))
         # The descriptors too, since Ray's C++ core and its child processes write to those.
         for descriptor in (1, 2):
@@ -39,17 +42,42 @@ def quiet_terminal(run: Folder) -> Iterator[tuple[TextIO, TextIO]]:
 
 
 @contextlib.contextmanager
-def _log_file(run: Folder) -> Iterator[TextIO]:
-    with tempfile.TemporaryDirectory() as scratch:
-        path = (run.local or Path(scratch)) / layout.LOG
+def _log_file(run: Folder, confirm: Callable[[], None]) -> Iterator[TextIO]:
+    """A file without a name, whose lines a thread passes on to the log without their secrets.
+
+    Unlike a pipe it never makes a writer wait, and does not end one that outlives this process.
+    """
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        tempfile.TemporaryFile("a+", 1, "utf-8", errors="backslashreplace") as raw,
+    ):
+        path, over = (run.local or Path(scratch)) / layout.LOG, threading.Event()
         if not run.local and run.exists(layout.LOG):
             path.write_bytes(run.read(layout.LOG))
+        thread = threading.Thread(target=_pass_on, args=(raw.fileno(), path, over), daemon=True)
+        thread.start()
         try:
-            with path.open("a", buffering=1, encoding="utf-8", errors="replace") as log:
-                yield log
+            yield cast(TextIO, raw)
         finally:
             with contextlib.suppress(OSError):
-                run.write(layout.LOG, redact(path.read_text("utf-8", "replace")).encode())
+                raw.flush()
+            over.set()
+            thread.join()
+            with contextlib.suppress(OSError, StorageError):
+                if not run.local:
+                    confirm()
+                    run.write(layout.LOG, path.read_bytes())
+
+
+def _pass_on(descriptor: int, path: Path, over: threading.Event) -> None:
+    done, last = 0, False
+    while not last:
+        last = over.wait(_PAUSE_SECONDS)
+        new = os.pread(descriptor, os.fstat(descriptor).st_size - done, done)
+        new = new if last else new[: new.rfind(b"\n") + 1]  # half a secret would not be known
+        with contextlib.suppress(OSError), path.open("a", encoding="utf-8") as log:
+            log.write(without_secrets(new.decode(errors="replace")))
+        done += len(new)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from orchestrator.config import lossless
+from orchestrator.config import lossless, variables
 
 Event = dict[str, Any]
 
@@ -85,6 +85,9 @@ def repeat_seed(seed: int, repeat: int) -> int:
 @dataclass
 class JobState:
     id: str = ""
+    format: int = 1
+    """That of the release which began the job."""
+    name: str = "experiment"
     kind: str = "train"
     settings: dict[str, Any] = field(default_factory=dict)
     written_choices: dict[str, list[Any]] = field(default_factory=dict)
@@ -115,6 +118,12 @@ class JobState:
     """Where the job was when it was last opened."""
     python_arguments: dict[str, str | None] = field(default_factory=dict)
     """The model's arguments that were Python objects, each with its reference if it has one."""
+    values: dict[str, Any] = field(default_factory=dict)
+    """Of the `${env:NAME}` that are numbers or fixed words. `settings` has them filled in."""
+    check_digits: dict[str, str] = field(default_factory=dict)
+    """Of the other variables, unless their names say that they are secrets."""
+    damage: list[str] = field(default_factory=list)
+    """What the journal has lost, in words."""
     _undo: Event | None = None
     _exhausted: int = 0
     """How many trials had been planned when a searcher or a scheduler ended the search."""
@@ -123,10 +132,6 @@ class JobState:
     def has_worked(self) -> bool:
         """Whether a trial has been given to a slot since the job was last opened."""
         return self._undo is None
-
-    @property
-    def name(self) -> str:
-        return str(self.settings.get("name", "experiment"))
 
     def ranked(self) -> list[TrialState]:
         """The search's trials that have a score, best first; the earlier wins a tie."""
@@ -153,9 +158,9 @@ class JobState:
 
     def apply(self, event: Event) -> None:
         handler: Callable[[Event], None] = getattr(self, f"_on_{event['event']}")
-        if event["event"] not in ("job", "opened", "mlflow"):
+        if event["event"] not in ("job", "opened", "mlflow", "damaged"):
             self.seconds += max(0.0, event["time"] - self.updated)
-        if event["event"] != "mlflow":
+        if event["event"] not in ("mlflow", "damaged"):
             self.updated = event["time"]
         handler(event)
 
@@ -167,6 +172,7 @@ class JobState:
 
     def _on_job(self, event: Event) -> None:
         self.id, self.kind, self.began = event["id"], event["kind"], event["time"]
+        self.format = event["format"]
         self.metric, self.mode = event["metric"], event["mode"]
         self.written_choices, self.provenance = event["written_choices"], event["provenance"]
         self.python_arguments = event.get("python_arguments", {})
@@ -174,7 +180,10 @@ class JobState:
     def _on_opened(self, event: Event) -> None:
         self._undo = {name: getattr(self, name) for name in _SET_BY_OPENING}
         self.abandon("running")
-        self.settings, self.folder = lossless.unpack(event["settings"]), event.get("folder", "")
+        self.settings = variables.fill(lossless.unpack(event["settings"]), event.get("values", {}))
+        self.name = event.get("name") or str(self.settings.get("name", "experiment"))
+        self.values |= event.get("values", {})
+        self.folder, self.check_digits = event.get("folder", ""), event.get("check_digits", {})
         self.planned, self.error = event["planned"], None
         if self.planned <= self._exhausted:
             self.planned = len(self.searched)
@@ -192,6 +201,9 @@ class JobState:
 
     def _on_data(self, event: Event) -> None:
         self.data[event["fingerprint"]] = event
+
+    def _on_damaged(self, event: Event) -> None:
+        self.damage.append(event["text"])
 
     def _on_notice(self, event: Event) -> None:
         self.notices.append(event["text"])

@@ -58,7 +58,9 @@ class Planner:
     def sample(self) -> Draw:
         searched = self.state.searched
         history = ((t.draw, self._cost(t)) for t in searched if t.status in _INFORMATIVE)
-        return self._sampler.suggest(len(searched), history) if self._sampler else {}
+        # One that has been told to stop has its score, and is only leaving its slot.
+        running = [t.draw for t in self.state.unfinished.values() if all(t.verdicts.values())]
+        return self._sampler.suggest(len(searched), history, running) if self._sampler else {}
 
     def add(self, draw: Draw, origin: TrialState | None = None, repeat: int = 0) -> TrialState:
         """The search's next trial, or else a repeat of `origin`."""

@@ -3,7 +3,8 @@
 They keep no state, so a resumed or extended sweep suggests what an unbroken one would have.
 """
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,9 +20,13 @@ Space = Mapping[str, Dimension]
 History = Iterable[tuple[Draw, float]]
 """Draws with their scores, lower being better."""
 
+_RANDOM_TRIALS = 10
+"""Optuna's own start, before it fits anything."""
+_MOST_DRAWS = 30
+
 
 class Search(Protocol):
-    def suggest(self, number: int, history: History) -> Draw: ...
+    def suggest(self, number: int, history: History, running: Sequence[Draw] = ()) -> Draw: ...
 
 
 def domain(dimension: Dimension) -> Any:
@@ -38,7 +43,7 @@ class RandomSearch:
         self._domains = {key: domain(dimension) for key, dimension in space.items()}
         self._seed = seed
 
-    def suggest(self, number: int, history: History) -> Draw:
+    def suggest(self, number: int, history: History, running: Sequence[Draw] = ()) -> Draw:
         generator = np.random.default_rng([self._seed, number])
         _, draw = next(generate_variants(self._domains, random_state=generator))
         return dict(draw)
@@ -48,7 +53,7 @@ class GridSearch:
     def __init__(self, space: Space) -> None:
         self._bounds = {k: d.randint or (0, len(d.choice or ()) - 1) for k, d in space.items()}
 
-    def suggest(self, number: int, history: History) -> Draw:
+    def suggest(self, number: int, history: History, running: Sequence[Draw] = ()) -> Draw:
         """In the order of Tune's own grid, in which the first key by name changes fastest."""
         places = {}
         for key, (low, high) in sorted(self._bounds.items()):
@@ -63,10 +68,21 @@ class TpeSearch:
         self._domains = {str(i): domain(dimension) for i, dimension in enumerate(space.values())}
         self._seed = seed
 
-    def suggest(self, number: int, history: History) -> Draw:
+    def suggest(self, number: int, history: History, running: Sequence[Draw] = ()) -> Draw:
+        """Running trials count as poor ones (a "constant liar"), and none is drawn again."""
+        known = list(history)
+        if len(known) >= _RANDOM_TRIALS:
+            known += [(draw, math.inf) for draw in running]
+        seeds = np.random.SeedSequence([self._seed, number]).generate_state(_MOST_DRAWS)
+        for tries, seed in enumerate(seeds.tolist()):
+            # With no history TPE draws at random.
+            if (draw := self._draw(number, known if tries < 3 else [], seed)) not in running:
+                break
+        return draw
+
+    def _draw(self, number: int, history: History, seed: int) -> Draw:
         from ray.tune.search.optuna import OptunaSearch
 
-        seed = int(np.random.SeedSequence([self._seed, number]).generate_state(1)[0])
         space = OptunaSearch.convert_search_space(self._domains)
         searcher = OptunaSearch(space, metric="score", mode="min", seed=seed)
         for draw, score in history:

@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from orchestrator.redact import redact
 from orchestrator.runs.journal import Journal
 from orchestrator.runs.state import Event
 from orchestrator.storage import Folder
+from orchestrator.tracking.uri import TIMEOUT
 from orchestrator.tracking.view import STATUS_TAG, View, job_files, view_of
 
 if TYPE_CHECKING:
@@ -20,10 +22,18 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# The mirror does its own retrying. MLflow's would hold up the end of a job for minutes.
-_IMPATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "15"}
+# MLflow's own patience would hold up the end of a job for minutes. These few retries wait only for
+# as long as a server asks with Retry-After.
+_IMPATIENCE = {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_JITTER": "0",
+    TIMEOUT: "15",
+}
 _PAUSE_SECONDS = 5.0
 _LAST_TRIES = 2
+_LAST_TRIES_IF_THROTTLED = 12
+_UNSENT_TAG = "orchestrator.unsent"
 
 
 @dataclass
@@ -38,12 +48,26 @@ class _Sent:
     files: int = 0
     found: set[tuple[str, int]] = field(default_factory=set)
     """The (metric, step) pairs that were there before this connection."""
+    refused: str | None = None
+    """Why the run lacks something, though the store does answer."""
 
 
 def _in_short(error: Exception) -> str:
     """The HTTP client's messages are long, and name the cause at their end."""
     text = redact(" ".join(str(error).split()))
     return text if len(text) <= 250 else f"{text[:120]} … {text[-120:]}"
+
+
+@contextlib.contextmanager
+def _even_if_refused(sent: _Sent, what: str) -> Iterator[None]:
+    """The run gets the rest and its status all the same. In an outage that fails too."""
+    try:
+        yield
+    except Exception as error:
+        logger.warning("MLflow did not take %s.", what, exc_info=not sent.refused)
+        if sent.refused and "timeout" in str(error).lower():
+            raise  # rather than wait as long for each further file
+        sent.refused = sent.refused or f"{what} did not arrive: {_in_short(error)}"
 
 
 class Mirror:
@@ -66,6 +90,13 @@ class Mirror:
     def start(self) -> None:
         """Until this it only opens the store, which takes seconds."""
         self._released.set()
+
+    def abandon(self) -> None:
+        """Stop, and send nothing more."""
+        self._withdrawn = True
+        self._closing.set()
+        self.start()
+        self._thread.join()
 
     def withdraw(self) -> None:
         """Close, and if it was not started, leave no run in the store."""
@@ -94,13 +125,17 @@ class Mirror:
         with contextlib.suppress(Exception):  # the first try to send meets it again
             self._connect()
         self._released.wait()
-        tries = 0
-        while tries < _LAST_TRIES and not self._withdrawn:
+        tries, most = 0, _LAST_TRIES
+        while tries < most and not self._withdrawn:
             last = self._closing.is_set()
             if self._try_to_send(last) and last:
                 break
             tries += last
-            self._closing.wait(_PAUSE_SECONDS)
+            if "429 error" in (self._problem or "") or "code 429" in (self._problem or ""):
+                most = _LAST_TRIES_IF_THROTTLED
+                time.sleep(_PAUSE_SECONDS)
+            else:
+                self._closing.wait(_PAUSE_SECONDS)
 
     def _try_to_send(self, last: bool) -> bool:
         try:
@@ -112,8 +147,10 @@ class Mirror:
             if not self._closing.is_set():
                 self._journal.notice("MLflow is not answering. Its record will be sent later.")
             return False
-        self._problem = None
-        return True
+        self._problem = next((sent.refused for sent in self._sent.values() if sent.refused), None)
+        if self._problem and last:
+            self._store = None  # The next try finds out what each run lacks.
+        return not self._problem
 
     def _connect(self) -> "Store":
         from orchestrator.tracking.store import Store
@@ -137,6 +174,8 @@ class Mirror:
         for key in keys:
             if last or key not in waiting:
                 self._send(store, key)
+        if last:
+            store.delete_doubles({sent.run_id for sent in self._sent.values()})
         store.save(last=last)
 
     def _send(self, store: "Store", key: str | None) -> None:
@@ -169,6 +208,7 @@ class Mirror:
         if key is None or state.kind == "train" or key in state.tested:
             return False
         same = sent.tags.get(STATUS_TAG) == view.tags[STATUS_TAG] and sent.status == view.status
+        same = same and not sent.tags.get(_UNSENT_TAG)
         return same and view.tags[STATUS_TAG] in ("completed", "stopped", "diverged")
 
     def _update(self, store: "Store", sent: _Sent, view: View) -> None:
@@ -183,14 +223,19 @@ class Mirror:
         if sent.status != "RUNNING" and (points or tags):
             store.set_status(sent.run_id, "RUNNING", None)  # until all is sent; see `_is_whole`
             sent.status = "RUNNING"
-        store.log(sent.run_id, points, params, tags)
+        with _even_if_refused(sent, "some metrics or parameters"):
+            store.log(sent.run_id, points, params, tags)
         sent.points, sent.tags = len(view.points), sent.tags | tags
         sent.params |= {safe_name(key) for key in params}
         files = view.files[sent.files :] + (job_files(self._run) if view.closing else [])
         for folder, name in dict.fromkeys(files):
             if folder.exists(name):
-                store.upload(sent.run_id, folder, name)
+                with _even_if_refused(sent, name):
+                    store.upload(sent.run_id, folder, name)
         sent.files = len(view.files)
+        if (unsent := sent.refused or "") != sent.tags.get(_UNSENT_TAG, ""):
+            store.log(sent.run_id, [], {}, {_UNSENT_TAG: unsent})
+            sent.tags[_UNSENT_TAG] = unsent
         if view.status != sent.status:
             store.set_status(sent.run_id, view.status, view.ended)
             sent.status = view.status

@@ -2,10 +2,11 @@
 
 import itertools
 import json
+import os
 import re
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,12 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
-from orchestrator.redact import redact
+from orchestrator.environment import variables
+from orchestrator.redact import MASK, redact
 from orchestrator.runs.state import Point
 from orchestrator.storage import Folder
 from orchestrator.tracking.remote_sqlite import RemoteSqlite
-from orchestrator.tracking.uri import SQLITE, connection_uri, is_remote_sqlite, sqlite_file
+from orchestrator.tracking.uri import SQLITE, TIMEOUT, connection_uri, is_remote_sqlite, sqlite_file
 
 JOB_TAG = "orchestrator.job"
 TRIAL_TAG = "orchestrator.trial"
@@ -48,11 +50,14 @@ class Store:
         self._job = job
         self._remote = RemoteSqlite(uri) if is_remote_sqlite(uri) else None
         self._saved = 0.0
+        if uri.startswith("databricks") and not experiment.startswith("/"):
+            experiment = f"/Shared/{experiment}"  # There a name is a path in the workspace.
         uri = f"{SQLITE}{self._remote.file}" if self._remote else uri
         file = sqlite_file(uri)
         artifacts = (file.parent / "mlflow-artifacts").as_uri() if file else None
         if self._remote:
-            artifacts = str(self._remote.artifacts).partition("?")[0]
+            artifacts = redact(str(self._remote.artifacts)).partition("?")[0]
+            artifacts = re.sub(rf"[^/]*{re.escape(MASK)}@", "", artifacts)
         # Commands that create the same SQLite store at once would break each other's migrations.
         # The lock also makes the store's folder.
         with filelock.FileLock(file.with_name(f".{file.name}.lock")) if file else nullcontext():
@@ -80,6 +85,13 @@ class Store:
         run = self._client.create_run(self._experiment, int(began * 1000), {**tags, **own}, name)
         return str(run.info.run_id)
 
+    def delete_doubles(self, kept: Collection[str]) -> None:
+        """MLflow repeats a request whose answer was lost, which may create a run twice."""
+        query = f"tags.`{JOB_TAG}` = '{self._job}' and attributes.status = 'RUNNING'"
+        for run in self._client.search_runs([self._experiment], query):
+            if run.info.run_id not in kept:
+                self._client.delete_run(run.info.run_id)
+
     def logged_steps(self, run: Run) -> set[tuple[str, int]]:
         histories = (self._client.get_metric_history(run.info.run_id, m) for m in run.data.metrics)
         return {(point.key, point.step) for history in histories for point in history}
@@ -101,7 +113,10 @@ class Store:
             if not folder.local:
                 Folder(scratch).write(name, folder.read(name))
             file = Path(folder.local or scratch, name)
-            self._client.log_artifact(run, str(file), name.rpartition("/")[0] or None)
+            # A server answers only once it has passed the file on to its own store.
+            seconds = int(os.environ.get(TIMEOUT, 0)) + 60 + file.stat().st_size // 1_000_000
+            with variables(**{TIMEOUT: str(seconds)}):
+                self._client.log_artifact(run, str(file), name.rpartition("/")[0] or None)
 
     def set_status(self, run: str, status: str, ended: float | None) -> None:
         if status == "RUNNING":

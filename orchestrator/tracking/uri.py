@@ -6,9 +6,10 @@ from typing import Literal
 
 from orchestrator.config.tracking import TrackingConfig
 from orchestrator.errors import InputError
-from orchestrator.redact import MASK, redact
+from orchestrator.redact import MASK, learn, redact
 
 SQLITE = "sqlite:///"
+TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 
 
 def default_uri() -> str:
@@ -25,7 +26,7 @@ def tracking_uri(tracking: TrackingConfig | Literal[False]) -> str | None:
             f"{origin} is {redact(uri)}, a file store, which MLflow no longer accepts. Use a "
             "database, such as sqlite:///runs/mlflow.db, or a server's http:// address."
         )
-    file = sqlite_file(uri)
+    file = sqlite_file(learn(uri))
     return f"{SQLITE}{file}" if file else uri
 
 

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from orchestrator.task import Task
 from orchestrator.training.batch_norm import batch_norms, keeping_statistics
-from orchestrator.training.build import ModuleTask
+from orchestrator.training.module_task import ModuleTask
 
 
 class ActivationCheckpointing:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from orchestrator.config.references import describe
+from orchestrator.config.space import refuse_range
 from orchestrator.errors import InputError, suggest
 
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
@@ -41,6 +42,9 @@ def check_arguments(
             raise InputError(f"{section}.{key}: {name} needs this argument.")
         switch = isinstance(parameter.default, bool) or parameter.annotation in (bool, "bool")
         value = given.get(key)
+        numeric = parameter.annotation in (int, float, "int", "float")
+        if numeric or isinstance(parameter.default, int | float | None):
+            refuse_range(f"{section}.{key}", value)
         if switch and isinstance(value, str) and value.lower() in _OFF:
             raise InputError(
                 f"{section}.{key}: {value!r} is text, which Python takes for true. Write false."

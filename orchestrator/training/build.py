@@ -1,56 +1,25 @@
 """From the `model` section to a task."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from orchestrator.config.model import ModelConfig
 from orchestrator.config.references import SHIPPED_MODELS, describe
 from orchestrator.config.train import TrainConfig
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError
-from orchestrator.task import Batch, Prediction, Step, Task
+from orchestrator.task import Task
 from orchestrator.training.arguments import check_arguments, parameters_of
+from orchestrator.training.module_task import ModuleTask
 from orchestrator.training.objective import Objective
 from orchestrator.training.randomness import keeping_random_state, seed_all
+from orchestrator.training.sparse import train_values_of_sparse_parameters
 from orchestrator.usercode.resolving import resolve
 
 _WIDTH_NAMES = ("d_model", "hidden_size", "width", "dim", "embed_dim", "hidden_dim", "hidden")
-
-
-class ModuleTask(Task):
-    """A plain module, with the standard loss."""
-
-    def __init__(self, module: nn.Module, info: DataInfo) -> None:
-        super().__init__()
-        self.module = module
-        self.keywords = tuple(name for name in info.named_inputs if name != "inputs")
-
-    def step(self, batch: Batch) -> Step:
-        outputs = self.predict(batch)
-        return self.score(outputs if isinstance(outputs, Tensor) else outputs.outputs, batch)
-
-    def predict(self, batch: Batch) -> Tensor | Prediction:
-        inputs = (batch["inputs"],) if "inputs" in batch else ()
-        result = self.module(*inputs, **{name: batch[name] for name in self.keywords})
-        return result if isinstance(result, Tensor | Prediction) else _main_output(result)
-
-
-def _main_output(result: Any) -> Tensor:
-    if isinstance(result, Mapping):
-        found = result.get("logits")
-    elif isinstance(result, tuple | list) and result and not hasattr(result, "logits"):
-        found = result[0]
-    else:
-        found = getattr(result, "logits", None)
-    if not isinstance(found, Tensor):
-        raise InputError(
-            f"model: it returned a {type(result).__name__}. It should return a tensor of logits "
-            "or values, a tuple that starts with one, or a mapping with `logits`."
-        )
-    return found
 
 
 def own_module(task: Task) -> nn.Module:
@@ -73,7 +42,9 @@ def build_task(
             f"model.name: {describe(model.name)} gave a {type(module).__name__}, "
             "not a torch.nn.Module."
         )
-    task = module if isinstance(module, Task) else ModuleTask(module, info)
+    train_values_of_sparse_parameters(module)
+    standard_loss = bool(train and (train.loss or train.distill))
+    task = module if isinstance(module, Task) else ModuleTask(module, info, standard_loss)
     task.objective = objective
     return task
 

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from orchestrator.checkpoint.weights import persistent_buffers
 from orchestrator.task import Number
+from orchestrator.training import sparse
 from orchestrator.training.devices import device_of
 
 Loss = Callable[[], Tensor | None]
@@ -38,11 +39,16 @@ class DDPModel:
     def __init__(self, model: nn.Module, message_size: int) -> None:
         self._parameters = [p for p in model.parameters() if p.requires_grad]
         self._message_size = message_size
-        self._sparse = {m.weight for m in model.modules() if getattr(m, "sparse", None) is True}
+        self._sparse = {layer.weight for layer in sparse.sparse_layers(model)}
+        self._reduced_dense: set[Tensor] = set()
+        if not sparse.reduces_sparse(device_of(model)):
+            self._sparse, self._reduced_dense = set(), self._sparse
+            for layer in sparse.sparse_layers(model):
+                layer.sparse = False
         tallied = _Tallied(model, message_size + len(self._parameters))
         self._tally = tallied.tally
         # A buffer that is not saved is a cache or a worker's own state, and is not to be shared.
-        private = {name for name, _ in tallied.named_buffers()} - set(persistent_buffers(tallied))
+        private = {name for name, _ in tallied.named_buffers()} - set(shared_buffers(tallied))
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(tallied, private)
         # Collectives of the model's own could cross with those of early buckets, so it gets one.
         coupled = getattr(model, "couples_rows", False)
@@ -76,6 +82,8 @@ class DDPModel:
             for parameter, share in zip(self._parameters, users, strict=True):
                 if not share:  # As on one worker, the optimizer then passes over it.
                     parameter.grad = None
+        for weight in self._reduced_dense:
+            weight.grad = None if weight.grad is None else weight.grad.to_sparse(1)
         return heard[: self._message_size]
 
     def _settle_buckets(self) -> None:
@@ -103,6 +111,11 @@ class DDPModel:
             if value is not True:
                 packed[index].fill_(value)
         return packed
+
+
+def shared_buffers(model: nn.Module) -> list[str]:
+    """Those that workers take from rank 0. A sparse one, such as a graph, cannot be broadcast."""
+    return [n for n in persistent_buffers(model) if model.get_buffer(n).layout == torch.strided]
 
 
 def _note(reached: set[int], index: int, *gradients: Any) -> None:

@@ -6,22 +6,32 @@ import torch
 from torch import nn
 
 from orchestrator.checkpoint.weights import persistent_buffers
+from orchestrator.errors import InputError
 
 
 class ModelEMA:
-    """Parameters are averaged; buffers, such as masks and batch statistics, are copied.
+    """Trained parameters are averaged. The others, and buffers such as masks, are copied.
 
     The decay after n updates is at most (1 + n) / (10 + n). Without that warm-up a decay of
     0.999 would still score the random start at the first validations.
     """
 
     def __init__(self, model: nn.Module, decay: float) -> None:
-        self.model = copy.deepcopy(model).requires_grad_(False).eval()
+        # Weight norm and spectral norm keep a computed weight, which cannot be copied as it is.
+        members = [value for layer in model.modules() for value in vars(layer).values()]
+        held = (v for member in members for v in (member if type(member) is list else [member]))
+        computed = [v for v in held if isinstance(v, torch.Tensor) and not v.is_leaf]
+        copies = {id(tensor): tensor.detach().clone() for tensor in computed}
+        try:
+            self.model = copy.deepcopy(model, copies).requires_grad_(False).eval()
+        except (RuntimeError, TypeError) as error:
+            raise InputError(f"ema_decay: the model cannot be copied. {error}") from None
         self.updates = 0
         self._decay = decay
         self._source = model
         self._buffers = persistent_buffers(model)
-        pairs = zip(self.model.parameters(), model.parameters(), strict=True)
+        pairs = list(zip(self.model.parameters(), model.parameters(), strict=True))
+        self._untrained = [(average, live) for average, live in pairs if not live.requires_grad]
         trained = [(average, live) for average, live in pairs if live.requires_grad]
         self._averages: list[torch.Tensor] = [average for average, _ in trained]
         self._live: list[torch.Tensor] = [live for _, live in trained]
@@ -30,6 +40,8 @@ class ModelEMA:
     def update(self) -> None:
         decay = min(self._decay, (1 + self.updates) / (10 + self.updates))
         torch._foreach_lerp_(self._averages, self._live, 1 - decay)
+        for average, live in self._untrained:  # The model may update them itself.
+            average.copy_(live)
         for name in self._buffers:  # Looked up each time, as a model may replace a buffer.
             self.model.get_buffer(name).copy_(self._source.get_buffer(name))
         self.updates += 1

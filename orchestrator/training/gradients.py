@@ -92,8 +92,7 @@ class GradientAccumulator:
 
     def _trainable(self, step: Step) -> Tensor | None:
         """The loss to backpropagate. A mean of no items has none, and may be NaN."""
-        count = _count(step)
-        if not isinstance(count, Tensor) and count == 0:
+        if _count(step) == 0:  # which waits for a GPU, if the count is a tensor there
             return step.loss if self._coupled and step.loss.requires_grad else None
         if not step.loss.requires_grad:
             raise InputError(

@@ -9,20 +9,22 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from orchestrator.checkpoint.weights import load_weights, persistent_buffers, to_bytes, weights_of
+from orchestrator.checkpoint.weights import load_weights, to_bytes, weights_of
 from orchestrator.config.experiment import Experiment
 from orchestrator.errors import InputError
 from orchestrator.task import Artifact, Batch, Position, Step, Task
-from orchestrator.training import finetune, randomness
+from orchestrator.training import finetune, intent, randomness
 from orchestrator.training.activation_checkpointing import ActivationCheckpointing
 from orchestrator.training.batch_norm import allowing_one_row, batch_norms
 from orchestrator.training.batches import MicroBatcher, rows_of
 from orchestrator.training.build import build_task, model_width, own_module
 from orchestrator.training.compiling import compile_step
 from orchestrator.training.contract import Rows, TrialData
+from orchestrator.training.ddp import shared_buffers
 from orchestrator.training.distributed import SINGLE_PROCESS, ProcessGroup
 from orchestrator.training.evaluation import evaluate, evaluating, placed_batches
 from orchestrator.training.meter import Meter, merge
+from orchestrator.training.module_task import ModuleTask
 from orchestrator.training.objective import Objective
 from orchestrator.training.optimizers import build_optimizer
 from orchestrator.training.plan import Plan
@@ -46,17 +48,22 @@ class Learner:
         self._plan = Plan.of(train, len(data.train))
         self._update_seeds = randomness.derive_seed(self._seed, "updates")
         self._micro_batches = MicroBatcher(train.batch_size, train.grad_accum_steps, group)
-        self.validations = 0
+        self.validations, self._notice = 0, notice
         self.meter = Meter()
 
         self.task = self._build_task(experiment, data)
+        if not resuming:
+            intent.refuse_own_loop(own_module(self.task))
+            intent.note_ignored_methods(own_module(self.task), notice)
         if train.init_from and not resuming:
             notice(finetune.initialise(own_module(self.task), train.init_from))
             if difference := finetune.compare_preprocessing(train.init_from, data.preprocessing):
                 notice(difference)
-        self.task.to(device).train()
+        intent.start_training(self.task.to(device), own_module(self.task), notice)
         finetune.freeze(own_module(self.task), train.freeze)
-        self.updater = self._build_updater(experiment)
+        named = own_module(self.task).named_parameters()
+        self._frozen = {name: parameter for name, parameter in named if not parameter.requires_grad}
+        self.updater = self._build_updater(experiment, notice)
         if slowness := self.updater.precision.slowness():
             notice(slowness)
         size = train.gradient_checkpointing
@@ -64,7 +71,7 @@ class Learner:
         self._step = compile_step(self.task.step, train, device, notice)
         self._norms = batch_norms([self.task])
         self._ema = cast(Task | None, self.updater.average)
-        self._buffers = persistent_buffers(self.task) if group.size > 1 else []
+        self._buffers = shared_buffers(self.task) if group.size > 1 else []
         self._seed_own_stream()
 
     @property
@@ -95,6 +102,8 @@ class Learner:
 
     def check_settings_took_effect(self, batch: Batch) -> None:
         """After an update on `batch`, refuse settings that the model has passed over."""
+        if isinstance(self.task, ModuleTask) and self.task.remark:
+            self._notice(self.task.remark)
         distilling = "soft_logits" in batch
         if self._train.distill and not distilling:
             raise InputError("train.distill: it needs a `teacher`, or else data.soft_targets.")
@@ -112,12 +121,21 @@ class Learner:
                 "A Task names its stacks in checkpoint_layers()."
             )
 
+    def refuse_thawed(self) -> None:
+        for name, parameter in self._frozen.items():
+            if parameter.grad is not None:
+                raise InputError(
+                    f"model: {name} was frozen when the optimizer was built, and DDP and "
+                    "checkpoints would miss its thawing. Leave it trainable, give it a group of "
+                    "its own with train.lr_scales, and have a callback hold that group's rate at 0."
+                )
+
     def validate(self, rows: Rows) -> dict[str, float]:
         task = self.scored
         for name in self._buffers:  # Score rank 0's batch statistics, which are the ones saved.
             dist.broadcast(task.get_buffer(name), src=0)
         self._place(task)
-        with randomness.keeping_random_state(self._device):
+        with randomness.keeping_random_state(self._device), self.updater._evaluating():
             batches = placed_batches(task, rows, self._train, self._group)
             metrics = evaluate(task, batches, group=self._group)
         self.validations += 1
@@ -132,11 +150,13 @@ class Learner:
         if type(task).artifacts is Task.artifacts:
             return []
         self._place(task)
-        with randomness.keeping_random_state(self._device), evaluating(task):
+        kept = randomness.keeping_random_state(self._device)
+        with kept, self.updater._evaluating(), evaluating(task):
             return list(task.artifacts(next(placed_batches(task, rows, self._train, self._group))))
 
     def weights(self) -> bytes:
-        return to_bytes(weights_of(own_module(self.scored)))
+        with self.updater._evaluating():
+            return to_bytes(weights_of(own_module(self.scored)))
 
     def shared_state(self) -> dict[str, Any]:
         """What is the same on every worker."""
@@ -177,8 +197,11 @@ class Learner:
                 task.predict(next(placed_batches(task, data.train, self._train, SINGLE_PROCESS)))
         return task
 
-    def _build_updater(self, experiment: Experiment) -> Updater:
+    def _build_updater(self, experiment: Experiment, notice: Callable[[str], None]) -> Updater:
         train, plan = self._train, self._plan
+        floor, idle = experiment.schedule.min_lr or 0.0, experiment.schedule.idle_keys()
+        if floor > experiment.optimizer.lr and "min_lr" not in idle:
+            notice(f"Warning: schedule.min_lr, {floor:g}, is above optimizer.lr, which caps it.")
         noam = experiment.schedule.name == "noam"
         width = model_width(experiment.model, self.task) if noam else None
         schedule = Schedule(
@@ -186,7 +209,7 @@ class Learner:
         ).build()
         return Updater(
             self.task,
-            build_optimizer(experiment.optimizer, self.task, train.lr_scales),
+            build_optimizer(experiment.optimizer, self.task, train.lr_scales, notice),
             precision=train.precision,
             loss_scale=train.loss_scale,
             grad_clip=train.grad_clip,

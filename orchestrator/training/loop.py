@@ -177,6 +177,7 @@ class Trainer:
     def _log_training(self, update: Update) -> dict[str, float]:
         """Log the means since the last time. Returns those that do not depend on the machine."""
         learner, step, now = self._learner, self._progress.step, time.perf_counter()
+        learner.refuse_thawed()
         totals, memory = zip(
             *self._group.gather((learner.meter.totals(), self._memory.metrics())), strict=True
         )
@@ -200,7 +201,13 @@ class Trainer:
             self._records.log(self._progress.step, metrics)
 
     def _hear_callbacks(self) -> None:
-        if any(self._group.gather(self._callbacks.want_stop)):
+        rates = [float(group["lr"]) for group in self._learner.updater.optimizer.param_groups]
+        stops, all_rates = zip(*self._group.gather((self._callbacks.want_stop, rates)), strict=True)
+        if any(other != rates for other in all_rates):
+            raise InputError(
+                "train.callbacks: the workers' learning rates differ. Set them on every rank."
+            )
+        if any(stops):
             self._progress.ended_early = "A callback asked to stop."
 
     def _check_memory(self) -> str | None:
@@ -223,8 +230,7 @@ class Trainer:
 
     def _open(self) -> Outcome | Checkpoint | None:
         models = ModelWriter(
-            self._experiment.model,
-            self._train,
+            self._experiment,
             total_steps=self._plan.total,
             seed=self._experiment.seed,
             data=self._data.info.to_json(),
@@ -257,7 +263,12 @@ class Trainer:
         step = self._progress.step
         self._group.lead(lambda: self._records.rewind(self._progress, learner.weights))
         self._observer.started(step, self._plan.total)
+        groups = learner.updater.optimizer.param_groups
+        rates = [group["lr"] for group in groups]
         self._log(self._callbacks.call("on_start", step))
+        # A checkpoint has the rates that `on_start` set at first, and what became of them.
+        for group, rate in zip(groups, rates if checkpoint else (), strict=False):
+            group["lr"] = rate
         self._clock, self._clock_step = time.perf_counter(), step
 
     def _complete(self) -> Outcome:

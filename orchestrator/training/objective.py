@@ -36,6 +36,8 @@ class Objective:
                 "data.target: the standard losses need labels, and this data has none. "
                 "Name a target, or subclass orchestrator.Task for a loss without one."
             )
+        if outputs.is_complex():
+            raise InputError("model: its output is complex. Return its abs() or its real part.")
         if outputs.dtype != torch.float64:
             outputs = outputs.float()
         if self.info.problem == "regression":

@@ -13,7 +13,9 @@ from orchestrator.errors import InputError, suggest
 from orchestrator.task import Task
 from orchestrator.training.arguments import check_arguments, parameters_of
 from orchestrator.training.build import own_module
+from orchestrator.training.combined_optimizer import with_fallback
 from orchestrator.training.finetune import matching_parameters
+from orchestrator.training.sparse import sparse_layers
 from orchestrator.usercode.resolving import resolve
 
 _BUILT_IN: dict[str, Callable[..., Optimizer]] = {
@@ -26,7 +28,10 @@ _GROUP_KEYS = ("params", "weight_decay", "lr_scale")
 
 
 def build_optimizer(
-    config: OptimizerConfig, task: Task, lr_scales: Mapping[str, float]
+    config: OptimizerConfig,
+    task: Task,
+    lr_scales: Mapping[str, float],
+    notice: Callable[[str], None],
 ) -> Optimizer:
     """Over the parameters that are not frozen, which must be on their device already."""
     groups = _groups(task, config.lr, lr_scales)
@@ -41,7 +46,14 @@ def build_optimizer(
             return _BUILT_IN[config.name](groups, **arguments)
         except (ValueError, TypeError, IndexError, RuntimeError) as error:
             raise InputError(f"optimizer: {config.name} refuses its settings. {error}") from None
-    optimizer = checked_factory(config)(groups, **arguments)
+    try:
+        optimizer = with_fallback(checked_factory(config), groups, arguments, task, notice)
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(
+            f"optimizer: {describe(config.name)} refuses its settings or the model. {error}"
+        ) from None
     if not isinstance(optimizer, Optimizer):
         raise InputError(f"optimizer.name: {describe(config.name)} is no torch optimizer.")
     closure = parameters_of(optimizer.step).get("closure")
@@ -87,8 +99,7 @@ def _groups(task: Task, lr: float, lr_scales: Mapping[str, float]) -> list[dict[
 
 def _fastest(name: str, arguments: Mapping[str, Any], task: Task) -> dict[str, bool]:
     """The fused kernel wherever it is safe, unless the user chose."""
-    sparse = any(getattr(module, "sparse", False) is True for module in task.modules())
-    if sparse or "fused" in arguments or "foreach" in arguments:
+    if sparse_layers(task) or "fused" in arguments or "foreach" in arguments:
         return {}
     parameters = [p for p in task.parameters() if p.requires_grad]
     # Fused kernels assume that a parameter and its state have one layout, and a loaded state is

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from orchestrator.checkpoint.checkpoints import BEST, Checkpoint, Checkpoints
 from orchestrator.checkpoint.model_folder import ModelWriter
-from orchestrator.errors import RunError
+from orchestrator.errors import StorageError
 from orchestrator.storage import Folder
 from orchestrator.task import Artifact
 from orchestrator.training.contract import Observer, Outcome
@@ -96,7 +96,4 @@ class Records:
         try:
             yield
         except OSError as error:
-            raise RunError(
-                f"Cannot write {what} in {self._folder}: {error.strerror or error}. "
-                "Earlier checkpoints are intact: put that right, then resume the run."
-            ) from error
+            raise StorageError.of(error, f"Cannot write {what} in {self._folder}") from error

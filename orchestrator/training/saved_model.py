@@ -1,18 +1,26 @@
 """The task of a model folder, rebuilt with the user's code as that was when it was trained."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.checkpoint.model_folder import WEIGHTS, read_description, read_file
+from orchestrator.checkpoint.model_folder import (
+    DESCRIPTION,
+    WEIGHTS,
+    checksum,
+    read_description,
+    read_file,
+    whole_description,
+)
 from orchestrator.checkpoint.weights import from_bytes, load_weights
-from orchestrator.config import lossless
+from orchestrator.config import lossless, paths, variables
 from orchestrator.config.model import ModelConfig
 from orchestrator.config.references import SHIPPED_MODELS
 from orchestrator.config.train import TrainConfig
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError
+from orchestrator.redact import MASK
 from orchestrator.storage import Folder
 from orchestrator.task import Position, Task
 from orchestrator.training.build import build_task, own_module
@@ -62,7 +70,7 @@ def load_model(folder: Folder, model: str | Callable[..., Any] | None = None) ->
     info, train = DataInfo.from_json(stored["data"]), TrainConfig.model_validate(stored["train"])
     with active(projects):
         name = _stored_factory(described, folder) if model is None else model
-        arguments = lossless.unpack(described["arguments"])
+        arguments = _stored_arguments(described, folder, bound=getattr(model, "keywords", {}))
         config = ModelConfig.model_construct(name=name).model_copy(update=arguments)
         task = build_task(config, info, train, stored["seed"])
         _restore(task, folder, stored)
@@ -84,10 +92,30 @@ def running_best(
 
 def _restore(task: Task, folder: Folder, description: Mapping[str, Any]) -> None:
     """Give a task the folder's weights and its place in the run, ready for evaluation."""
-    source = f"{folder / WEIGHTS}"
-    load_weights(own_module(task), from_bytes(read_file(folder, WEIGHTS), source), source)
+    source, content = f"{folder / WEIGHTS}", read_file(folder, WEIGHTS)
+    load_weights(own_module(task), from_bytes(content, source), source)
+    # Looked at again, since a running job may have replaced both files meanwhile.
+    if description.get("crc32") not in (None, checksum(content)) and not whole_description(folder):
+        raise InputError(
+            f"{source} is damaged: it is not as it was written. If you replaced it, remove crc32 "
+            f"from {DESCRIPTION}."
+        )
     task.position = Position(update=description["step"], total_updates=description["total_steps"])
     task.eval()
+
+
+def _stored_arguments(stored: Mapping[str, Any], folder: Folder, bound: Container[str]) -> Any:
+    """Without the secrets that the caller has `bound` to the model's class."""
+    arguments = lossless.unpack(stored["arguments"])
+    for key in paths.masked_keys("model", arguments):
+        if (name := key.split(".")[1]) not in bound:
+            raise InputError(
+                f"{key} held a secret, which is not stored. In {folder / DESCRIPTION} write "
+                f"${{env:NAME}} for its {MASK}, and set that variable. Or from Python give "
+                f"model=functools.partial(YourClass, {name}=…)."
+            )
+        arguments.pop(name, None)
+    return variables.expand(variables.fill(arguments, stored.get("variables", {})), "model")
 
 
 def _stored_factory(stored: Mapping[str, Any], folder: Folder) -> Callable[..., Any]:

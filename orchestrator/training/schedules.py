@@ -1,14 +1,19 @@
 """Learning-rate schedules, as multiples of the optimizer's rate."""
 
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
+from typing import Any
+
+from torch.optim.lr_scheduler import LRScheduler
 
 from orchestrator.config.duration import in_updates
 from orchestrator.config.references import describe, is_reference
-from orchestrator.config.schedule import ScheduleConfig
+from orchestrator.config.schedule import SCHEDULE_KEYS, ScheduleConfig
 from orchestrator.errors import InputError
+from orchestrator.training.arguments import parameters_of
 from orchestrator.usercode.resolving import resolve
 
 
@@ -44,6 +49,11 @@ class Schedule:
         return rate / self.lr if rate and self.lr else 0.0
 
     @property
+    def _min_lr(self) -> float:
+        """A floor above the rate would turn each fall into a rise."""
+        return min(self.config.min_lr or 0.0, self.lr)
+
+    @property
     def _total(self) -> int:
         return self._updates(self.config.total_steps, self.run)
 
@@ -62,7 +72,7 @@ class Schedule:
         return self._fall(lambda p: 1 - p, self.config.final_lr, self._warmup, self._span)
 
     def _cosine(self) -> Callable[[int], float]:
-        return self._fall(_half_cosine, self.config.min_lr, self._warmup, self._span)
+        return self._fall(_half_cosine, self._min_lr, self._warmup, self._span)
 
     def _polynomial(self) -> Callable[[int], float]:
         power = self.config.power or 2.0
@@ -71,7 +81,7 @@ class Schedule:
 
     def _wsd(self) -> Callable[[int], float]:
         length = self._updates(self.config.decay_steps, max(self._total // 5, 1))
-        return self._fall(lambda p: 1 - p, self.config.min_lr, self._total - length, length)
+        return self._fall(lambda p: 1 - p, self._min_lr, self._total - length, length)
 
     def _fall(
         self, shape: Callable[[float], float], lowest: float | None, start: int, length: int
@@ -99,12 +109,12 @@ class Schedule:
 
     def _cyclical(self) -> Callable[[int], float]:
         period, warmup = self._updates(self.config.period, max(self._span // 4, 2)), self._warmup
-        low = self._multiple(self.config.min_lr)
+        low = self._multiple(self._min_lr)
         return lambda t: low + (1 - low) * (1 - abs(2 * ((t - warmup) % period) / period - 1))
 
     def _warm_restarts(self) -> Callable[[int], float]:
         first, warmup = self._updates(self.config.period, max(self._span // 4, 2)), self._warmup
-        low, mult = self._multiple(self.config.min_lr), self.config.mult or 1.0
+        low, mult = self._multiple(self._min_lr), self.config.mult or 1.0
 
         def multiple(t: int) -> float:
             into: float = t - warmup if mult > 1 else (t - warmup) % first
@@ -127,7 +137,7 @@ class Schedule:
         return lambda t: min(1, math.pow((t + 1) / warmup, 1.5)) / math.sqrt(size * (t + 1))
 
     def _users(self) -> Callable[[int], float]:
-        function, total = resolve(self.config.name, "schedule.name"), self._total
+        function, total = checked_function(self.config), self._total
 
         def multiple(t: int) -> float:
             value = function(t, total)
@@ -140,6 +150,25 @@ class Schedule:
             return float(number)
 
         return multiple
+
+
+def checked_function(config: ScheduleConfig) -> Callable[..., Any]:
+    """The function that the user named as a schedule."""
+    function = resolve(config.name, "schedule.name")
+    parameters = list(parameters_of(function).values())
+    try:
+        inspect.Signature(parameters).bind(0, 1)
+        fits = parameters[0].name != "optimizer"
+    except TypeError:
+        fits = not parameters
+    if not fits or (isinstance(function, type) and issubclass(function, LRScheduler)):
+        raise InputError(
+            f"schedule.name: {describe(config.name)} is no function of (update, total_updates), "
+            "and torch's scheduler classes are not taken. Write `def schedule(t, total): return "
+            "1 - t / total`, which gives a multiple of optimizer.lr, or choose from: "
+            f"{', '.join(SCHEDULE_KEYS)}."
+        )
+    return function
 
 
 def _half_cosine(progress: float) -> float:

@@ -1,8 +1,9 @@
 """One update: accumulate, unscale, clip, schedule, step."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,9 @@ from orchestrator.training.devices import device_of
 from orchestrator.training.ema import ModelEMA
 from orchestrator.training.gradients import GradientAccumulator, LossFunction, as_number
 from orchestrator.training.precision import Precision
+from orchestrator.training.rates import LearningRates
 from orchestrator.training.schedules import Schedule
+from orchestrator.training.sparse import densify_gradients
 
 # In a row, under fp16. A dynamic scale falls from its start to 1 in 16 skips, and no scale
 # cures a loss that is not finite.
@@ -65,16 +68,16 @@ class Updater:
         total_steps: int | None = None,
     ) -> None:
         _check(model, grad_clip, ema_decay)
+        _check_parameters(model, precision)
         self.step = 0
         """Updates so far, skipped ones included."""
         self.optimizer = optimizer
         self.precision = Precision(precision, loss_scale, device_of(model))
         self.gradients = GradientAccumulator(model, self.precision)
         self._ema = ModelEMA(model, ema_decay) if ema_decay else None
-        self._parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        self._rates = [float(group["lr"]) for group in optimizer.param_groups]
-        self._lr = float(optimizer.defaults.get("lr", self._rates[0]))
-        self._schedule = _schedule(schedule, self._lr, total_steps)
+        self._rates = LearningRates(optimizer)
+        self._schedule = _schedule(schedule, self._rates.nominal, total_steps)
+        self._has_modes = all(hasattr(optimizer, mode) for mode in ("train", "eval"))
         self._clip = grad_clip
         self._skips = self._bad_losses = 0
         self._poison: Number = 0.0  # NaN ever after a loss or a norm that was not finite.
@@ -90,20 +93,39 @@ class Updater:
         A micro-batch is a tensor, or a tuple or mapping of them. `loss_of` runs under autocast
         and returns the mean loss of its rows, or a `Step` with a count of its own.
         """
+        if self._has_modes:
+            cast(Any, self.optimizer).train()
         for parameter in self._parameters:
             parameter.grad = None
         loss, correction, steps = self.gradients.accumulate(loss_of, micro_batches)
         norm = self._unscale_and_clip(correction)
-        multiple = self._schedule(self.step)
+        lr = self._rates.apply(self._schedule(self.step), first_update=not self.step)
         skipped = self._judge(loss, norm)
         if not skipped:
-            for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
-                group["lr"] = rate * multiple
             self.optimizer.step()
             if self._ema:
                 self._ema.update()
+        self._rates.note()
         self.step += 1
-        return Update(loss, norm, self._lr * multiple, skipped, steps)
+        return Update(loss, norm, lr, skipped, steps)
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        """With the weights that a schedule-free optimizer puts in place for evaluation."""
+        if not self._has_modes:
+            yield
+            return
+        optimizer: Any = self.optimizer
+        optimizer.train()
+        # Its way there and back rounds, and one worker goes it more often than the others.
+        kept = [parameter.detach().clone() for parameter in self._parameters]
+        optimizer.eval()
+        try:
+            yield
+        finally:
+            optimizer.train()
+            with torch.no_grad():
+                torch._foreach_copy_(self._parameters, kept)
 
     def divergence(self) -> str | None:
         """Why training cannot go on, if so. The same on every worker; waits for a GPU."""
@@ -119,6 +141,7 @@ class Updater:
         return {
             "step": self.step,
             "optimizer": self.optimizer.state_dict(),
+            "rates": self._rates.state_dict(),
             "scaler": self.precision.scaler.state_dict(),
             "skips": [self._skips, self._bad_losses],
             "typical_count": self.gradients.typical_count,
@@ -134,6 +157,7 @@ class Updater:
             )
         ]
         self.optimizer.load_state_dict({**state["optimizer"], "param_groups": groups})
+        self._rates.load_state_dict(state.get("rates"))
         self.precision.scaler.load_state_dict(state["scaler"])
         self.step = state["step"]
         self._skips, self._bad_losses = state["skips"]
@@ -143,11 +167,18 @@ class Updater:
             self._ema.updates = state["ema"]["updates"]
             load_weights(self._ema.model, state["ema"]["weights"], "the saved average")
 
+    @property
+    def _parameters(self) -> list[Tensor]:
+        return [p for group in self.optimizer.param_groups for p in group["params"]]
+
     def _unscale_and_clip(self, correction: Number) -> Number:
         """Leaves the clipped gradient of the mean loss, and returns its norm before clipping."""
         grads = [p.grad for p in self._parameters if p.grad is not None]
         if not grads:
             return 0.0
+        if any(grad.is_sparse for grad in grads):
+            densify_gradients(self.optimizer)
+            grads = [p.grad for p in self._parameters if p.grad is not None]
         self.precision.unscale(self.optimizer)
         dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
         norm = as_number(torch.linalg.vector_norm(torch.stack(torch._foreach_norm(dense))))
@@ -177,6 +208,20 @@ def _check(model: nn.Module, grad_clip: float | None, ema_decay: float | None) -
         raise InputError(f"grad_clip: {grad_clip!r} is not above 0. None turns clipping off.")
     if ema_decay is not None and not 0 < ema_decay < 1:
         raise InputError(f"ema_decay: {ema_decay!r} is not between 0 and 1.")
+
+
+def _check_parameters(model: nn.Module, precision: str) -> None:
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and parameter.layout != torch.strided:
+            raise InputError(
+                f"model: the parameter {name} is a sparse tensor. Make its values the parameter, "
+                "and build the sparse tensor from them in forward."
+            )
+        if parameter.requires_grad and parameter.is_complex() and precision == "fp16":
+            raise InputError(
+                f"precision: fp16 cannot scale the gradient of the complex parameter {name}. "
+                "Use fp32 or bf16."
+            )
 
 
 def _schedule(schedule: Any, lr: float, total_steps: int | None) -> Callable[[int], float]:

@@ -1,10 +1,12 @@
 """Finding the user's code from `file.py:name` or `package.module:name`."""
 
+import contextlib
 import hashlib
 import importlib
 import importlib.util
+import random
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -82,13 +84,31 @@ def _import_file(path: Path, key: str) -> ModuleType:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
         # Compiled from source: cached bytecode misses an edit made within the same second.
-        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+        with _same_draws():
+            exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     except BaseException:
         del sys.modules[name]
         raise
     finally:
         _remember(sys.modules.keys() - before, [root, *others])
     return module
+
+
+@contextlib.contextmanager
+def _same_draws() -> Iterator[None]:
+    """A file's top level draws the same random numbers in every trial, and at prediction."""
+    import numpy as np
+    import torch
+
+    python, numpy = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng([]):
+        for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+            seed(0)
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
 
 
 def _remember(names: Iterable[str], folders: Sequence[Path]) -> None:

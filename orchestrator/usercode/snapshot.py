@@ -4,6 +4,7 @@ import atexit
 import dataclasses
 import functools
 import hashlib
+import logging
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping
@@ -16,6 +17,8 @@ from pydantic import BaseModel
 from orchestrator.config.references import source_file
 from orchestrator.storage import Folder, is_uri
 from orchestrator.usercode.imports import Project, needed_files, project_root
+
+logger = logging.getLogger(__name__)
 
 FORMAT = 1
 _FOLDER, _INDEX = "code", "index.json"
@@ -106,6 +109,8 @@ def code_as_trained(reference: str, model: Folder, projects: list[Project]) -> s
     for run in (model, model.parent, model.parent.parent.parent):
         if source := _source_of(file, run):
             root = Path(source.root) if source.is_unchanged() else _copied_root(source, run)
+            if root != Path(source.root) and Path(source.original).is_file():
+                logger.warning(f"{source.original} has changed. The model runs on the run's copy.")
             projects.append(Project(root / source.main, [root / name for name in source.files]))
             return _pointed(reference, root / source.main)
     return reference
@@ -133,17 +138,25 @@ def _source_of(file: Path, run: Folder) -> _Source | None:
 
 def _copied_root(source: _Source, run: Folder) -> Path:
     code = run / _FOLDER
-    return (code.local or _downloaded(code, code.read(_INDEX))) / source.folder
+    if code.local and not Path(source.root).is_dir():
+        return code.local / source.folder
+    return _laid_out(code / source.folder, source.root, tuple(source.files.items()))
 
 
 @functools.cache
-def _downloaded(code: Folder, index: bytes) -> Path:
-    """`index` tells apart the runs that one URI has held."""
-    folder = Path(tempfile.mkdtemp(prefix="orchestrator-code-")).resolve()
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    for name in code.files():
-        if (folder / name).resolve().is_relative_to(folder):
-            Folder.at(folder).write(name, code.read(name))
+def _laid_out(copies: Folder, root: str, files: tuple[tuple[str, str], ...]) -> Path:
+    """The copies, among links to all else in the project, since code reads files beside itself."""
+    scratch = Path(tempfile.mkdtemp(prefix="orchestrator-code-")).resolve()
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    folder = scratch / copies.name
+    names = [name for name in copies.files() if (folder / name).resolve().is_relative_to(folder)]
+    for name in names:
+        Folder.at(folder).write(name, copies.read(name))
+    for inner in {parent for name in names for parent in Path(name).parents}:
+        for entry in Path(root, inner).glob("*"):
+            link = folder / inner / entry.name
+            if not link.exists() and entry.name not in ("__pycache__", "__init__.py"):
+                link.symlink_to(entry)
     return folder
 
 

@@ -69,14 +69,16 @@ class Killed(BaseException):
 
 
 def fail_write(monkeypatch, fails, error):
-    write = Folder.write
+    write = Folder.write_together
 
-    def failing(self, name, content):
-        if fails(f"{self}/{name}"):
-            raise error
-        write(self, name, content)
+    def failing(self, files):
+        """One by one, as in an object store."""
+        for name, content in files.items():
+            if fails(f"{self}/{name}"):
+                raise error
+            write(self, {name: content})
 
-    monkeypatch.setattr(Folder, "write", failing)
+    monkeypatch.setattr(Folder, "write_together", failing)
 
 
 @pytest.mark.parametrize("after", range(1, 12))

@@ -27,7 +27,10 @@ def test_images_roles_and_ports():
     assert worker["InstanceMarketOptions"] == {"MarketType": "spot"}
     start = " ".join(CLUSTER["head_start_ray_commands"])
     assert "--dashboard-host=127.0.0.1" in start and "0.0.0.0" not in start
-    assert CLUSTER.get("auth_mode", "token") == "token"
+    # Ray's default image has a driver for CUDA 11.
+    assert head["ImageId"] == worker["ImageId"] == "YOUR-IMAGE-ID"
+    assert "device='cuda'" in CLUSTER["worker_setup_commands"][0]
+    assert "RAY_AUTH_MODE" not in (ROOT / "cluster.yaml").read_text()
 
 
 def test_it_installs_the_tested_version_of_every_dependency():

@@ -110,10 +110,10 @@ def test_mistakes_get_one_line(folder, capsys, arguments, words):
     [
         ({"RAY_AUTH_TOKEN": "0" * 32}, ["No Ray dashboard answers", "8265", "me:***@"]),
         ({"RAY_AUTH_MODE": "disabled"}, ["No Ray dashboard answers"]),
-        ({"RAY_AUTH_MODE": "token"}, ["RAY_AUTH_TOKEN", "me:***@"]),
+        ({"RAY_AUTH_MODE": "token"}, ["No Ray dashboard answers", "me:***@"]),
     ],
 )
-def test_no_dashboard_or_no_token(tmp_path, environment, words):
+def test_no_dashboard(tmp_path, environment, words):
     """In a process of its own, because Ray reads the token once."""
     address = f"http://me:hunter2@127.0.0.1:{free_port()}"
     others = {name: value for name, value in os.environ.items() if "RAY_AUTH" not in name}
@@ -151,7 +151,8 @@ def test_only_a_cluster_outside_the_declared_range_is_refused(
     monkeypatch.delenv("RAY_AUTH_TOKEN", raising=False)
     monkeypatch.setenv(variable, str(tmp_path / "token") if "PATH" in variable else "secret")
     jobs = mock.Mock(**{"get_job_logs.return_value": "the log"})
-    monkeypatch.setattr("orchestrator.jobs.submission.client.JobSubmissionClient", lambda _: jobs)
+    client = mock.Mock(return_value=jobs)
+    monkeypatch.setattr("orchestrator.jobs.submission.client.JobSubmissionClient", client)
     with http.server.HTTPServer(("127.0.0.1", 0), Dashboard) as server:
         server.ray_version = version
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -162,6 +163,7 @@ def test_only_a_cluster_outside_the_declared_range_is_refused(
     said = capsys.readouterr()
     if declared.specifier.contains(version, prereleases=True):
         assert (code, said.out) == (0, "the log\n")
+        assert client.call_args.kwargs == {"headers": {"Authorization": "Bearer secret"}}
     else:
         assert code == 2 and said.err.count("\n") == 1
         assert f"runs Ray {version}, and this package needs ray>=2.59,<3" in said.err

@@ -125,3 +125,31 @@ print(sorted({{"torch", "ray", "mlflow", "pandas", "pyarrow"}} & set(sys.modules
         [sys.executable, "-c", script], capture_output=True, text=True, cwd=tmp_path
     )
     assert done.stdout.splitlines()[-1] == "[]"
+
+
+@pytest.mark.parametrize(
+    ("more", "words"),
+    [
+        (
+            "sweep: {space: {optimizer: {choice: [adamw, {name: sgd, momentum: {uniform: [0.5, 1]}}]}}}",  # noqa: E501
+            "optimizer.momentum is {'uniform': [0.5, 1]}, but a range is drawn only",
+        ),
+        (
+            "sweep: {space: {model.dropout: {choice: [0, {uniform: [0.1, 0.5]}]}}}",
+            "model.dropout is {'uniform'",
+        ),
+        (
+            "sweep: {search: grid, space: {data.seed: {randint: [1, 1000000000]}}}",
+            "1,000,000,000 points, and the limit is 1,000,000",
+        ),
+    ],
+)
+def test_a_space_that_cannot_be_searched_is_refused_at_check(refused, tmp_path, more, words):
+    (tmp_path / "f.yaml").write_text((tmp_path / "e.yaml").read_text() + more)
+    assert words in refused("check", "f.yaml")
+
+
+def test_code_in_the_wrong_place_is_told_what_to_write(refused, tmp_path):
+    (tmp_path / "own.py").write_text("def rows(path, *more, seed=0): ...")
+    assert "`model: own.py:YourClass`" in refused("sweep", "own.py")
+    assert "def made(): return rows(path=…)" in refused("check", "e.yaml", "data.train=own.py:rows")

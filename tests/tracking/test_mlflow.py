@@ -1,6 +1,7 @@
 """The mirror against real MLflow stores: SQLite, and a server on loopback."""
 
 import contextlib
+import http.server
 import os
 import select
 import shutil
@@ -10,14 +11,17 @@ import socketserver
 import subprocess
 import sys
 import threading
+import time
 import urllib.request
 from pathlib import Path
 
 import pytest
+import requests
 from mlflow import MlflowClient
 
 from orchestrator.storage import Folder
 from orchestrator.tracking.mirror import Mirror
+from orchestrator.tracking.store import Store
 from tests.runs.record import begin_trial, end_trial, experiment_of, log, open_journal
 from tests.waiting import free_port, wait_for
 
@@ -226,3 +230,66 @@ def test_a_server_that_hangs_holds_up_nothing(tmp_path, monkeypatch):
         connection.close()
     assert "timeout" in journal.problem.lower()
     assert len(journal.state.trials["0"].points) == 99
+
+
+def test_an_artifact_that_is_refused_leaves_no_run_running(tmp_path, uri, monkeypatch):
+    def refuse(*arguments):
+        raise OSError("413 Request Entity Too Large")
+
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job" / "experiment.yaml").write_text("a: 1")
+    with monkeypatch.context() as patch:
+        patch.setattr(MlflowClient, "log_artifact", refuse)
+        with mirrored(tmp_path / "job", uri) as journal:
+            begin_trial(journal, 0)
+            end_trial(journal, 0)
+    assert "experiment.yaml did not arrive" in journal.problem
+    assert [run.info.status for run in runs_of(uri).values()] == ["FINISHED"] * 2
+    with mirrored(tmp_path / "job", uri) as journal:
+        pass
+    assert journal.problem is None
+    assert [path.read_text() for path in tmp_path.rglob("mlflow-artifacts/**/*.yaml")] == ["a: 1"]
+
+
+def test_a_throttling_server_is_waited_for_and_so_is_a_slow_upload(
+    tmp_path, uri, server, monkeypatch
+):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "2")
+    updates = []
+
+    class Throttle(http.server.BaseHTTPRequestHandler):
+        def forward(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            updates.extend([time.monotonic()] * self.path.endswith("runs/update"))
+            status, answer = 429, b"{}"
+            if len(updates) > 2 or not self.path.endswith("runs/update"):
+                time.sleep(2.5 * self.path.endswith("experiment.yaml"))
+                address = f"http://127.0.0.1:{server}{self.path}"
+                kind = {"Content-Type": "application/json"}
+                response = requests.request(self.command, address, data=body, headers=kind)
+                status, answer = response.status_code, response.content
+            self.send_response(status)
+            self.send_header("Retry-After", "1")
+            self.send_header("Content-Length", str(len(answer)))
+            self.end_headers()
+            self.wfile.write(answer)
+
+        do_GET = do_POST = do_PUT = forward
+
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job" / "experiment.yaml").write_text("a: 1")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Throttle) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=[0.05], daemon=True).start()
+        with mirrored(tmp_path / "job", f"http://127.0.0.1:{proxy.server_port}") as journal:
+            begin_trial(journal, 0)
+            end_trial(journal, 0)
+        proxy.shutdown()
+    assert journal.problem is None
+    assert [run.info.status for run in runs_of(uri).values()] == ["FINISHED"] * 2
+    assert updates[1] - updates[0] >= 1 and updates[2] - updates[1] >= 1
+
+
+def test_on_databricks_an_experiments_name_is_a_path(uri, monkeypatch):
+    monkeypatch.setattr("orchestrator.tracking.store.MlflowClient", lambda _: MlflowClient(uri))
+    Store("databricks", "churn", "job")
+    assert MlflowClient(uri).get_experiment_by_name("/Shared/churn")

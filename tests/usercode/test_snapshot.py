@@ -167,7 +167,7 @@ def test_a_run_keeps_to_its_copy_after_an_edit_until_it_copies_again(project, tm
     (project / "models/linear.py").write_text("make = None\n")
     located = locate_code(experiment, run)
     assert edited_sources(run) == [f"{project}/net.py"]
-    assert source_file(located.model.name).is_relative_to(run.local)
+    assert "def make" in (source_file(located.model.name).parent / "models/linear.py").read_text()
     assert located.data.transform == experiment.data.transform
     snapshot_code(experiment, run)
     assert locate_code(experiment, run) is experiment
@@ -179,3 +179,28 @@ def test_an_index_that_is_newer_or_damaged_is_refused(project, tmp_path):
         (run / "code/index.json").write_text(text)
         with pytest.raises(InputError, match=message):
             orchestrator.load(run)
+
+
+READS_BESIDE = """
+import pathlib, torch
+
+class Net(torch.nn.Linear):
+    def __init__(self, data):
+        super().__init__(data.input_shape[0], data.output_size)
+        self.gain = float(pathlib.Path(__file__).with_name("gain.txt").read_text())
+
+    def forward(self, inputs):
+        return self.gain * super().forward(inputs)
+"""
+
+
+def test_the_copy_of_edited_code_finds_the_files_beside_the_original(tmp_path, caplog):
+    file = tmp_path / "own" / "net.py"
+    file.parent.mkdir()
+    file.write_text(READS_BESIDE)
+    file.with_name("gain.txt").write_text("3")
+    run, _ = train(tmp_path, model=f"{file}:Net", data={"train": FRAME, "target": "churn"})
+    before = orchestrator.load(run).predict(FRAME)
+    file.write_text(READS_BESIDE.replace("self.gain *", "-self.gain *"))
+    pd.testing.assert_frame_equal(orchestrator.load(run).predict(FRAME), before)
+    assert "net.py has changed" in caplog.text

@@ -27,7 +27,7 @@ _DAYS = (
     r"(?P<day>\d\d)\.(?P<month>\d\d)\.(?P<year>\d\d)",
     rf"{_WEEKDAY}(?P<day>\d\d?)(?:st|nd|rd|th|\.)?[ -]?{_NAME},?[ -]?{_YEAR}",
     rf"{_WEEKDAY}{_NAME} (?P<day>\d\d?)(?:st|nd|rd|th)?,? {_YEAR}",
-    r"(?P<year>(?:19|20)\d\d)-(?P<month>\d\d)",
+    r"(?P<year>(?:1\d|2[01])\d\d)-(?P<month>\d\d)",
 )
 _FORMS = (*(rf"^{day}(?:(?:t|,? +){_CLOCK})?$" for day in _DAYS), f"^{_CLOCK}$")
 _LIKELY = rf"^\d+[-/.] ?\d+[-/.]|^\d{{4}}-\d\d$|^\d\d?:\d\d|({'|'.join(_MONTHS)}).*\d\d"
@@ -56,7 +56,7 @@ def read_dates(chunk: Chunk, name: str) -> Dates:
         return Dates({"dmy": seconds, "mdy": seconds}, np.isnan(seconds) & arrays.present(column))
     spellings, places = arrays.distinct(column)
     lower = pc.utf8_lower(spellings)
-    both = _parse(lower)
+    both = _parse(lower if chunk.style.format > 1 else _as_in_format_1(lower))
     if order := chunk.style.date_orders.get(name):
         both = dict.fromkeys(both, both[order])
     other = np.isnan(both["dmy"]) & np.isnan(both["mdy"]) & ~arrays.among(lower, sorted(NO_NUMBER))
@@ -69,6 +69,26 @@ def doubtful_order(where: str) -> InputError:
         f"{where} has either the day or the month first, and the data does not show which. "
         "Set data.date_order to dmy or mdy, or write dates as 2024-01-31."
     )
+
+
+def seconds_at(year: Floats, month: Floats, day: Floats) -> Floats:
+    """NaN where there is no such day."""
+    count = np.nan_to_num(12 * (year - 1970) + month - 1).clip(-1e9, 1e9)
+    months = count.astype(np.int64).astype("datetime64[M]")
+    first, following = (m.astype("datetime64[D]").astype(np.int64) for m in (months, months + 1))
+    valid = np.isfinite(year) & (month >= 1) & (month <= 12) & (day >= 1)
+    return np.where(valid & (day <= following - first), DAY * (first + day - 1), np.nan)
+
+
+def _as_in_format_1(spellings: pa.Array) -> pa.Array:
+    """Its months lie in 1900 to 2099, and it takes the year 0024 for 2024."""
+    for pattern, replacement in {
+        r"^(1[0-8]|21)\d\d-\d\d$": "no date",
+        r"^00(69|[7-9]\d)([-/.])": r"19\1\2",
+        r"^00(\d\d)([-/.])": r"20\1\2",
+    }.items():
+        spellings = pc.replace_substring_regex(spellings, pattern, replacement)
+    return spellings
 
 
 def _typed(column: pa.Array) -> Floats:
@@ -103,6 +123,9 @@ def _fields(found: pa.StructArray) -> dict[str, Floats]:
         else:
             column = arrays.without(column, arrays.among(column, [""]))
         fields["month" if name == "name" else name] = arrays.floats(column)
+    if "year" in fields:
+        year, short = fields["year"], arrays.matches(text["year"], r"^\d\d$")
+        fields["year"] = np.where(short, year + np.where(year < 69, 2000, 1900), year)
     return fields
 
 
@@ -112,11 +135,6 @@ def _seconds(fields: dict[str, Floats]) -> Floats:
     )
     hour = np.where(np.isnan(fields["half"]), hour, hour % 12 + 12 * fields["half"])
     clock = 3600 * (hour - zone) + 60 * (minute - np.copysign(zone_minute, zone)) + second
-    if "year" not in fields:
-        return np.where(hour <= 24, clock, np.nan)
-    year, month, day = fields["year"], fields["month"], fields.get("day", np.ones_like(hour))
-    year = np.where(year < 100, year + np.where(year < 69, 2000, 1900), year)
-    months = (12 * (year - 1970) + month - 1).astype(np.int64).astype("datetime64[M]")
-    first, following = (m.astype("datetime64[D]").astype(np.int64) for m in (months, months + 1))
-    valid = (month >= 1) & (month <= 12) & (day >= 1) & (day <= following - first) & (hour <= 24)
-    return np.where(valid, DAY * (first + day - 1) + clock, np.nan)
+    if "year" in fields:
+        clock += seconds_at(fields["year"], fields["month"], fields.get("day", np.ones_like(hour)))
+    return np.where(hour <= 24, clock, np.nan)

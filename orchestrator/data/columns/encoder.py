@@ -10,7 +10,14 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from orchestrator.data.columns.features import FEATURES, Category, Feature, Number
-from orchestrator.data.columns.keys import ABSENT, UNKNOWN, look_up, loose_key, number_key
+from orchestrator.data.columns.keys import (
+    ABSENT,
+    UNKNOWN,
+    look_up,
+    loose_key,
+    looser_key,
+    number_key,
+)
 from orchestrator.data.columns.numerals import LARGEST, cell, numbers
 from orchestrator.data.io import Chunk
 from orchestrator.data.io.arrays import Floats
@@ -79,9 +86,7 @@ class TableEncoder:
         if not self.classes:
             return ((self._values(chunk) - self._centres) / self.target_scale).astype(np.float32)
         [column] = _find(self.targets, chunk)
-        numeric = not isinstance(self.classes[0], str | bool)
-        known = [number_key(float(label)) if numeric else str(label) for label in self.classes]
-        places = look_up(chunk, column, known, numeric, loose_key)
+        places = self._label_places(chunk, column)
         if (unknown := places == UNKNOWN).any():
             label = str(chunk.table[column][int(unknown.argmax())].as_py())
             raise InputError(
@@ -89,6 +94,27 @@ class TableEncoder:
                 f"{suggest(label, map(str, self.classes))} Spell each label one way in all files."
             )
         return np.where(places == ABSENT, NO_LABEL, places)
+
+    def respelled_labels(self, chunk: Chunk) -> dict[str, str]:
+        """By column, a note on the first label that is matched despite its spelling."""
+        column = next(iter(pair_up(self.targets, chunk.table.column_names).values()), None)
+        if column is None or not self.classes or not isinstance(self.classes[0], str):
+            return {}
+        exact = look_up(chunk, column, list(map(str, self.classes)), False, str)
+        places = self._label_places(chunk, column)
+        if not (differs := exact != places).any():
+            return {}
+        label = self.classes[places[differs.argmax()]]
+        return {column: f"{cell(chunk, column, differs)} counts as {label!r}."}
+
+    def _label_places(self, chunk: Chunk, column: str) -> NDArray[np.int64]:
+        numeric = not isinstance(self.classes[0], str | bool)
+        known = [number_key(float(label)) if numeric else str(label) for label in self.classes]
+        places = look_up(chunk, column, known, numeric, loose_key)
+        if (places == UNKNOWN).any():
+            looser = look_up(chunk, column, known, numeric, looser_key)
+            return np.where(places == UNKNOWN, looser, places)
+        return places
 
     def decode_targets(self, values: Any) -> NDArray[Any]:
         """[..., targets] in the user's units."""

@@ -57,12 +57,18 @@ def fit(whole: Profile, train: Profile, spec: ColumnSpec) -> TableEncoder:
     described |= {name: target.description for name, target in targets.items()}
     notes = [note for target in targets.values() for note in target.notes]
     notes += [note for choice in choices.values() for note in choice.notes]
+    numbers = [
+        f.name for f in (*inputs, *(t.scale for t in targets.values())) if isinstance(f, Number)
+    ]
+    markers = [
+        n for name in dict.fromkeys(numbers) for n in whole.columns[name].markers.notes(name)
+    ]
     return TableEncoder(
         inputs,
         list(targets),
         next((target.classes for target in targets.values()), ()),
         [target.scale for target in targets.values() if target.scale],
-        [*whole.notes, *_shortened(notes)],
+        [*whole.all_notes, *_shortened(markers), *_shortened(notes)],
         list(described.items()),
     )
 

@@ -1,7 +1,7 @@
 """What is in each column, gathered chunk by chunk before any type is decided."""
 
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from orchestrator.data.columns.dates import DAY, is_date_type, read_dates
 from orchestrator.data.columns.keys import as_text, number_key
+from orchestrator.data.columns.markers import Markers
 from orchestrator.data.columns.numerals import (
     LARGEST,
     TRUTHS,
@@ -39,6 +40,7 @@ class ColumnProfile:
     examples: dict[str, str] = field(default_factory=dict)
     """For messages: the first `word`, `unit`, `no date`, `either mark` and `either order`."""
     numbers: Moments = field(default_factory=Moments)
+    markers: Markers = field(default_factory=Markers)
     whole: bool = True
     value_counts: ValueCounts | None = field(default_factory=ValueCounts)
     """Of all numbers. None once there are too many, as for `texts`."""
@@ -81,6 +83,7 @@ class ColumnProfile:
             cells=self.cells + other.cells,
             examples=other.examples | self.examples,
             numbers=self.numbers.merge(other.numbers),
+            markers=self.markers.merge(other.markers),
             whole=whole,
             value_counts=self.value_counts
             and other.value_counts
@@ -118,6 +121,7 @@ class ColumnProfile:
             self.cells["number"] = int((~np.isnan(values)).sum())
             self.cells["infinite"] = self.cells["number"] - int(self.numbers.count)
             values = values[np.abs(values) <= LARGEST]
+        self.markers = Markers.of(values, float(self.numbers.low), float(self.numbers.high))
         self.whole = all(np.array_equal(part, np.rint(part)) for part in (values[:32], values))
         self.value_counts = ValueCounts.of(values, self.whole)
 
@@ -187,11 +191,12 @@ class Profile:
     rows: int = 0
     columns: dict[str, ColumnProfile] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    skipped: int = 0
 
     @classmethod
     def of(cls, chunk: Chunk) -> "Profile":
         columns = {name: ColumnProfile.of(chunk, name) for name in chunk.table.column_names}
-        return cls(len(chunk), columns, chunk.notes)
+        return cls(len(chunk), columns, chunk.notes, chunk.skipped)
 
     def merge(self, other: "Profile") -> "Profile":
         """Neither is changed. `other` holds the later rows."""
@@ -199,4 +204,10 @@ class Profile:
         for name, column in other.columns.items():
             columns[name] = columns[name].merge(column) if name in columns else column
         notes = tuple(dict.fromkeys(self.notes + other.notes))[:_MOST_NOTES]
-        return replace(self, rows=self.rows + other.rows, columns=columns, notes=notes)
+        return Profile(self.rows + other.rows, columns, notes, self.skipped + other.skipped)
+
+    @property
+    def all_notes(self) -> list[str]:
+        """With a total, where there were too many to keep."""
+        total = f"In all, {self.skipped:,} row(s) that hold no data were skipped."
+        return [*self.notes, *[total] * (len(self.notes) == _MOST_NOTES and self.skipped > 0)]

@@ -54,9 +54,8 @@ def fit_target(
         )
     classes = _classes(name, whole, train, kind)
     shown = ", ".join(map(repr, classes[:6])) + ", …" * (len(classes) > 6)
-    return Target(
-        f"target: {len(classes)} classes ({shown})", classes, notes=notes + _alike(name, classes)
-    )
+    notes += _alike(name, classes) + (_respelled(name, whole, classes) if kind == "text" else [])
+    return Target(f"target: {len(classes)} classes ({shown})", classes, notes=notes)
 
 
 def _infer(name: str, column: ColumnProfile) -> tuple[str, list[str]]:
@@ -102,6 +101,15 @@ def _truths(counts: Counter[str]) -> list[Label]:
     if spellings.keys() <= {"true", "false"}:
         return [word == "true" for word in sorted(spellings)]
     return [spellings[word] for word in sorted(spellings)]
+
+
+def _respelled(name: str, whole: ColumnProfile, classes: tuple[Label, ...]) -> list[str]:
+    by_key = {looser_key(str(label)): label for label in classes}
+    others = sorted(set(whole.texts or ()) - set(classes))
+    pairs = [
+        f"{x!r} counts as {by_key[looser_key(x)]!r}" for x in others if looser_key(x) in by_key
+    ]
+    return [f"The target {name!r}: in held-out rows, {', '.join(pairs[:5])}."] * bool(pairs)
 
 
 def _alike(name: str, classes: tuple[Label, ...]) -> list[str]:

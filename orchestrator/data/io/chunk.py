@@ -9,6 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from orchestrator.data.io.arrays import to_arrow
+from orchestrator.data.io.options import FORMAT
 from orchestrator.errors import InputError
 
 
@@ -22,6 +23,7 @@ class Style:
     """For the columns that differ from the rest."""
     date_orders: Mapping[str, str] = field(default_factory=dict)
     """`dmy` or `mdy`, for the columns where it is known."""
+    format: int = FORMAT
 
 
 class NumberedRows:
@@ -53,6 +55,8 @@ class Chunk(NumberedRows):
     style: Style = Style()
     notes: tuple[str, ...] = ()
     """What the reader came across in these rows."""
+    skipped: int = 0
+    """The rows among these that hold no data, and were left out."""
 
     @classmethod
     def of(cls, table: pa.Table, file: str = "the data", first: int = 1) -> "Chunk":
@@ -76,6 +80,11 @@ class Chunk(NumberedRows):
 
     def noting(self, *notes: str) -> "Chunk":
         return replace(self, notes=(*self.notes, *notes))
+
+    def skipping(self, rows: int, note: str) -> "Chunk":
+        """`note` tells of the first of them."""
+        more = f" That makes {rows:,} such rows." * (rows > 1)
+        return replace(self, skipped=self.skipped + rows).noting(note + more) if rows else self
 
 
 Piece = Callable[[], Iterator[Chunk]]

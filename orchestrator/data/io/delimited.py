@@ -20,6 +20,7 @@ from orchestrator.errors import InputError
 _HEAD_BYTES = 2**17
 _SEPARATORS = ("\t", ";", ",", "|")
 _SEPARATOR_NAMES = {"\\t": "\t", "tab": "\t", "space": " "}
+_NUMBER = re.compile(r"[-+]?[\d.]+([eE][-+]?\d+)?|\?|NA")
 _JSON_START = re.compile(r'(?:\s|(?:```|#|//).*)*+\[?\s*\{\s*"[^"]*"\s*:')
 
 
@@ -54,6 +55,8 @@ def _separator(head: str, options: ReadOptions) -> str:
     best = max(scores, key=scores.__getitem__, default=",")
     if scores.get(best, (0,))[0] < 0.5 and (given == " " or _is_aligned_by_spaces(head)):
         return " "
+    if best == "\t" != given and options.format > 1 and _has_numbers_between_tabs(head, options):
+        return " "
     return best if scores.get(best, (0,))[0] > 0 else ","
 
 
@@ -73,6 +76,15 @@ def _is_aligned_by_spaces(head: str) -> bool:
     cells = [cell for row in rows[-10:] if any(row) for cell in row]
     stamps = sum(":" in cell for cell in cells)
     return _regularity(rows)[0] > 0.8 and 2 * (sum(map(is_numeric, cells)) - stamps) > len(cells)
+
+
+def _has_numbers_between_tabs(head: str, options: ReadOptions) -> bool:
+    """Whether spaces part the numbers of every row, and a tab stands only here and there."""
+    by_tabs, by_spaces = (Dialect(gap).head(head, HEAD_ROWS)[:-1] for gap in "\t ")
+    if not by_tabs or len(options.columns or ()) == len(by_tabs[-1]):
+        return False
+    runs = any(len(c.split()) > 1 and all(map(_NUMBER.fullmatch, c.split())) for c in by_tabs[-1])
+    return runs and _regularity(by_spaces)[0] == 1 and _is_aligned_by_spaces(head)
 
 
 def _read(file: File, options: ReadOptions, dialect: Dialect, header: Header) -> Iterator[Chunk]:
@@ -110,7 +122,7 @@ def _with_ragged(
     filled = set(chunk.rows[grid.has_values(chunk.table)].tolist())
     filled |= {n for n, row in ragged.items() if len(row) > header.places[-1] and any(row)}
     top, bottom = min(filled, default=np.inf), max(filled, default=0)
-    kept, notes = {}, {}
+    kept, blank, remarks = {}, [], []
     for number, row in sorted(ragged.items()):
         where = f"{chunk.file}, row {number}"
         stands_apart = number > top and number - 1 not in filled
@@ -118,9 +130,9 @@ def _with_ragged(
             kept[number] = grid.named_cells(row, header, where)
         elif not "".join(row).strip(STRAY):
             if keep_empty and number < bottom:
-                notes["blank"] = grid.skipped_empty_rows(chunk.file)
+                blank.append(number)
         elif len(row) == 1 and (is_remark(row) or (stands_apart and not is_numeric(row[0]))):
-            notes.setdefault("remark", f"{where} was taken for a remark and skipped.")
+            remarks.append(number)
         else:
             raise InputError(
                 f"{where} has {len(row)} cell(s), but the header has {header.places[-1] + 1}: "
@@ -128,4 +140,5 @@ def _with_ragged(
                 f"{separator!r} is not the separator."
             )
     columns = [arrays.texts([row[i] for row in kept.values()]) for i in range(len(header.names))]
-    return chunk.with_rows(list(kept), columns).noting(*notes.values())
+    chunk = grid.noting_empty_rows(chunk.with_rows(list(kept), columns), blank)
+    return grid.noting_remarks(chunk, remarks)

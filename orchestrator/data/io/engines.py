@@ -21,7 +21,7 @@ NODE = "ray.io/node-id"
 def run(
     engine: Engine, function: Callable[[Item], Result], items: Sequence[Item]
 ) -> Iterator[Result]:
-    """The function's small result for each item. This package's errors arrive as themselves."""
+    """The function's small result for each item. Our errors and the disk's arrive as themselves."""
     if engine == "local":
         yield from map(function, items)
         return
@@ -34,7 +34,7 @@ def run(
         result: object
         try:
             result = function(ray.get(stored[index]))
-        except OrchestratorError as error:
+        except (OrchestratorError, OSError) as error:
             result = error
         return packed(result)
 
@@ -42,7 +42,7 @@ def run(
     concurrency = max(1, min(int(ray.cluster_resources().get("CPU", 1)), len(items) // 4))
     for table in tables_of(_dataset(compute, range(len(items)), concurrency)):
         for result in unpacked(table):
-            if isinstance(result, OrchestratorError):
+            if isinstance(result, Exception):
                 raise result
             yield result
 

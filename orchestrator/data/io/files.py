@@ -14,7 +14,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from orchestrator.errors import InputError, suggest
+from orchestrator.errors import InputError, StorageError, suggest
 from orchestrator.storage import Folder, is_uri
 
 _SUFFIXES = {
@@ -64,14 +64,16 @@ class File:
     @contextlib.contextmanager
     def open(self) -> Iterator[Any]:
         """The bytes as stored, seekable. A failure to read them becomes an InputError."""
-        filesystem, path = Folder(self.location).arrow()
+        place = Folder(self.location)
+        filesystem, path = place.arrow()
         try:
-            with filesystem.open_input_file(path) as handle:
+            with place.patiently(lambda: filesystem.open_input_file(path)) as handle:
                 yield handle
         except MemoryError:
             raise
         except (pa.ArrowException, OSError, EOFError, lzma.LZMAError, zipfile.BadZipFile) as error:
-            raise InputError(f"Cannot read {self}: {error}") from None
+            away = not place.local and re.search(r"Errno 5\]|NETWORK_CONNECTION", str(error))
+            raise (StorageError if away else InputError)(f"Cannot read {self}: {error}") from None
 
     @contextlib.contextmanager
     def unpacked(self) -> Iterator[Any]:

@@ -3,6 +3,7 @@
 import bisect
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,7 @@ def data_rows(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
     for raw in chunks:
         chunk = _without_headers(_without_empty_rows(raw))
         if held is not None and len(chunk) == 0:
-            held = held.noting(*chunk.notes)
+            held = replace(held, skipped=held.skipped + chunk.skipped).noting(*chunk.notes)
             continue
         if held is not None:
             yield held
@@ -75,8 +76,18 @@ def data_and_empty_rows(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         yield held
 
 
-def skipped_empty_rows(file: str) -> str:
-    return f"{file}: empty rows were skipped. For a row of missing values, write NA in it."
+def noting_empty_rows(chunk: Chunk, rows: Sequence[int]) -> Chunk:
+    if not rows:
+        return chunk
+    return replace(chunk, skipped=chunk.skipped + len(rows)).noting(
+        f"{chunk.file}: {len(rows):,} empty row(s) were skipped, from row {rows[0]} on. For a row "
+        "of missing values, write NA in it."
+    )
+
+
+def noting_remarks(chunk: Chunk, rows: Sequence[int]) -> Chunk:
+    note = f"{chunk.file}, row {min(rows, default=0)} was taken for a remark and skipped."
+    return chunk.skipping(len(rows), note)
 
 
 def _filled(cells: Sequence[Any]) -> int:
@@ -94,9 +105,8 @@ def has_values(table: pa.Table) -> arrays.Mask:
 
 def _without_empty_rows(chunk: Chunk) -> Chunk:
     keep = has_values(chunk.table)
-    if not keep.all() and not keep[: len(np.trim_zeros(keep, "b"))].all():
-        chunk = chunk.noting(skipped_empty_rows(chunk.file))
-    return chunk.filter(keep)
+    inner = np.flatnonzero(~keep[: len(np.trim_zeros(keep, "b"))])
+    return noting_empty_rows(chunk, chunk.rows[inner].tolist()).filter(keep)
 
 
 def _without_headers(chunk: Chunk) -> Chunk:
@@ -109,7 +119,7 @@ def _without_headers(chunk: Chunk) -> Chunk:
     if not repeats.any():
         return chunk
     note = f"{chunk.where(int(repeats.argmax()))} repeats the header and was skipped."
-    return chunk.filter(~repeats).noting(note)
+    return chunk.filter(~repeats).skipping(int(repeats.sum()), note)
 
 
 def _without_footnotes(chunk: Chunk) -> Chunk:
@@ -122,7 +132,7 @@ def _without_footnotes(chunk: Chunk) -> Chunk:
         if _filled(others) or not re.search(r"[^\W\d][:.,]? ", str(first)):
             return chunk
     note = f"{chunk.where(start)} and any rows below were taken for remarks and skipped."
-    return chunk.filter(np.arange(len(chunk)) < start).noting(note)
+    return chunk.filter(np.arange(len(chunk)) < start).skipping(len(chunk) - start, note)
 
 
 def _without_total(chunk: Chunk) -> Chunk:
@@ -140,4 +150,4 @@ def _without_total(chunk: Chunk) -> Chunk:
     if arrays.among(trim(arrays.whole(chunk.table.column(place))), [word]).sum() > 1:
         return chunk
     note = f"{chunk.where(len(chunk) - 1)} was taken for a row of totals and skipped."
-    return chunk.filter(np.arange(len(chunk)) < len(chunk) - 1).noting(note)
+    return chunk.filter(np.arange(len(chunk)) < len(chunk) - 1).skipping(1, note)

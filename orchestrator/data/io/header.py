@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from orchestrator.data.io import header_levels
 from orchestrator.data.io.cells import NO_NUMBER
 from orchestrator.data.io.names import check_width, distinct_names, pair_up, tidy
 from orchestrator.data.io.options import ReadOptions
@@ -47,12 +48,24 @@ def find_header(head: Sequence[Row], file: str, options: ReadOptions) -> Header:
     body = _Body(rows)
     at = body.header_row()
     notes: list[str] = []
+    if options.format > 1 and not options.columns and (levels := body.levels(at)):
+        names, skip = levels
+        notes.append(f"{file}: the names of the columns come from its first {skip} rows.")
+        return Header(
+            distinct_names(names, file, notes), [*range(len(names))], len(names), skip, notes
+        )
     if options.columns and not (at is not None and _has_names(rows[at], options.columns)):
         return _given_header(body, at, file, options)
-    if at is None:
+    like_data = body.share_like_data(at) if at is not None and not options.columns else 0
+    if at is None or (like_data == 1 and options.format > 1):
         raise InputError(
             f"{file} seems to have no header: row {body.first + 1} holds data. "
             "Name its columns with data.columns, such as data.columns=[age,city,label]."
+        )
+    if like_data >= 0.5:
+        notes.append(
+            f"{file} may have no header: the names in row {at + 1} come again as values. If so, "
+            "name its columns with data.columns."
         )
     if above := sum(any(row) and not row[0].startswith(("```", "sep=")) for row in rows[:at]):
         notes.append(f"{file}: the header is row {at + 1}; {above} row(s) above it were skipped.")
@@ -87,7 +100,8 @@ def _given_header(body: "_Body", at: int | None, file: str, options: ReadOptions
         names = [name for name in names if name not in absent]
     if not filled <= len(names) <= body.width:
         raise InputError(
-            f"data.columns has {len(options.columns or ())} names, but {file} has {filled} columns."
+            f"data.columns has {len(options.columns or ())} names, but {file} has {filled} "
+            "columns. If its cells were parted wrongly, set data.separator, such as to space."
         )
     notes: list[str] = []
     skip = next((i for i in range(body.first) if not body.is_title(i)), body.first)
@@ -125,6 +139,36 @@ class _Body:
         # A title such as `Sales, 2024` looks like data.
         below = next((i for i in searched[1:] if any(rows[i])), self.first)
         return below if self.is_all_words(rows[below]) and not self.recurs(below) else None
+
+    def levels(self, at: int | None) -> tuple[list[str], int] | None:
+        """The names from a header of several rows, and the rows that it takes."""
+
+        def is_data(place: int, cell: str) -> bool:
+            return place not in self.numeric or is_numeric(cell)
+
+        if (found := header_levels.above_index_names(self.rows, is_data)) or at is None:
+            return found
+        # Without that row, the sign is that only the rows together tell the columns apart.
+        rows = self.rows[self.first :]
+        numbered = list(itertools.takewhile(lambda row: row and not row[0], rows[:6]))
+        levels = max(list(itertools.takewhile(self.is_all_words, rows[:6])), numbered, key=len)
+        if len(levels) < 2 or not all(len(row) == self.width and all(row[1:]) for row in levels):
+            return None
+        if any(len(set(row[1:])) == self.width - 1 for row in levels):
+            return None
+        has_index = len({row[0] for row in levels}) == 1 or levels[0][0] != levels[0][1]
+        names = [levels[0][0]] * has_index + header_levels.joined([r[has_index:] for r in levels])
+        return (names, self.first + len(levels)) if len(set(names)) == len(names) else None
+
+    def share_like_data(self, at: int) -> float:
+        """Of a row of words: how many come again in their columns, though not as that whole row."""
+        row = self.rows[at]
+        others = [other for other in self.rows[at + 1 :] if other != row]
+        if self.numeric or len(row) < 2:
+            return 0
+        return sum(any(o[i : i + 1] == [c] for o in others) for i, c in enumerate(row) if c) / len(
+            row
+        )
 
     def recurs(self, at: int) -> bool:
         """Whether a word of this row comes again further down its column, as data does."""

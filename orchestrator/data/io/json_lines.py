@@ -12,6 +12,7 @@ import pyarrow as pa
 from orchestrator.data.io.cells import from_values
 from orchestrator.data.io.chunk import Chunk, OpenedFile
 from orchestrator.data.io.files import File
+from orchestrator.data.io.grid import noting_remarks
 from orchestrator.data.io.names import check_width, pair_up, tidy
 from orchestrator.data.io.options import CHUNK_BYTES, CHUNK_ROWS, ReadOptions
 from orchestrator.data.io.text import Text, open_text
@@ -23,7 +24,7 @@ Records = dict[int, dict[str, Any]]
 
 def open_json_lines(file: File, options: ReadOptions) -> OpenedFile:
     with open_text(file, options) as text:
-        keys = _keys(next(filter(None, _blocks(text)), {}))
+        keys = _keys(next(filter(None, _blocks(text, [])), {}))
     check_width(len(keys), str(file))
     if not keys:
         raise InputError(f"{file} is empty.")
@@ -33,7 +34,8 @@ def open_json_lines(file: File, options: ReadOptions) -> OpenedFile:
 
 def _read(file: File, options: ReadOptions, names: list[str]) -> Iterator[Chunk]:
     with open_text(file, options) as text:
-        for records in _blocks(text):
+        remarks: list[int] = []
+        for records in _blocks(text, remarks):
             spellings: dict[str, list[str]] = {name: [] for name in names}
             notes = list(text.notes)
             for key in _keys(records):
@@ -43,7 +45,10 @@ def _read(file: File, options: ReadOptions, names: list[str]) -> Iterator[Chunk]
                     notes.append(f"{file}: {key!r} was left out, as the first rows lack it.")
             columns = [from_values(_values(records, keys)) for keys in spellings.values()]
             table = pa.Table.from_arrays(columns, names)
-            yield Chunk(table, str(file), np.array([*records], np.int64), notes=tuple(notes))
+            chunk = Chunk(table, str(file), np.array([*records], np.int64), notes=tuple(notes))
+            if records:
+                yield noting_remarks(chunk, remarks)
+                remarks.clear()
 
 
 def _keys(records: Records) -> list[str]:
@@ -56,13 +61,15 @@ def _values(records: Records, keys: list[str]) -> list[Any]:
     return [next((record[k] for k in keys if k in record), None) for record in records.values()]
 
 
-def _blocks(text: Text) -> Iterator[Records]:
+def _blocks(text: Text, remarks: list[int]) -> Iterator[Records]:
+    """Adds the numbers of the rows that are remarks to `remarks`."""
     file, lines, first = text.file, text.read(CHUNK_BYTES), 1
     if lines.lstrip().startswith("["):
         yield from _listed(lines + "".join(iter(lambda: text.read(CHUNK_BYTES), "")), file)
         return
     while lines:
         numbered = list(enumerate(io.StringIO(lines, newline=""), first))
+        remarks += [number for number, line in numbered if line.startswith(("#", "//"))]
         yield {
             number: _record(_parse(line, file, number), file, number)
             for number, line in numbered

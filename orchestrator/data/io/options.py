@@ -3,6 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+FORMAT = 2
+"""Of how data is read and prepared. Jobs and models keep the one that they began with.
+
+Format 1 knows no holes, no headers of several rows and no months before 1900.
+"""
 MAX_ROW_BYTES = 16 * 2**20
 MAX_COLUMNS = 50_000
 CHUNK_BYTES = 4 * 2**20
@@ -28,6 +33,7 @@ class ReadOptions:
     """Those of `columns` that a file without a header may lack, such as the target."""
     keep_empty: bool = False
     """A CSV row of nothing but separators is a row of missing values, if data follows it."""
+    format: int = FORMAT
 
 
 def chunk_rows(columns: int) -> int:

@@ -1,7 +1,7 @@
 """Encoded rows as Parquet files."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from orchestrator.data.io import blocks
 from orchestrator.data.io.blocks import Block, Layout
-from orchestrator.errors import RunError
+from orchestrator.errors import StorageError
 from orchestrator.storage import Folder
 
 MEMORY_BYTES = 256 << 20
@@ -37,6 +37,10 @@ class StoredSplit:
     layout: Layout
     piece_rows: int | None
     """The rows in a piece; None for a split that is not streamed."""
+    segments: tuple[int, ...] = ()
+    """Of a series: the rows in each stretch that no window leaves."""
+    places: "StoredSplit | None" = None
+    """Of a series that is not stored in order: each row's `place`."""
 
     @property
     def rows(self) -> int:
@@ -48,28 +52,40 @@ class StoredSplit:
         return not self.piece_rows and sum(shard.size for shard in self.shards) <= 2 * MEMORY_BYTES
 
     def to_json(self) -> dict[str, Any]:
-        return {"shards": self.shards, "layout": self.layout, "piece_rows": self.piece_rows}
+        stored = {"shards": self.shards, "layout": self.layout, "piece_rows": self.piece_rows}
+        return stored | {"segments": self.segments, "places": self.places and self.places.to_json()}
 
     @classmethod
     def from_json(cls, folder: Folder, stored: Mapping[str, Any]) -> "StoredSplit":
         shards = tuple(Shard(*shard) for shard in stored["shards"])
-        return cls(folder, shards, stored["layout"], stored["piece_rows"])
+        places = cls.from_json(folder, stored["places"]) if stored.get("places") else None
+        segments = tuple(stored.get("segments", ()))
+        return cls(folder, shards, stored["layout"], stored["piece_rows"], segments, places)
 
     def intact(self) -> bool:
         filesystem, path = self.folder.arrow()
-        found = filesystem.get_file_info([f"{path}/{shard.name}" for shard in self.shards])
-        return [entry.size for entry in found] == [shard.size for shard in self.shards]
+        paths = [f"{path}/{shard.name}" for shard in self.shards]
+        found = self.folder.patiently(lambda: filesystem.get_file_info(paths))
+        whole = [entry.size for entry in found] == [shard.size for shard in self.shards]
+        return whole and (self.places is None or self.places.intact())
+
+    def read_all(self) -> Iterator[Block]:
+        return (blocks.from_arrow(self.read(n), self.layout) for n in range(len(self.shards)))
 
     def read(self, shard: int, pieces: Sequence[int] | None = None) -> pa.Table:
         """One shard, or some of its pieces."""
         filesystem, path = self.folder.arrow(self.shards[shard].name)
-        try:
+
+        def read() -> pa.Table:
             with filesystem.open_input_file(path) as stream:
                 file = pq.ParquetFile(stream, page_checksum_verification=True)
                 wanted = range(file.num_row_groups) if pieces is None else pieces
                 return file.read_row_groups(wanted, use_threads=False)
+
+        try:
+            return self.folder.patiently(read)
         except (OSError, pa.ArrowInvalid) as error:
-            raise RunError(
+            raise StorageError(
                 f"Cannot read the prepared data in {path}: {error}. Every node must see that "
                 "folder. If it is damaged, delete it, and it will be prepared again."
             ) from None

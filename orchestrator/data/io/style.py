@@ -42,7 +42,8 @@ def detect_style(chunk: Chunk, separator: str | None, options: ReadOptions) -> C
     signs = {name: {s for s in _SIGNS if shares[s][i] > 0} for i, name in enumerate(names)}
     numeric = {name: signs[name] for i, name in enumerate(names) if shares["number"][i] >= 0.5}
     style, doubt = _decimal_marks(numeric, separator, options)
-    chunk = replace(chunk, style=replace(style, date_orders=_date_orders(signs, options)))
+    style = replace(style, date_orders=_date_orders(signs, options), format=options.format)
+    chunk = replace(chunk, style=style)
     return chunk.noting(f"{chunk.file}: {doubt} If not, set data.decimal.") if doubt else chunk
 
 

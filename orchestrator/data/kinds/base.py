@@ -11,6 +11,8 @@ from pydantic import TypeAdapter
 
 from orchestrator.config.data import DataConfig
 from orchestrator.data.io.blocks import Array, Block
+from orchestrator.data.io.options import FORMAT
+from orchestrator.data.timeline import Timeline
 from orchestrator.datainfo import DataInfo
 
 
@@ -55,6 +57,10 @@ class Source:
     notes: Sequence[str] = ()
     summary: Summary | None = None
     """What is known without reading the parts. It is merged with their surveys."""
+    timeline: Timeline | None = None
+    """Of a series that a trained model is given."""
+    predicted_for: pa.Table | None = None
+    """Columns that say what each row of the predictions is for."""
 
     def chunks(self) -> Iterator[Any]:
         return (chunk for part in self.parts for chunk in part.read() if len(chunk))
@@ -104,6 +110,7 @@ class Kind:
     config: DataConfig
     sample_rows: int | None = None
     """Set where only about so many rows are to be read."""
+    format: int = FORMAT
 
     def open(self, source: Any, train: Source | None) -> Source:
         """Find a source's parts, without reading much. A held-out source is given `train`."""

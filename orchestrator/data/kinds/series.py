@@ -1,6 +1,6 @@
 """`series`: a table whose rows follow each other in time. Windows are cut when it is fed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,12 +13,16 @@ from orchestrator.data.columns.features import Number
 from orchestrator.data.columns.numerals import LARGEST
 from orchestrator.data.io import Chunk, ReadOptions
 from orchestrator.data.io.blocks import Array, Block
-from orchestrator.data.kinds.base import Encoder, Fitted, Part, Source, first_rows
+from orchestrator.data.io.cells import from_values
+from orchestrator.data.io.names import pair_up
+from orchestrator.data.kinds.base import Encoder, Fitted, Loaded, Part, Source, first_rows
 from orchestrator.data.kinds.table import Tabular, named_values
 from orchestrator.data.kinds.table_sources import Table, TableSummary
 from orchestrator.data.kinds.time_order import in_time_order
-from orchestrator.data.kinds.time_stamps import with_named_index
+from orchestrator.data.timeline import Spacing, Timeline, identifiers, read_timeline
+from orchestrator.data.timeline.spellings import with_named_index
 from orchestrator.datainfo import DataInfo
+from orchestrator.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -42,24 +46,67 @@ class Channel:
 
 class SeriesKind(Tabular):
     def open(self, source: Any, train: Source | None) -> Table:
-        config, table = self.config, super().open(with_named_index(source), train)
-        channels = [*(config.features or ()), *config.targets]
-        return in_time_order(table, config.ignore, channels, note_absence=train is None)
+        table = super().open(with_named_index(source), train)
+        if self.format == 1:
+            return in_time_order(table, self.config.ignore, self._channels, train is None)
+        # Most mistakes show in the first rows, and so before Ray is started.
+        self.timeline(iter([next(table.chunks())]), None)
+        return table
 
     def open_unseen(self, source: Any, encoder: Any, labelled: bool) -> Table:
         table = super().open_unseen(with_named_index(source), encoder, labelled)
         channels = [*encoder.feature_columns, *self.config.targets]
-        return in_time_order(table, self.config.ignore, channels)
+        if self.format == 1:
+            table = in_time_order(table, self.config.ignore, channels)
+        chunks = list(table.chunks())
+        timeline = self.timeline(iter(chunks), encoder.spacing, channels)
+        # Without dates in the training data, their absence is no news.
+        notes = [n for n in timeline.notes if encoder.spacing or "no column of dates" not in n]
+        table = replace(table, parts=[Loaded(chunk) for chunk in chunks], timeline=timeline)
+        if labelled:
+            span = encoder.window + encoder.horizon
+            segments = np.bincount(timeline.segment_of)
+            _require_rows(timeline, segments, span)
+            notes += unused_rows(int(segments[segments < span].sum()), span)
+            return replace(table, notes=[*table.notes, *notes])
+        ready = timeline.last_segments() >= encoder.window
+        _require_rows(timeline, timeline.last_segments(), encoder.window)
+        if short := [timeline.ids[place] for place in np.flatnonzero(~ready).tolist()]:
+            notes.append(
+                f"{len(short):,} series get no forecast, as they end in fewer than "
+                f"{encoder.window} rows without a hole: "
+                f"{'; '.join(map(identifiers.describe, short[:5]))}{'; …' * (len(short) > 5)}."
+            )
+        places = np.flatnonzero(ready).repeat(encoder.horizon).tolist()
+        names = timeline.ids[0] if timeline.ids else ()
+        ids = {name: from_values([timeline.ids[p][name] for p in places]) for name in names}
+        predicted_for = pa.table(ids) if ids else None
+        return replace(table, notes=[*table.notes, *notes], predicted_for=predicted_for)
+
+    def timeline(
+        self, chunks: Iterator[Chunk], known: Spacing | None, channels: Sequence[str] = ()
+    ) -> Timeline:
+        if self.format == 1:
+            return Timeline.unbroken(sum(map(len, chunks)))
+        return read_timeline(chunks, self.config, channels or self._channels, known)
+
+    @property
+    def _channels(self) -> list[str]:
+        return [*(self.config.features or ()), *self.config.targets]
 
     def sample(self, source: Source, rows: int) -> tuple[Sequence[Part], bool]:
         assert self.config.window
+        if self.config.series_id:  # Sorted by date, the first rows hold too few of any one series.
+            return source.parts, True
         chunks = source.chunks()
         parts = first_rows(chunks, max(rows, 10 * (self.config.window + self.config.horizon)))
         return parts, next(chunks, None) is None
 
     def fit(self, whole: TableSummary, train: Profile) -> Fitted:
-        assert self.config.window
-        spec = replace(self.spec(), normalize=True)
+        assert self.config.window and whole.timeline
+        named = pair_up(self._channels, list(whole.profile.columns)).values()
+        roles = {name: role for name, role in whole.timeline.roles.items() if name not in named}
+        spec = replace(self.spec(), normalize=True, ignore=[*self.config.ignore, *roles])
         if not spec.targets:
             spec = replace(spec, targets=columns.fit(whole.profile, train, spec).feature_columns)
         fitted = columns.fit(whole.profile, train, spec)
@@ -71,10 +118,27 @@ class SeriesKind(Tabular):
             horizon=self.config.horizon,
             normalize=self.config.normalize,
             options=whole.options,
+            spacing=whole.timeline.spacing,
         )
         notes = [note.replace("the training mean", "the value before") for note in fitted.notes]
         both = dict.fromkeys(inputs.keys() & set(fitted.targets), "input and target: a number")
-        return Fitted(encoder, notes, [(n, both.get(n, d)) for n, d in fitted.descriptions])
+        roles |= both
+        return Fitted(encoder, notes, [(n, roles.get(n, d)) for n, d in fitted.descriptions])
+
+
+def unused_rows(rows: int, span: int) -> list[str]:
+    note = f"{rows:,} row(s) are in no window, as they lie in stretches of fewer than {span:,}."
+    return [note] * bool(rows)
+
+
+def _require_rows(timeline: Timeline, segments: Array, needed: int) -> None:
+    if segments.max() < needed:
+        what = "The longest series" if timeline.ids else "The series"
+        unbroken = " to use without crossing a hole" * bool(len(timeline.holes))
+        holes = "".join(f" {note}" for note in timeline.notes[-1:] if unbroken)
+        raise InputError(
+            f"{what} has {segments.max():,} rows{unbroken}, and the model needs {needed:,}.{holes}"
+        )
 
 
 @dataclass(frozen=True)
@@ -87,6 +151,7 @@ class SeriesEncoder(Encoder):
     horizon: int
     normalize: bool
     options: ReadOptions
+    spacing: Spacing | None = None
 
     @property
     def feature_columns(self) -> list[str]:

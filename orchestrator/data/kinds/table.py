@@ -15,6 +15,7 @@ from orchestrator.data.columns.numerals import LARGEST, is_number_type, read_num
 from orchestrator.data.columns.targets import fit_target
 from orchestrator.data.io import Chunk, ReadOptions, arrays
 from orchestrator.data.io.blocks import Array, Block
+from orchestrator.data.io.names import pair_up
 from orchestrator.data.kinds import soft_targets
 from orchestrator.data.kinds.base import Encoder, Fitted, Kind, Source
 from orchestrator.data.kinds.table_sources import Table, TableSummary, open_rows, read_options
@@ -26,10 +27,17 @@ class Tabular(Kind):
     """What tables and series have in common."""
 
     def open(self, source: Any, train: Source | None) -> Table:
-        table = open_rows(source, read_options(self.config, train))
+        options = read_options(self.config, train, self.format)
+        table = open_rows(source, options)
         if isinstance(train, Table):
             self._require_columns(table, train)
             return table.named_like(train)
+        wanted = {name for names in self._named().values() for name in names}
+        if len(pair_up(wanted, table.columns)) < len(wanted):
+            # Settings may know the columns under a header of several rows by one of those rows.
+            with contextlib.suppress(InputError):
+                plain = open_rows(source, replace(options, format=1))
+                table = plain if len(pair_up(wanted, plain.columns)) == len(wanted) else table
         for key, names in self._named().items():
             for name in names:
                 match_column(name, table.columns, f"data.{key}")
@@ -43,7 +51,8 @@ class Tabular(Kind):
         named = self._named()
         optional = [*named["soft_targets"], *([] if labelled else named["target"])]
         keep_empty = not labelled and not self.config.window
-        return open_rows(source, replace(encoder.options, optional=optional, keep_empty=keep_empty))
+        options = replace(encoder.options, optional=optional, keep_empty=keep_empty)
+        return open_rows(source, replace(options, format=min(options.format, self.format)))
 
     def survey(self, chunk: Chunk) -> TableSummary:
         return TableSummary(Profile.of(chunk))
@@ -75,6 +84,8 @@ class Tabular(Kind):
             "ignore": config.ignore,
             "categorical": config.categorical,
             "group": [config.group] if config.group else [],
+            "series_id": config.series_id or [],
+            "time": config.time or [],
             "soft_targets": soft_targets.columns_of(config),
         }
 
@@ -84,6 +95,8 @@ class Tabular(Kind):
         if len(present) == len(train.columns):
             return
         needed = [match_column(name, train.columns, "data.target") for name in self.config.targets]
+        placing = [*(self.config.series_id or ()), *(self.config.time or ())]
+        needed += pair_up(placing, train.columns).values()
         with contextlib.suppress(InputError):  # The first rows may be too few to fit anything.
             first = Profile.of(next(train.chunks()))
             needed += columns.fit(first, first, self.spec()).feature_columns

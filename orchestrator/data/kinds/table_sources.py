@@ -15,6 +15,7 @@ from orchestrator.data.io.engines import in_order
 from orchestrator.data.io.names import pair_up
 from orchestrator.data.kinds.base import Part, Source
 from orchestrator.data.kinds.sources import is_ray_dataset
+from orchestrator.data.timeline import Timeline
 from orchestrator.errors import InputError
 
 
@@ -34,6 +35,8 @@ class Table(Source):
 class TableSummary:
     profile: Profile
     options: ReadOptions = field(default_factory=ReadOptions)
+    timeline: Timeline | None = None
+    """Of a series' training source."""
 
     def merge(self, other: "TableSummary") -> "TableSummary":
         return replace(self, profile=self.profile.merge(other.profile))
@@ -76,12 +79,13 @@ class RayBlock:
                 yield replace(chunk, file=f"block {self.number} of the Ray Dataset")
 
 
-def read_options(config: DataConfig, train: Source | None = None) -> ReadOptions:
+def read_options(config: DataConfig, train: Source | None, format: int) -> ReadOptions:
     """A held-out file is read like the training file wherever it leaves room for doubt."""
     marks = (config.separator, config.decimal, config.encoding, config.date_order)
     if isinstance(train, Table) and not any(marks):
         return train.options
-    return ReadOptions(**config.model_dump(include={option.name for option in fields(ReadOptions)}))
+    given = config.model_dump(include={option.name for option in fields(ReadOptions)})
+    return ReadOptions(**given, format=train.options.format if isinstance(train, Table) else format)
 
 
 def open_rows(source: Any, options: ReadOptions) -> Table:
@@ -92,7 +96,9 @@ def open_rows(source: Any, options: ReadOptions) -> Table:
         partial(digests.of_files, table.files) if table.files else partial(_content, table.parts)
     )
     summary = TableSummary(Profile(), table.options)
-    return Table(table.parts, content, table.notes, summary, table.columns, table.options)
+    return Table(
+        table.parts, content, table.notes, summary, columns=table.columns, options=table.options
+    )
 
 
 def _open_ray(dataset: Any, options: ReadOptions) -> Table:

@@ -31,7 +31,7 @@ class Alphabet:
 class TextKind(Kind):
     def open(self, source: Any, train: Source | None) -> Table:
         config = self.config
-        options = read_options(config, train)
+        options = read_options(config, train, self.format)
         table = open_rows(source, replace(options, missing=config.missing or []))
         if len(config.features or ()) != 1 or len(config.targets) != 1:
             raise InputError("data.features and data.target of tokens each name one text column.")

@@ -1,4 +1,4 @@
-"""Making sure that a series with dates is read from its oldest row to its newest."""
+"""The order of a series in format 1, whose jobs and models keep their windows."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from orchestrator.data.io.blocks import Array
 from orchestrator.data.io.names import pair_up
 from orchestrator.data.kinds.base import Part
 from orchestrator.data.kinds.table_sources import Table
-from orchestrator.data.kinds.time_stamps import respelled
+from orchestrator.data.timeline.spellings import respelled
 from orchestrator.errors import InputError
 
 _CLOCK_CHANGE_S = 3600

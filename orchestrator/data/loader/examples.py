@@ -1,6 +1,6 @@
 """From rows as they are stored to examples as a model takes them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +8,8 @@ import numpy as np
 from orchestrator.data.io import blocks
 from orchestrator.data.io.blocks import Array, Block
 from orchestrator.datainfo import DataInfo
+
+_FILLED_AT_ONCE = 65_536
 
 
 @dataclass(frozen=True)
@@ -22,18 +24,19 @@ class Examples:
         series = self.info.kind == "series"
         return self.info.input_shape[0] + self.info.label_shape[0] if series else 1
 
-    def starts(self, rows: int, stride: int = 1) -> range:
-        """The stored row at which each example begins."""
-        return range(0, rows - self.span + 1, stride)
+    def starts(self, segments: Sequence[int], stride: int = 1) -> Array:
+        """The row at which each example begins. None leaves its segment."""
+        ends = np.cumsum(segments).tolist()
+        bounds = zip([0, *ends], ends, strict=False)
+        return np.concatenate([np.arange(a, b - self.span + 1, stride) for a, b in bounds])
 
-    def without_gaps(self, stored: Iterable[Block]) -> Iterator[Block]:
-        """A gap in a series takes the value before it, which may lie in an earlier block."""
-        last: Block = {}
-        for block in stored:
-            if self.info.kind == "series":
-                block = {name: _filled(rows, last.get(name, 0)) for name, rows in block.items()}
-                last = {name: rows[-1] for name, rows in block.items()}
-            yield block
+    def fill_gaps(self, rows: Block, segments: Sequence[int]) -> None:
+        """A gap in a series takes the value before it, or 0 at the start of a segment."""
+        begins = np.cumsum([0, *segments[:-1]])
+        for values in rows.values() if self.info.kind == "series" else ():
+            values[begins] = np.nan_to_num(values[begins])
+            for first in range(0, len(values), _FILLED_AT_ONCE):
+                _fill(values[max(0, first - 1) : first + _FILLED_AT_ONCE])
 
     def cut(self, rows: Block, starts: Array) -> Block:
         if self.info.kind != "series":
@@ -59,11 +62,8 @@ class Examples:
         return block
 
 
-def _filled(values: Array, before: Array | float) -> Array:
-    """`values` is [time, channels]."""
-    gaps = np.isnan(values)
-    if not gaps.any():
-        return values
-    latest = np.maximum.accumulate(np.where(gaps, 0, np.arange(len(values))[:, None]), axis=0)
-    filled = np.take_along_axis(values, latest, axis=0)
-    return np.where(np.isnan(filled), before, filled)
+def _fill(values: Array) -> None:
+    """`values` is [time, channels], and its first row has no gap."""
+    if (gaps := np.isnan(values)).any():
+        latest = np.maximum.accumulate(np.where(gaps, 0, np.arange(len(values))[:, None]), axis=0)
+        values[:] = np.take_along_axis(values, latest, axis=0)

@@ -27,7 +27,7 @@ class MemoryStore:
 
     split: StoredSplit
     examples: Examples
-    starts: range
+    starts: Array
     held: Sequence[Any] = ()
     """References to the shards in Ray's object store."""
 
@@ -35,19 +35,23 @@ class MemoryStore:
         return len(self.starts)
 
     def blocks(self, wanted: EpochSlice) -> Iterator[Block]:
-        order: Array = wanted.order(len(self)) * self.starts.step
+        order: Array = self.starts[wanted.order(len(self))]
         for span in wanted.spans(len(self)):
             yield self.examples.cut(self._rows, order[span.start : span.stop])
 
     @cached_property
     def _rows(self) -> Block:
-        tables = self._from_ray() or map(self.split.read, range(len(self.split.shards)))
-        stored = (blocks.from_arrow(table, self.split.layout) for table in tables)
+        held = [blocks.from_arrow(table, self.split.layout) for table in self._from_ray()]
+        stored = held or self.split.read_all()
         rows, first = {name: self._allocate(name) for name in self.split.layout}, 0
-        for block in self.examples.without_gaps(stored):
+        order = self.split.places
+        places = blocks.join(list(order.read_all()))["place"] if order else None
+        for block in stored:
+            span = slice(first, first + blocks.length(block))
             for name, values in block.items():
-                rows[name][first : first + len(values)] = values
-            first += blocks.length(block)
+                rows[name][span if places is None else places[span]] = values
+            first = span.stop
+        self.examples.fill_gaps(rows, self.split.segments or [self.split.rows])
         return rows
 
     def _allocate(self, name: str) -> Array:

@@ -1,17 +1,20 @@
 """From opened sources to shards and the manifest that describes them."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from orchestrator.config.data import RowRange
 from orchestrator.data.io.engines import Engine
 from orchestrator.data.kinds.base import Part, merged
+from orchestrator.data.kinds.series import SeriesKind, unused_rows
 from orchestrator.data.loader.examples import Examples
 from orchestrator.data.prepare import passes, splitting
 from orchestrator.data.prepare.passes import EncodePass, PartPlan, Survey
 from orchestrator.data.prepare.raw_data import RawData
+from orchestrator.data.prepare.series_splitting import SeriesSplits, SeriesSplitter
 from orchestrator.data.prepare.splitting import Splitter
-from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError
 from orchestrator.storage import Folder
 
@@ -27,10 +30,22 @@ def build(raw: RawData, folder: Folder, engine: Engine) -> dict[str, Any]:
     notes = [note for source in raw.opened.values() for note in source.notes]
     notes += _count_rows(survey, partial)
 
+    series = _split_series(raw, parts, partial)
+    notes += [note for own in series.values() for note in own.timeline.notes]
+    splitters: Mapping[str, Splitter | SeriesSplitter]
+    if series:
+        splitters = {name: own.splitter() for name, own in series.items()}
+        survey = replace(survey, summary=replace(survey.summary, timeline=series["train"].timeline))
+    else:
+        splitters = _splitters(raw, survey, partial)
+
+    by_part: Mapping[str, Iterable[Splitter | SeriesSplitter]] = {
+        name: splitter.for_parts(survey.parts[name]) for name, splitter in splitters.items()
+    }
     plans = [
         PartPlan(name, number, parts[name][number], own)
-        for name, splitter in _splitters(raw, survey, partial).items()
-        for number, own in enumerate(splitter.for_parts(survey.parts[name]))
+        for name in by_part
+        for number, own in enumerate(by_part[name])
     ]
     training = [plan for plan in plans if plan.source == "train"]
     train, sizes = passes.measure(engine, kind, survey.summary, training)
@@ -38,7 +53,8 @@ def build(raw: RawData, folder: Folder, engine: Engine) -> dict[str, Any]:
     _require_rows(raw, sizes, survey.totals["train"].usable)
     fitted = kind.fit(survey.summary, train)
     info = fitted.encoder.info
-    _require_windows(info, sizes)
+    notes += _count_windows(series, Examples(info).span)
+    notes += [] if partial else _true_shares(raw, sizes, survey.totals["train"].usable)
 
     if raw.teacher:
         from orchestrator.data.prepare.teacher import Teacher
@@ -47,6 +63,8 @@ def build(raw: RawData, folder: Folder, engine: Engine) -> dict[str, Any]:
         Teacher(raw.teacher, kind, info, dataset).write(training, folder)
     encoding = EncodePass(kind, fitted.encoder, folder, sizes, raw.seed, bool(raw.teacher))
     splits = encoding.run(engine, plans)
+    for own in series.values():
+        splits |= {name: own.arranged(name, splits[name]) for name in own.taken}
     return {
         "splits": {name: split.to_json() for name, split in splits.items()},
         "info": info.to_json(),
@@ -79,20 +97,46 @@ def _count_rows(survey: Survey, partial: bool) -> list[str]:
     return notes
 
 
+def _held_out(raw: RawData, partial: bool) -> dict[str, float | RowRange]:
+    """A sample does not have the file's row numbers."""
+    return {
+        name: _SAMPLED_FRACTION if partial and isinstance(part, RowRange) else part
+        for name, part in splitting.held_out(raw.config).items()
+    }
+
+
 def _splitters(raw: RawData, survey: Survey, partial: bool) -> dict[str, Splitter]:
-    held, row_counts = splitting.held_out(raw.config), survey.totals["train"]
-    stratify = raw.kind.stratifies(survey.summary)
-    known = None
-    if partial:
-        # A sample has neither the file's row numbers nor, perhaps, all of its classes.
-        held = {
-            n: part if isinstance(part, float) else _SAMPLED_FRACTION for n, part in held.items()
-        }
-        known = list(row_counts.labels) if stratify and row_counts.labels else None
+    row_counts, stratify = survey.totals["train"], raw.kind.stratifies(survey.summary)
+    # A sample may lack some of the classes.
+    known = list(row_counts.labels) if partial and stratify and row_counts.labels else None
     splitters = {name: Splitter(name, only_labels=known) for name in raw.opened}
-    if window := raw.config.window:
-        return splitters | {"train": splitting.split_series(held, row_counts.rows, window)}
-    return splitters | {"train": splitting.split_rows(held, row_counts, stratify, raw.seed)}
+    train = splitting.split_rows(_held_out(raw, partial), row_counts, stratify, raw.seed)
+    return splitters | {"train": train}
+
+
+def _split_series(
+    raw: RawData, parts: Mapping[str, Sequence[Part]], partial: bool
+) -> dict[str, SeriesSplits]:
+    """By source. Nothing for other kinds of data."""
+    found: dict[str, SeriesSplits] = {}
+    if not isinstance(raw.kind, SeriesKind):
+        return found
+    for name, own in parts.items():
+        chunks = (chunk for part in own for chunk in part.read() if len(chunk))
+        timeline = raw.kind.timeline(chunks, found["train"].timeline.spacing if found else None)
+        held = _held_out(raw, partial) if name == "train" else {}
+        found[name] = SeriesSplits.of(name, timeline, held, raw.config.window or 0)
+    return found
+
+
+def _true_shares(raw: RawData, sizes: Counter[str], rows: int) -> list[str]:
+    return [
+        f"data.{name} has {sizes[name] / rows:.1%} of the rows, and not {asked:.1%}, since the "
+        f"groups in {raw.config.group!r} stay whole."
+        for name, asked in splitting.held_out(raw.config).items()
+        if raw.config.group and isinstance(asked, float)
+        if abs(sizes[name] / rows - asked) > 0.1 * asked
+    ]
 
 
 def _require_rows(raw: RawData, sizes: Counter[str], rows: int) -> None:
@@ -110,11 +154,17 @@ def _require_rows(raw: RawData, sizes: Counter[str], rows: int) -> None:
             )
 
 
-def _require_windows(info: DataInfo, sizes: Counter[str]) -> None:
-    span = Examples(info).span
-    for name, rows in sizes.items():
-        if rows < span:
+def _count_windows(series: Mapping[str, SeriesSplits], span: int) -> list[str]:
+    notes = []
+    for source, own in series.items():
+        for name in own.taken:
+            if (segments := own.segments(name)).max(initial=0) >= span:
+                continue
+            stretch = " in its longest stretch of one series without a hole" * (len(segments) > 1)
+            holes = own.timeline.notes[-1] if len(own.timeline.holes) else ""
             raise InputError(
-                f"data.{name} has {rows:,} rows to cut windows from, but data.window and "
-                f"data.horizon need {span:,}."
+                f"data.{name} has {segments.max(initial=0):,} rows{stretch} to cut windows from, "
+                f"but data.window and data.horizon need {span:,}. {holes}".strip()
             )
+        notes += [f"data.{source}: {note}" for note in unused_rows(own.unused_rows(span), span)]
+    return notes

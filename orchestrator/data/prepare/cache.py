@@ -9,21 +9,21 @@ from typing import Any
 from orchestrator.config.data import DataConfig, is_function
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.references import source_file
-from orchestrator.data.io import engines
+from orchestrator.data.io import FORMAT, engines
 from orchestrator.data.io.engines import Engine
 from orchestrator.data.io.shards import StoredSplit
 from orchestrator.data.kinds import classes_of, sources
 from orchestrator.data.prepare.building import build
-from orchestrator.data.prepare.prepared import FORMAT, Prepared, UserDataset
+from orchestrator.data.prepare.prepared import Prepared, UserDataset
 from orchestrator.data.prepare.raw_data import RawData, kind_name, open_sources
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError
 from orchestrator.storage import Folder
 
-_MANIFEST = f"manifest-{FORMAT}.json"
+_MANIFEST = "manifest-1.json"
 
 
-def check_sources(config: DataConfig) -> None:
+def check_sources(config: DataConfig, format: int = FORMAT) -> None:
     """Refuse what shows at a glance, such as a missing file or column. Runs no user code."""
     given = config.sources()
     hooks = {"transform": config.transform, "collate": config.collate}
@@ -37,26 +37,31 @@ def check_sources(config: DataConfig) -> None:
     }
     if "train" in loaded and (name := kind_name(config, loaded["train"])) != "dataset":
         kind, _ = classes_of(name, config)
-        open_sources(kind(sources.with_builtin_target(config)), loaded)
+        open_sources(kind(sources.with_builtin_target(config), None, format), loaded)
 
 
-def fingerprint(experiment: Experiment) -> str:
+def fingerprint(experiment: Experiment, format: int = FORMAT) -> str:
     """A hash of the data's content and settings, which stays the same when files are moved."""
-    return _open(experiment).fingerprint()
+    return _open(experiment, None, format).fingerprint()
 
 
 def prepare(
-    experiment: Experiment, cache: Folder, *, engine: Engine, sample: int | None = None
+    experiment: Experiment,
+    cache: Folder,
+    *,
+    engine: Engine,
+    sample: int | None = None,
+    format: int = FORMAT,
 ) -> Prepared:
     """Read, split and encode the data into a folder in `cache`, unless it is there already.
 
     With `sample`, only a little is read, and the splits have about so many rows between them.
     """
-    raw = _open(experiment, sample)
+    raw = _open(experiment, sample, format)
     if raw.kind_name == "dataset":
         engine = "local"  # Only indices are stored, and each worker reads the items itself.
     name = f"sample-{uuid.uuid4().hex}" if sample else raw.fingerprint()
-    folder = cache / name
+    folder = cache / (name if format == 1 else f"{name}-{format}")
     manifest = _cached(folder)
     if manifest is None:
         # Every file is replaced whole, by the same bytes whoever writes it, and this one last.
@@ -67,7 +72,7 @@ def prepare(
         info=DataInfo.from_json(manifest["info"]),
         fingerprint=name,
         preprocessing={
-            "format": FORMAT,
+            "format": format,
             "settings": raw.settings() | raw.hooks(),
             "info": manifest["info"],
             "encoder": manifest["encoder"],
@@ -90,10 +95,10 @@ def prepare(
     return _through_ray(prepared) if engine == "ray" else prepared
 
 
-def _open(experiment: Experiment, sample: int | None = None) -> RawData:
+def _open(experiment: Experiment, sample: int | None, format: int) -> RawData:
     distill = experiment.train.distill
     teacher = distill.teacher if distill else None
-    return RawData.of(experiment.data, experiment.seed, teacher, sample)
+    return RawData.of(experiment.data, experiment.seed, teacher, sample, format)
 
 
 def _cached(folder: Folder) -> Any:

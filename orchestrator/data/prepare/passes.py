@@ -16,6 +16,7 @@ from orchestrator.data.io.engines import Engine
 from orchestrator.data.io.shards import Shard, ShardWriter, StoredSplit
 from orchestrator.data.kinds.base import Encoder, Kind, Part, Summary, merged
 from orchestrator.data.loader.order import generator
+from orchestrator.data.prepare.series_splitting import SeriesSplitter
 from orchestrator.data.prepare.splitting import RowCounts, Splitter
 from orchestrator.storage import Folder
 
@@ -35,7 +36,7 @@ class PartPlan:
     source: str
     number: int
     part: Part
-    splitter: Splitter
+    splitter: Splitter | SeriesSplitter
 
     def divided(self, kind: Kind) -> Iterator[tuple[Any, dict[str, Array]]]:
         return self.splitter.divide(kind, self.part.read())

@@ -15,9 +15,6 @@ from orchestrator.datainfo import DataInfo
 from orchestrator.errors import RunError
 from orchestrator.training.contract import TrialData
 
-FORMAT = 1
-"""Of the shards, their manifest and the preprocessing that is saved with a model."""
-
 
 @dataclass(frozen=True)
 class UserDataset:
@@ -69,18 +66,19 @@ class Prepared:
         """Of the rows as they are stored, before any transform."""
         return Examples(DataInfo.from_json(self.preprocessing["info"]))
 
-    def open(self) -> TrialData:
-        """Nothing is read until a split's first batch is asked for. Trials can share the result."""
+    def open(self, stores: dict[str, Store] | None = None) -> TrialData:
+        """Nothing is read until a batch is asked for. Calls with one `stores` share the rows."""
         from orchestrator.data.loader.hooks import Hooks
         from orchestrator.data.loader.rows import SplitRows
 
+        stores = {} if stores is None else stores
+        stores |= {name: self._store(name) for name in self.splits.keys() - stores.keys()}
         loaders = {name: cache(own.load) for name, own in self.datasets.items()}
         hooks, rows = Hooks(self.config), {}
         for name in self.splits:
             training, dataset = name == "train", loaders.get(name) or loaders.get("train")
             shuffle = training and self.config.shuffle
-            store = self._store(name)
-            rows[name] = SplitRows(store, self.examples, hooks, training, shuffle, dataset)
+            rows[name] = SplitRows(stores[name], self.examples, hooks, training, shuffle, dataset)
         validation, test = rows.get("validation"), rows.get("test")
         return TrialData(self.info, rows["train"], validation, test, self.preprocessing)
 
@@ -88,7 +86,8 @@ class Prepared:
         split = self.splits[name]
         if split.piece_rows and not self.sample:
             return StreamStore(split, self.engine)
-        starts = self.examples.starts(split.rows, self.config.stride if name == "train" else 1)
+        stride = self.config.stride if name == "train" else 1
+        starts = self.examples.starts(split.segments or [split.rows], stride)
         if self.sample:
             total = sum(other.rows for other in self.splits.values())
             starts = starts[:: -(-len(starts) // max(1, self.sample * split.rows // total))]

@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.config.data import DataConfig
-from orchestrator.data.io import blocks
+from orchestrator.data.io import FORMAT, blocks
 from orchestrator.data.io.blocks import Array, Block
 from orchestrator.data.kinds import classes_of, sources
 from orchestrator.data.kinds.base import Encoder, Kind, Source
 from orchestrator.data.loader.examples import Examples
-from orchestrator.data.prepare.prepared import FORMAT
+from orchestrator.data.timeline import Timeline
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError, check_format
 
@@ -37,7 +37,9 @@ class Preprocessor:
         check_format(preprocessing, "The model's preprocessing", FORMAT)
         config = DataConfig(train="train", **preprocessing["settings"])
         kind, encoder = classes_of(preprocessing["info"]["kind"], config)
-        return cls(kind(config), encoder.from_json(preprocessing["encoder"]))
+        return cls(
+            kind(config, None, preprocessing["format"]), encoder.from_json(preprocessing["encoder"])
+        )
 
     @cached_property
     def info(self) -> DataInfo:
@@ -51,15 +53,22 @@ class Preprocessor:
     def batches(self, source: Any, batch_size: int, *, labelled: bool) -> Iterator["Batch"]:
         """In the source's order. Labelled batches leave out the rows that have no target.
 
-        A series gives its last window, or if labelled all its windows.
+        Each series gives its last window, or if labelled all its windows.
         """
         if self.info.kind == "dataset":
             return self._item_batches(self._load(source), batch_size, labelled)
-        chunks = self.open(source, labelled=labelled).chunks()
-        return self.chunk_batches(chunks, batch_size, labelled=labelled)
+        opened = self.open(source, labelled=labelled)
+        chunks, timeline = opened.chunks(), opened.timeline
+        return self.chunk_batches(chunks, batch_size, labelled=labelled, timeline=timeline)
 
     def chunk_batches(
-        self, chunks: Iterable[Any], batch_size: int, *, labelled: bool, first: int = 0
+        self,
+        chunks: Iterable[Any],
+        batch_size: int,
+        *,
+        labelled: bool,
+        first: int = 0,
+        timeline: Timeline | None = None,
     ) -> Iterator["Batch"]:
         """`first` rows come before these. A row's place seeds the user's transform."""
         from orchestrator.data.loader.hooks import BlockItems, tensors
@@ -67,8 +76,8 @@ class Preprocessor:
         if labelled:
             chunks = (chunk.filter(self.kind.usable(chunk)) for chunk in chunks)
         encoded = (self.encoder.encode(chunk, labelled) for chunk in chunks if len(chunk))
-        if self.info.kind == "series":
-            cut = self._windows(list(encoded), batch_size, labelled)
+        if timeline:
+            cut = self._windows(list(encoded), timeline, batch_size, labelled)
         else:
             cut = blocks.recut(encoded, itertools.repeat(batch_size))
         for number, block in enumerate(map(Examples(self.info).widen, cut)):
@@ -148,18 +157,19 @@ class Preprocessor:
                 raise InputError("The items of the data have no labels to score the model on.")
             yield batch if labelled else {k: v for k, v in batch.items() if k != "labels"}
 
-    def _windows(self, encoded: list[Block], batch_size: int, labelled: bool) -> Iterator[Block]:
-        examples = Examples(self.info)
-        needed = examples.span if labelled else self.info.input_shape[0]
-        if (rows := sum(map(blocks.length, encoded))) < needed:
-            raise InputError(f"The series has {rows:,} rows, and the model needs {needed:,}.")
-        series = blocks.join(list(examples.without_gaps(encoded)))
-        if not labelled:
-            yield {"inputs": series["inputs"][None, -needed:]}
-            return
-        starts = examples.starts(rows)
+    def _windows(
+        self, encoded: list[Block], timeline: Timeline, batch_size: int, labelled: bool
+    ) -> Iterator[Block]:
+        examples, window = Examples(self.info), self.info.input_shape[0]
+        rows = blocks.take(blocks.join(encoded), timeline.rows)
+        segments = np.bincount(timeline.segment_of).tolist()
+        examples.fill_gaps(rows, segments)
+        last = timeline.lengths.cumsum()[timeline.last_segments() >= window] - window
+        starts = examples.starts(segments) if labelled else last
         for first in range(0, len(starts), batch_size):
-            yield examples.cut(series, np.array(starts[first : first + batch_size]))
+            some = starts[first : first + batch_size]
+            steps = some[:, None] + np.arange(window)
+            yield examples.cut(rows, some) if labelled else {"inputs": rows["inputs"][steps]}
 
 
 def _column(values: Array) -> pa.Array:

@@ -18,7 +18,7 @@ def with_true_shapes(prepared: Prepared, dataset: Any) -> Prepared:
     split, examples, hooks = prepared.splits["train"], prepared.examples, Hooks(prepared.config)
     if examples.span == 1:
         split = replace(split, shards=split.shards[:1])
-    store = MemoryStore(split, examples, examples.starts(split.rows))
+    store = MemoryStore(split, examples, examples.starts(split.segments or [split.rows]))
     items = (lambda: dataset) if prepared.datasets else None
     rows = SplitRows(store, examples, hooks, training=True, dataset=items)
     batch, again = (next(rows.batches(_ROWS, seed=seed)) for seed in (0, 1))

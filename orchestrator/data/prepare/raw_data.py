@@ -32,7 +32,9 @@ class RawData:
     teacher: Folder | None
 
     @classmethod
-    def of(cls, data: DataConfig, seed: int, teacher: str | None, sample: int | None) -> "RawData":
+    def of(
+        cls, data: DataConfig, seed: int, teacher: str | None, sample: int | None, format: int
+    ) -> "RawData":
         given = sources.with_builtin_target(data)
         seed = seed if given.seed is None else given.seed
         loaded = {n: sources.load(s, f"data.{n}", seed) for n, s in given.sources().items()}
@@ -40,7 +42,7 @@ class RawData:
         name = kind_name(given, loaded["train"])
         # Tasks do not get the user's functions, whose modules may import torch.
         plain = config if name == "dataset" else config.model_copy(update=dict.fromkeys(_HOOKS))
-        kind = classes_of(name, plain)[0](plain, sample)
+        kind = classes_of(name, plain)[0](plain, sample, format)
         opened = open_sources(kind, loaded)
         model = find_model(Folder.at(teacher), "train.distill.teacher") if teacher else None
         return cls(config, name, kind, loaded, opened, seed, model)

@@ -10,6 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.config.data import DataConfig, RowRange
+from orchestrator.data.columns.keys import looser_key
+from orchestrator.data.io import arrays
 from orchestrator.data.io.blocks import Array
 from orchestrator.data.kinds.base import Kind
 from orchestrator.data.prepare.draws import TRAIN, GroupDraw, RowDraw
@@ -67,7 +69,7 @@ class RowCounts:
 class Splitter:
     """Divides one source, or one part of it."""
 
-    rest: str | None
+    rest: str
     """The split of the rows that nothing else takes."""
     spans: Spans = field(default_factory=dict)
     draw: RowDraw | GroupDraw | None = None
@@ -97,16 +99,14 @@ class Splitter:
             usable, rows = kind.usable(chunk), np.arange(first, first + len(chunk))
             first += len(chunk)
             if self.only_labels is not None:
-                known = pc.is_in(kind.labels(chunk), pa.array(self.only_labels))
-                usable = usable & known.to_numpy(zero_copy_only=False)
+                usable = usable & _among(kind.labels(chunk), self.only_labels)
             masks = {name: usable & (a <= rows) & (rows < b) for name, (a, b) in self.spans.items()}
             free = usable & ~np.any([*masks.values(), ~usable], axis=0)
             drawn = np.full(len(chunk), TRAIN)
             if self.draw and usable.any():
                 drawn[usable] = self._draw(kind, chunk.filter(usable), seen)
             masks |= {name: free & (drawn == index) for index, name in enumerate(self.drawn)}
-            if self.rest:
-                masks[self.rest] = free & (drawn == TRAIN)
+            masks[self.rest] = free & (drawn == TRAIN)
             yield chunk, {name: mask for name, mask in masks.items() if mask.any()}
 
     def _draw(self, kind: Kind, chunk: Any, seen: Array) -> Array:
@@ -140,31 +140,10 @@ def split_rows(
     elif fractions:
         counts = row_counts.labels if stratify and row_counts.labels else {"": row_counts.usable}
         draw = RowDraw.plan(counts, sizes, seed)
-    return Splitter("train", _ranges(held, row_counts.rows), draw, list(fractions))
+    return Splitter("train", ranges(held, row_counts.rows), draw, list(fractions))
 
 
-def split_series(held: Mapping[str, float | RowRange], rows: int, window: int) -> Splitter:
-    """Training rows come first. A later split also gets the `window` rows before its own."""
-    spans = _ranges(held, rows)
-    end = min((start for start, _ in spans.values()), default=rows)
-    for name in ("test", "validation"):
-        if not isinstance(part := held.get(name), float):
-            continue
-        if name == "test" and "validation" in spans:
-            spans[name] = (rows - round(rows * part), rows)
-            if spans[name][0] < spans["validation"][1]:
-                raise InputError(
-                    f"data.test takes the rows from {spans[name][0]} on, but data.validation ends "
-                    f"at row {spans['validation'][1]}. Make one of them smaller."
-                )
-        else:
-            spans[name] = (max(0, end - round(rows * part)), end)
-            end = spans[name][0]
-    reaching = {name: (max(0, start - window), stop) for name, (start, stop) in spans.items()}
-    return Splitter(None, {"train": (0, end), **reaching})
-
-
-def _ranges(held: Mapping[str, float | RowRange], rows: int) -> Spans:
+def ranges(held: Mapping[str, float | RowRange], rows: int) -> Spans:
     spans = {name: part.rows for name, part in held.items() if isinstance(part, RowRange)}
     for name, (start, stop) in spans.items():
         if stop > rows:
@@ -172,6 +151,13 @@ def _ranges(held: Mapping[str, float | RowRange], rows: int) -> Spans:
                 f"data.{name} asks for rows [{start}, {stop}], but data.train has {rows} rows."
             )
     return spans
+
+
+def _among(labels: pa.Array, known: Sequence[str]) -> Array:
+    """In any of the spellings that count as one."""
+    keys = set(map(looser_key, known))
+    spellings, places = arrays.distinct(labels)
+    return np.array([*(looser_key(text) in keys for text in spellings.to_pylist()), False])[places]
 
 
 def _hashes(keys: pa.Array) -> Array:

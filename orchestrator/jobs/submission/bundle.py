@@ -16,6 +16,7 @@ from orchestrator.config import paths, tree
 from orchestrator.config.references import source_file
 from orchestrator.errors import InputError
 from orchestrator.jobs.submission import interpreter
+from orchestrator.redact import VARIABLE
 from orchestrator.runs import layout
 from orchestrator.storage import Folder, is_uri
 from orchestrator.usercode.imports import needed_files
@@ -42,6 +43,10 @@ class Bundle:
 
         def shipped(key: str, text: str) -> str:
             if paths.is_model_argument(key):
+                return text
+            if VARIABLE.search(text):  # it has its value on the cluster
+                self.imports_elsewhere |= bool(source_file(text))
+                self.reads_elsewhere |= key in paths.FILES
                 return text
             if file := source_file(text):
                 if not self._is_shared(text):

@@ -35,7 +35,7 @@ def run_request() -> Result:
 
 def _experiment(request: Mapping[str, Any], run: Folder, bundle: Path) -> Experiment:
     settings = lossless.unpack(request["settings"])
-    experiment = Experiment._checked(paths.anchor("", settings, bundle))
+    experiment = Experiment._expanded(paths.anchor("", settings, bundle))
     tracking = experiment.tracking
     if tracking and not tracking.uri and not os.environ.get("MLFLOW_TRACKING_URI"):
         experiment = experiment._with({"tracking.uri": layout.own_store(run)})

@@ -9,6 +9,7 @@ from typing import Any
 from orchestrator.config import lossless, paths
 from orchestrator.config import overrides as overriding
 from orchestrator.config.experiment import Experiment
+from orchestrator.environment import variables
 from orchestrator.errors import InputError
 from orchestrator.jobs.preflight import preflight
 from orchestrator.jobs.submission.bundle import Bundle
@@ -36,7 +37,8 @@ def submit(submission: Submission, address: str) -> tuple[Jobs, str]:
     if submission.action == "resume":
         request = _resume_request(submission)
     else:
-        experiment = Experiment.from_file(submission.target, submission.overrides)
+        with variables(**environment):
+            experiment = Experiment.from_file(submission.target, submission.overrides)
         request = _start_request(submission, experiment, bundle)
         if commit := provenance.commit_of(experiment.model):
             environment[provenance.COMMIT_VARIABLE] = commit

@@ -6,8 +6,6 @@ import pytest
 from PIL import Image
 
 from orchestrator import InputError
-from orchestrator.config.data import RowRange
-from orchestrator.data.prepare.splitting import split_series
 from tests.data.helpers import everything, reloaded
 
 MONTHS = pd.date_range("2010-01-01", periods=40, freq="MS")
@@ -41,12 +39,15 @@ def test_several_rows_for_each_date_are_refused_unless_the_dates_are_ignored(mak
     assert first_window(make(train=frame[::-1], ignore=["day"], **SERIES)) == [[0], [1], [2], [3]]
 
 
-def test_a_fraction_for_test_comes_after_a_range_for_validation():
-    held = {"validation": RowRange(rows=(600, 800)), "test": 0.2}
-    spans = split_series(held, 1000, 10).spans
-    assert spans == {"train": (0, 600), "validation": (590, 800), "test": (790, 1000)}
+def test_a_fraction_for_test_comes_after_a_range_for_validation(make):
+    settings = SERIES | {"train": pd.DataFrame({"x": range(1000)}), "window": 10}
+    settings |= {"validation": {"rows": [600, 800]}}
+    data = make(test=0.2, **settings).open()
+    cut = [everything(rows) for rows in (data.train, data.validation, data.test)]
+    spans = [(part["inputs"].min(), part["labels"].max() + 1) for part in cut]
+    assert spans == [(0, 600), (590, 800), (790, 1000)]
     with pytest.raises(InputError, match="ends at row 800"):
-        split_series(held | {"test": 0.3}, 1000, 10)
+        make(test=0.3, **settings)
 
 
 def saved(path, **arrays):

@@ -64,8 +64,8 @@ def test_a_held_out_file_is_matched_by_name(make, tmp_path):
 
 
 def test_a_label_that_training_lacks_shows_both_spellings(make):
-    test = numbered(["<=50K", ">50K."])
-    with pytest.raises(InputError, match=r"'>50K\.'.*'>50K'"):
+    test = numbered(["<=50K", ">50KK"])
+    with pytest.raises(InputError, match=r"'>50KK'.*'>50K'"):
         make(train=numbered(["<=50K", ">50K"] * 10), test=test, target="y")
 
 

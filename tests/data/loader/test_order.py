@@ -32,7 +32,7 @@ def counting_rows(folder, shard_rows, piece_rows, shuffle):
         writer.flush()
     split = StoredSplit(writer.folder, tuple(writer.shards), writer.layout, piece_rows)
     examples = Examples(DataInfo(kind="table", input_shape=()))
-    in_memory = MemoryStore(split, examples, range(split.rows))
+    in_memory = MemoryStore(split, examples, np.arange(split.rows))
     store = StreamStore(split, "local") if piece_rows else in_memory
     return SplitRows(store, examples, Hooks(DataConfig(train="rows")), shuffle=shuffle)
 

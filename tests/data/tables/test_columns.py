@@ -193,9 +193,9 @@ def test_a_series_takes_its_numeric_columns_with_the_target():
 
 def test_an_unseen_category_is_unknown_and_an_unseen_label_shows_both_spellings():
     encoder = encoder_of(chunks({"c": ["red", "blue"], "y": ["<=50K", ">50K"]}))
-    test = chunk({"Y": ["<=50K", ">50K."], "C": ["RED", "green"], "extra": [1, 2]})
+    test = chunk({"Y": ["<=50K", ">50KK"], "C": ["RED", "green"], "extra": [1, 2]})
     assert encoder.features(test).tolist() == [[0, 1], [0, 0]]
-    with pytest.raises(InputError, match=r"row 2: '>50K\.'.*Did you mean '>50K'\?"):
+    with pytest.raises(InputError, match=r"row 2: '>50KK'.*Did you mean '>50K'\?"):
         encoder.labels(test)
 
 

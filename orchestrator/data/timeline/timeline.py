@@ -1,0 +1,276 @@
+"""Reading a table's series, their order in time and their holes, and refusing what is mixed."""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from orchestrator.config.data import DataConfig
+from orchestrator.data.columns.dates import doubtful_order
+from orchestrator.data.io import Chunk, arrays
+from orchestrator.data.io.arrays import Floats
+from orchestrator.data.io.blocks import Array
+from orchestrator.data.io.names import match_column, pair_up
+from orchestrator.data.timeline import holes, identifiers
+from orchestrator.data.timeline.clock import Clock
+from orchestrator.data.timeline.identifiers import Codes
+from orchestrator.data.timeline.ordering import CLOCK_CHANGE_S, Ordering
+from orchestrator.errors import InputError
+
+_LOOKED_AT = 1000
+_MOST_REPEATS = 0.4
+"""Of the steps in time. Two rows for each date make half of them 0."""
+_TELLING_REPEATS = 0.02
+_NAMED_HOLES = 5
+
+
+@dataclass(frozen=True)
+class Spacing:
+    """The longest that recurs in the training data, for judging shorter files by."""
+
+    columns: list[str]
+    longest: float
+
+
+@dataclass(frozen=True)
+class Timeline:
+    rows: Array
+    """The source's rows, series by series and oldest first."""
+    lengths: Array
+    """The rows of each series."""
+    holes: Array = field(default_factory=lambda: np.zeros(0, np.int64))
+    """The places in `rows` that follow a hole."""
+    ids: Sequence[Mapping[str, Any]] = ()
+    """Each series' values in the columns of `data.series_id`."""
+    roles: Mapping[str, str] = field(default_factory=dict)
+    """What the columns that say where a row belongs are for, unless they are inputs too."""
+    spacing: Spacing | None = None
+    notes: Sequence[str] = ()
+
+    @classmethod
+    def unbroken(cls, rows: int) -> "Timeline":
+        return cls(np.arange(rows), np.array([rows]))
+
+    @property
+    def segment_of(self) -> Array:
+        """For each of `rows`, the number of its stretch of one series without a hole."""
+        begins = np.zeros(len(self.rows), np.int64)
+        begins[self.holes] = begins[self.lengths.cumsum()[:-1]] = 1
+        return begins.cumsum()
+
+    def last_segments(self) -> Array:
+        """The rows of each series since its last hole."""
+        segments = self.segment_of
+        return np.asarray(np.bincount(segments)[segments[self.lengths.cumsum() - 1]])
+
+
+def read_timeline(
+    chunks: Iterator[Chunk], config: DataConfig, channels: Sequence[str], known: Spacing | None
+) -> Timeline:
+    """`channels` are known to hold numbers."""
+    columns = _Columns(chunks, config, channels)
+    clock, ordering = columns.clock_and_ordering()
+    lengths = np.bincount(columns.series)
+    firsts = np.unique(columns.series, return_index=True)[1]
+    values = {c.name: [c.values[code] for code in c.of_rows[firsts]] for c in columns.ids}
+    ids = [dict(zip(values, each, strict=True)) for each in zip(*values.values(), strict=True)]
+    roles = dict.fromkeys(values, "tells the series apart")
+    timeline = Timeline(ordering.rows, lengths, ids=ids, roles=roles, notes=columns.notes)
+    if clock is None:
+        return timeline
+    longest = holes.longest_spacing(ordering.begins, ordering.steps, clock.counts_seconds)
+    if known and len(pair_up(known.columns, list(clock.roles))) == len(clock.roles):
+        few = len(ordering.steps) < _LOOKED_AT and ordering.usual_step <= known.longest
+        longest = known.longest if few else max(known.longest, longest)
+    found = np.flatnonzero(ordering.steps > holes.BEYOND * longest)
+    not_inputs = [n for n, role in clock.roles.items() if config.time or role in _WRITTEN_OUT]
+    return replace(
+        timeline,
+        holes=ordering.ends[found],
+        roles=roles | dict.fromkeys(not_inputs, "orders the rows in time"),
+        spacing=Spacing(list(clock.roles), longest) if np.isfinite(longest) else None,
+        notes=[*columns.notes, *columns.note_on_holes(clock, ordering, found, ids)],
+    )
+
+
+_WRITTEN_OUT = ("date", "time of day")
+
+
+class _Columns:
+    """All rows of the columns that may say where a row belongs."""
+
+    def __init__(self, chunks: Iterator[Chunk], config: DataConfig, channels: Sequence[str]):
+        whole_first = next(chunks)
+        first = whole_first.filter(np.arange(len(whole_first)) < _LOOKED_AT)
+        names = first.table.column_names
+        self._config, self._file = config, first.file
+        self._ignored = set(pair_up(config.ignore, names).values())
+        self.ids = [Codes(match_column(n, names, "data.series_id")) for n in config.series_id or ()]
+        named = [column.name for column in self.ids]
+        if config.time:
+            self._clocks = [Clock.named(config.time, first)]
+        else:
+            numbers = [*pair_up(channels, names).values(), *named]
+            found = Clock.candidates(first, numbers)
+            self._clocks = [clock for clock in found if not set(clock.roles) & set(named)]
+        timing = [name for clock in self._clocks for name in clock.roles]
+        targets = pair_up(config.targets, names).values()
+        self._suspects = identifiers.suspects(first, [*named, *timing, *targets])
+        self._where: list[tuple[int, str, Array]] = []
+        pieces: list[list[Floats]] = [[] for _ in self._clocks]
+        rows = 0
+        for chunk in itertools.chain([whole_first], chunks):
+            self._where.append((rows, chunk.file, chunk.rows))
+            rows += len(chunk)
+            for column in self.ids:
+                absent = ~arrays.present(chunk.table[column.name])
+                chunk.refuse(absent, f"{column.name!r}, of data.series_id, has no value.")
+            for column in (*self.ids, *self._suspects):
+                column.add(chunk)
+            self._suspects = [c for c in self._suspects if len(c.values) <= max(rows / 2, 1e5)]
+            for own, clock in zip(pieces, self._clocks, strict=True):
+                own.append(clock.read(chunk, self._is_binding(clock)))
+        self._values = [np.concatenate(own) for own in pieces]
+        self.series = identifiers.combined(self.ids) if self.ids else np.zeros(rows, np.int64)
+        self.notes: list[str] = []
+
+    def clock_and_ordering(self) -> tuple[Clock | None, Ordering]:
+        clock, ordering = self._first_clock_in_order()
+        if ordering.turned:
+            self.notes.append(
+                f"{self._file} has its newest row first, and is read from the last row up."
+            )
+        if not self._clocks or (clock is None and not self._clocks[0].has_dates):
+            self.notes.append(
+                f"{self._file} has no column of dates, so its first row is taken to be the oldest."
+            )
+        if not self.ids:
+            self._look_for_series_in_the_layout()
+        return clock, ordering
+
+    def note_on_holes(
+        self, clock: Clock, ordering: Ordering, found: Array, ids: Sequence[Mapping[str, Any]]
+    ) -> list[str]:
+        named = []
+        for step in found[:_NAMED_HOLES]:
+            row, begin = ordering.rows[ordering.ends[step]], ordering.begins[step]
+            series = f"{identifiers.describe(ids[self.series[row]])}, " if ids else ""
+            named.append(
+                f"from {clock.shown(begin)} to {clock.shown(begin + ordering.steps[step])} "
+                f"({series}{self._row(row)})"
+            )
+        more = f"; and {len(found) - len(named):,} more" * (len(found) > len(named))
+        note = f"No window crosses the {len(found):,} hole(s) in {clock}: {'; '.join(named)}{more}."
+        return [note] * bool(named)
+
+    def _is_binding(self, clock: Clock) -> bool:
+        """Whether the rows must follow this clock. Any other is a guess, or is to be ignored."""
+        return bool(self._config.time) or (clock.has_dates and not self._ignored & {*clock.roles})
+
+    def _first_clock_in_order(self) -> tuple[Clock | None, Ordering]:
+        tried = []
+        for clock, values in zip(self._clocks, self._values, strict=True):
+            times, ordering = self._best_reading(clock, values, self.series)
+            if len(ordering.back) and self._config.time:
+                ordering = self._sorted(clock, values, times)
+            if not len(ordering.back) and not ordering.repeats_over(_TELLING_REPEATS):
+                return clock, ordering
+            tried.append((clock, values, ordering))
+        for clock, values, _ in tried:
+            self._refuse_several_series(clock, values)
+        for clock, _, ordering in tried:
+            if not len(ordering.back) and not ordering.repeats_over(_MOST_REPEATS):
+                return clock, ordering
+            if self._is_binding(clock):
+                raise self._disorder(clock, ordering)
+            if clock.has_dates and not len(ordering.back):
+                return None, ordering
+            if len(ordering.back) and not clock.is_cyclic:
+                self.notes.append(
+                    f"{self._row(ordering.back.min())}: {clock} goes back, and windows cross that "
+                    "row. If another series begins there, tell them apart with data.series_id."
+                )
+        return None, Ordering.of(np.full(len(self.series), np.nan), self.series, 0)
+
+    def _best_reading(self, clock: Clock, values: Floats, series: Array) -> tuple[Floats, Ordering]:
+        """Day first or month first: the one that is a date in more rows, in order, and even."""
+        readings = [clock.times(values[..., 0])]
+        if not np.array_equal(values[..., 0], values[..., 1], equal_nan=True):
+            readings.append(clock.times(values[..., 1]))
+        slack = CLOCK_CHANGE_S * clock.counts_seconds
+        return min(
+            ((times, Ordering.of(times, series, slack)) for times in readings),
+            key=lambda read: (np.isnan(read[0]).sum(), len(read[1].back), read[1].unevenness),
+        )
+
+    def _sorted(self, clock: Clock, values: Floats, times: Floats) -> Ordering:
+        if (absent := np.isnan(times)).any():
+            raise InputError(f"{self._row(absent.argmax())} has no time in {clock} to sort it by.")
+        if not np.isnan(values).any() and (values[..., 0] != values[..., 1]).any():
+            raise doubtful_order(f"{self._file}: {clock}")
+        self.notes.append(f"{self._file} is not in the order of {clock}, and is sorted by it.")
+        return Ordering.of(times, self.series, 0, sort=True)
+
+    def _refuse_several_series(self, clock: Clock, values: Floats) -> None:
+        """If the values of a column are series that are each in order, with no time twice."""
+        for names, codes in identifiers.groupings(self._suspects):
+            if {*names, *clock.roles} <= self._ignored:
+                return
+            pairs = codes * (self.series.max() + 1) + self.series
+            series = np.unique(pairs, return_inverse=True)[1]
+            times, ordering = self._best_reading(clock, values, series)
+            if len(ordering.back) and self._config.time:
+                ordering = Ordering.of(times, series, 0, sort=True)
+            if len(ordering.back) or ordering.repeats_over(_TELLING_REPEATS):
+                continue
+            # A column that parts the repeats by chance leaves long steps between its values.
+            finest = np.diff(np.unique(times[~np.isnan(times)]))
+            is_dense = len(finest) and ordering.usual_step <= 1.5 * np.median(finest)
+            if is_dense or all(map(identifiers.names_an_entity, names)):
+                why = f"{clock} starts again, or repeats, for each value of"
+                error = self._several_series(names, why)
+                raise InputError(f"{error} If that is a part of the time, name both in data.time.")
+
+    def _look_for_series_in_the_layout(self) -> None:
+        least = (self._config.window or 0) + self._config.horizon
+        for column in self._suspects:
+            is_entity = identifiers.names_an_entity(column.name)
+            if column.name in self._ignored or not (is_entity or column.is_text):
+                continue
+            if not identifiers.is_laid_out_as_series(column.of_rows, least):
+                continue
+            if is_entity and not self._config.features:
+                error = self._several_series([column.name], "its rows come in blocks or turns of")
+                raise InputError(f"{error} If it is one series, name that column in data.ignore.")
+            self.notes.append(
+                f"{self._file} is read as one series, though its rows come in blocks or turns of "
+                f"{column.name!r}. If that tells several series apart, set data.series_id."
+            )
+
+    def _several_series(self, names: Sequence[str], why: str) -> InputError:
+        every = [*(column.name for column in self.ids), *names]
+        setting = every[0] if len(every) == 1 else f"[{', '.join(every)}]"
+        return InputError(
+            f"{self._file} holds several series: {why} {' with '.join(map(repr, names))}. "
+            f"Set data.series_id to {setting}, so that no window mixes them."
+        )
+
+    def _disorder(self, clock: Clock, ordering: Ordering) -> InputError:
+        if len(ordering.back):
+            return InputError(
+                f"{self._row(ordering.back.min())}: {clock} is out of order. Name it in data.time "
+                "to have the rows sorted by it. For several series, set data.series_id."
+            )
+        return InputError(
+            f"{self._file} has several rows for each date in {clock}. For several series, name "
+            "what tells them apart in data.series_id. If a further column tells the time, name "
+            "both in data.time. If the rows follow each other as they are, name the column in "
+            "data.ignore, and not in data.time."
+        )
+
+    def _row(self, row: Any) -> str:
+        first, file, rows = self._where[bisect.bisect(self._where, row, key=lambda w: w[0]) - 1]
+        return f"{file}, row {rows[row - first]}"

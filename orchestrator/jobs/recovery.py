@@ -1,0 +1,28 @@
+"""Making a sweep's folder agree with a journal that has lost its end, as after a power cut."""
+
+from orchestrator.runs import layout
+from orchestrator.runs.state import JobState, TrialState
+from orchestrator.storage import Folder
+
+
+def discard_unrecorded_work(state: JobState, run: Folder) -> list[str]:
+    """Returns the trials that start again, so that the scheduler judges each validation.
+
+    The folder of a trial that the journal does not know might be taken for another draw's.
+    """
+    if state.kind != "sweep":
+        return []
+    unknown = [key for key in (run / layout.TRIALS).names() if key not in state.trials]
+    keys = [key for key in unknown if key.partition("-seed")[0].isdigit()]
+    keys += [key for key, trial in state.unfinished.items() if _is_ahead(trial, run)]
+    for key in keys:
+        (run / layout.TRIALS).remove(key)
+    return keys
+
+
+def _is_ahead(trial: TrialState, run: Folder) -> bool:
+    try:
+        entries = layout.trial_folder(run, "sweep", trial.key).read_json("history.json")["history"]
+    except (FileNotFoundError, ValueError, KeyError):
+        return False
+    return any("val/rows" in entry and entry["step"] not in trial.verdicts for entry in entries)

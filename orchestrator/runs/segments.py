@@ -1,0 +1,107 @@
+"""The journal's files. Read in the order of their names, they hold its lines.
+
+`00000007.jsonl` is segment 7, and `00000001.00000006.jsonl` has replaced segments 1 to 6.
+"""
+
+from collections.abc import Iterator
+from typing import IO
+
+from orchestrator.storage import Folder
+
+_OPEN_BYTES = 64 << 10
+_MERGED_BYTES = 32 << 20
+
+
+def _span(name: str) -> tuple[int, int]:
+    numbers = name.split(".")[:-1]
+    return int(numbers[0]), int(numbers[-1])
+
+
+def _current(names: list[str]) -> list[str]:
+    """Without those that a merged one has replaced, but that are not yet deleted."""
+    current: list[str] = []
+    ours = (name for name in names if name.endswith(".jsonl") and name[0].isdigit())
+    for name in sorted(ours, key=lambda name: (_span(name)[0], -_span(name)[1])):
+        if not current or _span(name)[0] > _span(current[-1])[1]:
+            current.append(name)
+    return current
+
+
+def names(folder: Folder) -> list[str]:
+    return _current(folder.names())
+
+
+def read(folder: Folder) -> list[tuple[str, bytes]]:
+    while True:
+        listed = names(folder)
+        try:
+            return [(name, folder.read(name)) for name in listed]
+        except FileNotFoundError:
+            if names(folder) == listed:  # or else the job has just merged some
+                raise
+
+
+def whole_lines(content: bytes) -> bytes:
+    """A kill can cut the last line short, and a power cut leaves zeros where lines were due."""
+    sound = content.partition(b"\0")[0]
+    return sound[: sound.rfind(b"\n") + 1]
+
+
+class DiskWriter:
+    """Each process adds to a segment of its own."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder, self._number = folder, _next_number(folder)
+        self._file: IO[bytes] | None = None
+
+    def write(self, content: bytes) -> int:
+        """Returns how much of it was written."""
+        if not self._file:
+            assert self._folder.local
+            self._folder.local.mkdir(parents=True, exist_ok=True)
+            self._file = (self._folder.local / f"{self._number:08d}.jsonl").open("xb", buffering=0)
+        return self._file.write(content)
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+
+class ObjectWriter:
+    """An object cannot grow. So a small one is replaced at each write, and full ones are merged."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder, self._number, self._open = folder, _next_number(folder), b""
+
+    def write(self, content: bytes) -> int:
+        if len(self._open) >= _OPEN_BYTES:
+            self._merge()
+            self._number, self._open = self._number + 1, b""
+        self._folder.write(f"{self._number:08d}.jsonl", self._open + content)
+        self._open += content
+        return len(content)
+
+    def close(self) -> None:
+        pass
+
+    def _merge(self) -> None:
+        """Each that stays is over twice the size of all after it, so there are few."""
+        sizes = self._folder.sizes()
+        if len(last := list(_mergeable(sizes))[::-1]) > 1:
+            content = b"".join(whole_lines(self._folder.read(name)) for name in last)
+            self._folder.write(f"{_span(last[0])[0]:08d}.{self._number:08d}.jsonl", content)
+            for name in last:
+                self._folder.remove(name)
+
+
+def _mergeable(sizes: dict[str, int]) -> Iterator[str]:
+    total = 0
+    for name in reversed(_current(list(sizes))):
+        if total and (sizes[name] > 2 * total or total + sizes[name] > _MERGED_BYTES):
+            return
+        total += sizes[name]
+        yield name
+
+
+def _next_number(folder: Folder) -> int:
+    return 1 + max((_span(name)[1] for name in names(folder)), default=0)

@@ -1,0 +1,55 @@
+"""What a model says about its own training: kept where that can be done, and else refused."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from orchestrator.errors import InputError
+from orchestrator.task import Task
+
+_OWN_LOOP = ("training_step", "configure_optimizers")
+
+
+def refuse_own_loop(model: Any) -> None:
+    """`model` is a module or its class."""
+    kind = model if isinstance(model, type) else type(model)
+    lightning = any(base.__name__ == "LightningModule" for base in kind.__mro__)
+    if not issubclass(kind, Task) and (lightning or all(hasattr(kind, n) for n in _OWN_LOOP)):
+        raise InputError(
+            f"model: {kind.__name__} trains by itself, as a LightningModule does, and its "
+            "training_step and configure_optimizers would be ignored here. Such code belongs "
+            "under `run:`, which this version does not have. Name the nn.Module inside it, or "
+            "move its training_step into the step of an orchestrator.Task."
+        )
+
+
+def note_ignored_methods(module: nn.Module, notice: Callable[[str], None]) -> None:
+    for name in () if isinstance(module, Task) else _OWN_LOOP:
+        if hasattr(module, name):
+            notice(f"Warning: the model's {name} is not called. The settings take its place.")
+
+
+def start_training(task: Task, module: nn.Module, notice: Callable[[str], None]) -> None:
+    """Train mode, but for the parts of `module` that its author left in eval mode.
+
+    A module that is in eval mode as a whole, as `from_pretrained` gives it, is meant to be trained.
+    """
+    left = {name: part for name, part in module.named_modules() if not part.training}
+    task.train()
+    if "" in left:
+        if any(map(_depends_on_mode, left.values())):
+            notice("The model was in eval mode as a whole, and is put in train mode.")
+        return
+    for part in left.values():
+        part.training = False
+    outermost = [name for name in left if name.rpartition(".")[0] not in left]
+    if names := [name for name in outermost if any(map(_depends_on_mode, left[name].modules()))]:
+        notice(
+            f"The model left {', '.join(names[:5])} in eval mode, and so it stays: no dropout, and "
+            "fixed batch statistics. If that is not meant, call train() on it in __init__."
+        )
+
+
+def _depends_on_mode(layer: nn.Module) -> bool:
+    return "Dropout" in type(layer).__name__ or getattr(layer, "track_running_stats", False)

@@ -1,0 +1,50 @@
+"""Trying whether a setting makes any difference to the first updates and to a validation."""
+
+import contextlib
+import hashlib
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+from orchestrator.config.experiment import Experiment
+from orchestrator.training.batches import on_device
+from orchestrator.training.contract import TrialData
+from orchestrator.training.devices import choose_device
+from orchestrator.training.distributed import ProcessGroup
+from orchestrator.training.evaluation import evaluate, placed_batches
+from orchestrator.training.learner import Learner
+from orchestrator.training.randomness import keeping_random_state
+from orchestrator.usercode.process_state import keeping_settings
+
+_UPDATES = 3
+
+
+def no_effect_notice(key: str) -> str:
+    return (
+        f"Warning: {key} is swept, but another value gives the very same weights and scores after "
+        f"the first {_UPDATES} updates. Unless it acts only later, the code does not use it."
+    )
+
+
+def keys_without_effect(
+    experiment: Experiment, data: TrialData, rivals: Mapping[str, Any]
+) -> list[str]:
+    """Of `rivals`, those whose value changes nothing. Every rank calls this."""
+    own = _beginning(experiment, {}, data) if rivals else None
+    return [k for k, v in rivals.items() if own and _beginning(experiment, {k: v}, data) == own]
+
+
+def _beginning(experiment: Experiment, changes: Mapping[str, Any], data: TrialData) -> str | None:
+    """None where the settings do not go together."""
+    group = ProcessGroup.current()
+    with contextlib.suppress(Exception), keeping_random_state(), keeping_settings():
+        experiment = experiment._with({**changes, "train.compile": False})
+        train, device = experiment.train, choose_device(experiment.train.device, group)
+        learner = Learner(experiment, data, group, device, resuming=False, notice=lambda _: None)
+        batches = data.train.batches(train.batch_size, rank=group.rank, workers=group.size)
+        for batch in on_device(itertools.islice(batches, _UPDATES), device):
+            learner.update(batch)
+        held_out = placed_batches(learner.scored, data.validation or data.train, train, group)
+        scores = evaluate(learner.scored, itertools.islice(held_out, 1), group=group)
+        return f"{hashlib.sha256(learner.weights()).hexdigest()} {scores}"
+    return None

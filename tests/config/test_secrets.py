@@ -1,0 +1,87 @@
+"""What counts as a secret, and `${env:NAME}`."""
+
+import pytest
+
+from orchestrator import Experiment, InputError
+from orchestrator.config.resolved import plain_variables, resolved_text
+from orchestrator.redact import masked, redact
+
+URIS = {
+    "postgresql://me:hunter2@host/db": "postgresql://me:***@host/db",
+    "postgresql://host/db?user=me&password=hunter2&x=1": "postgresql://host/db?user=me&password=***&x=1",
+    "postgresql://me@server:hunter2@host:5432/db": "postgresql://me@server:***@host:5432/db",
+    "postgresql://me:hun/ter2@host/db": "postgresql://me:***@host/db",
+    "mysql+pymysql://me:123/hu#nt?er2@host/db": "mysql+pymysql://me:***@host/db",
+    "postgresql://me:hun@t/er2@host/db": "postgresql://me:***@host/db",
+    "postgresql://me:hun'te[r2@[::1]/db": "postgresql://me:***@[::1]/db",
+    "https://me:hun/ter2@host": "https://me:***@host",
+    "https://hunter2@host/mlflow": "https://***@host/mlflow",
+    "redis://:hunter2@host:6379": "redis://:***@host:6379",
+    "s3://KEY:hun/ter+2@bucket/run?region=x": "s3://KEY:***@bucket/run?region=x",
+    "https://h/f.csv?X-Amz-Signature=hunter2&sig=hunter2": "https://h/f.csv?X-Amz-Signature=***&sig=***",
+    "postgresql://me:pa?x=1ss@host/db": "postgresql://me:***@host/db",
+    "Name=a;AccountKey=hunter2;pwd=hunter2": "Name=a;AccountKey=***;pwd=***",
+    "host=db user=me password=hunter2 port=1": "host=db user=me password=*** port=1",
+}
+HARMLESS = [
+    "abfs://container@account.dfs.core.windows.net/run",
+    "postgresql://me@host/db",
+    "postgresql://host:5432/db?user=me@server",
+    "http://host:5000/models/name@champion",
+    "s3://bucket/a:b@c/run?endpoint_override=host:9000&scheme=http",
+    "sqlite:////home/me@work/runs:1/mlflow.db",
+    "postgresql://me:${env:PASSWORD}@host/db",
+]
+
+
+@pytest.mark.parametrize(("uri", "shown"), [*URIS.items(), *((uri, uri) for uri in HARMLESS)])
+def test_a_uri_loses_its_secrets_and_nothing_else(uri, shown):
+    assert masked({"url": uri}) == {"url": shown}
+    assert redact(f"Cannot reach '{uri}' for me@home: twice") == (
+        f"Cannot reach '{shown}' for me@home: twice"
+    )
+
+
+def test_a_key_can_make_a_text_a_secret():
+    secrets = {"password": "a b", "hf_token": "x", "API_KEY": "x", "token": "hf_0123456789"}
+    others = {"pad_token": "<pad>", "key": "x", "secret": 3, "max_tokens": "9", "passes": "two"}
+    secrets |= {"db_pass": "x", "dbPassword": 123456, "mlflow_token": "0123456789abcdef"}
+    others |= {"eos_token": "<|endoftext|>", "band_pass": "low"}
+    assert masked(secrets | others) == dict.fromkeys(secrets, "***") | others
+    assert masked({"model.password": {"choice": ["a"]}}) == {"model.password": {"choice": ["***"]}}
+
+
+def test_variables_are_used_by_their_values_and_stored_as_written(tmp_path, monkeypatch):
+    values = {"PIN": "123456", "N": "7", "P": "bf16", "DATA": "/data", "W": "32", "T": "hunter2"}
+    for name, value in (values | {"SCHEDULE": "cosine"}).items():
+        monkeypatch.setenv(name, value)
+    (tmp_path / "e.yaml").write_text(
+        "model: {name: net.py:Net, password: '${env:PIN}', width: '${env:W}'}\n"
+        "data: {train: '${env:DATA}/a.csv', test: 'in/${env:T}.csv', target: y}\n"
+        "train: {epochs: '${env:N}', precision: '${env:P}'}\nschedule: ${env:SCHEDULE}\n"
+        "sweep: {space: {model.note: {choice: [plain, 'is ${env:T}']}}}"
+    )
+    experiment = Experiment.from_file(tmp_path / "e.yaml")
+    assert experiment.model.arguments == {"password": "123456", "width": 32}
+    assert (experiment.train.epochs, experiment.train.precision) == (7, "bf16")
+    assert experiment.data.train == "/data/a.csv"
+    assert experiment.data.test == f"{tmp_path}/in/hunter2.csv"
+    trial = experiment._with(experiment.sweep.values_of({"model.note": 1}))
+    assert trial.model.arguments["note"] == "is hunter2"
+    for text in map(resolved_text, (experiment, trial)):
+        assert "hunter2" not in text and "123456" not in text
+        assert all(f"${{env:{name}}}" in text for name in [*values, "SCHEDULE"])
+    assert plain_variables(experiment) == {"W": 32, "N": 7, "P": "bf16"}
+
+
+@pytest.mark.parametrize("name", ["USE_KEYPOINTS", "MAX_TOKENS", "NUM_PASSES"])
+def test_a_variable_with_a_secret_word_inside_a_longer_one_is_typed(monkeypatch, name):
+    monkeypatch.setenv(name, "false")
+    model = {"name": "a.py:N", "x": f"${{env:{name}}}"}
+    experiment = Experiment.from_dict({"model": model, "data": {"train": "a.csv"}})
+    assert experiment.model.arguments == {"x": False}
+
+
+def test_a_variable_that_is_not_set_is_named_with_its_key():
+    with pytest.raises(InputError, match=r"model\.url needs the environment variable NOT_SET_"):
+        Experiment.from_dict({"model": {"name": "a.py:N", "url": "${env:NOT_SET_}"}, "data": {}})
