@@ -50,6 +50,7 @@ bench: install
 	$(BIN)/python benchmarks/steps_on_ray.py
 	$(BIN)/python benchmarks/batches.py
 	$(BIN)/python benchmarks/driver.py
+	$(BIN)/python benchmarks/own_code.py
 	$(BIN)/python benchmarks/sweeps.py trials
 	$(BIN)/python benchmarks/sweeps.py long
 	$(BIN)/python benchmarks/sweeps.py start

@@ -19,8 +19,9 @@ import ray
 
 import orchestrator
 from orchestrator.cluster import pool
+from orchestrator.cluster.channel import Channel
 from orchestrator.cluster.connect import join
-from orchestrator.cluster.messages import Channel, WorkerEvent, WorkerSetup
+from orchestrator.cluster.messages import WorkerEvent, WorkerSetup
 from orchestrator.cluster.private import private_ray
 from orchestrator.runs.journal import read_events
 from orchestrator.storage import Folder

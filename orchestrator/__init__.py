@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from orchestrator import environment
+from orchestrator import environment, trial
 from orchestrator.errors import InputError, OrchestratorError, RunError
 
 if TYPE_CHECKING:
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from orchestrator.config.experiment import Experiment
     from orchestrator.datainfo import DataInfo
     from orchestrator.exporting.export import export
+    from orchestrator.integrations.transformers import transformers_callback
     from orchestrator.jobs.start import resume
     from orchestrator.runs.result import Result
     from orchestrator.task import Artifact, Prediction, Step, Task
@@ -38,6 +39,8 @@ __all__ = [
     "status",
     "sweep",
     "train",
+    "transformers_callback",
+    "trial",
 ]
 
 # Loaded on first use, so that the command line starts without torch or Ray.
@@ -46,6 +49,7 @@ _HOMES = {
     "config.experiment": ["Experiment"],
     "datainfo": ["DataInfo"],
     "exporting.export": ["export"],
+    "integrations.transformers": ["transformers_callback"],
     "jobs.start": ["resume"],
     "runs.result": ["Result"],
     "task": ["Artifact", "Prediction", "Step", "Task"],

@@ -20,13 +20,14 @@ def train(
     *,
     address: str | None = None,
     quiet: bool = False,
+    in_process: bool = False,
 ) -> Result:
-    """One run, into the folder or URI `out`. The `sweep` section is ignored.
+    """One run, into the folder or URI `out`. With `in_process` it runs right here, without Ray.
 
     Raises `InputError` for a mistake, `RunError` if the run fails, and `KeyboardInterrupt`
     after a signal. The last two carry the job's `result`.
     """
-    return start_job("train", experiment, out, address, quiet)
+    return start_job("train", experiment, out, address, quiet, in_process)
 
 
 def sweep(

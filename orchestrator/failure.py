@@ -26,14 +26,18 @@ class Failure:
     frames: str = ""
     """The user's own stack frames, or all of them where none is the user's."""
     cause: Literal["input", "code", "machine", "storage"] = "code"
+    of_every_trial: bool = False
+    """Other settings are not likely to fare better."""
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
+        if isinstance(described := vars(error).get("failure"), Failure):
+            return described
         if isinstance(error, OSError) and error.errno in _OF_STORAGE:
             error = StorageError.of(error, f"Cannot use {error.filename or 'the disk'}")
         for kind, cause in _CAUSES:
             if isinstance(error, kind):
-                return cls(printable(str(error)), cause=cause)
+                return cls(printable(str(error)), "", cause, hasattr(error, "of_every_trial"))
         stack = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in stack if not frame.filename.startswith(_NOT_THE_USERS)]
         message = "".join(traceback.format_exception_only(error)).strip()

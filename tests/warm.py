@@ -13,7 +13,8 @@ from datetime import timedelta
 
 import ray
 
-from orchestrator.cluster.messages import Channel, WorkerEvent
+from orchestrator.cluster.channel import Channel
+from orchestrator.cluster.messages import WorkerEvent
 
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
@@ -28,6 +29,8 @@ class WarmWorker:
         from orchestrator.cluster.worker import serve
 
         os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # loopback
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(workers))
+        os.environ.update(LOCAL_WORLD_SIZE=str(workers), NODE_RANK="0")
         dist.init_process_group("gloo", store, timedelta(seconds=timeout), workers, rank)
         path = [*sys.path]
         serve(setup)

@@ -1,6 +1,7 @@
 """A model folder: the weights, and the description that rebuilds what they fit. Loads no torch."""
 
 import json
+import re
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -26,6 +27,14 @@ _TRAIN_KEYS = {*LOSS_KEYS, "batch_size", "grad_accum_steps", "metric", "mode"}
 
 def find_model(place: Folder, key: str | None = None) -> Folder:
     """A run's `best/`, or `place` if it is a model folder. `key` is the setting that names it."""
+    for run in (place, *[place.parent] * (place.name == "best")):
+        if run.exists("experiment.yaml") and re.search(
+            rb"^run:", run.read("experiment.yaml"), re.M
+        ):
+            raise InputError(
+                f"{f'{key}: ' if key else ''}{redact(str(run))} holds code that trains by itself, "
+                "and this needs a model in our format. Load the files in best/ with your own code."
+            )
     for folder in (place / "best", place):
         if folder.exists(DESCRIPTION) or folder.exists(WEIGHTS):
             return folder

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import orchestrator
-from orchestrator.cli.arguments import Data, ExperimentName, Overrides
+from orchestrator.cli.arguments import ExperimentName, Overrides
 from orchestrator.config.references import SHIPPED_MODELS
 from orchestrator.config.shipped import describe_experiments
 from orchestrator.errors import InputError
@@ -16,7 +16,9 @@ from orchestrator.storage import Folder
 
 
 def init(
-    data: Data,
+    data: Annotated[
+        str, typer.Argument(metavar="DATA", help="A file, folder, glob or URI; or a script.py.")
+    ],
     target: Annotated[
         str | None, typer.Option(metavar="COL", help="The column to predict, in a table.")
     ] = None,
@@ -25,19 +27,24 @@ def init(
         "experiment.yaml"
     ),
 ) -> None:
-    """Look at the data and write an experiment file that runs as it is."""
-    from orchestrator.jobs.starter import starter_file
+    """Look at the data, or a training script, and write an experiment file that runs as it is."""
+    from orchestrator.jobs.starter import script_starter_file, starter_file
 
     if output.exists():
         raise InputError(f"{output} exists already. Delete it, or name another file with -o.")
-    text = starter_file(data, target, output, overrides or [])
+    if not data.endswith(".py"):
+        text = starter_file(data, target, output, overrides or [])
+    elif target:
+        raise InputError("--target would have no effect: a script reads its own data.")
+    else:
+        text = script_starter_file(Path(data), output, overrides or [])
     Folder.at(output.parent).write(output.name, text.encode())
-    command = "sweep" if "\nsweep:" in text else "train"
+    command = "check" if data.endswith(".py") else "sweep" if "\nsweep:" in text else "train"
     print(f"Wrote {output}.\nNext: orchestrator {command} {shlex.quote(str(output))}")
 
 
 def check(experiment: ExperimentName, overrides: Overrides = None) -> None:
-    """Without Ray: validate, show the settings and columns, and try one update on a sample."""
+    """Without Ray: validate, show the settings and columns, and try one update or report."""
     from orchestrator.jobs.checking import check_experiment
 
     loaded = orchestrator.Experiment.from_file(experiment, overrides or [])

@@ -18,24 +18,34 @@ from orchestrator.runs.journal import current_state
 from orchestrator.runs.result import Result, result_of
 from orchestrator.storage import Folder
 
-
-def _starter(kind: str, summary: str) -> Callable[..., None]:
-    def command(
-        experiment: ExperimentName,
-        overrides: Overrides = None,
-        out: Out = None,
-        address: Address = None,
-        as_json: Json = False,
-    ) -> None:
-        loaded = orchestrator.Experiment.from_file(experiment, overrides or [])
-        _run(lambda: getattr(orchestrator, kind)(loaded, out, address=address), as_json)
-
-    command.__name__, command.__doc__ = kind, summary
-    return command
+InProcess = Annotated[
+    bool, typer.Option("--in-process", help="Run one trial in this process, without Ray.")
+]
 
 
-train = _starter("train", "Train once. The sweep section is ignored.")
-sweep = _starter("sweep", "Search for the best settings, stopping poor trials early.")
+def train(
+    experiment: ExperimentName,
+    overrides: Overrides = None,
+    out: Out = None,
+    address: Address = None,
+    as_json: Json = False,
+    in_process: InProcess = False,
+) -> None:
+    """Train once. The search space is ignored."""
+    loaded = orchestrator.Experiment.from_file(experiment, overrides or [])
+    _run(lambda: orchestrator.train(loaded, out, address=address, in_process=in_process), as_json)
+
+
+def sweep(
+    experiment: ExperimentName,
+    overrides: Overrides = None,
+    out: Out = None,
+    address: Address = None,
+    as_json: Json = False,
+) -> None:
+    """Search for the best settings, stopping poor trials early."""
+    loaded = orchestrator.Experiment.from_file(experiment, overrides or [])
+    _run(lambda: orchestrator.sweep(loaded, out, address=address), as_json)
 
 
 def resume(
@@ -43,9 +53,15 @@ def resume(
     overrides: Overrides = None,
     address: Address = None,
     as_json: Json = False,
+    in_process: InProcess = False,
 ) -> None:
     """Go on with an interrupted job, or extend a sweep with sweep.trials=N."""
-    _run(lambda: orchestrator.resume(directory, overrides or [], address=address), as_json)
+    _run(
+        lambda: orchestrator.resume(
+            directory, overrides or [], address=address, in_process=in_process
+        ),
+        as_json,
+    )
 
 
 def status(directory: Directory, as_json: Json = False) -> None:
@@ -58,7 +74,7 @@ def status(directory: Directory, as_json: Json = False) -> None:
     if as_json:
         _print_json(result_of(state, run))
     else:
-        open_console(sys.stdout).print(*problems(state), summary(state, run))
+        open_console(sys.stdout).print(*problems(state, run), summary(state, run))
 
 
 def report(directory: Directory) -> None:

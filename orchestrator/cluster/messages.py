@@ -1,12 +1,9 @@
 """What the driver and the workers of a slot tell each other."""
 
-import pickle
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-import ray
-
-from orchestrator.cluster.mailbox import DRIVER
 from orchestrator.failure import Failure
 from orchestrator.storage import Folder
 from orchestrator.training.contract import Verdict
@@ -23,6 +20,8 @@ class WorkerSetup:
     directory: str
     import_path: list[str]
     has_gpu: bool = False
+    launches: bool = False
+    """Its trials are scripts or commands, so it needs neither torch nor a process group."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,8 @@ class TrialRequest:
     run: Folder
     rivals: dict[str, Any] = field(default_factory=dict)
     """With `test`: for each swept key whose effect is in doubt, another trial's value."""
+    earlier: Sequence[tuple[int, Mapping[str, float]]] = ()
+    """With `run`: the trial's validations so far."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class WorkerEvent:
     failure: Failure | None = None
     worker_unusable: bool = False
     """The device or the process cannot be trusted with another trial."""
+    active: bool = True
+    """Whether the trial has come any further since the last message."""
 
 
 @dataclass(frozen=True)
@@ -62,20 +65,5 @@ class Reply:
 
     verdict: Verdict = "continue"
     interrupt: bool = False
-
-
-@dataclass(frozen=True)
-class Channel:
-    """One rank's end of the mailbox."""
-
-    mailbox: Any
-    slot: int
-    rank: int
-
-    def send(self, event: WorkerEvent) -> Reply:
-        sent = [(DRIVER, (self.slot, self.rank, pickle.dumps(event)))]
-        return Reply(*ray.get(self.mailbox.get.remote(("reply", self.slot, self.rank), sent)))
-
-    def next_request(self) -> list[Any]:
-        """The reference to a `TrialRequest`, or nothing when the slot is to end."""
-        return list(ray.get(self.mailbox.get.remote(("request", self.slot, self.rank))))
+    shared: dict[str, Any] = field(default_factory=dict)
+    """As `Supervisor.shared`."""

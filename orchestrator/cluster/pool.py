@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import pickle
 import sys
 import time
@@ -59,6 +60,7 @@ class _Slot:
     endings: dict[int, WorkerEvent] = field(default_factory=dict)
     deadline: float | None = None
     last_heard: float = 0.0
+    """When it last came further. Infinite while it waits for a reply to that."""
 
 
 def open_mailbox() -> Any:
@@ -71,7 +73,12 @@ def open_mailbox() -> Any:
 class Pool:
     """Slots of one shape. Apart from `wait`, one thread at a time may use it."""
 
-    def __init__(self, shape: Shape, scaling: ScalingConfig, private: bool) -> None:
+    def __init__(
+        self, shape: Shape, scaling: ScalingConfig, private: bool, program: str | None = None
+    ) -> None:
+        """`program` is the kind of `run`, if there is one."""
+        self._launches = program in ("script", "command")
+        self._silence = scaling.longest_silence if program or shape.workers == 1 else None
         self._shape, self._scaling, self._private = shape, scaling, private
         self._slots: dict[int, _Slot] = {}
         self._ending: list[Future[str]] = []
@@ -145,6 +152,12 @@ class Pool:
                 self._bury(number)
             elif slot.deadline and time.monotonic() > slot.deadline:
                 self._settle(number)
+            elif (
+                slot.lease and self._silence and time.monotonic() - slot.last_heard > self._silence
+            ):
+                lease = slot.lease
+                self._drop(number, sound=False)
+                lease.lost(f"it gave no sign of progress for {self._silence:g} s (scaling.timeout)")
 
     def flush(self, first: Callable[[], None]) -> None:
         """Send the requests and replies that have gathered, if any, after calling `first`."""
@@ -185,7 +198,9 @@ class Pool:
     def _start(self, nodes: list[str]) -> None:
         number = next(self._numbers)
         place = self._directory, self._imports
-        setup = WorkerSetup(self.mailbox, number, self._shape.cpus, *place, self._shape.gpus > 0)
+        setup = WorkerSetup(
+            self.mailbox, number, self._shape.cpus, *place, self._shape.gpus > 0, self._launches
+        )
         ended = start_slot(setup, self._shape, nodes, self._scaling.timeout, self._private)
         self._slots[number] = _Slot(ended)
 
@@ -205,16 +220,18 @@ class Pool:
     def _read(self, number: int, rank: int, event: WorkerEvent) -> None:
         def reply(answer: Reply) -> None:
             self._outbox.append((("reply", number, rank), astuple(answer)))
+            if slot and event.active and not event.state:
+                slot.last_heard = time.monotonic()
 
         if not (slot := self._slots.get(number)):  # given up, perhaps before it had workers
             if event.state == "placed":
                 ray.kill(event.result)
         elif slot.lease:
-            slot.lease.heard(event.events, reply)
             if event.state:
                 slot.endings[rank] = event
-            else:
-                slot.last_heard = time.monotonic()
+            elif event.active:
+                slot.last_heard = math.inf
+            slot.lease.heard(event.events, reply)
             if len(slot.endings) == self._shape.workers:
                 self._settle(number)
             elif event.failure or event.state == "declined":
@@ -267,6 +284,8 @@ def reason_for_loss(endings: list[WorkerEvent], silence: float, shape: Shape, li
     """`silence` is the seconds for which the slot had not reported, and `limit` its timeout."""
     said = " ".join(e.failure.message for e in endings if e.failure).lower()
     waited = f"one worker kept the others waiting for {limit:g} s (scaling.timeout)"
+    if "lack of memory" in said:
+        return "its process was killed, perhaps for lack of memory"
     if "timed out" in said or "timeout" in said:
         return f"a collective timed out: {waited}"
     if shape.gpus and shape.workers > 1 and silence >= limit:  # NCCL raises nothing, but aborts.

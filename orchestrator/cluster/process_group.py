@@ -17,7 +17,8 @@ import ray
 import ray.train
 from ray.train.backend import Backend, BackendConfig
 
-from orchestrator.cluster.messages import Channel, WorkerEvent, WorkerSetup
+from orchestrator.cluster.channel import Channel
+from orchestrator.cluster.messages import WorkerEvent, WorkerSetup
 
 
 @dataclass
@@ -49,6 +50,8 @@ class _ProcessGroupBackend(Backend):
 def _load(setup: WorkerSetup) -> None:
     channel = Channel(setup.mailbox, setup.slot, ray.train.get_context().get_world_rank())
     channel.send(WorkerEvent(state="placed", result=ray.get_runtime_context().current_actor))
+    if setup.launches:
+        return
     # The libraries are here to stay, so no collection need look at them, now or later.
     gc.disable()
     import torch._dynamo  # noqa: F401  (the first optimizer would import it)
@@ -74,8 +77,6 @@ def interface_of(address: str) -> str | None:
 
 
 def _join(rendezvous: str, config: ProcessGroupConfig) -> None:
-    import torch
-
     context = ray.train.get_context()
     rank, size = context.get_world_rank(), context.get_world_size()
     places = {"RANK": rank, "WORLD_SIZE": size, "NODE_RANK": context.get_node_rank()}
@@ -86,6 +87,10 @@ def _join(rendezvous: str, config: ProcessGroupConfig) -> None:
     if interface := interface_of("127.0.0.1" if config.folder else ray.util.get_node_ip_address()):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # not just as a prefix
+    if config.setup.launches:
+        return
+    import torch
+
     # With both, CPU tensors work too, as `train.device: cpu` on a worker with a GPU needs.
     on_gpu = config.backend == "nccl" and torch.cuda.is_available()
     backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"

@@ -11,7 +11,7 @@ def require_shared_storage(run: Folder, experiment: Experiment) -> None:
     """Any node may prepare data or write a checkpoint. URIs are taken to be reachable."""
     keys = {
         source: f"data.{split}"
-        for split, source in experiment.data.sources().items()
+        for split, source in ({} if experiment.run else experiment.data.sources()).items()
         if isinstance(source, str) and source.startswith("/") and not source_file(source)
     }
     if run.local:

@@ -5,9 +5,8 @@ import uuid
 from concurrent.futures import Future
 from typing import Any
 
-import torch
 from ray.train import FailureConfig, RunConfig, ScalingConfig
-from ray.train.torch import TorchTrainer, get_device
+from ray.train.torch import TorchTrainer
 
 from orchestrator.cluster.capacity import session_folder
 from orchestrator.cluster.messages import WorkerSetup
@@ -36,8 +35,12 @@ def start_slot(
     def train_loop_per_worker() -> None:
         from orchestrator.cluster.worker import serve
 
-        if shape.gpus and torch.cuda.is_available():
-            torch.cuda.set_device(get_device())
+        if shape.gpus and not setup.launches:
+            import torch
+            from ray.train.torch import get_device
+
+            if torch.cuda.is_available():
+                torch.cuda.set_device(get_device())
         serve(setup)
 
     folder, backend = session_folder(), "nccl" if shape.gpus else "gloo"

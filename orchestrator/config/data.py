@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, model_validator
 
-from orchestrator.config.references import describe
-from orchestrator.config.section import Count, Listed, Positive, Real, Reference, Section, Whole
+from orchestrator.config.references import WithArguments, stored
+from orchestrator.config.section import Count, Listed, Positive, Real, Section, Whole
 from orchestrator.storage import Folder, is_uri
 
 Kind = Literal["table", "series", "tokens", "images", "arrays", "dataset"]
@@ -39,7 +39,7 @@ def is_function(source: object) -> bool:
     if isinstance(source, str):
         plain = is_uri(source) or source.startswith(BUILTIN_PREFIX)
         return not plain and _FUNCTION.fullmatch(source) is not None
-    return callable(source)
+    return callable(source) or isinstance(source, WithArguments)
 
 
 class RowRange(Section):
@@ -49,7 +49,19 @@ class RowRange(Section):
     """The first row, and the one after the last."""
 
 
+def _function(value: Any) -> Any:
+    if value is None or isinstance(value, str | WithArguments) or callable(value):
+        return value
+    if not isinstance(value, dict) or not (
+        is_function(value.get("name")) or "." in str(value.get("name"))
+    ):
+        raise ValueError("should be file.py:function, or {name: file.py:function, key: value}")
+    return WithArguments(**value)
+
+
 def _source(value: Any) -> Any:
+    if isinstance(value, dict) and is_function(value.get("name")):
+        return _function(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     wrong = value is None or isinstance(value, int | float | dict | list | tuple | bytes)
@@ -61,7 +73,7 @@ def _source(value: Any) -> Any:
 def _held_out(value: Any) -> Any:
     if value is None or value is False:
         return 0.0
-    if isinstance(value, dict):
+    if isinstance(value, dict) and "name" not in value:
         rows = value.get("rows")
         pair = isinstance(rows, list | tuple) and [type(row) for row in rows] == [int, int]
         if len(value) != 1 or not pair or not 0 <= value["rows"][0] < value["rows"][1]:
@@ -77,9 +89,9 @@ def _held_out(value: Any) -> Any:
 def _dump_source(value: Any, info: Any) -> Any:
     if isinstance(value, RowRange):
         return {"rows": list(value.rows)}
-    if info.mode != "json" or isinstance(value, str | float):
+    if info.mode != "json" or isinstance(value, str | float | None):
         return value
-    return describe(value) if callable(value) else f"{OBJECT_PREFIX}{type(value).__name__}>"
+    return stored(value) if is_function(value) else f"{OBJECT_PREFIX}{type(value).__name__}>"
 
 
 def _text(value: Any) -> Any:
@@ -89,6 +101,7 @@ def _text(value: Any) -> Any:
 
 Source = Annotated[Any, PlainValidator(_source), PlainSerializer(_dump_source)]
 HeldOut = Annotated[Any, PlainValidator(_held_out), PlainSerializer(_dump_source)]
+Function = Annotated[Any, PlainValidator(_function), PlainSerializer(_dump_source)]
 Name = Annotated[str, BeforeValidator(_text)]
 Names = Annotated[list[Name], Listed]
 
@@ -155,10 +168,10 @@ class DataConfig(Section):
     """Images: each channel's mean, of pixels in [0, 1]. Fitted unless given."""
     std: Annotated[list[Positive], Listed] | None = None
     """Images: each channel's standard deviation. Fitted unless given."""
-    transform: Reference | None = None
+    transform: Function = None
     """file.py:function, from a row's inputs to new ones. It sees every split; a parameter called
-    `training` tells it when to augment."""
-    collate: Reference | None = None
+    `training` tells it when to augment. With arguments: {name: …, key: value}."""
+    collate: Function = None
     """file.py:function, from a list of items to a batch."""
 
     @model_validator(mode="after")

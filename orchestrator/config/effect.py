@@ -1,19 +1,34 @@
 """Finding the settings that would have no effect in any trial."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from orchestrator.config import tree
+from orchestrator.config.program import OF_OUR_LOOP
 from orchestrator.config.references import is_reference
 from orchestrator.config.section import Section
-from orchestrator.config.sweep import SWEEPABLE
 from orchestrator.errors import InputError
 
 if TYPE_CHECKING:
     from orchestrator.config.experiment import Experiment
 
+_ARGUMENT = re.compile(r"(params|data\.(train|validation|test|transform|collate))\.")
 MAX_COMBINATIONS = 512
 """Of one section's values. Beyond it, each key is tried on its own."""
+
+
+def sections(experiment: "Experiment") -> tuple[str, ...]:
+    """Those whose keys we know the effect of."""
+    return () if experiment.run else OF_OUR_LOOP
+
+
+def with_swept_arguments(experiment: "Experiment") -> "Experiment":
+    """With a value for each argument of the user's code that only the search space has."""
+    given = tree.flatten(experiment._json())
+    keys = [k for k in experiment.sweep.space if k not in given and _ARGUMENT.match(k)]
+    return experiment._with({key: experiment.sweep.space[key].extremes()[0] for key in keys})
 
 
 def variants(experiment: "Experiment", section: str) -> Iterator["Experiment"]:
@@ -34,7 +49,7 @@ def variants(experiment: "Experiment", section: str) -> Iterator["Experiment"]:
 
 def refuse_idle_settings(experiment: "Experiment") -> None:
     """A setting must matter to `train`, or else to some trial of the sweep."""
-    for section in SWEEPABLE:
+    for section in sections(experiment):
         for key, reason in getattr(experiment, section).idle_keys().items():
             if not any(_matters(getattr(v, section), key) for v in variants(experiment, section)):
                 raise InputError(f"{section}.{key} would have no effect: {reason}.")
@@ -42,7 +57,7 @@ def refuse_idle_settings(experiment: "Experiment") -> None:
 
 def refuse_idle_dimensions(experiment: "Experiment") -> None:
     """Every value of the search space must be valid, and every key matter to some trial."""
-    for section in SWEEPABLE:
+    for section in sections(experiment):
         idle = [getattr(v, section).idle_keys() for v in variants(experiment, section)]
         for key, reason in idle[0].items():
             if f"{section}.{key}" in experiment.sweep.space and all(key in i for i in idle):

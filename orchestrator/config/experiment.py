@@ -5,10 +5,18 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, PrivateAttr, ValidationError, field_validator
-from pydantic_core import to_jsonable_python
+from pydantic import (
+    BaseModel,
+    Field,
+    PrivateAttr,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import PydanticKnownError, to_jsonable_python
 
-from orchestrator.config import effect, lossless, paths, problems, tree, variables, yaml_io
+from orchestrator.config import effect, lossless, paths, problems, program, tree, variables, yaml_io
 from orchestrator.config import overrides as overriding
 from orchestrator.config.data import DataConfig, is_function
 from orchestrator.config.model import ModelConfig
@@ -24,6 +32,8 @@ from orchestrator.config.train import TrainConfig
 from orchestrator.errors import InputError
 from orchestrator.redact import learn
 
+_BESIDE_RUN: Any = None
+
 
 class Experiment(Section):
     """Build one with `from_file` or `from_dict`."""
@@ -32,8 +42,17 @@ class Experiment(Section):
     """Names the run folder and the MLflow experiment. By default the file's name."""
     seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 0
     """Fixes the split, the first weights, the batch order and the search."""
-    model: ModelConfig
-    data: DataConfig
+    run: program.Run = None
+    """Code that trains by itself: file.py:function, script.py, or a command as a list. It takes
+    the place of `model`, `data`, `train`, `optimizer` and `schedule`."""
+    params: dict[str, Any] = Field(default={})
+    """What `run` is given."""
+    metrics: dict[str, program.Pattern] = Field(default={})
+    """For each metric a regular expression, whose matches in the output of `run` are reports."""
+    workdir: str | None = None
+    """Where `run` runs. By default the folder of the experiment file."""
+    model: ModelConfig = Field(default=_BESIDE_RUN, validate_default=True)
+    data: DataConfig = Field(default=_BESIDE_RUN, validate_default=True)
     train: TrainConfig = Field(default_factory=TrainConfig)
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
     schedule: ScheduleConfig = Field(default_factory=ScheduleConfig)
@@ -47,6 +66,38 @@ class Experiment(Section):
     """The settings with their `${env:NAME}`, if they have any."""
     _variables: dict[str, str] = PrivateAttr(default_factory=dict)
     """The values of those, since a worker's environment need not have them."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_way_to_train(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        runs = given.get("run") is not None
+        for key in program.OF_OUR_LOOP if runs else program.OF_A_PROGRAM:
+            if given.get(key):
+                advice = "beside `run`. Put what your code takes under `params`"
+                raise ValueError(
+                    f"{key} would have no effect {advice if runs else 'without `run`'}"
+                )
+        sweep = given.get("sweep", {})
+        if runs and isinstance(sweep, Mapping) and "space" not in sweep:
+            return {**given, "sweep": {**sweep, "space": {}}}
+        return given
+
+    @model_validator(mode="after")
+    def _sweeps_what_it_has(self) -> Self:
+        for key in self.sweep.space:
+            if key.startswith("params.") != (self.run is not None):
+                why = "with `run` a key is params.NAME" if self.run else "there is no `run`"
+                raise ValueError(f"sweep.space: {key} cannot be swept: {why}")
+        return self
+
+    @field_validator("model", "data", mode="wrap")
+    @classmethod
+    def _unless_run(cls, value: Any, validate: Any, info: ValidationInfo) -> Any:
+        if value is None and info.data.get("run", "invalid") is None:
+            raise PydanticKnownError("missing")
+        return value if value is None else validate(value)
 
     @field_validator("name", mode="before")
     @classmethod
@@ -64,13 +115,13 @@ class Experiment(Section):
         file = find_experiment(os.fspath(path))
         if file.suffix in (".py", ".ipynb", ".sh"):
             raise InputError(
-                f"{path} is code, and this takes an experiment file. Write one in YAML, with "
-                f"`model: {file.stem}.py:YourClass` and `data: {{train: FILE, target: COLUMN}}`, "
-                "or have `orchestrator init` write it."
+                f"{path} is code, and this takes an experiment file. `orchestrator init {path}` "
+                f"writes one for a script that trains by itself. For a model, write "
+                f"`model: {file.stem}.py:YourClass` and `data: {{train: FILE, target: COLUMN}}`."
             )
         settings = yaml_io.read(file)
         if not isinstance(settings, dict):
-            raise InputError(f"{path} is no experiment: it needs the keys `model` and `data`.")
+            raise InputError(f"{path} is no experiment: it needs `model` and `data`, or `run`.")
         return cls._load({"name": file.stem, **settings}, file.parent, overrides)
 
     @classmethod
@@ -84,6 +135,8 @@ class Experiment(Section):
         written = {k: v for k, v in written.items() if v is not None or k not in cls.model_fields}
         changes = overriding.parse(overrides)
         settings = overriding.apply(paths.anchor("", written, base), changes, Path.cwd())
+        if settings.get("run") is not None:
+            settings.setdefault("workdir", str(base))
         experiment = cls._expanded(settings)
         space = overriding.apply(written, changes, None).get("sweep", {}).get("space", {})
         choices = {key: kinds["choice"] for key, kinds in space.items() if "choice" in kinds}
@@ -133,8 +186,16 @@ class Experiment(Section):
         for name, value in self._variables.items():
             learn(value, variable=name)
 
+    @property
+    def _arguments(self) -> dict[str, Any]:
+        """Those that go to the user's code as they are."""
+        return self.params if self.run else self.model.arguments
+
     def _references(self) -> Iterator[tuple[str, Any]]:
         """The keys that name the user's code for a trial, with what they name."""
+        if self.run:
+            yield from [("run", self.run)] * (program.kind_of(self.run) == "function")
+            return
         data = {
             **self.data.sources(),
             "transform": self.data.transform,
@@ -152,9 +213,12 @@ class Experiment(Section):
         """The settings as plain data, with Python objects named, and variables as written."""
         settings = self.model_dump(mode="json", exclude_unset=not defaults, fallback=describe)
         # That has made text of whole-number keys, and null of infinities.
-        settings["model"] |= lossless.plain(self.model.arguments, describe)
+        for key in program.OF_OUR_LOOP if self.run else program.OF_A_PROGRAM:
+            settings.pop(key, None)
+        for key in settings.keys() & {"model", "params"}:
+            settings[key] |= lossless.plain(self._arguments, describe)
         for key, written in settings.get("sweep", {}).get("space", {}).items():
-            if key.startswith("model") and "choice" in written:
+            if key.startswith(("model", "params")) and "choice" in written:
                 written["choice"] = lossless.plain(self.sweep.space[key].choice, describe)
         return dict(variables.as_written(settings, self._written))
 

@@ -1,10 +1,12 @@
 """Making paths absolute where they are written, since workers run in other directories."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from orchestrator.config.program import is_script
 from orchestrator.config.references import source_file
 from orchestrator.config.tree import SPACE
 from orchestrator.redact import is_masked
@@ -47,8 +49,8 @@ def masked_keys(key: str, value: Any) -> list[str]:
 
 
 def is_model_argument(key: str) -> bool:
-    """Only the model knows what such a text means, so it is passed on as it was written."""
-    return key.startswith("model.") and key != "model.name"
+    """Only the user's code knows what such a text means, so it is passed on as it was written."""
+    return key.startswith(("model.", "params.", "metrics.")) and key != "model.name"
 
 
 def _anchor_text(key: str, text: str, base: Path) -> str:
@@ -58,12 +60,20 @@ def _anchor_text(key: str, text: str, base: Path) -> str:
         return _SQLITE + _absolute(text.removeprefix(_SQLITE), base)
     if is_uri(text) or is_model_argument(key):
         return text
+    if key == "workdir" or (key == "run" and _names_a_file(text, base)):
+        return _absolute(text, base)
     place, _, name = text.rpartition(":")
     if file := source_file(text):
         return f"{_absolute(str(file), base)}:{name}"
     if all(part.isidentifier() for part in [*place.split("."), *name.split(".")]):
         return _anchor_module(place, name, base) or text
     return _absolute(text, base) if key in FILES else text
+
+
+def _names_a_file(word: str, base: Path) -> bool:
+    """Of a command. Other paths in it are found from `workdir` all the same."""
+    spelt_so = re.fullmatch(r"\.\.?/[^\s{:]+|[^\s={:]+\.py", word)
+    return bool(spelt_so) or (("/" in word or "." in word) and is_script(_absolute(word, base)))
 
 
 def _anchor_module(module: str, name: str, base: Path) -> str | None:
@@ -79,4 +89,4 @@ def _anchor_module(module: str, name: str, base: Path) -> str | None:
 
 
 def _absolute(text: str, base: Path) -> str:
-    return os.path.normpath(base / Path(text).expanduser())
+    return os.path.normpath(base / os.path.expanduser(text))  # noqa: PTH111  (it takes any text)

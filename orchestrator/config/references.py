@@ -4,6 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, ConfigDict
+
+from orchestrator.config import lossless
+
 SHIPPED_MODELS = {
     "mlp": "orchestrator.models.mlp:MLP",
     "fastgrnn": "orchestrator.models.fastgrnn:FastGRNN",
@@ -13,16 +17,39 @@ SHIPPED_MODELS = {
 }
 
 
-def describe(reference: str | Callable[..., Any]) -> str:
+class WithArguments(BaseModel):
+    """`{name: file.py:function, key: value}`, where a setting takes a function."""
+
+    model_config = ConfigDict(extra="allow", frozen=True)
+
+    name: str | Callable[..., Any]
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+def stored(reference: Any) -> Any:
+    """A reference as plain data, with its arguments."""
+    if isinstance(reference, WithArguments):
+        return {"name": describe(reference), **lossless.plain(reference.arguments, describe)}
+    return describe(reference)
+
+
+def describe(reference: "str | Callable[..., Any] | WithArguments") -> str:
     """A reference as text, for the record."""
     if isinstance(reference, str):
         return reference
+    if isinstance(reference, WithArguments):
+        return describe(reference.name)
     named = reference if hasattr(reference, "__qualname__") else type(reference)
     return f"{named.__module__}:{named.__qualname__}"
 
 
 def source_file(reference: object) -> Path | None:
     """The file of a `file.py:name` reference; None for anything else."""
+    if isinstance(reference, WithArguments):
+        reference = reference.name
     if not isinstance(reference, str):
         return None
     place = reference.rpartition(":")[0]

@@ -12,7 +12,7 @@ from orchestrator.redact import masked, names_a_secret
 def ranking_of(experiment: Experiment, kind: str) -> tuple[str, Mode]:
     """The metric and its direction, for a job of the kind `train` or `sweep`."""
     train, sweep = experiment.train, experiment.sweep
-    if kind == "train":
+    if kind == "train" and not experiment.run:
         return train.metric, train.direction
     metric = sweep.metric if "metric" in sweep.model_fields_set else train.metric
     if "mode" in sweep.model_fields_set:
@@ -25,6 +25,10 @@ def resolved(experiment: Experiment) -> tree.Tree:
     settings, given = experiment._json(defaults=True), experiment._json()
     settings["sweep"]["metric"], settings["sweep"]["mode"] = ranking_of(experiment, "sweep")
     settings["sweep"]["trials"] = experiment.sweep.planned_trials
+    if "timeout" not in given.get("scaling", {}):  # One that is given also limits silence.
+        del settings["scaling"]["timeout"]
+    if experiment.run:
+        return settings
     # These defaults depend on another key, so they must stay unset where that one is swept.
     for section, key, decisive in _DEPENDENT:
         if key not in given.get(section, {}) and decisive in experiment.sweep.space:

@@ -19,7 +19,13 @@ class ScalingConfig(Section):
     max_failures: Annotated[Whole, Field(ge=0)] = 3
     """How often a trial goes on from its checkpoint after losing a worker."""
     timeout: Seconds = 1800
-    """How long workers wait for each other before the trial counts as hung."""
+    """How long workers wait for each other before the trial counts as hung. If given, also how
+    long a trial with one worker, or with `run`, may go without an update, a report or output."""
+
+    @property
+    def longest_silence(self) -> float | None:
+        """A long fit that says nothing is no hang, unless the user has said so."""
+        return self.timeout if "timeout" in self.model_fields_set else None
 
     @model_validator(mode="after")
     def _whole_gpus_for_ddp(self) -> Self:

@@ -7,12 +7,13 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from orchestrator.config import lossless
+from orchestrator.config.program import OF_OUR_LOOP
 from orchestrator.config.references import is_reference
 from orchestrator.config.section import Count, Listed, Named, Real, Reference, Seconds, Section
 from orchestrator.config.space import Dimension
 from orchestrator.errors import suggest
 
-SWEEPABLE = ("model", "data", "train", "optimizer", "schedule")
+SWEEPABLE = (*OF_OUR_LOOP, "params")
 
 DEFAULT_SPACE: dict[str, Any] = {
     "optimizer.lr": {"loguniform": [1e-4, 1e-1]},
@@ -82,7 +83,8 @@ class SweepConfig(Section):
     """Train the best settings again on fresh seeds, and rank by the mean."""
     space: dict[str, Dimension] = Field(
         default_factory=lambda: {k: Dimension(**v) for k, v in DEFAULT_SPACE.items()},
-        description="Dotted keys and their values. By default rate, schedule and precision.",
+        description="Dotted keys and their values. By default rate, schedule and precision, or "
+        "none with `run`.",
     )
 
     @model_validator(mode="before")

@@ -14,6 +14,16 @@ CARRIED = {"optimizer": "lr", "schedule": "warmup_steps"}
 """What outlives the replacement of its section, so that it can be set or swept on its own."""
 
 SPACE = "sweep.space."
+_HAVE_A_SHORT_FORM = (
+    "init_from",
+    "search",
+    "scheduler",
+    "transform",
+    "collate",
+    "train",
+    "validation",
+    "test",
+)
 
 
 def split(key: str) -> list[str]:
@@ -39,17 +49,17 @@ def assign(tree: Mapping[str, Any], key: str, value: Any) -> Tree:
     old = tree.get(key)
     if isinstance(value, Mapping) and isinstance(old, Mapping) and CARRIED.get(key) in old:
         value = {CARRIED[key]: old[CARRIED[key]], **value}
-    return _assign(tree, steps, value)
+    return _assign(tree, steps, value, free=steps[0] == "params")
 
 
-def _assign(tree: Mapping[str, Any], steps: list[str], value: Any) -> Tree:
+def _assign(tree: Mapping[str, Any], steps: list[str], value: Any, free: bool = False) -> Tree:
     first, *rest = steps
     if not rest:
         return {**tree, first: value}
-    inner = expand(first, tree.get(first))
-    if first in ("init_from", "search", "scheduler") and isinstance(inner, str):
+    inner = tree.get(first) if free else expand(first, tree.get(first))
+    if not free and first in _HAVE_A_SHORT_FORM and (isinstance(inner, str) or callable(inner)):
         inner = {"path" if first == "init_from" else "name": inner}
-    return {**tree, first: _assign(inner if isinstance(inner, Mapping) else {}, rest, value)}
+    return {**tree, first: _assign(inner if isinstance(inner, Mapping) else {}, rest, value, free)}
 
 
 def assign_all(tree: Mapping[str, Any], values: Mapping[str, Any]) -> Tree:

@@ -11,7 +11,7 @@ from orchestrator.config.references import SHIPPED_MODELS, describe, source_file
 from orchestrator.environment import LIBRARY_FOLDERS
 from orchestrator.errors import InputError
 from orchestrator.storage import Folder
-from orchestrator.training.saved_model import HOOKS
+from orchestrator.training.saved_model import hook_references
 from orchestrator.usercode.resolving import resolve
 from orchestrator.usercode.snapshot import code_as_trained, snapshot_code
 
@@ -30,12 +30,12 @@ def write_portable(
     stored["model"] |= {"name": _portable(given, "model"), "python_arguments": []}
     references = [stored["model"]["name"]]
     settings = stored["preprocessing"].get("settings", {})
-    for key in filter(settings.get, HOOKS):
+    for key, holder, name in hook_references(settings):
         if stored["data"]["kind"] == "dataset":
             del settings[key]  # They take the dataset's own items, which no request can hold.
         else:
-            settings[key] = _portable(code_as_trained(settings[key], folder, []), f"data.{key}")
-            references.append(settings[key])
+            holder[name] = _portable(code_as_trained(holder[name], folder, []), f"data.{key}")
+            references.append(holder[name])
     (run / "best").write(WEIGHTS, read_file(folder, WEIGHTS))
     (run / "best").write_json(DESCRIPTION, stored)
     snapshot_code(references, run)

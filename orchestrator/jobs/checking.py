@@ -1,12 +1,23 @@
 """What `orchestrator check` finds."""
 
-from collections.abc import Iterator
+import contextlib
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
+from orchestrator.cluster.work import program_of
+from orchestrator.config.effect import with_swept_arguments
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.resolved import resolved_text
+from orchestrator.errors import RunError
 from orchestrator.jobs.preflight import preflight, validates
-from orchestrator.report.summary import plain, scores
+from orchestrator.programs.child import ForkServer
+from orchestrator.programs.contract import Supervisor
+from orchestrator.programs.running import run_program
+from orchestrator.report.summary import pairs, plain, scores
+from orchestrator.storage import Folder
 from orchestrator.tracking.uri import tracking_uri
+from orchestrator.training.contract import Verdict
 
 
 def check_experiment(experiment: Experiment) -> Iterator[str]:
@@ -14,12 +25,15 @@ def check_experiment(experiment: Experiment) -> Iterator[str]:
     tracking_uri(experiment.tracking)
     if "sweep" in experiment.model_fields_set and experiment.sweep.space and validates(experiment):
         preflight(experiment, "sweep")
-    preflight(experiment, "train")
+    if experiment.run:
+        yield from _check_program(experiment)
+        return
+    preflight(with_swept_arguments(experiment), "train")
     yield resolved_text(experiment)
 
     from orchestrator.jobs.dry_run import SAMPLE_ROWS, dry_run
 
-    tried = dry_run(experiment, experiment.sweep.space)
+    tried = dry_run(with_swept_arguments(experiment), experiment.sweep.space)
     data = tried.data
     width = max((len(name) for name, _ in data.columns), default=0)
     sizes = ", ".join(f"{rows:,} {split}" for split, rows in data.rows.items() if rows)
@@ -29,4 +43,40 @@ def check_experiment(experiment: Experiment) -> Iterator[str]:
     lines.append(f"A model of {tried.parameters:,} parameters takes {data.info.kind} data.")
     lines.append(f"After one update: {scores(tried.metrics, 'val/loss')}")
     lines.append("Its checkpoint was written and read back. The experiment is ready to run.")
+    yield plain("\n".join(lines)).plain
+
+
+@dataclass
+class _FirstReport(Supervisor):
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    notices: list[str] = field(default_factory=list)
+
+    def validated(self, step: int, metrics: Mapping[str, float], best: bool) -> Verdict:
+        self.metrics = metrics
+        return "stop"
+
+    def notice(self, text: str) -> None:
+        self.notices.append(text)
+
+
+def _check_program(experiment: Experiment) -> Iterator[str]:
+    tried = with_swept_arguments(experiment)
+    preflight(tried, "train")
+    yield resolved_text(experiment)
+    heard = _FirstReport(distributed=experiment.scaling.workers > 1)
+    with tempfile.TemporaryDirectory() as scratch, contextlib.closing(ForkServer()) as server:
+        try:
+            outcome = run_program(program_of(tried, Folder.at(scratch)), heard, server)
+        except RuntimeError as error:
+            if "outside of a Ray Train" not in str(error):
+                raise
+            yield "The code runs as far as its first call of Ray Train, which needs real workers."
+            return
+    if outcome.status == "diverged":
+        raise RunError(f"At the first report, {outcome.reason}")
+    lines = [
+        *heard.notices,
+        f"First report: {pairs(heard.metrics)}",
+        "The experiment is ready to run.",
+    ]
     yield plain("\n".join(lines)).plain

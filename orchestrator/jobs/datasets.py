@@ -1,21 +1,24 @@
 """Preparing each distinct set of data once, in the background."""
 
+from __future__ import annotations
+
 import json
 import os
 import queue
 import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import ray
-
+from orchestrator.config import lossless
 from orchestrator.config.experiment import Experiment
-from orchestrator.data.prepare.cache import prepare
-from orchestrator.data.prepare.prepared import Prepared
+from orchestrator.config.references import WithArguments
 from orchestrator.errors import RunError
 from orchestrator.runs.journal import Journal
 from orchestrator.storage import Folder
+
+if TYPE_CHECKING:
+    from orchestrator.data.prepare.prepared import Prepared
 
 CACHE = ".orchestrator-cache"
 _KEPT_SETS = 2
@@ -43,7 +46,8 @@ def data_key(experiment: Experiment) -> str:
         experiment.data.transform,
         experiment.data.collate,
     ]
-    sources = [id(each) for each in given if not isinstance(each, str)]
+    parts = (dict(each).values() if isinstance(each, WithArguments) else [each] for each in given)
+    sources = [id(part) for each in parts for part in each if not lossless.is_plain(part)]
     return json.dumps(
         [experiment.data.model_dump(mode="json"), distill and distill.teacher, sources]
     )
@@ -51,7 +55,7 @@ def data_key(experiment: Experiment) -> str:
 
 class Datasets:
     def __init__(self, journal: Journal, run: Folder) -> None:
-        self._journal, self._cache = journal, cache_for(run)
+        self._journal, self._run = journal, run
         self._preparing: dict[str, Future[Prepared]] = {}
         self._ready: dict[str, Ready] = {}
         self._fingerprints: dict[str, str] = {}
@@ -84,25 +88,37 @@ class Datasets:
             experiment, future = request
             if future.set_running_or_notify_cancel():
                 try:
-                    format = self._journal.state.format
-                    future.set_result(prepare(experiment, self._cache, engine="ray", format=format))
+                    future.set_result(prepare_for(self._journal, self._run, experiment, "ray"))
                 except BaseException as error:
                     future.set_exception(error)
             del request, future  # or the last set would stay in the object store
 
     def _publish(self, key: str, prepared: Prepared, trial: str | None) -> Ready:
+        import ray
+
         if self._fingerprints.setdefault(key, prepared.fingerprint) != prepared.fingerprint:
             raise RunError("The data has changed since the first trial. Put it back, then resume.")
-        if prepared.fingerprint not in self._journal.state.data:
-            self._journal.record(
-                "data",
-                fingerprint=prepared.fingerprint,
-                first_trial=trial,
-                rows=dict(prepared.rows),
-                columns=list(prepared.columns),
-                notes=list(prepared.notes),
-            )
-            sizes = ", ".join(f"{rows:,} {split}" for split, rows in prepared.rows.items() if rows)
-            for note in [f"Rows: {sizes}.", *prepared.notes]:
-                self._journal.notice(note)
+        record_data(self._journal, prepared, trial)
         return Ready(prepared.fingerprint + key, ray.put(prepared))
+
+
+def prepare_for(journal: Journal, run: Folder, experiment: Experiment, engine: Any) -> Prepared:
+    from orchestrator.data.prepare.cache import prepare
+
+    return prepare(experiment, cache_for(run), engine=engine, format=journal.state.format)
+
+
+def record_data(journal: Journal, prepared: Prepared, trial: str | None) -> None:
+    if prepared.fingerprint in journal.state.data:
+        return
+    journal.record(
+        "data",
+        fingerprint=prepared.fingerprint,
+        first_trial=trial,
+        rows=dict(prepared.rows),
+        columns=list(prepared.columns),
+        notes=list(prepared.notes),
+    )
+    sizes = ", ".join(f"{rows:,} {split}" for split, rows in prepared.rows.items() if rows)
+    for note in [f"Rows: {sizes}.", *prepared.notes]:
+        journal.notice(note)

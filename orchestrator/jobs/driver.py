@@ -9,16 +9,14 @@ from orchestrator.cluster.messages import TrialRequest
 from orchestrator.cluster.pool import Pool
 from orchestrator.cluster.resources import plan_shape
 from orchestrator.cluster.sharing import require_shared_storage
-from orchestrator.config.data import OBJECT_PREFIX
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.sweep import SweepConfig
+from orchestrator.config.program import kind_of
 from orchestrator.failure import Failure
 from orchestrator.jobs.datasets import Datasets
 from orchestrator.jobs.leases import Context, TestLease, TrainLease
-from orchestrator.runs import layout
+from orchestrator.jobs.requests import request_for
 from orchestrator.runs.state import TrialState
 from orchestrator.search.components import build_components
-from orchestrator.search.idle_keys import untried_rivals
 from orchestrator.search.planner import Planner
 from orchestrator.search.tuner import tuning
 from orchestrator.storage import Folder
@@ -57,11 +55,13 @@ class Driver:
         self._grows = capacity.open_ended or bool(capacity.possible)
         require_shared_storage(run, experiment)
         self._announce(asked, at_once)
-        self._pool = Pool(self._shape, experiment.scaling, private)
+        self._pool = Pool(
+            self._shape, experiment.scaling, private, experiment.run and kind_of(experiment.run)
+        )
         self._datasets = Datasets(self._journal, run)
         swept = experiment.sweep.space if sweeping else {}
         varies = any(key.startswith(("data", "train.distill")) for key in swept)
-        self._common_data = None if varies else experiment
+        self._common_data = None if varies or experiment.run else experiment
         self._repeats = confirm.top * confirm.seeds if (confirm := experiment.sweep.confirm) else 0
         self._queue.dispatch = self._dispatch
 
@@ -165,7 +165,8 @@ class Driver:
         wanted = min(self._fit_at_most, self._fit_now + _MOST_PENDING) if self._grows else 0
         # One slot stays for the winner's test, and enough for the repeats that follow a search.
         work = self._planner.outstanding() - len(self._queue.held)
-        if work < 1 and any(t.best_step is not None for t in self._journal.state.searched):
+        scored = (trial.best_step is not None for trial in self._journal.state.searched)
+        if work < 1 and not self._experiment.run and any(scored):
             work = 1
         work = max(work, self._repeats if self._planner.searching() else 0)
         self._pool.resize(min(work, self._concurrency, max(self._fit_now, wanted, 1)))
@@ -179,15 +180,11 @@ class Driver:
 
     def _request(self, action: Literal["train", "test"], trial: TrialState) -> TrialRequest | None:
         """None while the trial's data is being prepared."""
-        experiment, testing = self._planner.experiment_for(trial), action == "test"
+        experiment = self._planner.experiment_for(trial)
+        if experiment.run:
+            return request_for(action, trial, self._planner, self._run, experiment)
         if not (data := self._datasets.get(experiment, trial.key)):
             return None
-        # Frames stay behind: the workers get their rows from the prepared data.
-        sources = experiment.data.sources()
-        named = {key: OBJECT_PREFIX for key in sources if not isinstance(sources[key], str)}
-        light: dict[str, object] = {"data": experiment.data.model_copy(update=named)}
-        light |= {"seed": self._planner.seed_for(trial), "sweep": SweepConfig(space={})}
-        experiment = experiment.model_copy(update=light)
-        folder = layout.trial_folder(self._run, self._journal.state.kind, trial.key)
-        rivals = untried_rivals(self._journal.state, self._experiment, trial) if testing else {}
-        return TrialRequest(action, experiment, data.key, data.reference, folder, self._run, rivals)
+        return request_for(
+            action, trial, self._planner, self._run, experiment, (data.key, data.reference)
+        )

@@ -3,24 +3,26 @@
 import contextlib
 import signal
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from orchestrator import environment
-from orchestrator.checkpoint.model_folder import whole_description
-from orchestrator.cluster.connect import connect
-from orchestrator.cluster.slot import TRAIN_VARIABLES
 from orchestrator.config.experiment import Experiment
 from orchestrator.errors import InputError, OrchestratorError, RunError
-from orchestrator.jobs.driver import Driver
+from orchestrator.jobs import best
+from orchestrator.jobs.in_process import InProcess
 from orchestrator.jobs.leases import Context
 from orchestrator.jobs.signals import Signals
 from orchestrator.report.winner import write_winner
 from orchestrator.runs import layout
 from orchestrator.runs.journal import Journal
-from orchestrator.runs.state import ENDED, JobState, TrialState
+from orchestrator.runs.state import ENDED, JobState
 from orchestrator.search.idle_keys import keys_that_changed_no_score
 from orchestrator.search.planner import Planner
 from orchestrator.search.queue import TrialQueue
 from orchestrator.storage import Folder
+
+if TYPE_CHECKING:
+    from orchestrator.jobs.driver import Driver
 
 
 def execute(
@@ -30,15 +32,21 @@ def execute(
     signals: Signals,
     address: str | None,
     tick: Callable[[], None],
+    in_process: bool,
 ) -> None:
     """Ray is started only if there is something to run."""
     state = journal.state
     planner = Planner(experiment, journal)
     context = Context(journal, TrialQueue(journal), signals, experiment.scaling.max_failures)
     with contextlib.ExitStack() as stack:
-        driver: Driver | None = None
+        driver: Driver | InProcess | None = None
 
-        def start() -> Driver:
+        def start() -> "Driver | InProcess":
+            if in_process:
+                return InProcess(experiment, planner, context, run, tick)
+            from orchestrator.cluster.slot import TRAIN_VARIABLES
+            from orchestrator.jobs.driver import Driver
+
             stack.enter_context(environment.variables(**TRAIN_VARIABLES))
             private = stack.enter_context(_cluster(address, journal, signals))
             started = Driver(experiment, planner, context, run, private, tick)
@@ -47,11 +55,20 @@ def execute(
         if planner.outstanding():
             driver = start()
             driver.train()
-        if context.storage_failure:
-            raise context.storage_failure.as_error()
+        if context.failure:
+            raise context.failure.as_error()
         if winner := planner.choose_winner():
+            if experiment.run:
+                own = layout.trial_folder(run, state.kind, winner.key)
+                best.copy_files(own / layout.FILES, run / layout.BEST)
+                if winner.status == "stopped" and not planner.outstanding():
+                    journal.notice(
+                        f"Trial {winner.key} has won although it was stopped, so best/ lacks what "
+                        "your code saves at its end. Train winner.yaml to run it whole."
+                    )
+            elif state.kind == "sweep":
+                best.copy_model(winner, run, journal)
             if state.kind == "sweep":
-                _copy_best(winner, run, journal)
                 write_winner(planner.experiment_for(winner), run)
             journal.record("won", trial=winner.key)
             for key in () if planner.outstanding() else keys_that_changed_no_score(state):
@@ -61,36 +78,16 @@ def execute(
                 )
         if signals.received and planner.outstanding():
             raise KeyboardInterrupt
-        if winner and winner.key not in state.tested and not planner.outstanding():
+        if winner and not (experiment.run or winner.key in state.tested or planner.outstanding()):
             (driver or start()).test(winner)
             if winner.key not in state.tested:
                 raise KeyboardInterrupt
 
 
-def _copy_best(winner: TrialState, run: Folder, journal: Journal) -> None:
-    """Only a whole model is copied, and never over a whole copy of itself."""
-    source, target = layout.trial_folder(run, "sweep", winner.key) / layout.BEST, run / layout.BEST
-    metric = journal.state.metric
-    if held := whole_description(target):
-        own = whole_description(source)
-        scored = (held["step"], held["metrics"].get(metric)) == (
-            winner.best_step,
-            winner.score(metric),
-        )
-        if scored and not own:
-            journal.notice(f"The model in {source} is damaged. Its copy in best/ is whole.")
-        if scored and own in (None, held):
-            return
-    if not whole_description(source):
-        raise RunError(
-            f"Trial {winner.key} has won, but its model in {source} is damaged, so best/ is as it "
-            "was. Restore that folder from a copy."
-        )
-    target.write_together({name: source.read(name) for name in source.files()})
-
-
 @contextlib.contextmanager
 def _cluster(address: str | None, journal: Journal, signals: Signals) -> Iterator[bool]:
+    from orchestrator.cluster.connect import connect
+
     with contextlib.ExitStack() as stack:
         try:
             private = stack.enter_context(

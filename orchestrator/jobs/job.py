@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from orchestrator.config import lossless, variables
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.resolved import plain_variables, ranking_of, resolved_text
+from orchestrator.config.train import infer_mode
 from orchestrator.errors import InputError, Interrupted
 from orchestrator.failure import Failure
 from orchestrator.jobs.execution import execute, verdict
@@ -22,7 +23,7 @@ from orchestrator.report.page import write_report
 from orchestrator.report.summary import summary
 from orchestrator.runs import journal as journals
 from orchestrator.runs import layout
-from orchestrator.runs.logfile import quiet_terminal
+from orchestrator.runs.logfile import open_terminal, quiet_terminal
 from orchestrator.runs.provenance import provenance
 from orchestrator.runs.result import Result, result_of
 from orchestrator.runs.state import JobState
@@ -55,9 +56,9 @@ class Job:
         self._mirror: Mirror | None = None
         self._result_due = 0.0
 
-    def run(self, address: str | None, quiet: bool) -> Result:
+    def run(self, address: str | None, quiet: bool, in_process: bool = False) -> Result:
         """Raises for every ending but `finished`, after the record is complete."""
-        with Signals() as signals, self._terminal(quiet) as progress:
+        with Signals() as signals, self._terminal(quiet, in_process) as progress:
             self._open()
             error: BaseException | None
             try:
@@ -68,6 +69,7 @@ class Job:
                     signals,
                     address,
                     tick=lambda: self._tick(progress),
+                    in_process=in_process,
                 )
                 error = verdict(self._state)
             except (Exception, KeyboardInterrupt) as raised:
@@ -83,10 +85,11 @@ class Job:
                     self._mirror.abandon()
 
     @contextlib.contextmanager
-    def _terminal(self, quiet: bool) -> Iterator[Progress]:
-        with quiet_terminal(self._run, self._confirm) as streams:
+    def _terminal(self, quiet: bool, shared: bool) -> Iterator[Progress]:
+        """A terminal that is `shared` with the user's code gets no live display."""
+        with (open_terminal if shared else quiet_terminal)(self._run, self._confirm) as streams:
             out, err = (open_console(stream, quiet=quiet) for stream in streams)
-            progress = Progress(self._state, out, err)
+            progress = Progress(self._state, out, err, live=not shared)
             self._journal.listeners.append(progress.hear)
             with contextlib.closing(progress), contextlib.closing(self._journal):
                 yield progress
@@ -104,9 +107,15 @@ class Job:
                 metric=metric,
                 mode=mode,
                 written_choices=experiment._written_choices,
-                provenance=provenance(experiment.model),
+                provenance=provenance(experiment),
                 python_arguments=python_arguments(experiment),
             )
+            given = "mode" in experiment.sweep.model_fields_set or infer_mode(metric)
+            if experiment.run and not given:
+                self._journal.notice(
+                    f"Warning: the lowest {metric} wins, since its name does not say which way is "
+                    "better. If the highest should, set sweep.mode: max."
+                )
         reopened = [t.key for t in self._state.trials.values() if self._state.deserves_retry(t)]
         settings, values = experiment._json(), plain_variables(experiment)
         texts = [name for name in variables.names_in(settings) if name not in values]
@@ -149,7 +158,7 @@ class Job:
             self._mirror = Mirror(self._uri, self._journal, self._run)
 
     def _tick(self, progress: Progress) -> None:
-        if self._mirror and self._state.data:
+        if self._mirror and (self._state.data or self._state.has_worked):
             self._mirror.start()
         progress.tick()
         if time.monotonic() > self._result_due:
@@ -164,7 +173,13 @@ class Job:
 
     def _close(self, error: BaseException | None, received: int | None, shown: Progress) -> Result:
         refused = isinstance(error, InputError) and not received
-        if refused and self._new and not any(t.steps for t in self._state.trials.values()):
+        # Code that trains by itself may have done much before it is found wanting.
+        worked = self._state.runs_program and self._state.has_worked
+        if (
+            refused
+            and self._new
+            and not (worked or any(t.steps for t in self._state.trials.values()))
+        ):
             self._withdraw(error)
         held = any(t.status == "pending" and t.reason for t in self._state.trials.values())
         outage = error and Failure.of(error).cause == "storage"

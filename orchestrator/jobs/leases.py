@@ -1,16 +1,19 @@
 """Turning what a slot reports into journal events."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.cluster.messages import Reply
 from orchestrator.failure import Failure
 from orchestrator.jobs.signals import Signals
+from orchestrator.programs.contract import with_news
 from orchestrator.runs.journal import Journal
 from orchestrator.runs.state import TrialState
 from orchestrator.search.queue import TrialQueue
 from orchestrator.training.contract import Outcome, Verdict
+
+_TRIES_TO_REPORT = 3
 
 
 @dataclass
@@ -21,22 +24,23 @@ class Context:
     queue: TrialQueue
     signals: Signals
     max_failures: int
-    storage_failure: Failure | None = None
-    """It is no fault of the trial that met it, so the whole job stops as after a signal."""
+    failure: Failure | None = None
+    """Of the storage, or one that every trial would meet. The job stops as after a signal."""
 
     @property
     def interrupted(self) -> bool:
-        return bool(self.signals.received or self.storage_failure)
+        return bool(self.signals.received or self.failure)
 
 
 @dataclass
 class TrainLease:
     context: Context
     trial: TrialState
+    shared: dict[str, Any] = field(default_factory=dict)
 
     def heard(self, events: list[dict[str, Any]], reply: Callable[[Reply], None]) -> None:
         def answer(verdict: Verdict) -> None:
-            reply(Reply(verdict, interrupt=self.context.interrupted))
+            reply(Reply(verdict, self.context.interrupted, self.shared))
 
         journal = self.context.journal
         for event in events:
@@ -45,6 +49,9 @@ class TrainLease:
                 return
             if event["event"] == "notice":
                 journal.notice(event["text"])
+                continue
+            if event["event"] == "conferred":
+                self.shared = with_news(self.shared, event["news"])
                 continue
             if event["event"] == "started" and self.trial.steps and not event["step"]:
                 journal.notice(f"Trial {self.trial.key} has no checkpoint, and starts again.")
@@ -65,10 +72,15 @@ class TrainLease:
 
     def failed(self, failure: Failure) -> None:
         if failure.cause == "storage":
-            self.context.storage_failure, self.context.queue.slots = failure, 0
+            self.context.failure, self.context.queue.slots = failure, 0
             self._leave("paused", reason=None, lost=False)
-        else:
-            self._leave("failed", error=str(failure), cause=failure.cause)
+            return
+        self._leave("failed", error=str(failure), cause=failure.cause)
+        state = self.context.journal.state
+        alike = sum(trial.error == str(failure) for trial in state.searched)
+        hopeless = failure.of_every_trial and alike >= min(_TRIES_TO_REPORT, state.planned)
+        if hopeless and not any(trial.verdicts for trial in state.searched):
+            self.context.failure, self.context.queue.slots = failure, 0
 
     def declined(self) -> None:
         self.context.journal.notice(

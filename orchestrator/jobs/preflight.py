@@ -2,26 +2,34 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from orchestrator.config import effect
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.references import describe, is_reference
+from orchestrator.config.references import WithArguments, describe, is_reference
 from orchestrator.config.resolved import ranking_of
 from orchestrator.config.space import refuse_range
 from orchestrator.config.train import LOSS_KEYS
 from orchestrator.errors import InputError, OrchestratorError, suggest
 from orchestrator.failure import Failure
+from orchestrator.programs.checks import check_program
 from orchestrator.runs.journal import FORMAT
 from orchestrator.storage import Folder
-from orchestrator.training.arguments import parameters_of
+from orchestrator.training.arguments import check_arguments, parameters_of
 from orchestrator.usercode.resolving import resolve
 
 MOST_GRID_POINTS = 1_000_000
 
 
 def preflight(
-    experiment: Experiment, kind: str, *, data: bool = True, code: bool = True, format: int = FORMAT
+    experiment: Experiment,
+    kind: str,
+    *,
+    data: bool = True,
+    code: bool = True,
+    format: int = FORMAT,
+    new: bool = True,
 ) -> None:
     """`data` and `code` say whether this machine can read the inputs and import the model.
 
@@ -29,10 +37,21 @@ def preflight(
     """
 
     def variants(section: str) -> list[Experiment]:
-        return list(effect.variants(experiment, section)) if kind == "sweep" else [experiment]
+        if kind != "sweep":
+            return [experiment]
+        return list(effect.variants(effect.with_swept_arguments(experiment), section))
 
     if kind == "sweep":
         _check_sweep(experiment)
+    if experiment.run:
+        if new and code and experiment.workdir and not Path(experiment.workdir).is_dir():
+            raise InputError(f"workdir: there is no folder {experiment.workdir}.")
+        with _users_code():
+            for variant in variants("params") if code else ():
+                check_program(variant.run, variant.params, variant.workdir)
+            _check_components(experiment, kind == "sweep" and code)
+        return
+    if kind == "sweep":
         for variant in variants("data"):
             _require(validates(variant), "A sweep needs data.validation to rank its trials.")
     elif experiment.train.patience:
@@ -45,7 +64,7 @@ def preflight(
         from orchestrator.data.prepare.cache import check_sources
 
         for variant in variants("data"):
-            check_sources(variant.data, format)
+            check_sources(variant.data, format, code and not _can_do_without_target(variant))
         for variant in variants("train"):
             _check_folders(variant)
     if code:
@@ -60,16 +79,33 @@ def preflight(
             for section in ("optimizer", "schedule", "train", "data"):
                 for variant in variants(section):
                     _check_references(variant)
-            if kind == "sweep" and experiment.sweep.has_components:
-                from orchestrator.search.components import build_components
-
-                build_components(experiment.sweep, experiment.seed, *ranking_of(experiment, kind))
+            _check_components(experiment, kind == "sweep")
     if data and code:
         _check_metric(variants("model")[0], kind)
 
 
+def _check_components(experiment: Experiment, sweeping: bool) -> None:
+    if sweeping and (sweep := experiment.sweep).has_components:
+        from orchestrator.search.components import build_components, refuse_pausing
+
+        built = build_components(sweep, experiment.seed, *ranking_of(experiment, "sweep"))
+        if experiment.run:
+            refuse_pausing(sweep, built.scheduler)
+
+
+def _can_do_without_target(experiment: Experiment) -> bool:
+    """A task of the user's has a loss of its own. What a function builds shows only later."""
+    if experiment.data.targets or not is_reference(experiment.model.name):
+        return False
+    with _users_code():
+        from orchestrator.task import Task
+
+        factory = resolve(experiment.model.name, "model")
+    return not isinstance(factory, type) or issubclass(factory, Task)
+
+
 def validates(experiment: Experiment) -> bool:
-    held_out = experiment.data.validation
+    held_out = None if experiment.run else experiment.data.validation
     return not isinstance(held_out, float) or held_out > 0
 
 
@@ -116,7 +152,14 @@ def _check_folders(experiment: Experiment) -> None:
 def _check_references(experiment: Experiment) -> None:
     for key, reference in experiment._references():
         found = resolve(reference, key)
-        if key in ("data.train", "data.validation", "data.test"):
+        if isinstance(reference, WithArguments):
+            function, takes_rows = (
+                resolve(reference.name, key),
+                key in ("data.transform", "data.collate"),
+            )
+            ours = [*[*parameters_of(function)][:1], "training"] * takes_rows
+            check_arguments(function, reference.arguments, key, ours=ours)
+        elif key in ("data.train", "data.validation", "data.test"):
             _refuse_required_arguments(found, key)
     if is_reference(experiment.optimizer.name):
         from orchestrator.training.optimizers import checked_factory
@@ -134,8 +177,8 @@ def _refuse_required_arguments(function: Callable[..., Any], key: str) -> None:
         gathers = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         _require(
             gathers or parameter.default is not parameter.empty,
-            f"{key}: {name} needs the argument {parameter.name!r}, and is called with none. Name "
-            f"a function that passes it, such as `def made(): return {name}({parameter.name}=…)`.",
+            f"{key}: {name} needs the argument {parameter.name!r}, and is called with none. Write "
+            f"{key}: {{name: FILE.py:{name}, {parameter.name}: …}}.",
         )
 
 
@@ -145,6 +188,11 @@ def _users_code() -> Iterator[None]:
         yield
     except OrchestratorError:
         raise
+    except SystemExit:
+        raise InputError(
+            "Your code exits as it is imported. Put what a script does under "
+            '`if __name__ == "__main__":`, or give `run` the script itself.'
+        ) from None
     except Exception as error:
         raise InputError(f"Your code cannot be imported:\n{Failure.of(error)}") from error
 

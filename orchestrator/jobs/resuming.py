@@ -24,7 +24,14 @@ _SOURCES = ("data.train", "data.validation", "data.test", "train.distill.teacher
 """They may move. Their content is checked by its fingerprint."""
 
 _FREE = (
-    *("scaling", "tracking", "train.device", "train.grad_accum_steps", "train.init_from.path"),
+    *(
+        "scaling",
+        "tracking",
+        "workdir",
+        "train.device",
+        "train.grad_accum_steps",
+        "train.init_from.path",
+    ),
     *("sweep.trials", "sweep.concurrency", "sweep.time_budget", "sweep.confirm", "sweep.callbacks"),
     *("train.max_memory_mb", "train.memory_check_every", "train.memory_cleanup_every"),
     *("train.save_every", "train.keep_checkpoints"),
@@ -75,8 +82,10 @@ def mendable(state: JobState, experiment: Experiment) -> object:
 def python_arguments(experiment: Experiment) -> dict[str, str | None]:
     """For `JobState.python_arguments`. A class or a function can be found again by its name."""
     return {
-        f"model.{key}": describe(value) if hasattr(value, "__qualname__") else None
-        for key, value in experiment.model.arguments.items()
+        f"{'params' if experiment.run else 'model'}.{key}": describe(value)
+        if hasattr(value, "__qualname__")
+        else None
+        for key, value in experiment._arguments.items()
         if not lossless.is_plain(value)
     }
 
@@ -85,7 +94,7 @@ def _python_objects(state: JobState) -> dict[str, Any]:
     for key in (key for key, reference in state.python_arguments.items() if not reference):
         raise InputError(
             f"{key} was a Python object, which a run folder does not keep, so this job cannot be "
-            "resumed. Next time, build the object inside the model's class or function."
+            "resumed. Next time, build the object inside your class or function."
         )
     return {key: resolve(str(name), key) for key, name in state.python_arguments.items()}
 
@@ -99,9 +108,9 @@ def continued_tracking_uri(state: JobState, experiment: Experiment) -> str | Non
 
 
 def refuse_changed_data(state: JobState, experiment: Experiment) -> None:
-    from orchestrator.data.prepare.cache import fingerprint
-
     for known, record in state.data.items():
+        from orchestrator.data.prepare.cache import fingerprint
+
         trial = state.trials.get(record["first_trial"])
         values = experiment.sweep.values_of(trial.draw) if trial else {}
         variant = experiment._with(values)
@@ -174,12 +183,12 @@ def _is_given_again(key: str, old: Any, new: Any) -> bool:
 
 def _from_main(key: str, value: str) -> Any:
     """What a script or a notebook defined exists only here, so workers must get the object."""
-    if not (value.startswith("__main__:") or "<locals>" in value):
+    if not (value.startswith("__main__:") or "<locals>" in value or value.endswith("<lambda>")):
         return value
     try:
         return resolve(value, key)
     except InputError:
         raise InputError(
             f"{value} was defined in a script or a notebook. Resume from there, with "
-            "orchestrator.resume(folder, model=Class)."
+            f"orchestrator.resume(folder, {'run=function' if key == 'run' else 'model=Class'})."
         ) from None

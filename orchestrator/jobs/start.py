@@ -34,12 +34,18 @@ def _driving(run: Folder) -> Iterator[Callable[[], None]]:
 
 
 def start_job(
-    kind: str, experiment: Experiment, out: Location | None, address: str | None, quiet: bool
+    kind: str,
+    experiment: Experiment,
+    out: Location | None,
+    address: str | None,
+    quiet: bool,
+    in_process: bool = False,
 ) -> Result:
     if not isinstance(experiment, Experiment):
         raise InputError(f"{kind} takes an Experiment; make one with Experiment.from_file(...).")
+    _refuse_address(address, in_process)
     if out is not None:
-        refuse_taken(Folder.at(out))
+        refuse_taken(Folder.at(out), layout.OF_A_PROGRAM if experiment.run else ())
     uri = tracking_uri(experiment.tracking)
     preflight(experiment, kind)
     from orchestrator.jobs.job import Job
@@ -48,7 +54,8 @@ def start_job(
     with _driving(run) as confirm:
         refuse_taken(run)
         try:
-            return Job(experiment, run, JobState(kind=kind), uri, confirm).run(address, quiet)
+            job = Job(experiment, run, JobState(kind=kind), uri, confirm)
+            return job.run(address, quiet, in_process)
         except (OSError, StorageError) as error:
             if not run.local or any((run / journal.FOLDER).sizes().values()):
                 raise
@@ -56,6 +63,11 @@ def start_job(
                 run.remove(name)
             advice = "Free some space, and run the command again."
             raise RunError(f"Cannot write in {run}, so no job has begun. {advice}") from error
+
+
+def _refuse_address(address: str | None, in_process: bool) -> None:
+    if address and in_process:
+        raise InputError("--address would have no effect: --in-process uses no Ray.")
 
 
 def resume(
@@ -66,25 +78,42 @@ def resume(
     quiet: bool = False,
     model: Callable[..., Any] | None = None,
     data: Any = None,
+    run: Callable[..., Any] | None = None,
+    in_process: bool = False,
 ) -> Result:
     """Go on with an interrupted job, or extend a sweep with `sweep.trials=N`.
 
     A job that was given Python objects needs them again: `model` is the class, and `data` the
-    training data or a mapping with `train`, `validation` and `test`.
+    training data or a mapping with `train`, `validation` and `test`. `run` is the function.
     """
-    run = Folder.at(directory)
+    _refuse_address(address, in_process)
+    named = {"model.name": model, "run": run}
+    return _resume(Folder.at(directory), overrides, address, quiet, named, data, in_process)
+
+
+def _resume(
+    run: Folder,
+    overrides: Iterable[str],
+    address: str | None,
+    quiet: bool,
+    named: Mapping[str, Any],
+    data: Any,
+    in_process: bool,
+) -> Result:
     read_state(run)  # before the lock makes a folder of a misspelt name
     splits = data if isinstance(data, Mapping) else {"train": data}
-    objects = {"model.name": model} | {f"data.{split}": rows for split, rows in splits.items()}
+    objects = {**named} | {f"data.{split}": rows for split, rows in splits.items()}
     with _driving(run) as confirm:
         state = read_state(run)
+        if in_process and state.kind == "sweep":
+            raise InputError(f"--in-process runs one trial, and {run} holds a sweep.")
         given = {key: value for key, value in objects.items() if value is not None}
         experiment = resuming.continued_experiment(state, run, overrides, given)
         uri = resuming.continued_tracking_uri(state, experiment)
         snapshot_code(resuming.mendable(state, experiment), run)
         located = locate_code(experiment, run)
-        preflight(located, state.kind, format=state.format)
+        preflight(located, state.kind, format=state.format, new=False)
         resuming.refuse_changed_data(state, located)
         from orchestrator.jobs.job import Job
 
-        return Job(experiment, run, state, uri, confirm).run(address, quiet)
+        return Job(experiment, run, state, uri, confirm).run(address, quiet, in_process)

@@ -13,17 +13,28 @@ from orchestrator.config.data import DataConfig
 from orchestrator.config.experiment import Experiment
 from orchestrator.data.prepare.cache import check_sources, prepare
 from orchestrator.data.prepare.prepared import Prepared
+from orchestrator.errors import InputError
+from orchestrator.programs.checks import check_program
+from orchestrator.programs.starter import guessed_settings
 from orchestrator.storage import Folder
 
 _SAMPLE_ROWS = 100_000
 _LISTED_COLUMNS = 100
 _REMARKS = {
+    "params": "given to the code, unless they are swept",
+    "metrics": "each match in the output is a report",
     "model": "or your own torch module, as my_model.py:Net",
     "data.train": "relative paths start at this file",
     "data.validation": "a fraction of the rows, or a file of its own",
     "train.epochs": "the weights of the best validation are kept",
     "sweep": "for `orchestrator sweep`; `orchestrator train` uses the values above",
 }
+_FOR_A_SCRIPT = """\
+# Guessed from the source, which was not run. Try this file with `orchestrator check`.
+# Fill in any parameter that is null. If the score is only printed, `metrics` needs a pattern
+# for it, such as   metrics: {val/loss: 'valid loss (\\S+)'}
+
+"""
 
 
 def starter_file(data: str, target: str | None, output: Path, overrides: list[str]) -> str:
@@ -50,6 +61,20 @@ def starter_file(data: str, target: str | None, output: Path, overrides: list[st
 
     sections = ("\n".join(_lines(key, key, value)) for key, value in settings.items())
     return "\n".join(_comments(prepared)) + "\n\n" + "\n\n".join(sections) + "\n"
+
+
+def script_starter_file(script: Path, output: Path, overrides: list[str]) -> str:
+    if not script.is_file():
+        raise InputError(f"There is no file {script}.")
+    here = Path.cwd()
+    check_program(str(here / script), {}, None)
+    settings = paths.anchor("", guessed_settings(script) | {"workdir": "."}, here)
+    settings = overriding.apply(settings, overriding.parse(overrides), here)
+    Experiment.from_dict(settings)  # Refuses a wrong override.
+    settings = _relative("", settings, Path(os.path.normpath(here / output)).parent)
+    settings = {key: value for key, value in settings.items() if (key, value) != ("workdir", ".")}
+    sections = ("\n".join(_lines(key, key, value)) for key, value in settings.items())
+    return _FOR_A_SCRIPT + "\n\n".join(sections) + "\n"
 
 
 def _recipe(rows: int, is_mlp: bool, changes: list[tuple[str, Any]]) -> tree.Tree:

@@ -33,6 +33,8 @@ def _confirmed(job: JobView) -> list[str]:
     who, seeds = f"Trial {first['trial']}", f"{len(first['scores'])} fresh seeds"
     if first["mean"] is None:
         return [f"Not confirmed: on {seeds}, each of the leaders had a run that gave no score."]
+    if job.state.runs_program and not first["std"]:
+        return [f"Not confirmed: {seeds} gave the very same score. Seed the code with trial.seed."]
     if tied := job.state.confirmation["tied_with"]:
         others = " and ".join(f"trial {number}" for number in tied)
         return [f"{who} has the best mean on {seeds}, but cannot be told apart from {others}."]
@@ -70,6 +72,6 @@ def _sampling(metrics: Mapping[str, float]) -> list[str]:
 def _optimism(job: JobView, best: TrialState) -> list[str]:
     if job.state.tested.get(best.key):
         return ["The test scores had no part in the choice, so they are the fair estimate."]
-    if any(name.startswith("val/") for name in best.metrics):
+    if job.state.runs_program or any(name.startswith("val/") for name in best.metrics):
         return ["Validation scores chose this model, so they flatter it. A test split would not."]
     return ["There is no validation data, so nothing here says how it does on new rows."]

@@ -1,5 +1,6 @@
 """A job as it runs: a live leaderboard on a terminal, plain lines anywhere else."""
 
+import math
 import time
 from typing import TextIO
 
@@ -30,10 +31,10 @@ def open_console(stream: TextIO, *, quiet: bool = False) -> Console:
 class Progress:
     """A listener to the journal. `tick` is for the driver's thread to call, often."""
 
-    def __init__(self, state: JobState, out: Console, err: Console) -> None:
+    def __init__(self, state: JobState, out: Console, err: Console, live: bool = True) -> None:
         self._state, self._out, self._err = state, out, err
         self._live: Live | None = None
-        if out.is_terminal and not out.is_dumb_terminal:
+        if live and out.is_terminal and not out.is_dumb_terminal:
             self._live = Live(
                 console=out,
                 auto_refresh=False,
@@ -116,7 +117,7 @@ class Progress:
 
     def _fraction(self) -> float:
         state = self._state
-        missing = sum(1 - t.steps / (t.total_steps or 1) for t in state.unfinished.values())
+        missing = sum(1 - t.steps / (t.total_steps or math.inf) for t in state.unfinished.values())
         return (len(state.trials) - missing) / max(state.planned, len(state.trials))
 
     def _time_left(self) -> str:

@@ -1,6 +1,7 @@
 """Learning curves, and what stopping trials early has saved."""
 
 import math
+import re
 from collections import Counter
 from dataclasses import dataclass
 
@@ -38,11 +39,12 @@ def savings(job: JobView) -> Savings | None:
     if not done or not any(causes.values()):
         return None
     stopped = [trial for trial in job.order if trial.status == "stopped"]
+    longest = max(trial.steps for trial in job.order)  # for code that does not tell its length
     return Savings(
         by=" and ".join(name for name, acted in causes.items() if acted),
         stopped=len(stopped),
         done=done,
-        saved=sum((trial.total_steps or trial.steps) - trial.steps for trial in stopped),
+        saved=sum((trial.total_steps or longest) - trial.steps for trial in stopped),
         stops=sorted(Counter(len(trial.verdicts) for trial in stopped).items()),
     )
 
@@ -76,15 +78,22 @@ def trial_curves(job: JobView) -> list[Chart]:
         return []
     series: dict[str, dict[str, list[Pair]]] = {}
     for point in trial.points:
-        split, _, name = point.metric.partition("/")
+        split, name = _split_and_name(point.metric, job.state.metric)
         if split in ("train", "val") and math.isfinite(point.value):
             series.setdefault(name, {}).setdefault(split, []).append((point.step, point.value))
     validated = [name for name in series if "val" in series[name] and name != "rows"]
-    wanted = dict.fromkeys([job.state.metric.partition("/")[2], "loss", *validated])
+    wanted = dict.fromkeys([_split_and_name(job.state.metric, "")[1], "loss", *validated])
     names = [name for name in wanted if name in series][:_MOST_METRICS]
     if len({rate for _, rate in series.get("lr", {}).get("train", ())}) > 1:
         names.append("lr")
     return [_metric_chart(name, series[name], trial) for name in names]
+
+
+def _split_and_name(metric: str, deciding: str) -> tuple[str, str]:
+    """Code that trains by itself has its own spellings, such as `eval_loss`."""
+    if not (found := re.fullmatch(r"(train|val|valid|validation|eval|test)[/_](.+)", metric)):
+        return "val" if metric == deciding else "", metric
+    return found[1] if found[1] in ("train", "test") else "val", found[2]
 
 
 def _metric_chart(name: str, splits: dict[str, list[Pair]], trial: TrialState) -> Chart:

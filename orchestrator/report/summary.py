@@ -1,6 +1,7 @@
 """A job in words and tables. Users' text goes into `Text`, so it is never read as markup."""
 
 import json
+import re
 import shlex
 from collections import Counter
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from orchestrator.programs.output import TAIL_LINES
 from orchestrator.redact import redact
 from orchestrator.runs import layout
 from orchestrator.runs.result import result_of
@@ -19,6 +21,8 @@ from orchestrator.storage import Folder
 from orchestrator.tracking.uri import default_uri
 
 _STYLES = {"running": "cyan", "completed": "green", "stopped": "dim", "pending": "dim"}
+_HELD_OUT = re.compile(r"(val|valid|validation|eval|test)[/_]")
+_NO_SCORE = re.compile(r"/rows$|_runtime$|_per_second$")
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -44,7 +48,7 @@ def scores(metrics: Mapping[str, float], first: str) -> str:
 
 
 def held_out_names(metrics: Mapping[str, float]) -> list[str]:
-    return [n for n in metrics if n.startswith(("val/", "test/")) and not n.endswith("/rows")]
+    return [n for n in metrics if _HELD_OUT.match(n) and not _NO_SCORE.search(n)]
 
 
 def clock(seconds: float) -> str:
@@ -58,8 +62,9 @@ def tally(state: JobState) -> str:
     """Such as `7 of 16 trials: 2 completed, 5 stopped`, or `step 90 of 450`."""
     if state.kind == "train":
         trial = state.trials.get("0")
-        known = trial and trial.total_steps
-        return f"step {trial.steps} of {trial.total_steps}" if trial and known else "not begun"
+        if not trial or not (trial.total_steps or trial.verdicts):
+            return "not begun" if not trial or not state.runs_program else "no report"
+        return f"step {trial.steps}" + f" of {trial.total_steps}" * bool(trial.total_steps)
     counts = Counter(trial.status for trial in state.searched)
     parts = [f"{counts[status]} {status}" for status in (*ENDED, "running") if counts[status]]
     done = f"{sum(counts[status] for status in ENDED)} of {state.planned} trials"
@@ -100,13 +105,20 @@ def summary(state: JobState, run: Folder) -> RenderableType:
     return Group(*parts, plain("\n".join(["", *lines])))
 
 
-def problems(state: JobState) -> list[Text]:
+def problems(state: JobState, run: Folder) -> list[Text]:
     """Each distinct error or cause of divergence, with the trials that met it."""
     met: dict[str, list[str]] = {}
     for trial in state.trials.values():
         if text := trial.error or (trial.status in ("diverged", "pending") and trial.reason):
             met.setdefault(text, []).append(trial.key)
-    found = [f"Trial {', '.join(keys)}:\n{text}\n" for text, keys in met.items()]
+    found = []
+    for text, keys in met.items():
+        folder, log = layout.trial_folder(run, state.kind, keys[0]), layout.output_log()
+        # An error of the code has the end of its output in it already.
+        if state.trials[keys[0]].cause in ("input", "machine") and folder.exists(log):
+            tail = folder.read(log)[-4000:].decode(errors="replace").splitlines()[-TAIL_LINES:]
+            text = "\n".join([*tail, text])
+        found.append(f"Trial {', '.join(keys)}:\n{text}\n")
     if state.error and state.error not in met:
         found.append(f"{state.error}\n")
     return [plain(text, "red") for text in found]
@@ -122,6 +134,8 @@ def _confirmation(state: JobState) -> list[str]:
         if entry["mean"] is not None:
             spread = f"{show(entry['mean'])} ± {entry['std']:.2g}"
         lines.append(f"  trial {entry['trial']}: {spread}")
+    if state.runs_program and ranking[0]["std"] == 0:
+        lines.append("All seeds gave the very same score. Seed the code with trial.seed.")
     if tied := state.confirmation["tied_with"]:
         names = " and ".join(map(str, [ranking[0]["trial"], *tied]))
         lines.append(f"Trials {names} cannot be told apart with this many seeds.")
@@ -143,9 +157,22 @@ def _next_steps(state: JobState, run: Folder) -> list[str]:
     if state.status == "running":
         return [f"Folder: {near(run)}"]
     if state.status != "finished":
-        then = f"orchestrator resume {folder}" if state.can_go_on else "try a lower optimizer.lr"
-        return [f"Log:  {near(run / layout.LOG)}", f"Next: {then}"]
-    lines = [f"Report: {near(run / layout.REPORT)}", f"Model:  {near(run / layout.BEST)}"]
+        then = (
+            f"orchestrator resume {folder}"
+            if state.can_go_on
+            else "try a lower rate"
+            if state.runs_program
+            else "try a lower optimizer.lr"
+        )
+        failed = [
+            trial.key for trial in state.trials.values() if state.runs_program and trial.error
+        ]
+        own = failed and layout.trial_folder(run, state.kind, failed[0]) / layout.output_log()
+        return [f"Log:  {near(own or run / layout.LOG)}", f"Next: {then}"]
+    lines = [f"Report: {near(run / layout.REPORT)}"]
+    if state.runs_program:
+        return [*lines, f"Files:  {near(run / layout.BEST)}"]
+    lines.append(f"Model:  {near(run / layout.BEST)}")
     lines.append(f"Next:   orchestrator predict {folder} DATA -o predictions.csv")
     return lines + ["        orchestrator ui"] * (state.tracking_uri == default_uri())
 

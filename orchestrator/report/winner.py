@@ -3,9 +3,10 @@
 import shlex
 
 from orchestrator.config import yaml_io
+from orchestrator.config.effect import sections
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.resolved import resolved
-from orchestrator.config.sweep import SWEEPABLE, SweepConfig
+from orchestrator.config.resolved import ranking_of, resolved
+from orchestrator.config.sweep import SweepConfig
 from orchestrator.redact import masked
 from orchestrator.report.job import JobView
 from orchestrator.runs import layout
@@ -17,8 +18,12 @@ def write_winner(experiment: Experiment, run: Folder) -> None:
     """`experiment` is the winning trial's, on the sweep's own seed."""
     settings = resolved(experiment.model_copy(update={"sweep": SweepConfig(space={})}))
     del settings["sweep"]
+    if experiment.run:
+        settings["sweep"] = dict(
+            zip(("metric", "mode"), ranking_of(experiment, "sweep"), strict=True)
+        )
     # A setting that mattered only to other trials would now be refused as having no effect.
-    for section in SWEEPABLE:
+    for section in sections(experiment):
         for key in getattr(experiment, section).idle_keys():
             settings[section].pop(key, None)
     heading = "# The settings that won the sweep. Run them with `orchestrator train`.\n"
@@ -35,6 +40,9 @@ def command(job: JobView) -> str | None:
         # A run on a fresh seed keeps the sweep's split.
         seed = job.state.settings.get("seed", 0)
         words.append(f"seed={repeat_seed(seed, job.best.repeat)}")
-        if job.state.settings["data"].get("seed") is None and "data.seed" not in job.best.params:
+        if type(own := job.state.settings.get("params", {}).get("seed")) is int:
+            words.append(f"params.seed={repeat_seed(own, job.best.repeat)}")
+        data = job.state.settings.get("data")
+        if data and data.get("seed") is None and "data.seed" not in job.best.params:
             words.append(f"data.seed={seed}")
     return shlex.join(words)

@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Sequence
 
 from orchestrator.errors import InputError
 from orchestrator.redact import redact
@@ -10,13 +11,13 @@ from orchestrator.runs.journal import holds_run
 from orchestrator.storage import Folder
 
 
-def refuse_taken(run: Folder) -> None:
+def refuse_taken(run: Folder, also: Sequence[str] = ()) -> None:
     if holds_run(run):
         raise InputError(
             f"{run} already holds a run. Go on with it by `orchestrator resume`, or choose "
             "another --out."
         )
-    if clashes := [name for name in layout.OURS if run.exists(name)]:
+    if clashes := [name for name in (*layout.OURS, *also) if run.exists(name)]:
         raise InputError(f"A run in {run} would overwrite its {clashes[0]}. Choose another --out.")
 
 

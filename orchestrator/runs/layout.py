@@ -10,6 +10,8 @@ LOG = "orchestrator.log"
 BEST = "best"
 CODE = "code"
 TRIALS = "trials"
+FILES = "files"
+"""In a trial's folder: `trial.folder`."""
 TUNE = "tune"
 """What Tune's loggers wrote, in a folder for each trial."""
 INPUTS = "inputs"
@@ -19,11 +21,17 @@ SAMPLE_OUTPUTS, SAMPLE_OUTPUTS_FORMAT = "showcase.json", 1
 _OF_TRIALS = ("last", TRIALS, "checkpoints", "history.json")
 OURS = (EXPERIMENT, RESULT, REPORT, WINNER, BEST, CODE, *_OF_TRIALS)
 """What a job may write over."""
+OF_A_PROGRAM = (FILES, "output.log")
 
 
 def trial_folder(run: Folder, kind: str, key: str) -> Folder:
     """A single run keeps its models and checkpoints at the top."""
     return run if kind == "train" else run / TRIALS / key
+
+
+def output_log(rank: int = 0) -> str:
+    """In a trial's folder: what the code under `run` has printed."""
+    return f"output-rank{rank}.log" if rank else "output.log"
 
 
 def own_store(run: Folder) -> str:

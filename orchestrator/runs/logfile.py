@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TextIO, cast
 
+from orchestrator.environment import log_level
 from orchestrator.errors import StorageError
 from orchestrator.redact import without_secrets
 from orchestrator.runs import layout
@@ -24,7 +25,9 @@ def quiet_terminal(run: Folder, confirm: Callable[[], None]) -> Iterator[tuple[T
     """Yields streams that still lead where stdout and stderr did."""
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(_log_file(run, confirm))
-        out, err = (stack.enter_context(_keep(stream)) for stream in (sys.stdout, sys.stderr))
+        out, err = (
+            stack.enter_context(lasting_stream(stream)) for stream in (sys.stdout, sys.stderr)
+        )
         # The descriptors too, since Ray's C++ core and its child processes write to those.
         for descriptor in (1, 2):
             saved = os.dup(descriptor)
@@ -38,6 +41,20 @@ def quiet_terminal(run: Folder, confirm: Callable[[], None]) -> Iterator[tuple[T
         stack.callback(sys.stdout.flush)
         stack.enter_context(contextlib.redirect_stdout(log))
         stack.enter_context(contextlib.redirect_stderr(log))
+        yield out, err
+
+
+@contextlib.contextmanager
+def open_terminal(run: Folder, confirm: Callable[[], None]) -> Iterator[tuple[TextIO, TextIO]]:
+    """As `quiet_terminal`, but what the user's code prints is seen, and so is a debugger."""
+    with _log_file(run, confirm) as log, contextlib.ExitStack() as stack:
+        out, err = (stack.enter_context(lasting_stream(s)) for s in (sys.stdout, sys.stderr))
+        _move_handlers((sys.stdout, sys.stderr), log)
+        stack.callback(_move_handlers, (log,), sys.stderr)
+        ours, handler = logging.getLogger("orchestrator"), logging.StreamHandler(log)
+        ours.addHandler(handler)
+        stack.callback(ours.removeHandler, handler)
+        stack.enter_context(log_level("mlflow", logging.ERROR))
         yield out, err
 
 
@@ -81,7 +98,8 @@ def _pass_on(descriptor: int, path: Path, over: threading.Event) -> None:
 
 
 @contextlib.contextmanager
-def _keep(stream: TextIO) -> Iterator[TextIO]:
+def lasting_stream(stream: TextIO) -> Iterator[TextIO]:
+    """One that leads where this one does now, whatever becomes of its descriptor."""
     stream.flush()
     try:
         descriptor = stream.fileno()

@@ -65,6 +65,15 @@ class TrialState:
         sound = self.best_step is not None and self.status not in ("diverged", "failed")
         return value if sound and value is not None and math.isfinite(value) else None
 
+    def validations(self, metric: str) -> list[tuple[int, dict[str, float]]]:
+        """The step and the metrics of each."""
+        found: dict[int, dict[str, float]] = {step: {} for step in sorted(self.verdicts)}
+        for point in (point for point in self.points if point.step in found):
+            found[point.step][point.metric] = point.value
+        if self.best_step in found:
+            found[self.best_step] |= self.metrics
+        return [(step, metrics) for step, metrics in found.items() if metric in metrics]
+
     def add_points(self, metrics: Mapping[str, float], step: int, time: float) -> None:
         """Steps that are done again after a resume keep the points they have."""
         self.steps = max(self.steps, step)
@@ -132,6 +141,11 @@ class JobState:
     def has_worked(self) -> bool:
         """Whether a trial has been given to a slot since the job was last opened."""
         return self._undo is None
+
+    @property
+    def runs_program(self) -> bool:
+        """Whether the trials are code that trains by itself."""
+        return self.settings.get("run") is not None
 
     def ranked(self) -> list[TrialState]:
         """The search's trials that have a score, best first; the earlier wins a tie."""

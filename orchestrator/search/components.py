@@ -58,6 +58,20 @@ def build_components(sweep: SweepConfig, seed: int, metric: str, mode: str) -> C
     return Components(searcher, scheduler, callbacks)
 
 
+def cannot_pause(scheduler: object) -> InputError:
+    return InputError(
+        f"sweep.scheduler: {type(scheduler).__name__} pauses trials, and code under `run` can only "
+        "be stopped. Use ASHA, or another scheduler that only stops."
+    )
+
+
+def refuse_pausing(sweep: SweepConfig, scheduler: schedulers.TrialScheduler) -> None:
+    """Any other that pauses is refused when it first does."""
+    arguments = {} if isinstance(sweep.scheduler, str) else sweep.scheduler.model_extra or {}
+    if isinstance(scheduler, schedulers.HyperBandScheduler) or arguments.get("hard_stop") is False:
+        raise cannot_pause(scheduler)
+
+
 def _build(config: ComponentConfig, key: str, kind: type[T], defaults: Mapping[str, Any]) -> T:
     """`defaults` go to the parameters of their names, where it has those."""
     factory, given = resolve(config.name, key), config.model_extra or {}

@@ -41,7 +41,11 @@ def untried_rivals(state: JobState, experiment: Experiment, winner: TrialState) 
 def _curves(state: JobState) -> dict[str, Curve]:
     sound = (t for t in state.searched if t.status in ("completed", "stopped") and t.verdicts)
     curves = {
-        t.key: [(p.metric, p.step, p.value) for p in t.points if p.metric.startswith("val/")]
+        t.key: [
+            (p.metric, p.step, p.value)
+            for p in t.points
+            if p.metric.startswith("val/") or p.metric == state.metric
+        ]
         for t in sound
     }
     return {key: curve for key, curve in curves.items() if curve}

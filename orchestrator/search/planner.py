@@ -18,6 +18,7 @@ class Planner:
         sweep, sweeping = experiment.sweep, journal.state.kind == "sweep"
         self.space, self.notice = sweep.space, journal.notice
         self.schedules_itself = sweep.scheduler == "asha"
+        self.can_pause = not experiment.run
         self._sampler = None
         if sweeping and isinstance(sweep.search, str):
             self._sampler = open_search(sweep.search, sweep.space, experiment.seed)
@@ -27,7 +28,7 @@ class Planner:
     def experiment_for(self, trial: TrialState) -> Experiment:
         """On the sweep's own seed, which is also the one that splits the data."""
         values = self._experiment.sweep.values_of(trial.draw)
-        if self.state.kind == "sweep":
+        if self.state.kind == "sweep" and not self._experiment.run:
             values |= {"train.metric": self.state.metric, "train.mode": self.state.mode}
         return self._experiment._with(values)
 

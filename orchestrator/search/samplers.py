@@ -8,8 +8,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
-from ray import tune
-from ray.tune.search.variant_generator import generate_variants
 
 from orchestrator.config.space import Dimension
 
@@ -30,6 +28,8 @@ class Search(Protocol):
 
 
 def domain(dimension: Dimension) -> Any:
+    from ray import tune  # Not before a sweep needs it: `--in-process` loads no Ray.
+
     if dimension.choice:
         return tune.choice(list(range(len(dimension.choice))))
     if dimension.randint:
@@ -44,6 +44,8 @@ class RandomSearch:
         self._seed = seed
 
     def suggest(self, number: int, history: History, running: Sequence[Draw] = ()) -> Draw:
+        from ray.tune.search.variant_generator import generate_variants
+
         generator = np.random.default_rng([self._seed, number])
         _, draw = next(generate_variants(self._domains, random_state=generator))
         return dict(draw)

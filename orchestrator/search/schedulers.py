@@ -4,8 +4,9 @@ import math
 from typing import Any
 
 from ray.tune.experiment import Trial
-from ray.tune.schedulers import HyperBandScheduler, TrialScheduler
+from ray.tune.schedulers import HyperBandScheduler, MedianStoppingRule, TrialScheduler
 
+from orchestrator.search.components import cannot_pause
 from orchestrator.search.planner import Planner
 from orchestrator.search.replay import Replay, Result
 from orchestrator.search.trials import NotSaved, TuneTrials
@@ -40,6 +41,10 @@ class JournalScheduler(NotSaved, TrialScheduler):
 
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: Result) -> str:
         decision = self._ask(tune_controller, trial, result)
+        if decision in (self.PAUSE, self.NOOP) and not self._planner.can_pause:
+            if not isinstance(self._inner, MedianStoppingRule):  # which only offers others a turn
+                raise cannot_pause(self._inner)
+            decision = self.CONTINUE
         recorded = self._trials.ours[trial.trial_id].verdicts.get(result["step"])
         if recorded is not None and self._own:  # it stands, though ASHA knows more by now
             decision = self.CONTINUE if recorded else self.STOP

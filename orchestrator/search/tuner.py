@@ -37,7 +37,7 @@ def adapters(
     planner: Planner, components: Components, queue: TrialQueue, past: Iterable[Event], send: Send
 ) -> tuple[JournalSearcher, JournalScheduler, TuneTrials]:
     own, replay = planner.schedules_itself, Replay(planner.state, past)
-    trials = TuneTrials(queue, send, looks_ahead=not own)
+    trials = TuneTrials(queue, send, looks_ahead=not own and planner.can_pause)
     scheduler = JournalScheduler(planner, trials, components.scheduler, replay, own)
     if components.searcher:
         return UserSearcher(planner, trials, components.searcher, replay), scheduler, trials

@@ -74,8 +74,11 @@ def _of_trial(state: JobState, run: Folder, trial: TrialState) -> View:
     params = _params(tree.assign_all(settings, trial.params)) | trial.params
     if trial.repeat:
         params["seed"] = repeat_seed(settings.get("seed", 0), trial.repeat)
+        if type(params.get("params.seed")) is int:
+            params["params.seed"] = repeat_seed(params["params.seed"], trial.repeat)
     tags = {STATUS_TAG: status, "orchestrator.note": trial.error or trial.reason}
     folder = layout.trial_folder(run, state.kind, trial.key)
+    log = [layout.output_log()] if state.runs_program and trial.ended else []
     return View(
         name=f"trial-{trial.key}",
         began=trial.created,
@@ -84,7 +87,7 @@ def _of_trial(state: JobState, run: Folder, trial: TrialState) -> View:
         params=params,
         tags={key: value for key, value in tags.items() if value},
         points=list(trial.points),
-        files=[(folder, name) for name in trial.artifacts],
+        files=[(folder, name) for name in (*trial.artifacts, *log)],
     )
 
 

@@ -60,7 +60,7 @@ class TrialData:
 class Observer:
     """Hears from the loop, on rank 0 only. As it stands it lets a run go to its end in silence."""
 
-    def started(self, step: int, total_steps: int) -> None:
+    def started(self, step: int, total_steps: int | None) -> None:
         """The loop begins, or goes on from the checkpoint at `step`."""
 
     def logged(self, step: int, metrics: Mapping[str, float]) -> None:

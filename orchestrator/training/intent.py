@@ -18,9 +18,9 @@ def refuse_own_loop(model: Any) -> None:
     if not issubclass(kind, Task) and (lightning or all(hasattr(kind, n) for n in _OWN_LOOP)):
         raise InputError(
             f"model: {kind.__name__} trains by itself, as a LightningModule does, and its "
-            "training_step and configure_optimizers would be ignored here. Such code belongs "
-            "under `run:`, which this version does not have. Name the nn.Module inside it, or "
-            "move its training_step into the step of an orchestrator.Task."
+            "training_step and configure_optimizers would be ignored here. Keep the script that "
+            "builds its Trainer, and name that under `run:`. `orchestrator init train.py` writes "
+            "such a file."
         )
 
 

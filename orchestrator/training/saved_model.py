@@ -57,6 +57,14 @@ class SavedModel:
             yield
 
 
+def hook_references(settings: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """Each hook's key, and where its reference lies: in `settings`, or beside its arguments."""
+    for key in filter(settings.get, HOOKS):
+        yield (
+            (key, settings, key) if isinstance(settings[key], str) else (key, settings[key], "name")
+        )
+
+
 def load_model(folder: Folder, model: str | Callable[..., Any] | None = None) -> SavedModel:
     """Rebuild the model of a `best/` or `last/` folder. `model` replaces its stored reference."""
     stored = read_description(folder)
@@ -64,9 +72,8 @@ def load_model(folder: Folder, model: str | Callable[..., Any] | None = None) ->
     projects: list[Project] = []
     if model is None:
         described["name"] = code_as_trained(described["name"], folder, projects)
-    settings = preprocessing.get("settings", {})
-    for key in filter(settings.get, HOOKS):
-        settings[key] = code_as_trained(settings[key], folder, projects)
+    for _, holder, name in hook_references(preprocessing.get("settings", {})):
+        holder[name] = code_as_trained(holder[name], folder, projects)
     info, train = DataInfo.from_json(stored["data"]), TrainConfig.model_validate(stored["train"])
     with active(projects):
         name = _stored_factory(described, folder) if model is None else model

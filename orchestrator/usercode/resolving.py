@@ -1,6 +1,7 @@
 """Finding the user's code from `file.py:name` or `package.module:name`."""
 
 import contextlib
+import functools
 import hashlib
 import importlib
 import importlib.util
@@ -11,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from orchestrator.config.references import source_file
+from orchestrator.config.references import WithArguments, source_file
 from orchestrator.errors import InputError, suggest
 
 
@@ -25,8 +26,10 @@ _imported: dict[str, _Imported] = {}
 """The user's modules that their files have brought into this process."""
 
 
-def resolve(reference: str | Callable[..., Any], key: str) -> Callable[..., Any]:
+def resolve(reference: str | Callable[..., Any] | WithArguments, key: str) -> Callable[..., Any]:
     """The class or function that the setting `key` names."""
+    if isinstance(reference, WithArguments):
+        return functools.partial(resolve(reference.name, key), **reference.arguments)
     if not isinstance(reference, str):
         return reference
     place, _, name = reference.rpartition(":") if ":" in reference else reference.rpartition(".")

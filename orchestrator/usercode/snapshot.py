@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
+from orchestrator.config.experiment import Experiment
+from orchestrator.config.program import is_script, words_of
 from orchestrator.config.references import source_file
 from orchestrator.storage import Folder, is_uri
 from orchestrator.usercode.imports import Project, needed_files, project_root
@@ -61,7 +63,7 @@ def snapshot_code(settings: object, run: Folder) -> None:
     sources = {source.original: source for source in _read_index(code)}
 
     def copy(reference: str, file: Path) -> str:
-        if file.is_file():
+        if (source_file(reference) == file and file.is_file()) or is_script(str(file)):
             sources[str(file)] = _copy(file, code)
         return reference
 
@@ -174,6 +176,8 @@ def _replaced(value: Any, change: Callable[[str, Path], str]) -> Any:
         file = None if is_uri(value) else source_file(value)
         return change(value, file) if file else value
     old = _members(value)
+    if isinstance(value, Experiment) and value.run:
+        return value.model_copy(update={"run": _in_program(value.run, change)})
     new = {key: _replaced(member, change) for key, member in old.items()}
     if not (changed := {key: member for key, member in new.items() if member is not old[key]}):
         return value
@@ -182,6 +186,14 @@ def _replaced(value: Any, change: Callable[[str, Path], str]) -> Any:
     if isinstance(value, dict | list | tuple):
         return new if isinstance(value, dict) else type(value)(new.values())
     return dataclasses.replace(value, **changed)
+
+
+def _in_program(run: Any, change: Callable[[str, Path], str]) -> Any:
+    """A script among its words counts as a reference to nothing in that file."""
+    if not (words := words_of(run)):
+        return _replaced(run, change)
+    words = [change(f"{w}:", Path(w))[:-1] if w.startswith("/") else w for w in words]
+    return words[0] if isinstance(run, str) else words
 
 
 def _members(value: Any) -> dict[Any, Any]:

@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
@@ -143,3 +144,14 @@ def test_a_node_that_cannot_see_the_files(nodes, project, tmp_path):
         assert "--out: the node 127.0.0.5 cannot see" in said
     finally:
         nodes.kill(5)
+
+
+def test_a_script_is_submitted_and_its_files_reach_the_bucket(nodes, tmp_path):
+    project = shutil.copytree(Path(__file__).parents[2] / "examples/script", tmp_path / "project")
+    out, settings = nodes.s3("runs/script"), ["scaling.gpus_per_worker=0", "tracking=false"]
+    arguments = ["train", project / "experiment.yaml", *settings, "--out", out]
+    job = nodes.run("submit", "--address", nodes.dashboard, "--no-wait", *arguments)[0].strip()
+    shutil.rmtree(project)
+    nodes.run("job", "logs", job, "--address", nodes.dashboard, "--follow")
+    assert orchestrator.status(out).trials[0].steps == 9
+    assert (Folder.at(out) / "best").files() == ["model.pt"]

@@ -152,4 +152,4 @@ def test_a_space_that_cannot_be_searched_is_refused_at_check(refused, tmp_path, 
 def test_code_in_the_wrong_place_is_told_what_to_write(refused, tmp_path):
     (tmp_path / "own.py").write_text("def rows(path, *more, seed=0): ...")
     assert "`model: own.py:YourClass`" in refused("sweep", "own.py")
-    assert "def made(): return rows(path=…)" in refused("check", "e.yaml", "data.train=own.py:rows")
+    assert "{name: FILE.py:rows, path: …}" in refused("check", "e.yaml", "data.train=own.py:rows")

@@ -106,19 +106,13 @@ class Tabular(Kind):
 
 
 class TableKind(Tabular):
-    def open(self, source: Any, train: Source | None) -> Table:
-        table = super().open(source, train)
-        if not self.config.targets:
-            hint = suggest("target", table.columns)
-            raise InputError(f"data.target is missing. It names the column to predict. {hint}")
-        return table
-
     def usable(self, chunk: Chunk) -> Array:
-        return np.asarray(np.all([_has_value(chunk, n) for n in self._targets(chunk)], axis=0))
+        given = [_has_value(chunk, name) for name in self._targets(chunk)]
+        return np.asarray(np.all([super().usable(chunk), *given], axis=0))
 
     def labels(self, chunk: Chunk) -> pa.Array | None:
         names = self._targets(chunk)
-        if len(names) > 1 or self.config.problem == "regression":
+        if len(names) != 1 or self.config.problem == "regression":
             return None
         return pa.array(columns.label_keys(chunk, names[0]), pa.string())
 
@@ -129,7 +123,7 @@ class TableKind(Tabular):
         return pa.array(columns.label_keys(chunk, name), pa.string())
 
     def stratifies(self, whole: TableSummary) -> bool:
-        if len(self.config.targets) > 1:
+        if len(self.config.targets) != 1:
             return False
         name = match_column(self.config.targets[0], list(whole.profile.columns), "data.target")
         column = whole.profile.columns[name]
@@ -175,14 +169,14 @@ class RowEncoder(Encoder):
             kind="table",
             input_shape=self.shape,
             problem=self.columns.problem,
-            label_shape=() if self.columns.classes else (len(self.columns.targets),),
+            label_shape=(len(self.columns.scales),) if self.columns.scales else (),
             classes=self.columns.classes,
             target_scale=self.columns.target_scale,
         )
 
     def encode(self, chunk: Chunk, labelled: bool) -> Block:
         block = {"inputs": self.columns.features(chunk).reshape(len(chunk), *self.shape)}
-        if not labelled:
+        if not (labelled and self.columns.targets):
             return block
         labels = self.columns.labels(chunk)
         advice = "If it is missing there, list its spelling in data.missing."
@@ -190,7 +184,7 @@ class RowEncoder(Encoder):
         return block | {"labels": labels}
 
     def decode(self, values: Array) -> dict[str, pa.Array] | None:
-        if self.columns.classes:
+        if not self.columns.scales:
             return None
         names = self.columns.targets
         return named_values(self.columns.decode_targets(values.reshape(-1, len(names))), names)

@@ -13,17 +13,18 @@ from orchestrator.data.io import FORMAT, engines
 from orchestrator.data.io.engines import Engine
 from orchestrator.data.io.shards import StoredSplit
 from orchestrator.data.kinds import classes_of, sources
+from orchestrator.data.kinds.table_sources import Table
 from orchestrator.data.prepare.building import build
 from orchestrator.data.prepare.prepared import Prepared, UserDataset
 from orchestrator.data.prepare.raw_data import RawData, kind_name, open_sources
 from orchestrator.datainfo import DataInfo
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, suggest
 from orchestrator.storage import Folder
 
 _MANIFEST = "manifest-1.json"
 
 
-def check_sources(config: DataConfig, format: int = FORMAT) -> None:
+def check_sources(config: DataConfig, format: int = FORMAT, needs_target: bool = True) -> None:
     """Refuse what shows at a glance, such as a missing file or column. Runs no user code."""
     given = config.sources()
     hooks = {"transform": config.transform, "collate": config.collate}
@@ -37,7 +38,11 @@ def check_sources(config: DataConfig, format: int = FORMAT) -> None:
     }
     if "train" in loaded and (name := kind_name(config, loaded["train"])) != "dataset":
         kind, _ = classes_of(name, config)
-        open_sources(kind(sources.with_builtin_target(config), None, format), loaded)
+        config = sources.with_builtin_target(config)
+        train = open_sources(kind(config, None, format), loaded)["train"]
+        if name == "table" and isinstance(train, Table) and needs_target and not config.targets:
+            hint = suggest("target", train.columns)
+            raise InputError(f"data.target is missing. It names the column to predict. {hint}")
 
 
 def fingerprint(experiment: Experiment, format: int = FORMAT) -> str:

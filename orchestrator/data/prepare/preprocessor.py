@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.config.data import DataConfig
+from orchestrator.config.paths import masked_keys
 from orchestrator.data.io import FORMAT, blocks
 from orchestrator.data.io.blocks import Array, Block
 from orchestrator.data.kinds import classes_of, sources
@@ -35,6 +36,8 @@ class Preprocessor:
         if not preprocessing:
             raise InputError("This model was saved without its preprocessing.")
         check_format(preprocessing, "The model's preprocessing", FORMAT)
+        for key in masked_keys("data", preprocessing["settings"]):
+            raise InputError(f"{key} held a secret, which is not stored. Put it in model.json.")
         config = DataConfig(train="train", **preprocessing["settings"])
         kind, encoder = classes_of(preprocessing["info"]["kind"], config)
         return cls(

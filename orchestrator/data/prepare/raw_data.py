@@ -8,12 +8,13 @@ from typing import Any
 
 from orchestrator.checkpoint.model_folder import WEIGHTS, find_model
 from orchestrator.config.data import DataConfig
-from orchestrator.config.references import describe
+from orchestrator.config.references import describe, stored
 from orchestrator.data.io import digests
 from orchestrator.data.kinds import classes_of, sources
 from orchestrator.data.kinds.base import Kind, Source
 from orchestrator.data.kinds.tokens import labels_each_token
 from orchestrator.errors import InputError
+from orchestrator.redact import masked
 from orchestrator.storage import Folder
 
 _HOOKS = {"transform", "collate"}
@@ -52,13 +53,13 @@ class RawData:
         unwanted = {"train", "validation", "test", *_HOOKS}
         return self.config.model_dump(mode="json", exclude=unwanted, exclude_defaults=True)
 
-    def hooks(self) -> dict[str, str]:
+    def hooks(self) -> dict[str, Any]:
         given = {name: getattr(self.config, name) for name in sorted(_HOOKS)}
-        return {name: describe(hook) for name, hook in given.items() if hook}
+        return {name: masked(stored(hook)) for name, hook in given.items() if hook}
 
     def fingerprint(self) -> str:
         settings = self.settings() | self.config.model_dump(include={"validation", "test"})
-        settings |= {name: text.rpartition(":")[2] for name, text in self.hooks().items()}
+        settings |= {n: describe(getattr(self.config, n)).rpartition(":")[2] for n in self.hooks()}
         settings |= {"kind": self.kind_name, "seed": self.seed}
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
         contents = {split: source.content() for split, source in self.opened.items()}

@@ -6,6 +6,7 @@ It is zipped here, because Ray's own packing leaves out whatever a `.gitignore` 
 import contextlib
 import itertools
 import json
+import os
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,7 +14,9 @@ from typing import Any
 
 from orchestrator.checkpoint.model_folder import find_model
 from orchestrator.config import paths, tree
+from orchestrator.config.program import is_script, words_of
 from orchestrator.config.references import source_file
+from orchestrator.environment import VERSION
 from orchestrator.errors import InputError
 from orchestrator.jobs.submission import interpreter
 from orchestrator.redact import VARIABLE
@@ -25,6 +28,12 @@ from orchestrator.usercode.package_files import own_files
 REQUEST = "request.json"
 MOST_BYTES = 95 * 2**20
 """Ray's Jobs API takes uploads of up to 100 MiB."""
+_AS_IF_INSTALLED = {
+    "METADATA": f"Metadata-Version: 2.1\nName: experiment-orchestrator\nVersion: {VERSION}\n",
+    "entry_points.txt": "[lightning.pytorch.callbacks_factory]\n"
+    "orchestrator = orchestrator.integrations.lightning:callbacks\n",
+}
+"""So that Lightning finds its callback."""
 
 
 class Bundle:
@@ -37,6 +46,8 @@ class Bundle:
         """Some input is not shipped, but read where it lies."""
         self.imports_elsewhere = False
         """Some code lies only on the cluster."""
+        self.left_behind: list[str] = []
+        """Files that `run` or `params` name, of which only the user's code knows the use."""
 
     def take(self, settings: tree.Tree, out: Folder) -> tree.Tree:
         """Add the files that the settings name. Returns the settings as the job should see them."""
@@ -47,6 +58,11 @@ class Bundle:
             if VARIABLE.search(text):  # it has its value on the cluster
                 self.imports_elsewhere |= bool(source_file(text))
                 self.reads_elsewhere |= key in paths.FILES
+                return text
+            if key == "run" and is_script(text) and not self._is_shared(text):
+                return self._take_code(key, Path(text), ":")[:-1]
+            if key == "run" and text.startswith("/") and not source_file(text):
+                self.imports_elsewhere |= self._is_shared(text)
                 return text
             if file := source_file(text):
                 if not self._is_shared(text):
@@ -62,11 +78,16 @@ class Bundle:
                 self._inputs[text] = self._take_input(key, Path(text))
             return str(out / self._inputs[text])
 
+        if not self._is_shared(settings.get("workdir") or ""):  # The code runs beside its copy.
+            self.left_behind = _named_files(settings)
+            settings = {key: value for key, value in settings.items() if key != "workdir"}
         return dict(paths.map_texts("", settings, shipped))
 
     def write(self, archive: Path, request: Mapping[str, Any]) -> None:
         with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as zipped:
             zipped.writestr(REQUEST, json.dumps(request))
+            for name, text in _AS_IF_INSTALLED.items():
+                zipped.writestr(f"experiment_orchestrator-{VERSION}.dist-info/{name}", text)
             for name, file in self._files.items():
                 zipped.write(file, name)
 
@@ -105,3 +126,11 @@ class Bundle:
                 "URI, or in a folder that you name with --shared."
             )
         return f"{folder}/{pattern}"
+
+
+def _named_files(settings: tree.Tree) -> list[str]:
+    words = [*words_of(settings.get("run")), *tree.flatten(settings.get("params", {})).values()]
+    here = settings.get("workdir") or "."
+    relative = (word for word in words if isinstance(word, str) and word.strip("./"))
+    # os.path takes any text, however long.
+    return [w for w in relative if w[0] != "/" and os.path.exists(f"{here}/{w}")]  # noqa: PTH110

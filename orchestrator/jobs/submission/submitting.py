@@ -1,5 +1,6 @@
 """Checking a command here, and packing it for the cluster."""
 
+import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -40,8 +41,11 @@ def submit(submission: Submission, address: str) -> tuple[Jobs, str]:
         with variables(**environment):
             experiment = Experiment.from_file(submission.target, submission.overrides)
         request = _start_request(submission, experiment, bundle)
-        if commit := provenance.commit_of(experiment.model):
+        if commit := provenance.commit_of(experiment):
             environment[provenance.COMMIT_VARIABLE] = commit
+    for name in bundle.left_behind:
+        advice = "If the code reads it, run it from a folder that you name with --shared."
+        print(f"Warning: {name} is not shipped. {advice}", file=sys.stderr)
     pip = _requirements(submission.pip)
     jobs = Jobs(address)
     with tempfile.TemporaryDirectory() as scratch:

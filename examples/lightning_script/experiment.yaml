@@ -1,0 +1,8 @@
+name: lightning
+run: train.py
+params: {checkpoints: "{trial.folder}"}
+sweep:
+  trials: 4
+  metric: val_loss
+  space:
+    params.lr: {loguniform: [1e-3, 1e-1]}

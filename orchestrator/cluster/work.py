@@ -1,0 +1,55 @@
+"""What a request comes to, on a worker or in the caller's own process. It needs no Ray."""
+
+import sys
+from typing import Any
+
+from orchestrator.cluster.messages import TrialRequest
+from orchestrator.config.experiment import Experiment
+from orchestrator.config.resolved import ranking_of
+from orchestrator.failure import Failure
+from orchestrator.programs.child import ForkServer
+from orchestrator.programs.contract import Program, Supervisor
+from orchestrator.programs.running import run_program
+from orchestrator.storage import Folder
+from orchestrator.training.contract import TrialData
+from orchestrator.usercode.snapshot import locate_code
+
+
+def program_of(experiment: Experiment, folder: Folder, earlier: Any = ()) -> Program:
+    run, params, patterns = experiment.run, experiment.params, experiment.metrics
+    ranking = ranking_of(experiment, "sweep")
+    return Program(
+        run, params, patterns, experiment.workdir, experiment.seed, *ranking, folder, earlier
+    )
+
+
+def _run_our_loop(request: TrialRequest, data: TrialData, observer: Supervisor) -> Any:
+    from orchestrator.inference.sample_outputs import save_sample_outputs
+    from orchestrator.training.loop import Trainer, score_test
+    from orchestrator.training.sensitivity import keys_without_effect, no_effect_notice
+
+    experiment = request.experiment
+    if request.action == "train":
+        return Trainer(experiment, data, request.folder, observer).run()
+    for key in keys_without_effect(experiment, data, locate_code(request.rivals, request.run)):
+        observer.notice(no_effect_notice(key))
+    scores = score_test(experiment, data, request.folder)
+    if not observer.rank:
+        try:
+            save_sample_outputs(experiment, data, request.folder)
+        except Exception as error:  # a picture for the report is not worth a failed job
+            print(Failure.of(error), file=sys.stderr)
+    return scores
+
+
+def carry_out(
+    request: TrialRequest,
+    data: TrialData | None,
+    supervisor: Supervisor,
+    server: ForkServer,
+    scripts_here: bool = False,
+) -> Any:
+    if data:
+        return _run_our_loop(request, data, supervisor)
+    program = program_of(request.experiment, request.folder, request.earlier)
+    return run_program(program, supervisor, server, scripts_here)

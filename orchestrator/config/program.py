@@ -1,0 +1,75 @@
+"""`run`, `params` and `metrics`: code that trains by itself."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, PlainSerializer, PlainValidator
+
+from orchestrator.config.references import describe
+
+OF_OUR_LOOP = ("model", "data", "train", "optimizer", "schedule")
+"""The sections whose place `run` takes."""
+OF_A_PROGRAM = ("run", "params", "metrics", "workdir")
+_SCRIPTS = (".py", ".sh", ".R", ".jl", ".js", ".lua", ".pl", ".rb")
+
+
+def words_of(run: Any) -> list[str]:
+    """Of a script or a command. A function has none."""
+    if isinstance(run, str):
+        return [] if ":" in run and not run.endswith(_SCRIPTS) else [run]
+    return run if isinstance(run, list) else []
+
+
+def kind_of(run: Any) -> Literal["function", "script", "command"]:
+    words = words_of(run)
+    return "function" if not words else "script" if words[0].endswith(".py") else "command"
+
+
+def is_script(word: str) -> bool:
+    """Whether a word of a command names a file of the user's code, which a run keeps a copy of."""
+    if not (word.startswith("/") and os.path.isfile(word)):  # noqa: PTH113  (it takes any text)
+        return False
+    if word.endswith(_SCRIPTS):
+        return True
+    with Path(word).open("rb") as file:
+        return file.read(2) == b"#!" and Path(word).parent.name != "bin"
+
+
+def _run(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if value is None or callable(value):
+        return value
+    if isinstance(value, list | tuple) and value:
+        for word in value:
+            if isinstance(word, dict):
+                name = next(iter(word), "")
+                raise ValueError(f'YAML reads {{{name}}} as a mapping. Write "{{{name}}}"')
+            if not isinstance(word, str | int | float | os.PathLike):
+                raise ValueError(f"a command's words are text or numbers, not {word!r}")
+        return [str(word).lower() if isinstance(word, bool) else str(word) for word in value]
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("should be file.py:function, script.py, or a command as a list of words")
+    if " " in value and not value.startswith("/"):
+        raise ValueError(f"no shell is involved, so write a list: [{', '.join(value.split())}]")
+    return value
+
+
+def _pattern(text: str) -> str:
+    try:
+        groups = re.compile(text).groups
+    except re.error as error:
+        raise ValueError(f"{text!r} is no regular expression: {error}") from None
+    if groups != 1:
+        raise ValueError(f"{text!r} needs one group for the number, as in 'loss (\\S+)'")
+    return text
+
+
+def _dump(value: Any) -> Any:
+    return describe(value) if callable(value) else value
+
+
+Run = Annotated[Any, PlainValidator(_run), PlainSerializer(_dump, when_used="json")]
+Pattern = Annotated[str, AfterValidator(_pattern)]

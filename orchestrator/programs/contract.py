@@ -1,0 +1,68 @@
+"""What such a trial is given, and what it needs from its worker."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from orchestrator.errors import InputError, RunError
+from orchestrator.storage import Folder
+from orchestrator.training.contract import Observer, Outcome
+
+
+@dataclass(frozen=True)
+class Program:
+    run: Any
+    params: Mapping[str, Any]
+    patterns: Mapping[str, str]
+    workdir: str | None
+    seed: int
+    metric: str
+    mode: str
+    folder: Folder
+    """The trial's, in the run folder."""
+    earlier: Sequence[tuple[int, Mapping[str, float]]] = ()
+    """The step and the metrics of each validation before a retry or a resume."""
+
+
+class NeverReported(InputError):
+    """The code ran to its end without the sweep's metric, as it will with any settings."""
+
+    of_every_trial = True
+
+
+class Killed(RunError):
+    """The process was ended from outside, and so another try may succeed."""
+
+
+def with_news(shared: Mapping[str, Any], news: Mapping[str, Any]) -> dict[str, Any]:
+    return {**shared, **news} | {key: shared[key] for key in shared.keys() & {"over"}}
+
+
+@dataclass
+class Supervisor(Observer):
+    """An observer on every rank. As it stands it is that of a single process."""
+
+    rank: int = 0
+    workers: int = 1
+    distributed: bool = False
+    """Whether the code expects several workers, even if this one stands for them all."""
+    host: str = "127.0.0.1"
+    """At which the other ranks reach this one."""
+    shared: dict[str, Any] = field(default_factory=dict)
+    """What the ranks know of each other: the validations that rank 0 has `passed`, the rank by
+    whose doing the trial is `over`, the `rendezvous`, and whether the job is to `interrupt`."""
+    spoilt: bool = False
+    """Set when this process must not serve another trial."""
+    echoes: bool = False
+    """Whether the code's output is also shown."""
+
+    def confer(self, **news: Any) -> dict[str, Any]:
+        """Returns `shared`, as it is now. The first `over` stands."""
+        self.shared = with_news(self.shared, news)
+        return self.shared
+
+    def alive(self) -> None:
+        """The code has shown that it does not hang."""
+
+    def abandon(self, outcome: Outcome | Exception) -> None:
+        """End the trial from another thread, since its function does not return."""

@@ -1,0 +1,138 @@
+"""A function as a trial, on the calling thread. A script is one too, under `--in-process`."""
+
+import contextlib
+import io
+import os
+import random
+import runpy
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from orchestrator import environment, trial
+from orchestrator.programs.child import ProcessFailed
+from orchestrator.programs.listener import Listener
+
+_after_write: list[Callable[[], None]] = []
+"""A library may keep one trial's stream in a log handler, and write to it in the next."""
+
+
+class _Stream(io.TextIOWrapper):
+    """Where code that only prints is told to stop."""
+
+    def __init__(self, descriptor: int) -> None:
+        raw = io.FileIO(descriptor, "w", closefd=False)
+        super().__init__(raw, "utf-8", "backslashreplace", write_through=True)
+
+    def write(self, text: str) -> int:
+        count = super().write(text)
+        for notify in _after_write if text.endswith("\n") else ():
+            notify()
+        return count
+
+
+def call(function: Callable[[], Any], directory: str, listener: Listener) -> None:
+    reports, supervisor, thread = listener.reports, listener.supervisor, threading.get_ident()
+
+    def stop_if_due() -> None:
+        # Several ranks may only leave together, at a report.
+        due = reports.ending and not listener.told and supervisor.workers == 1
+        if due and threading.get_ident() == thread:
+            listener.told = True
+            raise trial._Stop(0)
+
+    def give_up_if_overdue() -> None:
+        if listener.overdue > 1 + listener.told and not supervisor.spoilt:
+            supervisor.spoilt = True
+            listener.workspace.save()
+            supervisor.abandon(reports.error or reports.outcome())
+
+    _seed(listener.program.seed)
+    returned, failure = None, None
+    with (
+        _group_of_one() if supervisor.distributed else contextlib.nullcontext(),
+        _captured(stop_if_due) as read,
+        listener.listening(read, give_up_if_overdue) as own,
+        environment.variables(**own),
+        contextlib.chdir(directory),
+    ):
+        trial._known = {own[trial._ADDRESS]: listener.facts}
+        try:
+            returned = function()
+        except (Exception, SystemExit) as error:
+            failure = error if not isinstance(error, SystemExit) or error.code else None
+    # Ranks that left at different places may have a collective under way.
+    supervisor.spoilt |= supervisor.workers > 1 and bool(failure or reports.ending == "interrupted")
+    if failure and reports.is_own_failure():
+        raise failure
+    if returned is not None and reports.ending == "interrupted" and not listener.told:
+        reports.ending = None  # It has come to its end all the same.
+    if not reports.ending and (metrics := trial._numbers(returned)):
+        reports.add(metrics, last=True)
+
+
+def script_as_function(words: Sequence[str]) -> Callable[[], None]:
+    def run() -> None:
+        before = sys.argv, [*sys.path]
+        sys.argv = list(words)
+        sys.path.insert(0, str(Path(words[0]).resolve().parent))
+        try:
+            runpy.run_path(words[0], run_name="__main__")
+        except SystemExit as end:
+            if end.code:
+                raise ProcessFailed(f"{Path(words[0]).name} exited with {end.code!r}.") from None
+        finally:
+            sys.argv, sys.path[:] = before
+
+    return run
+
+
+@contextlib.contextmanager
+def _group_of_one() -> Iterator[None]:
+    """For `check` and `--in-process`. A worker has its process group already."""
+    import torch.distributed as dist
+
+    with contextlib.ExitStack() as stack:
+        if not dist.is_initialized():
+            scratch = stack.enter_context(tempfile.TemporaryDirectory())
+            dist.init_process_group("gloo", f"file://{scratch}/store", rank=0, world_size=1)
+            stack.callback(lambda: dist.is_initialized() and dist.destroy_process_group())
+        yield
+
+
+def _seed(seed: int) -> None:
+    import numpy as np
+
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def _captured(after_write: Callable[[], None]) -> Iterator[Callable[[], bytes]]:
+    """Into a file, since a full pipe would stop code that holds the GIL, and its reader too."""
+    with tempfile.TemporaryFile("ab+") as file, contextlib.ExitStack() as stack:
+        done = 0
+
+        def read() -> bytes:
+            nonlocal done
+            content = os.pread(file.fileno(), os.fstat(file.fileno()).st_size - done, done)
+            done += len(content)
+            return content
+
+        sys.stdout.flush()
+        sys.stderr.flush()
+        for descriptor in (1, 2):
+            saved = os.dup(descriptor)
+            stack.callback(os.close, saved)
+            stack.callback(os.dup2, saved, descriptor)
+            os.dup2(file.fileno(), descriptor)
+        stack.enter_context(contextlib.redirect_stdout(_Stream(1)))
+        stack.enter_context(contextlib.redirect_stderr(_Stream(2)))
+        _after_write.append(after_write)
+        stack.callback(_after_write.clear)
+        yield read

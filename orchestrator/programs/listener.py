@@ -1,0 +1,112 @@
+"""The thread that hears the running code: its output, and its calls of `trial.report`."""
+
+import contextlib
+import json
+import select
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from orchestrator import trial
+from orchestrator.programs.contract import Program, Supervisor
+from orchestrator.programs.output import Output
+from orchestrator.programs.reports import Reports
+from orchestrator.programs.workspace import Workspace
+
+POLL_SECONDS = 0.02
+GRACE_SECONDS = 5.0
+"""For code that is to end, before the next and harder way to end it."""
+
+
+@dataclass
+class Listener:
+    program: Program
+    supervisor: Supervisor
+    workspace: Workspace
+    reports: Reports
+    output: Output
+    told: bool = False
+    """Whether the code has heard that it is to stop."""
+    _closing: threading.Event = field(default_factory=threading.Event)
+    _ending_since: float | None = None
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        files, seed = str(self.workspace.files), self.program.seed
+        return {"params": dict(self.program.params), "folder": files, "seed": seed}
+
+    @property
+    def overdue(self) -> float:
+        """The grace periods since the trial was to end."""
+        since = self._ending_since
+        return 0.0 if since is None else (time.monotonic() - since) / GRACE_SECONDS
+
+    @contextlib.contextmanager
+    def listening(
+        self, read: Callable[[], bytes], tick: Callable[[], None] = lambda: None
+    ) -> Iterator[dict[str, str]]:
+        """Yields the code's variables. `read` gives the output so far, and does not wait."""
+        # Not below TMPDIR, as a socket's path must be short.
+        with tempfile.TemporaryDirectory(dir="/tmp") as own, socket.socket(socket.AF_UNIX) as door:
+            door.bind(f"{own}/trial")
+            door.listen()
+            thread = threading.Thread(target=self._run, args=(door, read, tick), daemon=True)
+            thread.start()
+            try:
+                yield {trial._ADDRESS: f"{own}/trial", trial._WORKERS: str(self.supervisor.workers)}
+            finally:
+                self._closing.set()
+                with socket.socket(socket.AF_UNIX) as knock:
+                    knock.connect(f"{own}/trial")
+                thread.join()
+
+    def _run(
+        self, door: socket.socket, read: Callable[[], bytes], tick: Callable[[], None]
+    ) -> None:
+        last, busy = False, False
+        while not last:
+            called = select.select([door], [], [], 0 if busy else POLL_SECONDS)[0]
+            last = self._closing.is_set()
+            with self._noting_errors():
+                busy = self._hear(read(), last)  # first, since it was printed before the call
+            if not last:
+                self.reports.heed_others()
+                if called:
+                    self._answer(door.accept()[0])
+                if self.reports.ending and self._ending_since is None:
+                    self._ending_since = time.monotonic()
+                tick()
+
+    def _hear(self, content: bytes, last: bool) -> bool:
+        if content:
+            self.supervisor.alive()
+        for metrics in self.output.add(content, last=last):
+            self._report(metrics, None, False)
+        return bool(content)
+
+    def _answer(self, connection: socket.socket) -> None:
+        with connection, contextlib.suppress(OSError, ValueError):
+            answer = self.facts
+            if question := json.loads(connection.makefile("rb").readline()):
+                with self._noting_errors():
+                    self._report(question["metrics"], question["step"], question["automatic"])
+                    self.reports.heed_others()
+                self.told = bool(self.reports.ending)
+                answer = {"stop": self.told}
+            connection.sendall(json.dumps(answer, default=repr).encode() + b"\n")
+
+    def _report(self, metrics: dict[str, Any], step: int | None, automatic: bool) -> None:
+        if metrics.keys() & {"", self.program.metric}:
+            self.workspace.save()
+        self.reports.add(metrics, step, automatic=automatic)
+
+    @contextlib.contextmanager
+    def _noting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.reports.fail(error)

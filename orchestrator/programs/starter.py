@@ -1,0 +1,90 @@
+"""Settings for a script, guessed from its source for `orchestrator init`."""
+
+import ast
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.train import infer_mode
+from orchestrator.programs.options import calls_in, literal, options_of
+from orchestrator.usercode.imports import needed_files
+
+_HELD_OUT = re.compile(r"val|eval|dev|test", re.IGNORECASE)
+_MAINS = ("main", "train", "objective", "run", "fit")
+
+
+def guessed_settings(script: Path) -> dict[str, Any]:
+    files = needed_files(script.resolve())
+    settings: dict[str, Any] = {"run": str(script)}
+    params = {
+        option.name: option.default
+        for option in options_of(files)
+        if option.required or type(option.default) in (int, float)
+    }
+    if main := _uncalled_function(script):
+        settings["run"] = f"{script}:{main.name}"
+        names = [argument.arg for argument in main.args.args]
+        defaults = [None] * (len(names) - len(main.args.defaults)) + main.args.defaults
+        pairs = zip(
+            [*names, *(a.arg for a in main.args.kwonlyargs)],
+            [*defaults, *main.args.kw_defaults],
+            strict=True,
+        )
+        params = {n: literal(d) for n, d in pairs if d is None or type(literal(d)) in (int, float)}
+    settings["params"] = params
+    reported = [name for name in _reported_names(files) if infer_mode(name)]
+    metric = min(reported, key=_unfitness, default="val/loss")
+    labels = [] if reported or main else list(_printed_labels(files))
+    if labels:
+        label = min(labels, key=_unfitness)
+        metric = "val/accuracy" if infer_mode(label) == "max" else "val/loss"
+        settings["metrics"] = {metric: re.escape(label).replace("\\ ", " ") + r"\s*(\S+)"}
+    settings["sweep"] = {"trials": 12, "metric": metric, "space": _space(params)}
+    return settings
+
+
+def _uncalled_function(script: Path) -> ast.FunctionDef | None:
+    """Of a file that would do nothing as a script."""
+    body = ast.parse(script.read_bytes()).body
+    functions = {node.name: node for node in body if isinstance(node, ast.FunctionDef)}
+    called = {name for name, _ in calls_in([script])}
+    is_run = any(isinstance(node, ast.If | ast.For | ast.While) for node in body)
+    return next(
+        (functions[n] for n in _MAINS if n in functions.keys() - called and not is_run), None
+    )
+
+
+def _reported_names(files: list[Path]) -> Iterator[str]:
+    for name, call in calls_in(files):
+        first = call.args[0] if call.args else None
+        if name in ("report", "log_dict") and isinstance(first, ast.Dict):
+            yield from (key for key in map(literal, first.keys) if isinstance(key, str))
+        elif ast.unparse(call.func) == "self.log" and isinstance(literal(first), str):
+            yield literal(first)
+        elif name == "transformers_callback":
+            yield "eval_loss"
+
+
+def _printed_labels(files: list[Path]) -> Iterator[str]:
+    """The words before each value that is printed, where they name a score."""
+    for name, call in calls_in(files):
+        texts = (node.value for node in ast.walk(call) if isinstance(node, ast.Constant))
+        for text in texts if name in ("print", "info") else ():
+            for piece in re.split(r"\{[^}]*\}|%[\d.]*[a-z]|[,|;\t\n]", str(text)):
+                if (label := piece.strip()) and infer_mode(label):
+                    yield label
+
+
+def _unfitness(name: str) -> tuple[bool, bool, bool]:
+    return not _HELD_OUT.search(name), "test" in name.lower(), infer_mode(name) != "min"
+
+
+def _space(params: dict[str, Any]) -> dict[str, Any]:
+    """Around the rate, or else around the first number with a fraction."""
+    numbers = {n: v for n, v in params.items() if isinstance(v, float) and v > 0}
+    rates = [name for name in numbers if re.search(r"(^|[_-])lr$|learning.?rate", name)]
+    return {
+        f"params.{name}": {"loguniform": [float(f"{numbers[name] * f:.3g}") for f in (0.1, 10)]}
+        for name in (rates or list(numbers))[:1]
+    }

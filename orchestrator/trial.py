@@ -1,0 +1,94 @@
+"""For code that trains by itself: `trial.report`, `trial.params`, `trial.folder`, `trial.seed`.
+
+Outside a job `report` does nothing, `params` is empty and `folder` is the working directory.
+"""
+
+import json
+import os
+import socket
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from orchestrator.errors import InputError
+
+__all__ = ["folder", "params", "report", "seed"]
+
+params: dict[str, Any]
+folder: Path
+"""A local folder that is kept with the run, and is there again after a retry or a resume."""
+seed: int
+"""The experiment's, or a fresh one for each repeat of `sweep.confirm`."""
+
+_ADDRESS = "ORCHESTRATOR_TRIAL"
+"""The variable with the socket at which the trial's worker listens."""
+_WORKERS = "ORCHESTRATOR_WORKERS"
+_known: dict[str, dict[str, Any]] = {}
+"""`params`, `folder` and `seed`, for the trial at an address."""
+
+
+class _Stop(SystemExit):
+    """Passes `except Exception`, and ends a script without a traceback."""
+
+
+def report(metrics: Mapping[str, Any] | float, step: int | None = None) -> None:
+    """One validation, if it holds the sweep's metric. Raises when the trial is to stop."""
+    _report(metrics, step, automatic=False)
+
+
+def _report(metrics: Any, step: Any, automatic: bool) -> None:
+    if _ADDRESS not in os.environ or _is_a_rank_of_its_own():
+        return
+    values = _numbers(metrics)
+    whole = _number(step)
+    if values is None or (step is not None and (whole is None or whole % 1 or whole < 0)):
+        raise InputError(
+            "trial.report takes a mapping of numbers, and perhaps a whole step from 0 on, not "
+            f"{metrics!r:.80} and step={step!r}."
+        )
+    step = None if whole is None else int(whole)
+    if _ask({"metrics": values, "step": step, "automatic": automatic})["stop"]:
+        raise _Stop(0)
+
+
+def _is_a_rank_of_its_own() -> bool:
+    """Ranks that the code starts by itself share the trial's one worker, and the first reports."""
+    dist = sys.modules.get("torch.distributed")
+    rank = dist.get_rank() if dist and dist.is_initialized() else os.environ.get("RANK", "0")
+    return os.environ[_WORKERS] == "1" and str(rank) != "0"
+
+
+def _numbers(metrics: Any) -> dict[str, float | None] | None:
+    """A bare number has the name "". What is no number is None."""
+    if isinstance(metrics, Mapping):
+        return {str(name): _number(value) for name, value in metrics.items()}
+    return None if (value := _number(metrics)) is None else {"": value}
+
+
+def _number(value: Any) -> float | None:
+    try:
+        value = value.detach() if hasattr(value, "detach") else value
+        return None if isinstance(value, str | bytes | bool) else float(value)
+    except (TypeError, ValueError, RuntimeError):
+        return None
+
+
+def _ask(question: Mapping[str, Any]) -> dict[str, Any]:
+    with socket.socket(socket.AF_UNIX) as connection:
+        try:
+            connection.connect(os.environ[_ADDRESS])
+            connection.sendall(json.dumps(question).encode() + b"\n")
+            return dict(json.loads(connection.makefile("rb").readline()))
+        except (OSError, ValueError):  # The trial is over.
+            raise _Stop(0) from None
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("params", "folder", "seed"):
+        raise AttributeError(f"module 'orchestrator.trial' has no attribute {name!r}")
+    if not (address := os.environ.get(_ADDRESS)):
+        return {"params": {}, "folder": Path.cwd(), "seed": 0}[name]
+    if address not in _known:
+        _known[address] = _ask({})
+    return Path(_known[address][name]) if name == "folder" else _known[address][name]
