@@ -9,7 +9,9 @@ from orchestrator import DataInfo, InputError
 def check_labelled(model: str, data: DataInfo, *, tokens: bool = False) -> None:
     """Refuse data other than one input tensor for each row, with labels."""
     if data.problem is None:
-        raise InputError(f"model.name: {model} learns from labels, and this data has none.")
+        raise InputError(
+            f"model.name: {model} learns from labels, and this data has none. Set data.target."
+        )
     if data.kind == "tokens" and not tokens:
         raise InputError(f"model.name: {model} reads numbers, not tokens. Try ssm or trm.")
     others = sorted(set(data.named_inputs) - {"inputs", "lengths"})

@@ -22,6 +22,8 @@ FORMAT = 1
 """Of every JSON file that the trainer writes."""
 WEIGHTS = "model.safetensors"
 DESCRIPTION = "model.json"
+FOLDS = "folds.json"
+"""In place of those two, beside a model folder for each fold. It has the `step` and `metrics`."""
 _TRAIN_KEYS = {*LOSS_KEYS, "batch_size", "grad_accum_steps", "metric", "mode"}
 
 
@@ -36,7 +38,7 @@ def find_model(place: Folder, key: str | None = None) -> Folder:
                 "and this needs a model in our format. Load the files in best/ with your own code."
             )
     for folder in (place / "best", place):
-        if folder.exists(DESCRIPTION) or folder.exists(WEIGHTS):
+        if any(map(folder.exists, (DESCRIPTION, WEIGHTS, FOLDS))):
             return folder
     problem = (
         f"There is no model in {place}. A run has one in best/ from its first validation on."
@@ -44,6 +46,25 @@ def find_model(place: Folder, key: str | None = None) -> Folder:
         else f"There is no run folder {place}."
     )
     raise InputError(redact(f"{key}: {problem}" if key else problem))
+
+
+def fold_name(index: int) -> str:
+    return f"fold{index + 1}"
+
+
+def members(folder: Folder) -> list[Folder]:
+    """The folds' models, or else the one model."""
+    if not folder.exists(FOLDS):
+        return [folder]
+    return [folder / fold_name(i) for i in range(folder.read_versioned(FOLDS, FORMAT)["folds"])]
+
+
+def require_single(folder: Folder, key: str) -> Folder:
+    if (first := members(folder)[0]) is not folder:
+        raise InputError(
+            redact(f"{key}: {folder} has a model for each fold. Name one, as {first}.")
+        )
+    return folder
 
 
 def read_file(folder: Folder, name: str) -> bytes:
@@ -61,6 +82,9 @@ def read_description(folder: Folder) -> dict[str, Any]:
 def whole_description(folder: Folder) -> dict[str, Any] | None:
     """None unless the folder holds a model whose weights are as they were written."""
     try:
+        if folder.exists(FOLDS):
+            each = [whole_description(member) for member in members(folder)]
+            return folder.read_versioned(FOLDS, FORMAT) | {"members": each} if all(each) else None
         stored, weights = folder.read_versioned(DESCRIPTION, FORMAT), folder.read(WEIGHTS)
         if "crc32" not in stored:  # as first released
             safetensors.deserialize(weights)

@@ -5,7 +5,7 @@ from typing import Any
 
 from orchestrator.cluster.messages import TrialRequest
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.resolved import ranking_of
+from orchestrator.config.resolved import best_validation_by, objectives_of, ranking_of
 from orchestrator.failure import Failure
 from orchestrator.programs.child import ForkServer
 from orchestrator.programs.contract import Program, Supervisor
@@ -17,24 +17,29 @@ from orchestrator.usercode.snapshot import locate_code
 
 def program_of(experiment: Experiment, folder: Folder, earlier: Any = ()) -> Program:
     run, params, patterns = experiment.run, experiment.params, experiment.metrics
-    ranking = ranking_of(experiment, "sweep")
-    return Program(
-        run, params, patterns, experiment.workdir, experiment.seed, *ranking, folder, earlier
-    )
+    objectives = objectives_of(experiment, "sweep")
+    metric, mode = best_validation_by(objectives) or ranking_of(experiment, "sweep")
+    where, seed, names = experiment.workdir, experiment.seed, [n for n in objectives if n != metric]
+    return Program(run, params, patterns, where, seed, metric, mode, folder, earlier, names)
 
 
 def _run_our_loop(request: TrialRequest, data: TrialData, observer: Supervisor) -> Any:
+    from orchestrator.inference import ensemble
     from orchestrator.inference.sample_outputs import save_sample_outputs
+    from orchestrator.training.folds import cross_validate
     from orchestrator.training.loop import Trainer, score_test
     from orchestrator.training.sensitivity import keys_without_effect, no_effect_notice
 
     experiment = request.experiment
+    if request.action == "train" and data.other_folds:
+        return cross_validate(experiment, data, request.folder, observer)
     if request.action == "train":
         return Trainer(experiment, data, request.folder, observer).run()
     for key in keys_without_effect(experiment, data, locate_code(request.rivals, request.run)):
         observer.notice(no_effect_notice(key))
-    scores = score_test(experiment, data, request.folder)
-    if not observer.rank:
+    score = ensemble.score_test if data.other_folds else score_test
+    scores = score(experiment, data, request.folder)
+    if not (observer.rank or data.other_folds):  # No row is new to the mean of the folds.
         try:
             save_sample_outputs(experiment, data, request.folder)
         except Exception as error:  # a picture for the report is not worth a failed job

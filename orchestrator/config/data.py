@@ -19,7 +19,8 @@ IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".ti
 
 _FUNCTION = re.compile(r"(.+\.py|[^\W\d][\w.]*):[^\W\d][\w.]*")
 _READING = {"columns", "separator", "decimal", "encoding", "missing", "date_order"}
-_COMMON = {"train", "validation", "test", "kind", "seed", "shuffle", "transform", "collate"}
+_COMMON = {"train", "validation", "test", "folds", "kind", "seed", "shuffle"}
+_COMMON |= {"transform", "collate"}
 _KEYS: dict[Kind, set[str]] = {
     "table": _READING
     | {"target", "features", "ignore", "categorical", "problem", "normalize", "shape"}
@@ -116,6 +117,8 @@ class DataConfig(Section):
     """A fraction of `train` (0 for none), its rows as {rows: [start, stop]}, or another source."""
     test: HeldOut = 0.0
     """As `validation`. Scored once, with the best model."""
+    folds: Annotated[Whole, Field(ge=2, le=100)] | None = None
+    """Cross-validation in place of `validation`: stratified, by `group`, or rolling in time."""
     kind: Literal["table", "series", "tokens", "images", "arrays"] | None = None
     """What the data is. Inferred where that is clear."""
     target: Name | list[Name] | None = None
@@ -182,7 +185,10 @@ class DataConfig(Section):
             raise ValueError("`features` and `target` cannot be empty lists")
         if self.kind == "series" and self.window is None:
             raise ValueError("a series needs `window`, the number of rows that the model sees")
-        held = (self.validation, self.test)
+        holds_out = not isinstance(self.validation, float) or self.validation
+        if self.folds and "validation" in self.model_fields_set and holds_out:
+            raise ValueError("`folds` takes the place of `validation`. Give one of them")
+        held = (None if self.folds else self.validation, self.test)
         if sum(part for part in held if isinstance(part, float)) >= 1:
             raise ValueError("`validation` and `test` leave no rows to train on")
         ranges = sorted(part.rows for part in held if isinstance(part, RowRange))
@@ -222,7 +228,8 @@ class DataConfig(Section):
         given, kind = self._given(), self.inferred_kind()
         reason = f"data of the kind {kind!r} does not use it"
         idle = dict.fromkeys(self.keys_unused_by(kind), reason)
-        if not any(isinstance(part, float) and part for part in (self.validation, self.test)):
+        fractions = [part for part in (self.validation, self.test) if isinstance(part, float)]
+        if not (self.folds or any(fractions)):
             idle |= dict.fromkeys(given & {"group"}, "no split is a fraction of data.train")
         if not self.normalize:
             idle |= dict.fromkeys(given & {"mean", "std"}, "data.normalize is false")

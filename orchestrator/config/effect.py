@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from orchestrator.config import tree
+from orchestrator.config import conditions, tree
 from orchestrator.config.program import OF_OUR_LOOP
 from orchestrator.config.references import is_reference
 from orchestrator.config.section import Section
@@ -28,18 +28,25 @@ def with_swept_arguments(experiment: "Experiment") -> "Experiment":
     """With a value for each argument of the user's code that only the search space has."""
     given = tree.flatten(experiment._json())
     keys = [k for k in experiment.sweep.space if k not in given and _ARGUMENT.match(k)]
-    return experiment._with({key: experiment.sweep.space[key].extremes()[0] for key in keys})
+    space = experiment.sweep.space
+    drawn = conditions.active(space, {k: given.get(k, d.extremes()[0]) for k, d in space.items()})
+    return experiment._with({key: drawn[key] for key in keys if key in drawn})
 
 
 def variants(experiment: "Experiment", section: str) -> Iterator["Experiment"]:
     """The experiment under the search space's extreme values for one section."""
     space = experiment.sweep.space
     options = {k: d.extremes() for k, d in space.items() if k.partition(".")[0] == section}
+    for key in reversed(conditions.in_order(space)):  # and the values that its conditions need
+        for name, wanted in (space[key].when or {}).items() if key in options else ():
+            known = options.get(name, space[name].extremes())
+            more = map(space[name].value_at, conditions.allowing(space[name], wanted))
+            options[name] = known + [value for value in more if value not in known]
     combinations = itertools.islice(itertools.product(*options.values()), MAX_COMBINATIONS + 1)
     trials = [dict(zip(options, values, strict=True)) for values in combinations]
     if len(trials) > MAX_COMBINATIONS:
         trials = [trials[0] | {key: value} for key in options for value in options[key]]
-    for values in trials:
+    for values in (conditions.active(space, trial) for trial in trials):
         try:
             yield experiment._with(values)
         except InputError as error:

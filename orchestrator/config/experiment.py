@@ -16,7 +16,17 @@ from pydantic import (
 )
 from pydantic_core import PydanticKnownError, to_jsonable_python
 
-from orchestrator.config import effect, lossless, paths, problems, program, tree, variables, yaml_io
+from orchestrator.config import (
+    conditions,
+    effect,
+    lossless,
+    paths,
+    problems,
+    program,
+    tree,
+    variables,
+    yaml_io,
+)
 from orchestrator.config import overrides as overriding
 from orchestrator.config.data import DataConfig, is_function
 from orchestrator.config.model import ModelConfig
@@ -164,6 +174,9 @@ class Experiment(Section):
     def _with(self, values: Mapping[str, Any]) -> Self:
         """A copy with dotted keys set, as a trial sets them."""
         changed = tree.assign_all(_given(self), values)
+        for key in conditions.ruled_out(self.sweep.space, values):
+            if key.startswith(("optimizer.", "schedule.")):  # Another name has other keys.
+                changed = tree.without(changed, key)
         touched = {tree.split(key)[0] for key in values}
         kept = {name: getattr(self, name) for name in self.model_fields_set - touched}
         copy = self._checked(changed | kept)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config import paths, tree, yaml_io
+from orchestrator.config import conditions, paths, tree, yaml_io
 from orchestrator.config.sweep import DEFAULT_SPACE
 from orchestrator.errors import InputError
 
@@ -33,6 +33,8 @@ def apply(settings: tree.Tree, changes: list[tuple[str, Any]], base: Path | None
         # As in a file, a key of the user's own takes the place of the default space.
         adds = any(value is not None for value in swept)
         settings = tree.assign(settings, "sweep.space", {} if adds else DEFAULT_SPACE)
+    if dict(changes).get("data.folds"):
+        settings = tree.without(settings, "data.validation")
     for key, written in changes:
         value = paths.anchor(key, written, base) if base else written
         settings = _hold(tree.assign(settings, key, value), key, value)
@@ -48,10 +50,11 @@ def _hold(settings: tree.Tree, key: str, value: Any) -> tree.Tree:
     if not isinstance(space, Mapping):
         return settings
     value = tree.expand(key, value)
-    held = {key, key.removesuffix(".name")}
+    held = dict.fromkeys([key, key.removesuffix(".name")], value)
     if isinstance(value, Mapping):
-        held |= set(tree.flatten(value, f"{key}."))
+        held |= tree.flatten(value, f"{key}.")
     free = {k: v for k, v in space.items() if k not in held and v is not None}
+    free = conditions.settled(free, {k: v for k, v in held.items() if k in space})
     section, _, inner = key.partition(".")
     if inner and section in free and tree.CARRIED.get(section) != inner:
         free[key] = {"choice": [value]}  # each choice of the section would drop it otherwise

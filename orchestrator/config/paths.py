@@ -12,7 +12,9 @@ from orchestrator.config.tree import SPACE
 from orchestrator.redact import is_masked
 from orchestrator.storage import is_uri
 
+START_FROM = "sweep.start_from"
 FILES = {
+    START_FROM,
     "data.train",
     "data.validation",
     "data.test",
@@ -29,11 +31,13 @@ def anchor(key: str, value: Any, base: Path) -> Any:
 
 
 def map_texts(key: str, value: Any, change: Callable[[str, str], Any]) -> Any:
-    """With `change(key, text)` for each text. A choice counts as the key that it is for."""
+    """With `change(key, text)` for each text. A value for another key counts as that key."""
     if isinstance(value, Mapping):
-        if key.startswith(SPACE) and isinstance(value.get("choice"), list):
-            return {**value, "choice": map_texts(key.removeprefix(SPACE), value["choice"], change)}
-        return {k: map_texts(f"{key}.{k}" if key else str(k), v, change) for k, v in value.items()}
+        if key.startswith(SPACE):
+            keys = {"choice": key.removeprefix(SPACE), "when": ""}
+            return {k: map_texts(keys.get(k, key), v, change) for k, v in value.items()}
+        below = f"{key}." if key not in ("", START_FROM) else ""
+        return {k: map_texts(f"{below}{k}", v, change) for k, v in value.items()}
     if isinstance(value, list):
         return [map_texts(key, item, change) for item in value]
     if isinstance(value, os.PathLike):

@@ -1,29 +1,42 @@
 """An experiment with every default spelled out, as `experiment.yaml` and `check` show it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from orchestrator.config import tree, variables, yaml_io
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.train import Mode, infer_mode
+from orchestrator.config.train import PARAMETERS, Mode, infer_mode
 from orchestrator.errors import InputError
 from orchestrator.redact import masked, names_a_secret
 
 
-def ranking_of(experiment: Experiment, kind: str) -> tuple[str, Mode]:
-    """The metric and its direction, for a job of the kind `train` or `sweep`."""
+def objectives_of(experiment: Experiment, kind: str) -> dict[str, Mode]:
+    """The metrics and their directions, for a job of the kind `train` or `sweep`."""
     train, sweep = experiment.train, experiment.sweep
     if kind == "train" and not experiment.run:
-        return train.metric, train.direction
-    metric = sweep.metric if "metric" in sweep.model_fields_set else train.metric
+        return {train.metric: train.direction}
+    metrics = sweep.metrics if "metric" in sweep.model_fields_set else [train.metric]
     if "mode" in sweep.model_fields_set:
-        return metric, sweep.mode
-    return metric, train.direction if metric == train.metric else infer_mode(metric) or sweep.mode
+        return dict(zip(metrics, sweep.modes, strict=True))
+    return {m: train.direction if m == train.metric else infer_mode(m) or "min" for m in metrics}
+
+
+def ranking_of(experiment: Experiment, kind: str) -> tuple[str, Mode]:
+    """The first of them, which decides the winner."""
+    return next(iter(objectives_of(experiment, kind).items()))
+
+
+def best_validation_by(objectives: Mapping[str, Any]) -> tuple[str, Any] | None:
+    """The first objective that tells a trial's validations apart."""
+    return next((pair for pair in objectives.items() if pair[0] != PARAMETERS), None)
 
 
 def resolved(experiment: Experiment) -> tree.Tree:
     """Settings that load as the same experiment, for `train` and for `sweep`."""
     settings, given = experiment._json(defaults=True), experiment._json()
-    settings["sweep"]["metric"], settings["sweep"]["mode"] = ranking_of(experiment, "sweep")
+    metrics, modes = zip(*objectives_of(experiment, "sweep").items(), strict=True)
+    for key, values in (("metric", metrics), ("mode", modes)):
+        settings["sweep"][key] = list(values) if values[1:] else values[0]
     settings["sweep"]["trials"] = experiment.sweep.planned_trials
     if "timeout" not in given.get("scaling", {}):  # One that is given also limits silence.
         del settings["scaling"]["timeout"]
@@ -38,6 +51,8 @@ def resolved(experiment: Experiment) -> tree.Tree:
         settings[section] = {
             k: v for k, v in settings[section].items() if v not in (None, []) or k in kept
         }
+    if experiment.data.folds or "data.folds" in experiment.sweep.space:
+        del settings["data"]["validation"]
     if "test" not in given["data"]:
         del settings["data"]["test"]
     return settings

@@ -1,6 +1,7 @@
 """The syntax of the search space."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, Self
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
@@ -8,22 +9,27 @@ from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, mod
 from orchestrator.config.section import Real, Section, Whole
 from orchestrator.errors import InputError
 
+Draw = dict[str, float]
+"""For each key a number, or the index of a choice: Tune never looks inside the user's values."""
+
+KINDS = ("choice", "uniform", "loguniform", "randint", "lograndint")
+
 
 def refuse_range(key: str, value: Any) -> None:
     """For a value that is to be a number. Only a whole key of the search space is drawn."""
-    if (
-        isinstance(value, dict)
-        and len(value) == 1
-        and value.keys() <= Dimension.model_fields.keys()
-    ):
+    if isinstance(value, dict) and _has_one_kind(value) and value.keys() <= {*KINDS, "when"}:
         raise InputError(
             f"{key} is {value}, but a range is drawn only as a key of its own in sweep.space, not "
             f"inside a choice or another section. Write sweep.space: {{{key}: {value}}}."
         )
 
 
+def _has_one_kind(value: dict[Any, Any]) -> bool:
+    return len(value.keys() - {"when"}) == 1
+
+
 class Dimension(Section):
-    """The values that one key may take. Exactly one field is set."""
+    """The values that one key may take. Exactly one field is set, and perhaps `when`."""
 
     choice: list[Any] | None = Field(default=None, min_length=1)
     """One of these values."""
@@ -33,16 +39,20 @@ class Dimension(Section):
     """A number in [low, high], each order of magnitude equally likely."""
     randint: tuple[Whole, Whole] | None = None
     """A whole number from low to high, both included."""
+    lograndint: tuple[Whole, Whole] | None = None
+    """The same, each order of magnitude equally likely."""
+    when: dict[str, Any] | None = Field(default=None, min_length=1)
+    """Other swept keys, each with a value or a list of values. Otherwise this one is not set."""
 
     @model_validator(mode="before")
     @classmethod
     def _one_kind(cls, value: Any) -> Any:
         if isinstance(value, cls):
             return value
-        if not isinstance(value, dict) or len(value) != 1 or None in value.values():
+        if not isinstance(value, dict) or not _has_one_kind(value) or None in value.values():
             raise ValueError(
                 "should be one of {choice: [...]}, {uniform: [low, high]}, "
-                "{loguniform: [low, high]} and {randint: [low, high]}"
+                "{loguniform: [low, high]}, {randint: [low, high]} and {lograndint: [low, high]}"
             )
         return value
 
@@ -55,6 +65,8 @@ class Dimension(Section):
                 f"loguniform needs bounds above 0, not {list(self.loguniform)}. They are the "
                 "values themselves, not exponents: try [1e-4, 1e-1], or use uniform"
             )
+        if self.lograndint and self.lograndint[0] < 1:
+            raise ValueError(f"lograndint needs bounds from 1 on, not {list(self.lograndint)}")
         return self
 
     @model_serializer(mode="wrap")
@@ -63,7 +75,44 @@ class Dimension(Section):
 
     @property
     def bounds(self) -> tuple[float, float] | None:
-        return self.uniform or self.loguniform or self.randint
+        return self.uniform or self.loguniform or self.randint or self.lograndint
+
+    @property
+    def kind(self) -> str:
+        return next(kind for kind in KINDS if getattr(self, kind))
+
+    @property
+    def is_log(self) -> bool:
+        return bool(self.loguniform or self.lograndint)
+
+    @property
+    def is_whole(self) -> bool:
+        return bool(self.randint or self.lograndint)
+
+    @property
+    def places(self) -> range | None:
+        """All that a draw can hold for it, unless that is a continuum."""
+        if whole := self.randint or self.lograndint:
+            return range(whole[0], whole[1] + 1)
+        return range(len(self.choice)) if self.choice else None
+
+    def value_at(self, place: float) -> Any:
+        return self.choice[int(place)] if self.choice else place
+
+    def place_of(self, value: Any, *, bounded: bool = True) -> float | None:
+        """The inverse of `value_at`. None for a value that it does not have."""
+        if self.choice:
+            equal = [i for i, choice in enumerate(self.choice) if _named(choice) == _named(value)]
+            alike = (i for i in equal if type(self.choice[i]) is type(value))  # 1 == True
+            return next(alike, equal[0] if equal else None)
+        assert self.bounds
+        if type(value) not in (int, float) or not math.isfinite(value):
+            return None
+        if (self.is_whole and value % 1) or (self.is_log and value <= 0):
+            return None
+        if bounded and not self.bounds[0] <= value <= self.bounds[1]:
+            return None
+        return int(value) if self.is_whole else float(value)
 
     def extremes(self) -> list[Any]:
         """Enough values to tell whether all are valid: every choice, or both bounds.
@@ -73,3 +122,16 @@ class Dimension(Section):
         if real := self.uniform or self.loguniform:
             return [*real, real[0] + (real[1] - real[0]) / math.pi]
         return self.choice or list(self.bounds or ())
+
+
+def _named(value: Any) -> Any:
+    """`sgd` and {name: sgd} are one setting."""
+    return value["name"] if isinstance(value, dict) and value.keys() == {"name"} else value
+
+
+Space = Mapping[str, Dimension]
+
+
+def fits(space: Space, draw: Draw) -> bool:
+    """Whether it lies within the bounds."""
+    return all(space[k].place_of(space[k].value_at(place)) is not None for k, place in draw.items())

@@ -1,16 +1,17 @@
 """The `sweep` section."""
 
-import math
+import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from orchestrator.config import lossless
+from orchestrator.config import conditions, lossless
 from orchestrator.config.program import OF_OUR_LOOP
 from orchestrator.config.references import is_reference
 from orchestrator.config.section import Count, Listed, Named, Real, Reference, Seconds, Section
 from orchestrator.config.space import Dimension
+from orchestrator.config.train import Mode
 from orchestrator.errors import suggest
 
 SWEEPABLE = (*OF_OUR_LOOP, "params")
@@ -63,12 +64,15 @@ class ComponentConfig(Named):
 class SweepConfig(Section):
     trials: Count = 24
     """How many settings to try. Caps a grid only if given."""
-    metric: str = "val/loss"
-    """What ranks the trials. Follows `train.metric` if that is set."""
-    mode: Literal["min", "max"] = "min"
-    """Unless given, `max` for a metric such as accuracy or AUC."""
-    search: Literal["random", "tpe", "grid"] | ComponentConfig = "random"
-    """`tpe` learns from finished trials; `grid` tries every combination. Or a searcher of Tune."""
+    metric: str | Annotated[list[str], Field(min_length=1)] = "val/loss"
+    """What ranks the trials. Follows `train.metric` if that is set. Several give a Pareto front."""
+    mode: Mode | list[Mode] = "min"
+    """Unless given, `max` for a metric such as accuracy or AUC. One for each metric."""
+    search: Literal["random", "bayes", "tpe", "grid"] | ComponentConfig = "random"
+    """`bayes` and `tpe` learn from the trials; `grid` tries every combination. Or a searcher of
+    Tune."""
+    start_from: Annotated[list[str | dict[str, Any]], Listed] = Field(default=[])
+    """Settings to try first, and the folders of earlier sweeps to learn from."""
     scheduler: Literal["asha"] | ComponentConfig = "asha"
     """Or a scheduler of Ray Tune, which takes the place of `asha`."""
     callbacks: Annotated[list[ComponentConfig], Listed] = Field(default=[])
@@ -101,7 +105,7 @@ class SweepConfig(Section):
     def _built_in(cls, value: Any, info: ValidationInfo) -> Any:
         if is_reference(name := _name(value)):
             return value
-        known = ("asha",) if info.field_name == "scheduler" else ("random", "tpe", "grid")
+        known = ("asha",) if info.field_name == "scheduler" else ("random", "bayes", "tpe", "grid")
         if name not in known:
             raise ValueError(
                 f"should be {', '.join(known)} or a class of Ray Tune, as package.module.Class or "
@@ -110,6 +114,17 @@ class SweepConfig(Section):
         if isinstance(value, Mapping) and len(value) > 1:
             raise ValueError(f"{name} takes no arguments here")
         return name
+
+    @field_validator("metric", "mode")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+    @field_validator("start_from", mode="before")
+    @classmethod
+    def _paths_as_text(cls, value: Any) -> Any:
+        entries = value if isinstance(value, list | tuple) else [value] * (value is not None)
+        return [os.fspath(e) if isinstance(e, os.PathLike) else e for e in entries]
 
     @field_validator("asha", "confirm", mode="before")
     @classmethod
@@ -126,7 +141,16 @@ class SweepConfig(Section):
                     f"{key} cannot be swept: a key starts with one of {', '.join(SWEEPABLE)}"
                     + ("" if section in ("scaling", "seed") else f". {suggest(section, SWEEPABLE)}")
                 )
+        conditions.check(space)
         return space
+
+    @model_validator(mode="after")
+    def _a_mode_for_each_metric(self) -> Self:
+        if len(set(self.metrics)) < len(self.metrics):
+            raise ValueError("sweep.metric names a metric twice")
+        if "mode" in self.model_fields_set and len(self.modes) != len(self.metrics):
+            raise ValueError(f"sweep.mode needs min or max for each of {', '.join(self.metrics)}")
+        return self
 
     @model_validator(mode="after")
     def _countable(self) -> Self:
@@ -134,12 +158,35 @@ class SweepConfig(Section):
             for key, dimension in self.space.items():
                 if dimension.uniform or dimension.loguniform:
                     raise ValueError(f"a grid needs choice or randint for {key}, not a range")
+            if self.start_from:
+                raise ValueError("sweep.start_from would have no effect: a grid has a fixed order")
         return self
 
     def values_of(self, draw: Mapping[str, float]) -> dict[str, Any]:
         """The settings that a draw stands for: it has a number, or the index of a choice."""
-        choices = {key: self.space[key].choice for key in draw}
-        return {key: c[int(draw[key])] if c else draw[key] for key, c in choices.items()}
+        return {key: self.space[key].value_at(place) for key, place in draw.items()}
+
+    def given_for(self, number: int) -> tuple[dict[str, Any], dict[str, Any]]:
+        """What `start_from` sets for a trial, by dotted keys: those that are swept, and others."""
+        entries = [entry for entry in self.start_from if isinstance(entry, Mapping)]
+        given = self._dotted(entries[number]) if number < len(entries) else {}
+        swept = {key: value for key, value in given.items() if key in self.space}
+        return swept, {key: value for key, value in given.items() if key not in swept}
+
+    def _dotted(self, settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in ((f"{prefix}{name}", value) for name, value in settings.items()):
+            nested = key not in self.space and isinstance(value, Mapping) and value
+            found |= self._dotted(value, f"{key}.") if nested else {key: value}
+        return found
+
+    @property
+    def metrics(self) -> list[str]:
+        return [self.metric] if isinstance(self.metric, str) else self.metric
+
+    @property
+    def modes(self) -> list[Mode]:
+        return [self.mode] if isinstance(self.mode, str) else self.mode
 
     @property
     def has_components(self) -> bool:
@@ -147,10 +194,8 @@ class SweepConfig(Section):
 
     @property
     def planned_trials(self) -> int:
-        if self.search != "grid":
+        if self.search not in ("grid", "bayes"):
             return self.trials
-        size = math.prod(
-            d.randint[1] - d.randint[0] + 1 if d.randint else len(d.choice or ())
-            for d in self.space.values()
-        )
-        return min(size, self.trials) if "trials" in self.model_fields_set else size
+        is_capped = self.search == "bayes" or "trials" in self.model_fields_set
+        size = conditions.size(self.space)
+        return int(min(size, self.trials) if is_capped else size)

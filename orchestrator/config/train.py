@@ -16,6 +16,9 @@ Loss = Literal["cross_entropy", "binary", "mse", "mae", "huber"]
 LOSS_KEYS = ("loss", "huber_delta")
 """The settings that change what `val/loss` measures. Distillation does not."""
 
+PARAMETERS = "model/parameters"
+"""A metric of every validation: how many numbers the model's parameters hold."""
+
 _LOWER = {"loss", "error", "err", "mse", "rmse", "mae", "mape", "nll", "perplexity", "ppl"}
 _HIGHER = {"accuracy", "acc", "auc", "auroc", "f1", "precision", "recall", "psnr", "iou", "r2"}
 

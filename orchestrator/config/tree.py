@@ -70,6 +70,13 @@ def assign_all(tree: Mapping[str, Any], values: Mapping[str, Any]) -> Tree:
     return result
 
 
+def without(tree: Mapping[str, Any], key: str) -> Tree:
+    section, _, name = key.partition(".")
+    if not isinstance(own := tree.get(section), Mapping):
+        return dict(tree)
+    return {**tree, section: {k: v for k, v in own.items() if k != name}}
+
+
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:
     flat: Tree = {}
     for key, value in tree.items():

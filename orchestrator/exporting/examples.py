@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from orchestrator.data.prepare.preprocessor import Preprocessor
+from orchestrator.data.prepare.preprocessor import Preprocessor, joined
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError
 from orchestrator.task import Prediction
-from orchestrator.training.saved_model import SavedModel
+from orchestrator.training.saved_model import HOOKS, SavedModel
 
 ROWS = 7
 
@@ -17,7 +17,9 @@ ROWS = 7
 def example_inputs(saved: SavedModel, example: Any) -> dict[str, Tensor]:
     """`ROWS` encoded rows: the example's first, repeated if it has fewer, or random ones."""
     if example is None:
-        return _random_inputs(saved.info)
+        others = saved.preprocessing.get("others", {})
+        infos = [saved.info, *(_like(saved, own["info"]) for own in others.values())]
+        return dict(joined(["", *others], map(_random_inputs, infos)))
     preprocessor = Preprocessor.from_json(saved.preprocessing)
     with saved.running():
         batch = next(preprocessor.batches(example, ROWS, labelled=False), None)
@@ -37,6 +39,13 @@ def outputs_for(saved: SavedModel, inputs: dict[str, Tensor]) -> dict[str, Tenso
 def named_outputs(result: Tensor | Prediction) -> dict[str, Tensor]:
     outputs, embeddings = result if isinstance(result, Prediction) else (result, None)
     return {"outputs": outputs} | ({} if embeddings is None else {"embeddings": embeddings})
+
+
+def _like(saved: SavedModel, stored: Any) -> DataInfo:
+    """Of another fold's inputs. A transform must shape them as it does the first's."""
+    return (
+        saved.info if saved.preprocessing["settings"].keys() & HOOKS else DataInfo.from_json(stored)
+    )
 
 
 def _random_inputs(info: DataInfo) -> dict[str, Tensor]:

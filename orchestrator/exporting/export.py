@@ -12,8 +12,8 @@ from typing import Any
 
 from orchestrator.checkpoint.model_folder import find_model
 from orchestrator.errors import InputError, RunError, suggest
+from orchestrator.inference import ensemble
 from orchestrator.storage import Folder
-from orchestrator.training.saved_model import load_model
 
 FORMATS = ("mlflow", "onnx")
 _ONNX_EXTRA = ("onnx", "onnxruntime", "onnxscript")
@@ -50,7 +50,7 @@ def export(
         from orchestrator.exporting.onnx_graph import write_onnx
 
         with _draft(path) as draft:
-            write_onnx(load_model(folder, model), example, draft)
+            write_onnx(ensemble.load(folder, model), example, draft)
         return Exported(path)
 
     from orchestrator.exporting.mlflow_model import write_mlflow

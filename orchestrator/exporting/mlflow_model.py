@@ -13,8 +13,9 @@ from orchestrator.exporting.portable import write_portable
 from orchestrator.exporting.requirements import requirements
 from orchestrator.exporting.served import RUN
 from orchestrator.exporting.signature import signature_of
+from orchestrator.inference import ensemble
 from orchestrator.storage import Folder
-from orchestrator.training.saved_model import SavedModel, load_model
+from orchestrator.training.saved_model import SavedModel
 from orchestrator.usercode.package_files import own_files
 
 _SCRIPT = """\
@@ -32,7 +33,7 @@ def write_mlflow(
     with tempfile.TemporaryDirectory() as scratch:
         parts, run = Path(scratch), Folder.at(scratch) / RUN
         references = write_portable(folder, model, run)
-        saved = load_model(folder, model)
+        saved = ensemble.load(folder, model)
         signature = signature_of(saved, example)
         for name, file in own_files().items():
             Folder(scratch).write(name, file.read_bytes())

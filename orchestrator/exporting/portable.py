@@ -6,7 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from orchestrator.checkpoint.model_folder import DESCRIPTION, WEIGHTS, read_description, read_file
+from orchestrator.checkpoint.model_folder import (
+    DESCRIPTION,
+    FOLDS,
+    WEIGHTS,
+    members,
+    read_description,
+    read_file,
+)
 from orchestrator.config.references import SHIPPED_MODELS, describe, source_file
 from orchestrator.environment import LIBRARY_FOLDERS
 from orchestrator.errors import InputError
@@ -20,6 +27,16 @@ def write_portable(
     folder: Folder, model: str | Callable[..., Any] | None, run: Folder
 ) -> list[str]:
     """Returns the references to code that the model now has."""
+    best = run / "best"
+    for member in members(folder):
+        references = _write_model(member, model, best if member is folder else best / member.name)
+    if folder.exists(FOLDS):
+        best.write(FOLDS, folder.read(FOLDS))
+    snapshot_code(references, run)
+    return references
+
+
+def _write_model(folder: Folder, model: str | Callable[..., Any] | None, copy: Folder) -> list[str]:
     stored = read_description(folder)
     if model is None and (unsaved := stored["model"]["python_arguments"]):
         raise InputError(
@@ -36,9 +53,8 @@ def write_portable(
         else:
             holder[name] = _portable(code_as_trained(holder[name], folder, []), f"data.{key}")
             references.append(holder[name])
-    (run / "best").write(WEIGHTS, read_file(folder, WEIGHTS))
-    (run / "best").write_json(DESCRIPTION, stored)
-    snapshot_code(references, run)
+    copy.write(WEIGHTS, read_file(folder, WEIGHTS))
+    copy.write_json(DESCRIPTION, stored)
     return references
 
 

@@ -11,7 +11,7 @@ import torch
 from mlflow.exceptions import MlflowException
 from mlflow.pyfunc.model import PythonModel, PythonModelContext
 
-from orchestrator.checkpoint.model_folder import read_description
+from orchestrator.checkpoint.model_folder import members, read_description
 from orchestrator.errors import InputError
 from orchestrator.inference.predictor import Predictor
 from orchestrator.storage import Folder
@@ -25,7 +25,7 @@ _ONE_AT_A_TIME = threading.Lock()
 class ServedModel(PythonModel):
     def load_context(self, context: PythonModelContext) -> None:
         run = context.artifacts[RUN]
-        stored = read_description(Folder.at(run) / "best")
+        stored = read_description(members(Folder.at(run) / "best")[0])
         self._kind = stored["data"]["kind"]
         self._image_column = (stored["preprocessing"]["settings"].get("features") or ["image"])[0]
         with _ONE_AT_A_TIME:

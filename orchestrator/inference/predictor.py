@@ -16,6 +16,7 @@ from orchestrator.checkpoint.model_folder import find_model
 from orchestrator.data.prepare.preprocessor import Preprocessor
 from orchestrator.data.timeline import Timeline
 from orchestrator.errors import InputError, RunError
+from orchestrator.inference import ensemble
 from orchestrator.inference.output import check_output, write_tables
 from orchestrator.inference.reading import Piece, read_pieces, reported
 from orchestrator.inference.size_estimate import estimate_size, image_files
@@ -26,7 +27,6 @@ from orchestrator.training.batches import on_device, rows_of
 from orchestrator.training.devices import choose_device
 from orchestrator.training.distributed import SINGLE_PROCESS
 from orchestrator.training.evaluation import Scores, combine, evaluate, score
-from orchestrator.training.saved_model import load_model
 
 if TYPE_CHECKING:
     import pandas
@@ -59,7 +59,7 @@ class Predictor:
     ) -> None:
         """As `orchestrator.load`. Without `connect`, all is done in this process."""
         self._folder, self._model, self._connect = find_model(Folder.at(directory)), model, connect
-        saved = self._saved = load_model(self._folder, model)
+        saved = self._saved = ensemble.load(self._folder, model)
         self._preprocessor = Preprocessor.from_json(saved.preprocessing)
         self._device = choose_device("auto", SINGLE_PROCESS)
         self._task = saved.task.to(self._device)

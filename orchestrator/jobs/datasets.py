@@ -120,5 +120,6 @@ def record_data(journal: Journal, prepared: Prepared, trial: str | None) -> None
         notes=list(prepared.notes),
     )
     sizes = ", ".join(f"{rows:,} {split}" for split, rows in prepared.rows.items() if rows)
-    for note in [f"Rows: {sizes}.", *prepared.notes]:
+    folds = f" in the first of {count + 1} folds" if (count := len(prepared.other_folds)) else ""
+    for note in [f"Rows{folds}: {sizes}.", *prepared.notes]:
         journal.notice(note)

@@ -81,7 +81,7 @@ def dry_run(experiment: Experiment, space: Mapping[str, Dimension] | None = None
             tried.parameters = sum(parameter.numel() for parameter in model.parameters())
         for key, dimension in (space or {}).items():
             one, *others = dimension.extremes()
-            if others and goes_to_users_code(brief, key):
+            if others and not dimension.when and goes_to_users_code(brief, key):
                 with contextlib.suppress(InputError):
                     varied = brief._with({key: one, "train.max_steps": None, "train.epochs": 1})
                     if all(keys_without_effect(varied, data, {key: other}) for other in others):

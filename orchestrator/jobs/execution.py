@@ -115,6 +115,10 @@ def verdict(state: JobState) -> OrchestratorError | None:
         return kind(reason.strip())
     if state.kind == "train":
         error = kind("The run failed.")
+    elif state.ranked():
+        budget = state.settings.get("sweep", {}).get("time_budget")
+        advice = "Raise sweep.time_budget." if budget else "Resume with more sweep.trials."
+        error = kind(f"No trial has come to the end of all its folds. {advice}")
     elif all(trial.status == "failed" for trial in trials):
         error = kind(f"All {len(trials)} trials failed.")
     else:

@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterator
 
 from orchestrator.config import lossless, variables
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.resolved import plain_variables, ranking_of, resolved_text
+from orchestrator.config.resolved import objectives_of, plain_variables, ranking_of, resolved_text
 from orchestrator.config.train import infer_mode
 from orchestrator.errors import InputError, Interrupted
 from orchestrator.failure import Failure
 from orchestrator.jobs.execution import execute, verdict
+from orchestrator.jobs.lengthening import lengthening
 from orchestrator.jobs.recovery import discard_unrecorded_work
 from orchestrator.jobs.resuming import python_arguments
 from orchestrator.jobs.signals import Signals
@@ -27,6 +28,7 @@ from orchestrator.runs.logfile import open_terminal, quiet_terminal
 from orchestrator.runs.provenance import provenance
 from orchestrator.runs.result import Result, result_of
 from orchestrator.runs.state import JobState
+from orchestrator.search.start_from import read_start
 from orchestrator.storage import Folder
 from orchestrator.tracking.mirror import Mirror
 from orchestrator.usercode.snapshot import edited_sources, locate_code, snapshot_code
@@ -97,6 +99,7 @@ class Job:
     def _open(self) -> None:
         experiment, kind = self._experiment, self._state.kind
         if self._new:
+            start = read_start(experiment) if kind == "sweep" else {}
             snapshot_code(experiment, self._run)
             metric, mode = ranking_of(experiment, kind)
             self._journal.record(
@@ -106,6 +109,8 @@ class Job:
                 kind=kind,
                 metric=metric,
                 mode=mode,
+                objectives=list(objectives_of(experiment, kind).items()),
+                **start,
                 written_choices=experiment._written_choices,
                 provenance=provenance(experiment),
                 python_arguments=python_arguments(experiment),
@@ -129,6 +134,9 @@ class Job:
             for name, before in self._state.check_digits.items()
             if digits.get(name, before) != before
         ]
+        if longer := lengthening(self._state, experiment, self._run):
+            notices.append(longer)
+            reopened += [t.key for t in self._state.searched if t.status == "completed"]
         if again := discard_unrecorded_work(self._state, self._run):
             notices.append(
                 f"The journal lacks the end of trial {', '.join(again)}, to be run again."

@@ -8,13 +8,14 @@ from typing import Any
 from orchestrator.config import effect
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.references import WithArguments, describe, is_reference
-from orchestrator.config.resolved import ranking_of
+from orchestrator.config.resolved import objectives_of
 from orchestrator.config.space import refuse_range
-from orchestrator.config.train import LOSS_KEYS
+from orchestrator.config.train import LOSS_KEYS, PARAMETERS
 from orchestrator.errors import InputError, OrchestratorError, suggest
 from orchestrator.failure import Failure
 from orchestrator.programs.checks import check_program
 from orchestrator.runs.journal import FORMAT
+from orchestrator.search.start_from import read_start
 from orchestrator.storage import Folder
 from orchestrator.training.arguments import check_arguments, parameters_of
 from orchestrator.usercode.resolving import resolve
@@ -43,6 +44,8 @@ def preflight(
 
     if kind == "sweep":
         _check_sweep(experiment)
+        if new and data:
+            read_start(experiment)
     if experiment.run:
         if new and code and experiment.workdir and not Path(experiment.workdir).is_dir():
             raise InputError(f"workdir: there is no folder {experiment.workdir}.")
@@ -81,14 +84,15 @@ def preflight(
                     _check_references(variant)
             _check_components(experiment, kind == "sweep")
     if data and code:
-        _check_metric(variants("model")[0], kind)
+        for metric in objectives_of(experiment, kind):
+            _check_metric(variants("model")[0], metric)
 
 
 def _check_components(experiment: Experiment, sweeping: bool) -> None:
     if sweeping and (sweep := experiment.sweep).has_components:
         from orchestrator.search.components import build_components, refuse_pausing
 
-        built = build_components(sweep, experiment.seed, *ranking_of(experiment, "sweep"))
+        built = build_components(sweep, experiment.seed, objectives_of(experiment, "sweep"))
         if experiment.run:
             refuse_pausing(sweep, built.scheduler)
 
@@ -106,7 +110,7 @@ def _can_do_without_target(experiment: Experiment) -> bool:
 
 def validates(experiment: Experiment) -> bool:
     held_out = None if experiment.run else experiment.data.validation
-    return not isinstance(held_out, float) or held_out > 0
+    return not isinstance(held_out, float) or held_out > 0 or bool(experiment.data.folds)
 
 
 def _require(condition: bool, otherwise: str) -> None:
@@ -125,7 +129,8 @@ def _check_sweep(experiment: Experiment) -> None:
     effect.refuse_idle_dimensions(experiment)
     for key in ("train.metric", "train.mode"):
         _require(key not in space, f"{key} cannot be swept: all trials are ranked in one way.")
-    if ranking_of(experiment, "sweep")[0] != "val/loss":
+    _require("data.folds" not in space, "data.folds cannot be swept: all trials are ranked alike.")
+    if "val/loss" not in objectives_of(experiment, "sweep"):
         return
     for key, dimension in space.items():
         section, _, name = key.partition(".")
@@ -197,10 +202,9 @@ def _users_code() -> Iterator[None]:
         raise InputError(f"Your code cannot be imported:\n{Failure.of(error)}") from error
 
 
-def _check_metric(experiment: Experiment, kind: str) -> None:
+def _check_metric(experiment: Experiment, metric: str) -> None:
     """Only the model knows its own metrics, so one that is unusual for the data is tried out."""
-    metric = ranking_of(experiment, kind)[0]
-    if metric == "val/loss":
+    if metric in ("val/loss", PARAMETERS):
         return
     from orchestrator.jobs.dry_run import dry_run, usual_metrics
 
@@ -211,7 +215,7 @@ def _check_metric(experiment: Experiment, kind: str) -> None:
     except Exception:
         return  # the job itself reports this, with a record
     key = "train" if metric == experiment.train.metric else "sweep"
-    known = [name for name in produced if name.startswith("val/")]
+    known = [name for name in produced if name.startswith(("val/", "model/"))]
     _require(
         metric in produced or bool(experiment.train.callbacks),
         f"{key}.metric: there is no metric {metric!r}. {suggest(metric, known)}",

@@ -1,5 +1,6 @@
 """Making a sweep's folder agree with a journal that has lost its end, as after a power cut."""
 
+from orchestrator.checkpoint.model_folder import fold_name
 from orchestrator.runs import layout
 from orchestrator.runs.state import JobState, TrialState
 from orchestrator.storage import Folder
@@ -21,8 +22,15 @@ def discard_unrecorded_work(state: JobState, run: Folder) -> list[str]:
 
 
 def _is_ahead(trial: TrialState, run: Folder) -> bool:
-    try:
-        entries = layout.trial_folder(run, "sweep", trial.key).read_json("history.json")["history"]
-    except (FileNotFoundError, ValueError, KeyError):
-        return False
-    return any("val/rows" in entry and entry["step"] not in trial.verdicts for entry in entries)
+    folder, before = layout.trial_folder(run, "sweep", trial.key), 0
+    count = len((folder / layout.FOLDS).names())
+    for place in [folder / layout.FOLDS / fold_name(i) for i in range(count)] or [folder]:
+        try:
+            entries = place.read_json("history.json")["history"]
+        except (FileNotFoundError, ValueError, KeyError):
+            return False
+        validated = [before + entry["step"] for entry in entries if "val/rows" in entry]
+        if any(step not in trial.verdicts for step in validated):
+            return True
+        before = max(validated, default=before)
+    return False

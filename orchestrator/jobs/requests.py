@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from orchestrator.cluster.messages import TrialRequest
-from orchestrator.config.data import OBJECT_PREFIX, is_function
+from orchestrator.config.data import OBJECT_PREFIX
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.runs import layout
@@ -23,13 +23,14 @@ def request_for(
 ) -> TrialRequest:
     """`experiment` is the trial's own, and `data` the key and the reference of its data."""
     state = planner.state
-    ranking = SweepConfig.model_validate({"metric": state.metric, "mode": state.mode, "space": {}})
+    metrics = {"metric": [*state.objectives], "mode": [*state.objectives.values()]}
+    ranking = SweepConfig.model_validate({**metrics, "space": {}})
     light: dict[str, Any] = {"seed": planner.seed_for(trial), "sweep": ranking}
     if experiment.run:
         light["params"] = repeat_params(experiment.params, trial.repeat)
     else:  # Frames stay behind: the workers get their rows from the prepared data.
         sources = experiment.data.sources()
-        objects = [k for k, v in sources.items() if not (isinstance(v, str) or is_function(v))]
+        objects = [k for k, v in sources.items() if not isinstance(v, str)]
         light["data"] = experiment.data.model_copy(update=dict.fromkeys(objects, OBJECT_PREFIX))
     return TrialRequest(
         action,

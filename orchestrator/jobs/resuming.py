@@ -11,6 +11,7 @@ from orchestrator.config.experiment import Experiment
 from orchestrator.config.references import describe
 from orchestrator.config.resolved import resolved
 from orchestrator.errors import InputError
+from orchestrator.jobs.lengthening import LENGTHS
 from orchestrator.redact import MASK, masked
 from orchestrator.runs import layout
 from orchestrator.runs.folders import relocated
@@ -165,8 +166,13 @@ def _refuse_changes(before: Experiment, after: Experiment, kind: str) -> None:
             continue
         moved = key in _SOURCES and isinstance(old, str) and isinstance(new, str)
         free = any(key == name or key.startswith(f"{name}.") for name in _FREE)
-        if not (moved or free or (kind == "train" and key.startswith("sweep."))):
+        if not (moved or free or (kind == "train" and key.startswith(("sweep.", *LENGTHS)))):
             refused.append(f"{key} from {old!r} to {new!r}")
+    if refused and all(text.startswith(LENGTHS) for text in refused):
+        raise InputError(
+            f"A sweep cannot change {'; '.join(refused)}: its trials would not compare. Train its "
+            f"{layout.WINNER} for longer, or start a new sweep with sweep.start_from."
+        )
     if refused:
         raise InputError(
             f"A resumed job cannot change {'; '.join(refused)}: its results would not belong "

@@ -9,6 +9,7 @@ from orchestrator.config.experiment import Experiment
 from orchestrator.errors import InputError, RunError, StorageError
 from orchestrator.failure import Failure
 from orchestrator.jobs import resuming
+from orchestrator.jobs.lengthening import lengthening
 from orchestrator.jobs.preflight import preflight
 from orchestrator.runs import journal, layout, lock
 from orchestrator.runs.folders import new_folder, refuse_taken
@@ -45,7 +46,10 @@ def start_job(
         raise InputError(f"{kind} takes an Experiment; make one with Experiment.from_file(...).")
     _refuse_address(address, in_process)
     if out is not None:
-        refuse_taken(Folder.at(out), layout.OF_A_PROGRAM if experiment.run else ())
+        own = (
+            layout.OF_A_PROGRAM if experiment.run else [layout.FOLDS] * bool(experiment.data.folds)
+        )
+        refuse_taken(Folder.at(out), [*own, *[layout.NEXT] * (kind == "sweep")])
     uri = tracking_uri(experiment.tracking)
     preflight(experiment, kind)
     from orchestrator.jobs.job import Job
@@ -81,7 +85,7 @@ def resume(
     run: Callable[..., Any] | None = None,
     in_process: bool = False,
 ) -> Result:
-    """Go on with an interrupted job, or extend a sweep with `sweep.trials=N`.
+    """Go on with an interrupted job, or extend one with `sweep.trials=N` or `train.epochs=N`.
 
     A job that was given Python objects needs them again: `model` is the class, and `data` the
     training data or a mapping with `train`, `validation` and `test`. `run` is the function.
@@ -114,6 +118,7 @@ def _resume(
         located = locate_code(experiment, run)
         preflight(located, state.kind, format=state.format, new=False)
         resuming.refuse_changed_data(state, located)
+        lengthening(state, experiment, run)
         from orchestrator.jobs.job import Job
 
         return Job(experiment, run, state, uri, confirm).run(address, quiet, in_process)

@@ -91,7 +91,7 @@ def _recipe(rows: int, is_mlp: bool, changes: list[tuple[str, Any]]) -> tree.Tre
         "train": train,
         "optimizer": {"name": "adamw", "lr": 3e-3},
         "schedule": "cosine",
-        "sweep": {"trials": 12, "space": space},
+        "sweep": {"trials": 12, "search": "bayes", "space": space},
     }
 
 

@@ -22,6 +22,7 @@ class Program:
     """The trial's, in the run folder."""
     earlier: Sequence[tuple[int, Mapping[str, float]]] = ()
     """The step and the metrics of each validation before a retry or a resume."""
+    other_metrics: Sequence[str] = ()
 
 
 class NeverReported(InputError):

@@ -4,9 +4,11 @@ It is run as a file, with its end of a connection as the argument. It is no chil
 that it outlives one that is killed for long enough to kill what that had started.
 """
 
+import atexit
 import contextlib
 import ctypes
 import gc
+import io
 import os
 import random
 import runpy
@@ -89,8 +91,8 @@ def _kill_all(group: int) -> None:
                 os.waitpid(-1, 0)
 
 
-def become(request: dict[str, Any]) -> None:
-    """A script ends as it does under `python`, with its threads joined and its files closed."""
+def become(request: dict[str, Any]) -> int:
+    """Returns a script's exit code."""
     words = request["words"]
     os.chdir(request["directory"])
     os.environ.clear()
@@ -109,18 +111,43 @@ def become(request: dict[str, Any]) -> None:
     sys.path[:] = [str(Path(words[0]).resolve().parent), *sys.path, *request["import_path"]]
     try:
         runpy.run_path(words[0], run_name="__main__")
+    except SystemExit as end:
+        if not isinstance(end.code, int | None):
+            print(end.code, file=sys.stderr)
+        return end.code if isinstance(end.code, int) else int(end.code is not None)
     except Exception as error:
         frames = error.__traceback__
         while frames and frames.tb_frame.f_code.co_filename != words[0]:
             frames = frames.tb_next
         traceback.print_exception(type(error), error, frames)
-        sys.exit(1)
+        return 1
+    return 0
+
+
+def leave(codes: list[int]) -> None:
+    """The last exit handler, after the script's threads and its own handlers.
+
+    Python would go on to take torch apart, which costs as much as a small trial. That is needed
+    only to close a file that the script has left open.
+    """
+    gc.collect()
+    # Whatever the server had made is frozen, and so is not among these.
+    files = (each for each in gc.get_objects() if issubclass(type(each), io.IOBase))
+    with contextlib.suppress(Exception):
+        if codes and all(file.closed for file in files):
+            sys.stdout.flush()
+            sys.stderr.flush()
+            ctypes.CDLL(None).fflush(None)
+            os._exit(codes[0])
 
 
 if __name__ == "__main__":
     if os.fork():
         os._exit(0)
+    exit_codes: list[int] = []
+    atexit.register(leave, exit_codes)
     if wanted := serve(Connection(int(sys.argv[1]))):
-        become(wanted)
+        exit_codes.append(become(wanted))
+        sys.exit(exit_codes[0])
     else:
         os._exit(0)

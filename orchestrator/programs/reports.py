@@ -27,6 +27,8 @@ class Reports:
         self._logged: defaultdict[int, dict[str, float]] = defaultdict(dict)
         self._steps: dict[str, int] = {}
         """The latest of each metric, in this attempt."""
+        self._others: dict[str, float] = {}
+        """The latest of the sweep's other metrics that came apart from a validation."""
         self._count = 0
         self._names: dict[str, None] = {}
         self._no_numbers: set[str] = set()
@@ -60,6 +62,8 @@ class Reports:
             self._validate(values, self._next_step(step, values[metric]), last)
             return
         for name, value in values.items():
+            if name in self._program.other_metrics and math.isfinite(value):
+                self._others[name] = value
             self._steps[name] = self._steps.get(name, 0) + 1 if step is None else step
             if math.isfinite(value):
                 self._logged[self._steps[name]][name] = value
@@ -84,7 +88,9 @@ class Reports:
 
     def outcome(self) -> Outcome:
         best, status = self._best(), self.ending or "completed"
-        metrics = {} if best is None else self._logged[best] | self._validations[best]
+        metrics = (
+            {} if best is None else self._others | self._validations[best] | self._logged[best]
+        )
         return Outcome(status, max(self._validations, default=0), best, metrics, self._reason)
 
     def finish(self) -> None:
@@ -94,8 +100,14 @@ class Reports:
             raise self.error
         if self._supervisor.workers > 1 and not (self._supervisor.rank or self.ending):
             self._supervisor.confer(passed=math.inf)
-        if self.ending or self._validations or self._supervisor.rank:
+        absent = [name for name in self._program.other_metrics if name not in self._names]
+        if (
+            self.ending
+            or self._supervisor.rank
+            or (self._validations and not (absent and self._count))
+        ):
             return
+        metric = absent[0] if self._validations else metric
         if metric in self._no_numbers:
             raise NeverReported(f"sweep.metric: what the code gave for {metric} was no number.")
         if pattern := self._program.patterns.get(metric):
@@ -147,7 +159,9 @@ class Reports:
             self.ending, self._reason = "diverged", f"{metric} was not finite."
             supervisor.confer(over=0)
             return
-        finite = self._validations[step] = {n: v for n, v in values.items() if math.isfinite(v)}
+        others = {n: v for n, v in self._logged[step].items() if n in self._program.other_metrics}
+        finite = {n: v for n, v in values.items() if math.isfinite(v)}
+        finite = self._validations[step] = self._others | others | finite
         verdict = supervisor.validated(step, finite, self._best() == step)
         if verdict == "pause":
             raise InputError("sweep.scheduler pauses trials, which code under `run` cannot do.")

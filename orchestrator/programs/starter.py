@@ -40,7 +40,7 @@ def guessed_settings(script: Path) -> dict[str, Any]:
         label = min(labels, key=_unfitness)
         metric = "val/accuracy" if infer_mode(label) == "max" else "val/loss"
         settings["metrics"] = {metric: re.escape(label).replace("\\ ", " ") + r"\s*(\S+)"}
-    settings["sweep"] = {"trials": 12, "metric": metric, "space": _space(params)}
+    settings["sweep"] = {"trials": 12, "search": "bayes", "metric": metric, "space": _space(params)}
     return settings
 
 

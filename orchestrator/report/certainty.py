@@ -46,7 +46,7 @@ def _confirmed(job: JobView) -> list[str]:
 def _unconfirmed(job: JobView, best: TrialState) -> list[str]:
     if not job.is_sweep:
         return ["This is one run on one seed. Another seed gives another score."]
-    rivals = [trial for trial in job.ranked if trial.number != best.number]
+    rivals = [trial for trial in job.state.contenders() if trial.number != best.number]
     if not rivals:
         return ["No other trial has a score to compare it with."]
     metric, rival = job.state.metric, rivals[0]

@@ -30,7 +30,7 @@ def importance(job: JobView) -> Importance:
     results = [(t.draw, ranks[cost]) for t, cost in zip(scored, costs, strict=True)]
     results += [(t.draw, len(ranks)) for t in job.order if t.status == "diverged"]
     count = len(results)
-    if sum(len({draw[key] for draw, _ in results}) > 1 for key in job.sweep.space) < 2 <= count:
+    if sum(len({draw.get(key) for draw, _ in results}) > 1 for key in job.sweep.space) < 2 <= count:
         return Importance("Importance compares parameters, and fewer than two were varied.")
     if count < FEWEST_TRIALS:
         return Importance(
@@ -54,7 +54,9 @@ def _ped_anova(
     with log_level("optuna", logging.WARNING):
         study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
     study.add_trials(
-        optuna.trial.create_trial(params=draw, distributions=distributions, value=rank)
+        optuna.trial.create_trial(
+            params=draw, distributions={key: distributions[key] for key in draw}, value=rank
+        )
         for draw, rank in results
     )
     with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
@@ -67,7 +69,6 @@ def _distribution(dimension: Dimension) -> Any:
 
     if dimension.choice:
         return distributions.CategoricalDistribution(range(len(dimension.choice)))
-    if dimension.randint:
-        return distributions.IntDistribution(*dimension.randint)
+    kind = distributions.IntDistribution if dimension.is_whole else distributions.FloatDistribution
     low, high = dimension.extremes()[:2]
-    return distributions.FloatDistribution(low, high, log=bool(dimension.loguniform))
+    return kind(low, high, log=dimension.is_log)

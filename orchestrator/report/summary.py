@@ -79,9 +79,9 @@ def leaderboard(state: JobState, rows: int) -> Table:
     placed = {trial.key for trial in ranked}
     order = ranked + [trial for trial in state.trials.values() if trial.key not in placed]
     running = [trial for trial in order[rows:] if trial.status == "running"][:rows]
-    keys = list(order[0].params) if order else []
+    keys = list(dict.fromkeys(key for trial in order[:rows] + running for key in trial.params))
     has_accuracy = any("val/accuracy" in trial.metrics for trial in ranked[:1])
-    metrics = list(dict.fromkeys([state.metric, *["val/accuracy"] * has_accuracy]))
+    metrics = list(dict.fromkeys([*state.objectives, *["val/accuracy"] * has_accuracy]))
     table = Table(box=None, pad_edge=False, header_style="bold")
     for name in ["trial", "status", "steps", *metrics]:
         table.add_column(plain(name), justify="left" if name == "status" else "right", no_wrap=True)
@@ -89,7 +89,7 @@ def leaderboard(state: JobState, rows: int) -> Table:
         table.add_column(plain(key.rpartition(".")[2]), overflow="fold")
     for trial in order[:rows] + running:
         cells = [show(trial.metrics[m]) if m in trial.metrics else "" for m in metrics]
-        cells += [show(trial.params[key]) for key in keys]
+        cells += [show(trial.params.get(key, "")) for key in keys]
         status = Text(trial.status, _STYLES.get(trial.status, "red"))
         table.add_row(trial.key, status, str(trial.steps), *map(plain, cells))
     return table
@@ -145,11 +145,14 @@ def _confirmation(state: JobState) -> list[str]:
 def _winner(state: JobState, run: Folder) -> list[str]:
     best = result_of(state, run).best
     if best is None:
-        return ["No trial has a score."]
+        return ["No trial has all its folds." if state.ranked() else "No trial has a score."]
     word = "Winner" if state.status == "finished" else "Best so far"
     who = f"{word}: trial {best.trial}" if state.kind == "sweep" else "Best model:"
     lines = [f"{who} at step {best.step}", f"  {scores(best.metrics, state.metric)}"]
-    return lines + [f"  {key}: {show(value)}" for key, value in best.params.items()]
+    lines += [f"  {key}: {show(value)}" for key, value in best.params.items()]
+    if len(state.objectives) > 1:
+        lines.append(f"Pareto front: trial {', '.join(trial.key for trial in state.pareto())}")
+    return lines
 
 
 def _next_steps(state: JobState, run: Folder) -> list[str]:

@@ -55,12 +55,13 @@ def held_out(metrics: dict[str, float], first: str) -> dict[str, float]:
 def leaderboard(job: JobView) -> Leaderboard:
     metric, keys = job.state.metric, list(job.sweep.space)
     others = held_out(job.ranked[0].metrics, metric) if job.ranked else {}
-    metrics = list(dict.fromkeys([metric, *others]))[:_MOST_METRICS]
+    metrics = list(dict.fromkeys([*job.state.objectives, *others]))
+    metrics = metrics[: max(_MOST_METRICS, len(job.state.objectives))]
     rows = []
     for rank, trial in enumerate(job.order, 1):
         scored = rank <= len(job.ranked)
         cells = [_cell(trial.metrics.get(name, "") if scored else "") for name in metrics]
-        cells += [_cell(trial.params[key]) for key in keys]
+        cells += [_cell(trial.params.get(key, "")) for key in keys]
         rows.append(Row(trial, rank if scored else None, job.style(trial), cells))
     return Leaderboard([*metrics, *keys], rows)
 

@@ -6,6 +6,10 @@ EXPERIMENT = "experiment.yaml"
 RESULT = "result.json"
 REPORT = "report.html"
 WINNER = "winner.yaml"
+NEXT = "next.yaml"
+"""The sweep to run after this one."""
+FOLDS = "folds"
+"""In a trial's folder: a run for each of `data.folds`."""
 LOG = "orchestrator.log"
 BEST = "best"
 CODE = "code"
@@ -19,7 +23,7 @@ INPUTS = "inputs"
 SAMPLE_OUTPUTS, SAMPLE_OUTPUTS_FORMAT = "showcase.json", 1
 """In the winner's folder: some of its outputs, for the report."""
 _OF_TRIALS = ("last", TRIALS, "checkpoints", "history.json")
-OURS = (EXPERIMENT, RESULT, REPORT, WINNER, BEST, CODE, *_OF_TRIALS)
+OURS = (EXPERIMENT, RESULT, REPORT, WINNER, NEXT, BEST, CODE, *_OF_TRIALS)
 """What a job may write over."""
 OF_A_PROGRAM = (FILES, "output.log")
 

@@ -48,12 +48,14 @@ class Result:
     mlflow: dict[str, str | None] | None
     confirmation: dict[str, Any] | None
     error: str | None
+    pareto: list[int] | None = None
+    """With several metrics: the trials that no other beats in all of them, by the first metric."""
 
     def to_dict(self) -> dict[str, Any]:
         """The content of `result.json`. JSON has no NaN, so such a metric is null."""
         document = {"format": FORMAT, **dataclasses.asdict(self)}
         for entry in (document, *document["trials"]):
-            for optional in ("error", "confirmation"):
+            for optional in ("error", "confirmation", "pareto"):
                 if entry.get(optional) is None:
                     entry.pop(optional, None)
         return dict(json.loads(json.dumps(document), parse_constant=lambda _: None))
@@ -80,6 +82,7 @@ def result_of(state: JobState, run: Folder) -> Result:
         mlflow={"tracking_uri": redact(uri), "run_id": state.mlflow_run_id} if uri else None,
         confirmation=state.confirmation,
         error=state.error,
+        pareto=[t.number for t in state.pareto()] if len(state.objectives) > 1 else None,
     )
 
 

@@ -1,7 +1,7 @@
 """What is known of a job: the journal's events, folded."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -54,6 +54,7 @@ class TrialState:
     ended: float | None = None
     mlflow_run_id: str | None = None
     _latest: dict[str, int] = field(default_factory=dict)
+    _reopened_from: str | None = None
 
     @property
     def key(self) -> str:
@@ -87,6 +88,10 @@ def trial_key(number: int, repeat: int = 0) -> str:
     return f"{number}-seed{repeat}" if repeat else str(number)
 
 
+def dominates(costs: Sequence[float], others: Sequence[float]) -> bool:
+    return costs != others and all(a <= b for a, b in zip(costs, others, strict=True))
+
+
 def repeat_seed(seed: int, repeat: int) -> int:
     return (seed + repeat) % 2**32
 
@@ -103,6 +108,11 @@ class JobState:
     provenance: dict[str, str] = field(default_factory=dict)
     metric: str = "val/loss"
     mode: str = "min"
+    objectives: dict[str, str] = field(default_factory=lambda: {"val/loss": "min"})
+    """`metric` and any others, each with its mode."""
+    first_draws: list[dict[str, float]] = field(default_factory=list)
+    inherited: list[Event] = field(default_factory=list)
+    """Both from `sweep.start_from`: what to try first, and the trials of earlier sweeps."""
     planned: int = 0
     status: str = "running"
     error: str | None = None
@@ -147,18 +157,44 @@ class JobState:
         """Whether the trials are code that trains by itself."""
         return self.settings.get("run") is not None
 
+    @property
+    def folds(self) -> int | None:
+        folds: int | None = (self.settings.get("data") or {}).get("folds")
+        return folds
+
+    def costs(self, metrics: Mapping[str, float]) -> tuple[float, ...]:
+        """For each objective a number of which less is better: infinite if there is none."""
+        signed = (
+            metrics.get(name, math.nan) * (1 if mode == "min" else -1)
+            for name, mode in self.objectives.items()
+        )
+        return tuple(cost if math.isfinite(cost) else math.inf for cost in signed)
+
     def ranked(self) -> list[TrialState]:
         """The search's trials that have a score, best first; the earlier wins a tie."""
-        sign = 1 if self.mode == "min" else -1
-        scored = [(t.score(self.metric), t) for t in self.searched]
-        return [
-            t for _, _, t in sorted((sign * s, t.number, t) for s, t in scored if s is not None)
-        ]
+        scored = [t for t in self.searched if t.score(self.metric) is not None]
+        return sorted(scored, key=lambda t: (self._lacks_folds(t), self.costs(t.metrics)))
+
+    def contenders(self) -> list[TrialState]:
+        """Of those, the ones that can win."""
+        return [trial for trial in self.ranked() if not self._lacks_folds(trial)]
+
+    def _lacks_folds(self, trial: TrialState) -> bool:
+        return bool(self.folds) and self.kind == "sweep" and trial.status != "completed"
+
+    def pareto(self) -> list[TrialState]:
+        """The contenders that no other beats in one objective without being worse in any."""
+        front: list[tuple[TrialState, tuple[float, ...]]] = []
+        for trial in self.contenders():  # in an order in which none dominates an earlier one
+            own = self.costs(trial.metrics)
+            if not any(dominates(other, own) for _, other in front):
+                front.append((trial, own))
+        return [trial for trial, _ in front]
 
     @property
     def best(self) -> TrialState | None:
         """The winner, which may be a run on a fresh seed; until there is one, the leader."""
-        return self.trials[self.winner] if self.winner else next(iter(self.ranked()), None)
+        return self.trials[self.winner] if self.winner else next(iter(self.contenders()), None)
 
     def deserves_retry(self, trial: TrialState) -> bool:
         """On a resume: after a fault of the machine, or when the user has had to mend something."""
@@ -188,6 +224,8 @@ class JobState:
         self.id, self.kind, self.began = event["id"], event["kind"], event["time"]
         self.format = event["format"]
         self.metric, self.mode = event["metric"], event["mode"]
+        self.objectives = dict(event.get("objectives") or {self.metric: self.mode})
+        self.first_draws, self.inherited = event.get("first_draws", []), event.get("inherited", [])
         self.written_choices, self.provenance = event["written_choices"], event["provenance"]
         self.python_arguments = event.get("python_arguments", {})
 
@@ -209,8 +247,8 @@ class JobState:
         """A resume was refused before it did anything, and the job is as it was."""
         vars(self).update(self._undo or {})
         self.abandon("interrupted" if self.status == "running" else self.status)
-        for trial in [trial for trial in self.unfinished.values() if trial.error]:
-            trial.status = "failed"
+        for trial in [trial for trial in self.unfinished.values() if trial._reopened_from]:
+            trial.status, trial._reopened_from = str(trial._reopened_from), None
             del self.unfinished[trial.key]
 
     def _on_data(self, event: Event) -> None:
@@ -236,7 +274,8 @@ class JobState:
     def _on_leased(self, event: Event) -> None:
         trial = self.trials[event["trial"]]
         trial.status, trial.reason, trial.error, trial.ended = "running", None, None, None
-        trial.checkpointed = False
+        trial.checkpointed, trial._reopened_from = False, None
+        self.tested.pop(trial.key, None)
         self._undo = None
 
     def _on_started(self, event: Event) -> None:
@@ -279,7 +318,7 @@ class JobState:
 
     def _on_reopened(self, event: Event) -> None:
         trial = self.unfinished[event["trial"]] = self.trials[event["trial"]]
-        trial.status = "pending"
+        trial.status, trial._reopened_from = "pending", trial.status
 
     def _on_confirmed(self, event: Event) -> None:
         self.confirmation = event["confirmation"]

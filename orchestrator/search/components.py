@@ -1,6 +1,7 @@
 """Building the Tune searcher, scheduler and callbacks that the settings name."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from ray.tune import Callback, schedulers
@@ -10,6 +11,7 @@ from orchestrator.config.references import describe
 from orchestrator.config.sweep import ComponentConfig, SweepConfig
 from orchestrator.errors import InputError
 from orchestrator.failure import Failure
+from orchestrator.search.pareto_asha import ParetoAsha
 from orchestrator.training.arguments import check_arguments, parameters_of
 from orchestrator.usercode.resolving import resolve
 
@@ -26,14 +28,14 @@ _CHANGE_TRIALS = (
 
 class Components(NamedTuple):
     searcher: Searcher | None
-    """None for `random`, `grid` and `tpe`."""
+    """None for our own samplers."""
     scheduler: schedulers.TrialScheduler
     callbacks: list[Callback]
 
 
-def build_components(sweep: SweepConfig, seed: int, metric: str, mode: str) -> Components:
-    """New ones, which know the sweep's metric unless they were given their own."""
-    ranking = {"metric": metric, "mode": mode}
+def build_components(sweep: SweepConfig, seed: int, objectives: Mapping[str, str]) -> Components:
+    """New ones, which know the sweep's first metric unless they were given their own."""
+    ranking = dict(zip(("metric", "mode"), next(iter(objectives.items())), strict=True))
     searcher = None
     if not isinstance(sweep.search, str):
         searcher = _build(sweep.search, "sweep.search", Searcher, ranking | {"seed": seed})
@@ -43,7 +45,9 @@ def build_components(sweep: SweepConfig, seed: int, metric: str, mode: str) -> C
     if not isinstance(sweep.scheduler, str):
         scheduler = _build(sweep.scheduler, "sweep.scheduler", schedulers.TrialScheduler, ranking)
     elif sweep.asha:
-        scheduler = schedulers.ASHAScheduler(
+        several = len(objectives) > 1
+        asha = partial(ParetoAsha, objectives) if several else schedulers.ASHAScheduler
+        scheduler = asha(
             max_t=_NO_LIMIT,
             grace_period=sweep.asha.grace,
             reduction_factor=sweep.asha.reduction_factor,

@@ -20,7 +20,8 @@ def keys_that_changed_no_score(state: JobState) -> list[str]:
     for trials in twins.values():
         longest = max(trials, key=lambda trial: len(curves[trial.key]))
         for trial in (trial for trial in trials if _agree(trial, longest, curves)):
-            suspects |= {key for key in trial.draw if trial.draw[key] != longest.draw[key]}
+            shared = trial.draw.keys() & longest.draw.keys()
+            suspects |= {key for key in shared if trial.draw[key] != longest.draw[key]}
     return sorted(key for key in suspects if not _shown_to_matter(state, key, curves))
 
 
@@ -31,7 +32,7 @@ def untried_rivals(state: JobState, experiment: Experiment, winner: TrialState) 
     idle = keys_that_changed_no_score(state) if keys else []
     rivals: dict[str, Any] = {}
     for key in (k for k in keys if k not in idle and not _shown_to_matter(state, k, curves)):
-        others = [state.trials[name].draw[key] for name in curves]
+        others = [d[key] for name in curves if key in (d := state.trials[name].draw)]
         furthest = max(others, key=lambda value: abs(value - winner.draw[key]), default=None)
         if furthest not in (None, winner.draw[key]):
             rivals |= experiment.sweep.values_of({key: furthest})

@@ -1,13 +1,27 @@
 """Which trials a job has, and who has won. It needs no cluster."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
+from orchestrator.config import conditions
 from orchestrator.config.experiment import Experiment
+from orchestrator.config.resolved import best_validation_by
+from orchestrator.config.space import Draw, Space
 from orchestrator.runs.journal import Journal
-from orchestrator.runs.state import TrialState, repeat_seed, trial_key
+from orchestrator.runs.state import ENDED, TrialState, repeat_seed, trial_key
 from orchestrator.search import confirm
-from orchestrator.search.samplers import Draw, open_search
+from orchestrator.search.samplers import GridSearch, Observation, RandomSearch, Search, TpeSearch
+
+
+def open_search(name: str, space: Space, seed: int) -> Search:
+    if name == "grid":
+        return GridSearch(space)
+    if name == "bayes":
+        from orchestrator.search.bayes import BayesSearch  # SciPy takes a second to import.
+
+        return BayesSearch(space, seed)
+    return TpeSearch(space, seed) if name == "tpe" else RandomSearch(space, seed)
 
 
 class Planner:
@@ -27,10 +41,14 @@ class Planner:
 
     def experiment_for(self, trial: TrialState) -> Experiment:
         """On the sweep's own seed, which is also the one that splits the data."""
-        values = self._experiment.sweep.values_of(trial.draw)
-        if self.state.kind == "sweep" and not self._experiment.run:
-            values |= {"train.metric": self.state.metric, "train.mode": self.state.mode}
+        values = self._experiment.sweep.values_of(trial.draw) | self._unswept(trial.number)
+        ranking = best_validation_by(self.state.objectives)
+        if self.state.kind == "sweep" and ranking and not self._experiment.run:
+            values |= dict(zip(("train.metric", "train.mode"), ranking, strict=True))
         return self._experiment._with(values)
+
+    def _unswept(self, number: int) -> dict[str, Any]:
+        return self._experiment.sweep.given_for(number)[1] if self.state.kind == "sweep" else {}
 
     def seed_for(self, trial: TrialState) -> int:
         return repeat_seed(self._experiment.seed, trial.repeat)
@@ -57,16 +75,35 @@ class Planner:
         return self.state.written_choices.get(key) or self.space[key].choice
 
     def sample(self) -> Draw:
-        searched = self.state.searched
-        history = ((t.draw, self._cost(t)) for t in searched if t.status in _INFORMATIVE)
         # One that has been told to stop has its score, and is only leaving its slot.
         running = [t.draw for t in self.state.unfinished.values() if all(t.verdicts.values())]
-        return self._sampler.suggest(len(searched), history, running) if self._sampler else {}
+        number, history = len(self.state.searched), self._observations()
+        return self._sampler.suggest(number, history, running) if self._sampler else {}
+
+    def first_draw(self, number: int) -> Draw | None:
+        """What `sweep.start_from` has for a trial. Keys that it leaves open are drawn."""
+        if number >= len(self.state.first_draws):
+            return None
+        drawn = RandomSearch(self.space, self._experiment.seed).for_all_keys(number)
+        draw = conditions.pruned(self.space, drawn | self.state.first_draws[number])
+        before = ((t.draw, self._unswept(t.number)) for t in self.state.searched[:number])
+        return None if (draw, self._unswept(number)) in before else draw
+
+    def _observations(self) -> Iterator[Observation]:
+        state = self.state
+        for earlier in state.inherited:
+            costs = state.costs(earlier["metrics"])
+            yield Observation(earlier["draw"], costs, source=earlier["source"])
+        for trial in state.searched:
+            if trial.status in ENDED or trial.verdicts:
+                metrics = {} if trial.score(state.metric) is None else trial.metrics
+                yield Observation(trial.draw, state.costs(metrics), trial.status)
 
     def add(self, draw: Draw, origin: TrialState | None = None, repeat: int = 0) -> TrialState:
         """The search's next trial, or else a repeat of `origin`."""
         number = origin.number if origin else len(self.state.searched)
         params = {k: c[int(draw[k])] if (c := self.choices(k)) else draw[k] for k in draw}
+        params |= self._unswept(number)
         self._journal.record("trial", number=number, repeat=repeat, draw=draw, params=params)
         return self.state.trials[trial_key(number, repeat)]
 
@@ -90,7 +127,7 @@ class Planner:
             return next((t for t in self.state.searched if t.status == "completed"), None)
         leaders = self._leaders()
         if not leaders or self.outstanding():
-            return next(iter(self.state.ranked()), None)
+            return next(iter(self.state.contenders()), None)
         metric, runs = self.state.metric, {t.number: self._repeats(t) for t in leaders}
         scores = {number: [t.score(metric) for t in repeats] for number, repeats in runs.items()}
         confirmation = confirm.rank(scores, self.state.mode)
@@ -113,7 +150,7 @@ class Planner:
         if not self._confirm or self.searching():
             return []
         distinct: dict[str, TrialState] = {}
-        for trial in self.state.ranked():
+        for trial in self.state.contenders():
             distinct.setdefault(repr(trial.draw), trial)
         return list(distinct.values())[: self._confirm.top]
 
@@ -126,7 +163,3 @@ class Planner:
     def _missing_repeats(self) -> list[tuple[TrialState, int]]:
         wanted = [(origin, repeat) for origin in self._leaders() for repeat in self._seeds()]
         return [(o, r) for o, r in wanted if trial_key(o.number, r) not in self.state.trials]
-
-
-_INFORMATIVE = ("completed", "stopped", "diverged")
-"""A failure says nothing of the settings' worth."""

@@ -4,23 +4,31 @@ They keep no state, so a resumed or extended sweep suggests what an unbroken one
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from orchestrator.config.space import Dimension
+from orchestrator.config import conditions
+from orchestrator.config.space import Dimension, Draw, Space, fits
 
-Draw = dict[str, float]
-"""For each key a number, or the index of a choice: Tune never looks inside the user's values."""
 
-Space = Mapping[str, Dimension]
-History = Iterable[tuple[Draw, float]]
-"""Draws with their scores, lower being better."""
+class Observation(NamedTuple):
+    draw: Draw
+    costs: tuple[float, ...]
+    """For each objective, lower being better."""
+    status: str = "completed"
+    source: int = 0
+    """From 1 on, an earlier sweep. Its draws may lack keys, and lie outside the bounds."""
+
+
+History = Iterable[Observation]
 
 _RANDOM_TRIALS = 10
 """Optuna's own start, before it fits anything."""
 _MOST_DRAWS = 30
+_INFORMATIVE = ("completed", "stopped", "diverged")
+"""A failure says nothing of the settings' worth."""
 
 
 class Search(Protocol):
@@ -34,6 +42,8 @@ def domain(dimension: Dimension) -> Any:
         return tune.choice(list(range(len(dimension.choice))))
     if dimension.randint:
         return tune.randint(dimension.randint[0], dimension.randint[1] + 1)
+    if dimension.lograndint:
+        return tune.lograndint(dimension.lograndint[0], dimension.lograndint[1] + 1)
     assert dimension.bounds
     return (tune.uniform if dimension.uniform else tune.loguniform)(*dimension.bounds)
 
@@ -41,9 +51,12 @@ def domain(dimension: Dimension) -> Any:
 class RandomSearch:
     def __init__(self, space: Space, seed: int) -> None:
         self._domains = {key: domain(dimension) for key, dimension in space.items()}
-        self._seed = seed
+        self._space, self._seed = space, seed
 
     def suggest(self, number: int, history: History, running: Sequence[Draw] = ()) -> Draw:
+        return conditions.pruned(self._space, self.for_all_keys(number))
+
+    def for_all_keys(self, number: int) -> Draw:
         from ray.tune.search.variant_generator import generate_variants
 
         generator = np.random.default_rng([self._seed, number])
@@ -53,14 +66,20 @@ class RandomSearch:
 
 class GridSearch:
     def __init__(self, space: Space) -> None:
-        self._bounds = {k: d.randint or (0, len(d.choice or ()) - 1) for k, d in space.items()}
+        self._space, self._branches = space, list(conditions.branches(space))
 
     def suggest(self, number: int, history: History, running: Sequence[Draw] = ()) -> Draw:
         """In the order of Tune's own grid, in which the first key by name changes fastest."""
-        places = {}
-        for key, (low, high) in sorted(self._bounds.items()):
-            number, places[key] = divmod(number, high - low + 1)
-        return {key: low + places[key] for key, (low, _) in self._bounds.items()}
+        for fixed, free in self._branches:
+            if number >= (size := conditions.count(self._space, free)):
+                number -= int(size)
+                continue
+            draw = dict(fixed)
+            for key in sorted(free):
+                number, place = divmod(number, int(conditions.count(self._space, [key])))
+                draw[key] = (self._space[key].places or ())[place]
+            return conditions.pruned(self._space, draw)
+        raise IndexError("The grid has no such point.")
 
 
 class TpeSearch:
@@ -68,11 +87,12 @@ class TpeSearch:
         # By position, because Tune would take a / in a key for nesting.
         self._keys = list(space)
         self._domains = {str(i): domain(dimension) for i, dimension in enumerate(space.values())}
-        self._seed = seed
+        self._space, self._seed, self._random = space, seed, RandomSearch(space, seed)
 
     def suggest(self, number: int, history: History, running: Sequence[Draw] = ()) -> Draw:
         """Running trials count as poor ones (a "constant liar"), and none is drawn again."""
-        known = list(history)
+        told = (o for o in history if o.status in _INFORMATIVE and fits(self._space, o.draw))
+        known = [(observation.draw, observation.costs[0]) for observation in told]
         if len(known) >= _RANDOM_TRIALS:
             known += [(draw, math.inf) for draw in running]
         seeds = np.random.SeedSequence([self._seed, number]).generate_state(_MOST_DRAWS)
@@ -82,18 +102,15 @@ class TpeSearch:
                 break
         return draw
 
-    def _draw(self, number: int, history: History, seed: int) -> Draw:
+    def _draw(self, number: int, history: list[tuple[Draw, float]], seed: int) -> Draw:
         from ray.tune.search.optuna import OptunaSearch
 
         space = OptunaSearch.convert_search_space(self._domains)
         searcher = OptunaSearch(space, metric="score", mode="min", seed=seed)
-        for draw, score in history:
+        for index, (draw, score) in enumerate(history):
+            # Tune wants every key. One that a trial lacked had no effect, whatever its value.
+            draw = self._random.for_all_keys(index) | draw if len(draw) < len(space) else draw
             searcher.add_evaluated_point({str(i): draw[k] for i, k in enumerate(self._keys)}, score)
         suggestion = searcher.suggest(str(number)) or {}
-        return {key: suggestion[str(i)] for i, key in enumerate(self._keys)}
-
-
-def open_search(name: str, space: Space, seed: int) -> Search:
-    if name == "grid":
-        return GridSearch(space)
-    return TpeSearch(space, seed) if name == "tpe" else RandomSearch(space, seed)
+        drawn = {key: suggestion[str(i)] for i, key in enumerate(self._keys)}
+        return conditions.pruned(self._space, drawn)

@@ -1,5 +1,6 @@
 """The Tuner's searcher: the journal's unfinished trials, then new ones, as slots fall free."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,17 +8,18 @@ from pydantic_core import to_jsonable_python
 from ray import tune
 from ray.tune.search import Searcher
 
-from orchestrator.config.space import Dimension
+from orchestrator.config import conditions
+from orchestrator.config.space import Dimension, Draw, fits
 from orchestrator.errors import RunError
 from orchestrator.runs.state import TrialState
 from orchestrator.search.planner import Planner
 from orchestrator.search.replay import Replay, Result
-from orchestrator.search.samplers import Draw, domain
+from orchestrator.search.samplers import RandomSearch, domain
 from orchestrator.search.trials import NotSaved, TuneTrials
 
 
 class JournalSearcher(NotSaved, Searcher):
-    """For `random`, `grid` and `tpe`, which learn all that they need from the journal."""
+    """For our own samplers, which learn all that they need from the journal."""
 
     _inner: Any = None
 
@@ -25,6 +27,8 @@ class JournalSearcher(NotSaved, Searcher):
         super().__init__()
         self._planner, self._trials = planner, trials
         self._unfinished = [t for t in planner.state.unfinished.values() if not t.repeat]
+        self._unsuggested: set[str] = set()
+        """The trials that a searcher of the user's has not drawn."""
 
     def suggest(self, trial_id: str) -> Any:
         """None means "not now". Tune keeps no relay for a paused trial once a search is over."""
@@ -34,7 +38,7 @@ class JournalSearcher(NotSaved, Searcher):
             return None
         if self._unfinished:
             trial = self._unfinished.pop(0)
-        elif self._planner.unborn() and (draw := self._draw()) is not None:
+        elif self._planner.unborn() and (draw := self._next_draw()) is not None:
             trial = self._planner.add(draw)
         else:
             return None
@@ -55,6 +59,13 @@ class JournalSearcher(NotSaved, Searcher):
         if hasattr(self._inner, hook):
             getattr(self._inner, hook)(self._trials.ours[trial_id].key)
 
+    def _next_draw(self) -> Draw | None:
+        number = len(self._planner.state.searched)
+        if (first := self._planner.first_draw(number)) is None:
+            return self._draw()
+        self._unsuggested.add(str(number))
+        return first
+
     def _draw(self) -> Draw | None:
         return self._planner.sample()
 
@@ -69,13 +80,17 @@ class UserSearcher(JournalSearcher):
         space = {
             k: tune.choice(c) if c else domain(self._space[k]) for k, c in self._choices.items()
         }
-        own = searcher.metric is not None
+        own, self._points = searcher.metric is not None, itertools.count()
         ranking = (None, None) if own else (planner.state.metric, planner.state.mode)
         searcher.set_search_properties(*ranking, space)
-        self._unsuggested: set[str] = set()
+        for earlier in planner.state.inherited:
+            if fits(self._space, earlier["draw"]) and earlier["metrics"]:
+                self._add_point(earlier["draw"], earlier["metrics"])
         # Asked again for each earlier trial, a seeded searcher comes to the state that it had.
         for what, trial, result in replay.steps:
-            if what == "drawn" and (again := self._suggestion(trial.key)) != trial.params:
+            if what == "drawn" and planner.first_draw(trial.number) is not None:
+                self._unsuggested.add(trial.key)
+            elif what == "drawn" and not _agrees(again := self._suggestion(trial.key), trial):
                 self._unsuggested.add(trial.key)
                 if again not in (None, self.FINISHED):
                     searcher.on_trial_complete(trial.key, result=None, error=True)
@@ -107,14 +122,20 @@ class UserSearcher(JournalSearcher):
         if trial.key not in self._unsuggested:
             self._inner.on_trial_complete(trial.key, result=result, error=failed)
         elif result:
-            try:
-                score = result[self._inner.metric or self._planner.state.metric]
-                self._inner.add_evaluated_point(trial.params, score)
-            except (NotImplementedError, TypeError):
-                self._planner.notice(
-                    "sweep.search: the searcher suggests other settings than it did before, and "
-                    "takes no add_evaluated_point, so it goes on without the earlier scores."
-                )
+            self._add_point(trial.draw, result)
+
+    def _add_point(self, draw: Draw, result: Result) -> None:
+        """Tune's searchers want every key. One that a trial lacked had no effect on it."""
+        whole = RandomSearch(self._space, 0).for_all_keys(next(self._points)) | draw
+        params = {k: c[int(whole[k])] if c else whole[k] for k, c in self._choices.items()}
+        try:
+            score = result[self._inner.metric or self._planner.state.metric]
+            self._inner.add_evaluated_point(params, score)
+        except (NotImplementedError, TypeError, KeyError):
+            self._planner.notice(
+                "sweep.search: the searcher takes no add_evaluated_point, so it goes on without "
+                "the earlier scores of the trials that it has not suggested."
+            )
 
     def _suggestion(self, key: str) -> Any:
         """As JSON has it, since searchers make tuples of lists, and NumPy's numbers."""
@@ -130,10 +151,15 @@ class UserSearcher(JournalSearcher):
                     f"sweep.search suggested {suggestion!r}. It should give a value for each of "
                     f"{', '.join(self._space)}."
                 )
-            return {
+            draw = {
                 k: _drawn(k, suggestion[k], d, self._choices[k]) for k, d in self._space.items()
             }
+            return conditions.pruned(self._space, draw)
         return None
+
+
+def _agrees(suggestion: Any, trial: TrialState) -> bool:
+    return isinstance(suggestion, Mapping) and {**suggestion, **trial.params} == suggestion
 
 
 def _drawn(key: str, value: Any, dimension: Dimension, choices: list[Any] | None) -> float:
@@ -143,8 +169,8 @@ def _drawn(key: str, value: Any, dimension: Dimension, choices: list[Any] | None
         return next((i for i in equal if type(choices[i]) is type(value)), equal[0])  # 1 == True
     if dimension.bounds and isinstance(value, int | float):
         (low, high), number = dimension.bounds, float(value)
-        if dimension.randint and number.is_integer() and low <= number <= high:
+        if dimension.is_whole and number.is_integer() and low <= number <= high:
             return int(number)
-        if not dimension.randint and low - 1e-9 * abs(low) <= number <= high + 1e-9 * abs(high):
+        if not dimension.is_whole and low - 1e-9 * abs(low) <= number <= high + 1e-9 * abs(high):
             return min(max(number, low), high)
     raise RunError(f"sweep.search suggested {value!r} for {key}, which is not in sweep.space.")

@@ -60,7 +60,7 @@ def view_of(state: JobState, run: Folder, key: str | None) -> View:
 
 
 def job_files(run: Folder) -> list[tuple[Folder, str]]:
-    names = [layout.EXPERIMENT, layout.RESULT, layout.REPORT, layout.WINNER]
+    names = [layout.EXPERIMENT, layout.RESULT, layout.REPORT, layout.WINNER, layout.NEXT]
     names += [
         f"{part}/{name}" for part in (layout.BEST, layout.CODE) for name in (run / part).files()
     ]

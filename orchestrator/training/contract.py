@@ -1,6 +1,6 @@
 """What the loop needs from its caller, and what it gives back. Importing this loads no torch."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -55,6 +55,8 @@ class TrialData:
     test: Rows | None = None
     preprocessing: Mapping[str, Any] = field(default_factory=dict)
     """JSON that rebuilds the encoding of raw rows. It is saved with the model."""
+    other_folds: Sequence["TrialData"] = ()
+    """With `data.folds` this is the first fold."""
 
 
 class Observer:

@@ -125,4 +125,5 @@ def _weights_file(config: InitConfig) -> tuple[Folder, str]:
     place = Folder.at(config.path)
     if place.name.endswith(".safetensors") and place.parent.exists(place.name):
         return place.parent, place.name
-    return model_folder.find_model(place, "train.init_from"), model_folder.WEIGHTS
+    found = model_folder.find_model(place, "train.init_from")
+    return model_folder.require_single(found, "train.init_from"), model_folder.WEIGHTS

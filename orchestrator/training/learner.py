@@ -61,6 +61,7 @@ class Learner:
                 notice(difference)
         intent.start_training(self.task.to(device), own_module(self.task), notice)
         finetune.freeze(own_module(self.task), train.freeze)
+        self.parameter_count = sum(p.numel() for p in own_module(self.task).parameters())
         named = own_module(self.task).named_parameters()
         self._frozen = {name: parameter for name, parameter in named if not parameter.requires_grad}
         self.updater = self._build_updater(experiment, notice)

@@ -11,6 +11,7 @@ import torch
 from orchestrator.checkpoint.checkpoints import Checkpoint
 from orchestrator.checkpoint.model_folder import ModelWriter
 from orchestrator.config.experiment import Experiment
+from orchestrator.config.train import PARAMETERS
 from orchestrator.errors import InputError, suggest
 from orchestrator.storage import Folder
 from orchestrator.task import Batch
@@ -136,6 +137,7 @@ class Trainer:
         return None
 
     def _validate(self, training: dict[str, float]) -> Outcome | None:
+        training = training | {PARAMETERS: self._learner.parameter_count}
         if not self._validation:
             self._progress.latest = training
             return None
@@ -167,9 +169,9 @@ class Trainer:
             self._records.save_best(progress, self._learner.weights())
         self._records.history.add(progress.step, finite(scores))
         self._records.save_artifacts(progress.step, self._learner.artifacts(rows))
-        verdict = self._observer.validated(
-            progress.step, finite(scores) | {name: metrics[name]}, best
-        )
+        ranking = (name, PARAMETERS, *self._experiment.sweep.metrics)
+        told = finite(scores | {key: metrics[key] for key in ranking if key in metrics})
+        verdict = self._observer.validated(progress.step, told, best)
         if verdict == "continue" or self._finished:
             return None
         return self._outcome("stopped" if verdict == "stop" else "interrupted")

@@ -76,9 +76,9 @@ def load_model(folder: Folder, model: str | Callable[..., Any] | None = None) ->
         holder[name] = code_as_trained(holder[name], folder, projects)
     info, train = DataInfo.from_json(stored["data"]), TrainConfig.model_validate(stored["train"])
     with active(projects):
-        name = _stored_factory(described, folder) if model is None else model
+        factory = _stored_factory(described, folder) if model is None else model
         arguments = _stored_arguments(described, folder, bound=getattr(model, "keywords", {}))
-        config = ModelConfig.model_construct(name=name).model_copy(update=arguments)
+        config = ModelConfig.model_construct(name=factory).model_copy(update=arguments)
         task = build_task(config, info, train, stored["seed"])
         _restore(task, folder, stored)
     return SavedModel(task, info, preprocessing, train, stored["step"], stored["metrics"], projects)
@@ -86,12 +86,12 @@ def load_model(folder: Folder, model: str | Callable[..., Any] | None = None) ->
 
 @contextmanager
 def running_best(
-    experiment: "Experiment", info: DataInfo, run: Folder, group: ProcessGroup
+    experiment: "Experiment", info: DataInfo, run: Folder, group: ProcessGroup, name: str = "best"
 ) -> Iterator[Task]:
     """A run's best model on its device, in the process that holds the run's own settings."""
     device = choose_device(experiment.train.device, group)
     task = build_task(experiment.model, info, experiment.train, experiment.seed)
-    _restore(task, run / "best", read_description(run / "best"))
+    _restore(task, run / name, read_description(run / name))
     with keeping_random_state(device), evaluating(task.to(device)):
         seed_all(experiment.seed, device)
         yield task

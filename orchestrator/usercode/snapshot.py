@@ -4,6 +4,7 @@ import atexit
 import dataclasses
 import functools
 import hashlib
+import itertools
 import logging
 import shutil
 import tempfile
@@ -107,8 +108,8 @@ def code_as_trained(reference: str, model: Folder, projects: list[Project]) -> s
     """
     if (file := source_file(reference)) is None:
         return reference
-    # A model lies in run/best, or in run/trials/<trial>/best.
-    for run in (model, model.parent, model.parent.parent.parent):
+    # A model lies in run/best, or at the deepest in run/trials/<trial>/folds/<fold>/best.
+    for run in itertools.accumulate(range(5), lambda folder, _: folder.parent, initial=model):
         if source := _source_of(file, run):
             root = Path(source.root) if source.is_unchanged() else _copied_root(source, run)
             if root != Path(source.root) and Path(source.original).is_file():

@@ -1,10 +1,15 @@
 """What counts as a secret, and `${env:NAME}`."""
 
+import time
+
 import pytest
 
 from orchestrator import Experiment, InputError
 from orchestrator.config.resolved import plain_variables, resolved_text
 from orchestrator.redact import masked, redact
+from orchestrator.runs.logfile import quiet_terminal
+from orchestrator.storage import Folder
+from tests.waiting import wait_for
 
 URIS = {
     "postgresql://me:hunter2@host/db": "postgresql://me:***@host/db",
@@ -85,3 +90,14 @@ def test_a_variable_with_a_secret_word_inside_a_longer_one_is_typed(monkeypatch,
 def test_a_variable_that_is_not_set_is_named_with_its_key():
     with pytest.raises(InputError, match=r"model\.url needs the environment variable NOT_SET_"):
         Experiment.from_dict({"model": {"name": "a.py:N", "url": "${env:NOT_SET_}"}, "data": {}})
+
+
+def test_a_password_never_reaches_the_log_of_a_running_job(tmp_path):
+    log = tmp_path / "orchestrator.log"
+    with quiet_terminal(Folder.at(tmp_path), lambda: None):
+        print("Cannot reach postgresql://me:hun", end="", flush=True)
+        time.sleep(0.5)
+        print("ter2@host/db", flush=True)
+        wait_for(lambda: log.exists() and "@host" in log.read_text())
+        written = log.read_text()
+    assert written == "Cannot reach postgresql://me:***@host/db\n"

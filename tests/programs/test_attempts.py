@@ -129,11 +129,16 @@ def test_a_script_is_main_with_torch_loaded_and_ends_as_under_python(write, atte
     import torch
     unclosed = open("said", "w")
     unclosed.write("hello")
+    import tempfile, time
+    os.kept = open("kept", "w"), tempfile.TemporaryDirectory(prefix="left", dir=".")
+    threading.Thread(target=lambda: (time.sleep(0.2), os.kept[0].write("late"))).start()
     atexit.register(print, "loss", torch.rand(1).item())
     """
     scores = [attempt(write(source, metrics=LOSS, seed=seed))[1].heard[1] for seed in (0, 1, 0)]
     assert scores[0] == scores[2] != scores[1]
     assert (write.folder / "said").read_text() == "hello"
+    assert (write.folder / "kept").read_text() == "late"
+    assert not list(write.folder.glob("left*"))
 
 
 HOSTILE = ['it\'s "$(touch pwned)" `x`; & | * {text}', "-1e-3", "", "two\nlines", "a.py:b"]
@@ -242,6 +247,43 @@ def test_of_ranks_that_the_code_starts_itself_the_first_reports(write, attempt):
     rank or os.wait()
     """
     assert attempt(write(source))[1].heard == {1: 3, 2: 2}
+
+
+def test_the_size_of_a_model_may_come_last_and_never_picks_the_best_report(write, attempt):
+    source = """
+    from orchestrator import trial
+    for loss in (3, 1, 2):
+        trial.report({"val/loss": loss})
+    trial.report({"model/parameters": 7})
+    """
+    outcome, _ = attempt(write(source, sweep={"metric": ["model/parameters", "val/loss"]}))
+    assert outcome.metrics == {"val/loss": 1, "model/parameters": 7}
+
+
+LIGHTNING = """
+import lightning, torch
+
+class Net(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(1, 1)
+    def training_step(self, batch):
+        return self.layer(batch).sum()
+    def validation_step(self, batch):
+        self.log("val/loss", batch.sum())
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+net, rows = Net(), lambda value: torch.utils.data.DataLoader(torch.full((1, 1), value))
+for validation in (None, rows(2.0)):
+    trainer = lightning.Trainer(max_epochs=1, logger=False, enable_checkpointing=False)
+    trainer.fit(net, rows(1.0), validation)
+    trainer.validate(net, rows(3.0))
+"""
+
+
+def test_lightnings_validate_counts_only_after_a_fit_without_validation(write, attempt):
+    assert list(attempt(write(LIGHTNING))[1].heard.values()) == [3, 2]
 
 
 def test_the_folder_comes_back_from_an_object_store(write, attempt, bucket):

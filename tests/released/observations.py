@@ -63,14 +63,14 @@ def setting_keys(annotation=orchestrator.Experiment, prefix=""):
         yield from setting_keys(inner, prefix)
 
 
-def draws(open_search, search, seed):
+def draws(open_search, search, seed, observed=lambda draw, score: (draw, score)):
     """Those of a serial sweep whose scores come from a formula."""
     sweep = {"search": search, "space": _COUNTABLE if search == "grid" else _MIXED}
     settings = {"model": "mlp", "data": {"train": "builtin:wine"}, "sweep": sweep}
     sampler = open_search(search, orchestrator.Experiment.from_dict(settings).sweep.space, seed)
     history = []
     for number in range(16 if search == "tpe" else 12):
-        draw = sampler.suggest(number, list(history))
+        draw = sampler.suggest(number, [observed(*each) for each in history])
         score = abs(math.log10(draw.get("optimizer.lr", 1)) + 2) + draw.get("model.dropout", 0)
         history.append((draw, math.inf if number == 3 else score))  # as of a trial that diverged
     return [draw for draw, _ in history]

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 import orchestrator
-from orchestrator.search.samplers import open_search
+from orchestrator.search.planner import open_search
+from orchestrator.search.samplers import Observation
 from tests.released import observations
 from tests.released.recorded import SAME_DRAW, assert_matches, recorded
 
@@ -53,5 +54,7 @@ def test_every_released_setting_exists():
 @pytest.mark.parametrize("case", recorded("draws"))
 def test_a_seed_draws_the_same_trials(case):
     search, seed = case.split()
-    draws = observations.draws(open_search, search, int(seed))
+    draws = observations.draws(
+        open_search, search, int(seed), lambda draw, score: Observation(draw, (score,))
+    )
     assert_matches(draws, recorded("draws")[case], SAME_DRAW)

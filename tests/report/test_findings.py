@@ -7,7 +7,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from scipy import stats
 
-from orchestrator.report import curves, parameters
+from orchestrator.report import curves, next_space, parameters
 from orchestrator.report.axes import Axis
 from orchestrator.report.certainty import wilson
 from orchestrator.report.importance import importance
@@ -80,7 +80,7 @@ def test_importance_says_when_it_cannot_tell(tmp_path, sweep, said):
 def test_a_best_value_at_the_edge_of_its_range_is_pointed_out(tmp_path, dimension, aim, side):
     key = "optimizer.weight_decay"
     job = play(tmp_path, lambda t: [abs(t.params[key] - aim)], trials=60, space={key: dimension})
-    warnings = parameters.edge_warnings(job)
+    warnings = next_space.edge_warnings(job)
     assert [f"the {side} edge" in text for text in warnings] == [True] * bool(side)
     assert ("edge of its range" in Page(job)["winner"]) == bool(side)
 

@@ -29,9 +29,7 @@ class Offline:
         self.planner = Planner(experiment, journal)
         self._curve, self._epoch, self._left = curve, epoch, die_after
         self._mail, self._trial = defaultdict(list), None
-        parts = build_components(
-            experiment.sweep, experiment.seed, self.state.metric, self.state.mode
-        )
+        parts = build_components(experiment.sweep, experiment.seed, self.state.objectives)
         self._searcher, self._scheduler, self._trials = adapters(
             self.planner,
             parts,

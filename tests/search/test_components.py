@@ -24,7 +24,7 @@ PBT = {"name": "ray.tune.schedulers.PopulationBasedTraining"}
 @pytest.mark.parametrize(
     ("sweep", "said"),
     [
-        ({"search": "tpee"}, "sweep.search: should be random, tpe, grid or a class"),
+        ({"search": "tpee"}, "sweep.search: should be random, bayes, tpe, grid or a class"),
         ({"search": {"name": "tpe", "seed": 1}}, "sweep.search: tpe takes no arguments"),
         ({"scheduler": "median"}, "sweep.scheduler: should be asha or a class"),
         ({"scheduler": MEDIAN, "asha": {"grace": 2}}, "sweep.asha would have no effect"),
@@ -52,7 +52,7 @@ def test_overrides_reach_the_arguments_and_the_stored_settings_load_again():
     settings = {"model": "mlp", "data": {"train": "builtin:digits"}, "sweep": {"scheduler": MEDIAN}}
     given = Experiment.from_dict(settings, ["sweep.scheduler.grace_period=7"])
     for experiment in (given, Experiment.from_dict(resolved(given))):
-        built = build_components(experiment.sweep, 0, "val/accuracy", "max").scheduler
+        built = build_components(experiment.sweep, 0, {"val/accuracy": "max"}).scheduler
         assert (built._grace_period, built.metric, built._mode) == (7, "val/accuracy", "max")
 
 

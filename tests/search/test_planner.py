@@ -71,7 +71,7 @@ def test_a_trial_may_have_more_than_100_validations(tmp_path):
     assert (state.searched[0].status, state.searched[0].steps) == ("completed", 150)
 
 
-@pytest.mark.parametrize("search", ["random", "tpe"])
+@pytest.mark.parametrize("search", ["random", "tpe", "bayes"])
 @pytest.mark.parametrize("die_after", [1, 17, 40])
 def test_a_killed_sweep_goes_on_as_the_unbroken_one(tmp_path, search, die_after):
     unbroken, _ = play(tmp_path / "a", bowl, trials=16, search=search)
@@ -80,7 +80,7 @@ def test_a_killed_sweep_goes_on_as_the_unbroken_one(tmp_path, search, die_after)
     assert story(resumed) == story(unbroken)
 
 
-@pytest.mark.parametrize("search", ["random", "tpe"])
+@pytest.mark.parametrize("search", ["random", "tpe", "bayes"])
 def test_an_extended_sweep_equals_one_that_was_that_long(tmp_path, search):
     play(tmp_path / "a", bowl, trials=11, search=search)
     extended, _ = play(tmp_path / "a", bowl, trials=14, search=search)

@@ -4,7 +4,8 @@ import pytest
 
 from orchestrator.config.space import Dimension
 from orchestrator.search.idle_keys import keys_that_changed_no_score
-from orchestrator.search.samplers import open_search
+from orchestrator.search.planner import open_search
+from orchestrator.search.samplers import Observation
 from tests.runs.record import experiment_of, open_journal
 
 
@@ -17,7 +18,7 @@ def test_a_huge_grid_is_drawn_lazily():
 def test_tpe_draws_no_setting_that_is_running(finished):
     search = open_search("tpe", dict.fromkeys("ab", Dimension(choice=list(range(8)))), seed=0)
     grid = [{"a": a, "b": b} for a, b in itertools.product(range(8), repeat=2)]
-    history = [(draw, abs(draw["a"] - 3) + abs(draw["b"] - 4)) for draw in grid[::-2][:finished]]
+    history = [Observation(d, (abs(d["a"] - 3) + abs(d["b"] - 4),)) for d in grid[::-2][:finished]]
     running = []
     for number in range(finished, finished + 8):
         running.append(search.suggest(number, history, running))

@@ -122,6 +122,7 @@ def test_training_metrics_are_means_since_the_last_log(tmp_path):
     expected = {3: right[:48].float().mean().item(), 4: right[48:].float().mean().item()}
     assert heard.series("train/accuracy") == pytest.approx(expected)
     assert heard.logs[3]["train/memory_mb"] > 50
+    assert heard.validations[4].pop("model/parameters") == sum(map(torch.numel, model.parameters()))
     assert json.loads((tmp_path / "history.json").read_text())["history"] == [
         {"step": 3, **heard.logs[3]},
         {"step": 4, **heard.logs[4], **heard.validations[4]},

@@ -108,6 +108,7 @@ def test_regression_losses_and_errors_in_the_targets_units(tmp_path, train, func
             "val/mse": errors.square().mean().item(),
             "val/mae": errors.abs().mean().item(),
             "val/rows": 21,
+            "model/parameters": sum(map(torch.numel, model.parameters())),
         },
         rel=1e-4,
     )

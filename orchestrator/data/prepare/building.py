@@ -53,7 +53,8 @@ def build(raw: RawData, folder: Folder, engine: Engine) -> dict[str, Any]:
     _require_rows(raw, sizes, survey.totals["train"].usable)
     fitted = kind.fit(survey.summary, train)
     info = fitted.encoder.info
-    notes += _count_windows(series, Examples(info).span)
+    notes += _count_windows(series, Examples(info).span, raw)
+    notes += [] if partial else _never_validated(raw, survey)
     notes += [] if partial else _true_shares(raw, sizes, survey.totals["train"].usable)
 
     if raw.teacher:
@@ -97,11 +98,11 @@ def _count_rows(survey: Survey, partial: bool) -> list[str]:
     return notes
 
 
-def _held_out(raw: RawData, partial: bool) -> dict[str, float | RowRange]:
+def _held_out(raw: RawData, partial: bool) -> splitting.Held:
     """A sample does not have the file's row numbers."""
     return {
         name: _SAMPLED_FRACTION if partial and isinstance(part, RowRange) else part
-        for name, part in splitting.held_out(raw.config).items()
+        for name, part in splitting.held_out(raw.config, raw.fold).items()
     }
 
 
@@ -133,7 +134,7 @@ def _true_shares(raw: RawData, sizes: Counter[str], rows: int) -> list[str]:
     return [
         f"data.{name} has {sizes[name] / rows:.1%} of the rows, and not {asked:.1%}, since the "
         f"groups in {raw.config.group!r} stay whole."
-        for name, asked in splitting.held_out(raw.config).items()
+        for name, asked in splitting.held_out(raw.config, raw.fold).items()
         if raw.config.group and isinstance(asked, float)
         if abs(sizes[name] / rows - asked) > 0.1 * asked
     ]
@@ -145,16 +146,30 @@ def _require_rows(raw: RawData, sizes: Counter[str], rows: int) -> None:
             f"data.validation and data.test leave none of the {rows:,} rows to train on."
             + " A series trains on the rows before them." * (raw.kind_name == "series")
         )
-    for name in splitting.held_out(raw.config):
+    unit = "group" if raw.config.group else "row"
+    if raw.config.folds and not sizes["validation"]:
+        raise InputError(f"data.folds: there are too few {unit}s for {raw.config.folds} folds.")
+    for name in splitting.held_out(raw.config, raw.fold):
         if not sizes[name]:
-            unit = "group" if raw.config.group else "row"
             raise InputError(
                 f"data.{name} gets none of the {rows:,} rows, since training keeps a {unit} of "
                 f"each class. Give it a source of its own, or set data.{name} to 0."
             )
 
 
-def _count_windows(series: Mapping[str, SeriesSplits], span: int) -> list[str]:
+def _never_validated(raw: RawData, survey: Survey) -> list[str]:
+    counts = survey.totals["train"]
+    if not (raw.config.folds and raw.kind.stratifies(survey.summary) and counts.labels):
+        return []
+    units = (
+        Counter(label for label, _ in counts.groups.values()) if counts.groups else counts.labels
+    )
+    alone, unit = [name for name in units if units[name] == 1], "group" if counts.groups else "row"
+    text = f"data.folds: {len(alone)} class(es) have one {unit}, which no fold validates."
+    return [text] * bool(alone)
+
+
+def _count_windows(series: Mapping[str, SeriesSplits], span: int, raw: RawData) -> list[str]:
     notes = []
     for source, own in series.items():
         for name in own.taken:
@@ -162,9 +177,10 @@ def _count_windows(series: Mapping[str, SeriesSplits], span: int) -> list[str]:
                 continue
             stretch = " in its longest stretch of one series without a hole" * (len(segments) > 1)
             holes = own.timeline.notes[-1] if len(own.timeline.holes) else ""
+            fold = f"data.folds: in fold {raw.fold + 1}, " * bool(raw.config.folds)
             raise InputError(
-                f"data.{name} has {segments.max(initial=0):,} rows{stretch} to cut windows from, "
-                f"but data.window and data.horizon need {span:,}. {holes}".strip()
+                f"{fold}data.{name} has {segments.max(initial=0):,} rows{stretch} to cut "
+                f"windows from, but data.window and data.horizon need {span:,}. {holes}".strip()
             )
         notes += [f"data.{source}: {note}" for note in unused_rows(own.unused_rows(span), span)]
     return notes

@@ -66,7 +66,22 @@ def prepare(
     if raw.kind_name == "dataset":
         engine = "local"  # Only indices are stored, and each worker reads the items itself.
     name = f"sample-{uuid.uuid4().hex}" if sample else raw.fingerprint()
-    folder = cache / (name if format == 1 else f"{name}-{format}")
+    stem = name if format == 1 else f"{name}-{format}"
+    first, *others = (
+        _prepare_one(experiment, replace(raw, fold=fold), cache / folder, name, engine)
+        for fold in range(1 if sample else experiment.data.folds or 1)
+        for folder in [f"{stem}-fold{fold + 1}" if experiment.data.folds else stem]
+    )
+    for other in (other for other in others if other.info.classes != first.info.classes):
+        lost = min(set(other.info.classes) ^ set(first.info.classes), key=str)
+        raise InputError(f"data.folds: one fold holds all the rows of the class {lost!r}.")
+    return replace(first, other_folds=others)
+
+
+def _prepare_one(
+    experiment: Experiment, raw: RawData, folder: Folder, name: str, engine: Engine
+) -> Prepared:
+    sample, format = raw.kind.sample_rows, raw.kind.format
     manifest = _cached(folder)
     if manifest is None:
         # Every file is replaced whole, by the same bytes whoever writes it, and this one last.

@@ -75,6 +75,10 @@ class RowDraw:
 
     def draw(self, strata: Array, seen: Array) -> Array:
         """The split of each row. `seen` counts each stratum's earlier rows, and is moved on."""
+        return _split_of(self.shuffled(strata, seen), self.limits[strata])
+
+    def shuffled(self, strata: Array, seen: Array) -> Array:
+        """Each row's place in a random order of its stratum."""
         counts = np.bincount(strata, minlength=len(seen))
         by_stratum = np.argsort(strata, kind="stable")
         ranks = np.empty(len(strata), np.int64)
@@ -83,7 +87,7 @@ class RowDraw:
         )
         seen += counts
         keys = mix(strata.astype(np.uint64) + salt(self.seed))
-        return _split_of(permute(ranks, self.sizes[strata], keys), self.limits[strata])
+        return permute(ranks, self.sizes[strata], keys)
 
 
 @dataclass(frozen=True)

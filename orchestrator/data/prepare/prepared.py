@@ -55,6 +55,8 @@ class Prepared:
     """By the split that each was given for."""
     held: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     """The blocks of each split that Ray Data has left in the object store."""
+    other_folds: Sequence["Prepared"] = ()
+    """With `data.folds` this is the first fold."""
 
     @property
     def rows(self) -> dict[str, int]:
@@ -66,21 +68,25 @@ class Prepared:
         """Of the rows as they are stored, before any transform."""
         return Examples(DataInfo.from_json(self.preprocessing["info"]))
 
-    def open(self, stores: dict[str, Store] | None = None) -> TrialData:
+    def open(self, stores: dict[Any, dict[str, Store]] | None = None) -> TrialData:
         """Nothing is read until a batch is asked for. Calls with one `stores` share the rows."""
         from orchestrator.data.loader.hooks import Hooks
         from orchestrator.data.loader.rows import SplitRows
 
         stores = {} if stores is None else stores
-        stores |= {name: self._store(name) for name in self.splits.keys() - stores.keys()}
+        if (key := self.splits["train"].folder) not in stores:
+            stores[key] = {name: self._store(name) for name in self.splits}
         loaders = {name: cache(own.load) for name, own in self.datasets.items()}
         hooks, rows = Hooks(self.config), {}
         for name in self.splits:
             training, dataset = name == "train", loaders.get(name) or loaders.get("train")
             shuffle = training and self.config.shuffle
-            rows[name] = SplitRows(stores[name], self.examples, hooks, training, shuffle, dataset)
+            rows[name] = SplitRows(
+                stores[key][name], self.examples, hooks, training, shuffle, dataset
+            )
         validation, test = rows.get("validation"), rows.get("test")
-        return TrialData(self.info, rows["train"], validation, test, self.preprocessing)
+        others = [fold.open(stores) for fold in self.other_folds]
+        return TrialData(self.info, rows["train"], validation, test, self.preprocessing, others)
 
     def _store(self, name: str) -> Store:
         split = self.splits[name]

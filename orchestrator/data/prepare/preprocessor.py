@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +30,8 @@ class Preprocessor:
 
     kind: Kind
     encoder: Encoder
+    others: Mapping[str, "Preprocessor"] = field(default_factory=dict)
+    """For a mean of fold models: their other encodings, by the suffix of their keys in a batch."""
 
     @classmethod
     def from_json(cls, preprocessing: Mapping[str, Any]) -> "Preprocessor":
@@ -40,9 +42,9 @@ class Preprocessor:
             raise InputError(f"{key} held a secret, which is not stored. Put it in model.json.")
         config = DataConfig(train="train", **preprocessing["settings"])
         kind, encoder = classes_of(preprocessing["info"]["kind"], config)
-        return cls(
-            kind(config, None, preprocessing["format"]), encoder.from_json(preprocessing["encoder"])
-        )
+        others = {key: cls.from_json(own) for key, own in preprocessing.get("others", {}).items()}
+        own = kind(config, None, preprocessing["format"])
+        return cls(own, encoder.from_json(preprocessing["encoder"]), others)
 
     @cached_property
     def info(self) -> DataInfo:
@@ -74,6 +76,21 @@ class Preprocessor:
         timeline: Timeline | None = None,
     ) -> Iterator["Batch"]:
         """`first` rows come before these. A row's place seeds the user's transform."""
+        each = {"": self, **self.others}
+        streams = zip(each.values(), itertools.tee(chunks, len(each)), strict=True)
+        cut = [
+            own._own_batches(rows, batch_size, labelled, first, timeline) for own, rows in streams
+        ]
+        return (joined(each, batches) for batches in zip(*cut, strict=True))
+
+    def _own_batches(
+        self,
+        chunks: Iterable[Any],
+        batch_size: int,
+        labelled: bool,
+        first: int,
+        timeline: Timeline | None,
+    ) -> Iterator["Batch"]:
         from orchestrator.data.loader.hooks import BlockItems, tensors
 
         if labelled:
@@ -173,6 +190,11 @@ class Preprocessor:
             some = starts[first : first + batch_size]
             steps = some[:, None] + np.arange(window)
             yield examples.cut(rows, some) if labelled else {"inputs": rows["inputs"][steps]}
+
+
+def joined(suffixes: Iterable[str], batches: Iterable["Batch"]) -> "Batch":
+    pairs = zip(suffixes, batches, strict=True)
+    return {name + suffix: rows for suffix, batch in pairs for name, rows in batch.items()}
 
 
 def _column(values: Array) -> pa.Array:

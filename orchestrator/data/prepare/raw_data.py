@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.checkpoint.model_folder import WEIGHTS, find_model
+from orchestrator.checkpoint.model_folder import WEIGHTS, find_model, require_single
 from orchestrator.config.data import DataConfig
 from orchestrator.config.references import describe, stored
 from orchestrator.data.io import digests
@@ -31,6 +31,8 @@ class RawData:
     opened: Mapping[str, Source]
     seed: int
     teacher: Folder | None
+    fold: int = 0
+    """Which of `data.folds` is held out."""
 
     @classmethod
     def of(
@@ -46,6 +48,8 @@ class RawData:
         kind = classes_of(name, plain)[0](plain, sample, format)
         opened = open_sources(kind, loaded)
         model = find_model(Folder.at(teacher), "train.distill.teacher") if teacher else None
+        if model:
+            require_single(model, "train.distill.teacher")
         return cls(config, name, kind, loaded, opened, seed, model)
 
     def settings(self) -> dict[str, Any]:

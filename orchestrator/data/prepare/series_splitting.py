@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.config.data import RowRange
 from orchestrator.data.io.blocks import Array
 from orchestrator.data.io.shards import ShardWriter, StoredSplit
 from orchestrator.data.kinds.base import Kind
-from orchestrator.data.prepare.splitting import RowCounts, Spans, ranges
+from orchestrator.data.prepare.folds import Fold, rolling
+from orchestrator.data.prepare.splitting import Held, RowCounts, Spans, ranges
 from orchestrator.data.timeline import Timeline
 from orchestrator.errors import InputError
 
@@ -44,9 +44,7 @@ class SeriesSplits:
     """For each split, a mask over `timeline.rows`."""
 
     @classmethod
-    def of(
-        cls, source: str, timeline: Timeline, held: Mapping[str, float | RowRange], window: int
-    ) -> "SeriesSplits":
+    def of(cls, source: str, timeline: Timeline, held: Held, window: int) -> "SeriesSplits":
         lengths = timeline.lengths.tolist()
         spans = {rows: _spans(source, held, rows, window) for rows in set(lengths)}
         taken = {name: np.zeros(len(timeline.rows), bool) for name in (source, *held)}
@@ -84,7 +82,7 @@ class SeriesSplits:
         return replace(split, places=stored)
 
 
-def _spans(source: str, held: Mapping[str, float | RowRange], rows: int, window: int) -> Spans:
+def _spans(source: str, held: Held, rows: int, window: int) -> Spans:
     """Training rows come first. A later split also gets the `window` rows before its own."""
     spans = ranges(held, rows)
     end = min((start for start, _ in spans.values()), default=rows)
@@ -101,5 +99,8 @@ def _spans(source: str, held: Mapping[str, float | RowRange], rows: int, window:
         else:
             spans[name] = (max(0, end - round(rows * part)), end)
             end = spans[name][0]
+    if isinstance(fold := held.get("validation"), Fold):
+        spans["validation"] = rolling(end, fold)
+        end = spans["validation"][0]
     reaching = {name: (max(0, start - window), stop) for name, (start, stop) in spans.items()}
     return {source: (0, end), **reaching}

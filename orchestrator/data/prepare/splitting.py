@@ -15,12 +15,15 @@ from orchestrator.data.io import arrays
 from orchestrator.data.io.blocks import Array
 from orchestrator.data.kinds.base import Kind
 from orchestrator.data.prepare.draws import TRAIN, GroupDraw, RowDraw
+from orchestrator.data.prepare.folds import Fold, GroupFold, RowFold, group_fold
 from orchestrator.errors import InputError
 
 MAX_STRATA = 50_000
 MAX_COUNTED_GROUPS = 100_000
 
 Spans = dict[str, tuple[int, int]]
+Held = Mapping[str, float | RowRange | Fold]
+Draw = RowDraw | RowFold | GroupDraw | GroupFold
 
 
 @dataclass
@@ -72,7 +75,7 @@ class Splitter:
     rest: str
     """The split of the rows that nothing else takes."""
     spans: Spans = field(default_factory=dict)
-    draw: RowDraw | GroupDraw | None = None
+    draw: Draw | None = None
     drawn: Sequence[str] = ()
     """The splits that the draw fills."""
     only_labels: Sequence[str] | None = None
@@ -82,7 +85,7 @@ class Splitter:
     """Those of each stratum."""
 
     def for_parts(self, parts: Iterable[RowCounts]) -> Iterator["Splitter"]:
-        strata = self.draw.strata if isinstance(self.draw, RowDraw) else {}
+        strata = self.draw.strata if isinstance(self.draw, RowDraw | RowFold) else {}
         rows, seen = 0, np.zeros(len(strata), np.int64)
         for part in parts:
             yield replace(self, first=rows, seen=seen.copy())
@@ -110,7 +113,7 @@ class Splitter:
             yield chunk, {name: mask for name, mask in masks.items() if mask.any()}
 
     def _draw(self, kind: Kind, chunk: Any, seen: Array) -> Array:
-        if isinstance(self.draw, GroupDraw):
+        if isinstance(self.draw, GroupDraw | GroupFold):
             return self.draw.draw(_hashes(kind.groups(chunk)))
         assert self.draw is not None
         if len(self.draw.strata) == 1:
@@ -119,31 +122,34 @@ class Splitter:
         return self.draw.draw(strata.to_numpy().astype(np.int64), seen)
 
 
-def held_out(config: DataConfig) -> dict[str, float | RowRange]:
+def held_out(config: DataConfig, fold: int) -> Held:
     """The splits that are taken from `data.train`."""
-    given = {"validation": config.validation, "test": config.test}
-    return {k: v for k, v in given.items() if isinstance(v, float | RowRange) and v}
+    validation = Fold(fold, config.folds) if config.folds else config.validation
+    given = {"validation": validation, "test": config.test}
+    return {k: v for k, v in given.items() if isinstance(v, float | RowRange | Fold) and v}
 
 
-def split_rows(
-    held: Mapping[str, float | RowRange], row_counts: RowCounts, stratify: bool, seed: int
-) -> Splitter:
+def split_rows(held: Held, row_counts: RowCounts, stratify: bool, seed: int) -> Splitter:
     """The splitter of a training source whose rows have no order."""
     fractions = {name: part for name, part in held.items() if isinstance(part, float)}
-    sizes = list(fractions.values())
-    draw: RowDraw | GroupDraw | None = None
-    if fractions and row_counts.groups != {}:
+    fold = next((part for part in held.values() if isinstance(part, Fold)), None)
+    sizes, drawn = list(fractions.values()), [*fractions, *["validation"] * bool(fold)]
+    draw: Draw | None = None
+    if drawn and row_counts.groups != {}:
         groups = row_counts.groups
         if groups and not stratify:
             groups = {group: ("", rows) for group, (_, rows) in groups.items()}
-        draw = GroupDraw.plan(groups, sizes, seed)
-    elif fractions:
+        draw = (
+            group_fold(groups, sizes, fold, seed) if fold else GroupDraw.plan(groups, sizes, seed)
+        )
+    elif drawn:
         counts = row_counts.labels if stratify and row_counts.labels else {"": row_counts.usable}
-        draw = RowDraw.plan(counts, sizes, seed)
-    return Splitter("train", ranges(held, row_counts.rows), draw, list(fractions))
+        rows = RowDraw.plan(counts, sizes, seed)
+        draw = RowFold(rows, fold) if fold else rows
+    return Splitter("train", ranges(held, row_counts.rows), draw, drawn)
 
 
-def ranges(held: Mapping[str, float | RowRange], rows: int) -> Spans:
+def ranges(held: Held, rows: int) -> Spans:
     spans = {name: part.rows for name, part in held.items() if isinstance(part, RowRange)}
     for name, (start, stop) in spans.items():
         if stop > rows:

@@ -20,7 +20,7 @@ from orchestrator.environment import VERSION
 from orchestrator.errors import InputError
 from orchestrator.jobs.submission import interpreter
 from orchestrator.redact import VARIABLE
-from orchestrator.runs import layout
+from orchestrator.runs import journal, layout
 from orchestrator.storage import Folder, is_uri
 from orchestrator.usercode.imports import needed_files
 from orchestrator.usercode.package_files import own_files
@@ -106,7 +106,9 @@ class Bundle:
         root = next(folder for folder in path.parents if folder.is_dir())
         pattern = path.relative_to(root)
         matches = [path] if path.exists() else sorted(root.glob(str(pattern)))
-        if not key.startswith("data."):
+        if key == paths.START_FROM:
+            matches = [path / journal.FOLDER]
+        elif not key.startswith("data."):
             with contextlib.suppress(InputError):  # of a run, only its model and its code
                 matches = [Path(find_model(Folder(str(path))).location), path / layout.CODE]
         found = itertools.chain.from_iterable([match, *match.rglob("*")] for match in matches)

@@ -5,8 +5,10 @@ import pytest
 import torch
 from torch.utils.data import ChainDataset, TensorDataset
 
+from orchestrator.config.model import ModelConfig
 from orchestrator.data.prepare.cache import fingerprint
 from orchestrator.errors import InputError
+from orchestrator.training.build import build_task
 from tests.data import user_code
 from tests.data.helpers import assert_same, everything, experiment, joined, numbered, reloaded
 
@@ -34,8 +36,10 @@ def test_a_function_makes_the_same_dataset_everywhere_and_it_is_stratified(make)
 
 def test_a_function_may_give_a_frame(make):
     assert make(train=named("frame"), target="y").info.classes == ("no", "yes")
-    with pytest.raises(InputError, match=r"data\.target is missing"):
-        make(train=named("frame"))
+    unlabelled = make(train=named("frame")).info  # which a task of the user's may train on
+    for model in ("mlp", "torch.nn:Identity"):
+        with pytest.raises(InputError, match=r"data\.target"):
+            build_task(ModelConfig(name=model), unlabelled).step({"inputs": torch.zeros(1, 2)})
 
 
 def test_named_tensors_keep_their_dtypes_also_in_a_batch_without_rows(make):

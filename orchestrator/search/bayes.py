@@ -1,0 +1,104 @@
+"""`search: bayes`: a Gaussian process on the ranks of all trials, stopped and running ones too.
+
+Like the other samplers it is a function of the seed, the trial's number and the scores so far.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from scipy import special, stats
+from threadpoolctl import ThreadpoolController
+
+from orchestrator.config import conditions
+from orchestrator.config.space import Draw, Space
+from orchestrator.search.gaussian_process import GaussianProcess
+from orchestrator.search.samplers import GridSearch, History, Observation
+from orchestrator.search.unit_cube import Points, UnitCube
+
+_RANDOM_TRIALS = 8
+_RANDOM_SHARE = 0.2
+_MOST_FITTED = 120
+_CANDIDATES = 300
+_LEADERS = 5
+_DEVIATIONS = (1.0, 4.0, 6.0)
+"""Each suggestion takes one. The low one closes in on an optimum, and the others look further."""
+_MOST_DRAWS = 100
+
+
+class BayesSearch:
+    def __init__(self, space: Space, seed: int) -> None:
+        self._space, self._cube, self._seed = space, UnitCube(space), seed
+        self._threads = ThreadpoolController()
+
+    def suggest(self, number: int, history: History, running: Sequence[Draw] = ()) -> Draw:
+        """Never the settings of an earlier trial of this sweep."""
+        known, generator = list(history), np.random.default_rng([self._seed, number])
+        taken = [*(o.draw for o in known if not o.source), *running]
+        known = [
+            o for o in known if o.status not in ("pending", "running") or np.isfinite(o.costs[0])
+        ]
+        learns = len(known) >= _RANDOM_TRIALS and generator.random() >= _RANDOM_SHARE
+        scored = [o.draw for o in known if not o.source]
+        unscored = [draw for draw in running if draw not in scored]
+        # On matrices this small, threads that compete with the trials for cores cost much time.
+        with self._threads.limit(limits=1, user_api="blas"):
+            promising = list(self._promising(known, unscored, generator)) if learns else []
+        anywhere = generator.random((_MOST_DRAWS, len(self._space)))
+        draws = map(self._cube.draw_at, itertools.chain(promising, anywhere))
+        found = next((draw for draw in draws if draw not in taken), None)
+        return next(self._untried(taken)) if found is None else found
+
+    def _untried(self, taken: Sequence[Draw]) -> Iterator[Draw]:
+        """Of a finite space that is nearly spent."""
+        grid, seen = GridSearch(self._space), {frozenset(draw.items()) for draw in taken}
+        draws = (grid.suggest(n, ()) for n in range(int(conditions.size(self._space))))
+        return (draw for draw in draws if frozenset(draw.items()) not in seen)
+
+    def _promising(
+        self, known: Sequence[Observation], running: Sequence[Draw], generator: np.random.Generator
+    ) -> Points:
+        """The best first, by the lower confidence bound."""
+        cube, costs = self._cube, _normal_ranks(known, generator)
+        order = np.argsort(costs, kind="stable")
+        half = _MOST_FITTED // 2
+        rest = generator.permutation(order[half:])[:half]
+        fitted = [known[index] for index in (*order[:half], *rest)]
+        points = cube.points_of([o.draw for o in fitted])
+        sources = np.array([o.source for o in fitted])
+        features = np.column_stack(
+            [cube.features(points), sources[:, None] == np.unique(sources[sources > 0])]
+        )
+        model = GaussianProcess(features, costs[[*order[:half], *rest]])
+
+        def own(points: Points) -> Points:
+            found = cube.features(points)
+            return np.pad(found, ((0, 0), (0, features.shape[1] - found.shape[1])))
+
+        if running:
+            model = model.expecting(own(cube.points_of(running)))
+
+        deviations = float(generator.choice(_DEVIATIONS))
+
+        def bound(points: Points) -> Points:
+            mean, deviation = model.predict(own(points))
+            return np.asarray(mean - deviations * deviation)
+
+        candidates = generator.random((_CANDIDATES, points.shape[1]))
+        centres = points[:_LEADERS]
+        for spread in (0.2, 0.1):
+            candidates = cube.settled(
+                np.vstack([candidates, cube.near(centres, _CANDIDATES, spread, generator)])
+            )
+            candidates = candidates[np.argsort(bound(candidates), kind="stable")[:_MOST_DRAWS]]
+            centres = candidates[:_LEADERS]
+        return candidates
+
+
+def _normal_ranks(known: Sequence[Observation], generator: np.random.Generator) -> Points:
+    """Several metrics are weighed anew for each suggestion, so that all of the front is tried."""
+    ranks = stats.rankdata([o.costs for o in known], axis=0)
+    if ranks.shape[1] > 1:
+        weighted = ranks * generator.dirichlet(np.ones(ranks.shape[1]))
+        ranks = stats.rankdata(weighted.max(1) + 0.05 * weighted.sum(1))
+    return np.asarray(special.ndtri((ranks.ravel() - 0.5) / len(known)))

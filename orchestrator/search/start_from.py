@@ -1,0 +1,123 @@
+"""`sweep.start_from`: the settings to try first, and what earlier sweeps have found."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from orchestrator.config import conditions, tree
+from orchestrator.config.experiment import Experiment
+from orchestrator.config.resolved import objectives_of, resolved
+from orchestrator.config.space import Dimension, Draw, fits
+from orchestrator.config.sweep import SWEEPABLE
+from orchestrator.errors import InputError, suggest
+from orchestrator.runs.journal import read_state
+from orchestrator.runs.state import JobState, TrialState
+from orchestrator.storage import Folder
+
+_KEY = "sweep.start_from"
+
+
+def read_start(experiment: Experiment) -> dict[str, list[Any]]:
+    """`JobState.first_draws` and `inherited`, so that a resume needs no earlier folder."""
+    entries, space = experiment.sweep.start_from, experiment.sweep.space
+    first = [_given_draw(experiment, n) for n in range(sum(isinstance(e, dict) for e in entries))]
+    inherited = []
+    for source, place in enumerate((e for e in entries if isinstance(e, str)), 1):
+        earlier = _earlier_sweep(place, experiment)
+        diverged = [trial for trial in earlier.searched if trial.status == "diverged"]
+        draws = _translated(earlier, [*earlier.ranked(), *diverged], experiment)
+        if not any(draw for _, draw in draws):
+            raise InputError(f"{_KEY}: no trial of {place} has a score and values of sweep.space.")
+        for trial, draw in draws:
+            scored = trial.metrics.keys() & objectives_of(experiment, "sweep")
+            metrics = {name: trial.metrics[name] for name in scored if trial not in diverged}
+            inherited.append({"draw": draw, "metrics": metrics, "source": source})
+        within = (d for t, d in draws if t not in diverged and d and fits(space, d))
+        first += [best] if (best := next(within, None)) and best not in first else []
+    return {"first_draws": first, "inherited": inherited}
+
+
+def _given_draw(experiment: Experiment, number: int) -> Draw:
+    """With the values that its keys' conditions need. Any other key is drawn later."""
+    space, (swept, others) = experiment.sweep.space, experiment.sweep.given_for(number)
+    known = [key for key in tree.flatten(resolved(experiment)) if tree.split(key)[0] in SWEEPABLE]
+    for key in others.keys() - known:
+        hint = suggest(key, [*space, *known])
+        raise InputError(f"{_KEY}: {key} is neither in sweep.space nor a trial's setting. {hint}")
+    try:
+        experiment._with(others)
+    except InputError as error:
+        raise InputError(f"{_KEY}: {error}") from None
+    draw: Draw = {}
+    for key, value in swept.items():
+        if (place := space[key].place_of(value)) is None:
+            allowed = space[key].choice or list(space[key].bounds or ())
+            raise InputError(f"{_KEY}: {key}={value!r} is not in its {space[key].kind}, {allowed}.")
+        draw[key] = place
+    for key in reversed(conditions.in_order(space)):
+        for name, wanted in (space[key].when or {}).items() if key in draw else ():
+            allowed = conditions.allowing(space[name], wanted)
+            if draw.setdefault(name, allowed[0]) not in allowed:
+                raise InputError(f"{_KEY}: {key} is set only when {name} is {wanted}.")
+    return draw
+
+
+def _earlier_sweep(place: str, experiment: Experiment) -> JobState:
+    try:
+        earlier = read_state(Folder.at(place))
+    except InputError as error:
+        raise InputError(f"{_KEY}: {error}") from None
+    metric, mode = next(iter(objectives_of(experiment, "sweep").items()))
+    if (earlier.metric, earlier.mode) != (metric, mode):
+        raise InputError(
+            f"{_KEY}: {place} was ranked by {earlier.metric} ({earlier.mode}), and this sweep is "
+            f"by {metric} ({mode}), so its scores say nothing here."
+        )
+    return earlier
+
+
+def _translated(
+    earlier: JobState, trials: list[TrialState], experiment: Experiment
+) -> list[tuple[TrialState, Draw]]:
+    """A key that it did not sweep has the value that it ran with.
+
+    Trials with a choice that has been dropped since are left out, unless no others remain.
+    """
+    before, space, now = (
+        Experiment._checked(earlier.settings),
+        experiment.sweep.space,
+        resolved(experiment),
+    )
+    held = [key for key, own in before.sweep.space.items() if own.choice and key not in space]
+    fixed, exact, near = resolved(before), [], []
+    for trial in trials:
+        chosen = before.sweep.values_of(trial.draw) | before.sweep.given_for(trial.number)[1]
+        # The defaults of a section that is chosen whole are not those of the file's.
+        settings = tree.assign_all({k: v for k, v in fixed.items() if k not in chosen}, chosen)
+        values = conditions.active(space, {key: _value(settings, chosen, key) for key in space})
+        places = {key: space[key].place_of(value, bounded=False) for key, value in values.items()}
+        lost = [key for key, place in places.items() if place is None and key in chosen]
+        places |= {key: _nearest(space[key], values[key]) for key in lost}
+        if all(places[key] is not None for key in lost):
+            near.append((trial, {k: place for k, place in places.items() if place is not None}))
+            same = all(conditions.holds(_value(now, {}, k), chosen[k]) for k in held if k in chosen)
+            exact += near[-1:] * (same and not lost)
+    return exact or near
+
+
+def _nearest(dimension: Dimension, value: Any) -> float | None:
+    """Of choices that are numbers, by their ratio if all are positive."""
+    choices = dimension.choice or []
+    if not choices or any(type(number) not in (int, float) for number in (value, *choices)):
+        return None
+    by_ratio = min(value, *choices) > 0
+    distances = [abs(math.log(own / value) if by_ratio else own - value) for own in choices]
+    return distances.index(min(distances))
+
+
+def _value(settings: Any, chosen: Mapping[str, Any], key: str) -> Any:
+    if key in chosen:
+        return chosen[key]
+    for step in tree.split(key):
+        settings = settings.get(step) if isinstance(settings, Mapping) else None
+    return settings["name"] if isinstance(settings, Mapping) and "name" in settings else settings

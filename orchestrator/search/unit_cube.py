@@ -1,0 +1,87 @@
+"""The search space as a unit cube, with an axis for each key, in which a model can look around."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orchestrator.config import conditions
+from orchestrator.config.space import Dimension, Draw, Space
+
+Points = NDArray[np.float64]
+"""[points, keys]. NaN stands for a key that a point does not have."""
+
+
+class _Axis:
+    """A whole number, or a choice, has a cell around it. Numbers to choose from lie in order."""
+
+    def __init__(self, dimension: Dimension) -> None:
+        choice, places = dimension.choice or [], dimension.places
+        self.is_ordered = all(type(value) in (int, float) for value in choice)
+        self.order = np.argsort(choice) if choice and self.is_ordered else np.arange(len(choice))
+        self._dimension, self._whole = dimension, bool(places)
+        self._bounds = dimension.bounds or (0, len(choice) - 1)
+        low, high = self._bounds[0] - self._whole / 2, self._bounds[1] + self._whole / 2
+        self._low, self._high = (math.log(low), math.log(high)) if dimension.is_log else (low, high)
+
+    def shares(self, places: Points) -> Points:
+        if self._dimension.choice:
+            ranks = np.argsort(self.order)[np.nan_to_num(places).astype(int)]
+            places = np.where(np.isnan(places), np.nan, ranks)
+        scaled = np.log(places) if self._dimension.is_log else places
+        return (scaled - self._low) / (self._high - self._low)
+
+    def places(self, shares: Points) -> Points:
+        scaled = self._low + shares * (self._high - self._low)
+        values = np.exp(scaled) if self._dimension.is_log else scaled
+        values = np.clip(values.round() if self._whole else values, *self._bounds)
+        return self.order[values.astype(int)].astype(float) if self._dimension.choice else values
+
+
+class UnitCube:
+    def __init__(self, space: Space) -> None:
+        self._space, self._axes = space, {key: _Axis(d) for key, d in space.items()}
+
+    def points_of(self, draws: Sequence[Draw]) -> Points:
+        places = np.array([[draw.get(key, np.nan) for key in self._space] for draw in draws], float)
+        return np.column_stack([a.shares(places[:, i]) for i, a in enumerate(self._axes.values())])
+
+    def draw_at(self, point: Points) -> Draw:
+        draw: Draw = {}
+        for (key, axis), share in zip(self._axes.items(), np.nan_to_num(point), strict=True):
+            [place] = axis.places(np.array([share])).tolist()
+            draw[key] = int(place) if self._space[key].places else place
+        return conditions.pruned(self._space, draw)
+
+    def settled(self, points: Points) -> Points:
+        """As `points_of` gives them for their draws."""
+        places = {
+            k: a.places(np.nan_to_num(points[:, i])) for i, (k, a) in enumerate(self._axes.items())
+        }
+        for key in conditions.in_order(self._space):
+            for name, wanted in (self._space[key].when or {}).items():
+                allowed = np.isin(places[name], conditions.allowing(self._space[name], wanted))
+                places[key] = np.where(allowed, places[key], np.nan)
+        return np.column_stack([axis.shares(places[key]) for key, axis in self._axes.items()])
+
+    def near(
+        self, centres: Points, count: int, spread: float, generator: np.random.Generator
+    ) -> Points:
+        """A choice without an order stays, or now and then is drawn again."""
+        points = centres[generator.integers(len(centres), size=count)]
+        ordered = np.array([axis.is_ordered for axis in self._axes.values()])
+        points = points + ordered * spread * generator.standard_normal(points.shape)
+        anew = np.isnan(points) | (~ordered & (generator.random(points.shape) < spread))
+        return np.asarray(np.where(anew, generator.random(points.shape), points).clip(0, 1))
+
+    def features(self, points: Points) -> Points:
+        """A column for each choice without an order. A key that is absent lies in the middle."""
+        columns = []
+        for axis, shares in zip(self._axes.values(), points.T, strict=True):
+            if axis.is_ordered:
+                columns.append(np.nan_to_num(shares, nan=0.5))
+            else:
+                count = len(axis.order)
+                columns.append((np.floor(shares * count)[:, None] == np.arange(count)) / 2)
+        return np.column_stack(columns)
