@@ -13,6 +13,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
 from orchestrator.errors import RunError
 
 _LONGEST_TEMP_DIR = 40
@@ -58,8 +60,18 @@ def private_ray(**options: int) -> Iterator[str]:
             # For 127.0.0.1, spelt so, `ray.init` would try this machine's outward address.
             yield f"{_SPELLINGS.get(host, host)}:{port}"
         finally:
-            with contextlib.suppress(BrokenPipeError):
-                print(file=head.stdin, flush=True)
+            _end(head)
+
+
+def _end(head: subprocess.Popen[str]) -> None:
+    """A controller of Ray Train that is shutting down when Ray ends can wait for it for ever."""
+    family = psutil.Process(head.pid).children(recursive=True) if head.poll() is None else []
+    with contextlib.suppress(BrokenPipeError):
+        print(file=head.stdin, flush=True)
+    head.wait()
+    for process in family:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
 
 
 _SPELLINGS = {"127.0.0.1": "[::ffff:127.0.0.1]", "[::1]": "[0::1]"}
