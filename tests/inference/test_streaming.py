@@ -75,6 +75,18 @@ def in_files(frame, folder):
     return folder
 
 
+# First, since Ray may report the end of an earlier test's actor as a death, and late.
+@pytest.mark.ray
+def test_the_command_scores_the_whole_set_and_keeps_stdout_clean(run, one_actor, tmp_path, capfd):
+    data = in_files(NEW, tmp_path)
+    assert command(["evaluate", str(run), str(data), "--json"]) == 0
+    out, err = capfd.readouterr()
+    assert json.loads(out) == pytest.approx(Predictor(run).evaluate(data), rel=1e-12)
+    assert json.loads(out)["rows"] == NEW.churn.count() and "auc" in json.loads(out)
+    assert "Using the Ray cluster" in err and err.count("'gold'") == 1 and "Evaluating" not in err
+    assert len(err.splitlines()) == 2, "Ray has nothing to say"
+
+
 @pytest.mark.ray
 def test_predictions_and_warnings_are_those_of_one_process(run, large, tmp_path, caplog):
     data, loads = in_files(NEW, tmp_path), run.parent / "loads"
@@ -89,17 +101,6 @@ def test_predictions_and_warnings_are_those_of_one_process(run, large, tmp_path,
     assert done == [512, 1024, 1536, 2048, 2500]
     processes = loads.read_text().split()
     assert 1 <= len(processes) == len(set(processes)) and str(os.getpid()) not in processes
-
-
-@pytest.mark.ray
-def test_the_command_scores_the_whole_set_and_keeps_stdout_clean(run, one_actor, tmp_path, capfd):
-    data = in_files(NEW, tmp_path)
-    assert command(["evaluate", str(run), str(data), "--json"]) == 0
-    out, err = capfd.readouterr()
-    assert json.loads(out) == pytest.approx(Predictor(run).evaluate(data), rel=1e-12)
-    assert json.loads(out)["rows"] == NEW.churn.count() and "auc" in json.loads(out)
-    assert "Using the Ray cluster" in err and err.count("'gold'") == 1 and "Evaluating" not in err
-    assert len(err.splitlines()) == 2, "Ray has nothing to say"
 
 
 @pytest.mark.ray
