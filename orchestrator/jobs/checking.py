@@ -28,12 +28,13 @@ def check_experiment(experiment: Experiment) -> Iterator[str]:
     if experiment.run:
         yield from _check_program(experiment)
         return
-    preflight(with_swept_arguments(experiment), "train")
+    complete = with_swept_arguments(experiment)
+    preflight(complete, "train")
     yield resolved_text(experiment)
 
     from orchestrator.jobs.dry_run import SAMPLE_ROWS, dry_run
 
-    tried = dry_run(with_swept_arguments(experiment), experiment.sweep.space)
+    tried = dry_run(complete, experiment.sweep.space)
     data = tried.data
     width = max((len(name) for name, _ in data.columns), default=0)
     sizes = ", ".join(f"{rows:,} {split}" for split, rows in data.rows.items() if rows)

@@ -38,14 +38,13 @@ def preflight(
     """
 
     def variants(section: str) -> list[Experiment]:
-        if kind != "sweep":
-            return [experiment]
-        return list(effect.variants(effect.with_swept_arguments(experiment), section))
+        return list(effect.variants(experiment, section)) if kind == "sweep" else [experiment]
 
     if kind == "sweep":
         _check_sweep(experiment)
         if new and data:
             read_start(experiment)
+        experiment = effect.with_swept_arguments(experiment)
     if experiment.run:
         if new and code and experiment.workdir and not Path(experiment.workdir).is_dir():
             raise InputError(f"workdir: there is no folder {experiment.workdir}.")
