@@ -7,7 +7,7 @@ import site
 import sysconfig
 from collections.abc import Iterator
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 LIBRARY_FOLDERS = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
 
 _DEFAULTS = {

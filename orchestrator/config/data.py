@@ -20,7 +20,7 @@ IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".ti
 _FUNCTION = re.compile(r"(.+\.py|[^\W\d][\w.]*):[^\W\d][\w.]*")
 _READING = {"columns", "separator", "decimal", "encoding", "missing", "date_order"}
 _COMMON = {"train", "validation", "test", "folds", "kind", "seed", "shuffle"}
-_COMMON |= {"transform", "collate", "loader_workers"}
+_COMMON |= {"transform", "collate", "loader_workers", "positive"}
 _KEYS: dict[Kind, set[str]] = {
     "table": _READING
     | {"target", "features", "ignore", "categorical", "problem", "normalize", "shape"}
@@ -136,6 +136,9 @@ class DataConfig(Section):
     By default that for `tabm`, and else `one_hot`."""
     problem: Literal["classification", "regression"] | None = None
     """Whether the target holds classes or values. Inferred unless given."""
+    positive: Name | bool | None = None
+    """Of two classes, the one that precision, recall and F1 are about. By default 1, true or yes,
+    and otherwise the rarer."""
     normalize: bool = True
     """Z-scores, fitted on the training rows alone."""
     shape: Annotated[list[Count], Listed, Field(min_length=1)] | None = None

@@ -14,7 +14,7 @@ from orchestrator.runs.lock import is_driven
 from orchestrator.runs.state import Event, JobState
 from orchestrator.storage import Folder
 
-FORMAT = 2
+FORMAT = 3
 FOLDER = "journal"
 
 

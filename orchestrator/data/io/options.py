@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-FORMAT = 2
+FORMAT = 3
 """Of how data is read and prepared. Jobs and models keep the one that they began with.
 
 Format 1 knows no holes, no headers of several rows and no months before 1900.
