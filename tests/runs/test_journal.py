@@ -9,7 +9,7 @@ from orchestrator import InputError
 from orchestrator.cli.main import run
 from orchestrator.report.console import Progress, open_console
 from orchestrator.runs import lock
-from orchestrator.runs.journal import read_state
+from orchestrator.runs.journal import FORMAT, read_state
 from orchestrator.storage import Folder
 from tests.runs.record import begin_trial, end_trial, experiment_of, log, open_journal
 
@@ -35,7 +35,7 @@ def test_a_line_cut_short_by_a_kill_is_passed_over(tmp_path, journal):
 
 def test_a_newer_format_is_refused(tmp_path, journal):
     [segment] = (tmp_path / "journal").iterdir()
-    segment.write_text(segment.read_text().replace('"format": 2', '"format": 99'))
+    segment.write_text(segment.read_text().replace(f'"format": {FORMAT}', '"format": 99'))
     with pytest.raises(InputError, match="newer"):
         orchestrator.status(tmp_path)
 
