@@ -1,12 +1,13 @@
 """The user's `transform` and `collate`, and batches from the items of their dataset."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from orchestrator.config.data import DataConfig
 from orchestrator.data.io import FORMAT
@@ -51,7 +52,16 @@ class Hooks:
         self._collate = resolve(collate, "data.collate") if collate else None
         self.collates = bool(self._collate)
         self._label_keys = ("labels", "label", *config.targets)
-        self.knows_training = bool(self._transform and "training" in parameters_of(self._transform))
+        self.knows_training = _takes_training(self._transform)
+        self.collate_knows_training = False
+        self._modules: list[nn.Module] = []
+        self.only_training_is_augmented = format >= 3
+        if self.only_training_is_augmented:
+            modules = _module_of(self._transform), _module_of(self._collate)
+            forwards = [module.forward if module is not None else None for module in modules]
+            self.knows_training |= _takes_training(forwards[0])
+            self.collate_knows_training = any(map(_takes_training, (self._collate, forwards[1])))
+            self._modules = [module for module in modules if module is not None]
 
     def __bool__(self) -> bool:
         return bool(self._transform or self._collate)
@@ -72,21 +82,44 @@ class Hooks:
         self, items: Any, rows: Sequence[int], seed: Sequence[int], first: int, training: bool
     ) -> Batch:
         """As `batch`, for a caller that puts the global generators back."""
+        with self.in_mode(training):
+            return self._batch(items, rows, seed, first, training)
 
+    @contextlib.contextmanager
+    def in_mode(self, training: bool) -> Iterator[None]:
+        """Hooks that are modules train as the user left them, and are otherwise in eval mode."""
+        modules = [] if training else self._modules
+        switched = [layer for module in modules for layer in module.modules() if layer.training]
+        for module in modules:
+            module.eval()
+        try:
+            yield
+        finally:
+            for layer in switched:
+                layer.training = True
+
+    def collated(self, items: list[Any], training: bool) -> Any:
+        assert self._collate is not None
+        options = {"training": training} if self.collate_knows_training else {}
+        return self._collate(items, **options)
+
+    def _batch(
+        self, items: Any, rows: Sequence[int], seed: Sequence[int], first: int, training: bool
+    ) -> Batch:
         def each(seed_for: seeding.Seed | None) -> list[Any]:
             if not seed_for:
                 return self._all(items, rows, training)
             made = []
             for position, row in enumerate(rows, first):
                 seed_for(position)
-                made.append(self._transformed(items[row], training))
+                made.append(self.transformed(items[row], training))
             return made
 
         made = self._seeds.make(each, seed)
         if not self._collate:
             return self._stacked(made)
         self._seeds.seed_all(*seed, first, 2)
-        batch = {k: _tensor(v, k) for k, v in self._named(self._collate(made)).items()}
+        batch = {k: _tensor(v, k) for k, v in self._named(self.collated(made, training)).items()}
         for name, values in batch.items():
             if values.shape[:1] != (len(rows),):
                 raise InputError(
@@ -100,7 +133,7 @@ class Hooks:
         fetching = (own for own in owners if "__getitem__" in own or "__getitems__" in own)
         several = "__getitems__" in next(fetching, ())  # which may cost no more than one item
         made = items.__getitems__(list(rows)) if several else [items[row] for row in rows]
-        return [self._transformed(item, training) for item in made] if self._transform else made
+        return [self.transformed(item, training) for item in made] if self._transform else made
 
     def _stacked(self, items: list[Any]) -> Batch:
         if all(type(item) is tuple and len(item) == 2 for item in items):
@@ -113,7 +146,7 @@ class Hooks:
         columns = self._named({name: [item[name] for item in named] for name in named[0]})
         return {name: _column(values, name) for name, values in columns.items()}
 
-    def _transformed(self, item: Any, training: bool) -> Any:
+    def transformed(self, item: Any, training: bool) -> Any:
         if (transform := self._transform) is None:
             return item
         options = {"training": training} if self.knows_training else {}
@@ -143,6 +176,17 @@ class Hooks:
             )
         inputs = dict(item[0]) if isinstance(item[0], Mapping) else {"inputs": item[0]}
         return inputs | ({"labels": item[1]} if len(item) == 2 else {})
+
+
+def _takes_training(hook: Any) -> bool:
+    return hook is not None and "training" in parameters_of(hook)
+
+
+def _module_of(hook: Any) -> nn.Module | None:
+    """Also of a module's method, or of a module that is given arguments."""
+    hook = hook.func if isinstance(hook, functools.partial) else hook
+    hook = getattr(hook, "__self__", hook)
+    return hook if isinstance(hook, nn.Module) else None
 
 
 def _is_pair(item: Any) -> bool:

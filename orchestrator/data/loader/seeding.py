@@ -34,6 +34,14 @@ def reseed(*numbers: int) -> None:
     _seed(_by_seed_sequence(numbers), range(len(_GLOBAL)))
 
 
+def draws(make: Callable[[], T]) -> tuple[T, bool]:
+    """What `make` gives with a fixed seed, and whether it drew from a global generator."""
+    untouched = [_first_draw(number, 0) for number in range(len(_GLOBAL))]
+    _seed([0] * len(_GLOBAL), range(len(_GLOBAL)))
+    made = make()
+    return made, [generator.draw() for generator in _GLOBAL] != untouched
+
+
 class ItemSeeds:
     """Seeding costs more than a simple item, so it is done only for the generators that the items
     draw from. The batch in which they first draw from one is made again.

@@ -1,0 +1,100 @@
+"""Refusing user code that would augment the rows that are scored or predicted."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from orchestrator.config.data import DataConfig
+from orchestrator.data.loader.hooks import Hooks
+from orchestrator.data.loader.seeding import draws, reseed
+from orchestrator.errors import InputError
+from orchestrator.training.randomness import keeping_random_state
+
+_TRIES = 3
+_TRIES_IF_IT_DRAWS = 24
+"""Code that draws may change only a few rows in a hundred, or none, as with a strength of 0."""
+
+
+def refuse_augmented_scoring(
+    config: DataConfig, format: int, items: Any, rows: Sequence[int]
+) -> None:
+    """Tries the dataset, `transform` and `collate` on some `rows` of the training source."""
+    hooks = Hooks(config, format)
+    if not hooks.only_training_is_augmented:
+        return
+    with keeping_random_state(), hooks.in_mode(training=False):
+        if (key := _split_off(config)) and _varies(lambda: [items[row] for row in rows]):
+            raise InputError(
+                f"data.train gives another item each time that it is asked for one, so the rows "
+                f"that data.{key} takes from it would be augmented too. Move the augmentation to "
+                "a data.transform that has a parameter `training`, or give data.validation and "
+                "data.test datasets of their own."
+            )
+        reseed(0)
+        fetched = [items[row] for row in rows]
+
+        def transformed() -> list[Any]:
+            return [hooks.transformed(_copied(item), training=False) for item in fetched]
+
+        if config.transform and not hooks.knows_training and _varies(transformed):
+            raise _random_hook("transform", "inputs")
+        if not config.collate or hooks.collate_knows_training:
+            return
+        ready = transformed()
+        if _varies(lambda: hooks.collated(_copied(ready), training=False)):
+            raise _random_hook("collate", "items")
+
+
+def _random_hook(key: str, argument: str) -> InputError:
+    return InputError(
+        f"data.{key} is random, so it would augment validation, test and predicted rows too. "
+        f"Give it a parameter `training`, as in `def {key}({argument}, training)`, and augment "
+        "only if that is true. An nn.Module may ask `self.training`."
+    )
+
+
+def _split_off(config: DataConfig) -> str | None:
+    """The setting, if any, that holds out rows of `data.train`."""
+    if config.folds:
+        return "folds"
+    own = config.sources()
+    return next((k for k in ("validation", "test") if k not in own and getattr(config, k)), None)
+
+
+def _varies(make: Callable[[], Any]) -> bool:
+    """Results are compared, since code may also have a generator of its own."""
+    first, has_drawn = draws(make)
+    first = _copied(first)
+    for seed in range(1, _TRIES_IF_IT_DRAWS if has_drawn else _TRIES):
+        reseed(seed)
+        if _differ(first, make()):
+            return True
+    return False
+
+
+def _copied(item: Any) -> Any:
+    """A transform may work in place. A deep copy of a view would copy all that it is a view of."""
+    if isinstance(item, torch.Tensor):
+        return item.detach().clone()
+    if type(item) in (list, tuple):
+        return type(item)(map(_copied, item))
+    if type(item) is dict:
+        return {name: _copied(value) for name, value in item.items()}
+    return copy.deepcopy(item)
+
+
+def _differ(one: Any, other: Any) -> bool:
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return one.keys() != other.keys() or any(_differ(one[key], other[key]) for key in one)
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) != len(other) or any(map(_differ, one, other))
+    if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):
+        one, other = one.to_dense(), other.to_dense()
+        return one.shape != other.shape or not torch.equal(one.nan_to_num(), other.nan_to_num())
+    one, other = np.asarray(one), np.asarray(other)  # Also numbers, texts and Pillow's images.
+    if object in (one.dtype, other.dtype):
+        return False  # An object of the user's own need not equal its copy.
+    return not np.array_equal(one, other, equal_nan=one.dtype.kind == other.dtype.kind == "f")
