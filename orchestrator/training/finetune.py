@@ -66,6 +66,15 @@ def initialise(module: nn.Module, config: InitConfig) -> str:
     return f"Loaded {len(fitting)} tensors from {config.path}.{details}"
 
 
+def stored_preprocessing(config: InitConfig) -> dict[str, Any]:
+    """Empty for weights that come without the description of how their data was encoded."""
+    folder, file = _weights_file(config)
+    if file != model_folder.WEIGHTS or not folder.exists(model_folder.DESCRIPTION):
+        return {}
+    stored: dict[str, Any] = model_folder.read_description(folder)["preprocessing"]
+    return stored if "encoder" in stored else {}
+
+
 def compare_preprocessing(config: InitConfig, preprocessing: Mapping[str, Any]) -> str | None:
     """A sentence on how this run's data is encoded unlike that of the weights, if it is."""
     folder, _ = _weights_file(config)
