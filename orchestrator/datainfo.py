@@ -7,6 +7,9 @@ from typing import Any, Literal
 
 Label = str | int | float | bool
 
+LABEL_MASK = "label_mask"
+"""In a batch of a series that has gaps: which `labels` were measured, and not filled in."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class DataInfo:
@@ -31,13 +34,19 @@ class DataInfo:
     label_shape: tuple[int, ...] = ()
     classes: tuple[Label, ...] = ()
     """The user's own labels, in the order of the logits."""
+    positive: int = 1
+    """Of two classes, the place of the one that precision, recall and F1 are about."""
     named_inputs: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """What a plain module gets as keywords: a dataset's named tensors, or `lengths`."""
     vocab_size: int | None = None
+    padding_token: int | None = None
+    """Text: the token that the tokenizer pads with. A batch is padded with 0 all the same."""
     ignore_label: int = -100
     """A label that counts in no loss and no metric."""
     target_channels: tuple[int, ...] = ()
     """Series: where each target lies among the input channels; empty unless all are inputs."""
+    masks_gaps: bool = False
+    """Series: where targets are missing, a batch has `label_mask`, which is false for them."""
     target_scale: tuple[float, ...] = ()
     """What turns an error on each scaled target into the units that metrics are reported in."""
     target_mean: tuple[float, ...] = ()

@@ -4,21 +4,33 @@ from collections.abc import Mapping
 from typing import Any
 
 from orchestrator.config import tree, variables, yaml_io
+from orchestrator.config.direction import Mode, infer_mode, required_mode
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.train import PARAMETERS, Mode, infer_mode
+from orchestrator.config.train import PARAMETERS
 from orchestrator.errors import InputError
 from orchestrator.redact import masked, names_a_secret
 
 
-def objectives_of(experiment: Experiment, kind: str) -> dict[str, Mode]:
-    """The metrics and their directions, for a job of the kind `train` or `sweep`."""
+def mode_key(experiment: Experiment, kind: str) -> str:
+    """The setting that gives the directions, for a job of the kind `train` or `sweep`."""
+    return "train.mode" if kind == "train" and not experiment.run else "sweep.mode"
+
+
+def given_modes(experiment: Experiment, kind: str) -> dict[str, Mode | None]:
+    """The metrics that rank such a job, each with its direction if the settings give one."""
     train, sweep = experiment.train, experiment.sweep
-    if kind == "train" and not experiment.run:
-        return {train.metric: train.direction}
+    if mode_key(experiment, kind) == "train.mode":
+        return {train.metric: train.mode}
     metrics = sweep.metrics if "metric" in sweep.model_fields_set else [train.metric]
     if "mode" in sweep.model_fields_set:
         return dict(zip(metrics, sweep.modes, strict=True))
-    return {m: train.direction if m == train.metric else infer_mode(m) or "min" for m in metrics}
+    return {metric: train.mode if metric == train.metric else None for metric in metrics}
+
+
+def objectives_of(experiment: Experiment, kind: str) -> dict[str, Mode]:
+    """Those metrics and their directions, given or inferred."""
+    key, given = mode_key(experiment, kind), given_modes(experiment, kind)
+    return {metric: mode or required_mode(metric, key) for metric, mode in given.items()}
 
 
 def ranking_of(experiment: Experiment, kind: str) -> tuple[str, Mode]:
@@ -34,9 +46,12 @@ def best_validation_by(objectives: Mapping[str, Any]) -> tuple[str, Any] | None:
 def resolved(experiment: Experiment) -> tree.Tree:
     """Settings that load as the same experiment, for `train` and for `sweep`."""
     settings, given = experiment._json(defaults=True), experiment._json()
-    metrics, modes = zip(*objectives_of(experiment, "sweep").items(), strict=True)
-    for key, values in (("metric", metrics), ("mode", modes)):
-        settings["sweep"][key] = list(values) if values[1:] else values[0]
+    ranked_by = given_modes(experiment, "sweep")
+    modes = [mode or infer_mode(metric) for metric, mode in ranked_by.items()]
+    for key, values in (("metric", list(ranked_by)), ("mode", modes)):
+        settings["sweep"][key] = values if len(values) > 1 else values[0]
+    if None in modes:  # which a single run can do without
+        del settings["sweep"]["mode"]
     settings["sweep"]["trials"] = experiment.sweep.planned_trials
     if "timeout" not in given.get("scaling", {}):  # One that is given also limits silence.
         del settings["scaling"]["timeout"]

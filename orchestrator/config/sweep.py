@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from orchestrator.config import conditions, lossless
+from orchestrator.config.direction import Mode
 from orchestrator.config.program import OF_OUR_LOOP
 from orchestrator.config.references import is_reference
 from orchestrator.config.section import Count, Listed, Named, Real, Reference, Seconds, Section
 from orchestrator.config.space import Dimension
-from orchestrator.config.train import Mode
 from orchestrator.errors import suggest
 
 SWEEPABLE = (*OF_OUR_LOOP, "params")
@@ -67,7 +67,7 @@ class SweepConfig(Section):
     metric: str | Annotated[list[str], Field(min_length=1)] = "val/loss"
     """What ranks the trials. Follows `train.metric` if that is set. Several give a Pareto front."""
     mode: Mode | list[Mode] = "min"
-    """Unless given, `max` for a metric such as accuracy or AUC. One for each metric."""
+    """One for each metric. By default it follows from the name, and an unknown name needs it."""
     search: Literal["random", "bayes", "tpe", "grid"] | ComponentConfig = "random"
     """`bayes` and `tpe` learn from the trials; `grid` tries every combination. Or a searcher of
     Tune."""

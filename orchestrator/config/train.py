@@ -1,39 +1,26 @@
 """The `train` section."""
 
 import os
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from orchestrator.config import section
+from orchestrator.config.direction import Mode as Mode
+from orchestrator.config.direction import infer_mode as infer_mode
+from orchestrator.config.direction import required_mode
 from orchestrator.config.duration import Interval
 from orchestrator.config.references import is_reference
 from orchestrator.config.scoring import LOSSES, Loss, LossConfig, MetricConfig
 from orchestrator.config.section import Count, Listed, Named, Positive, Real, Reference, Section
 from orchestrator.errors import suggest
 
-Mode = Literal["min", "max"]
-
 LOSS_KEYS = ("loss", "huber_delta", "class_weights")
 """The settings that change what `val/loss` measures. Distillation and label smoothing do not."""
 
 PARAMETERS = "model/parameters"
 """A metric of every validation: how many numbers the model's parameters hold."""
-
-_LOWER = {"loss", "error", "err", "mse", "rmse", "mae", "mape", "nll", "perplexity", "ppl"}
-_HIGHER = {"accuracy", "acc", "auc", "auroc", "f1", "precision", "recall", "psnr", "iou", "r2"}
-_HIGHER |= {"mcc", "kappa", "pearson", "spearman"}
-
-
-def infer_mode(name: str) -> Mode | None:
-    """Whether lower or higher is better, where a metric's name leaves no doubt."""
-    words = set(re.split(r"[^a-z0-9]+", name.lower()))
-    lower, higher = bool(words & _LOWER), bool(words & _HIGHER)
-    if lower == higher:
-        return None
-    return "min" if lower else "max"
 
 
 def _as_text(value: Any) -> Any:
@@ -130,7 +117,7 @@ class TrainConfig(Section):
     metric: str = "val/loss"
     """What picks the best model and counts for `patience`."""
     mode: Mode | None = None
-    """`min` or `max`. By default it follows from the metric's name."""
+    """`min` or `max`. By default it follows from the metric's name or class, if either says it."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """`auto` is `cuda` for a worker that has a GPU, else `cpu`."""
     init_from: InitConfig | None = None
@@ -153,7 +140,7 @@ class TrainConfig(Section):
     @property
     def direction(self) -> Mode:
         """`mode`, given or inferred."""
-        return self.mode or infer_mode(self.metric) or "min"
+        return self.mode or required_mode(self.metric, "train.mode")
 
     @field_validator("loss", mode="before")
     @classmethod
@@ -193,8 +180,6 @@ class TrainConfig(Section):
             self.__dict__["epochs"] = None  # Still counts as unset.
         if not self.epochs and not self.max_steps:
             raise ValueError("give train.epochs or train.max_steps, or the run would never end")
-        if not self.mode and not infer_mode(self.metric):
-            raise ValueError(f"set train.mode to min or max: {self.metric!r} could be either")
         return self
 
     def idle_keys(self) -> dict[str, str]:

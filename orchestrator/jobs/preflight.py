@@ -9,14 +9,16 @@ from orchestrator.config import effect
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.model_data import NAME, data_of
 from orchestrator.config.references import WithArguments, describe, is_reference
-from orchestrator.config.resolved import objectives_of
+from orchestrator.config.resolved import given_modes, objectives_of
 from orchestrator.config.scoring import METRIC_NAMES, LossConfig
 from orchestrator.config.space import refuse_range
-from orchestrator.config.train import LOSS_KEYS, PARAMETERS, infer_mode
+from orchestrator.config.train import PARAMETERS
 from orchestrator.errors import InputError, OrchestratorError, suggest
 from orchestrator.failure import Failure
+from orchestrator.jobs.directions import with_directions
 from orchestrator.programs.checks import check_program
 from orchestrator.runs.journal import FORMAT
+from orchestrator.search.comparable import refuse_other_targets, refuse_unlike_settings
 from orchestrator.search.start_from import read_start
 from orchestrator.storage import Folder
 from orchestrator.training.arguments import check_arguments, parameters_of
@@ -33,12 +35,26 @@ def preflight(
     code: bool = True,
     format: int = FORMAT,
     new: bool = True,
-) -> None:
-    """`data` and `code` say whether this machine can read the inputs and import the model.
+) -> Experiment:
+    """Returns the experiment to run, which has the directions that its metrics' classes give.
 
+    `data` and `code` say whether this machine can read the inputs and import the model.
     `format` is that of the job's journal.
     """
+    try:
+        with _users_code():
+            experiment = with_directions(experiment, kind, code)
+    except InputError:
+        if data and code and not experiment.run:  # A misspelt name has no direction either.
+            _check_metrics(experiment, kind)
+        raise
+    _check_job(experiment, kind, data, code, format, new)
+    return experiment
 
+
+def _check_job(
+    experiment: Experiment, kind: str, data: bool, code: bool, format: int, new: bool
+) -> None:
     def variants(section: str) -> list[Experiment]:
         return list(effect.variants(experiment, section)) if kind == "sweep" else [experiment]
 
@@ -46,6 +62,8 @@ def preflight(
         _check_sweep(experiment)
         if new and data:
             read_start(experiment)
+        if new:
+            refuse_unlike_settings(experiment)
         experiment = effect.with_swept_arguments(experiment)
     if experiment.run:
         if new and code and experiment.workdir and not Path(experiment.workdir).is_dir():
@@ -92,10 +110,10 @@ def preflight(
                 for variant in variants(section):
                     _check_references(variant)
             _check_components(experiment, kind == "sweep")
-            _check_direction(experiment, kind)
     if data and code:
-        for metric in objectives_of(experiment, kind):
-            _check_metric(variants("model")[0], metric)
+        _check_metrics(variants("model")[0], kind)
+        if new and kind == "sweep":
+            refuse_other_targets(experiment)
 
 
 def _check_components(experiment: Experiment, sweeping: bool) -> None:
@@ -137,24 +155,6 @@ def _check_sweep(experiment: Experiment) -> None:
         f"{MOST_GRID_POINTS:,}. Cap it with sweep.trials, or use sweep.search: random.",
     )
     effect.refuse_idle_dimensions(experiment)
-    for key in ("train.metric", "train.mode"):
-        _require(key not in space, f"{key} cannot be swept: all trials are ranked in one way.")
-    for key in (key for key in space if f"{key}.".startswith("train.metrics.")):
-        raise InputError(f"{key} cannot be swept: it changes no model. List all that you want.")
-    _require("data.folds" not in space, "data.folds cannot be swept: all trials are ranked alike.")
-    if "val/loss" not in objectives_of(experiment, "sweep"):
-        return
-    for key, dimension in space.items():
-        section, _, name = key.partition(".")
-        words = set(name.split("_"))
-        of_the_model = section == "model" and words & {"loss", "objective", "objectives"}
-        of_the_loss = section == "train" and name.partition(".")[0] in LOSS_KEYS
-        _require(
-            len(dimension.extremes()) == 1
-            or not (of_the_model or of_the_loss or key == "data.weight"),
-            f"{key} changes what val/loss measures, so the trials' scores cannot be compared. "
-            "Set sweep.metric to one that does not depend on it, such as val/accuracy or val/mae.",
-        )
 
 
 def _check_folders(experiment: Experiment) -> None:
@@ -197,23 +197,6 @@ def _check_references(experiment: Experiment) -> None:
         checked_metric(metric)
 
 
-def _check_direction(experiment: Experiment, kind: str) -> None:
-    """A metric class is ranked the way that it says is better, unless the mode is given."""
-    train, sweep = experiment.train, experiment.sweep
-    if kind == "sweep" and "mode" in sweep.model_fields_set:
-        return
-    classes = {f"val/{m.label}": m.name for m in train.metrics if is_reference(m.name)}
-    for name, mode in objectives_of(experiment, kind).items():
-        if name not in classes or (name == train.metric and train.mode):
-            continue
-        higher = getattr(resolve(classes[name], "train.metrics"), "higher_is_better", None)
-        _require(
-            bool(infer_mode(name)) if higher is None else higher == (mode == "max"),
-            f"Set {kind}.mode to {'min or max' if higher is None else 'max' if higher else 'min'}: "
-            f"the name {name!r} does not show which way is better.",
-        )
-
-
 def _refuse_required_arguments(function: Callable[..., Any], key: str) -> None:
     name = describe(function).rpartition(":")[2]
     for parameter in parameters_of(function).values():
@@ -238,6 +221,11 @@ def _users_code() -> Iterator[None]:
         ) from None
     except Exception as error:
         raise InputError(f"Your code cannot be imported:\n{Failure.of(error)}") from error
+
+
+def _check_metrics(experiment: Experiment, kind: str) -> None:
+    for metric in given_modes(experiment, kind):
+        _check_metric(experiment, metric)
 
 
 def _check_metric(experiment: Experiment, metric: str) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.train import infer_mode
+from orchestrator.config.direction import infer_mode, known_terms
 from orchestrator.programs.options import calls_in, literal, options_of
 from orchestrator.usercode.imports import needed_files
 
@@ -33,12 +33,13 @@ def guessed_settings(script: Path) -> dict[str, Any]:
         )
         params = {n: literal(d) for n, d in pairs if d is None or type(literal(d)) in (int, float)}
     settings["params"] = params
-    reported = [name for name in _reported_names(files) if infer_mode(name)]
+    reported = list(_reported_names(files))
+    reported = [name for name in reported if infer_mode(name) or _HELD_OUT.search(name)]
     metric = min(reported, key=_unfitness, default="val/loss")
     labels = [] if reported or main else list(_printed_labels(files))
     if labels:
         label = min(labels, key=_unfitness)
-        metric = "val/accuracy" if infer_mode(label) == "max" else "val/loss"
+        metric = f"val/{_score_in(label)}"
         settings["metrics"] = {metric: re.escape(label).replace("\\ ", " ") + r"\s*(\S+)"}
     settings["sweep"] = {"trials": 12, "search": "bayes", "metric": metric, "space": _space(params)}
     return settings
@@ -76,8 +77,15 @@ def _printed_labels(files: list[Path]) -> Iterator[str]:
                     yield label
 
 
-def _unfitness(name: str) -> tuple[bool, bool, bool]:
-    return not _HELD_OUT.search(name), "test" in name.lower(), infer_mode(name) != "min"
+def _score_in(label: str) -> str:
+    """A name for what is printed after a label: `dice` for "Val Dice:"."""
+    return "_".join("accuracy" if term == "acc" else term for term in known_terms(label))
+
+
+def _unfitness(name: str) -> tuple[bool, ...]:
+    mode = infer_mode(name)
+    is_loss = "loss" in known_terms(name)
+    return not _HELD_OUT.search(name), "test" in name.lower(), not mode, not is_loss, mode != "min"
 
 
 def _space(params: dict[str, Any]) -> dict[str, Any]:

@@ -9,9 +9,10 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 
 from orchestrator.config import tree
+from orchestrator.config.direction import infer_mode
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.resolved import resolved
-from orchestrator.config.train import LOSS_KEYS, infer_mode
+from orchestrator.config.train import LOSS_KEYS
 from orchestrator.redact import masked
 from orchestrator.report.job import JobView
 from orchestrator.report.summary import clock, held_out_names, near, plain, show, tally
@@ -54,9 +55,9 @@ class Comparison:
 
     def mode(self, metric: str) -> str | None:
         """None if its name leaves it open, or the jobs disagree."""
-        modes = {
-            job.state.objectives[metric] for job in self.jobs if metric in job.state.objectives
-        }
+        names = (metric, f"val/{metric.removeprefix('test/')}")
+        ranked_by = [pair for job in self.jobs for pair in job.state.objectives.items()]
+        modes = {mode for name, mode in ranked_by if name in names}
         return infer_mode(metric) if not modes else modes.pop() if len(modes) == 1 else None
 
     def outcomes(self) -> list[Row]:

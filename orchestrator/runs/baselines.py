@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from orchestrator.config.train import infer_mode
+from orchestrator.config.direction import infer_mode
 from orchestrator.runs.state import JobState
 
 TITLES = {
@@ -54,8 +54,9 @@ def baselines_of(state: JobState) -> Baselines | None:
 
 
 def direction(state: JobState, metric: str) -> str | None:
-    """`min` or `max`, if it is known."""
-    return infer_mode(metric) or state.objectives.get(f"val/{metric.partition('/')[2]}")
+    """`min` or `max`, if it is known. A test metric goes the way of its validation."""
+    validated = f"val/{metric.removeprefix('test/')}"
+    return state.objectives.get(metric) or state.objectives.get(validated) or infer_mode(metric)
 
 
 def _beats(state: JobState, metric: str, theirs: float, ours: float) -> bool:

@@ -12,7 +12,10 @@ from orchestrator.runs.state import dominates
 
 
 class ParetoAsha(ASHAScheduler):
-    """Judges by the first metric, but spares a trial that no other at its rung dominates."""
+    """Judges by the first metric, but spares a trial that no other at its rung dominates.
+
+    A metric that is absent or not finite counts as the worst.
+    """
 
     def __init__(self, objectives: Mapping[str, str], **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -21,9 +24,10 @@ class ParetoAsha(ASHAScheduler):
 
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
         decision = super().on_trial_result(tune_controller, trial, result)
-        costs = tuple(sign * result.get(name, math.nan) for name, sign in self._signs.items())
+        signed = (sign * result.get(name, math.nan) for name, sign in self._signs.items())
+        costs = tuple(cost if math.isfinite(cost) else math.inf for cost in signed)
         front = self._fronts[result["training_iteration"]]
-        if any(dominates(other, costs) for other in front):  # never, where a metric is missing
+        if any(dominates(other, costs) for other in front):
             return decision
         front[:] = [costs, *(o for o in front if o != costs and not dominates(costs, o))]
         return self.CONTINUE

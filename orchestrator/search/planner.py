@@ -153,7 +153,7 @@ class Planner:
             return []
         distinct: dict[str, TrialState] = {}
         for trial in self.state.contenders():
-            distinct.setdefault(repr(trial.draw), trial)
+            distinct.setdefault(repr((trial.draw, self._unswept(trial.number))), trial)
         return list(distinct.values())[: self._confirm.top]
 
     def _seeds(self) -> range:

@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from orchestrator.config import conditions, tree
+from orchestrator.config.direction import infer_mode
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.resolved import objectives_of, resolved
+from orchestrator.config.resolved import given_modes, resolved
 from orchestrator.config.space import Dimension, Draw, fits
 from orchestrator.config.sweep import SWEEPABLE
 from orchestrator.errors import InputError, suggest
 from orchestrator.runs.journal import read_state
 from orchestrator.runs.state import JobState, TrialState
+from orchestrator.search.comparable import judged_alike
 from orchestrator.storage import Folder
 
 _KEY = "sweep.start_from"
@@ -28,8 +30,11 @@ def read_start(experiment: Experiment) -> dict[str, list[Any]]:
         draws = _translated(earlier, [*earlier.ranked(), *diverged], experiment)
         if not any(draw for _, draw in draws):
             raise InputError(f"{_KEY}: no trial of {place} has a score and values of sweep.space.")
+        before = Experiment._checked(earlier.settings)
         for trial, draw in draws:
-            scored = trial.metrics.keys() & objectives_of(experiment, "sweep")
+            if not judged_alike(before._with(_chosen(before, trial)), experiment):
+                continue
+            scored = trial.metrics.keys() & given_modes(experiment, "sweep")
             metrics = {name: trial.metrics[name] for name in scored if trial not in diverged}
             inherited.append({"draw": draw, "metrics": metrics, "source": source})
         within = (d for t, d in draws if t not in diverged and d and fits(space, d))
@@ -67,7 +72,8 @@ def _earlier_sweep(place: str, experiment: Experiment) -> JobState:
         earlier = read_state(Folder.at(place))
     except InputError as error:
         raise InputError(f"{_KEY}: {error}") from None
-    metric, mode = next(iter(objectives_of(experiment, "sweep").items()))
+    metric, mode = next(iter(given_modes(experiment, "sweep").items()))
+    mode = mode or infer_mode(metric)
     if (earlier.metric, earlier.mode) != (metric, mode):
         raise InputError(
             f"{_KEY}: {place} was ranked by {earlier.metric} ({earlier.mode}), and this sweep is "
@@ -91,7 +97,7 @@ def _translated(
     held = [key for key, own in before.sweep.space.items() if own.choice and key not in space]
     fixed, exact, near = resolved(before), [], []
     for trial in trials:
-        chosen = before.sweep.values_of(trial.draw) | before.sweep.given_for(trial.number)[1]
+        chosen = _chosen(before, trial)
         # The defaults of a section that is chosen whole are not those of the file's.
         settings = tree.assign_all({k: v for k, v in fixed.items() if k not in chosen}, chosen)
         values = conditions.active(space, {key: _value(settings, chosen, key) for key in space})
@@ -103,6 +109,10 @@ def _translated(
             same = all(conditions.holds(_value(now, {}, k), chosen[k]) for k in held if k in chosen)
             exact += near[-1:] * (same and not lost)
     return exact or near
+
+
+def _chosen(sweep: Experiment, trial: TrialState) -> dict[str, Any]:
+    return sweep.sweep.values_of(trial.draw) | sweep.sweep.given_for(trial.number)[1]
 
 
 def _nearest(dimension: Dimension, value: Any) -> float | None:

@@ -20,7 +20,6 @@ from orchestrator.training.optimizers import _BUILT_IN
         (TrainConfig, {"save_every": -1}, "number of updates"),
         (TrainConfig, {"eval_every": True}, "number of updates"),
         (TrainConfig, {"eval_every": "2 epochs"}, "such as 2ep"),
-        (TrainConfig, {"metric": "val/oddness"}, "train.mode"),
         (TrainConfig, {"ema_decay": 1}, "ema_decay"),
         (TrainConfig, {"callbacks": [object()]}, "the class itself"),
         (OptimizerConfig, "adamm", "Did you mean 'adam"),

@@ -67,13 +67,23 @@ class Examples:
         block, lengths = {k: v for k, v in block.items() if k != "cut"}, block["lengths"]
         width = lengths.max(initial=1)
         steps = {name for name in block if name in ("inputs", "segments")}
-        block = block | {name: block[name][:, :width].astype(np.int64) for name in steps}
+        block = block | {name: _tokens(block[name], width) for name in steps}
         if self.info.next_token:
             follows = np.arange(1, width + 1) < lengths[:, None]
             block["labels"] = np.where(
                 follows, np.roll(block["inputs"], -1, 1), self.info.ignore_label
             )
         return block
+
+
+def _tokens(rows: Array, width: int) -> Array:
+    """Stored rows all have one width. New texts come as lists, since they may be longer."""
+    if rows.dtype != object:
+        return rows[:, :width].astype(np.int64)
+    padded = np.zeros((len(rows), width), np.int64)
+    for place, row in zip(padded, rows, strict=True):
+        place[: len(row)] = row
+    return padded
 
 
 def _fill(values: Array) -> None:

@@ -1,0 +1,201 @@
+"""Every trial of a sweep is judged on the same rows and targets, and by the same measure."""
+
+import json
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.config import effect
+from orchestrator.config.experiment import Experiment
+from orchestrator.config.model_data import data_of
+from orchestrator.config.references import describe
+from orchestrator.config.resolved import given_modes
+from orchestrator.config.train import LOSS_KEYS
+from orchestrator.errors import InputError
+from orchestrator.storage import Folder
+
+_OF_THE_RANKING = ("train.metric", "train.mode")
+_OF_THE_SPLIT = ("validation", "test", "folds", "seed", "split", "group", "time", "series_id")
+_OF_THE_TARGETS = ("target", "horizon", "problem", "positive", "kind")
+_OF_THE_PROBLEM = [f"data.{name}" for name in (*_OF_THE_SPLIT, *_OF_THE_TARGETS)]
+_OF_THE_LOSS = [*(f"train.{name}" for name in LOSS_KEYS), "data.weight"]
+_LEAVE_THE_TARGETS = {
+    *("categories", "shape", "mean", "std", "transform"),
+    *("shuffle", "stride", "soft_targets", "weight", "loader_workers"),
+}
+"""Settings of `data`. What any other does to the validation rows depends on the data."""
+_LOSS_WORDS = {"loss", "objective", "objectives"}
+_SAMPLE_ROWS = 5000
+_BATCH_ROWS = 64
+
+
+def refuse_unlike_settings(experiment: Experiment) -> None:
+    """What shows without the data, however the space sets it: by its key or with its section."""
+    if experiment.run:
+        return
+    trials = _trials(experiment, ("data", "train"))
+    for key in _differing(trials, _OF_THE_RANKING):
+        raise InputError(f"{key} cannot be swept: all trials are ranked in one way.")
+    for key in _differing(trials, ["train.metrics"]):
+        raise InputError(f"{key} cannot be swept: it changes no model. List all that you want.")
+    for key in _differing(trials, _OF_THE_PROBLEM):
+        raise InputError(
+            f"{key} cannot be swept: it changes the rows or the targets that a trial is judged "
+            "on, so the easiest problem would win. Give each value a run of its own."
+        )
+    if "val/loss" in given_modes(experiment, "sweep"):
+        for key in [*_differing(trials, _OF_THE_LOSS), *_loss_arguments(experiment)]:
+            raise _other_loss(key)
+
+
+def refuse_other_targets(experiment: Experiment) -> None:
+    """Compares the validation targets under each way of reading the data that trials may have."""
+    readings = {
+        json.dumps(_reading(trial), sort_keys=True): trial
+        for trial in _trials(experiment, ("data", "model"))
+    }
+    if len(readings) == 1:
+        return
+    found = ((trial, _validation_targets(trial)) for trial in readings.values())
+    readable = ((trial, targets) for trial, targets in found if targets)
+    first, expected = next(readable, (experiment, None))
+    for trial, targets in readable:
+        assert expected
+        one, other = _reading(first), _reading(trial)
+        keys = " and ".join(f"data.{k}" for k in one | other if one.get(k) != other.get(k))
+        if not _same(targets.as_measured, expected.as_measured):
+            raise InputError(
+                f"{keys} cannot be swept on this data: the trials would be judged on different "
+                f"validation rows or targets ({expected.rows:,} and {targets.rows:,} rows were "
+                "compared). Give each value a run of its own."
+            )
+        by_loss = "val/loss" in given_modes(experiment, "sweep")
+        if by_loss and not _same(targets.as_trained, expected.as_trained):
+            raise _other_loss(keys)
+
+
+def judged_alike(earlier: Experiment, experiment: Experiment) -> bool:
+    """Whether the score of an earlier sweep's trial means what those of this sweep will."""
+    if earlier.run or experiment.run:
+        return bool(earlier.run and experiment.run)
+    pair = [_with_split_seed(earlier), _with_split_seed(experiment)]
+    keys = list(_OF_THE_PROBLEM)
+    if "validation" in experiment.data.sources():
+        keys.remove("data.seed")
+    else:
+        keys.append("data.train")
+    if "val/loss" in given_modes(experiment, "sweep"):
+        keys += _OF_THE_LOSS
+    return not _differing(pair, [key for key in keys if key not in experiment.sweep.space])
+
+
+def _with_split_seed(experiment: Experiment) -> Experiment:
+    if experiment.data.seed is not None:
+        return experiment
+    data = experiment.data.model_copy(update={"seed": experiment.seed})
+    return experiment.model_copy(update={"data": data})
+
+
+def _trials(experiment: Experiment, sections: Iterable[str]) -> list[Experiment]:
+    """The space's extremes for those sections, and what `sweep.start_from` sets beside it."""
+    trials = []
+    for section in sections:
+        if any(key.partition(".")[0] == section for key in experiment.sweep.space):
+            trials += effect.variants(_first_trial(experiment), section)
+    trials = trials or [experiment]
+    for number in range(len(experiment.sweep.start_from)):
+        if unswept := experiment.sweep.given_for(number)[1]:
+            trials.append(trials[0]._with(unswept))
+    return trials
+
+
+def _first_trial(experiment: Experiment) -> Experiment:
+    """With a choice of one value in place of the file's, which then no trial has."""
+    space = experiment.sweep.space
+    fixed = {k: d.extremes()[0] for k, d in space.items() if len(d.extremes()) == 1 and not d.when}
+    return experiment._with(fixed)
+
+
+def _differing(trials: Sequence[Experiment], keys: Sequence[str]) -> list[str]:
+    first, *others = ([_setting(trial, key) for key in keys] for trial in trials)
+    return [key for place, key in enumerate(keys) if any(o[place] != first[place] for o in others)]
+
+
+def _setting(experiment: Experiment, key: str) -> Any:
+    section, name = key.split(".")
+    dumped = getattr(experiment, section).model_dump(mode="json", include={name}, fallback=describe)
+    return dumped.get(name)
+
+
+def _loss_arguments(experiment: Experiment) -> list[str]:
+    """Swept arguments of the model whose names say that they are about its loss."""
+    return [
+        key
+        for key, dimension in experiment.sweep.space.items()
+        if key.startswith("model.") and len(dimension.extremes()) > 1
+        if _LOSS_WORDS & set(key.removeprefix("model.").split("_"))
+    ]
+
+
+def _other_loss(key: str) -> InputError:
+    return InputError(
+        f"{key} changes what val/loss measures, so the trials' scores cannot be compared. "
+        "Set sweep.metric to one that does not depend on it, such as val/accuracy or val/mae."
+    )
+
+
+def _reading(experiment: Experiment) -> dict[str, Any]:
+    """The settings of `data` that may change the validation rows or their targets."""
+    data, harmless = data_of(experiment), set(_LEAVE_THE_TARGETS)
+    if not data.window:  # Only a series' targets are left unscaled without it.
+        harmless.add("normalize")
+    if data.targets:  # Otherwise the tokens are the targets.
+        harmless |= {"tokenizer", "max_length"}
+    return data.model_dump(mode="json", exclude=harmless, fallback=describe)
+
+
+@dataclass(frozen=True)
+class _Targets:
+    rows: int
+    as_trained: Any
+    """An array of what the loss sees."""
+    as_measured: Any
+    """An array of what the metrics see."""
+
+
+def _validation_targets(experiment: Experiment) -> _Targets | None:
+    """Of a sample, or of a whole series. None if it cannot be read, which its trial will report."""
+    import numpy as np
+
+    from orchestrator.data.prepare.cache import prepare
+
+    sample = None if experiment.data.window else _SAMPLE_ROWS
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            data = prepare(experiment, Folder.at(scratch), engine="local", sample=sample).open()
+            assert data.validation
+            batches = data.validation.batches(_BATCH_ROWS)
+            pieces = [batch["labels"].flatten().numpy() for batch in batches if "labels" in batch]
+        except Exception:
+            return None
+    info, labels = data.info, np.concatenate(pieces or [np.zeros(0)])
+    if info.problem == "classification":
+        labels = labels[labels != info.ignore_label]
+        names = np.array(info.classes, str)[labels] if info.kind == "table" else labels
+        return _Targets(len(data.validation), names, names)
+    scale = np.array(info.target_scale or (1.0,))
+    measured = labels.reshape(-1, len(scale)) * scale
+    # No error depends on a target's mean.
+    centred = measured - measured.mean(0) if len(measured) else measured
+    return _Targets(len(data.validation), labels, centred)
+
+
+def _same(one: Any, other: Any) -> bool:
+    import numpy as np
+
+    if one.shape != other.shape:
+        return False
+    if one.dtype.kind != "f" or other.dtype.kind != "f":
+        return bool(np.array_equal(one, other))
+    return bool(np.allclose(one, other, rtol=0, atol=1e-4 * np.abs(one).max(initial=0)))
