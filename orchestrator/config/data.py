@@ -19,6 +19,7 @@ IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".ti
 
 _FUNCTION = re.compile(r"(.+\.py|[^\W\d][\w.]*):[^\W\d][\w.]*")
 _READING = {"columns", "separator", "decimal", "encoding", "missing", "date_order"}
+_READING |= {"quoted", "sheet"}
 _COMMON = {"train", "validation", "test", "folds", "kind", "seed", "shuffle"}
 _COMMON |= {"transform", "collate", "loader_workers", "positive"}
 _KEYS: dict[Kind, set[str]] = {
@@ -32,7 +33,7 @@ _KEYS: dict[Kind, set[str]] = {
     "text": _READING - {"date_order"}
     | {"target", "features", "ignore", "problem", "group", "tokenizer", "max_length"},
     "images": {"target", "features", "normalize", "shape", "mean", "std", "group"},
-    "arrays": {"problem", "normalize", "shape"},
+    "arrays": {"problem", "normalize", "shape", "group"},
     "dataset": {"target", "problem"},
 }
 
@@ -153,6 +154,10 @@ class DataConfig(Section):
     """Column names for a file without a header."""
     separator: str | None = None
     """Between cells. Detected unless given."""
+    quoted: bool | None = None
+    """Whether double quotes enclose cells, or are part of their text. Detected unless given."""
+    sheet: Annotated[Names, Field(min_length=1)] | None = None
+    """The sheet of a workbook to read, or several with the same columns."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark. Detected unless given."""
     date_order: Literal["dmy", "mdy"] | None = None
@@ -160,7 +165,8 @@ class DataConfig(Section):
     encoding: str | None = None
     """Of a text file. Detected unless given."""
     missing: Names | None = None
-    """The spellings of a missing value. By default the usual ones."""
+    """The spellings of a missing value. By default the usual ones. Once it is given, a number such
+    as -9999 or a label `NA` that it does not list is a real value."""
     window: Count | None = None
     """Series: the rows that the model sees."""
     horizon: Count = 1
@@ -178,7 +184,7 @@ class DataConfig(Section):
     seed: Annotated[Whole, Field(ge=0)] | None = None
     """Of the split. By default the experiment's."""
     group: Name | None = None
-    """A column whose equal values keep their rows in one split."""
+    """A column, or an array of an .npz, whose equal values keep their rows in one split."""
     shuffle: bool = True
     """Give each epoch a new order of the training rows."""
     mean: Annotated[list[Real], Listed] | None = None

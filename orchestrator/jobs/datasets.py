@@ -51,9 +51,9 @@ def data_key(experiment: Experiment) -> str:
     ]
     parts = (dict(each).values() if isinstance(each, WithArguments) else [each] for each in given)
     sources = [id(part) for each in parts for part in each if not lossless.is_plain(part)]
-    return json.dumps(
-        [data_of(experiment).model_dump(mode="json"), distill and distill.teacher, sources]
-    )
+    start = experiment.train.init_from
+    models = [distill and distill.teacher, start and start.model_dump(mode="json")]
+    return json.dumps([data_of(experiment).model_dump(mode="json"), models, sources])
 
 
 class Datasets:

@@ -1,6 +1,7 @@
 """`arrays`: an .npz of `inputs` and `labels`, and `lengths` if the inputs are padded sequences."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.data.io.blocks import Array, Block
-from orchestrator.data.kinds.base import Encoder, Fitted, Kind, Source, merged
+from orchestrator.data.kinds.base import Encoder, Fitted, Kind, Part, Source, merged
 from orchestrator.data.kinds.labels import (
     IGNORED,
     LabelCoder,
@@ -50,8 +51,35 @@ class ArraySummary:
         return f"{self.file} has {' and '.join(sorted(self.names))}{shape}"
 
 
+@dataclass(frozen=True)
+class _Grouped:
+    part: Part
+    name: str
+    """Of the array that holds the groups."""
+    kept: bool
+    """Whether it is also needed under that name."""
+
+    def read(self) -> Iterator[ArrayChunk]:
+        for chunk in self.part.read():
+            arrays = dict(chunk.arrays)
+            groups = arrays[self.name] if self.kept else arrays.pop(self.name)
+            yield replace(chunk, arrays=arrays | {"groups": groups})
+
+
 class LabelledArrays(Kind):
     """The kinds whose chunks are named arrays."""
+
+    def open_grouped(
+        self, source: Any, required: Sequence[str], optional: Sequence[str], is_train: bool
+    ) -> Source:
+        """With the array that `data.group` names, or else one called `groups`, as `groups`."""
+        if not is_train or self.format < 3:
+            return open_arrays(source, required, optional)
+        if not (name := self.config.group):
+            return open_arrays(source, required, [*optional, "groups"])
+        opened = open_arrays(source, [*required, name], optional)
+        kept = name in (*required, *optional)
+        return replace(opened, parts=[_Grouped(part, name, kept) for part in opened.parts])
 
     def usable(self, chunk: ArrayChunk) -> Array:
         if "labels" not in chunk.arrays:
@@ -70,8 +98,11 @@ class LabelledArrays(Kind):
         return label_keys(chunk)
 
     def groups(self, chunk: ArrayChunk) -> pa.Array | None:
-        groups = chunk.arrays.get("groups")
-        return None if groups is None else pa.array(groups).cast(pa.string())
+        if (groups := chunk.arrays.get("groups")) is None:
+            return None
+        if groups.size != len(chunk):
+            raise InputError(f"{chunk.file}: the groups should be one value for each row.")
+        return pa.array(groups.reshape(-1)).cast(pa.string())
 
     def stratifies(self, whole: ArraySummary) -> bool:
         return True
@@ -79,18 +110,10 @@ class LabelledArrays(Kind):
 
 class ArraysKind(LabelledArrays):
     def open(self, source: Any, train: Source | None) -> Source:
-        return open_arrays(source, ["inputs", "labels"], ["lengths"])
+        return self.open_grouped(source, ["inputs", "labels"], ["lengths"], is_train=train is None)
 
     def open_unseen(self, source: Any, encoder: Any, labelled: bool) -> Source:
-        opened = open_arrays(source, ["inputs", *["labels"] * labelled], ["lengths"])
-        first = next(opened.chunks(), None)
-        if first is None or encoder.padded == ("lengths" in first.arrays):
-            return opened
-        has, had = ("no `lengths`", "them") if encoder.padded else ("`lengths`", "none")
-        note = (
-            f"{first.file} has {has}, and the training data had {had}: any padding counts as data."
-        )
-        return replace(opened, notes=[*opened.notes, note])
+        return open_arrays(source, ["inputs", *["labels"] * labelled], ["lengths"])
 
     def survey(self, chunk: ArrayChunk) -> ArraySummary:
         if chunk.arrays["inputs"].dtype.kind in "US":

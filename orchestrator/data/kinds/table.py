@@ -34,7 +34,7 @@ class Tabular(Kind):
             absent = row_weights.notes(self.config.weight, table.columns, "A held-out table")
             return replace(table.named_like(train), notes=[*table.notes, *absent])
         wanted = {name for names in self._named().values() for name in names}
-        if len(pair_up(wanted, table.columns)) < len(wanted):
+        if self.format == 2 and len(pair_up(wanted, table.columns)) < len(wanted):
             # Settings may know the columns under a header of several rows by one of those rows.
             with contextlib.suppress(InputError):
                 plain = open_rows(source, replace(options, format=1))

@@ -63,9 +63,12 @@ class TokenFolder:
 
 class TokensKind(LabelledArrays):
     def open(self, source: Any, train: Source | None) -> Source:
-        return self.open_unseen(source, None, labelled=True)
+        return self._open(source, labelled=True, is_train=train is None)
 
     def open_unseen(self, source: Any, encoder: Any, labelled: bool) -> Source:
+        return self._open(source, labelled, is_train=False)
+
+    def _open(self, source: Any, labelled: bool, is_train: bool) -> Source:
         names = ["inputs", *["labels"] * labelled]
         if hasattr(source, "columns") or (isinstance(source, str) and format_of(source)):
             raise InputError("tokens in a table need data.features and data.target: its columns.")
@@ -73,7 +76,7 @@ class TokensKind(LabelledArrays):
             folder = Folder.at(source)
             if folder.exists():
                 return _open_folder(folder, names)
-        return open_arrays(source, names, ["lengths"])
+        return self.open_grouped(source, names, ["lengths"], is_train)
 
     def survey(self, chunk: ArrayChunk) -> ArraySummary:
         inputs, labels = _tokens(chunk, "inputs"), label_array(chunk)

@@ -54,6 +54,8 @@ def build(raw: RawData, folder: Folder, engine: Engine) -> dict[str, Any]:
     sizes.update({name: own.usable for name, own in survey.totals.items() if name != "train"})
     _require_rows(raw, sizes, survey.totals["train"].usable)
     fitted = kind.fit(survey.summary, train)
+    if raw.inherited:
+        fitted = replace(fitted, encoder=raw.inherited.encoder(fitted.encoder, raw.config))
     info = fitted.encoder.info
     notes += _count_windows(series, Examples(info).span, raw)
     notes += [] if partial else _never_validated(raw, survey)
@@ -76,6 +78,8 @@ def build(raw: RawData, folder: Folder, engine: Engine) -> dict[str, Any]:
         splits |= {name: own.arranged(name, splits[name]) for name in own.taken}
     if info.category_sizes:
         info = replace(info, bin_edges=bin_edges(splits["train"], info.category_sizes))
+        if raw.inherited:
+            info = raw.inherited.with_bin_edges(info, fitted.encoder)
     return {
         "splits": {name: split.to_json() for name, split in splits.items()},
         "info": info.to_json(),

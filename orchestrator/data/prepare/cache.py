@@ -16,6 +16,7 @@ from orchestrator.data.io.shards import StoredSplit
 from orchestrator.data.kinds import classes_of, sources
 from orchestrator.data.kinds.table_sources import Table
 from orchestrator.data.prepare.building import build
+from orchestrator.data.prepare.inherited import Inherited
 from orchestrator.data.prepare.prepared import Prepared, UserDataset
 from orchestrator.data.prepare.raw_data import RawData, kind_name, open_sources
 from orchestrator.datainfo import DataInfo
@@ -121,7 +122,8 @@ def _prepare_one(
 def _open(experiment: Experiment, sample: int | None, format: int) -> RawData:
     distill = experiment.train.distill
     teacher = distill.teacher if distill else None
-    return RawData.of(data_of(experiment), experiment.seed, teacher, sample, format)
+    raw = RawData.of(data_of(experiment), experiment.seed, teacher, sample, format)
+    return replace(raw, inherited=Inherited.of(experiment.train.init_from, format))
 
 
 def _cached(folder: Folder) -> Any:

@@ -14,6 +14,7 @@ from orchestrator.data.io import digests
 from orchestrator.data.kinds import classes_of, sources
 from orchestrator.data.kinds.base import Kind, Source
 from orchestrator.data.kinds.tokens import labels_each_token
+from orchestrator.data.prepare.inherited import Inherited
 from orchestrator.errors import InputError
 from orchestrator.redact import masked
 from orchestrator.storage import Folder
@@ -34,6 +35,7 @@ class RawData:
     teacher: Folder | None
     fold: int = 0
     """Which of `data.folds` is held out."""
+    inherited: Inherited | None = None
 
     @classmethod
     def of(
@@ -73,8 +75,11 @@ class RawData:
         settings = self.settings() | self.config.model_dump(include={"validation", "test"})
         settings |= {n: describe(getattr(self.config, n)).rpartition(":")[2] for n in self.hooks()}
         settings.pop("tokenizer", None)  # The source's content has it, wherever it lies.
+        settings.pop("positive", None)  # It changes metrics, and no row.
         settings |= {"kind": self.kind_name, "seed": self.seed}
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
+        if self.inherited:
+            digest.update(self.inherited.digest())
         contents = {split: source.content() for split, source in self.opened.items()}
         if self.teacher:
             contents["teacher"] = digests.of_files([(self.teacher / WEIGHTS).location])
