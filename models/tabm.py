@@ -4,6 +4,7 @@ This is the paper's "mini" variant: a member owns only its input scales and its 
 """
 
 import math
+from collections.abc import Hashable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,9 @@ from orchestrator.task import Batch
 from .checks import check_counts, check_fraction, check_number
 from .shapes import check_labelled
 from .tabm_embedding import CategoryEmbedding, PiecewiseLinear, ValueEmbedding
+
+Axes = dict[int, tuple[Sequence[Hashable], str]]
+"""By axis: a name for each place along it, and whether a new place starts as `zero` or `fresh`."""
 
 
 class TabM(Task):
@@ -49,6 +53,7 @@ class TabM(Task):
         check_number("category_scale", category_scale, 0.001, 1000)
         _check_data(data)
         self.model_size, self.members = hidden_size, members
+        self.bins, self.embedding_size = bins, embedding_size
         self.classifies = data.problem == "classification"
 
         sizes = torch.tensor(data.category_sizes)
@@ -94,6 +99,27 @@ class TabM(Task):
 
     def checkpoint_layers(self) -> list[nn.Sequential]:
         return [self.layers]
+
+    def named_axes(
+        self, data: DataInfo, inputs: Sequence[Hashable], codes: Mapping[Hashable, list[Hashable]]
+    ) -> dict[str, Axes]:
+        """For `train.init_from`: what the tensors' places would stand for, given such data."""
+        numbers = [column for column in inputs if column not in codes]
+        embedded = [(c, place) for c in (*numbers, *codes) for place in range(self.embedding_size)]
+        edges = range(max(map(len, data.bin_edges)))
+        bins = range(max(1, min(self.bins, len(edges) - 1)))
+        by_column: Axes = {0: (numbers, "fresh")}
+        by_bin: Axes = {**by_column, 1: (bins, "fresh")}
+        return {
+            **{f"numbers.{name}": by_bin for name in ("lower", "slope", "share", "steps")},
+            "numbers.linear": by_column,
+            "values.edges": {**by_column, 1: (edges, "fresh")},
+            "values.tolerance": by_column,
+            "values.table.weight": {0: ([(c, edge) for c in numbers for edge in edges], "zero")},
+            "categories.weight": {0: ([code for own in codes.values() for code in own], "zero")},
+            "first.scales": {2: (embedded, "fresh")},
+            "first.shared.weight": {1: (embedded, "zero")},
+        }
 
     def _each_member(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """[members, rows, outputs], and the last states [members, rows, width]."""
