@@ -63,5 +63,7 @@ environment.set_defaults()
 def __getattr__(name: str) -> Any:
     for home, names in _HOMES.items():
         if name in names:
+            if not environment.is_posix():
+                raise RunError(environment.USE_WSL)
             return getattr(importlib.import_module(f"orchestrator.{home}"), name)
     raise AttributeError(f"module 'orchestrator' has no attribute {name!r}")

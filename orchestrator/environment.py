@@ -10,6 +10,14 @@ from collections.abc import Iterator
 VERSION = "0.2.0"
 LIBRARY_FOLDERS = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
 
+USE_WSL = (
+    "orchestrator runs on Linux and macOS, so on Windows please install it in WSL: "
+    "https://learn.microsoft.com/windows/wsl/install"
+)
+
+NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "ROCR_VISIBLE_DEVICES": ""}
+"""For a process that has booked no GPU. Ray would leave them all in its sight."""
+
 _DEFAULTS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -22,6 +30,20 @@ def set_defaults() -> None:
     """Those that are read on import. Whatever the user has set stays."""
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
+    # Slurm names a job's AMD GPUs in ROCR's variable, and `import ray` raises unless HIP's is set
+    # too. That one counts among the GPUs that ROCR's has left.
+    if (listed := os.environ.get("ROCR_VISIBLE_DEVICES")) is not None:
+        count = len(listed.split(",")) if listed else 0
+        os.environ.setdefault("HIP_VISIBLE_DEVICES", ",".join(map(str, range(count))))
+
+
+def is_posix() -> bool:
+    """Whether the system has the file locks that a job needs. Windows has not."""
+    try:
+        import fcntl  # noqa: F401
+    except ImportError:
+        return False
+    return True
 
 
 @contextlib.contextmanager

@@ -119,8 +119,7 @@ def _choose(address: str | None, say: Callable[[str], None]) -> str | None:
                 "--head` printed, or leave out --address and RAY_ADDRESS for a private Ray."
             )
         return address
-    left_by_ray_start = ray_temp_dir() / _ADDRESS_FILE
-    started_here = left_by_ray_start.is_file() and left_by_ray_start.read_text().strip()
+    started_here = _left_by_ray_start(say, anyones=address == "auto")
     if started_here and _answers(started_here):
         return started_here
     if address:
@@ -128,6 +127,22 @@ def _choose(address: str | None, say: Callable[[str], None]) -> str | None:
     if started_here:
         # ray.init would trust the stale address and wait for many minutes.
         say(f"The cluster that `ray start` began at {started_here} no longer answers.")
+    return None
+
+
+def _left_by_ray_start(say: Callable[[str], None], anyones: bool) -> str | None:
+    """The address in Ray's file. All users share its folder, and a job sends its code there."""
+    file = ray_temp_dir() / _ADDRESS_FILE
+    try:
+        if not file.is_file():
+            return None
+        with file.open(errors="replace") as opened:
+            owners = {file.lstat().st_uid, os.fstat(opened.fileno()).st_uid}
+            if anyones or owners == {os.getuid()}:
+                return opened.read().strip()
+    except OSError:
+        return None
+    say(f"{file} is another user's, so that cluster is not joined. To join it, use --address auto.")
     return None
 
 

@@ -17,8 +17,15 @@ import psutil
 
 from orchestrator.errors import RunError
 
-_LONGEST_TEMP_DIR = 40
-"""Ray puts sockets about 65 characters below it, and their paths may have 107 at most."""
+PRIVATE_RAY_VARIABLES = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # which means loopback only, on Linux too
+    # Ray Data's passes come seconds apart, and a new process for each would cost more.
+    "RAY_idle_worker_killing_time_threshold_ms": "60000",
+    "RAY_preload_python_modules": "orchestrator.cluster.quick_imports",
+}
+
+_LONGEST_TEMP_DIR = 36
+"""Ray puts sockets about 65 characters below it, and on a Mac their paths may have 103 at most."""
 
 _HEAD = """
 import json, sys, ray
@@ -31,18 +38,15 @@ ray.shutdown()
 
 
 def ray_temp_dir() -> Path:
-    return Path(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp", "ray")
+    """Where Ray keeps its files. It heeds TMPDIR on Linux only."""
+    system = os.environ.get("TMPDIR") if sys.platform == "linux" else None
+    return Path(os.environ.get("RAY_TMPDIR") or system or "/tmp", "ray")
 
 
 @contextlib.contextmanager
 def private_ray(meanwhile: Callable[[], object] = lambda: None, **options: int) -> Iterator[str]:
     """Yields the address to join. `options` go to `ray.init`."""
-    environment = os.environ | {
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # which means loopback only, on Linux too
-        # Ray Data's passes come seconds apart, and a new process for each would cost more.
-        "RAY_idle_worker_killing_time_threshold_ms": "60000",
-        "RAY_preload_python_modules": "orchestrator.cluster.quick_imports",
-    }
+    environment = os.environ | PRIVATE_RAY_VARIABLES
     if len(bytes(ray_temp_dir())) > _LONGEST_TEMP_DIR:
         environment["RAY_TMPDIR"] = tempfile.mkdtemp(prefix="ray-", dir="/tmp")
     with subprocess.Popen(

@@ -19,6 +19,7 @@ from ray.train.backend import Backend, BackendConfig
 
 from orchestrator.cluster.channel import Channel
 from orchestrator.cluster.messages import WorkerEvent, WorkerSetup
+from orchestrator.cluster.worker_variables import show_booked_gpus
 
 
 @dataclass
@@ -50,6 +51,7 @@ class _ProcessGroupBackend(Backend):
 def _load(setup: WorkerSetup) -> None:
     channel = Channel(setup.mailbox, setup.slot, ray.train.get_context().get_world_rank())
     channel.send(WorkerEvent(state="placed", result=ray.get_runtime_context().current_actor))
+    show_booked_gpus(setup.has_gpu)
     if setup.launches:
         return
     # The libraries are here to stay, so no collection need look at them, now or later.

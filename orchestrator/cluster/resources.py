@@ -65,6 +65,7 @@ class Capacity:
 
 def plan_shape(scaling: ScalingConfig, device: str, trials: int, capacity: Capacity) -> Shape:
     """Settle each `auto` for up to `trials` at a time, and refuse what can never fit."""
+    refuse_cuda_without_gpu(scaling, device)
     nodes, workers = capacity.largest, scaling.workers
     gpus = _gpus_per_worker(scaling, device, nodes)
     lean = Shape(workers, 1, gpus, scaling.accelerator_type)
@@ -86,6 +87,14 @@ def plan_shape(scaling: ScalingConfig, device: str, trials: int, capacity: Capac
             "Change scaling.workers, cpus_per_worker, gpus_per_worker or accelerator_type."
         )
     return shape
+
+
+def refuse_cuda_without_gpu(scaling: ScalingConfig, device: str) -> None:
+    if device == "cuda" and scaling.gpus_per_worker == 0:
+        raise InputError(
+            "train.device is cuda, but with scaling.gpus_per_worker: 0 a worker sees no GPU. "
+            "Leave out one of the two. Trials share a card with a fraction, such as 0.25."
+        )
 
 
 def without_one_cpu(nodes: Sequence[Node]) -> list[Node]:

@@ -22,6 +22,7 @@ _READ_AT_START = re.compile(
     r"(PYTHON(?!UNBUFFERED|DONTWRITE|BREAKPOINT|IOENCODING)|LD_|DYLD_|MALLOC_|OMP_|MKL_|OPENBLAS_"
     r"|KMP_(?!DUPLICATE_LIB_OK|INIT_AT_FORK)"
     r"|ATEN_|ONEDNN_|DNNL_|CUDA_|CUBLAS_|NVIDIA_|NCCL_|GLOO_|PYTORCH_|TRITON_|RAY_AUTH"
+    r"|HIP_|ROCR_|HSA_"
     r"|TORCH(?!INDUCTOR_CACHE_DIR|_HOME)|AWS_|GOOGLE_|AZURE_|ARROW_|HADOOP_)"
 )
 """By the interpreter, by torch, or by the tasks that read the data. The exceptions are set

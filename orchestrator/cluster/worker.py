@@ -16,6 +16,7 @@ from orchestrator.cluster.messages import TrialRequest, WorkerEvent, WorkerSetup
 from orchestrator.cluster.reporter import Reporter
 from orchestrator.cluster.spares import take_on
 from orchestrator.cluster.work import carry_out
+from orchestrator.cluster.worker_variables import forget_ray_settings
 from orchestrator.failure import Failure, printable
 from orchestrator.programs.child import ForkServer
 from orchestrator.programs.contract import Killed
@@ -79,6 +80,7 @@ def _join_job(setup: WorkerSetup, rank: int) -> threading.Event:
 def _take_after_driver(setup: WorkerSetup) -> None:
     """Let the user's imports and relative paths mean here what they meant on the driver."""
     take_on(setup.directory, setup.environment)
+    forget_ray_settings()
     if setup.umask is not None:
         os.umask(setup.umask)
     importlib.invalidate_caches()

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Literal
 
 from orchestrator.cluster.messages import Reply, WorkerEvent
 from orchestrator.cluster.reporter import Reporter
+from orchestrator.cluster.resources import refuse_cuda_without_gpu
 from orchestrator.cluster.work import carry_out
 from orchestrator.config.experiment import Experiment
-from orchestrator.environment import variables
+from orchestrator.environment import NO_GPUS, variables
 from orchestrator.failure import Failure
 from orchestrator.jobs.baselines import Baselines
 from orchestrator.jobs.datasets import prepare_for, record_data
@@ -36,6 +37,7 @@ class InProcess:
     _prepared: "Prepared | None" = None
 
     def train(self) -> None:
+        refuse_cuda_without_gpu(self.experiment.scaling, self.experiment.train.device)
         if (workers := self.experiment.scaling.workers) > 1:
             self.context.journal.notice(f"This process stands for all {workers} workers.")
         self._prepare()
@@ -55,6 +57,19 @@ class InProcess:
             self._prepared = prepare_for(self.context.journal, self.run, self.experiment, "local")
             record_data(self.context.journal, self._prepared, None)
 
+    def _without_unbooked_gpus(self) -> tuple[Experiment, dict[str, str]]:
+        """The settings and the variables that keep a trial with no GPU off this machine's."""
+        experiment = self.experiment
+        if experiment.scaling.gpus_per_worker != 0:
+            return experiment, {}
+        if experiment.run:
+            return experiment, NO_GPUS
+        # Our loop is told instead: CUDA reads the variables once, and a notebook may want it later.
+        if experiment.train.device == "auto":
+            train = experiment.train.model_copy(update={"device": "cpu"})
+            return experiment.model_copy(update={"train": train}), {}
+        return experiment, {}
+
     def _serve(self, action: Literal["train", "test"], lease: TrainLease | TestLease) -> None:
         def deliver(event: WorkerEvent) -> Reply:
             replies: list[Reply] = []
@@ -70,12 +85,13 @@ class InProcess:
 
         if self._prepared:
             self.baselines.offer(lease.trial.key, self.experiment, self._prepared)
-        request = request_for(action, lease.trial, self.planner, self.run, self.experiment)
+        experiment, hidden = self._without_unbooked_gpus()
+        request = request_for(action, lease.trial, self.planner, self.run, experiment)
         reporter = Reporter(deliver, echoes=True, distributed=self.experiment.scaling.workers > 1)
         # An earlier `ray.init` in this process has put Ray's debugger in the place of pdb.
         hook = os.environ.get("PYTHONBREAKPOINT", "")
         debugger = variables(PYTHONBREAKPOINT="" if hook.startswith("ray.") else hook)
-        with contextlib.closing(ForkServer()) as server, debugger:
+        with contextlib.closing(ForkServer()) as server, debugger, variables(**hidden):
             try:
                 data = self._prepared.open() if self._prepared else None
                 result = carry_out(request, data, reporter, server, scripts_here=True)
