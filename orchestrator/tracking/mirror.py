@@ -1,41 +1,36 @@
 """Keeping MLflow in step with the journal, from one background thread."""
 
 import contextlib
+import importlib
 import logging
-import os
+import re
 import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.environment import variables
 from orchestrator.redact import redact
 from orchestrator.runs.journal import Journal
 from orchestrator.runs.state import Event
 from orchestrator.storage import Folder
-from orchestrator.tracking.uri import TIMEOUT
+from orchestrator.tracking.schema import ensure_current
+from orchestrator.tracking.uri import is_remote_sqlite, sqlite_file
 from orchestrator.tracking.view import STATUS_TAG, View, job_files, view_of
 
 if TYPE_CHECKING:
+    from orchestrator.tracking.client_process import ClientProcess
     from orchestrator.tracking.store import Store
 
 logger = logging.getLogger(__name__)
 
-# MLflow's own patience would hold up the end of a job for minutes. These few retries wait only for
-# as long as a server asks with Retry-After.
-_IMPATIENCE = {
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3",
-    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0",
-    "MLFLOW_HTTP_REQUEST_BACKOFF_JITTER": "0",
-    TIMEOUT: "15",
-}
 _PAUSE_SECONDS = 5.0
 _HEAD_START_SECONDS = 4
 """For the driver's own imports, which the first trial waits for, and which MLflow's would slow."""
 _LAST_TRIES = 2
 _LAST_TRIES_IF_THROTTLED = 12
 _UNSENT_TAG = "orchestrator.unsent"
+_NO_ANSWER = re.compile(r"API request to \S+ failed with (timeout )?exception")
 
 
 @dataclass
@@ -55,9 +50,18 @@ class _Sent:
 
 
 def _in_short(error: Exception) -> str:
-    """The HTTP client's messages are long, and name the cause at their end."""
+    """The HTTP client's messages are long, and name the cause at their end.
+
+    Others may hold a remedy anywhere, and are cut only where they go on to quote a whole query.
+    """
     text = redact(" ".join(str(error).split()))
-    return text if len(text) <= 250 else f"{text[:120]} … {text[-120:]}"
+    half = 120 if _is_outage(error) else 600
+    return text if len(text) <= 2 * half + 10 else f"{text[:half]} … {text[-half:]}"
+
+
+def _is_outage(error: Exception) -> bool:
+    """Whether MLflow's HTTP client has given up on getting an answer."""
+    return bool(_NO_ANSWER.search(str(error)))
 
 
 @contextlib.contextmanager
@@ -81,16 +85,16 @@ class Mirror:
         self._sent: dict[str | None, _Sent] = {}
         self._existing: dict[str | None, Any] = {}
         self._store: Store | None = None
+        self._client: ClientProcess | None = None
         self._released, self._closing = threading.Event(), threading.Event()
         self._withdrawn = False
         self._problem: str | None = None
-        impatient = variables(**{k: v for k, v in _IMPATIENCE.items() if k not in os.environ})
-        self._thread = threading.Thread(target=impatient(self._work), name="mlflow", daemon=True)
+        self._thread = threading.Thread(target=self._work, name="mlflow", daemon=True)
         journal.listeners.append(self._hear)
         self._thread.start()
 
     def start(self) -> None:
-        """Until this it only opens the store, which takes seconds."""
+        """Until this it only imports MLflow, so that a job that is refused changes no store."""
         self._released.set()
 
     def abandon(self) -> None:
@@ -126,8 +130,15 @@ class Mirror:
     def _work(self) -> None:
         self._released.wait(_HEAD_START_SECONDS)
         with contextlib.suppress(Exception):  # the first try to send meets it again
-            self._connect()
+            importlib.import_module("orchestrator.tracking.store")
         self._released.wait()
+        try:
+            self._send_until_closed()
+        finally:
+            if self._client:
+                self._client.close()
+
+    def _send_until_closed(self) -> None:
         tries, most = 0, _LAST_TRIES
         while tries < most and not self._withdrawn:
             last = self._closing.is_set()
@@ -147,8 +158,12 @@ class Mirror:
             first = self._problem is None
             self._store, self._problem = None, _in_short(error)
             logger.warning("MLflow could not be reached: %s", self._problem, exc_info=first)
-            if not self._closing.is_set():
+            if self._closing.is_set():
+                return False
+            if _is_outage(error):
                 self._journal.notice("MLflow is not answering. Its record will be sent later.")
+            elif first:
+                self._journal.notice(f"MLflow's record will be sent later. {self._problem}")
             return False
         self._problem = next((sent.refused for sent in self._sent.values() if sent.refused), None)
         if self._problem and last:
@@ -156,9 +171,14 @@ class Mirror:
         return not self._problem
 
     def _connect(self) -> "Store":
+        from orchestrator.tracking.client_process import ClientProcess
         from orchestrator.tracking.store import Store
 
-        store = Store(self._uri, self._journal.state.name, self._journal.state.id)
+        if upgraded := ensure_current(self._uri, self._run):
+            self._journal.notice(upgraded)
+        if not (self._client or sqlite_file(self._uri) or is_remote_sqlite(self._uri)):
+            self._client = ClientProcess(self._uri)
+        store = Store(self._uri, self._journal.state.name, self._journal.state.id, self._client)
         self._store, self._existing, self._sent = store, store.runs(), {}
         with self._journal.lock:
             self._mark_all()

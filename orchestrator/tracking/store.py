@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import re
 import tempfile
 import time
@@ -11,17 +10,16 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import filelock
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
-from orchestrator.environment import variables
 from orchestrator.redact import MASK, redact
 from orchestrator.runs.state import Point
 from orchestrator.storage import Folder
 from orchestrator.tracking.remote_sqlite import RemoteSqlite
-from orchestrator.tracking.uri import SQLITE, TIMEOUT, connection_uri, is_remote_sqlite, sqlite_file
+from orchestrator.tracking.schema import store_lock
+from orchestrator.tracking.uri import SQLITE, connection_uri, is_remote_sqlite, sqlite_file
 
 JOB_TAG = "orchestrator.job"
 TRIAL_TAG = "orchestrator.trial"
@@ -46,7 +44,8 @@ def _text(value: Any) -> str:
 
 
 class Store:
-    def __init__(self, uri: str, experiment: str, job: str) -> None:
+    def __init__(self, uri: str, experiment: str, job: str, client: Any = None) -> None:
+        """`client` stands in for an `MlflowClient` of that URI."""
         self._job = job
         self._remote = RemoteSqlite(uri) if is_remote_sqlite(uri) else None
         self._saved = 0.0
@@ -58,10 +57,8 @@ class Store:
         if self._remote:
             artifacts = redact(str(self._remote.artifacts)).partition("?")[0]
             artifacts = re.sub(rf"[^/]*{re.escape(MASK)}@", "", artifacts)
-        # Commands that create the same SQLite store at once would break each other's migrations.
-        # The lock also makes the store's folder.
-        with filelock.FileLock(file.with_name(f".{file.name}.lock")) if file else nullcontext():
-            self._client = MlflowClient(connection_uri(uri))
+        with store_lock(file) if file else nullcontext():  # which also makes the store's folder
+            self._client: MlflowClient = client or MlflowClient(connection_uri(uri))
             self._experiment = self._open_experiment(experiment[:400], artifacts)
 
     def save(self, *, last: bool) -> None:
@@ -114,10 +111,7 @@ class Store:
             if not folder.local:
                 Folder(scratch).write(name, folder.read(name))
             file = Path(folder.local or scratch, name)
-            # A server answers only once it has passed the file on to its own store.
-            seconds = int(os.environ.get(TIMEOUT, 0)) + 60 + file.stat().st_size // 1_000_000
-            with variables(**{TIMEOUT: str(seconds)}):
-                self._client.log_artifact(run, str(file), name.rpartition("/")[0] or None)
+            self._client.log_artifact(run, str(file), name.rpartition("/")[0] or None)
 
     def set_status(self, run: str, status: str, ended: float | None) -> None:
         if status == "RUNNING":

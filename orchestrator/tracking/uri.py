@@ -1,33 +1,64 @@
 """Which MLflow store a job records in. Importing this does not import MLflow."""
 
 import os
+import re
 from pathlib import Path
 from typing import Literal
 
 from orchestrator.config.tracking import TrackingConfig
 from orchestrator.errors import InputError
 from orchestrator.redact import MASK, learn, redact
+from orchestrator.runs import layout
+from orchestrator.storage import Folder
 
 SQLITE = "sqlite:///"
-TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
+
+_BATCH_JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
+_SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+(?=:)")
+_HOST_AND_PORT = re.compile(r"[\w.-]+:\d+(/.*)?")
 
 
 def default_uri() -> str:
     return f"{SQLITE}{Path('runs', 'mlflow.db').resolve()}"
 
 
-def tracking_uri(tracking: TrackingConfig | Literal[False]) -> str | None:
+def tracking_uri(
+    tracking: TrackingConfig | Literal[False], run: Folder | None = None
+) -> str | None:
+    """The store of a new job in the folder `run`. Which schemes there are is up to MLflow."""
     if tracking is False:
         return None
+    uri = tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")
+    if not uri:
+        # Batch jobs run on several machines at once, and SQLite's locks may not hold among those.
+        in_batch_job = any(name in os.environ for name in _BATCH_JOB_VARIABLES)
+        return layout.own_store(run) if run and in_batch_job else default_uri()
     origin = "tracking.uri" if tracking.uri else "MLFLOW_TRACKING_URI"
-    uri = tracking.uri or os.environ.get("MLFLOW_TRACKING_URI") or default_uri()
-    if uri.startswith("file:") or not ("://" in uri or uri.startswith("databricks")):
+    if _HOST_AND_PORT.fullmatch(uri):
+        raise InputError(f"{origin} is {uri}, which lacks its scheme. Write http://{uri}.")
+    if file := sqlite_file(learn(uri)):
+        return f"{SQLITE}{file}"
+    scheme = _SCHEME.match(uri)
+    if uri == "databricks" or (scheme and scheme[0].lower() != "file"):
+        return uri
+    if os.environ.get("MLFLOW_ALLOW_FILE_STORE", "").lower() not in ("true", "1"):
         raise InputError(
-            f"{origin} is {redact(uri)}, a file store, which MLflow no longer accepts. Use a "
-            "database, such as sqlite:///runs/mlflow.db, or a server's http:// address."
+            f"{origin} is {redact(uri)}, a file store, which MLflow no longer accepts without "
+            "MLFLOW_ALLOW_FILE_STORE=true. Use a database, such as sqlite:///runs/mlflow.db, or "
+            "a server's http:// address."
         )
-    file = sqlite_file(learn(uri))
-    return f"{SQLITE}{file}" if file else uri
+    return uri if scheme else Path(uri).absolute().as_uri()
+
+
+def is_own_store(uri: str, run: Folder | None) -> bool:
+    """Whether it is one that jobs get by default: here, or where the job in `run` was started."""
+    file = sqlite_file(uri)
+    if file and f"{SQLITE}{file.resolve()}" == default_uri():
+        return True
+    if not (file and run and run.local):
+        return False
+    in_runs = file.match("runs/mlflow.db") and run.local.is_relative_to(file.parent)
+    return in_runs or uri == layout.own_store(run)
 
 
 def sqlite_file(uri: str) -> Path | None:
