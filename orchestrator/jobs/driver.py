@@ -80,7 +80,7 @@ class Driver:
         state, queue = self._journal.state, self._queue
         if state.kind == "sweep" and self._planner.searching() and not self._interrupted:
             sweep, seed = self._experiment.sweep, self._experiment.seed
-            parts = build_components(sweep, seed, state.objectives)
+            parts = build_components(sweep, seed, state.objectives, state.format)
             relays = self._pool.mailbox, on_this_node()
             with tuning(self._planner, parts, queue, self._run, *relays) as tuner:
                 self._serve(lambda: tuner.done() and (tuner.exception() or not queue.waiting))

@@ -1,9 +1,11 @@
 """Building the Tune searcher, scheduler and callbacks that the settings name."""
 
+import random
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 from ray.tune import Callback, schedulers
 from ray.tune.search import Repeater, Searcher
 
@@ -11,6 +13,7 @@ from orchestrator.config.references import describe
 from orchestrator.config.sweep import ComponentConfig, SweepConfig
 from orchestrator.errors import InputError
 from orchestrator.failure import Failure
+from orchestrator.runs.journal import FORMAT
 from orchestrator.search.pareto_asha import ParetoAsha
 from orchestrator.training.arguments import check_arguments, parameters_of
 from orchestrator.usercode.resolving import resolve
@@ -19,6 +22,11 @@ T = TypeVar("T")
 
 _NO_LIMIT = 10**9
 """ASHA's `max_t`. The loop decides when a trial has run its course."""
+_SEED_PARAMETERS = (
+    "seed",  # Optuna and BOHB
+    "random_state_seed",  # HyperOpt and HEBO
+    "random_state",  # BayesOpt
+)
 _CHANGE_TRIALS = (
     schedulers.PopulationBasedTraining,
     schedulers.PopulationBasedTrainingReplay,
@@ -33,12 +41,14 @@ class Components(NamedTuple):
     callbacks: list[Callback]
 
 
-def build_components(sweep: SweepConfig, seed: int, objectives: Mapping[str, str]) -> Components:
+def build_components(
+    sweep: SweepConfig, seed: int, objectives: Mapping[str, str], format: int = FORMAT
+) -> Components:
     """New ones, which know the sweep's first metric unless they were given their own."""
     ranking = dict(zip(("metric", "mode"), next(iter(objectives.items())), strict=True))
     searcher = None
     if not isinstance(sweep.search, str):
-        searcher = _build(sweep.search, "sweep.search", Searcher, ranking | {"seed": seed})
+        searcher = _build_searcher(sweep.search, ranking, seed, format)
     if isinstance(searcher, Repeater):
         raise InputError("sweep.search: a Repeater's trials share one seed. Use sweep.confirm.")
     scheduler: schedulers.TrialScheduler = schedulers.FIFOScheduler()
@@ -74,6 +84,23 @@ def refuse_pausing(sweep: SweepConfig, scheduler: schedulers.TrialScheduler) -> 
     arguments = {} if isinstance(sweep.scheduler, str) else sweep.scheduler.model_extra or {}
     if isinstance(scheduler, schedulers.HyperBandScheduler) or arguments.get("hard_stop") is False:
         raise cannot_pause(scheduler)
+
+
+def _build_searcher(
+    config: ComponentConfig, ranking: Mapping[str, str], seed: int, format: int
+) -> Searcher:
+    """Each of Tune's searchers takes its seed in a way of its own."""
+    if format < 3:  # These began with no other seed, and a resume must suggest the same again.
+        return _build(config, "sweep.search", Searcher, {**ranking, "seed": seed})
+    factory = resolve(config.name, "sweep.search")
+    bases = {base.__name__ for base in getattr(factory, "__mro__", ())}
+    if "AxSearch" in bases:  # It hands unnamed arguments on to its AxClient.
+        config = config.model_copy(update={"random_seed": seed, **(config.model_extra or {})})
+    if bases & {"NevergradSearch", "ZOOptSearch"}:  # They take none, and use the global generators.
+        random.seed(seed)
+        np.random.seed(seed)
+    seeds = dict.fromkeys(_SEED_PARAMETERS, seed)
+    return _build(config, "sweep.search", Searcher, {**ranking, **seeds})
 
 
 def _build(config: ComponentConfig, key: str, kind: type[T], defaults: Mapping[str, Any]) -> T:
