@@ -1,11 +1,14 @@
-"""This package's version, and the variables and log levels that configure its libraries."""
+"""This package's version, the machine under it, and the variables that configure its libraries."""
 
 import contextlib
 import logging
 import os
+import platform
+import re
 import site
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 VERSION = "0.2.0"
 LIBRARY_FOLDERS = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
@@ -17,6 +20,8 @@ USE_WSL = (
 
 NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "ROCR_VISIBLE_DEVICES": ""}
 """For a process that has booked no GPU. Ray would leave them all in its sight."""
+_APPLE_CHIP = re.compile(r"accelerator_type:M\d(-Pro|-Max|-Ultra)?")
+"""One digit, since M10, M40 and M60 are NVIDIA's."""
 
 _DEFAULTS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -35,6 +40,17 @@ def set_defaults() -> None:
     if (listed := os.environ.get("ROCR_VISIBLE_DEVICES")) is not None:
         count = len(listed.split(",")) if listed else 0
         os.environ.setdefault("HIP_VISIBLE_DEVICES", ",".join(map(str, range(count))))
+
+
+def usable_resources(node: Mapping[str, Any]) -> dict[str, float]:
+    """Those of an entry of `ray.nodes()`, but for Apple's GPU, which is no CUDA device."""
+    resources: dict[str, float] = dict(node["Resources"])
+    types = [name for name in resources if name.startswith("accelerator_type:")]
+    # Ray names the type after the chip, if it can make that out.
+    is_apple = any(map(_APPLE_CHIP.fullmatch, types)) if types else platform.system() == "Darwin"
+    if is_apple:
+        resources.pop("GPU", None)
+    return resources
 
 
 def is_posix() -> bool:

@@ -4,9 +4,6 @@ Ray does not publish its autoscaler's settings, so they are read from the file t
 """
 
 import contextlib
-import platform
-import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,26 +12,14 @@ import ray
 
 from orchestrator.cluster.resources import Capacity, Node
 from orchestrator.config import yaml_io
+from orchestrator.environment import usable_resources
 from orchestrator.errors import InputError
 
 _MOST_NODES = 1000
-_APPLE_CHIP = re.compile(r"accelerator_type:M\d(-Pro|-Max|-Ultra)?")
-"""One digit, since M10, M40 and M60 are NVIDIA's."""
 
 
 def alive_nodes() -> list[Node]:
     return [usable_resources(node) for node in ray.nodes() if node["Alive"]]
-
-
-def usable_resources(node: Mapping[str, Any]) -> Node:
-    """Those of an entry of `ray.nodes()`, but for Apple's GPU, which is no CUDA device."""
-    resources: dict[str, float] = dict(node["Resources"])
-    types = [name for name in resources if name.startswith("accelerator_type:")]
-    # Ray names the type after the chip, if it can make that out.
-    is_apple = any(map(_APPLE_CHIP.fullmatch, types)) if types else platform.system() == "Darwin"
-    if is_apple:
-        resources.pop("GPU", None)
-    return resources
 
 
 def session_folder() -> Path:
