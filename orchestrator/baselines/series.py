@@ -10,6 +10,7 @@ import numpy as np
 from orchestrator.baselines.scoring import Baseline, Lineup
 from orchestrator.data.io.blocks import Array
 from orchestrator.data.prepare.prepared import Prepared
+from orchestrator.datainfo import LABEL_MASK
 
 LONGEST_SEASON = 1500
 _MOST_WINDOWS = 1024
@@ -53,14 +54,17 @@ def find_season(past: Array, future: Array) -> int | None:
     """The length at which repeating errs least, or the shortest that does about as well.
 
     In a smooth series short lengths err little too, so only a dip after longer errors counts.
+    `future` is NaN where it was not measured.
     """
+    if not (measured := ~np.isnan(future)).any():
+        return None
     scale = past.std((0, 1))
     past, future = (values / np.where(scale > 0, scale, 1) for values in (past, future))
     lengths = range(1, past.shape[1] + 1)
     errors = np.array(
-        [np.square(repeat(past, n, future.shape[1]) - future).mean() for n in lengths]
+        [np.square(repeat(past, n, future.shape[1]) - future)[measured].mean() for n in lengths]
     )
-    chance = min(_MOST_CHANCE, _CHANCE / math.sqrt(future.size))
+    chance = min(_MOST_CHANCE, _CHANCE / math.sqrt(measured.sum()))
     around = np.pad(errors, 1, constant_values=np.inf)
     dips = (errors <= around[:-2]) & (errors <= around[2:])
     dips &= errors < (1 - max(_DIP, chance)) * np.maximum.accumulate(errors)
@@ -76,4 +80,7 @@ def _training_windows(fold: Prepared) -> tuple[Array, Array]:
     count = max(4, min(_MOST_WINDOWS, _MOST_LABELS // labels, _MOST_INPUTS // inputs))
     shuffled = replace(fold, config=fold.config.model_copy(update={"shuffle": True}))
     batch = next(shuffled.open().train.batches(count))
-    return batch["inputs"].numpy(), batch["labels"].numpy()
+    future = batch["labels"]
+    if LABEL_MASK in batch:
+        future = future.where(batch[LABEL_MASK], math.nan)
+    return batch["inputs"].numpy(), future.numpy()

@@ -62,7 +62,7 @@ class Reports:
             self._validate(values, self._next_step(step, values[metric]), last)
             return
         for name, value in values.items():
-            if name in self._program.other_metrics and math.isfinite(value):
+            if name in self._program.other_metrics:
                 self._others[name] = value
             self._steps[name] = self._steps.get(name, 0) + 1 if step is None else step
             if math.isfinite(value):
@@ -91,7 +91,8 @@ class Reports:
         metrics = (
             {} if best is None else self._others | self._validations[best] | self._logged[best]
         )
-        return Outcome(status, max(self._validations, default=0), best, metrics, self._reason)
+        steps = max(self._validations, default=0)
+        return Outcome(status, steps, best, _finite(metrics), self._reason)
 
     def finish(self) -> None:
         """After the code has ended without an error of its own."""
@@ -160,9 +161,9 @@ class Reports:
             supervisor.confer(over=0)
             return
         others = {n: v for n, v in self._logged[step].items() if n in self._program.other_metrics}
-        finite = {n: v for n, v in values.items() if math.isfinite(v)}
-        finite = self._validations[step] = self._others | others | finite
-        verdict = supervisor.validated(step, finite, self._best() == step)
+        # A value that is not finite must not give way to an earlier one.
+        self._validations[step] = self._others | others | dict(values)
+        verdict = supervisor.validated(step, _finite(self._validations[step]), self._best() == step)
         if verdict == "pause":
             raise InputError("sweep.scheduler pauses trials, which code under `run` cannot do.")
         self._count += 1
@@ -177,3 +178,7 @@ class Reports:
         return min(
             self._validations, key=lambda s: sign * self._validations[s][metric], default=None
         )
+
+
+def _finite(metrics: Mapping[str, float]) -> dict[str, float]:
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}

@@ -70,6 +70,10 @@ def _sampling(metrics: Mapping[str, float]) -> list[str]:
 
 
 def _optimism(job: JobView, best: TrialState) -> list[str]:
+    if leaks := [data["leak"] for data in job.state.data.values() if data.get("leak")]:
+        return leaks[:1]
+    if job.state.tested.get(best.key) and job.state.format < 3:  # whose rows were drawn singly
+        return ["The test scores had no part in the choice."]
     if job.state.tested.get(best.key):
         return ["The test scores had no part in the choice, so they are the fair estimate."]
     if job.state.runs_program or any(name.startswith("val/") for name in best.metrics):

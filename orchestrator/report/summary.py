@@ -196,7 +196,11 @@ def _next_steps(state: JobState, run: Folder) -> list[str]:
         return [*lines, f"Files:  {near(run / layout.BEST)}"]
     lines.append(f"Model:  {near(run / layout.BEST)}")
     lines.append(f"Next:   orchestrator predict {folder} DATA -o predictions.csv")
-    return lines + ["        orchestrator ui"] * (state.tracking_uri == default_uri())
+    if state.tracking_uri == default_uri():
+        lines.append("        orchestrator ui")
+    elif state.tracking_uri == layout.own_store(run):
+        lines.append(f"        orchestrator ui {folder}")
+    return lines
 
 
 def near(folder: Folder) -> str:

@@ -1,6 +1,6 @@
 """Moving batches to the device and cutting them into micro-batches."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.config.train import TrainConfig
-from orchestrator.datainfo import DataInfo
+from orchestrator.datainfo import LABEL_MASK, DataInfo
 from orchestrator.task import Batch
 from orchestrator.training.contract import Rows, share
 from orchestrator.training.distributed import ProcessGroup
@@ -24,6 +24,27 @@ def rows_of(batch: Any) -> int:
 def row_weights(batch: Batch, info: DataInfo) -> Tensor | None:
     """Those of `data.weight`. A dataset of the user's may have an input of the same name."""
     return batch["weights"] if "weights" in batch and "weights" not in info.named_inputs else None
+
+
+def label_mask(batch: Batch, info: DataInfo) -> Tensor | None:
+    """Which of a series' labels were measured, if some of the split's were not."""
+    return batch[LABEL_MASK] if info.masks_gaps and LABEL_MASK in batch else None
+
+
+class WatchedBatch(dict[str, Tensor]):
+    """A batch that notes the names it is asked for."""
+
+    def __init__(self, batch: Mapping[str, Tensor], asked: set[str]) -> None:
+        super().__init__(batch)
+        self._asked = asked
+
+    def __getitem__(self, name: str) -> Tensor:
+        self._asked.add(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self._asked.add(name)
+        return super().get(name, default)
 
 
 class MicroBatcher:

@@ -42,8 +42,8 @@ class Rows(Protocol):
         so in the last batch it may have no rows. The training split's order depends on `seed`
         and `epoch` alone; other splits keep one order. Global random state is left untouched.
 
-        Keys: `inputs` or the named inputs, `labels`, with `data.weight` also `weights`, and for
-        distillation `soft_logits`.
+        Keys: `inputs` or the named inputs, `labels`, with `data.weight` also `weights`, for
+        distillation `soft_logits`, and for a series with gaps in its targets `label_mask`.
         """
         ...
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator
 
 import torch
@@ -11,6 +12,7 @@ from orchestrator.environment import variables
 from orchestrator.errors import InputError
 
 _WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
+_thread = threading.local()
 
 
 @contextlib.contextmanager
@@ -26,7 +28,7 @@ def deterministic(wanted: bool) -> Iterator[None]:
     )
     before = cudnn.enabled, cudnn.benchmark
     torch.use_deterministic_algorithms(True)
-    cudnn.benchmark = False
+    cudnn.benchmark, _thread.is_deterministic = False, True
     try:
         with variables(**{_WORKSPACE: os.environ.get(_WORKSPACE, ":4096:8")}):
             yield
@@ -41,6 +43,24 @@ def deterministic(wanted: bool) -> Iterator[None]:
     finally:
         torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
         cudnn.enabled, cudnn.benchmark = before
+        _thread.is_deterministic = False
+
+
+@contextlib.contextmanager
+def outside_deterministic_mode() -> Iterator[None]:
+    """For metrics, which are computed on the CPU and come out the same anyway.
+
+    In that mode torchmetrics counts with a table of rows × classes². The mode is the whole
+    process's, so only the thread that trains may leave it.
+    """
+    if not getattr(_thread, "is_deterministic", False):
+        yield
+        return
+    torch.use_deterministic_algorithms(False)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(True)
 
 
 def has_recurrent_dropout(model: nn.Module) -> bool:

@@ -14,8 +14,10 @@ from orchestrator.errors import InputError
 from orchestrator.task import Batch, Step, Task
 from orchestrator.training.batches import MicroBatcher, on_device, placed, rows_of
 from orchestrator.training.contract import Rows
+from orchestrator.training.determinism import outside_deterministic_mode
 from orchestrator.training.devices import device_of
 from orchestrator.training.distributed import SINGLE_PROCESS, ProcessGroup
+from orchestrator.training.label_mask import ADVICE, MaskedSteps
 from orchestrator.training.meter import Meter, Totals, means
 from orchestrator.training.named_metrics import KEY, replay
 from orchestrator.training.objective import Objective
@@ -39,13 +41,13 @@ def evaluate(
 
 
 def score(task: Task, batches: Iterable[Batch]) -> Scores:
-    meter, rows = Meter(), 0
+    meter, rows, masked = Meter(), 0, MaskedSteps(task)
     observed = defaultdict(list)
     with evaluating(task):
         for batch in batches:
             if not (count := rows_of(batch)):
                 continue
-            step = checked(task.step(batch), count)
+            step = checked(masked(task.step, batch), count)
             meter.add(step)
             rows += count
             for name, values in step.observed.items():
@@ -58,8 +60,16 @@ def score(task: Task, batches: Iterable[Batch]) -> Scores:
 
 def combine(task: Task, parts: Sequence[Scores]) -> dict[str, float]:
     observed, rows = [p.observed for p in parts], sum(p.rows for p in parts)
-    metrics = means(p.totals for p in parts) | _whole_set(task, observed)
-    metrics |= _further(task, observed, metrics) if rows else {}
+    metrics = means(p.totals for p in parts)
+    masks_gaps = isinstance(task.objective, Objective) and task.objective.info.masks_gaps
+    if masks_gaps and rows and "loss" not in metrics:
+        raise InputError(
+            f"data.target: none of the {rows:,} windows can be scored, as their targets are "
+            f"missing. A loss that takes whole windows leaves out those with any gap. {ADVICE}"
+        )
+    with outside_deterministic_mode():
+        metrics |= _whole_set(task, observed)
+        metrics |= _further(task, observed, metrics) if rows else {}
     if isinstance(task.objective, Objective) and task.objective.info.next_token and metrics:
         metrics.setdefault(
             "perplexity", torch.tensor(metrics["loss"], dtype=torch.float64).exp().item()

@@ -30,6 +30,7 @@ from orchestrator.training.device_step import Stepped
 from orchestrator.training.distributed import SINGLE_PROCESS, ProcessGroup
 from orchestrator.training.evaluation import evaluating, placed_batches
 from orchestrator.training.frozen_weights import FrozenWeights
+from orchestrator.training.label_mask import ADVICE, MaskedSteps
 from orchestrator.training.loss_settings import LossSettings
 from orchestrator.training.meter import Meter, merge
 from orchestrator.training.module_task import ModuleTask
@@ -68,9 +69,7 @@ class Learner:
             intent.refuse_own_loop(own_module(self.task))
             intent.note_ignored_methods(own_module(self.task), notice)
         if train.init_from and not resuming:
-            notice(finetune.initialise(own_module(self.task), train.init_from))
-            if difference := finetune.compare_preprocessing(train.init_from, data.preprocessing):
-                notice(difference)
+            notice(finetune.initialise(own_module(self.task), train.init_from, data.preprocessing))
         intent.start_training(self.task, own_module(self.task), notice)
         finetune.freeze(own_module(self.task), train.freeze)
         self.frozen = FrozenWeights(self.task, group)
@@ -91,6 +90,7 @@ class Learner:
         size = train.gradient_checkpointing
         self._checkpointing = ActivationCheckpointing(self.task, size) if size else None
         self._step, self._graphed = self.task.step, None
+        self._masked = MaskedSteps(self.task)
         if train.deterministic and has_recurrent_dropout(self.task):
             torch.backends.cudnn.enabled = False  # until `deterministic` ends
         if uses_cuda_graphs(self.task, train, self.updater._device_step, device, group, notice):
@@ -130,7 +130,7 @@ class Learner:
             with around_forward():
                 if not self.updater.step and (watched := self._loss_settings.watching(part)):
                     return self.task.step(watched)  # The compiler gets plain batches only.
-                return self._step(part)
+                return self._masked(self._step, part)
 
         lone_row = self._norms and any(rows_of(part) == 1 for part, _ in parts)
         with allowing_one_row(self._norms) if lone_row else nullcontext():
@@ -141,6 +141,11 @@ class Learner:
         if isinstance(self.task, ModuleTask) and self.task.remark:
             self._notice(self.task.remark)
         self._loss_settings.refuse_unused(batch)
+        if self._masked.reads_mask is False:
+            self._notice(
+                "The model has a loss of its own, so windows in which a target is missing are "
+                f"left out of training and of its scores. {ADVICE}"
+            )
         if self._checkpointing and not self._checkpointing.called:
             raise InputError(
                 "train.gradient_checkpointing: the model ran no stack of layers to cut up. It "

@@ -1,32 +1,11 @@
 """Whether the settings of the loss reach it, which a model with a loss of its own may prevent."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from torch import Tensor
-
 from orchestrator.config.train import TrainConfig
 from orchestrator.errors import InputError
 from orchestrator.task import Batch, Task
-from orchestrator.training.batches import row_weights
+from orchestrator.training.batches import WatchedBatch, row_weights
 from orchestrator.training.module_task import ModuleTask
 from orchestrator.training.objective import Objective
-
-
-class _Watched(dict[str, Tensor]):
-    """A batch that notes the names it is asked for."""
-
-    def __init__(self, batch: Mapping[str, Tensor], asked: set[str]) -> None:
-        super().__init__(batch)
-        self._asked = asked
-
-    def __getitem__(self, name: str) -> Tensor:
-        self._asked.add(name)
-        return super().__getitem__(name)
-
-    def get(self, name: str, default: Any = None) -> Any:
-        self._asked.add(name)
-        return super().get(name, default)
 
 
 class LossSettings:
@@ -39,7 +18,7 @@ class LossSettings:
     def watching(self, batch: Batch) -> Batch | None:
         """For a first update with row weights, since a task may weight a loss of its own."""
         weighted = row_weights(batch, self._objective.info) is not None
-        return _Watched(batch, self._asked) if weighted else None
+        return WatchedBatch(batch, self._asked) if weighted else None
 
     def refuse_unused(self, batch: Batch) -> None:
         """After the first update, which was on `batch`."""

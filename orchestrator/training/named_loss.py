@@ -1,8 +1,9 @@
 """A `train.loss` that names a class or a function, as the loss of each item."""
 
+import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -39,6 +40,7 @@ _OURS = {
     "size_average": "The trainer takes the mean.",
     "reduce": "The trainer takes the mean.",
 }
+_Takes = Literal["each value", "values in any shape", "whole windows"]
 
 
 def checked_loss(config: LossConfig) -> Callable[..., Any]:
@@ -61,6 +63,8 @@ class NamedLoss:
         self.name = describe(config.name).rpartition(":")[2]
         self._torchs = _is_torchs(found)
         self._binary = found in (nn.BCEWithLogitsLoss, F.binary_cross_entropy_with_logits)
+        self._first_is_positive = info.positive == 0
+        self._takes: _Takes | None = None
         self._of_logs = found in (nn.NLLLoss, F.nll_loss)
         if self._torchs:
             self._check_fit(found, info)
@@ -82,11 +86,47 @@ class NamedLoss:
 
     def of_classes(self, logits: Tensor, labels: Tensor, one_logit: bool) -> Tensor:
         """`logits` is [items, classes], even if the model gave `one_logit` for each label."""
+        if self._binary and self._first_is_positive:  # which is the one that has `pos_weight`
+            return self.of_values(logits[:, 0] - logits[:, 1], 1 - labels.to(logits.dtype))
         if self._binary or (one_logit and not self._torchs):
             return self.of_values(logits[:, 1] - logits[:, 0], labels.to(logits.dtype))
         return self.of_values(logits.log_softmax(1) if self._of_logs else logits, labels)
 
     def of_values(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        loss = self._call(outputs, labels)
+        return loss.flatten(1).mean(1) if loss.ndim > 1 else loss
+
+    def of_measured(self, outputs: Tensor, labels: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """The sum of the losses of the targets under `mask`, and how many of them it is over."""
+        self._takes = self._takes or self._find_what_it_takes(outputs, labels)
+        if self._takes == "each value":
+            outputs = outputs.where(mask, outputs.detach())  # No NaN comes back from the others.
+            return self._call(outputs, labels).where(mask, 0).sum(), mask.sum()
+        if self._takes == "values in any shape":
+            outputs, labels, mask = (
+                _one_to_a_row(outputs),
+                _one_to_a_row(labels),
+                _one_to_a_row(mask),
+            )
+        complete = mask.reshape(len(mask), -1).all(1)
+        count = mask[complete].sum()
+        if not count:
+            return outputs.sum() * 0, count
+        return self._call(outputs[complete], labels[complete]).mean() * count, count
+
+    @torch.no_grad()
+    def _find_what_it_takes(self, outputs: Tensor, labels: Tensor) -> _Takes:
+        """A loss that averages by itself gets single values, if that makes no difference to it."""
+        loss = self._call(outputs, labels)
+        if loss.shape == labels.shape:
+            return "each value"
+        with contextlib.suppress(Exception):  # It may well need the steps of a window.
+            apart = self._call(_one_to_a_row(outputs), _one_to_a_row(labels))
+            if torch.allclose(apart.mean(), loss.mean(), rtol=1e-4):
+                return "values in any shape"
+        return "whole windows"
+
+    def _call(self, outputs: Tensor, labels: Tensor) -> Tensor:
         with torch.autocast(outputs.device.type, enabled=False):
             loss = self._loss(outputs, labels)
         if not isinstance(loss, Tensor) or (loss.ndim and len(loss) != len(labels)):
@@ -95,7 +135,7 @@ class NamedLoss:
                 f"{_KEY}: {self.name} returned {gave} for {len(labels)} items. It should return "
                 "a tensor with a loss for each, or their mean."
             )
-        return loss.flatten(1).mean(1) if loss.ndim > 1 else loss
+        return loss
 
     def _check_fit(self, found: Any, info: DataInfo) -> None:
         if info.problem == "regression" and info.kind == "dataset":
@@ -111,6 +151,10 @@ class NamedLoss:
             raise InputError(
                 f"{_KEY}: {self.name} needs 2 classes, and the target has {info.num_classes}."
             )
+
+
+def _one_to_a_row(values: Tensor) -> Tensor:
+    return values.reshape(-1, *[1] * (values.ndim - 1))
 
 
 def _is_torchs(found: Any) -> bool:

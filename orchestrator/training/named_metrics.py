@@ -1,6 +1,5 @@
-"""`train.metrics`: torchmetrics over the predictions for a whole split."""
+"""`train.metrics`: metrics over the predictions for a whole split."""
 
-import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -77,14 +76,16 @@ class NamedMetrics:
             if is_reference(config.name):
                 results |= self._users(config, predicted, true)
                 continue
-            name, classes = str(config.name), self._info.num_classes
-            if self._info.problem == "regression":
+            name, info = str(config.name), self._info
+            if info.masks_gaps and true.isnan().any():
+                value = _of_measured(name, predicted, true)
+            elif info.problem == "regression":
                 value = _of_values(name, predicted, true)
             elif name in _OF_PROBABILITIES:
-                value = _of_probabilities(name, predicted.double().softmax(1), true)
+                value = _of_probabilities(name, predicted.double().softmax(1), true, info.positive)
             else:
                 chosen = predicted if predicted.ndim == 1 else predicted.argmax(1)
-                value = _of_classes(name, chosen, true, classes, **config.arguments)
+                value = _of_classes(name, chosen, true, info, **config.arguments)
             results |= {} if value is None else {config.label: float(value)}
         return results
 
@@ -105,6 +106,11 @@ class NamedMetrics:
             )
         if info.problem == "regression":
             metric.set_dtype(torch.float64)
+            if info.masks_gaps:
+                complete = ~true.isnan().any(1)
+                predicted, true = predicted[complete], true[complete]
+            if not len(true):
+                return {}
             return replay(config.label, metric, [(predicted.squeeze(1), true.squeeze(1))])
         probabilities = predicted.softmax(1)
         if any(
@@ -112,7 +118,7 @@ class NamedMetrics:
         ):
             if info.num_classes != 2:
                 raise InputError(f"{KEY}: {describe(config.name)} needs a target of 2 classes.")
-            probabilities = probabilities[:, 1]
+            probabilities, true = probabilities[:, info.positive], (true == info.positive).long()
         return replay(config.label, metric, [(probabilities, true)])
 
 
@@ -132,37 +138,57 @@ def replay(name: str, metric: Any, updates: Sequence[tuple[Tensor, ...]]) -> dic
 
 
 def _of_classes(
-    name: str, chosen: Tensor, true: Tensor, classes: int, average: str | None = None
+    name: str, chosen: Tensor, true: Tensor, info: DataInfo, average: str | None = None
 ) -> Tensor:
-    from torchmetrics.functional import classification as of
-
-    if name == "mcc":  # For one class alone torchmetrics gives a number that rewards the collapse.
-        varied = len(chosen.unique()) > 1 and len(true.unique()) > 1
-        return of.multiclass_matthews_corrcoef(chosen, true, classes) if varied else torch.zeros(())
-    if name == "kappa":
-        return of.multiclass_cohen_kappa(chosen, true, classes)
+    """From three counts for each class. A confusion matrix would grow with their square."""
+    size = max(info.num_classes, int(true.max()) + 1)
+    hits, predicted, actual = (
+        labels.bincount(minlength=size).double() for labels in (true[chosen == true], chosen, true)
+    )
+    items = float(len(true))
+    beyond_chance = hits.sum() * items - predicted @ actual
+    if name == "accuracy" or average == "micro":
+        return hits.sum() / items
     if name == "balanced_accuracy":  # A class that is only predicted has no recall.
-        return of.multiclass_recall(chosen, true, classes, average=None)[true.unique()].mean()
-    functions: dict[str, Callable[..., Tensor]] = {
-        "accuracy": functools.partial(of.multiclass_accuracy, average="micro"),
-        "f1": of.multiclass_f1_score,
-        "precision": of.multiclass_precision,
-        "recall": of.multiclass_recall,
-    }
-    if classes == 2 and not average and name != "accuracy":
-        return functions[name](chosen, true, classes, average=None)[1]
-    return functions[name](chosen, true, classes, **{"average": average} if average else {})
+        return (hits / actual)[actual > 0].mean()
+    if name == "kappa":
+        return beyond_chance / (items**2 - predicted @ actual)
+    if name == "mcc":
+        spread = (items**2 - predicted @ predicted) * (items**2 - actual @ actual)
+        return beyond_chance / spread.sqrt() if spread else torch.zeros(())
+    among = {"precision": predicted, "recall": actual, "f1": (predicted + actual) / 2}[name]
+    each = (hits / among).nan_to_num()
+    if info.num_classes == 2 and not average:
+        return each[info.positive]
+    if average == "weighted":
+        return each @ actual / items
+    return each[predicted + actual > 0].mean()
 
 
-def _of_probabilities(name: str, probabilities: Tensor, true: Tensor) -> Tensor | None:
-    """Each class against the rest, or of two the second. Rows of one class have no ranking."""
+def _of_probabilities(
+    name: str, probabilities: Tensor, true: Tensor, positive: int
+) -> Tensor | None:
+    """Each class against the rest, or of two the positive. Rows of one class have no ranking."""
     from torchmetrics.functional import classification as of
 
     if len(present := true.unique().tolist()) < 2:
         return None
     function = of.binary_auroc if name == "auc" else of.binary_average_precision
-    places = [1] if probabilities.shape[1] == 2 else present
+    places = [positive] if probabilities.shape[1] == 2 else present
     return torch.stack([function(probabilities[:, c], (true == c).long()) for c in places]).mean()
+
+
+def _of_measured(name: str, predicted: Tensor, true: Tensor) -> Tensor | None:
+    """Where `true` is NaN for a series' missing targets."""
+    measured = ~true.isnan()
+    if name in ("mse", "rmse", "mae"):
+        return _of_values(name, predicted[measured], true[measured])
+    each = (
+        _of_values(name, predicted[rows, target, None], true[rows, target, None])
+        for target, rows in enumerate(measured.T)
+    )
+    known = [value for value in each if value is not None]
+    return torch.stack(known).mean() if known else None
 
 
 def _of_values(name: str, predicted: Tensor, true: Tensor) -> Tensor | None:

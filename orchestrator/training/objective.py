@@ -10,7 +10,7 @@ from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError
 from orchestrator.task import Batch, Step
 from orchestrator.training import named_metrics
-from orchestrator.training.batches import row_weights
+from orchestrator.training.batches import label_mask, row_weights
 from orchestrator.training.class_weights import in_class_order
 from orchestrator.training.named_loss import NamedLoss
 
@@ -75,7 +75,11 @@ class Objective:
         if outputs.dtype != torch.float64:
             outputs = outputs.float()
         if self.info.problem == "regression":
-            return self._regress(outputs, batch["labels"], weights)
+            outputs = _shaped_as(batch["labels"], outputs)
+            labels = batch["labels"].to(outputs.dtype)
+            if (mask := label_mask(batch, self.info)) is not None:
+                return self._regress_measured(outputs, labels, mask)
+            return self._regress(outputs, labels, weights)
         return self._classify(outputs, batch, weights)
 
     def _classify(self, outputs: Tensor, batch: Batch, weights: Tensor | None) -> Step:
@@ -184,24 +188,11 @@ class Objective:
         return F.kl_div(student, F.softmax(teacher / heat, 1), reduction="none").sum(1) * heat**2
 
     def _regress(self, outputs: Tensor, labels: Tensor, weights: Tensor | None) -> Step:
-        if outputs.shape != labels.shape:
-            if (*outputs.shape, 1) != labels.shape and outputs.shape != (*labels.shape, 1):
-                raise InputError(
-                    f"model: its output has shape {list(outputs.shape)}, "
-                    f"but the targets have shape {list(labels.shape)}."
-                )
-            outputs = outputs.reshape(labels.shape)
-        labels = labels.to(outputs.dtype)
         count = None
         if self._named:
             loss = self._named.of_values(outputs, labels)
         else:
-            reduction = "mean" if weights is None else "none"
-            if self.loss == "huber":
-                loss = F.huber_loss(outputs, labels, reduction, self.huber_delta)
-            else:
-                function = F.l1_loss if self.loss == "mae" else F.mse_loss
-                loss = function(outputs, labels, reduction=reduction)
+            loss = self._standard_loss(outputs, labels, "mean" if weights is None else "none")
         if not loss.ndim:
             self._refuse_weights(weights)
         elif weights is None:
@@ -211,14 +202,63 @@ class Objective:
             loss = _mean((each * weights).sum(), count)
         if torch.is_grad_enabled():
             return Step(loss, count=count)
-        errors = (outputs - labels).cpu().double()  # [rows, ..., targets]
-        if self.info.target_scale:
-            errors = errors * errors.new_tensor(self.info.target_scale)
+        errors = self._errors(outputs, labels)
         means = {"mse": errors.square().mean(), "mae": errors.abs().mean()}
         metrics = {k: v if count is None else (v, len(labels)) for k, v in means.items()}
         further = self.metrics.configs
         observed = {named_metrics.KEY: self.metrics.of_values(outputs, labels)} if further else {}
         return Step(loss, metrics, count, observed)
+
+    def _regress_measured(self, outputs: Tensor, labels: Tensor, mask: Tensor) -> Step:
+        """Every mean is over the measured targets, which are therefore the step's count."""
+        if mask.numel() != labels.numel():
+            raise InputError(
+                f"model: it scores labels of shape {list(labels.shape)} with the label_mask of "
+                f"shape {list(mask.shape)}. Cut both alike."
+            )
+        mask = mask.reshape(labels.shape)
+        if self._named:
+            total, count = self._named.of_measured(outputs, labels, mask)
+        else:
+            each = self._standard_loss(outputs, labels, "none")
+            total, count = each.where(mask, 0).sum(), mask.sum()
+        step = Step(_mean(total, count), count=count)
+        if torch.is_grad_enabled():
+            return step
+        errors = self._errors(outputs, labels)[mask.cpu()]
+        step.metrics = {
+            "mse": (errors.square().mean(), len(errors)),
+            "mae": (errors.abs().mean(), len(errors)),
+        }
+        if self.metrics.configs:
+            with_gaps = labels.where(mask, torch.nan)
+            step.observed = {named_metrics.KEY: self.metrics.of_values(outputs, with_gaps)}
+        return step
+
+    def _standard_loss(self, outputs: Tensor, labels: Tensor, reduction: str) -> Tensor:
+        if self.loss == "huber":
+            return F.huber_loss(outputs, labels, reduction, self.huber_delta)
+        function = F.l1_loss if self.loss == "mae" else F.mse_loss
+        return function(outputs, labels, reduction=reduction)
+
+    def _errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """[rows, ..., targets], in the units that metrics are reported in."""
+        errors = (outputs - labels).cpu().double()
+        if self.info.target_scale:
+            errors = errors * errors.new_tensor(self.info.target_scale)
+        return errors
+
+
+def _shaped_as(labels: Tensor, outputs: Tensor) -> Tensor:
+    """They may differ by a last axis of one place."""
+    if outputs.shape == labels.shape:
+        return outputs
+    if (*outputs.shape, 1) != labels.shape and outputs.shape != (*labels.shape, 1):
+        raise InputError(
+            f"model: its output has shape {list(outputs.shape)}, "
+            f"but the targets have shape {list(labels.shape)}."
+        )
+    return outputs.reshape(labels.shape)
 
 
 def _mean(total: Tensor, count: Tensor) -> Tensor:

@@ -233,10 +233,15 @@ def test_the_arguments_of_data_functions_are_swept(tmp_path):
     (own := tmp_path / "own.py").write_text(OWN)
     space = {"data.train.count": {"choice": [20, 40]}, "data.transform.by": {"choice": [0, 1]}}
     data = {"train": f"{own}:rows", "transform": f"{own}:scaled"}
-    settings = {"model": f"{own}:Echo", "data": data, "train": {"epochs": 1}, "tracking": False}
+    data["validation"] = {"name": f"{own}:rows", "count": 8}
+    train = {"epochs": 1, "batch_size": 10}
+    settings = {"model": f"{own}:Echo", "data": data, "train": train, "tracking": False}
     sweep = {"search": "grid", "asha": False, "space": space}
     result = orchestrator.sweep(Experiment.from_dict(settings | {"sweep": sweep}), tmp_path / "run")
     for trial in result.trials:
-        assert trial.metrics["val/rows"] == trial.params["data.train.count"] / 5
+        assert (trial.steps, trial.metrics["val/rows"]) == (
+            trial.params["data.train.count"] / 10,
+            8,
+        )
         assert (trial.metrics["val/loss"] == 0) == (trial.params["data.transform.by"] == 0)
     assert Path(result.folder, "winner.yaml").read_text().count("by: 0") == 1

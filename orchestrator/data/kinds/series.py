@@ -88,7 +88,8 @@ class SeriesKind(Tabular):
     ) -> Timeline:
         if self.format == 1:
             return Timeline.unbroken(sum(map(len, chunks)))
-        return read_timeline(chunks, self.config, channels or self._channels, known)
+        channels = channels or self._channels
+        return read_timeline(chunks, self.config, channels, known, self.format)
 
     @property
     def _channels(self) -> list[str]:
@@ -119,6 +120,7 @@ class SeriesKind(Tabular):
             normalize=self.config.normalize,
             options=whole.options,
             spacing=whole.timeline.spacing,
+            masks_gaps=self.format >= 3,
         )
         notes = [note.replace("the training mean", "the value before") for note in fitted.notes]
         both = dict.fromkeys(inputs.keys() & set(fitted.targets), "input and target: a number")
@@ -152,6 +154,8 @@ class SeriesEncoder(Encoder):
     normalize: bool
     options: ReadOptions
     spacing: Spacing | None = None
+    masks_gaps: bool = False
+    """Models of the formats 1 and 2 are scored on their filled-in targets too."""
 
     @property
     def feature_columns(self) -> list[str]:
@@ -166,6 +170,7 @@ class SeriesEncoder(Encoder):
             problem="regression",
             label_shape=(self.horizon, len(self.targets)),
             target_channels=tuple(places) if len(places) == len(self.targets) else (),
+            masks_gaps=self.masks_gaps,
             # Errors are reported on standardised values.
             target_scale=tuple(1.0 if self.normalize else 1 / t.std for t in self.targets),
         )

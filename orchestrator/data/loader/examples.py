@@ -7,7 +7,7 @@ import numpy as np
 
 from orchestrator.data.io import blocks
 from orchestrator.data.io.blocks import Array, Block
-from orchestrator.datainfo import DataInfo
+from orchestrator.datainfo import LABEL_MASK, DataInfo
 
 _FILLED_AT_ONCE = 65_536
 
@@ -31,21 +31,31 @@ class Examples:
         return np.concatenate([np.arange(a, b - self.span + 1, stride) for a, b in bounds])
 
     def fill_gaps(self, rows: Block, segments: Sequence[int]) -> None:
-        """A gap in a series takes the value before it, or 0 at the start of a segment."""
+        """A gap in a series takes the value before it, or 0 at the start of a segment.
+
+        If targets had gaps, `rows` gains the mask of those that were measured.
+        """
+        if self.info.kind != "series":
+            return
+        gaps = np.isnan(rows["labels"]) if self.info.masks_gaps and "labels" in rows else None
         begins = np.cumsum([0, *segments[:-1]])
-        for values in rows.values() if self.info.kind == "series" else ():
+        for values in rows.values():
             values[begins] = np.nan_to_num(values[begins])
             for first in range(0, len(values), _FILLED_AT_ONCE):
                 _fill(values[max(0, first - 1) : first + _FILLED_AT_ONCE])
+        if gaps is not None and gaps.any():
+            rows[LABEL_MASK] = ~gaps
 
     def cut(self, rows: Block, starts: Array) -> Block:
         if self.info.kind != "series":
             return blocks.take(rows, starts)
         window = self.info.input_shape[0]
         steps = starts[:, None] + np.arange(self.span)  # [examples, window + horizon]
+        past, future = steps[:, :window], steps[:, window:]
         return {
-            "inputs": rows["inputs"].take(steps[:, :window], axis=0),
-            "labels": rows["labels"].take(steps[:, window:], axis=0),
+            name: values.take(past if name == "inputs" else future, axis=0)
+            for name, values in rows.items()
+            if name in ("inputs", "labels", LABEL_MASK)
         }
 
     def widen(self, block: Block) -> Block:

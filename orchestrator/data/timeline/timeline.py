@@ -14,7 +14,7 @@ from orchestrator.data.io import Chunk, arrays
 from orchestrator.data.io.arrays import Floats
 from orchestrator.data.io.blocks import Array
 from orchestrator.data.io.names import match_column, pair_up
-from orchestrator.data.timeline import holes, identifiers
+from orchestrator.data.timeline import holes, identifiers, restarts
 from orchestrator.data.timeline.clock import Clock
 from orchestrator.data.timeline.identifiers import Codes
 from orchestrator.data.timeline.ordering import CLOCK_CHANGE_S, Ordering
@@ -68,10 +68,14 @@ class Timeline:
 
 
 def read_timeline(
-    chunks: Iterator[Chunk], config: DataConfig, channels: Sequence[str], known: Spacing | None
+    chunks: Iterator[Chunk],
+    config: DataConfig,
+    channels: Sequence[str],
+    known: Spacing | None,
+    format: int,
 ) -> Timeline:
     """`channels` are known to hold numbers."""
-    columns = _Columns(chunks, config, channels)
+    columns = _Columns(chunks, config, channels, keeps_apart=format >= 3)
     clock, ordering = columns.clock_and_ordering()
     lengths = np.bincount(columns.series)
     firsts = np.unique(columns.series, return_index=True)[1]
@@ -80,7 +84,7 @@ def read_timeline(
     roles = dict.fromkeys(values, "tells the series apart")
     timeline = Timeline(ordering.rows, lengths, ids=ids, roles=roles, notes=columns.notes)
     if clock is None:
-        return timeline
+        return replace(timeline, holes=columns.restarts)
     longest = holes.longest_spacing(ordering.begins, ordering.steps, clock.counts_seconds)
     if known and len(pair_up(known.columns, list(clock.roles))) == len(clock.roles):
         few = len(ordering.steps) < _LOOKED_AT and ordering.usual_step <= known.longest
@@ -102,7 +106,17 @@ _WRITTEN_OUT = ("date", "time of day")
 class _Columns:
     """All rows of the columns that may say where a row belongs."""
 
-    def __init__(self, chunks: Iterator[Chunk], config: DataConfig, channels: Sequence[str]):
+    def __init__(
+        self,
+        chunks: Iterator[Chunk],
+        config: DataConfig,
+        channels: Sequence[str],
+        keeps_apart: bool,
+    ) -> None:
+        """Without `keeps_apart`, windows run on where the time starts again, as in format 2."""
+        self._keeps_apart = keeps_apart
+        self.restarts: Array = np.zeros(0, np.int64)
+        """The places in the order of time at which it has gone back."""
         whole_first = next(chunks)
         first = whole_first.filter(np.arange(len(whole_first)) < _LOOKED_AT)
         names = first.table.column_names
@@ -143,12 +157,13 @@ class _Columns:
             self.notes.append(
                 f"{self._file} has its newest row first, and is read from the last row up."
             )
-        if not self._clocks or (clock is None and not self._clocks[0].has_dates):
+        is_timed = clock is not None or len(self.restarts) > 0
+        if not self._clocks or not (is_timed or self._clocks[0].has_dates):
             self.notes.append(
                 f"{self._file} has no column of dates, so its first row is taken to be the oldest."
             )
         if not self.ids:
-            self._look_for_series_in_the_layout()
+            self._look_for_series_in_the_layout(is_timed)
         return clock, ordering
 
     def note_on_holes(
@@ -188,12 +203,31 @@ class _Columns:
                 raise self._disorder(clock, ordering)
             if clock.has_dates and not len(ordering.back):
                 return None, ordering
-            if len(ordering.back) and not clock.is_cyclic:
-                self.notes.append(
-                    f"{self._row(ordering.back.min())}: {clock} goes back, and windows cross that "
-                    "row. If another series begins there, tell them apart with data.series_id."
-                )
+            others = [other for _, _, other in tried if other is not ordering]
+            is_a_restart = self._keeps_apart and restarts.starts_again(clock, ordering, others)
+            if is_a_restart and self._cut_at_restarts(clock, ordering):
+                return None, ordering
         return None, Ordering.of(np.full(len(self.series), np.nan), self.series, 0)
+
+    def _cut_at_restarts(self, clock: Clock, ordering: Ordering) -> bool:
+        """False for a column in `data.ignore` that would leave no window."""
+        places = np.flatnonzero(np.isin(ordering.rows, ordering.back))
+        span = (self._config.window or 0) + self._config.horizon
+        first = self._row(ordering.back.min())
+        if np.diff([0, *places, len(ordering.rows)]).max() < span:
+            if self._ignored & {*clock.roles}:
+                return False
+            raise InputError(
+                f"{first}: {clock} goes back, and never runs on for the {span:,} rows of a window "
+                "and its horizon. If it is not the time, name it in data.ignore, or name the time "
+                "in data.time."
+            )
+        self.restarts = places
+        self.notes.append(
+            f"{first}: {clock} goes back, as it does in {len(places):,} row(s) in all. No window "
+            "crosses such a row."
+        )
+        return True
 
     def _best_reading(self, clock: Clock, values: Floats, series: Array) -> tuple[Floats, Ordering]:
         """Day first or month first: the one that is a date in more rows, in order, and even."""
@@ -234,7 +268,7 @@ class _Columns:
                 error = self._several_series(names, why)
                 raise InputError(f"{error} If that is a part of the time, name both in data.time.")
 
-    def _look_for_series_in_the_layout(self) -> None:
+    def _look_for_series_in_the_layout(self, is_timed: bool) -> None:
         least = (self._config.window or 0) + self._config.horizon
         for column in self._suspects:
             is_entity = identifiers.names_an_entity(column.name)
@@ -242,6 +276,9 @@ class _Columns:
                 continue
             if not identifiers.is_laid_out_as_series(column.of_rows, least):
                 continue
+            if is_entity and self._config.features and self._keeps_apart and not is_timed:
+                error = self._several_series([column.name], "its rows come in blocks or turns of")
+                raise InputError(f"{error} If it is one series, name its time in data.time.")
             if is_entity and not self._config.features:
                 error = self._several_series([column.name], "its rows come in blocks or turns of")
                 raise InputError(f"{error} If it is one series, name that column in data.ignore.")

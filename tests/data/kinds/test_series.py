@@ -72,7 +72,10 @@ def test_dates_out_of_order_are_refused_unless_ignored(make):
     twice = pd.concat([series(50), series(50)])
     with pytest.raises(InputError, match="row 51: 'date' is out of order"):
         make(train=twice, **SHAPE)
-    assert make(train=twice, ignore=["date"], **SHAPE).rows["train"] == 70
+    ignored = make(train=twice, ignore=["date"], normalize=False, **SHAPE)
+    cut = everything(ignored.open().train)
+    assert (np.diff(np.concatenate([cut["inputs"], cut["labels"]], axis=1)[..., 0]) == 1).all()
+    assert ignored.rows["train"] == (50 - 10) + (30 - 10)
 
 
 def test_prediction_takes_the_last_window_and_answers_in_the_users_units(make):
@@ -94,3 +97,34 @@ def test_a_series_too_long_for_memory_gives_the_same_windows(make, in_files, req
     request.getfixturevalue("streamed")
     assert not prepared.splits["train"].fits
     assert_same(everything(prepared.open().train, seed=4), expected)
+
+
+def test_only_a_series_with_gaps_in_its_targets_has_a_mask(make):
+    frame = series().astype({"step": float})
+    frame.loc[20, "step"] = np.nan
+    settings = {"train": frame, "shuffle": False, **SHAPE}
+    assert "label_mask" not in everything(make(target="load", **settings).open().train)
+    mask = everything(make(**settings).open().train)["label_mask"]
+    assert np.argwhere(~mask).tolist() == [[10, 2, 0], [11, 1, 0], [12, 0, 0]]
+
+
+def test_no_window_crosses_a_time_that_starts_again(make):
+    frame = pd.DataFrame({"t": [*range(40), *range(25), *range(35)], "y": np.arange(100.0)})
+    plain = {"validation": 0, "normalize": False, "shuffle": False, **SHAPE}
+    first_rows = everything(make(train=frame, **plain).open().train)["inputs"][:, 0, 1]
+    assert first_rows.tolist() == [*range(30), *range(40, 55), *range(65, 90)]
+    with pytest.raises(InputError, match=r"row 7: 't' goes back.* 11 rows.*data\.ignore"):
+        make(train=frame.assign(t=np.arange(100) % 6), **plain)
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"week": np.arange(100) % 52 + 1},
+        {"year": 2000 + np.arange(100) // 6, "period": np.arange(100) % 6},
+        {"time": np.random.default_rng(0).random(100)},
+    ],
+)
+def test_a_calendar_or_a_measurement_is_no_time_that_starts_again(make, columns):
+    frame = pd.DataFrame(columns | {"y": np.arange(100.0) ** 2})
+    assert make(train=frame, target="y", validation=0, **SHAPE).rows["train"] == 90
