@@ -21,17 +21,17 @@ _FUNCTION = re.compile(r"(.+\.py|[^\W\d][\w.]*):[^\W\d][\w.]*")
 _READING = {"columns", "separator", "decimal", "encoding", "missing", "date_order"}
 _READING |= {"quoted", "sheet"}
 _COMMON = {"train", "validation", "test", "folds", "kind", "seed", "shuffle"}
-_COMMON |= {"transform", "collate", "loader_workers", "positive"}
+_COMMON |= {"transform", "collate", "loader_workers", "positive", "split"}
 _KEYS: dict[Kind, set[str]] = {
     "table": _READING
     | {"target", "features", "ignore", "categorical", "problem", "normalize", "shape"}
-    | {"soft_targets", "group", "categories", "weight"},
+    | {"soft_targets", "group", "categories", "weight", "time"},
     "series": _READING
     | {"target", "features", "ignore", "normalize", "window", "horizon", "stride"}
     | {"series_id", "time"},
     "tokens": _READING - {"decimal", "date_order"} | {"target", "features", "group"},
     "text": _READING - {"date_order"}
-    | {"target", "features", "ignore", "problem", "group", "tokenizer", "max_length"},
+    | {"target", "features", "ignore", "problem", "group", "time", "tokenizer", "max_length"},
     "images": {"target", "features", "normalize", "shape", "mean", "std", "group"},
     "arrays": {"problem", "normalize", "shape", "group"},
     "dataset": {"target", "problem"},
@@ -120,6 +120,10 @@ class DataConfig(Section):
     """A fraction of `train` (0 for none), its rows as {rows: [start, stop]}, or another source."""
     test: HeldOut = 0.0
     """As `validation`. Scored once, with the best model."""
+    split: Literal["auto", "random", "time"] = "auto"
+    """How fractions and folds are taken. `auto` keeps duplicates and the rows of one entity
+    together, and holds out the latest rows of a table that a date orders. `random` draws rows, and
+    `time` orders them by `time`."""
     folds: Annotated[Whole, Field(ge=2, le=100)] | None = None
     """Cross-validation in place of `validation`: stratified, by `group`, or rolling in time."""
     kind: Literal["table", "series", "tokens", "text", "images", "arrays"] | None = None
@@ -176,15 +180,18 @@ class DataConfig(Section):
     series_id: Annotated[Names, Field(min_length=1)] | None = None
     """Series: the column, or columns, whose values tell several series apart."""
     time: Annotated[Names, Field(min_length=1)] | None = None
-    """Series: the column, or columns, that order the rows. Detected unless given."""
+    """The column, or columns, that order the rows. Detected unless given."""
     tokenizer: Annotated[str, Field(min_length=1)] | None = None
-    """Text: a hub name or a folder. By default `model.pretrained`, or else bytes are tokens."""
+    """Text: a hub name, perhaps with `@revision`, or a folder. By default `model.pretrained`, or
+    else bytes are tokens."""
     max_length: Count | None = None
-    """Text: the most tokens in a row. By default 512, or less if the model takes no more."""
+    """Text: the most tokens in a row. By default all that the model takes; without a target, texts
+    are packed in rows of at most 512."""
     seed: Annotated[Whole, Field(ge=0)] | None = None
     """Of the split. By default the experiment's."""
     group: Name | None = None
-    """A column, or an array of an .npz, whose equal values keep their rows in one split."""
+    """A column, or an array of an .npz, whose equal values keep their rows in one split. Detected
+    unless given."""
     shuffle: bool = True
     """Give each epoch a new order of the training rows."""
     mean: Annotated[list[Real], Listed] | None = None
@@ -192,10 +199,10 @@ class DataConfig(Section):
     std: Annotated[list[Positive], Listed] | None = None
     """Images: each channel's standard deviation. Fitted unless given."""
     transform: Function = None
-    """file.py:function, from a row's inputs to new ones. It sees every split; a parameter called
-    `training` tells it when to augment. With arguments: {name: …, key: value}."""
+    """file.py:function, from a row's inputs to new ones. It sees every split, so a random one
+    needs a parameter called `training`. With arguments: {name: …, key: value}."""
     collate: Function = None
-    """file.py:function, from a list of items to a batch."""
+    """file.py:function, from a list of items to a batch. A random one needs `training` too."""
     loader_workers: Annotated[Whole, Field(ge=0)] = 0
     """Processes of each worker that run your dataset, `transform` and `collate`."""
 
@@ -207,6 +214,8 @@ class DataConfig(Section):
             raise ValueError("`features` and `target` cannot be empty lists")
         if self.kind == "series" and self.window is None:
             raise ValueError("a series needs `window`, the number of rows that the model sees")
+        if self.split == "random" and self.window:
+            raise ValueError("a series is split by time, so `split` cannot be random")
         holds_out = not isinstance(self.validation, float) or self.validation
         if self.folds and "validation" in self.model_fields_set and holds_out:
             raise ValueError("`folds` takes the place of `validation`. Give one of them")
@@ -254,7 +263,14 @@ class DataConfig(Section):
         idle = dict.fromkeys(self.keys_unused_by(kind), reason)
         fractions = [part for part in (self.validation, self.test) if isinstance(part, float)]
         if not (self.folds or any(fractions)):
-            idle |= dict.fromkeys(given & {"group"}, "no split is a fraction of data.train")
+            keys = {"group", "split"} if kind == "series" else {"group", "split", "time"}
+            if self.split == "random" and len(self.sources()) > 1:
+                keys.remove("split")  # It allows a held-out source the training rows' entities.
+            idle |= dict.fromkeys(given & keys, "no split is a fraction of data.train")
+        if self.split == "time" and "time" not in _KEYS[kind]:
+            idle["split"] = f"data of the kind {kind!r} has no column of times"
+        if self.split == "random":
+            idle |= dict.fromkeys(given & {"time"}, "data.split is random")
         if kind != "dataset" and not (self.transform or self.collate or is_function(self.train)):
             reason = "there is no dataset, transform or collate function of yours to run"
             idle |= dict.fromkeys(given & {"loader_workers"}, reason)

@@ -40,6 +40,7 @@ def _check_model(complete: Experiment, experiment: Experiment) -> str:
     width = max((len(name) for name, _ in data.columns), default=0)
     sizes = ", ".join(f"{rows:,} {split}" for split, rows in data.rows.items() if rows)
     lines = [f"Rows, from a sample of up to about {SAMPLE_ROWS:,}: {sizes}"]
+    lines += data.split.sentences
     lines += [f"  {name:{width}}  {reading}" for name, reading in data.columns]
     lines += [*data.notes, *tried.notices, ""]
     lines.append(f"A model of {tried.parameters:,} parameters takes {data.info.kind} data.")

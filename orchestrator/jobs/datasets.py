@@ -53,7 +53,9 @@ def data_key(experiment: Experiment) -> str:
     sources = [id(part) for each in parts for part in each if not lossless.is_plain(part)]
     start = experiment.train.init_from
     models = [distill and distill.teacher, start and start.model_dump(mode="json")]
-    return json.dumps([data_of(experiment).model_dump(mode="json"), models, sources])
+    data = data_of(experiment)
+    text_model = getattr(data, "text_model", None)
+    return json.dumps([data.model_dump(mode="json"), text_model, models, sources])
 
 
 class Datasets:
@@ -122,9 +124,10 @@ def record_data(journal: Journal, prepared: Prepared, trial: str | None) -> None
         first_trial=trial,
         rows=dict(prepared.rows),
         columns=list(prepared.columns),
-        notes=list(prepared.notes),
+        notes=[*prepared.split.sentences, *prepared.notes],
+        leak=prepared.split.leak,
     )
     sizes = ", ".join(f"{rows:,} {split}" for split, rows in prepared.rows.items() if rows)
     folds = f" in the first of {count + 1} folds" if (count := len(prepared.other_folds)) else ""
-    for note in [f"Rows{folds}: {sizes}.", *prepared.notes]:
+    for note in [f"Rows{folds}: {sizes}.", *prepared.split.sentences, *prepared.notes]:
         journal.notice(note)

@@ -29,6 +29,9 @@ _REMARKS = {
     "model.pretrained": "a hub name or a folder. `init … model=tabm` reads a table, and no text",
     "data.train": "relative paths start at this file",
     "data.validation": "a fraction of the rows, or a file of its own",
+    "data.split": "auto, random or time",
+    "data.group": "its rows stay in one split, and it is no input",
+    "data.time": "the latest rows are held out",
     "train.epochs": "the weights of the best validation are kept",
     "sweep": "for `orchestrator sweep`; `orchestrator train` uses the values above",
 }
@@ -71,6 +74,8 @@ def starter_file(data: str, target: str | None, output: Path, overrides: list[st
     if isinstance(model, Mapping):
         lora = chosen.get("model.lora", True) not in (None, False)
         text_starter.for_fine_tuning(recipe, prepared.rows["train"], lora)
+    if not chosen.keys() & {"data.split", "data.time"}:
+        given |= prepared.split.settings
     defaults = {"model": model, "data": given, **recipe}
     if "validation" not in prepared.splits:  # There is nothing to rank trials by.
         del defaults["sweep"]
@@ -156,9 +161,8 @@ def _comments(prepared: Prepared) -> Iterator[str]:
         yield from (f"#   {name:{width}}  {_printable(text, 200)}" for name, text in columns)
     if (more := len(prepared.columns) - len(columns)) > 0:
         yield f"#   and {more:,} more"
-    if prepared.notes:
-        yield "#"
-    for note in prepared.notes[:_LISTED_COLUMNS]:
+    yield "#"
+    for note in [*prepared.split.sentences, *prepared.notes[:_LISTED_COLUMNS]]:
         yield from textwrap.wrap(
             _printable(note, 1000), 100, initial_indent="# ", subsequent_indent="#   "
         )

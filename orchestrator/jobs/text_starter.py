@@ -9,6 +9,7 @@ from orchestrator.config import tree
 from orchestrator.config.data import DataConfig, is_function
 from orchestrator.config.model_data import NAME
 from orchestrator.data import columns
+from orchestrator.data.columns.profile import ColumnProfile
 from orchestrator.data.io.names import pair_up
 from orchestrator.data.kinds import sources
 from orchestrator.data.kinds.table import TableKind
@@ -77,13 +78,23 @@ def _text_columns(data: DataConfig) -> list[str] | None:
     varied = [name for name in names if columns.kinds.is_free_text(profile.columns[name])]
     short, sentences, long = (prose_columns(chunk, words) for words in (3, 5, 8))
     prose = [name for name in names if name in sentences or (name in short and name in varied)]
-    others = 0
-    with contextlib.suppress(InputError):
-        rest = columns.ColumnSpec(
-            ignore=[n for n in profile.columns if n in prose or n not in names]
-        )
-        others = len(columns.fit(profile, profile, rest).inputs)
-    room = _MOST_OTHER_COLUMNS if set(prose) & set(long) & set(varied) else 0
-    room *= bool(importlib.util.find_spec("transformers"))
+    others = sum(_is_input(name, profile.columns[name]) for name in names if name not in prose)
+    room = 0
+    if set(prose) & set(long) & set(varied) and importlib.util.find_spec("transformers"):
+        room = _MOST_OTHER_COLUMNS
     fits = 1 <= len(prose) <= 2 and others <= room and (data.targets or len(profile.columns) == 1)
     return prose if fits else None
+
+
+def _is_input(name: str, column: ColumnProfile) -> bool:
+    """Whether a model of the table would use a column, once any stray cell is corrected."""
+    kind = columns.kinds.kind_of(column)
+    if kind == "number":
+        return not columns.kinds.is_numeric_id(name, column)
+    if kind != "text":
+        return kind != "opaque"
+    try:
+        columns.kinds.check_strays(name, column, "")
+    except InputError:
+        return True
+    return not columns.kinds.is_free_text(column)

@@ -76,7 +76,8 @@ class LabelledArrays(Kind):
         if not is_train or self.format < 3:
             return open_arrays(source, required, optional)
         if not (name := self.config.group):
-            return open_arrays(source, required, [*optional, "groups"])
+            usual = ["groups"] if self.config.split == "auto" else []
+            return open_arrays(source, required, [*optional, *usual])
         opened = open_arrays(source, [*required, name], optional)
         kept = name in (*required, *optional)
         return replace(opened, parts=[_Grouped(part, name, kept) for part in opened.parts])

@@ -77,6 +77,11 @@ class Encoder:
     def info(self) -> DataInfo:
         raise NotImplementedError
 
+    @property
+    def input_bytes(self) -> int:
+        """Of one value of the stored `inputs`."""
+        return 4
+
     def encode(self, chunk: Any, labelled: bool) -> Block:
         """The rows as they are stored: `inputs`, and `labels` if asked for."""
         raise NotImplementedError

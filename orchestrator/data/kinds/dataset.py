@@ -56,7 +56,11 @@ class DatasetKind(Kind):
             digest, labels, summary = digest + listed.tobytes(), listed[rows], LabelRange.of(listed)
         else:
             digest, labels, summary = self._scan(source, rows)
-        arrays = {"index": rows} | ({} if labels is None else {"labels": labels})
+        # Equal only for the same item of the same dataset.
+        identity = rows + int.from_bytes(digest[:6])
+        arrays = {"index": rows, "identity": identity} | (
+            {} if labels is None else {"labels": labels}
+        )
         names = getattr(source, "classes", None)
         if summary and isinstance(names, Sequence) and all(isinstance(n, str) for n in names):
             summary = replace(summary, names=tuple(names))

@@ -31,7 +31,7 @@ def by_class(config: DataConfig, info: DataInfo) -> dict[Label, str]:
     if isinstance(config.soft_targets, dict):
         tied = {_class(key, info.classes): name for key, name in config.soft_targets.items()}
     else:
-        tied = {_class_ending(name, info.classes, alone=len(names) == 1): name for name in names}
+        tied = {_class_ending(name, info, alone=len(names) == 1): name for name in names}
     absent = [label for label in info.classes if label not in tied]
     if len(tied) < len(names):
         raise InputError(f"{_KEY}: two columns belong to one class. Write {{class: column}}.")
@@ -61,12 +61,13 @@ def _class(key: object, classes: tuple[Label, ...]) -> Label:
     raise InputError(f"{_KEY}: there is no class {key!r}. {suggest(str(key), map(str, classes))}")
 
 
-def _class_ending(name: str, classes: tuple[Label, ...], alone: bool) -> Label:
+def _class_ending(name: str, info: DataInfo, alone: bool) -> Label:
+    classes = info.classes
     endings = [c for c in classes if re.search(rf"(?i)(^|[\W_]){re.escape(str(c))}$", name)]
     if endings:
         return max(endings, key=lambda label: len(str(label)))
     if alone and len(classes) == 2:
-        return classes[1]
+        return classes[info.positive]
     raise InputError(
         f"{_KEY}: the column {name!r} does not end in the name of a class. Tie each column to its "
         f"class, as in {{{classes[0]}: {name}}}."

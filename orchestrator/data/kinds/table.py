@@ -112,8 +112,9 @@ class Tabular(Kind):
         if len(present) == len(train.columns):
             return
         needed = [match_column(name, train.columns, "data.target") for name in self.config.targets]
-        placing = [*(self.config.series_id or ()), *(self.config.time or ())]
-        needed += pair_up(placing, train.columns).values()
+        if self.config.window:
+            placing = [*(self.config.series_id or ()), *(self.config.time or ())]
+            needed += pair_up(placing, train.columns).values()
         with contextlib.suppress(InputError):  # The first rows may be too few to fit anything.
             first = Profile.of(next(train.chunks()))
             needed += columns.fit(first, first, self.spec()).feature_columns

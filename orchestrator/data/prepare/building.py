@@ -1,77 +1,71 @@
 """From opened sources to shards and the manifest that describes them."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from typing import Any
 
-from orchestrator.config.data import RowRange
 from orchestrator.data.io.engines import Engine
 from orchestrator.data.io.shards import StoredSplit
-from orchestrator.data.kinds.base import Part, merged
-from orchestrator.data.kinds.series import SeriesKind, unused_rows
+from orchestrator.data.kinds.series import unused_rows
 from orchestrator.data.loader.examples import Examples
-from orchestrator.data.prepare import passes, splitting
-from orchestrator.data.prepare.passes import EncodePass, PartPlan, Survey
+from orchestrator.data.prepare import class_coverage, splitting, trained_rows
+from orchestrator.data.prepare.division import Division, divide
+from orchestrator.data.prepare.passes import EncodePass, Survey
+from orchestrator.data.prepare.positive import with_positive_class
 from orchestrator.data.prepare.quantiles import bin_edges
 from orchestrator.data.prepare.raw_data import RawData
-from orchestrator.data.prepare.series_splitting import SeriesSplits, SeriesSplitter
-from orchestrator.data.prepare.splitting import Splitter
+from orchestrator.data.prepare.series_splitting import SeriesSplits
+from orchestrator.data.prepare.trained_rows import TrainedRows
 from orchestrator.errors import InputError
 from orchestrator.storage import Folder
 
-_SAMPLED_FRACTION = 0.2
 
-
-def build(raw: RawData, folder: Folder, engine: Engine) -> dict[str, Any]:
-    kind, known = raw.kind, None
-    for source in raw.opened.values():
-        known = merged(known, source.summary)
-    parts, partial = _parts(raw)
-    survey = passes.survey(engine, kind, parts, known)
+def build(
+    raw: RawData, folder: Folder, engine: Engine, earlier: Mapping[str, TrainedRows]
+) -> dict[str, Any]:
+    """`earlier` has the training rows of the models that this one learns from."""
+    division = divide(raw, engine)
+    raw, kind, survey = division.raw, division.raw.kind, division.survey
+    series, partial, plans = division.series, division.partial, division.plans
     notes = [note for source in raw.opened.values() for note in source.notes]
     notes += _count_rows(survey, partial)
-
-    series = _split_series(raw, parts, partial)
     notes += [note for own in series.values() for note in own.timeline.notes]
-    splitters: Mapping[str, Splitter | SeriesSplitter]
-    if series:
-        splitters = {name: own.splitter() for name, own in series.items()}
-        survey = replace(survey, summary=replace(survey.summary, timeline=series["train"].timeline))
-    else:
-        splitters = _splitters(raw, survey, partial)
 
-    by_part: Mapping[str, Iterable[Splitter | SeriesSplitter]] = {
-        name: splitter.for_parts(survey.parts[name]) for name, splitter in splitters.items()
-    }
-    plans = [
-        PartPlan(name, number, parts[name][number], own)
-        for name in by_part
-        for number, own in enumerate(by_part[name])
-    ]
-    training = [plan for plan in plans if plan.source == "train"]
-    train, sizes = passes.measure(engine, kind, survey.summary, training)
+    measures, trained = trained_rows.measure(division, engine)
+    train, sizes = measures.train, measures.sizes
     sizes.update({name: own.usable for name, own in survey.totals.items() if name != "train"})
     _require_rows(raw, sizes, survey.totals["train"].usable)
+    classes = measures.classes if division.census and not partial else {}
+    class_coverage.require_trained(classes, division.report.line)
+    if classes and "validation" in survey.totals:
+        classes["validation"] = survey.totals["validation"].labels or Counter()
+    trained_rows.refuse_learnt(division, earlier, engine)
     fitted = kind.fit(survey.summary, train)
     if raw.inherited:
         fitted = replace(fitted, encoder=raw.inherited.encoder(fitted.encoder, raw.config))
-    info = fitted.encoder.info
+    labels = survey.totals["train"].labels
+    info, about_classes = with_positive_class(
+        fitted.encoder.info, raw.config.positive, labels, kind.format
+    )
+    notes += about_classes
     notes += _count_windows(series, Examples(info).span, raw)
-    notes += [] if partial else _never_validated(raw, survey)
+    notes += [] if partial else _never_validated(division)
     notes += [] if partial else _true_shares(raw, sizes, survey.totals["train"].usable)
 
     if raw.teacher:
         from orchestrator.data.prepare.teacher import Teacher
 
         dataset = raw.loaded["train"] if info.kind == "dataset" else None
-        Teacher(raw.teacher, kind, info, dataset).write(training, folder)
+        Teacher(raw.teacher, kind, info, dataset).write(division.training, folder)
     stored = {name: kind.stored_rows(rows, survey.summary) for name, rows in sizes.items()}
-    encoding = EncodePass(kind, fitted.encoder, folder, stored, raw.seed, bool(raw.teacher))
+    encoding = EncodePass(kind, fitted.encoder, info, folder, stored, raw.seed, bool(raw.teacher))
     splits, finding = encoding.run(engine, plans)
-    notes += [str(finding)] * bool(finding)
-    for name in (name for name in sizes if sizes[name] and name not in splits):
-        raise InputError(f"data.{name}: its rows hold no text.")
+    if finding:
+        notes.append(str(finding))
+    for name, rows in sizes.items():
+        if rows and name not in splits:
+            raise InputError(f"data.{name}: its rows hold no text.")
     if raw.config.weight and not partial:
         _require_weight(raw.config.weight, splits)
     for own in series.values():
@@ -86,23 +80,15 @@ def build(raw: RawData, folder: Folder, engine: Engine) -> dict[str, Any]:
         "encoder": fitted.encoder.to_json(),
         "notes": list(dict.fromkeys([*notes, *fitted.notes])),
         "columns": fitted.columns,
+        "split": asdict(division.report),
+        "class_rows": classes,
+        trained_rows.KEY: trained.to_json() if trained else None,
     }
-
-
-def _parts(raw: RawData) -> tuple[dict[str, Sequence[Part]], bool]:
-    """The parts to read, and whether they leave out some of the training source."""
-    rows = raw.kind.sample_rows
-    if rows is None:
-        return {name: source.parts for name, source in raw.opened.items()}, False
-    samples = {name: raw.kind.sample(source, rows) for name, source in raw.opened.items()}
-    return {name: parts for name, (parts, _) in samples.items()}, not samples["train"][1]
 
 
 def _count_rows(survey: Survey, partial: bool) -> list[str]:
     notes = []
     for name, row_counts in survey.totals.items():
-        if not row_counts.usable:
-            raise InputError(f"data.{name} has no rows{' with a target' * bool(row_counts.rows)}.")
         if lost := row_counts.rows - row_counts.usable:
             notes.append(
                 f"data.{name}: left out {lost:,} of {row_counts.rows:,} rows for no target."
@@ -110,38 +96,6 @@ def _count_rows(survey: Survey, partial: bool) -> list[str]:
     if partial:
         notes.append(f"Only {survey.totals['train'].rows:,} rows of data.train were looked at.")
     return notes
-
-
-def _held_out(raw: RawData, partial: bool) -> splitting.Held:
-    """A sample does not have the file's row numbers."""
-    return {
-        name: _SAMPLED_FRACTION if partial and isinstance(part, RowRange) else part
-        for name, part in splitting.held_out(raw.config, raw.fold).items()
-    }
-
-
-def _splitters(raw: RawData, survey: Survey, partial: bool) -> dict[str, Splitter]:
-    row_counts, stratify = survey.totals["train"], raw.kind.stratifies(survey.summary)
-    # A sample may lack some of the classes.
-    known = list(row_counts.labels) if partial and stratify and row_counts.labels else None
-    splitters = {name: Splitter(name, only_labels=known) for name in raw.opened}
-    train = splitting.split_rows(_held_out(raw, partial), row_counts, stratify, raw.seed)
-    return splitters | {"train": train}
-
-
-def _split_series(
-    raw: RawData, parts: Mapping[str, Sequence[Part]], partial: bool
-) -> dict[str, SeriesSplits]:
-    """By source. Nothing for other kinds of data."""
-    found: dict[str, SeriesSplits] = {}
-    if not isinstance(raw.kind, SeriesKind):
-        return found
-    for name, own in parts.items():
-        chunks = (chunk for part in own for chunk in part.read() if len(chunk))
-        timeline = raw.kind.timeline(chunks, found["train"].timeline.spacing if found else None)
-        held = _held_out(raw, partial) if name == "train" else {}
-        found[name] = SeriesSplits.of(name, timeline, held, raw.config.window or 0)
-    return found
 
 
 def _true_shares(raw: RawData, sizes: Counter[str], rows: int) -> list[str]:
@@ -177,8 +131,10 @@ def _require_weight(column: str, splits: Mapping[str, StoredSplit]) -> None:
             raise InputError(f"data.weight: {column!r} is 0 in every row of data.{name}.")
 
 
-def _never_validated(raw: RawData, survey: Survey) -> list[str]:
-    counts = survey.totals["train"]
+def _never_validated(division: Division) -> list[str]:
+    raw, survey, counts = division.raw, division.survey, division.survey.totals["train"]
+    if division.report.settings.get("split") == "time":
+        return []
     if not (raw.config.folds and raw.kind.stratifies(survey.summary) and counts.labels):
         return []
     units = (

@@ -2,6 +2,7 @@
 
 import json
 import uuid
+import zlib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,10 +16,13 @@ from orchestrator.data.io.engines import Engine
 from orchestrator.data.io.shards import StoredSplit
 from orchestrator.data.kinds import classes_of, sources
 from orchestrator.data.kinds.table_sources import Table
+from orchestrator.data.prepare import class_coverage, overlap, trained_rows
 from orchestrator.data.prepare.building import build
+from orchestrator.data.prepare.division import SplitReport
 from orchestrator.data.prepare.inherited import Inherited
 from orchestrator.data.prepare.prepared import Prepared, UserDataset
 from orchestrator.data.prepare.raw_data import RawData, kind_name, open_sources
+from orchestrator.data.prepare.trained_rows import TrainedRows
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError, suggest
 from orchestrator.storage import Folder
@@ -42,6 +46,7 @@ def check_sources(config: DataConfig, format: int = FORMAT, needs_target: bool =
         kind, _ = classes_of(name, config)
         config = sources.with_builtin_target(config)
         train = open_sources(kind(config, None, format), loaded)["train"]
+        overlap.refuse_shared_files(loaded, name, format)
         if name == "table" and isinstance(train, Table) and needs_target and not config.targets:
             hint = suggest("target", train.columns)
             raise InputError(f"data.target is missing. It names the column to predict. {hint}")
@@ -65,42 +70,69 @@ def prepare(
     With `sample`, only a little is read, and the splits have about so many rows between them.
     """
     raw = _open(experiment, sample, format)
+    overlap.refuse_shared_files(raw.loaded, raw.kind_name, format)
     if raw.kind_name == "dataset":
         engine = "local"  # Only indices are stored, and each worker reads the items itself.
     elif engine == "ray" and raw.is_small():
         engine = "local"
     name = f"sample-{uuid.uuid4().hex}" if sample else raw.fingerprint()
     stem = name if format == 1 else f"{name}-{format}"
-    first, *others = (
-        _prepare_one(experiment, replace(raw, fold=fold), cache / folder, name, engine)
-        for fold in range(1 if sample else experiment.data.folds or 1)
-        for folder in [f"{stem}-fold{fold + 1}" if experiment.data.folds else stem]
-    )
-    for other in (other for other in others if other.info.classes != first.info.classes):
-        lost = min(set(other.info.classes) ^ set(first.info.classes), key=str)
-        raise InputError(f"data.folds: one fold holds all the rows of the class {lost!r}.")
-    return replace(first, other_folds=others)
+    earlier = trained_rows.of_earlier_models(experiment, raw)
+    if start := earlier.get("train.init_from"):  # What is cached has been checked against it.
+        stem += f"-{zlib.crc32(start.hashes.encode()):08x}"
+    metric = class_coverage.metric_needing_two_classes(experiment)
+
+    def prepare_fold(fold: int) -> Prepared:
+        folder = cache / (f"{stem}-fold{fold + 1}" if experiment.data.folds else stem)
+        return _prepare_one(experiment, replace(raw, fold=fold), folder, name, engine, earlier)
+
+    first = prepare_fold(0)
+    # One fold of a sample will do, unless all of them show whether a metric will have a value.
+    needs_all = not sample or (metric and first.class_rows)
+    others = [prepare_fold(n) for n in range(1, experiment.data.folds or 1)] if needs_all else []
+    for other in others:
+        if lost := set(other.info.classes) ^ set(first.info.classes):
+            raise InputError(
+                f"data.folds: one fold holds all the rows of the class {min(lost, key=str)!r}."
+            )
+    if metric:
+        class_rows = [fold.class_rows for fold in (first, *others)]
+        class_coverage.require_two_classes(metric, class_rows, first.split.line)
+    return first if sample else replace(first, other_folds=others)
 
 
 def _prepare_one(
-    experiment: Experiment, raw: RawData, folder: Folder, name: str, engine: Engine
+    experiment: Experiment,
+    raw: RawData,
+    folder: Folder,
+    name: str,
+    engine: Engine,
+    earlier: Mapping[str, TrainedRows],
 ) -> Prepared:
     sample, format = raw.kind.sample_rows, raw.kind.format
     manifest = _cached(folder)
     if manifest is None:
         # Every file is replaced whole, by the same bytes whoever writes it, and this one last.
         # So neither a command that was killed nor one that runs beside this does any harm.
-        manifest = json.loads(json.dumps(build(raw, folder, engine)))
+        manifest = json.loads(json.dumps(build(raw, folder, engine, earlier)))
         folder.write_json(_MANIFEST, manifest)
+    split = SplitReport(**manifest.get("split", {}))
+    preprocessing: dict[str, Any] = {
+        "format": format,
+        "settings": raw.settings() | raw.hooks(),
+        "info": manifest["info"],
+        "encoder": manifest["encoder"],
+    }
+    if "group" in split.settings:
+        preprocessing["settings"].setdefault("group", split.settings["group"])
+    if manifest.get(trained_rows.KEY):
+        preprocessing[trained_rows.KEY] = manifest[trained_rows.KEY]
     prepared = Prepared(
         info=DataInfo.from_json(manifest["info"]),
         fingerprint=name,
-        preprocessing={
-            "format": format,
-            "settings": raw.settings() | raw.hooks(),
-            "info": manifest["info"],
-            "encoder": manifest["encoder"],
-        },
+        preprocessing=preprocessing,
+        split=split,
+        class_rows=manifest.get("class_rows", {}),
         notes=manifest["notes"],
         columns=[(column, text) for column, text in manifest["columns"]],
         splits=_splits(folder, manifest),

@@ -98,6 +98,8 @@ class GroupDraw:
     seed: int
     chosen: Sequence[Array] | None
     """The groups of each held-out split. None for so many that chance gives the right sizes."""
+    kept: Sequence[int] = ()
+    """Those that chance must leave for training."""
 
     @classmethod
     def plan(
@@ -117,11 +119,15 @@ class GroupDraw:
 
     def draw(self, hashes: Array) -> Array:
         if self.chosen is None:
-            return _split_of(mix(hashes ^ salt(self.seed)) / 2.0**64, np.cumsum(self.fractions))
+            splits = _split_of(mix(hashes ^ salt(self.seed)) / 2.0**64, np.cumsum(self.fractions))
+            return np.where(self.keeps(hashes), TRAIN, splits)
         splits = np.full(len(hashes), TRAIN)
         for index, groups in enumerate(self.chosen):
             splits[np.isin(hashes, groups)] = index
         return splits
+
+    def keeps(self, hashes: Array) -> Array:
+        return np.isin(hashes, np.array(self.kept, np.uint64))
 
 
 def _pick(

@@ -1,6 +1,6 @@
 """One fold of a cross-validation, as a draw of the held-out rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -43,10 +43,10 @@ class RowFold:
 
 
 def group_fold(
-    groups: Mapping[int, tuple[str, int]] | None, fractions: Sequence[float], fold: Fold, seed: int
+    groups: Mapping[int, tuple[str, int]] | None, others: GroupDraw, fold: Fold
 ) -> "GroupDraw | GroupFold":
     """Each group, the largest first, goes to the fold with the fewest rows of its stratum."""
-    others = GroupDraw.plan(groups, fractions, seed)
+    fractions, seed = others.fractions, others.seed
     if groups is None or others.chosen is None:
         return GroupFold(others, fold)
     hashes = np.fromiter(groups, np.uint64, len(groups))
@@ -75,7 +75,7 @@ class GroupFold:
     def draw(self, hashes: Array) -> Array:
         splits = self.others.draw(hashes)
         turns = mix(hashes ^ salt(self.others.seed + 1)) % np.uint64(self.fold.of)
-        is_own = (splits == TRAIN) & (turns == self.fold.number)
+        is_own = (splits == TRAIN) & (turns == self.fold.number) & ~self.others.keeps(hashes)
         return np.where(is_own, len(self.others.fractions), splits)
 
 

@@ -4,20 +4,25 @@ import io
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from orchestrator.data.io import engines, shards
+from orchestrator.data.io.arrays import to_arrow
 from orchestrator.data.io.blocks import Array, Layout
 from orchestrator.data.io.engines import Engine
 from orchestrator.data.io.shards import Shard, ShardWriter, StoredSplit
 from orchestrator.data.kinds.base import Encoder, Kind, Part, Summary, merged
 from orchestrator.data.loader.order import generator
+from orchestrator.data.prepare.census import Census, CensusPlan
+from orchestrator.data.prepare.draws import mix
+from orchestrator.data.prepare.row_keys import RowKeys
 from orchestrator.data.prepare.series_splitting import SeriesSplitter
-from orchestrator.data.prepare.splitting import RowCounts, Splitter
+from orchestrator.data.prepare.splitting import Grouping, RowCounts, Splitter, count_labels
+from orchestrator.datainfo import DataInfo
 from orchestrator.storage import Folder
 
 
@@ -27,6 +32,7 @@ class Survey:
     totals: Mapping[str, RowCounts]
     """Of each source."""
     parts: Mapping[str, Sequence[RowCounts]]
+    censuses: Mapping[str, Census]
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,8 @@ class PartPlan:
     number: int
     part: Part
     splitter: Splitter | SeriesSplitter
+    first: int
+    """The source's rows before the part."""
 
     def divided(self, kind: Kind) -> Iterator[tuple[Any, dict[str, Array]]]:
         return self.splitter.divide(kind, self.part.read())
@@ -47,49 +55,115 @@ class PartPlan:
         return f"teacher/{self.number:05d}.npy"
 
 
-def survey(engine: Engine, kind: Kind, parts: Mapping[str, Sequence[Part]], known: Any) -> Survey:
+def survey(
+    engine: Engine,
+    kind: Kind,
+    parts: Mapping[str, Sequence[Part]],
+    known: Any,
+    plan: CensusPlan | None,
+) -> Survey:
     every = [(source, part) for source, own in parts.items() for part in own]
     totals = {source: RowCounts() for source in parts}
     counted: dict[str, list[RowCounts]] = {source: [] for source in parts}
-    results = engines.run(engine, partial(_survey_part, kind), every)
-    for (source, _), (row_counts, summary) in zip(every, results, strict=True):
+    censuses: dict[str, Census] = {}
+    results = engines.run(engine, partial(_survey_part, kind, plan), every)
+    for (source, _), (row_counts, summary, census) in zip(every, results, strict=True):
         known = merged(known, summary)
         totals[source].add(row_counts)
         labels = None if totals[source].labels is None else row_counts.labels
         counted[source].append(RowCounts(row_counts.rows, row_counts.usable, labels, None))
-    return Survey(known, totals, counted)
+        if census := merged(censuses.get(source), census):
+            censuses[source] = census
+    return Survey(known, totals, counted, censuses)
 
 
-def _survey_part(kind: Kind, item: tuple[str, Part]) -> tuple[RowCounts, Summary | None]:
+def _survey_part(
+    kind: Kind, plan: CensusPlan | None, item: tuple[str, Part]
+) -> tuple[RowCounts, Summary | None, Census | None]:
     source, part = item
-    row_counts = RowCounts() if source == "train" else RowCounts(labels=None, groups=None)
-    summary = None
+    row_counts = RowCounts(groups={} if source == "train" else None)
+    summary = census = None
     for chunk in filter(len, part.read()):
         summary = merged(summary, kind.survey(chunk))
-        row_counts.count(kind, chunk)
-    return row_counts, summary
+        usable = chunk.filter(kind.usable(chunk))
+        row_counts.count(kind, usable, len(chunk), Grouping())
+        if plan and len(usable):
+            census = merged(census, plan.count(usable))
+    return row_counts, summary, census
 
 
-def measure(
-    engine: Engine, kind: Kind, whole: Any, plans: Sequence[PartPlan]
-) -> tuple[Any, Counter[str]]:
-    """The summary of the training rows, and the rows that these plans give to each split."""
-    train: Summary | None = None
-    sizes: Counter[str] = Counter()
-    for summary, counts in engines.run(engine, partial(_measure_part, kind, whole), plans):
-        train = merged(train, summary)
-        sizes.update(counts)
-    return train, sizes
+def count_groups(
+    engine: Engine, kind: Kind, parts: Sequence[Part], before: Survey, grouping: Grouping
+) -> Survey:
+    """Read the training source again, once the survey has shown which rows belong together."""
+    total = RowCounts()
+    for row_counts in engines.run(engine, partial(_count_part, kind, grouping), parts):
+        total.add(row_counts)
+    return replace(before, totals={**before.totals, "train": total})
 
 
-def _measure_part(kind: Kind, whole: Any, plan: PartPlan) -> tuple[Summary | None, Counter[str]]:
-    summary = None
-    sizes: Counter[str] = Counter()
-    for chunk, masks in plan.divided(kind):
-        sizes.update({split: int(mask.sum()) for split, mask in masks.items()})
-        if "train" in masks:
-            summary = merged(summary, kind.measure(chunk.filter(masks["train"]), whole))
-    return summary, sizes
+def _count_part(kind: Kind, grouping: Grouping, part: Part) -> RowCounts:
+    row_counts = RowCounts()
+    for chunk in filter(len, part.read()):
+        row_counts.count(kind, chunk.filter(kind.usable(chunk)), len(chunk), grouping)
+    return row_counts
+
+
+@dataclass
+class Measures:
+    """What the splits get of the training source."""
+
+    train: Any = None
+    """The summary of the training rows."""
+    sizes: Counter[str] = field(default_factory=Counter)
+    classes: dict[str, Counter[str]] = field(default_factory=dict)
+    """By split, the rows of each class."""
+    sampled: list[Array] = field(default_factory=list)
+    """The keys of some training rows."""
+
+    def add(self, later: "Measures") -> None:
+        self.train = merged(self.train, later.train)
+        self.sizes.update(later.sizes)
+        for split, counts in later.classes.items():
+            self.classes.setdefault(split, Counter()).update(counts)
+        self.sampled += later.sampled
+
+
+@dataclass(frozen=True)
+class MeasurePass:
+    """The second pass."""
+
+    kind: Kind
+    whole: Any
+    has_classes: bool
+    keys: RowKeys | None
+    sampled_share: float
+    """Of the training rows, whose `keys` are wanted."""
+
+    def run(self, engine: Engine, plans: Sequence[PartPlan]) -> Measures:
+        measures = Measures()
+        for own in engines.run(engine, self._measure_part, plans):
+            measures.add(own)
+        return measures
+
+    def _measure_part(self, plan: PartPlan) -> Measures:
+        measures, first = Measures(), plan.first
+        for chunk, masks in plan.divided(self.kind):
+            found = Measures(sizes=Counter({name: int(mask.sum()) for name, mask in masks.items()}))
+            if self.has_classes and (labels := self.kind.labels(chunk)) is not None:
+                for split, mask in masks.items():
+                    found.classes[split] = count_labels(labels.filter(to_arrow(mask))) or Counter()
+            if "train" in masks:
+                found.train = self.kind.measure(chunk.filter(masks["train"]), self.whole)
+                found.sampled = self._sampled_keys(chunk, masks["train"], first)
+            measures.add(found)
+            first += len(chunk)
+        return measures
+
+    def _sampled_keys(self, chunk: Any, is_training: Array, first: int) -> list[Array]:
+        numbers = np.arange(first, first + len(chunk), dtype=np.uint64)
+        is_sampled = is_training & (mix(numbers) / 2.0**64 <= self.sampled_share)
+        return [self.keys.of(chunk.filter(is_sampled))] if self.keys and is_sampled.any() else []
 
 
 @dataclass(frozen=True)
@@ -98,6 +172,7 @@ class EncodePass:
 
     kind: Kind
     encoder: Encoder
+    info: DataInfo
     folder: Folder
     sizes: Mapping[str, int]
     """About how many rows each split is to store."""
@@ -124,7 +199,7 @@ class EncodePass:
         writers = {split: self._writer(split, plan) for split in self.sizes}
         taught = self.has_teacher and plan.source == "train"
         teacher = io.BytesIO(self.folder.read(plan.teacher_file)) if taught else None
-        info, found = self.encoder.info, None
+        info, found = self.info, None
         for chunk, masks in plan.divided(self.kind):
             for split, mask in masks.items():
                 rows = chunk.filter(mask)
@@ -150,7 +225,7 @@ class EncodePass:
         info = self.encoder.info
         if info.kind in ("series", "dataset"):
             return None
-        each = 1 if info.kind == "images" else 4
+        each = self.encoder.input_bytes
         row_bytes = each * math.prod(info.input_shape) + 4 * math.prod(info.label_shape)
         streamed = self.sizes[split] * row_bytes > shards.MEMORY_BYTES
         return max(1, shards.PIECE_BYTES // row_bytes) if streamed else None

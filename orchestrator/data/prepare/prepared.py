@@ -12,6 +12,8 @@ from orchestrator.data.kinds import sources
 from orchestrator.data.loader.examples import Examples
 from orchestrator.data.loader.stores import MemoryStore, Store
 from orchestrator.data.loader.stream import StreamStore
+from orchestrator.data.prepare.class_coverage import ClassRows
+from orchestrator.data.prepare.division import SplitReport
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import RunError
 from orchestrator.training.contract import TrialData
@@ -58,6 +60,8 @@ class Prepared:
     """The blocks of each split that Ray Data has left in the object store."""
     other_folds: Sequence["Prepared"] = ()
     """With `data.folds` this is the first fold."""
+    split: SplitReport = field(default_factory=SplitReport)
+    class_rows: ClassRows = field(default_factory=dict)
 
     @property
     def rows(self) -> dict[str, int]:

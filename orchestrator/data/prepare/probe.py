@@ -9,6 +9,7 @@ from orchestrator.data.loader.hooks import Hooks
 from orchestrator.data.loader.rows import SplitRows
 from orchestrator.data.loader.stores import MemoryStore
 from orchestrator.data.prepare.prepared import Prepared
+from orchestrator.datainfo import LABEL_MASK
 
 _ROWS = 16
 
@@ -36,6 +37,8 @@ def with_true_shapes(prepared: Prepared, dataset: Any) -> Prepared:
         )
     shapes = {name: tuple(values.shape[1:]) for name, values in batch.items()}
     shapes.pop("soft_logits", None)
+    if prepared.info.masks_gaps:
+        shapes.pop(LABEL_MASK, None)
     if prepared.config.weight:  # Otherwise an input of the user's has that name.
         del shapes["weights"]
     inputs, labels = shapes.pop("inputs", ()), shapes.pop("labels", ())

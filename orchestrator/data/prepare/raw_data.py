@@ -75,7 +75,6 @@ class RawData:
         settings = self.settings() | self.config.model_dump(include={"validation", "test"})
         settings |= {n: describe(getattr(self.config, n)).rpartition(":")[2] for n in self.hooks()}
         settings.pop("tokenizer", None)  # The source's content has it, wherever it lies.
-        settings.pop("positive", None)  # It changes metrics, and no row.
         settings |= {"kind": self.kind_name, "seed": self.seed}
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
         if self.inherited:

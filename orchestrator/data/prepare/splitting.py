@@ -14,8 +14,10 @@ from orchestrator.data.columns.keys import looser_key
 from orchestrator.data.io import arrays
 from orchestrator.data.io.blocks import Array
 from orchestrator.data.kinds.base import Kind
+from orchestrator.data.prepare.chronology import TimeDraw
 from orchestrator.data.prepare.draws import TRAIN, GroupDraw, RowDraw
 from orchestrator.data.prepare.folds import Fold, GroupFold, RowFold, group_fold
+from orchestrator.data.prepare.row_keys import RowKeys
 from orchestrator.errors import InputError
 
 MAX_STRATA = 50_000
@@ -23,7 +25,23 @@ MAX_COUNTED_GROUPS = 100_000
 
 Spans = dict[str, tuple[int, int]]
 Held = Mapping[str, float | RowRange | Fold]
-Draw = RowDraw | RowFold | GroupDraw | GroupFold
+Draw = RowDraw | RowFold | GroupDraw | GroupFold | TimeDraw
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """Which rows stay together."""
+
+    keys: RowKeys | None = None
+    """With these, a row that belongs to no group stays with its duplicates."""
+
+    def hashes(self, kind: Kind, chunk: Any) -> Array | None:
+        """Equal for the rows of one group. None where each row stands alone."""
+        if (groups := kind.groups(chunk)) is None:
+            return self.keys.of(chunk) if self.keys else None
+        if self.keys and groups.null_count:
+            return np.where(arrays.present(groups), _hashes(groups), self.keys.of(chunk))
+        return _hashes(groups)
 
 
 @dataclass
@@ -35,22 +53,26 @@ class RowCounts:
     labels: Counter[str] | None = field(default_factory=Counter)
     groups: dict[int, tuple[str, int]] | None = field(default_factory=dict)
     """By each group's hash, its first label and its rows."""
+    first_groups: dict[str, int] = field(default_factory=dict)
+    """By label, the hash of the first group that has it."""
 
-    def count(self, kind: Kind, chunk: Any) -> None:
-        usable = kind.usable(chunk)
-        found = RowCounts(len(chunk), int(usable.sum()))
-        chunk = chunk.filter(usable)
-        labels = None if self.labels is None else kind.labels(chunk)
-        groups = None if self.groups is None else kind.groups(chunk)
+    def count(self, kind: Kind, usable: Any, rows: int, grouping: Grouping) -> None:
+        """`usable` is what has a target in a chunk of so many `rows`."""
+        found = RowCounts(rows, len(usable))
+        labels = None if self.labels is None else kind.labels(usable)
         if labels is not None:
-            counts = pc.value_counts(labels)
-            pairs = zip(counts.field(0).to_pylist(), counts.field(1).to_pylist(), strict=True)
-            found.labels = Counter(dict(pairs)) if len(counts) <= MAX_STRATA else None
-        if groups is not None:
-            hashes, first, sizes = np.unique(_hashes(groups), True, return_counts=True)
+            found.labels = count_labels(labels)
+        wanted = self.groups is not None or (grouping.keys and found.labels)
+        if wanted and (groups := grouping.hashes(kind, usable)) is not None:
+            hashes, first, sizes = np.unique(groups, True, return_counts=True)
             strata = [""] * len(first) if labels is None else labels.take(first).to_pylist()
             described = zip(strata, sizes.tolist(), strict=True)
             found.groups = dict(zip(hashes.tolist(), described, strict=True))
+            if grouping.keys and labels is not None and found.labels:
+                names, places = arrays.distinct(labels)
+                first = np.unique(places, return_index=True)[1]
+                pairs = zip(names.to_pylist(), groups[first].tolist(), strict=False)
+                found.first_groups = dict(pairs)
         self.add(found)
 
     def add(self, other: "RowCounts") -> None:
@@ -58,6 +80,7 @@ class RowCounts:
         self.usable += other.usable
         if self.labels is not None and other.labels is not None:
             self.labels.update(other.labels)
+            self.first_groups = other.first_groups | self.first_groups
         if self.groups is not None and other.groups is not None:
             for group, (label, rows) in other.groups.items():
                 first, before = self.groups.get(group, (label, 0))
@@ -78,6 +101,7 @@ class Splitter:
     draw: Draw | None = None
     drawn: Sequence[str] = ()
     """The splits that the draw fills."""
+    grouping: Grouping = Grouping()
     only_labels: Sequence[str] | None = None
     first: int = 0
     """The source's rows before the part."""
@@ -114,7 +138,11 @@ class Splitter:
 
     def _draw(self, kind: Kind, chunk: Any, seen: Array) -> Array:
         if isinstance(self.draw, GroupDraw | GroupFold):
-            return self.draw.draw(_hashes(kind.groups(chunk)))
+            hashes = self.grouping.hashes(kind, chunk)
+            assert hashes is not None
+            return self.draw.draw(hashes)
+        if isinstance(self.draw, TimeDraw):
+            return self.draw.draw(chunk)
         assert self.draw is not None
         if len(self.draw.strata) == 1:
             return self.draw.draw(np.zeros(len(chunk), np.int64), seen)
@@ -129,24 +157,46 @@ def held_out(config: DataConfig, fold: int) -> Held:
     return {k: v for k, v in given.items() if isinstance(v, float | RowRange | Fold) and v}
 
 
-def split_rows(held: Held, row_counts: RowCounts, stratify: bool, seed: int) -> Splitter:
+def fractions_of(held: Held) -> dict[str, float]:
+    return {name: part for name, part in held.items() if isinstance(part, float)}
+
+
+def fold_of(held: Held) -> Fold | None:
+    return next((part for part in held.values() if isinstance(part, Fold)), None)
+
+
+def drawn_splits(held: Held) -> list[str]:
+    """In the order in which a draw numbers them."""
+    return [*fractions_of(held), *(["validation"] if fold_of(held) else [])]
+
+
+def count_labels(labels: pa.Array) -> Counter[str] | None:
+    counts = pc.value_counts(labels)
+    if len(counts) > MAX_STRATA:
+        return None
+    return Counter(dict(zip(counts.field(0).to_pylist(), counts.field(1).to_pylist(), strict=True)))
+
+
+def split_rows(
+    held: Held, row_counts: RowCounts, stratify: bool, seed: int, grouping: Grouping
+) -> Splitter:
     """The splitter of a training source whose rows have no order."""
-    fractions = {name: part for name, part in held.items() if isinstance(part, float)}
-    fold = next((part for part in held.values() if isinstance(part, Fold)), None)
-    sizes, drawn = list(fractions.values()), [*fractions, *["validation"] * bool(fold)]
+    sizes, fold, drawn = list(fractions_of(held).values()), fold_of(held), drawn_splits(held)
     draw: Draw | None = None
     if drawn and row_counts.groups != {}:
         groups = row_counts.groups
         if groups and not stratify:
             groups = {group: ("", rows) for group, (_, rows) in groups.items()}
-        draw = (
-            group_fold(groups, sizes, fold, seed) if fold else GroupDraw.plan(groups, sizes, seed)
-        )
+        draw = GroupDraw.plan(groups, sizes, seed)
+        if groups is None and stratify:  # Chance must not take all the rows of a rare class.
+            draw = replace(draw, kept=list(row_counts.first_groups.values()))
+        if fold:
+            draw = group_fold(groups, draw, fold)
     elif drawn:
         counts = row_counts.labels if stratify and row_counts.labels else {"": row_counts.usable}
         rows = RowDraw.plan(counts, sizes, seed)
         draw = RowFold(rows, fold) if fold else rows
-    return Splitter("train", ranges(held, row_counts.rows), draw, drawn)
+    return Splitter("train", ranges(held, row_counts.rows), draw, drawn, grouping)
 
 
 def ranges(held: Held, rows: int) -> Spans:

@@ -1,0 +1,144 @@
+"""What the survey finds out about how the rows are related: copies, entities and time."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from orchestrator.data.columns.numerals import LARGEST, read_numerals
+from orchestrator.data.io import Chunk
+from orchestrator.data.io.blocks import Array
+from orchestrator.data.io.names import pair_up
+from orchestrator.data.kinds import soft_targets
+from orchestrator.data.kinds.base import Source, merged
+from orchestrator.data.kinds.table_sources import Table
+from orchestrator.data.prepare import chronology, duplicates, entities
+from orchestrator.data.prepare.chronology import Chronology
+from orchestrator.data.prepare.entities import Rank
+from orchestrator.data.prepare.raw_data import RawData
+from orchestrator.data.prepare.row_keys import RowKeys, cell_hashes, names_in
+from orchestrator.data.prepare.tally import Tally
+from orchestrator.data.timeline.clock import Clock
+from orchestrator.errors import InputError
+
+_HEAD_ROWS = 2000
+
+
+@dataclass(frozen=True)
+class Census:
+    """Of one source, or one part of it."""
+
+    rows: Tally
+    entities: Mapping[str, Tally]
+    chronology: Chronology | None
+
+    def merge(self, later: "Census") -> "Census":
+        return Census(
+            self.rows.merge(later.rows),
+            {name: tally.merge(later.entities[name]) for name, tally in self.entities.items()},
+            merged(self.chronology, later.chronology),
+        )
+
+
+@dataclass(frozen=True)
+class CensusPlan:
+    """What to count, as chosen from the first rows of `data.train`.
+
+    `features` and `ignore` have no say in it, so that trials which differ in them share a split.
+    """
+
+    keys: RowKeys
+    chance: float
+    """That two unrelated rows have the same key."""
+    targets: Sequence[str] = ()
+    entities: Mapping[str, Rank] = field(default_factory=dict)
+    clock: Clock | None = None
+    strict: bool = False
+    """Whether a cell of the clock that is no time is an error."""
+
+    @classmethod
+    def of(cls, raw: RawData) -> "CensusPlan":
+        head = _head(raw.opened["train"])
+        if isinstance(head, Chunk):
+            return cls._of_table(raw, head)
+        keys = RowKeys(["inputs" if "inputs" in head.arrays else "identity"])
+        targets = ["labels"] if "labels" in head.arrays else []
+        return cls(keys, duplicates.chance_of_a_match(head, keys), targets)
+
+    @classmethod
+    def _of_table(cls, raw: RawData, head: Chunk) -> "CensusPlan":
+        config, columns = raw.config, names_in(head)
+
+        def among_columns(*names: str | None) -> list[str]:
+            return list(pair_up([name for name in names if name], columns).values())
+
+        targets = among_columns(*config.targets)
+        others = [*targets, *among_columns(config.weight, *soft_targets.columns_of(config))]
+        free = [name for name in columns if name not in others]
+        if raw.kind_name == "series":
+            keys = RowKeys(_in_every_source(raw, columns))
+            return cls(keys, duplicates.chance_of_a_match(head, keys), targets)
+        if raw.kind_name == "table":
+            inputs = duplicates.without_row_ids(head, _in_every_source(raw, free))
+        else:
+            summary = raw.opened["train"].summary
+            inputs = among_columns(*getattr(summary, "features", None) or config.features or ())
+            free = [name for name in free if name not in inputs]
+        keys = RowKeys(sorted(inputs))
+
+        if config.group:
+            ranks = dict.fromkeys(among_columns(config.group), Rank.PERSON)
+        else:
+            categories = among_columns(*config.categorical)
+            ranks = entities.candidates(head, [name for name in free if name not in categories])
+        if config.time:
+            clock: Clock | None = Clock.named(config.time, head)
+        else:
+            clock = chronology.best_clock(head, free, must_order=config.split != "time")
+        if config.split == "time" and not clock:
+            raise InputError("data.split is time, but no column holds dates. Set data.time.")
+        strict = bool(config.time) or config.split == "time"
+        return cls(keys, duplicates.chance_of_a_match(head, keys), targets, ranks, clock, strict)
+
+    def count(self, chunk: Any) -> Census:
+        """A held-out source may lack the columns of the time and of the entities."""
+        present, times = names_in(chunk), None
+        if self.clock and set(self.clock.roles) <= set(present):
+            times = chronology.read_times(self.clock, chunk, self.strict)
+        tallies = {}
+        if names := [name for name in self.entities if name in present]:
+            target = self._target_values(chunk)
+            tallies = {name: entities.tally(chunk, name, target, times) for name in names}
+        keys = self.keys.of(chunk) if self.keys.fit(chunk) else np.zeros(0, np.uint64)
+        return Census(Tally.of(keys), tallies, Chronology.of(times) if times else None)
+
+    def _target_values(self, chunk: Chunk) -> Array:
+        """Each class that is no number stands for an arbitrary one."""
+        if not self.targets:
+            return np.zeros(len(chunk))
+        values = read_numerals(chunk, self.targets[0]).values
+        arbitrary = cell_hashes(chunk, self.targets[0]) / 2.0**64
+        return np.where(np.abs(values) <= LARGEST, values, arbitrary)
+
+
+def _in_every_source(raw: RawData, names: Sequence[str]) -> list[str]:
+    for source in raw.opened.values():
+        if isinstance(source, Table):
+            names = list(pair_up(names, source.columns))
+    return list(names)
+
+
+def _head(source: Source) -> Any:
+    """The first rows. Those of a table may come from several files."""
+    chunks = source.chunks()
+    if (head := next(chunks, None)) is None:
+        raise InputError("data.train has no rows.")
+    while isinstance(head, Chunk) and len(head) < _HEAD_ROWS:
+        following = next(chunks, None)
+        if following is None or following.table.schema != head.table.schema:
+            break
+        table = pa.concat_tables([head.table, following.table])
+        head = replace(head, table=table, rows=np.append(head.rows, following.rows))
+    return head.filter(np.arange(len(head)) < _HEAD_ROWS)

@@ -1,0 +1,234 @@
+"""The time of a table's rows: whether it orders them, and where to cut off the latest."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from orchestrator.data.columns.numerals import read_numerals
+from orchestrator.data.io import Chunk
+from orchestrator.data.io.blocks import Array
+from orchestrator.data.prepare.draws import TRAIN, mix
+from orchestrator.data.prepare.folds import Fold
+from orchestrator.data.prepare.row_keys import cell_hashes
+from orchestrator.data.prepare.tally import Tally
+from orchestrator.data.timeline.clock import Clock
+from orchestrator.errors import InputError
+
+ORDERS = ("dmy", "mdy")
+Times = Mapping[str, Array]
+"""Of each row, by the order in which its date is read. NaN where it has none."""
+
+UNUSED = -2
+"""In a draw's result: the rows after a fold, which it neither trains nor validates on."""
+_MOST_STEPS_BACK = 0.05
+_RADIX = 1e6
+_UNIX_TIME = 1e8
+_BIRTH = re.compile(r"birth|born|(?<![a-z])dob(?![a-z])", re.IGNORECASE)
+
+
+def read_times(clock: Clock, chunk: Chunk, strict: bool = False) -> Times:
+    """A row's time depends on that row alone, unlike in a series, which is read whole."""
+    values = clock.read(chunk, strict)
+    roles = list(clock.roles.items())
+    in_seconds = [
+        n for n, (_, role) in enumerate(roles) if role != "number" and clock.counts_seconds
+    ]
+    times = {}
+    for reading, order in enumerate(ORDERS):
+        columns, time = values[:, :, reading], np.zeros(len(chunk))
+        if in_seconds:
+            time = Clock(dict(roles[n] for n in in_seconds)).times(columns[:, in_seconds])
+        for n in range(len(roles)):
+            if n not in in_seconds:  # Such as the week, after the year.
+                time = time * _RADIX + columns[:, n]
+        times[order] = time
+    return times
+
+
+def clocks_of(head: Chunk, names: Sequence[str]) -> list[Clock]:
+    """Those that tell a date. A number such as `age` or `day` is no such thing."""
+    clocks: list[Clock] = []
+    left = [name for name in names if not _BIRTH.search(name) and _may_tell_time(head, name)]
+    while left and (found := Clock.candidates(replace(head, table=head.table.select(left)), [])):
+        clock, first = found[0], next(iter(found[0].roles))
+        if clock.counts_seconds or np.nanmin(read_numerals(head, first).values) > _UNIX_TIME:
+            clocks.append(clock)
+        left.remove(first)
+    return clocks
+
+
+def _may_tell_time(head: Chunk, name: str) -> bool:
+    """Trying every spelling of a date on a thousand columns of measurements takes seconds."""
+    numerals = read_numerals(head, name)
+    named = re.search(r"date|time|year|yr|mo|mn|day|dy|hour|hr|min|sec|^[dt]s?$", name, re.I)
+    return bool(numerals.other.any() or named)
+
+
+@dataclass(frozen=True)
+class Trend:
+    """How the time moves from row to row."""
+
+    rows: int = 0
+    """Those that have a time."""
+    rises: int = 0
+    falls: int = 0
+    first: float = np.nan
+    last: float = np.nan
+
+    @classmethod
+    def of(cls, times: Array) -> "Trend":
+        if not len(known := times[~np.isnan(times)]):
+            return cls()
+        steps = np.diff(known)
+        return cls(len(known), int((steps > 0).sum()), int((steps < 0).sum()), known[0], known[-1])
+
+    def merge(self, later: "Trend") -> "Trend":
+        if not (self.rows and later.rows):
+            return self if self.rows else later
+        rises = self.rises + later.rises + int(later.first > self.last)
+        falls = self.falls + later.falls + int(later.first < self.last)
+        return Trend(self.rows + later.rows, rises, falls, self.first, later.last)
+
+    @property
+    def disorder(self) -> float:
+        """The share of the steps that go against the others."""
+        return min(self.rises, self.falls) / max(1, self.rises + self.falls)
+
+    @property
+    def is_ordered(self) -> bool:
+        """A few rows may be out of place, and the time may start again for each store."""
+        return self.disorder <= _MOST_STEPS_BACK
+
+
+@dataclass(frozen=True)
+class Chronology:
+    """The times of a source's rows."""
+
+    trends: Mapping[str, Trend]
+    tallies: Mapping[str, Tally]
+    """The rows of each time, which is the minimum `time`."""
+    rows: int
+
+    @classmethod
+    def of(cls, times: Times) -> "Chronology":
+        tallies = {}
+        for order, each in times.items():
+            known = each[~np.isnan(each)] + 0.0
+            tallies[order] = Tally.of(mix(known.view(np.uint64)), minima={"time": known})
+        trends = {order: Trend.of(each) for order, each in times.items()}
+        return cls(trends, tallies, len(times[ORDERS[0]]))
+
+    def merge(self, later: "Chronology") -> "Chronology":
+        return Chronology(
+            {order: self.trends[order].merge(later.trends[order]) for order in ORDERS},
+            {order: self.tallies[order].merge(later.tallies[order]) for order in ORDERS},
+            self.rows + later.rows,
+        )
+
+    @property
+    def order(self) -> str:
+        """The one in which more of the cells are dates, or else in which they are sorted."""
+        return min(ORDERS, key=lambda one: (-self.trends[one].rows, self.trends[one].disorder))
+
+    @property
+    def is_doubtful(self) -> bool:
+        """Whether nothing shows which of the day and the month comes first."""
+        day_first, month_first = (self.trends[order] for order in ORDERS)
+        alike = np.array_equal(*(self.tallies[order].keys for order in ORDERS))
+        as_good = day_first.rows == month_first.rows
+        return as_good and not alike and not self.trends[self.order].is_ordered
+
+    @property
+    def times(self) -> Array:
+        return self.tallies[self.order].minima["time"]
+
+    @property
+    def rows_by_time(self) -> Array:
+        return self.tallies[self.order].rows
+
+    @property
+    def orders_the_rows(self) -> bool:
+        trend, rows = self.trends[self.order], self.rows_by_time
+        has_many_times = len(rows) >= 3 and rows.max() <= rows.sum() / 2
+        return bool(trend.is_ordered and has_many_times and trend.rows > self.rows / 2)
+
+
+def best_clock(head: Chunk, names: Sequence[str], must_order: bool) -> Clock | None:
+    """The first whose times are in order in the first rows, or else if that may be, the first."""
+    clocks = clocks_of(head, names)
+    trends = []
+    for clock in clocks:
+        first = Chronology.of(read_times(clock, head))
+        trends.append(first.trends[first.order])
+    ordered = [pair for pair in zip(clocks, trends, strict=True) if pair[1].is_ordered]
+    moving = [clock for clock, trend in ordered if trend.rises + trend.falls]
+    ranked = [*moving, *(clock for clock, _ in ordered), *([] if must_order else clocks)]
+    return ranked[0] if ranked else None
+
+
+@dataclass(frozen=True)
+class GroupStarts:
+    """The time of each group's first row, which stands for that of all its rows."""
+
+    column: str
+    keys: Array
+    times: Array
+
+    def of(self, chunk: Chunk, own_times: Array) -> Array:
+        keys = cell_hashes(chunk, self.column)
+        places = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
+        return np.where(self.keys[places] == keys, self.times[places], own_times)
+
+
+@dataclass(frozen=True)
+class TimeDraw:
+    """Cuts the time into stretches. A row without a time is trained on."""
+
+    clock: Clock
+    order: str
+    edges: Array
+    """The first time of each stretch but the first."""
+    splits: Array
+    """That of each stretch."""
+    groups: GroupStarts | None = None
+
+    def draw(self, chunk: Chunk) -> Array:
+        times = read_times(self.clock, chunk)[self.order]
+        if self.groups:
+            times = self.groups.of(chunk, times)
+        stretches = np.searchsorted(self.edges, times, "right")
+        return np.where(np.isnan(times), TRAIN, self.splits[stretches])
+
+    def start_of(self, split: int) -> float:
+        return float(self.edges[self.splits[1:] == split][0])
+
+
+def stretches(fractions: Mapping[str, float], fold: Fold | None) -> list[tuple[int, float]]:
+    """In order of time: the split of each stretch, as a draw numbers it, and its share of rows."""
+    held = list(enumerate(fractions.values()))  # Validation comes before test.
+    rest = 1 - sum(fractions.values())
+    if fold is None:
+        return [(TRAIN, rest), *held]
+    splits = [TRAIN] * (fold.number + 1) + [len(held)] + [UNUSED] * (fold.of - fold.number - 1)
+    return [(split, rest / len(splits)) for split in splits] + held
+
+
+def cut(times: Array, rows: Array, shares: Sequence[float], what: str) -> Array:
+    """The edges of stretches with about these shares of the rows. Equal times stay together."""
+    dated = ~np.isnan(times)
+    distinct, places = np.unique(times[dated], return_inverse=True)
+    if len(distinct) < len(shares):
+        raise InputError(
+            f"data.split: {what} only {len(distinct)} different time(s), but a split by time needs "
+            f"{len(shares)} here. Hold out fewer splits or folds, or set data.split to random."
+        )
+    counts = np.bincount(places, rows[dated])
+    before = counts.cumsum() - counts
+    edges = [0]
+    for number, wanted in enumerate(np.cumsum(shares)[:-1] * counts.sum(), 1):
+        nearest = int(np.abs(before - wanted).argmin())
+        latest = len(distinct) - (len(shares) - number)
+        edges.append(min(max(nearest, edges[-1] + 1), latest))
+    return np.asarray(distinct[edges[1:]])

@@ -1,0 +1,186 @@
+"""Surveying the sources, and planning which split each of their rows goes to."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from orchestrator.config.data import RowRange
+from orchestrator.data.io.engines import Engine
+from orchestrator.data.kinds.base import Part, merged
+from orchestrator.data.kinds.series import SeriesKind
+from orchestrator.data.prepare import overlap, passes, splitting, strategy
+from orchestrator.data.prepare.census import CensusPlan
+from orchestrator.data.prepare.passes import PartPlan, Survey
+from orchestrator.data.prepare.raw_data import RawData
+from orchestrator.data.prepare.series_splitting import SeriesSplits, SeriesSplitter
+from orchestrator.data.prepare.splitting import Grouping, Held, Splitter
+from orchestrator.data.prepare.strategy import Strategy
+from orchestrator.errors import InputError
+
+_SAMPLED_FRACTION = 0.2
+
+
+@dataclass(frozen=True)
+class SplitReport:
+    """How the data was split. Empty for a job of format 1 or 2."""
+
+    line: str = ""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """The keys of `data` that spell out the choice."""
+    leak: str | None = None
+    """A sentence on why the held-out scores may be better than those of new data."""
+
+    @property
+    def sentences(self) -> list[str]:
+        return [text for text in (self.line, self.leak) if text]
+
+
+@dataclass(frozen=True)
+class Division:
+    raw: RawData
+    """With the entity that was found as its `data.group`."""
+    survey: Survey
+    plans: Sequence[PartPlan]
+    partial: bool
+    """Whether some of the training source is left out, as by a sample."""
+    series: Mapping[str, SeriesSplits] = field(default_factory=dict)
+    """By source."""
+    census: CensusPlan | None = None
+    report: SplitReport = SplitReport()
+
+    @property
+    def training(self) -> list[PartPlan]:
+        return [plan for plan in self.plans if plan.source == "train"]
+
+
+def divide(raw: RawData, engine: Engine) -> Division:
+    parts, partial = _parts(raw)
+    held = _held_out(raw, partial)
+    # Earlier formats draw rows or the given groups, whatever else the rows have in common.
+    census = CensusPlan.of(raw) if raw.kind.format >= 3 else None
+    known = None
+    for source in raw.opened.values():
+        known = merged(known, source.summary)
+    survey = passes.survey(engine, raw.kind, parts, known, census)
+    for name, row_counts in survey.totals.items():
+        if not row_counts.usable:
+            raise InputError(
+                f"data.{name} has no rows{' with a target' if row_counts.rows else ''}."
+            )
+    if isinstance(raw.kind, SeriesKind):
+        return _divide_series(raw, parts, partial, survey, census)
+    if census is None:
+        splitter = _random_splitter(raw, survey, held, Grouping())
+        return Division(raw, survey, _plans(raw, parts, survey, splitter, partial), partial)
+
+    chosen = strategy.choose(raw, census, survey)
+    leak = _check_held_out_sources(raw, census, survey, chosen)
+    raw = strategy.with_group(raw, chosen)
+    drawn = splitting.drawn_splits(held)
+    if drawn and chosen.clock:
+        draw = strategy.time_draw(chosen, survey.censuses["train"], held)
+        splitter = Splitter(
+            "train", splitting.ranges(held, survey.totals["train"].rows), draw, drawn
+        )
+    else:
+        grouping = Grouping()
+        if drawn and (chosen.copies or (chosen.group and raw.config.split == "auto")):
+            grouping = Grouping(census.keys)
+            survey = passes.count_groups(engine, raw.kind, parts["train"], survey, grouping)
+        splitter = _random_splitter(raw, survey, held, grouping)
+    line = strategy.describe(chosen, raw, held, splitter.draw)
+    if partial and drawn and raw.config.split == "auto":
+        line += " A sample shows that much; a job decides from all rows."
+    if drawn and chosen.overruled:
+        leak = leak or (
+            f"data.split is random, so {chosen.overruled} are both trained on and held out, "
+            "which may flatter the scores."
+        )
+    settings = strategy.as_settings(chosen, raw, is_sure=not partial) if drawn else {}
+    plans = _plans(raw, parts, survey, splitter, partial)
+    return Division(raw, survey, plans, partial, {}, census, SplitReport(line, settings, leak))
+
+
+def _parts(raw: RawData) -> tuple[dict[str, Sequence[Part]], bool]:
+    """The parts to read, and whether they leave out some of the training source."""
+    rows = raw.kind.sample_rows
+    if rows is None:
+        return {name: source.parts for name, source in raw.opened.items()}, False
+    samples = {name: raw.kind.sample(source, rows) for name, source in raw.opened.items()}
+    return {name: parts for name, (parts, _) in samples.items()}, not samples["train"][1]
+
+
+def _held_out(raw: RawData, partial: bool) -> Held:
+    """A sample does not have the file's row numbers."""
+    return {
+        name: _SAMPLED_FRACTION if partial and isinstance(part, RowRange) else part
+        for name, part in splitting.held_out(raw.config, raw.fold).items()
+    }
+
+
+def _check_held_out_sources(
+    raw: RawData, census: CensusPlan, survey: Survey, chosen: Strategy
+) -> str | None:
+    """Refuse those that leak much, and return a sentence on one that leaks a little."""
+    of_rows = overlap.check_rows(survey.censuses, census.chance)
+    entity = chosen.group or strategy.find_entity(census, survey.censuses)
+    refuse = bool(chosen.group) and raw.config.split != "random"
+    return (overlap.check_entities(survey.censuses, entity, refuse) if entity else None) or of_rows
+
+
+def _random_splitter(raw: RawData, survey: Survey, held: Held, grouping: Grouping) -> Splitter:
+    stratify = raw.kind.stratifies(survey.summary)
+    return splitting.split_rows(held, survey.totals["train"], stratify, raw.seed, grouping)
+
+
+def _plans(
+    raw: RawData,
+    parts: Mapping[str, Sequence[Part]],
+    survey: Survey,
+    train: Splitter,
+    partial: bool,
+) -> list[PartPlan]:
+    labels = survey.totals["train"].labels
+    # A sample may lack some of the classes.
+    known = list(labels) if partial and labels and raw.kind.stratifies(survey.summary) else None
+    splitters = {name: Splitter(name, only_labels=known) for name in raw.opened}
+    return _for_parts(splitters | {"train": train}, parts, survey)
+
+
+def _for_parts(
+    splitters: Mapping[str, Splitter | SeriesSplitter],
+    parts: Mapping[str, Sequence[Part]],
+    survey: Survey,
+) -> list[PartPlan]:
+    plans = []
+    for name, splitter in splitters.items():
+        first, counts = 0, survey.parts[name]
+        each: Iterable[Splitter | SeriesSplitter] = splitter.for_parts(counts)
+        for number, own in enumerate(each):
+            plans.append(PartPlan(name, number, parts[name][number], own, first))
+            first += counts[number].rows
+    return plans
+
+
+def _divide_series(
+    raw: RawData,
+    parts: Mapping[str, Sequence[Part]],
+    partial: bool,
+    survey: Survey,
+    census: CensusPlan | None,
+) -> Division:
+    assert isinstance(raw.kind, SeriesKind)
+    series: dict[str, SeriesSplits] = {}
+    held, window = _held_out(raw, partial), raw.config.window or 0
+    for name, own in parts.items():
+        chunks = (chunk for part in own for chunk in part.read() if len(chunk))
+        timeline = raw.kind.timeline(chunks, series["train"].timeline.spacing if series else None)
+        series[name] = SeriesSplits.of(name, timeline, held if name == "train" else {}, window)
+    timeline = series["train"].timeline
+    survey = replace(survey, summary=replace(survey.summary, timeline=timeline))
+    plans = _for_parts({name: own.splitter() for name, own in series.items()}, parts, survey)
+    report = SplitReport()
+    if census:
+        leak = overlap.check_rows(survey.censuses, census.chance, window * len(timeline.lengths))
+        report = SplitReport(strategy.describe(Strategy(), raw, held, None), leak=leak)
+    return Division(raw, survey, plans, partial, series, census, report)

@@ -1,0 +1,99 @@
+"""Whether equal rows are copies of each other, or equal by chance.
+
+Three columns of a few categories allow only so many rows, and new data will repeat them too.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from orchestrator.data.columns.dates import read_dates
+from orchestrator.data.columns.kinds import has_id_name
+from orchestrator.data.columns.numerals import read_numerals
+from orchestrator.data.io import Chunk, arrays
+from orchestrator.data.io.blocks import Array
+from orchestrator.data.prepare.entities import rank_of_name
+from orchestrator.data.prepare.row_keys import RowKeys, cell_hashes, number_hashes
+from orchestrator.data.prepare.tally import Tally
+
+_NEGLIGIBLE = 1e-20
+_MOST_PLACES = 200
+_MOST_WORDS = 30
+_LONG_WORD = 20
+_FEW_ROWS = 20
+
+
+def without_row_ids(head: Chunk, names: Sequence[str]) -> list[str]:
+    """A copy of a row often has an ID of its own."""
+    return [name for name in names if not _numbers_the_rows(head, name)] or list(names)
+
+
+def _numbers_the_rows(head: Chunk, name: str) -> bool:
+    if not (has_id_name(name) or rank_of_name(name) is not None):
+        if not arrays.is_text(column := arrays.whole(head.table[name])):
+            return False
+        if not arrays.matches(column.slice(0, 10), r"^[\w-]*[A-Za-z][\w-]*$").all():
+            return False
+        if not read_dates(head, name).other.any() or not read_numerals(head, name).other.any():
+            return False
+    return len(np.unique(cell_hashes(head, name))) > 0.9 * len(head)
+
+
+def chance_of_a_match(head: Any, keys: RowKeys) -> float:
+    """That two unrelated rows are equal, if their columns, words or values are independent."""
+    distinct = np.zeros(len(head), bool)
+    distinct[np.unique(keys.of(head), return_index=True)[1]] = True
+    chance = 1.0
+    for values, is_precise in _places(head, keys.names):
+        # Two precise measurements are hardly ever equal, so their copies must not count.
+        counts = np.array(
+            list(Counter((values[distinct] if is_precise else values).tolist()).values())
+        )
+        if (rows := int(counts.sum())) > 1:
+            chance *= float((counts * (counts - 1)).sum() / (rows * (rows - 1)))
+        if chance < _NEGLIGIBLE:
+            return 0.0
+    return chance
+
+
+def _places(head: Any, names: Sequence[str]) -> Iterator[tuple[Array, bool]]:
+    """What the rows hold in each column, word or place of an array, and whether that is precise."""
+    if isinstance(head, Chunk):
+        for name in names:
+            yield from _places_in_column(head, name)
+        return
+    inputs = head.arrays[names[0]]
+    if inputs.dtype.kind not in "biuf":
+        yield RowKeys(names).of(head), True
+        return
+    flat = inputs.reshape(len(inputs), -1)
+    for values in flat[:, :: -(-flat.shape[1] // _MOST_PLACES)].T.astype(np.float64):
+        yield number_hashes(values), _has_many_digits(values)
+
+
+def _places_in_column(head: Chunk, name: str) -> Iterator[tuple[Array, bool]]:
+    numerals = read_numerals(head, name)
+    if not (arrays.is_text(head.table[name]) and numerals.other.any()):
+        yield cell_hashes(head, name), numerals.other.any() or _has_many_digits(numerals.values)
+        return
+    texts = [(cell or "").split(maxsplit=_MOST_WORDS) for cell in head.table[name].to_pylist()]
+    for words in itertools.zip_longest(*texts, fillvalue=""):
+        yield np.array(words, object), max(map(len, words)) > _LONG_WORD
+
+
+def _has_many_digits(values: Array) -> bool:
+    first = values[np.isfinite(values)][:50].tolist()
+    return any(f"{value:.6g}" != f"{float(f'{value:.4g}'):.6g}" for value in first)
+
+
+def are_copies(rows: Tally, chance: float) -> bool:
+    """Whether more rows are equal than `chance_of_a_match` explains."""
+    pairs = float((rows.rows * (rows.rows - 1.0)).sum() / 2 / rows.sampled_share)
+    count = float(rows.rows.sum() / rows.sampled_share)
+    if len(rows.keys) <= min(_FEW_ROWS, count / 5) or chance * count >= 0.5:
+        return False
+    # Columns that depend on each other make a match likelier.
+    return pairs > 3 * chance * count * (count - 1) / 2

@@ -1,0 +1,165 @@
+"""Finding the column that says whose rows these are: a patient's, a customer's, a speaker's."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from orchestrator.data.columns.dates import read_dates
+from orchestrator.data.columns.kinds import has_id_name
+from orchestrator.data.columns.numerals import is_number_type, read_numerals
+from orchestrator.data.io import Chunk, arrays
+from orchestrator.data.prepare.chronology import ORDERS, Times
+from orchestrator.data.prepare.row_keys import MISSING, cell_hashes
+from orchestrator.data.prepare.tally import Tally
+
+
+class Rank(IntEnum):
+    """How surely a column's name stands for an entity. The surest is the lowest."""
+
+    PERSON = 0
+    EPISODE = 1
+    THING = 2
+    UNNAMED = 3
+
+
+_PERSONS = (
+    "patient|user|customer|cust|client|subject|subj|speaker|spk|participant|person|individual|member"
+    "|account|household|family|student|pupil|employee|author|writer|reviewer|respondent|player"
+    "|athlete|driver|visitor|buyer|borrower|donor|child|animal|mouse|mrn|pid|uid|entity"
+)
+_EPISODES = "session|visit|encounter|admission|case|recording|conversation|trip|episode|study"
+_THINGS = (
+    "store|shop|site|hospital|clinic|school|company|firm|device|machine|engine|unit|sensor|station"
+    "|vehicle|product|item|sku|order|batch|lot|sample|specimen|document|doc|video|image|file|group"
+    "|serial|name|email"
+)
+_CATEGORIES = (
+    "type|class|category|cat|kind|status|level|tier|segment|plan|gender|sex|race|city|state|country"
+    "|region|district|zone|area|language|currency|colou?r|genre|brand|department|dept|channel"
+    "|source|method|mode|label|code|day|week|month|year|hour|season"
+)
+_ID = "id|uuid|guid|key|no|nr|nbr|num|number|code|name|ref|hash|idx|index|identifier"
+_ALSO_CATEGORIES = re.compile(
+    "subject|member|account|family|student|driver|animal|client|" + _EPISODES
+)
+"""A column `subject` may hold maths and history."""
+
+_MOST_CANDIDATES = 6
+_FEWEST = 5
+_FEWEST_THINGS = 21
+_MOST_ROWS_OF_A_THING = 50
+
+
+def rank_of_name(name: str) -> Rank | None:
+    words = " ".join(re.findall(r"[a-z0-9]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", name).lower()))
+    for rank, nouns in ((Rank.PERSON, _PERSONS), (Rank.EPISODE, _EPISODES), (Rank.THING, _THINGS)):
+        if re.fullmatch(rf"(id )?({nouns})|(.* )?({nouns}) ?({_ID})", words):
+            return rank
+    is_category = re.fullmatch(rf"(.* )?({_CATEGORIES}) ?id|id (.* )?({_CATEGORIES})", words)
+    return Rank.THING if has_id_name(name) and not is_category else None
+
+
+def candidates(head: Chunk, names: Sequence[str]) -> dict[str, Rank]:
+    """The columns whose names, or first cells, look like those of IDs."""
+    found = {name: rank for name in names if (rank := _rank(head, name)) is not None}
+    return dict(sorted(found.items(), key=lambda pair: pair[1])[:_MOST_CANDIDATES])
+
+
+def _rank(head: Chunk, name: str) -> Rank | None:
+    column, rank = arrays.whole(head.table[name]), rank_of_name(name)
+    if not (arrays.is_text(column) or (is_number_type(column.type) and rank is not None)):
+        return None
+    numerals = read_numerals(head, name)
+    if not numerals.other.any():
+        is_whole = not (np.nan_to_num(numerals.values, posinf=0, neginf=0) % 1).any()
+        return rank if is_whole else None
+    are_codes = arrays.matches(column.drop_null(), r"^\S*\d\S*$").all()
+    if rank is None:
+        return Rank.UNNAMED if are_codes and read_dates(head, name).other.all() else None
+    if _ALSO_CATEGORIES.fullmatch(name.lower()) and not arrays.matches(column, r"\d").any():
+        return Rank.THING
+    return rank
+
+
+def tally(chunk: Chunk, name: str, target: np.ndarray, times: Times | None) -> Tally:
+    """For each value of a column: its rows, their targets, and their first and last time."""
+    keys = cell_hashes(chunk, name)
+    known = keys != MISSING
+    minima = {}
+    for order in ORDERS if times else ():
+        assert times
+        minima[f"first {order}"] = times[order][known]
+        minima[f"minus last {order}"] = -times[order][known]
+    return Tally.of(keys[known], {"target": target[known], "square": target[known] ** 2}, minima)
+
+
+@dataclass(frozen=True)
+class Entity:
+    column: str
+    rank: Rank
+    tally: Tally
+
+    @property
+    def count(self) -> int:
+        return round(len(self.tally.keys) / self.tally.sampled_share)
+
+    @property
+    def explained(self) -> float:
+        """The share of the target's variance that lies between entities, beyond chance."""
+        rows, sums = self.tally.rows, self.tally.sums["target"]
+        total, squares = int(rows.sum()), self.tally.sums["square"].sum()
+        if total == len(rows):
+            return 0.0
+        variance = (squares - sums.sum() ** 2 / total) / (total - 1)
+        within = (squares - (sums**2 / rows).sum()) / (total - len(rows))
+        return float(1 - within / variance) if variance > 0 else 0.0
+
+    @property
+    def hints_at_target(self) -> bool:
+        return self.explained > 0.2
+
+    @property
+    def gives_target_away(self) -> bool:
+        return self.explained > 0.9 and self.mostly_repeats
+
+    @property
+    def mostly_repeats(self) -> bool:
+        return self.tally.repeated_share > 0.5
+
+    @property
+    def is_plausible(self) -> bool:
+        """A few values with many rows each are a category, unless they are people."""
+        if not self.tally.repeated_share:
+            return False
+        if self.rank <= Rank.EPISODE:
+            return self.count >= _FEWEST
+        if self.count < _FEWEST_THINGS or self.tally.repeated_share < 0.1:
+            return False
+        has_few_rows = bool(self.tally.rows.mean() <= _MOST_ROWS_OF_A_THING)
+        if self.rank == Rank.THING and (has_id_name(self.column) or self.gives_target_away):
+            return has_few_rows or self.gives_target_away
+        return has_few_rows and self.gives_target_away
+
+    def starts(self, order: str) -> np.ndarray:
+        return self.tally.minima[f"first {order}"]
+
+    def is_short_lived(self, order: str) -> bool:
+        """Whether entities come and go, so that the latest of them have the latest rows."""
+        first, last = self.starts(order), -self.tally.minima[f"minus last {order}"]
+        if not (dated := ~np.isnan(first)).any():
+            return False
+        lifetime = np.average((last - first)[dated], weights=self.tally.rows[dated])
+        return bool(lifetime < 0.25 * (last[dated].max() - first[dated].min()))
+
+
+def choose(ranks: Mapping[str, Rank], tallies: Mapping[str, Tally]) -> Entity | None:
+    """Of several, one that tells about the target. Then the surest, and then the coarsest."""
+    entities = (Entity(name, rank, tallies[name]) for name, rank in ranks.items())
+    return min(
+        (entity for entity in entities if entity.is_plausible),
+        key=lambda entity: (not entity.hints_at_target, entity.rank, entity.count),
+        default=None,
+    )
