@@ -4,7 +4,7 @@ import pytest
 
 from orchestrator.data.io import shards
 from orchestrator.data.loader import order
-from tests.data.helpers import prepared_in
+from tests.data.helpers import overlap_allowed, prepared_in  # noqa: F401
 
 
 @pytest.fixture

@@ -2,9 +2,11 @@ import json
 
 import numpy as np
 import pandas as pd
+import pytest
 import torch
 
 from orchestrator.config.experiment import Experiment
+from orchestrator.data.prepare import overlap
 from orchestrator.data.prepare.cache import prepare
 from orchestrator.data.prepare.preprocessor import Preprocessor
 from orchestrator.storage import Folder
@@ -17,6 +19,13 @@ def experiment(seed=0, teacher=None, **data):
 
 def prepared_in(cache, engine="local", sample=None, **settings):
     return prepare(experiment(**settings), Folder.at(cache), engine=engine, sample=sample)
+
+
+@pytest.fixture
+def overlap_allowed(monkeypatch):
+    """For a test that scores the training rows, since it knows what the answer must be there."""
+    monkeypatch.setattr(overlap, "check_rows", lambda *arguments: None)
+    monkeypatch.setattr(overlap, "refuse_shared_files", lambda *arguments: None)
 
 
 def joined(batches):

@@ -37,12 +37,14 @@ def test_the_file_says_how_columns_were_read_and_runs_after_a_move(tmp_path, mon
 
 
 def test_overrides_are_applied_with_their_paths_taken_from_here():
-    customers().to_csv("bare.csv", header=False, index=False)
-    overrides = ["data.columns=[a, b, c, no]", "data.test=bare.csv", "optimizer.lr=1e-2"]
+    customers()[50:].to_csv("bare.csv", header=False, index=False)
+    customers()[:50].to_csv("held.csv", header=False, index=False)
+    overrides = ["data.columns=[a, b, c, no]", "data.test=held.csv", "optimizer.lr=1e-2"]
     output = written("bare.csv", "no", [*overrides, "model.num_layers=2", "train.max_steps=9"])
     experiment = Experiment.from_file(output)
     assert '"../bare.csv"' in output.read_text()
-    assert experiment.data.test == experiment.data.train == str(Path("bare.csv").absolute())
+    assert experiment.data.train == str(Path("bare.csv").absolute())
+    assert experiment.data.test == str(Path("held.csv").absolute())
     assert (experiment.data.columns, experiment.optimizer.lr) == (["a", "b", "c", "no"], 0.01)
     recipe = {"members": 16, "member_scale": 10, "dropout": 0, "column_dropout": 0.1}
     assert experiment.model.arguments == recipe | {"num_layers": 2}

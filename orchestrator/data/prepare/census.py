@@ -1,5 +1,6 @@
 """What the survey finds out about how the rows are related: copies, entities and time."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -24,6 +25,7 @@ from orchestrator.data.timeline.clock import Clock
 from orchestrator.errors import InputError
 
 _HEAD_ROWS = 2000
+_MOST_MEASURED = 3
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class CensusPlan:
     clock: Clock | None = None
     strict: bool = False
     """Whether a cell of the clock that is no time is an error."""
+    measured: Sequence[str] = ()
+    """A few columns of numbers, which may show that rows belong to one entity."""
 
     @classmethod
     def of(cls, raw: RawData) -> "CensusPlan":
@@ -100,7 +104,13 @@ class CensusPlan:
         if config.split == "time" and not clock:
             raise InputError("data.split is time, but no column holds dates. Set data.time.")
         strict = bool(config.time) or config.split == "time"
-        return cls(keys, duplicates.chance_of_a_match(head, keys), targets, ranks, clock, strict)
+        rest = [name for name in keys.names if name not in ranks]
+        if not config.group and list(ranks) == keys.names and len(ranks) == 1:
+            ranks = {}  # Without it, there would be nothing to learn from.
+        numbers = (name for name in rest if not read_numerals(head, name).other.any())
+        measured = list(itertools.islice(numbers, _MOST_MEASURED)) if ranks else []
+        chance = duplicates.chance_of_a_match(head, keys)
+        return cls(keys, chance, targets, ranks, clock, strict, measured)
 
     def count(self, chunk: Any) -> Census:
         """A held-out source may lack the columns of the time and of the entities."""
@@ -109,18 +119,25 @@ class CensusPlan:
             times = chronology.read_times(self.clock, chunk, self.strict)
         tallies = {}
         if names := [name for name in self.entities if name in present]:
-            target = self._target_values(chunk)
-            tallies = {name: entities.tally(chunk, name, target, times) for name in names}
+            target = _values(chunk, self.targets[0]) if self.targets else np.zeros(len(chunk))
+            measures = [
+                target,
+                *(_values(chunk, name) for name in self.measured if name in present),
+            ]
+            tallies = {name: entities.tally(chunk, name, measures, times) for name in names}
         keys = self.keys.of(chunk) if self.keys.fit(chunk) else np.zeros(0, np.uint64)
         return Census(Tally.of(keys), tallies, Chronology.of(times) if times else None)
 
-    def _target_values(self, chunk: Chunk) -> Array:
-        """Each class that is no number stands for an arbitrary one."""
-        if not self.targets:
-            return np.zeros(len(chunk))
-        values = read_numerals(chunk, self.targets[0]).values
-        arbitrary = cell_hashes(chunk, self.targets[0]) / 2.0**64
-        return np.where(np.abs(values) <= LARGEST, values, arbitrary)
+
+def _values(chunk: Chunk, name: str) -> Array:
+    """A cell that is no number, such as a class, stands for an arbitrary one."""
+    values = read_numerals(chunk, name).values
+    is_number = np.abs(values) <= LARGEST
+    return (
+        values
+        if is_number.all()
+        else np.where(is_number, values, cell_hashes(chunk, name) / 2.0**64)
+    )
 
 
 def _in_every_source(raw: RawData, names: Sequence[str]) -> list[str]:

@@ -11,7 +11,8 @@ from orchestrator.data.columns.dates import read_dates
 from orchestrator.data.columns.kinds import has_id_name
 from orchestrator.data.columns.numerals import is_number_type, read_numerals
 from orchestrator.data.io import Chunk, arrays
-from orchestrator.data.prepare.chronology import ORDERS, Times
+from orchestrator.data.io.blocks import Array
+from orchestrator.data.prepare.chronology import Times
 from orchestrator.data.prepare.row_keys import MISSING, cell_hashes
 from orchestrator.data.prepare.tally import Tally
 
@@ -84,16 +85,21 @@ def _rank(head: Chunk, name: str) -> Rank | None:
     return rank
 
 
-def tally(chunk: Chunk, name: str, target: np.ndarray, times: Times | None) -> Tally:
-    """For each value of a column: its rows, their targets, and their first and last time."""
+def tally(chunk: Chunk, name: str, measures: Sequence[Array], times: Times | None) -> Tally:
+    """For each value of a column: its rows, their `measures`, and their first and last time.
+
+    The first of the measures is the target, and the others are inputs.
+    """
     keys = cell_hashes(chunk, name)
     known = keys != MISSING
-    minima = {}
-    for order in ORDERS if times else ():
-        assert times
-        minima[f"first {order}"] = times[order][known]
-        minima[f"minus last {order}"] = -times[order][known]
-    return Tally.of(keys[known], {"target": target[known], "square": target[known] ** 2}, minima)
+    sums, minima = {}, {}
+    for number, values in enumerate(measures):
+        sums[f"sum {number}"] = values[known]
+        sums[f"squares {number}"] = values[known] ** 2
+    for order, each in (times or {}).items():
+        minima[f"first {order}"] = each[known]
+        minima[f"minus last {order}"] = -each[known]
+    return Tally.of(keys[known], sums, minima)
 
 
 @dataclass(frozen=True)
@@ -106,11 +112,10 @@ class Entity:
     def count(self) -> int:
         return round(len(self.tally.keys) / self.tally.sampled_share)
 
-    @property
-    def explained(self) -> float:
-        """The share of the target's variance that lies between entities, beyond chance."""
-        rows, sums = self.tally.rows, self.tally.sums["target"]
-        total, squares = int(rows.sum()), self.tally.sums["square"].sum()
+    def explained(self, measure: int) -> float:
+        """The share of a measure's variance that lies between entities, beyond chance."""
+        rows, sums = self.tally.rows, self.tally.sums[f"sum {measure}"]
+        total, squares = int(rows.sum()), self.tally.sums[f"squares {measure}"].sum()
         if total == len(rows):
             return 0.0
         variance = (squares - sums.sum() ** 2 / total) / (total - 1)
@@ -119,15 +124,17 @@ class Entity:
 
     @property
     def hints_at_target(self) -> bool:
-        return self.explained > 0.2
+        return self.explained(0) > 0.2
 
     @property
     def gives_target_away(self) -> bool:
-        return self.explained > 0.9 and self.mostly_repeats
+        return self.explained(0) > 0.9 and self.tally.repeated_share > 0.5
 
     @property
-    def mostly_repeats(self) -> bool:
-        return self.tally.repeated_share > 0.5
+    def shows_in_inputs(self) -> bool:
+        """Whether a model could recognise an entity by the other columns."""
+        measures = sum(name.startswith("sum ") for name in self.tally.sums)
+        return any(self.explained(number) > 0.5 for number in range(1, measures))
 
     @property
     def is_plausible(self) -> bool:
@@ -139,11 +146,11 @@ class Entity:
         if self.count < _FEWEST_THINGS or self.tally.repeated_share < 0.1:
             return False
         has_few_rows = bool(self.tally.rows.mean() <= _MOST_ROWS_OF_A_THING)
-        if self.rank == Rank.THING and (has_id_name(self.column) or self.gives_target_away):
+        if has_id_name(self.column):
             return has_few_rows or self.gives_target_away
-        return has_few_rows and self.gives_target_away
+        return has_few_rows and self.gives_target_away and self.shows_in_inputs
 
-    def starts(self, order: str) -> np.ndarray:
+    def starts(self, order: str) -> Array:
         return self.tally.minima[f"first {order}"]
 
     def is_short_lived(self, order: str) -> bool:

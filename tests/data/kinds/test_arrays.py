@@ -126,6 +126,6 @@ def test_an_empty_or_cut_file_is_named(make, saved, kept):
 def test_a_held_out_file_must_be_like_the_training_file(make, saved):
     train = saved(labels=["cat", "dog"] * 30)
     with pytest.raises(InputError, match=r"b\.npz, row 1: .*'dogs'. Did you mean 'dog'"):
-        make(train=train, test=saved("b", labels=["cat", "dogs"] * 30))
+        make(train=train, test=saved("b", INPUTS + 1, labels=["cat", "dogs"] * 30))
     with pytest.raises(InputError, match=r"shape \[3, 2\], but .* shape \[4, 2\]"):
         make(train=train, test=saved("c", INPUTS[:, :3], labels=["cat", "dog"] * 30))

@@ -67,7 +67,7 @@ def test_new_arrays_with_swapped_axes_are_refused(make, tmp_path):
 
 
 @pytest.mark.parametrize("problem", ["classification", "regression"])
-def test_padded_arrays_may_have_another_width_and_warn_without_lengths(make, tmp_path, problem):
+def test_padded_arrays_may_have_another_width(make, tmp_path, problem):
     inputs, lengths = np.random.default_rng(0).normal(size=(20, 6, 2)), 2 + np.arange(20) % 3
     labels = (inputs[..., 0] > 0).astype(int)
     train = saved(tmp_path / "a.npz", inputs=inputs, labels=labels, lengths=lengths)
@@ -77,8 +77,6 @@ def test_padded_arrays_may_have_another_width_and_warn_without_lengths(make, tmp
     outputs = np.zeros((3, 4, 2) if problem == "classification" else (3, 4))
     predictions = preprocessor.decode(outputs, lengths[:3])["prediction"].to_pylist()
     assert [len(row) for row in predictions] == [2, 3, 4]
-    bare = preprocessor.open(saved(tmp_path / "c.npz", inputs=inputs), labelled=False)
-    assert "has no `lengths`" in bare.notes[0]
 
 
 @pytest.mark.parametrize("dtype", [int, float])

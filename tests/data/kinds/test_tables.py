@@ -55,7 +55,7 @@ def test_rows_without_a_target_are_left_out_and_reported(make, tmp_path, gap):
         assert len(joined(batches)["inputs"]) == rows
 
 
-def test_a_held_out_file_is_matched_by_name(make, tmp_path):
+def test_a_held_out_file_is_matched_by_name(make, tmp_path, overlap_allowed):
     frame = numbered(["no", "yes"] * 10).assign(colour=["red", "blue"] * 10)
     other = frame[["colour", "y", "number"]].rename(columns=str.upper).assign(extra=np.arange(20.0))
     other.to_csv(tmp_path / "other.csv", sep=";", index=False)
@@ -64,7 +64,7 @@ def test_a_held_out_file_is_matched_by_name(make, tmp_path):
 
 
 def test_a_label_that_training_lacks_shows_both_spellings(make):
-    test = numbered(["<=50K", ">50KK"])
+    test = numbered(["<=50K", ">50KK"]).assign(number=[20, 21])
     with pytest.raises(InputError, match=r"'>50KK'.*'>50K'"):
         make(train=numbered(["<=50K", ">50K"] * 10), test=test, target="y")
 

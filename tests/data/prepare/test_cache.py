@@ -107,10 +107,11 @@ def test_a_cache_behind_a_uri_works_through_its_file_system(table, monkeypatch, 
 def test_a_sample_reads_a_few_parts_and_skips_classes_that_it_missed(make, in_files):
     frame = numbered(np.repeat(list("abcdefghij"), 300))
     folder = in_files(frame, 10)
-    with (folder / "part-4.csv").open("a") as file:
+    with (folder / "part-8.csv").open("a") as file:
         file.write("1,2,3,ragged\n")
+    held = frame.assign(number=frame.number + 3000)
     prepared = make(
-        train=folder, validation=frame, test={"rows": [2900, 3000]}, target="y", sample=100
+        train=folder, validation=held, test={"rows": [2900, 3000]}, target="y", sample=100
     )
     assert prepared.info.classes == ("a", "d", "g", "j")
     assert 50 <= sum(prepared.rows.values()) <= 100

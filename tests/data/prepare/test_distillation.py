@@ -72,7 +72,10 @@ def test_the_teacher_sees_raw_rows_through_its_own_preprocessing(make, teach, in
     expected = task.predict({"inputs": inputs}).detach()[:, 1:].softmax(1).numpy()
 
     student = {"ignore": ["secret"], "teacher": tmp_path / "teacher", **PLAIN}
-    rows, shares = soft_rows(make(train=in_files(frame[frame.y != "a"], 3), **student))
+    held = frame[1:3].assign(number=[100, 101])
+    source = in_files(frame[frame.y != "a"], 3)
+    rows, shares = soft_rows(make(train=source, validation=held, **student))
+    student["validation"] = 0
     np.testing.assert_allclose(shares, expected[rows], atol=1e-5)
     with pytest.raises(InputError, match="does not know the class 'z'"):
         make(train=frame.replace({"a": "z"}), **student)
