@@ -68,6 +68,7 @@ worker_setup_commands:
   # A node whose GPU torch cannot use fails here, with the reason.
   - python -c "import torch; torch.ones(1, device='cuda')"
 
+# No node starts without your token, which `ray up` sends along from Ray 2.61 on.
 head_start_ray_commands:
   - ray stop
   - >-
@@ -76,10 +77,12 @@ head_start_ray_commands:
     --backend-store-uri sqlite:////home/ray/mlflow/mlflow.db
     --artifacts-destination s3://YOUR-BUCKET/mlflow-artifacts > ~/mlflow/server.log 2>&1 &)
   - >-
-    ulimit -n 65536; ray start --head --port=6379 --object-manager-port=8076
+    ulimit -n 65536; RAY_AUTH_MODE=token ray start --head --port=6379 --object-manager-port=8076
     --autoscaling-config=~/ray_bootstrap_config.yaml --dashboard-host=127.0.0.1
     --disable-usage-stats
 
 worker_start_ray_commands:
   - ray stop
-  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379 --object-manager-port=8076
+  - >-
+    ulimit -n 65536; RAY_AUTH_MODE=token ray start --address=$RAY_HEAD_IP:6379
+    --object-manager-port=8076

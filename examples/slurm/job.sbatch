@@ -40,8 +40,20 @@ RAY_TMPDIR=$(mktemp -d /tmp/ray-XXXXXX)
 export RAY_AUTH_TOKEN RAY_TMPDIR RAY_AUTH_MODE=token
 export CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES-} # Unset, Ray would take other jobs' GPUs.
 
+# Slurm names a node's AMD GPUs in ROCR's variable. Ray raises unless HIP's is set too, which
+# counts among those. Nodes may differ, so this runs on each, and then becomes the given command.
+with_amd_gpus() {
+    export HIP_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES-}
+    if [[ -n ${ROCR_VISIBLE_DEVICES-} ]]; then
+        IFS=, read -ra gpus <<<"$ROCR_VISIBLE_DEVICES"
+        HIP_VISIBLE_DEVICES=$(seq -s, 0 $((${#gpus[@]} - 1)))
+    fi
+    exec "$@"
+}
+on_node=(bash -c "$(declare -f with_amd_gpus)"'; with_amd_gpus "$@"' bash)
+
 # With these two variables, Lightning would take Slurm's tasks for a trial's ranks.
-ray_start=(env -u SLURM_NTASKS -u SLURM_PROCID)
+ray_start=("${on_node[@]}" env -u SLURM_NTASKS -u SLURM_PROCID)
 # Ray would size itself by the whole node, and not by the job's share of it.
 ray_start+=(ray start --block --disable-usage-stats --num-cpus="$SLURM_CPUS_PER_TASK")
 ray_start+=(--min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0)
@@ -63,7 +75,8 @@ if ((others = SLURM_JOB_NUM_NODES - 1)); then
     srun --nodes="$others" --ntasks="$others" --exclude="$SLURMD_NODENAME" --export=ALL \
         --cpus-per-task="$SLURM_CPUS_PER_TASK" "${ray_start[@]}" --address="$address" >/dev/null &
     # A job plans its workers by the nodes that it finds, so all must have joined first.
-    python - "$SLURM_JOB_NUM_NODES" "$START_SECONDS" <<'PYTHON' || fail "Ray did not start."
+    wait_for_nodes=("${on_node[@]}" python - "$SLURM_JOB_NUM_NODES" "$START_SECONDS")
+    "${wait_for_nodes[@]}" <<'PYTHON' || fail "Ray did not start."
 import sys, time, ray
 
 wanted, deadline = int(sys.argv[1]), time.monotonic() + float(sys.argv[2])

@@ -10,6 +10,7 @@ import typer
 from orchestrator.cli.arguments import Directory, Json
 from orchestrator.cli.jobs import print_json
 from orchestrator.errors import InputError
+from orchestrator.overwriting import require_ours
 from orchestrator.redact import redact
 from orchestrator.runs import layout
 from orchestrator.runs.journal import current_state
@@ -76,6 +77,9 @@ def compare(
     file = Folder.at(output) if output else None
     if file and not file.name.lower().endswith((".html", ".htm")):
         raise InputError(f"-o {output}: the comparison is a web page, so end its name in .html.")
+    if file:
+        ours = b'<link rel="icon" href="data:,">\n<title>Comparison of '
+        require_ours(file, ours, "an earlier comparison")
     comparison = Comparison.of([Folder.at(directory) for directory in directories])
     open_console(sys.stdout).print(as_table(comparison), soft_wrap=False)
     if file:

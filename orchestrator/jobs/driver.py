@@ -31,6 +31,7 @@ _MEASURE_SECONDS = 2
 _PATIENCE_SECONDS = 60
 _MOST_PENDING = 4
 """Slots asked of an autoscaler beyond what fits now."""
+_SHAPE_THE_DATA = ("data", "train.distill", "train.init_from", "model.pretrained")
 
 
 class Driver:
@@ -68,7 +69,7 @@ class Driver:
         self._pool = Pool(self._shape, experiment.scaling, private, program, spares)
         self._datasets = Datasets(self._journal, run, baselines)
         swept = experiment.sweep.space if sweeping else {}
-        varies = any(key.startswith(("data", "train.distill", "model.pretrained")) for key in swept)
+        varies = any(key.startswith(_SHAPE_THE_DATA) for key in swept)
         self._common_data = None if varies or experiment.run else experiment
         self._repeats = confirm.top * confirm.seeds if (confirm := experiment.sweep.confirm) else 0
         self._queue.dispatch = self._dispatch
