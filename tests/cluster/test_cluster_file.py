@@ -30,7 +30,19 @@ def test_images_roles_and_ports():
     # Ray's default image has a driver for CUDA 11.
     assert head["ImageId"] == worker["ImageId"] == "YOUR-IMAGE-ID"
     assert "device='cuda'" in CLUSTER["worker_setup_commands"][0]
-    assert "RAY_AUTH_MODE" not in (ROOT / "cluster.yaml").read_text()
+
+
+def test_every_recipe_for_a_cluster_turns_tokens_on():
+    """Ray 2.59 leaves them off on a head that finds no token, and on each node that joins."""
+    for commands in ("head_start_ray_commands", "worker_start_ray_commands"):
+        assert "RAY_AUTH_MODE=token ray start" in CLUSTER[commands][-1]
+    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
+    blocks = [b for page in pages for b in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S)]
+    blocks.append((ROOT / "examples" / "slurm" / "job.sbatch").read_text())
+    recipes = [block for block in blocks if "ray start" in block]
+    assert len(recipes) >= 3
+    for recipe in recipes:
+        assert re.search(r"^export .*RAY_AUTH_MODE=token", recipe.partition("ray start")[0], re.M)
 
 
 def test_it_installs_the_tested_version_of_every_dependency():

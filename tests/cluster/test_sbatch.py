@@ -15,6 +15,7 @@ COMMANDS = {
     "python": "echo token",
     "ray": f"""
         trap 'echo ray ends >>events; exit' TERM
+        echo "${{HIP_VISIBLE_DEVICES-unset}} $RAY_AUTH_MODE" >seen
         mkdir $RAY_TMPDIR/ray && echo head:1 >$RAY_TMPDIR/ray/ray_current_cluster
         {IDLE}""",
     "orchestrator": f"""
@@ -27,6 +28,31 @@ COMMANDS = {
 }
 CHECKPOINT = "sleep 0.1; echo checkpoint >>events; exit 143"
 ARGUMENTS = ["sweep", "my sweep.yaml", "--out", "runs/a", "name=$(false) *"]
+
+
+def allocation(folder):
+    """The variables of a job on one node, whose commands are stand-ins in `folder`."""
+    for name, body in COMMANDS.items():
+        (folder / name).write_text(f"#!/bin/sh\n{body}\n")
+        (folder / name).chmod(0o755)
+    slurm = {"JOB_ID": "7", "JOB_NODELIST": "a", "JOB_NUM_NODES": "1", "CPUS_PER_TASK": "1"}
+    environment = {f"SLURM_{name}": value for name, value in slurm.items()}
+    return environment | {"PATH": f"{folder}:{os.environ['PATH']}"}
+
+
+@pytest.mark.parametrize(
+    ("gpus", "hip"),
+    [
+        ({"ROCR_VISIBLE_DEVICES": "2,3,6", "CUDA_VISIBLE_DEVICES": "2,3,6"}, "0,1,2"),
+        ({"ROCR_VISIBLE_DEVICES": "5"}, "0"),
+        ({"CUDA_VISIBLE_DEVICES": "2,3"}, "2,3"),
+        ({}, ""),
+    ],
+)
+def test_ray_gets_the_jobs_amd_gpus_and_no_others(tmp_path, gpus, hip):
+    environment = allocation(tmp_path) | gpus | {"ENDS_WITH": "0", "ON_TERM": ""}
+    subprocess.run(["bash", SCRIPT, *ARGUMENTS], cwd=tmp_path, env=environment, timeout=30)
+    assert (tmp_path / "seen").read_text() == f"{hip} token\n"
 
 
 @pytest.mark.parametrize(
@@ -43,12 +69,7 @@ ARGUMENTS = ["sweep", "my sweep.yaml", "--out", "runs/a", "name=$(false) *"]
 def test_ray_outlives_the_checkpoint_and_only_an_unfinished_job_is_requeued(
     tmp_path, variables, code, events
 ):
-    for name, body in COMMANDS.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    slurm = {"JOB_ID": "7", "JOB_NODELIST": "a", "JOB_NUM_NODES": "1", "CPUS_PER_TASK": "1"}
-    environment = {f"SLURM_{name}": value for name, value in slurm.items()} | variables
-    environment["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
+    environment = allocation(tmp_path) | variables
     with subprocess.Popen(["bash", SCRIPT, *ARGUMENTS], cwd=tmp_path, env=environment) as job:
         try:
             if "ON_TERM" in variables:

@@ -1,9 +1,12 @@
 """Naming Tune's components in the settings, and what a resume tells a searcher."""
 
 import contextlib
+import functools
+import pkgutil
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 from ray.tune.search import ConcurrencyLimiter, Repeater
 from ray.tune.search.optuna import OptunaSearch
@@ -54,6 +57,49 @@ def test_overrides_reach_the_arguments_and_the_stored_settings_load_again():
     for experiment in (given, Experiment.from_dict(resolved(given))):
         built = build_components(experiment.sweep, 0, {"val/accuracy": "max"}).scheduler
         assert (built._grace_period, built.metric, built._mode) == (7, "val/accuracy", "max")
+
+
+def searcher_for(search, seed, **keywords):
+    sweep = experiment_of(sweep={"search": search}).sweep
+    return build_components(sweep, seed, {"val/loss": "min"}, **keywords).searcher
+
+
+def without_its_library(monkeypatch, name):
+    """Tune's class with its real parameters. Building it only keeps the arguments."""
+    searcher = pkgutil.resolve_name(name)
+
+    @functools.wraps(searcher.__init__)
+    def keep(self, **arguments):
+        self.arguments = arguments
+
+    monkeypatch.setattr(searcher, "__init__", keep)
+
+
+@pytest.mark.parametrize(
+    ("name", "parameter"),
+    [
+        ("hyperopt.HyperOptSearch", "random_state_seed"),
+        ("hebo.HEBOSearch", "random_state_seed"),
+        ("bayesopt.BayesOptSearch", "random_state"),
+        ("bohb.TuneBOHB", "seed"),
+        ("optuna.OptunaSearch", "seed"),
+        ("ax.AxSearch", "random_seed"),
+    ],
+)
+def test_each_searcher_gets_the_seed_by_the_argument_that_it_takes(monkeypatch, name, parameter):
+    without_its_library(monkeypatch, name := f"ray.tune.search.{name}")
+    ranking = {"metric": "val/loss", "mode": "min"}
+    assert searcher_for(name, 7).arguments == ranking | {parameter: 7}
+    assert searcher_for({"name": name, parameter: 3}, 7).arguments == ranking | {parameter: 3}
+    as_it_began = {"seed": 7} if parameter == "seed" else {}
+    assert searcher_for(name, 7, format=2).arguments == ranking | as_it_began
+
+
+@pytest.mark.parametrize("name", ["nevergrad.NevergradSearch", "zoopt.ZOOptSearch"])
+def test_a_searcher_that_takes_no_seed_finds_numpy_seeded(monkeypatch, name):
+    without_its_library(monkeypatch, name := f"ray.tune.search.{name}")
+    searcher_for(name, 7)
+    assert np.random.random() == np.random.RandomState(7).random()
 
 
 @pytest.mark.parametrize("die_after", [1, 17, 40])
