@@ -153,7 +153,7 @@ def test_our_loop_in_this_process_keeps_off_the_gpu_if_it_is_to_have_none(projec
     monkeypatch.setattr(loop, "choose_device", lambda *a: asked.append(a[0]) or choose(*a))
     (project / "job.yaml").write_text(
         "model: mlp\ndata: {train: 'builtin:digits'}\ntrain: {epochs: 1}\n"
-        "scaling: {gpus_per_worker: 0}\ntracking: false\nbaselines: false\n"
+        "scaling: {gpus_per_worker: 0}\ntracking: false\n"
     )
     assert run(["train", "job.yaml", "--in-process"]) == 0
     assert asked[-1] == "cpu"

@@ -17,6 +17,7 @@ from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
+from mlflow.tracking.registry import UnsupportedModelRegistryStoreURIException
 
 from orchestrator.environment import variables
 from orchestrator.errors import RunError
@@ -81,12 +82,17 @@ def _start() -> tuple[subprocess.Popen[bytes], Connection]:
 
 def _serve(connection: Connection) -> None:
     client = None
+    answer: tuple[str | None, Any]
     while True:
         uri, method, arguments, keywords = connection.recv()
         try:
             client = client or MlflowClient(uri)
             with variables(**{_TIMEOUT: str(_seconds_for(method, arguments))}):
                 answer = None, getattr(client, method)(*arguments, **keywords)
+        except UnsupportedModelRegistryStoreURIException as error:  # raised for tracking too
+            schemes = ", ".join(filter(None, error.supported_uri_schemes))
+            advice = f"Install the MLflow plugin for {uri.partition(':')[0]}, or mend the URI"
+            answer = f"{advice}: this MLflow has stores for {schemes}.", None
         except Exception as error:
             answer = str(error) or repr(error), None
         connection.send(answer)

@@ -31,9 +31,10 @@ trial.report({"val/loss": 0.25})
 """
 PLUGIN = """
 import os
-from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
 def open_store(store_uri, artifact_uri):
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
     assert store_uri.startswith("arn:aws:") and os.environ["MLFLOW_HTTP_REQUEST_TIMEOUT"] == "15"
     return SqlAlchemyStore(os.environ["BEHIND_THE_ARN"], os.path.abspath("artifacts"))
 """
@@ -233,6 +234,11 @@ def test_a_plugin_gets_the_record_and_our_timeout_but_the_script_does_not(
     assert runs_of(behind, "job")["a"].data.metrics["val/loss"] == 0.25
     added = set(json.loads((project / "seen.json").read_text())) - before
     assert not [name for name in added if name.startswith("MLFLOW")]
+
+
+def test_a_scheme_whose_plugin_is_missing_says_so(project, capsys):
+    assert train(f"tracking.uri={ARN}") == 0
+    assert "Install the MLflow plugin for arn" in " ".join("".join(capsys.readouterr()).split())
 
 
 def test_a_slurm_job_has_a_store_of_its_own_which_ui_and_resume_find(project, monkeypatch):
