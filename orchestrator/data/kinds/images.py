@@ -8,7 +8,7 @@ import numpy as np
 
 from orchestrator.data.io.blocks import Array, Block
 from orchestrator.data.io.files import File, suffix
-from orchestrator.data.kinds import image_sources, pictures
+from orchestrator.data.kinds import deep_pixels, image_sources, pictures
 from orchestrator.data.kinds.arrays import ArraySummary, LabelledArrays
 from orchestrator.data.kinds.base import Encoder, Fitted, Part, Source
 from orchestrator.data.kinds.labels import LabelCoder
@@ -20,6 +20,8 @@ _SAMPLED_IMAGES = 512
 _LARGEST_SHAPE = 2048 * 2048
 _LARGEST_KEPT_SIDE = 512
 _LARGEST_CHOSEN_SIDE = 224
+_USUAL_RANGES = ((0.0, 1.0), (-1.0, 1.0), (0.0, 255.0))
+_BYTE = (0.0, 255.0)
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,9 @@ class Sizes:
     highest: float = 0
     """Of pixels that are given as real numbers."""
     integers: pictures.Levels = ()
-    """The lowest and the highest pixel in files of more than 8 bits."""
+    """The lowest and the highest pixel in files and arrays of more than 8 bits."""
+    byte_ranges: frozenset[pictures.Levels] = frozenset(_USUAL_RANGES)
+    """The ranges whose 256 levels hold every pixel without loss."""
 
     def merge(self, other: "Sizes") -> "Sizes":
         return Sizes(
@@ -44,6 +48,7 @@ class Sizes:
             min(self.lowest, other.lowest),
             max(self.highest, other.highest),
             _extremes([*self.integers, *other.integers]),
+            self.byte_ranges & other.byte_ranges,
         )
 
 
@@ -62,7 +67,38 @@ class Histogram:
         return mean, np.where(std > 1e-9, std, 1.0)
 
 
+@dataclass(frozen=True)
+class Moments:
+    """As `Histogram`, for pixels that are real numbers. The arrays are [channels]."""
+
+    count: int
+    mean: Array
+    squares: Array
+    """The sum of the squared distances from the mean."""
+
+    @classmethod
+    def of(cls, planes: Array) -> "Moments":
+        count = planes[0].size
+        mean = np.array([plane.mean(dtype=np.float64) for plane in planes])
+        variance = np.array([plane.var(dtype=np.float64) for plane in planes])
+        return cls(count, mean, count * variance)
+
+    def merge(self, other: "Moments") -> "Moments":
+        count, gap = self.count + other.count, other.mean - self.mean
+        between = gap**2 * (self.count * other.count / count)
+        mean = self.mean + gap * (other.count / count)
+        return Moments(count, mean, self.squares + other.squares + between)
+
+    def moments(self) -> tuple[Array, Array]:
+        mean, std = self.mean / 255, np.sqrt(self.squares / self.count) / 255
+        return mean, np.where(std > 1e-7 * np.abs(mean), std, 1.0)
+
+
 class ImagesKind(LabelledArrays):
+    @property
+    def _keeps_depth(self) -> bool:
+        return self.format >= 3
+
     def open(self, source: Any, train: Source | None) -> Source:
         return self._open(source, labelled=True, grouped=train is None)
 
@@ -94,8 +130,14 @@ class ImagesKind(LabelledArrays):
     def survey(self, chunk: ArrayChunk) -> ArraySummary:
         inputs, low, high = chunk.arrays["inputs"], 0.0, 0.0
         integers: pictures.Levels = ()
+        byte_ranges = frozenset(_USUAL_RANGES)
         if inputs.dtype == object:
-            infos = [pictures.image_info(image, chunk.where(i)) for i, image in enumerate(inputs)]
+            infos = [
+                pictures.image_info(image, chunk.where(row), self._keeps_depth)
+                for row, image in enumerate(inputs)
+            ]
+            if any(info.reals or info.integers for info in infos):
+                byte_ranges = frozenset()
             shapes = [info.shape for info in infos]
             low, high = _extremes([x for info in infos for x in info.reals]) or (low, high)
             integers = _extremes([x for info in infos for x in info.integers])
@@ -104,16 +146,23 @@ class ImagesKind(LabelledArrays):
             chunk.refuse(~np.isfinite(inputs), "a pixel is not a finite number.")
             if inputs.dtype.kind == "f":
                 low, high = inputs.min(), inputs.max()
+                byte_ranges = frozenset(r for r in _USUAL_RANGES if _are_bytes(inputs, r))
+            elif inputs.dtype.kind in "iu" and inputs.dtype != np.uint8 and self._keeps_depth:
+                integers = (float(inputs.min()), float(inputs.max()))
         channels, heights, widths = zip(*shapes, strict=True)
         shared = (heights[0], widths[0]) if len({shape[1:] for shape in shapes}) == 1 else None
-        sizes = Sizes(len(chunk), sum(heights + widths), shared, max(channels), low, high, integers)
+        sides = sum(heights + widths)
+        sizes = Sizes(len(chunk), sides, shared, max(channels), low, high, integers, byte_ranges)
         return ArraySummary.of(chunk, sizes, same_shape=False)
 
     def measure(self, chunk: ArrayChunk, whole: ArraySummary) -> ArraySummary:
-        config, histogram = self.config, None
-        if config.normalize and not (config.mean and config.std):
-            planes = self._reader(whole.inputs).pixels(chunk).swapaxes(0, 1)
-            histogram = Histogram(np.stack([np.bincount(p.ravel(), minlength=256) for p in planes]))
+        config = self.config
+        if not config.normalize or (config.mean and config.std):
+            return ArraySummary.of(chunk, None, same_shape=False)
+        planes = self._reader(whole.inputs).pixels(chunk).swapaxes(0, 1)
+        if planes.dtype != np.uint8:
+            return ArraySummary.of(chunk, Moments.of(planes), same_shape=False)
+        histogram = Histogram(np.stack([np.bincount(p.ravel(), minlength=256) for p in planes]))
         return ArraySummary.of(chunk, histogram, same_shape=False)
 
     def fit(self, whole: ArraySummary, train: ArraySummary) -> Fitted:
@@ -149,14 +198,13 @@ class ImagesKind(LabelledArrays):
             )
         if shape[1] * shape[2] > _LARGEST_SHAPE:
             raise InputError(f"data.shape is above the limit of {_LARGEST_SHAPE:,} pixels.")
-        ranges = [(0.0, 1.0), (-1.0, 1.0), (0.0, 255.0)]
         fitting = (
-            r for r in ranges if r[0] - 0.01 <= sizes.lowest and sizes.highest <= r[1] + 0.01
+            r for r in _USUAL_RANGES if r[0] - 0.01 <= sizes.lowest and sizes.highest <= r[1] + 0.01
         )
         levels = next(fitting, (float(sizes.lowest), float(sizes.highest)))
-        return PixelReader(
-            shape, levels, sizes.integers and pictures.integer_levels(sizes.integers)
-        )
+        integers = sizes.integers and pictures.integer_levels(sizes.integers)
+        fits_bytes = levels in sizes.byte_ranges and integers in ((), _BYTE)
+        return PixelReader(shape, levels, integers, deep=self._keeps_depth and not fits_bytes)
 
 
 @dataclass(frozen=True)
@@ -165,17 +213,44 @@ class PixelReader:
     levels: tuple[float, ...]
     """Black and white, where pixels are real numbers."""
     integers: pictures.Levels = ()
-    """The same in files of more than 8 bits, if training had any."""
+    """The same for integers of more than 8 bits, if training had any."""
+    deep: bool = False
+    """Whether 8 bits would lose something of the training images."""
 
     def pixels(self, chunk: ArrayChunk) -> Array:
-        """uint8 [rows, channels, height, width]"""
+        """[rows, channels, height, width], from 0 to 255: float32 if `deep`, and else uint8."""
         inputs = chunk.arrays["inputs"]
         if inputs.dtype == object:
+            decode = pictures.decode_deep if self.deep else pictures.decode
             decoded = [
-                pictures.decode(x, chunk.where(i), self.shape, self.levels, self.integers)
+                decode(x, chunk.where(i), self.shape, self.levels, self.integers)
                 for i, x in enumerate(inputs)
             ]
             return np.stack(decoded)
+        pixels = self._as_reals(chunk) if self.deep else self._as_bytes(chunk)
+        if pixels.shape[1:] == self.shape:
+            return pixels
+        if pixels.shape[1] != self.shape[0] and not (
+            pixels.shape[1] <= 4 and self.shape[0] in (1, 3)
+        ):
+            raise InputError(f"{chunk.file} has {pixels.shape[1]} channels, not {self.shape[0]}.")
+        resize = deep_pixels.fitted if self.deep else pictures.resize
+        return np.stack([resize(image, self.shape) for image in pixels])
+
+    def _as_reals(self, chunk: ArrayChunk) -> Array:
+        pixels = _channels_first(chunk)
+        chunk.refuse(~np.isfinite(pixels), "a pixel is not a finite number.")
+        if pixels.dtype.kind in "fb":
+            levels = self.levels
+        elif pixels.dtype == np.uint8:
+            levels = _BYTE
+        else:  # Real numbers in units of their own may happen to be whole.
+            levels = self.integers or (_BYTE if self.levels in _USUAL_RANGES else self.levels)
+        return np.stack(
+            [pictures.scaled(image, levels, chunk.where(row)) for row, image in enumerate(pixels)]
+        )
+
+    def _as_bytes(self, chunk: ArrayChunk) -> Array:
         pixels = _channels_first(chunk)
         if pixels.dtype.kind in "fb":
             black, white = self.levels
@@ -185,16 +260,9 @@ class PixelReader:
             )
             pixels = pixels.clip(0, 255)
         chunk.refuse(
-            (pixels < 0) | (pixels > 255), "a pixel is not in [0, 255]. Save real numbers."
+            (pixels < 0) | (pixels > 255), "a pixel is not in [0, 255], as in the training images."
         )
-        pixels = pixels.astype(np.uint8, copy=False)
-        if pixels.shape[1:] == self.shape:
-            return pixels
-        if pixels.shape[1] != self.shape[0] and not (
-            pixels.shape[1] <= 4 and self.shape[0] in (1, 3)
-        ):
-            raise InputError(f"{chunk.file} has {pixels.shape[1]} channels, not {self.shape[0]}.")
-        return np.stack([pictures.resize(image, self.shape) for image in pixels])
+        return pixels.astype(np.uint8, copy=False)
 
 
 @dataclass(frozen=True)
@@ -210,6 +278,10 @@ class ImageEncoder(Encoder):
         info = DataInfo(kind="images", input_shape=shape, pixel_mean=self.mean, pixel_std=self.std)
         return self.labels.describe(info) if self.labels else info
 
+    @property
+    def input_bytes(self) -> int:
+        return 4 if self.reader.deep else 1
+
     def encode(self, chunk: ArrayChunk, labelled: bool) -> Block:
         block = {"inputs": self.reader.pixels(chunk)}
         if labelled and self.labels:
@@ -221,6 +293,17 @@ class ImageEncoder(Encoder):
 
 def _extremes(values: list[float]) -> pictures.Levels:
     return (min(values), max(values)) if values else ()
+
+
+def _are_bytes(pixels: Array, levels: pictures.Levels) -> bool:
+    """Whether real numbers are just the 256 levels from black to white, up to float32's error."""
+    black, white = levels
+    for some in (pixels[:1], pixels):  # The first image spares most of the work, if they are not.
+        steps = (some - np.float32(black)) * np.float32(255 / (white - black))
+        if np.abs(steps - steps.round()).max() > 1e-4:
+            return False
+    # Tiny numbers are all close to one level.
+    return bool(np.ptp(steps) > 0.5 or pixels.min() == pixels.max())
 
 
 def _channels_first(chunk: ArrayChunk) -> Array:
