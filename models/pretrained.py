@@ -1,23 +1,27 @@
 """`model: transformers`: a model of that library, for classes, values or the next token."""
 
 import json
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from orchestrator import DataInfo, InputError, Prediction, Step, Task, hub
 from orchestrator.task import Batch
 
-from .pretrained_building import build, with_lora
-from .shapes import within_lengths
+from .pretrained_building import PADDING, build, set_padding_token, with_lora
+from .pretrained_padding import Outputs, Texts, run
+
+logger = logging.getLogger("orchestrator.models.pretrained")
 
 
 class Transformers(Task):
-    """`pretrained` is a hub name or a folder. `config` changes its settings, or without it
-    describes a new model, by `model_type`. `lora` holds the arguments of peft's `LoraConfig`.
+    """`pretrained` is a folder, or a hub name with an optional `revision`. `config` changes its
+    settings, or without it describes a new model, by `model_type`. `lora` holds the arguments of
+    peft's `LoraConfig`.
     """
 
     frozen_base = True
@@ -28,14 +32,17 @@ class Transformers(Task):
         pretrained: str | None = None,
         config: Mapping[str, Any] | None = None,
         lora: Mapping[str, Any] | bool | None = None,
+        revision: str | None = None,
     ) -> None:
         super().__init__()
         if data.kind != "text":
             raise InputError(f"model.name: transformers reads data.kind text, not {data.kind}.")
         self.next_token = data.next_token
-        self.model, new = build(data, pretrained, config or {})
+        source = hub.TextModel(pretrained, revision, config or {})
+        self.model, new, self._padding = build(data, source)
         self.config = self.model.config
-        self.model_size = getattr(self.config, "hidden_size", None)
+        self._most_tokens = hub.most_tokens(self.config)
+        self.model_size = getattr(self.config.get_text_config(), "hidden_size", None)
         # Not its dropout, which older versions of peft would take to mean `lora_dropout` too.
         layers = {name.partition(".")[0] for name, _ in self.model.named_parameters()}
         head = layers - {self.model.base_model_prefix}
@@ -56,11 +63,7 @@ class Transformers(Task):
 
     def predict(self, batch: Batch) -> Prediction:
         """The embedding is the mean of the last layer's states."""
-        result = self._run(batch, output_hidden_states=True)
-        if not getattr(result, "hidden_states", None):
-            return Prediction(result.logits)
-        real = within_lengths(batch["inputs"], batch["lengths"])[..., None]
-        return Prediction(result.logits, (result.hidden_states[-1] * real).sum(1) / real.sum(1))
+        return Prediction(*self._run(batch, embed=True))
 
     def checkpoint_layers(self) -> Sequence[nn.ModuleList]:
         return list(_stacks(self.model))
@@ -72,7 +75,19 @@ class Transformers(Task):
     def saved_arguments(self) -> Mapping[str, Any]:
         config = json.loads(self.config.to_json_string(use_diff=False))
         config["_name_or_path"] = self.config.name_or_path
-        return {"pretrained": None, "config": config, "lora": self._lora}
+        config[PADDING] = self._padding
+        return {"pretrained": None, "revision": None, "config": config, "lora": self._lora}
+
+    def prepare_export(self, padding_token: int | None) -> str:
+        """Agree with a tokenizer that pads with this token. Returns the side for it to pad on."""
+        if padding_token is not None and not hub.positions_follow_padding(self.config):
+            set_padding_token(self.config, padding_token)
+        if self._padding == "none":
+            logger.warning(
+                f"Padding changes the output of a {self.config.model_type} model, so give the "
+                "exported one a text at a time."
+            )
+        return "left" if self._padding == "left" else "right"
 
     @torch.no_grad()
     def use_units(
@@ -120,15 +135,11 @@ class Transformers(Task):
             head.weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
             self.config.tie_word_embeddings = False
 
-    def _run(self, batch: Batch, **options: Any) -> Any:
-        real: Tensor = within_lengths(batch["inputs"], batch["lengths"])
-        # A decoder that classifies finds the end of a text by this token, and not by the mask.
-        tokens = batch["inputs"].masked_fill(~real, self.config.pad_token_id)
-        if "segments" in batch and getattr(self.config, "type_vocab_size", 0) > 1:
-            options["token_type_ids"] = batch["segments"]
-        if hasattr(self.config, "use_cache"):
-            options["use_cache"] = False
-        return self.model(input_ids=tokens, attention_mask=real.long(), **options)
+    def _run(self, batch: Batch, embed: bool = False) -> Outputs:
+        if self._most_tokens and batch["inputs"].shape[1] > self._most_tokens:
+            raise hub.too_long(self._most_tokens)
+        texts = Texts(batch["inputs"], batch["lengths"], batch.get("segments"))
+        return run(self.model, texts, self._padding, embed)
 
 
 def _stacks(module: nn.Module) -> Iterator[nn.ModuleList]:

@@ -5,49 +5,71 @@ import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from orchestrator import DataInfo, InputError, hub
 from orchestrator.errors import some, suggest
 
+from .pretrained_padding import Padding, choose_padding, no_causal_model
+
 hub.require_extra("model: transformers", "transformers", "peft")
 
 _SHORT_NAMES = {"alpha": "lora_alpha", "dropout": "lora_dropout"}
+_REFUSED = {
+    "reformer": "hashes its tokens at random, in chunks of a fixed length",
+    "mra": "attends in blocks of a fixed length, and only with a CUDA kernel of its own",
+}
+PADDING = "orchestrator_padding"
+"""In a saved model's configuration: how its batches are padded."""
 
 
-def build(data: DataInfo, pretrained: Any, changes: Mapping[str, Any]) -> tuple[Any, list[str]]:
-    """The model, and the layers whose weights the pretrained one does not have."""
+class Built(NamedTuple):
+    model: Any
+    new_layers: list[str]
+    """Those whose weights the pretrained model does not have."""
+    padding: Padding
+
+
+def build(data: DataInfo, source: hub.TextModel) -> Built:
+    if not isinstance(source.changes, Mapping) or not isinstance(source.pretrained, str | None):
+        raise InputError("model.pretrained should be text, and model.config a mapping.")
+    config = _config(data, source)
+    is_trained = "_name_or_path" in source.changes and not source.pretrained
+    if not is_trained:
+        _refuse_misfit(config, data)
+    if source.pretrained:
+        version = hub.version_of(source.pretrained) or hub.commit_of(source)
+        key = json.dumps([*source[:2], config.to_json_string(), data.next_token])
+        read = _read(_Keyed(key, version, source, config, data.next_token))
+        return read._replace(model=copy.deepcopy(read.model))
+    try:
+        with hub.quietly():
+            auto = _auto(data.next_token)
+            model = auto.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    except ValueError as error:
+        raise InputError(f"model.config: {str(error).splitlines()[0]}") from None
+    known = source.changes.get(PADDING, "right" if is_trained and data.next_token else None)
+    return Built(model, [], known or choose_padding(model, data.next_token))
+
+
+def _refuse_misfit(config: Any, data: DataInfo) -> None:
     from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
-    if not isinstance(changes, Mapping) or not isinstance(pretrained, str | None):
-        raise InputError("model.pretrained should be text, and model.config a mapping.")
-    config = _config(data, pretrained, changes)
+    if reason := _REFUSED.get(config.model_type):
+        raise InputError(
+            f"model: a {config.model_type} model {reason}, so a text's output would depend on its "
+            "batch. Choose another architecture."
+        )
     sees_ahead = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(
         config, "is_decoder", 0
     )
     if data.next_token and (sees_ahead or config.is_encoder_decoder):
-        raise InputError(
-            f"data.target is missing, which means next-token prediction, but a {config.model_type} "
-            "model is no causal language model. Name a target, or a model such as gpt2."
-        )
-    if (data.vocab_size or 0) > getattr(config, "vocab_size", float("inf")):
-        raise InputError(
-            f"data.tokenizer has {data.vocab_size:,} tokens, the model only {config.vocab_size:,}."
-        )
-    if data.input_shape[0] > (most := getattr(config, "max_position_embeddings", 0) or 0) > 0:
-        raise InputError(f"data.max_length: the model takes at most {most} tokens.")
-    if not pretrained:
-        try:
-            with hub.quietly():
-                auto = _auto(data.next_token)
-                return auto.from_config(config, dtype=torch.float32, trust_remote_code=False), []
-        except ValueError as error:
-            raise InputError(f"model.config: {str(error).splitlines()[0]}") from None
-    key = json.dumps([pretrained, config.to_json_string(), data.next_token])
-    model, new = _read(_Keyed(key, hub.version_of(pretrained), pretrained, config, data.next_token))
-    return copy.deepcopy(model), new
+        raise no_causal_model(config)
+    size = getattr(config.get_text_config(), "vocab_size", None)
+    if size and (data.vocab_size or 0) > size:
+        raise InputError(f"data.tokenizer has {data.vocab_size:,} tokens, the model only {size:,}.")
 
 
 def with_lora(model: Any, given: Any, trained: Sequence[str], causal: bool) -> tuple[Any, Any]:
@@ -73,41 +95,40 @@ def with_lora(model: Any, given: Any, trained: Sequence[str], causal: bool) -> t
         raise InputError(f"model.lora: {str(error).splitlines()[0]}") from None
 
 
-def _config(data: DataInfo, pretrained: str | None, changes: Mapping[str, Any]) -> Any:
-    from transformers import CONFIG_MAPPING, AutoConfig
+def set_padding_token(config: Any, token: int) -> None:
+    """Some models look for it in their `text_config`, and some beside that."""
+    config.pad_token_id = config.get_text_config().pad_token_id = token
 
-    if pretrained:
-        with hub.loading(pretrained, "model.pretrained"):
-            stored = AutoConfig.from_pretrained(pretrained, trust_remote_code=False).to_dict()
-    elif (kind := changes.get("model_type")) is None:
-        raise InputError("model.pretrained is missing. It names a model on the hub, or a folder.")
-    elif kind not in CONFIG_MAPPING:
-        raise InputError(f"model.config.model_type: {suggest(kind, CONFIG_MAPPING.keys())}")
-    else:
-        stored = {"model_type": kind, "vocab_size": data.vocab_size}
-    made = CONFIG_MAPPING[stored["model_type"]]
-    changes = {made.attribute_map.get(key, key): value for key, value in changes.items()}
-    if "transformers_version" not in changes:  # A whole config may have keys of its own.
-        known = {*stored, *made().to_dict(), *made.attribute_map, "attn_implementation"}
-        for key in changes.keys() - known:
-            raise InputError(
-                f"model.config.{key} is no setting of this model. {suggest(key, known)}"
-            )
+
+def _config(data: DataInfo, source: hub.TextModel) -> Any:
+    head: dict[str, Any] = {}
     if not data.next_token:
         names = [str(name) for name in data.classes or range(data.output_size)]
-        changes |= {"id2label": dict(enumerate(names))}
-        changes |= {"label2id": {name: index for index, name in enumerate(names)}}
-        changes["problem_type"] = "single_label_classification" if data.classes else "regression"
-    try:
-        with hub.quietly():
-            config = made.from_dict(stored | changes)
-    except Exception as error:  # The library's validation has errors of its own.
-        raise InputError(f"model.config: {' '.join(str(error).split())}") from None
-    end = getattr(config, "eos_token_id", None)
-    choices = [getattr(config, "pad_token_id", None), *(end if isinstance(end, list) else [end]), 0]
-    size = getattr(config, "vocab_size", float("inf"))
-    config.pad_token_id = next(token for token in choices if token is not None and token < size)
+        head["id2label"] = dict(enumerate(names))
+        head["label2id"] = {name: index for index, name in enumerate(names)}
+        head["problem_type"] = "single_label_classification" if data.classes else "regression"
+    changes = {key: value for key, value in source.changes.items() if key != PADDING}
+    config = source._replace(changes=changes).config(data.vocab_size, **head)
+    set_padding_token(config, _padding_token(config, data, changes))
+    if getattr(config, "attention_type", None) == "block_sparse":
+        if changes.get("attention_type") and "transformers_version" not in changes:
+            raise InputError(
+                "model.config.attention_type: with block_sparse a text's output depends on the "
+                "width of its batch. Use original_full."
+            )
+        config.attention_type = "original_full"  # As BigBird itself does after a narrow batch.
     return config
+
+
+def _padding_token(config: Any, data: DataInfo, changes: Mapping[str, Any]) -> int:
+    """A decoder classifies the last token that is not this one, so it is the tokenizer's."""
+    text_config = config.get_text_config()
+    choices = [getattr(own, "pad_token_id", None) for own in (text_config, config)]
+    if not (data.next_token or "pad_token_id" in changes or hub.positions_follow_padding(config)):
+        choices.insert(0, data.padding_token)
+    size = getattr(text_config, "vocab_size", None) or float("inf")
+    choices += [*hub.end_tokens(config), 0]
+    return next(token for token in choices if token is not None and 0 <= token < size)
 
 
 def _auto(causal: bool) -> Any:
@@ -120,18 +141,20 @@ def _auto(causal: bool) -> Any:
 class _Keyed:
     key: str
     version: object
-    name: str
+    source: hub.TextModel = dataclasses.field(compare=False)
     config: Any = dataclasses.field(compare=False)
     causal: bool
 
 
 @lru_cache(maxsize=1)
-def _read(wanted: _Keyed) -> tuple[Any, list[str]]:
+def _read(wanted: _Keyed) -> Built:
     """Once for the trials of a worker. It draws nothing from a trial's random numbers."""
-    with hub.loading(wanted.name, "model.pretrained"), torch.random.fork_rng([]):
+    name = str(wanted.source.pretrained)
+    with hub.loading(name, "model.pretrained"), torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
         model, report = _auto(wanted.causal).from_pretrained(
-            wanted.name,
+            name,
+            revision=wanted.source.revision,
             config=wanted.config,
             dtype=torch.float32,
             ignore_mismatched_sizes=True,
@@ -140,7 +163,7 @@ def _read(wanted: _Keyed) -> tuple[Any, list[str]]:
         )
     if getattr(model, "peft_config", None):
         raise InputError(
-            f"model.pretrained: {wanted.name} holds an adapter. Name its merged model, or go on "
+            f"model.pretrained: {name} holds an adapter. Name its merged model, or go on "
             "from its run with train.init_from."
         )
     absent = sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])})
@@ -148,7 +171,7 @@ def _read(wanted: _Keyed) -> tuple[Any, list[str]]:
         n for n in absent if n.startswith(f"{model.base_model_prefix}.") and "pooler" not in n
     ]
     if lacking := absent if wanted.causal else in_base:
-        raise InputError(
-            f"model.pretrained: {wanted.name} has no weights that fit {some(lacking, 3)}."
-        )
-    return copy.deepcopy(model), sorted({name.rpartition(".")[0] for name in absent})
+        raise InputError(f"model.pretrained: {name} has no weights that fit {some(lacking, 3)}.")
+    new_layers = sorted({weight.rpartition(".")[0] for weight in absent})
+    model = copy.deepcopy(model)  # Its weights may be mapped from files that can change.
+    return Built(model, new_layers, choose_padding(model, wanted.causal))

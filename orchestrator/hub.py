@@ -1,14 +1,117 @@
-"""What the users of the `transformers` extra share: its absence, and failures to load."""
+"""What the users of the `transformers` extra share: its absence, configurations, failures."""
 
 import contextlib
 import importlib.util
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from orchestrator.environment import log_level
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, suggest
+
+_POSITIONS_FOLLOW_PADDING = {
+    *("camembert", "data2vec-text", "esm", "ibert", "layoutlmv3", "lilt", "longformer", "luke"),
+    *("markuplm", "mpnet", "roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl"),
+    "xmod",
+}
+_POSITION_LIMITS = (
+    "max_position_embeddings",
+    "max_seq_len",
+    "max_encoder_position_embeddings",
+    "max_decoder_position_embeddings",
+    "max_target_positions",
+)
+
+
+class TextModel(NamedTuple):
+    """The settings of `model: transformers` that say which model it is."""
+
+    pretrained: str | None = None
+    revision: str | None = None
+    changes: Mapping[str, Any] = {}
+
+    def config(self, vocab_size: int | None = None, **more: Any) -> Any:
+        """`vocab_size` is for a new model. `more` are settings that are not the user's."""
+        from transformers import CONFIG_MAPPING
+
+        stored = self._stored(vocab_size)
+        made = CONFIG_MAPPING[stored["model_type"]]
+        changes = {made.attribute_map.get(key, key): value for key, value in self.changes.items()}
+        if "transformers_version" not in changes:  # A whole config may have keys of its own.
+            with quietly():
+                known = {*stored, *made().to_dict(), *made.attribute_map, "attn_implementation"}
+            for key in sorted(changes.keys() - known):
+                raise InputError(
+                    f"model.config.{key} is no setting of this model. {suggest(key, known)}"
+                )
+        for key in changes.keys() & stored.keys() & made.sub_configs.keys():
+            if isinstance(stored[key], Mapping) and isinstance(changes[key], Mapping):
+                changes[key] = {**stored[key], **changes[key]}
+        try:
+            with quietly():
+                return made.from_dict(stored | changes | more)
+        except Exception as error:  # The library's validation has errors of its own.
+            raise InputError(f"model.config: {' '.join(str(error).split())}") from None
+
+    def _stored(self, vocab_size: int | None) -> dict[str, Any]:
+        from transformers import CONFIG_MAPPING, AutoConfig
+
+        if self.revision and (not self.pretrained or Path(self.pretrained).is_dir()):
+            raise InputError(
+                "model.revision would have no effect: model.pretrained names no model on the hub."
+            )
+        if self.pretrained:
+            with loading(self.pretrained, "model.pretrained"):
+                config = AutoConfig.from_pretrained(
+                    self.pretrained, revision=self.revision, trust_remote_code=False
+                )
+            return dict(config.to_dict())
+        if (kind := self.changes.get("model_type")) is None:
+            raise InputError(
+                "model.pretrained is missing. It names a model on the hub, or a folder."
+            )
+        if kind not in CONFIG_MAPPING:
+            raise InputError(f"model.config.model_type: {suggest(kind, CONFIG_MAPPING.keys())}")
+        size = {"vocab_size": vocab_size} if vocab_size else {}
+        is_nested = "text_config" in CONFIG_MAPPING[kind].sub_configs
+        return {"model_type": kind, **({"text_config": size} if is_nested else size)}
+
+
+def positions_follow_padding(config: Any) -> bool:
+    """RoBERTa and its kin number their positions from the padding token's number plus one."""
+    config = config.get_text_config()
+    is_rotary = getattr(config, "position_embedding_type", None) == "rotary"
+    return config.model_type in _POSITIONS_FOLLOW_PADDING and not is_rotary
+
+
+def most_tokens(config: Any) -> int | None:
+    """In one text. None for a model without a limit."""
+    config = config.get_text_config()
+    limits = [getattr(config, key, None) for key in _POSITION_LIMITS]
+    most = min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
+    if most and positions_follow_padding(config):
+        padding = 1 if config.model_type == "mpnet" else config.pad_token_id or 0
+        return most - padding - 1
+    return most
+
+
+def too_long(most: int) -> InputError:
+    return InputError(f"data.max_length: the model takes at most {most} tokens.")
+
+
+def end_tokens(config: Any) -> list[int]:
+    ends = getattr(config.get_text_config(), "eos_token_id", None)
+    return [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
+
+
+def commit_of(model: TextModel) -> str | None:
+    """What the revision of a model on the hub stood for when its `config` was last read."""
+    from huggingface_hub import try_to_load_from_cache
+
+    file = try_to_load_from_cache(str(model.pretrained), "config.json", revision=model.revision)
+    return Path(file).parent.name if isinstance(file, str) else None
 
 
 def require_extra(purpose: str, *packages: str) -> None:
@@ -52,6 +155,20 @@ def loading(name: str, key: str) -> Iterator[None]:
     except (InputError, MemoryError):
         raise
     except Exception as error:
-        cause = (str(error).strip() or repr(error)).splitlines()[0].strip()
+        if _is_gated(error):
+            raise InputError(
+                f"{key}: {name!r} is a gated model. Ask for access at "
+                f"https://huggingface.co/{name} and, once it is granted, log in with "
+                "`hf auth login` or set HF_TOKEN, on every machine that trains."
+            ) from None
+        first, *others = (str(error).strip() or repr(error)).splitlines()
+        advice = [line for line in others if "https://" in line or " login" in line]
+        cause = " ".join(line.strip() for line in (first, *advice))
         how = "loaded" if Path(name).is_dir() else "downloaded, and is no folder here"
         raise InputError(f"{key}: {name!r} cannot be {how}. {cause}") from None
+
+
+def _is_gated(error: BaseException) -> bool:
+    from huggingface_hub.errors import GatedRepoError
+
+    return isinstance(error, GatedRepoError) or "gated repo" in str(error)

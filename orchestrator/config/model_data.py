@@ -5,13 +5,43 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pydantic import Field
+
 from orchestrator.config import paths, tree
 from orchestrator.config.data import DataConfig
+from orchestrator.config.references import SHIPPED_MODELS
+from orchestrator.errors import InputError
+from orchestrator.hub import TextModel
 
 if TYPE_CHECKING:
     from orchestrator.config.experiment import Experiment
 
 NAME = "transformers"
+_ABOUT_LENGTH = ("model_type", "pad_token_id", "text_config", "position", "seq_len", "length")
+
+
+class TextData(DataConfig):
+    """For a shipped model, which knows how many tokens it takes."""
+
+    text_model: Any = Field(default=None, exclude=True)
+    """A `TextModel`. One without settings has no limit."""
+
+
+def text_model_of(experiment: "Experiment") -> TextModel | None:
+    """For `transformers`, with only those changes that may bear on the length of a text."""
+    if experiment.run or experiment.model.name not in (NAME, SHIPPED_MODELS[NAME]):
+        return None
+    arguments = experiment.model.arguments
+    pretrained, revision = arguments.get("pretrained"), arguments.get("revision")
+    changes = arguments.get("config") or {}
+    if not isinstance(changes, Mapping) or not isinstance(pretrained, str | None):
+        raise InputError("model.pretrained should be text, and model.config a mapping.")
+    if not isinstance(revision, str | None):
+        raise InputError(f"model.revision should be text. Put {revision} in quotes.")
+    kept = {k: v for k, v in changes.items() if any(part in k for part in _ABOUT_LENGTH)}
+    if "transformers_version" in changes:
+        kept = dict(changes)
+    return TextModel(pretrained, revision, kept)
 
 
 def data_of(experiment: "Experiment") -> DataConfig:
@@ -23,11 +53,22 @@ def data_of(experiment: "Experiment") -> DataConfig:
     if model.name == "tabm" and not data.categories:
         data = data.model_copy()
         data.__dict__["categories"] = "ordinal"  # Still counts as unset.
-    if model.name != NAME or data.kind not in (None, "text"):
+    if model.name == "ssm" and (data.kind == "text" or data.tokenizer):
+        return _for_model(data, TextModel())
+    if data.kind not in (None, "text") or (text_model := text_model_of(experiment)) is None:
         return data
-    own = model.arguments.get("pretrained")
-    tokenizer = data.tokenizer or (own if isinstance(own, str) else None)
-    return data.model_copy(update={"kind": "text", "tokenizer": tokenizer})
+    if model.name != NAME:  # Named by its class, it brings no defaults.
+        return _for_model(data, text_model)
+    own = text_model.pretrained
+    if own and text_model.revision and not Path(own).is_dir():
+        own = f"{own}@{text_model.revision}"
+    tokenizer = own if data.tokenizer in (None, text_model.pretrained) else data.tokenizer
+    data = data.model_copy(update={"kind": "text", "tokenizer": tokenizer})
+    return _for_model(data, text_model)
+
+
+def _for_model(data: DataConfig, model: TextModel) -> TextData:
+    return TextData.model_construct(data.model_fields_set, **dict(data), text_model=model)
 
 
 def with_folders(settings: Mapping[str, Any], bases: Sequence[Path]) -> Any:

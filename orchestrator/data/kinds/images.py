@@ -100,26 +100,31 @@ class ImagesKind(LabelledArrays):
         return self.format >= 3
 
     def open(self, source: Any, train: Source | None) -> Source:
-        return self._open(source, labelled=True, grouped=train is None)
+        if _is_arrays(source):
+            self._refuse_columns(["target", "features"] if train is None else [])
+            return self.open_grouped(source, ["inputs"], ["labels"], is_train=train is None)
+        return self._open_files(source, labelled=True, grouped=train is None)
 
     def open_unseen(self, source: Any, encoder: Any, labelled: bool) -> Source:
-        return self._open(source, labelled, grouped=False)
+        if _is_arrays(source):
+            return open_arrays(source, ["inputs"], ["labels"] if labelled else [])
+        return self._open_files(source, labelled, grouped=False)
 
-    def _open(self, source: Any, labelled: bool, grouped: bool) -> Source:
-        is_path = isinstance(source, str)
-        if suffix(source) in ("npz", "npy") if is_path else not hasattr(source, "columns"):
-            opened = open_arrays(source, ["inputs"], ["labels"] * labelled)
-        elif is_path and (found := image_sources.list_images(source)):
-            if grouped:
-                image_sources.refuse_split_folders(str(File(source)), found)
-            sample = self.sample_rows and min(self.sample_rows, _SAMPLED_IMAGES)
-            opened = image_sources.open_files(str(File(source)), found, sample)
-        else:
+    def _open_files(self, source: Any, labelled: bool, grouped: bool) -> Source:
+        found = image_sources.list_images(source) if isinstance(source, str) else []
+        if not found:
             return image_sources.open_column(source, self.config, labelled, grouped)
-        keys = [key for key in ("target", "features", "group") if getattr(self.config, key)]
-        if grouped and keys:
-            raise InputError(f"data.{keys[0]} would have no effect: the images are not in a table.")
-        return opened
+        if grouped:
+            image_sources.refuse_split_folders(str(File(source)), found)
+            self._refuse_columns(["target", "features", "group"])
+        sample = self.sample_rows and min(self.sample_rows, _SAMPLED_IMAGES)
+        return image_sources.open_files(str(File(source)), found, sample)
+
+    def _refuse_columns(self, keys: Sequence[str]) -> None:
+        if given := [key for key in keys if getattr(self.config, key)]:
+            raise InputError(
+                f"data.{given[0]} would have no effect: the images are not in a table."
+            )
 
     def sample(self, source: Source, rows: int) -> tuple[Sequence[Part], bool]:
         rows = min(rows, _SAMPLED_IMAGES)
@@ -289,6 +294,12 @@ class ImageEncoder(Encoder):
                 raise InputError(f"{chunk.file} has no labels: no class folders, column or array.")
             block["labels"] = self.labels.encode(chunk)
         return block
+
+
+def _is_arrays(source: Any) -> bool:
+    if isinstance(source, str):
+        return suffix(source) in ("npz", "npy")
+    return not hasattr(source, "columns")
 
 
 def _extremes(values: list[float]) -> pictures.Levels:

@@ -2,8 +2,9 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import pyarrow.compute as pc
@@ -17,11 +18,11 @@ from orchestrator.data.kinds.base import Fitted, Source
 from orchestrator.data.kinds.table import TableKind
 from orchestrator.data.kinds.table_sources import Table, TableSummary, read_options
 from orchestrator.data.kinds.text_encoder import TextEncoder, texts_of
+from orchestrator.data.kinds.text_lengths import Lengths, Longest, longer_of, longest_texts
 from orchestrator.data.kinds.text_sources import open_columns, open_plain, plain_files
 from orchestrator.data.kinds.tokenizer import Tokenizer
 from orchestrator.errors import InputError, some
 
-USUAL_LENGTH = 512
 _PROSE_WORDS = 3
 
 
@@ -33,16 +34,30 @@ class TextSummary(TableSummary):
     whole_files: bool = False
     size: int = 0
     """The bytes of all columns."""
+    longest: Mapping[str, Longest] = field(default_factory=dict)
+    """By column, where the width of the rows depends on it."""
 
     def merge(self, other: Any) -> "TextSummary":
-        return replace(self, profile=self.profile.merge(other.profile), size=self.size + other.size)
+        return replace(
+            self,
+            profile=self.profile.merge(other.profile),
+            size=self.size + other.size,
+            longest=longer_of(self.longest, other.longest),
+        )
 
 
 class TextKind(TableKind):
+    # Opening works these out, so that tasks get them and need not load transformers.
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer.named(self.config.tokenizer)
+
+    @cached_property
+    def _lengths(self) -> Lengths:
+        return Lengths.of(self.config, self._tokenizer, self.format)
+
     def open(self, source: Any, train: Source | None) -> Table:
-        config = self.config
-        tokenizer = Tokenizer.named(config.tokenizer)
-        self._length(tokenizer)
+        config, tokenizer, lengths = self.config, self._tokenizer, self._lengths
         table = self._rows(source, read_options(config, train, self.format), config.features)
         named = self._named()
         for key in ("target", "ignore", "group")[: 1 if train else None]:
@@ -56,6 +71,8 @@ class TextKind(TableKind):
 
         def content() -> Iterator[bytes]:
             yield tokenizer.packed.encode() + f"{tokenizer.longest}".encode()
+            if self.format >= 3:
+                yield f"{lengths.least} {lengths.most} {lengths.model_takes_most}".encode()
             yield from table.content()
 
         whole_files = isinstance(table, text_sources.PlainTable) and bool(config.targets)
@@ -87,7 +104,10 @@ class TextKind(TableKind):
         return open_plain(files, options, unit, encoder.features[0])
 
     def survey(self, chunk: Chunk) -> TextSummary:
-        return TextSummary(self._of_targets(chunk), size=chunk.table.nbytes)
+        summary = TextSummary(self._of_targets(chunk), size=chunk.table.nbytes)
+        if not self.config.targets or self._lengths.least == self._lengths.most:
+            return summary
+        return replace(summary, longest=longest_texts(chunk, self.config.features, self._tokenizer))
 
     def measure(self, chunk: Chunk, whole: TableSummary) -> Profile:
         return self._of_targets(chunk)
@@ -97,16 +117,22 @@ class TextKind(TableKind):
         if self.config.targets:
             return rows
         tokens = whole.size * rows // whole.profile.rows // (3 if self.config.tokenizer else 1)
-        return tokens // self._length(Tokenizer.named(self.config.tokenizer))
+        return tokens // self._lengths.least
 
     def fit(self, whole: Any, train: Profile) -> Fitted:
-        tokenizer = Tokenizer.named(self.config.tokenizer)
         targets = fit_targets_alone(whole.profile, train, self.spec())
-        length = self._length(tokenizer)
+        width = self._width(whole)
         encoder = TextEncoder(
-            list(whole.features), targets, tokenizer, length, whole.options, whole.whole_files
+            features=list(whole.features),
+            columns=targets,
+            tokenizer=self._tokenizer,
+            max_length=self._lengths.most if self._lengths.model_takes_most else width,
+            options=whole.options,
+            whole_files=whole.whole_files,
+            width=width,
+            padding_token=self._tokenizer.padding if self.format >= 3 else None,
         )
-        how = f"of up to {length}" if targets.targets else f"packed in sequences of {length}"
+        how = f"of up to {width}" if targets.targets else f"packed in sequences of {width}"
         described = [(name, f"text, {how} tokens") for name in whole.features]
         described += targets.descriptions
         notes = [*targets.notes]
@@ -145,17 +171,13 @@ class TextKind(TableKind):
             raise InputError(f"data.features: {features[0]!r} is empty in the first rows.")
         return features
 
-    def _length(self, tokenizer: Tokenizer) -> int:
-        length = self.config.max_length or min(tokenizer.longest or USUAL_LENGTH, USUAL_LENGTH)
-        if tokenizer.longest and length > tokenizer.longest:
-            raise InputError(
-                f"data.max_length: {self.config.tokenizer} takes at most {tokenizer.longest} "
-                f"tokens, not {length}."
-            )
-        marks = tokenizer.backend().num_special_tokens_to_add(len(self.config.features or ()) > 1)
-        if length <= max(marks, 1):
-            raise InputError(f"data.max_length: {length} leaves no room for a text.")
-        return length
+    def _width(self, whole: TextSummary) -> int:
+        names = pair_up(whole.features, list(whole.longest)).values()
+        is_pair = len(whole.features) > 1
+        marks = self._tokenizer.backend().num_special_tokens_to_add(is_pair)
+        marks += 2 * is_pair  # A line break may join the two.
+        found = [whole.longest[name] for name in names]
+        return self._lengths.width(found, marks, whole.profile.rows, whole.size)
 
     def _of_targets(self, chunk: Chunk) -> Profile:
         return Profile.of(replace(chunk, table=chunk.table.select(self._targets(chunk))))

@@ -1,7 +1,7 @@
-"""From texts to tokens. A row is stored at the full length, and cut down with its batch."""
+"""From texts to tokens. Rows are stored at one width, and cut down with their batch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -40,9 +40,16 @@ class TextEncoder(Encoder):
     """Of the targets, if there are any."""
     tokenizer: Tokenizer
     max_length: int
+    """Where a text is cut."""
     options: ReadOptions
     whole_files: bool = False
     """Each training text was a file."""
+    width: int | None = None
+    """Of the stored rows, where the data needs less than `max_length`."""
+    padding_token: int | None = None
+    """What the model is told of the tokenizer's."""
+    reads_new_texts: bool = False
+    """Those are not stored, and may be longer than `width`."""
 
     @property
     def feature_columns(self) -> list[str]:
@@ -50,7 +57,7 @@ class TextEncoder(Encoder):
 
     @property
     def info(self) -> DataInfo:
-        targets, row = self.columns, (self.max_length,)
+        targets, row = self.columns, (self._width,)
         return DataInfo(
             kind="text",
             input_shape=row,
@@ -63,6 +70,7 @@ class TextEncoder(Encoder):
             classes=targets.classes,
             named_inputs={"lengths": (), **({"segments": row} if self._is_pair else {})},
             vocab_size=self.tokenizer.vocab_size,
+            padding_token=self.padding_token,
             target_scale=targets.target_scale,
             target_mean=targets.target_mean,
         )
@@ -73,7 +81,7 @@ class TextEncoder(Encoder):
         if labelled and not self.columns.targets:
             return self._packed(texts)
         side = "right" if self.columns.targets else "left"  # What comes next follows the end.
-        encoded = self.tokenizer.backend(self.max_length, side).encode_batch_fast(texts)
+        encoded = self.tokenizer.backend(self._cut_at, side).encode_batch_fast(texts)
         # A text that is to be continued has not ended, whatever the tokenizer adds.
         ended = [not self.columns.targets and e.special_tokens_mask[-1:] == [1] for e in encoded]
         ids = [
@@ -82,15 +90,16 @@ class TextEncoder(Encoder):
             for each, has_end in zip(encoded, ended, strict=True)
         ]
         cut = np.array([bool(each.overflowing) for each in encoded])
-        block = {"inputs": self._padded(ids), "lengths": np.array(list(map(len, ids)), np.int64)}
+        rows = _ragged if self.reads_new_texts else self._padded
+        block = {"inputs": rows(ids, np.int32), "lengths": np.array(list(map(len, ids)), np.int64)}
         block["cut"] = cut
         if self._is_pair:
-            block["segments"] = self._padded([each.type_ids for each in encoded]).astype(np.int8)
+            block["segments"] = rows([each.type_ids for each in encoded], np.int8)
         return block | ({"labels": encode_targets(self.columns, chunk)} if labelled else {})
 
     def finding(self, chunk: Chunk, block: Block) -> Overlong | None:
         cut = np.flatnonzero(block.get("cut", ()))
-        return Overlong(len(cut), chunk.where(cut[0]), self.max_length) if len(cut) else None
+        return Overlong(len(cut), chunk.where(cut[0]), self._cut_at) if len(cut) else None
 
     def decode(self, values: Array) -> dict[str, pa.Array] | None:
         if names := self.columns.targets:
@@ -105,7 +114,16 @@ class TextEncoder(Encoder):
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        return super().from_json({**stored, "columns": TableEncoder.from_json(stored["columns"])})
+        read = super().from_json({**stored, "columns": TableEncoder.from_json(stored["columns"])})
+        return replace(read, reads_new_texts=True)
+
+    @property
+    def _width(self) -> int:
+        return self.width or self.max_length
+
+    @property
+    def _cut_at(self) -> int:
+        return self.max_length if self.reads_new_texts else self._width
 
     @property
     def _is_pair(self) -> bool:
@@ -122,14 +140,19 @@ class TextEncoder(Encoder):
         each = (own.ids for own in encoded)
         stream = [token for ids in each for token in (ids if ids[-1:] == end else ids + end)]
         # A last token by itself has nothing to predict.
-        rows = [stream[n : n + self.max_length] for n in range(0, len(stream) - 1, self.max_length)]
-        return {"inputs": self._padded(rows), "lengths": np.array(list(map(len, rows)), np.int64)}
+        rows = [stream[n : n + self._width] for n in range(0, len(stream) - 1, self._width)]
+        lengths = np.array(list(map(len, rows)), np.int64)
+        return {"inputs": self._padded(rows, np.int32), "lengths": lengths}
 
-    def _padded(self, rows: Sequence[Sequence[int]]) -> Array:
-        padded = np.zeros((len(rows), self.max_length), np.int32)
+    def _padded(self, rows: Sequence[Sequence[int]], dtype: type[np.integer[Any]]) -> Array:
+        padded = np.zeros((len(rows), self._width), dtype)
         for place, row in zip(padded, rows, strict=True):
             place[: len(row)] = row
         return padded
+
+
+def _ragged(rows: Sequence[Sequence[int]], dtype: type[np.integer[Any]]) -> Array:
+    return np.fromiter((np.array(row, dtype) for row in rows), object, len(rows))
 
 
 def texts_of(chunk: Chunk, name: str) -> pa.Array:

@@ -14,7 +14,7 @@ from orchestrator.errors import InputError
 
 _KEY = "model.pretrained or data.tokenizer"
 _SETTINGS = "tokenizer_config.json"
-_NO_LIMIT = 10**6
+NO_LIMIT = 10**6
 
 
 @dataclass(frozen=True)
@@ -28,20 +28,23 @@ class Tokenizer:
     marks_pairs: bool
     """It puts tokens of its own between the two texts of a pair."""
     longest: int | None
-    """The most tokens that its model takes."""
+    """The most tokens that it or its folder's configuration states. Fingerprints hold it."""
 
     @classmethod
     def named(cls, name: str | None) -> "Tokenizer":
-        """By a hub name or a folder. Without a name, each byte is a token."""
+        """By a folder, a hub name or `name@revision`. Without a name, each byte is a token."""
         hub.require_extra("data.kind: text", "transformers")
-        return _load(name, hub.version_of(name) if name else ())
+        if name and (Path(name).is_absolute() or Path(name).is_dir()):
+            return _load(name, None, hub.version_of(name))
+        name, _, revision = (name or "").partition("@")
+        return _load(name or None, revision or None, ())
 
-    def files(self, max_length: int | None = None) -> dict[str, str]:
+    def files(self, max_length: int | None = None, padding_side: str = "right") -> dict[str, str]:
         """With `max_length`, for a tokenizer that cuts a text where the trained model's did."""
         files = dict(json.loads(zlib.decompress(base64.b64decode(self.packed))))
         if max_length:
             settings = json.loads(files[_SETTINGS]) | {"model_max_length": max_length}
-            settings["padding_side"] = "right"
+            settings["padding_side"] = padding_side
             files[_SETTINGS] = json.dumps(settings, indent=2)
         return files
 
@@ -61,22 +64,16 @@ def _backend(tokenizer: Tokenizer, cut_at: int | None, side: str) -> Any:
 
 
 @lru_cache(maxsize=4)
-def _load(name: str | None, version: object) -> Tokenizer:
+def _load(name: str | None, revision: str | None, version: object) -> Tokenizer:
     from transformers import AutoConfig, AutoTokenizer
 
     limits: list[Any] = []
+    options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
     with hub.loading(name or "", _KEY), tempfile.TemporaryDirectory() as scratch:
         if name and (not Path(name).is_dir() or Path(name, "config.json").exists()):
-            limits.append(
-                getattr(
-                    AutoConfig.from_pretrained(name, trust_remote_code=False),
-                    "max_position_embeddings",
-                    None,
-                )
-            )
-        loaded: Any = (
-            AutoTokenizer.from_pretrained(name, trust_remote_code=False) if name else _of_bytes()
-        )
+            config = AutoConfig.from_pretrained(name, **options)
+            limits.append(getattr(config, "max_position_embeddings", None))
+        loaded: Any = AutoTokenizer.from_pretrained(name, **options) if name else _of_bytes()
         loaded.pad_token = loaded.pad_token or loaded.eos_token
         loaded.save_pretrained(scratch)
         found = sorted(
@@ -90,7 +87,7 @@ def _load(name: str | None, version: object) -> Tokenizer:
     settings = {k: v for k, v in settings.items() if k not in ("is_local", "local_files_only")}
     files[_SETTINGS] = json.dumps(settings, indent=2)
     packed = base64.b64encode(zlib.compress(json.dumps(files).encode())).decode()
-    limits = [n for n in (*limits, loaded.model_max_length) if n and 0 < n < _NO_LIMIT]
+    limits = [n for n in (*limits, loaded.model_max_length) if n and 0 < n < NO_LIMIT]
     end = next((n for n in (loaded.eos_token_id, loaded.sep_token_id) if n is not None), None)
     size, marks = max(loaded.get_vocab().values()) + 1, loaded.num_special_tokens_to_add
     shortest = min(limits, default=None)

@@ -13,6 +13,7 @@ from orchestrator.config.data import DataConfig
 from orchestrator.data.io import FORMAT
 from orchestrator.data.io.blocks import Block
 from orchestrator.data.loader import seeding
+from orchestrator.datainfo import LABEL_MASK
 from orchestrator.errors import InputError
 from orchestrator.training.arguments import parameters_of
 from orchestrator.training.randomness import keeping_random_state
@@ -27,7 +28,8 @@ def tensors(block: Block) -> Batch:
 
 def set_apart(block: Block) -> Batch:
     """Takes out what only the loss needs, and `transform` and `collate` do not see."""
-    return tensors({name: block.pop(name) for name in ("soft_logits", "weights") if name in block})
+    names = ("soft_logits", "weights", LABEL_MASK)
+    return tensors({name: block.pop(name) for name in names if name in block})
 
 
 class BlockItems:

@@ -42,7 +42,10 @@ class Resident:
                 yield {name: values.index_select(0, chosen) for name, values in self.rows.items()}
                 continue
             window, horizon = (chosen[:, None] + steps).tensor_split([info.input_shape[0]], 1)
-            yield {"inputs": self.rows["inputs"][window], "labels": self.rows["labels"][horizon]}
+            yield {
+                name: values[window if name == "inputs" else horizon]
+                for name, values in self.rows.items()
+            }
 
 
 def memory_of(device: torch.device) -> int:
