@@ -3,13 +3,15 @@
 import contextlib
 import errno
 import json
+import math
 import os
 import re
 import shutil
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
@@ -27,6 +29,12 @@ _reached: set[str] = set()
 """The stores that have answered, so that their silence is an outage and no wrong address."""
 _waiting = threading.local()
 
+REWRITE_SECONDS = 1.1
+"""Between two writes to one object. Google Cloud Storage and Cloudflare R2 take one a second."""
+_last_written: dict[str, float] = {}
+"""When each object that was written within that time was complete, oldest first."""
+_last_written_lock = threading.Lock()
+
 
 class Damaged(InputError):
     """A file of ours cannot be read."""
@@ -35,13 +43,40 @@ class Damaged(InputError):
 @contextlib.contextmanager
 def drafting(target: Path) -> Iterator[Path]:
     """A file that takes the target's place if the block ends well."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
+    with _drafting_together([target]) as [draft]:
         yield draft
-        draft.replace(target)
+
+
+@contextlib.contextmanager
+def _drafting_together(targets: Sequence[Path]) -> Iterator[list[Path]]:
+    """A draft is on the disk before it replaces a file, or a power cut could take both."""
+    drafts = [target.with_name(f".{uuid.uuid4().hex}.tmp") for target in targets]
+    for folder in {target.parent for target in targets}:
+        folder.mkdir(parents=True, exist_ok=True)
+    try:
+        yield drafts
+        if any(target.exists() for target in targets):
+            for draft in drafts:
+                _fsync(draft)
+        for draft, target in zip(drafts, targets, strict=True):
+            draft.replace(target)
     finally:
-        draft.unlink(missing_ok=True)
+        for draft in drafts:
+            draft.unlink(missing_ok=True)
+
+
+def _fsync(path: Path) -> None:
+    """Of a file, or of a folder's list of names."""
+    if path.is_symlink():
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # as some mounts say
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def is_uri(location: str) -> bool:
@@ -103,6 +138,34 @@ class Folder:
     def local(self) -> Path | None:
         return None if is_uri(self.location) else Path(self.location)
 
+    @property
+    def limits_rewrites(self) -> bool:
+        """Whether an object may take only one write a second. Any S3 but Amazon's is held to."""
+        if self.location.startswith("s3://"):
+            elsewhere = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+            return bool(elsewhere) or "endpoint_override=" in self.location
+        return self.location.startswith(("gs://", "gcs://"))
+
+    @contextlib.contextmanager
+    def writing(self, name: str) -> Iterator[None]:
+        """Around an upload: waits until the store takes another write to that object.
+
+        This is the last resort. What changes often is written less often, or under new names.
+        """
+        if not self.limits_rewrites:
+            yield
+            return
+        key = str(self / name)
+        if (wait := _last_written.get(key, -math.inf) + REWRITE_SECONDS - time.monotonic()) > 0:
+            time.sleep(wait)
+        yield
+        with _last_written_lock:
+            now = time.monotonic()
+            _last_written.pop(key, None)
+            _last_written[key] = now
+            while _last_written[oldest := next(iter(_last_written))] < now - REWRITE_SECONDS:
+                del _last_written[oldest]
+
     def arrow(self, name: str = "") -> tuple[Any, str]:
         """The pyarrow file system, and the path in it of this folder or of a file in it."""
         if self.local:
@@ -155,6 +218,10 @@ class Folder:
             return (self.local / name).exists()
         return bool(self.info(name).type.name != "NotFound")
 
+    def has_entry(self, name: str) -> bool:
+        """As `exists`, but a link counts even if it leads nowhere."""
+        return os.path.lexists(self.local / name) if self.local else self.exists(name)
+
     def is_folder(self) -> bool:
         return self.local.is_dir() if self.local else self.info().type.name == "Directory"
 
@@ -173,6 +240,30 @@ class Folder:
     def files(self) -> list[str]:
         """Every file below, by relative name, sorted."""
         return sorted(self.sizes())
+
+    def files_and_links(self) -> list[str]:
+        """As `files`, but a symbolic link is listed itself, and is not followed."""
+        if not self.local:
+            return self.files()
+        found = []
+        for parent, folders, files in os.walk(self.local):
+            paths = [Path(parent, name) for name in (*folders, *files)]
+            found += [path for path in paths if path.is_symlink() or path.is_file()]
+        return sorted(path.relative_to(self.local).as_posix() for path in found)
+
+    def checksum(self, name: str) -> str:
+        """Of a file's content, or of where a symbolic link leads."""
+        if not self.local:
+            content = self.read(name)
+            return f"{len(content)}-{zlib.crc32(content):08x}"
+        path = self.local / name
+        if path.is_symlink():
+            return f"link to {path.readlink()}"
+        crc = 0
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                crc = zlib.crc32(block, crc)
+            return f"{file.tell()}-{crc:08x}"
 
     def sizes(self) -> dict[str, int]:
         """Of every file below."""
@@ -212,12 +303,33 @@ class Folder:
 
     def write_together(self, files: Mapping[str, bytes]) -> None:
         """On a disk none is replaced unless all could be written."""
-        with contextlib.ExitStack() as drafts:
+        if not self.local:
             for name, content in files.items():
-                if self.local:
-                    drafts.enter_context(drafting(self.local / name)).write_bytes(content)
-                else:
-                    self.patiently(partial(self._upload, name, content))
+                self.patiently(partial(self._upload, name, content))
+            return
+        with _drafting_together([self.local / name for name in files]) as drafts:
+            for draft, content in zip(drafts, files.values(), strict=True):
+                draft.write_bytes(content)
+
+    def copy_together(self, names: Sequence[str], other: "Folder") -> None:
+        """As `write_together`. Between disks a link stays a link."""
+        if not (self.local and other.local):
+            for name in names:
+                other.write(name, self.read(name))
+            return
+        with _drafting_together([other.local / name for name in names]) as drafts:
+            for name, draft in zip(names, drafts, strict=True):
+                shutil.copy2(self.local / name, draft, follow_symlinks=False)
+
+    def sync(self) -> None:
+        """Make this folder, with all in it, outlast a power cut. An upload does so by itself."""
+        if not self.local or not self.local.is_dir():
+            return
+        files = [self.local / name for name in self.files_and_links()]
+        for path in [*files, *{file.parent for file in files} | {self.local}, self.local.parent]:
+            # A folder above may be one that we can enter but not read.
+            with contextlib.suppress(PermissionError):
+                _fsync(path)
 
     def read_json(self, name: str) -> Any:
         return json.loads(self.read(name))
@@ -245,7 +357,10 @@ class Folder:
         with contextlib.suppress(FileNotFoundError):
             if self.local:
                 target = self.local / name
-                shutil.rmtree(target) if target.is_dir() else target.unlink()
+                if target.is_dir() and not target.is_symlink():
+                    shutil.rmtree(target)
+                else:
+                    target.unlink()
                 return
             filesystem, path = self.arrow(name)
             delete = filesystem.delete_file if self.info(name).is_file else filesystem.delete_dir
@@ -264,7 +379,7 @@ class Folder:
 
     def _upload(self, name: str, content: bytes) -> None:
         filesystem, path = self.arrow(name)
-        with filesystem.open_output_stream(path, compression=None) as stream:
+        with self.writing(name), filesystem.open_output_stream(path, compression=None) as stream:
             stream.write(content)
 
     def _cut(self) -> tuple[str, str, str]:

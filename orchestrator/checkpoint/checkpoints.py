@@ -75,11 +75,13 @@ class Checkpoints:
         state: Mapping[str, Any],
         best: bytes | None,
         shard_sums: Mapping[str, str] | None = None,
+        beside: Mapping[str, bytes] | None = None,
     ) -> Callable[[], None]:
         """Copies the state, and returns what writes it.
 
         `best` is the best model's weights, where they are older than this step. `shard_sums` is
-        what `write_shards` has returned to all the workers, by rank.
+        what `write_shards` has returned to all the workers, by rank. `beside` has further files
+        for the checkpoint's folder.
         """
         found: dict[str, Tensor | Shard] = {}
         tree = json.dumps(state_tree.split(state, found))
@@ -95,7 +97,7 @@ class Checkpoints:
             sums = {name: checksum(content) for name, content in files.items()}
             described = head | {"crc32": sums | {"state": checksum(tree.encode())}} | shards
             manifest = f'{json.dumps(described)[:-1]},\n"state": {tree}}}\n'
-            self._write(name_of(step), {**files, MANIFEST: manifest.encode()})
+            self._write(name_of(step), {**files, **(beside or {}), MANIFEST: manifest.encode()})
 
         return write
 
@@ -108,7 +110,10 @@ class Checkpoints:
                 self._folder.remove(name)
             raise
         self._names.append(name)
-        while self._keep != "all" and len(self._names) > self._keep:
+        if self._keep == "all" or len(self._names) <= self._keep:
+            return
+        (self._folder / name).sync()  # before an older one is given up for it
+        while len(self._names) > self._keep:
             self._folder.remove(self._names.pop(0))
 
     def load_latest(self, notice: Callable[[str], None]) -> Checkpoint | None:

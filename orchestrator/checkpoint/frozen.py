@@ -24,10 +24,15 @@ def digest(tensor: Tensor) -> str:
 def store(job: Folder, tensors: Mapping[str, Tensor], digests: Mapping[str, str]) -> None:
     """Trials that write the same file at once write the same bytes."""
     there = (job / "frozen").sizes()
-    for name, content in digests.items():
-        file = frozen_file(content)
-        if there.get(file.partition("/")[2], 0) < tensors[name].nbytes + 1:
-            job.write(file, to_bytes({_KEY: tensors[name]}))
+    missing = {
+        frozen_file(content): tensors[name]
+        for name, content in digests.items()
+        if there.get(frozen_file(content).partition("/")[2], 0) <= tensors[name].nbytes
+    }
+    for file, tensor in missing.items():
+        job.write(file, to_bytes({_KEY: tensor}))
+    if missing:
+        (job / "frozen").sync()  # No checkpoint or model is whole without them.
 
 
 def read(folder: Folder, digests: Mapping[str, str]) -> dict[str, Tensor]:

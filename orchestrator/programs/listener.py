@@ -101,7 +101,7 @@ class Listener:
 
     def _report(self, metrics: dict[str, Any], step: int | None, automatic: bool) -> None:
         if metrics.keys() & {"", self.program.metric}:
-            self.workspace.save()
+            self.workspace.save_if_due()
         self.reports.add(metrics, step, automatic=automatic)
 
     @contextlib.contextmanager

@@ -2,12 +2,16 @@
 
 import contextlib
 import tempfile
+import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from orchestrator.runs import layout
 from orchestrator.storage import Folder
+
+_HOLD_SECONDS = 3.0
+"""Between two uploads, where the store limits the rate of writes to one object."""
 
 
 class Workspace:
@@ -21,7 +25,7 @@ class Workspace:
                 (root / name).parent.mkdir(parents=True, exist_ok=True)
                 kept.patiently(partial(_copy, kept, Folder(str(root)), name))
         self.log.touch()
-        self._saved = self._stamps()
+        self._saved, self._saved_at = self._stamps(), time.monotonic()
 
     @classmethod
     @contextlib.contextmanager
@@ -32,6 +36,10 @@ class Workspace:
                 yield workspace
             finally:
                 workspace.save()
+
+    def save_if_due(self) -> None:
+        if not self._kept.limits_rewrites or time.monotonic() - self._saved_at >= _HOLD_SECONDS:
+            self.save()
 
     def save(self) -> None:
         """Upload what has changed."""
@@ -44,7 +52,7 @@ class Workspace:
                     raise
         for name in self._saved.keys() - stamps.keys():
             self._kept.remove(name)
-        self._saved = stamps
+        self._saved, self._saved_at = stamps, time.monotonic()
 
     def _stamps(self) -> dict[str, tuple[int, int]]:
         stamps = {}
@@ -59,4 +67,7 @@ def _copy(source: Folder, target: Folder, name: str) -> None:
     from pyarrow import fs
 
     (reading, origin), (writing, destination) = source.arrow(name), target.arrow(name)
-    fs.copy_files(origin, destination, source_filesystem=reading, destination_filesystem=writing)
+    with target.writing(name):
+        fs.copy_files(
+            origin, destination, source_filesystem=reading, destination_filesystem=writing
+        )

@@ -23,9 +23,15 @@ INPUTS = "inputs"
 """The data that came with a submitted job."""
 SAMPLE_OUTPUTS, SAMPLE_OUTPUTS_FORMAT = "showcase.json", 1
 """In the winner's folder: some of its outputs, for the report."""
-_OF_TRIALS = ("last", TRIALS, "checkpoints", "history.json")
-OURS = (EXPERIMENT, RESULT, REPORT, WINNER, NEXT, BEST, CODE, FROZEN, *_OF_TRIALS)
-"""What a job may write over."""
+CHECKPOINTS = "checkpoints"
+ARTIFACTS = "artifacts"
+SET_ASIDE = "set-aside"
+"""What would otherwise have been replaced or deleted. Nothing in it is ever written over."""
+WRITTEN = ".written"
+"""A digest of each file that the user may edit, as the job wrote it."""
+_OF_TRIALS = ("last", TRIALS, CHECKPOINTS, "history.json", SAMPLE_OUTPUTS)
+OURS = (EXPERIMENT, RESULT, REPORT, WINNER, NEXT, WRITTEN, BEST, CODE, FROZEN, *_OF_TRIALS)
+"""What any job may write over."""
 OF_A_PROGRAM = (FILES, "output.log")
 
 

@@ -3,13 +3,20 @@
 `00000007.jsonl` is segment 7, and `00000001.00000006.jsonl` has replaced segments 1 to 6.
 """
 
+import contextlib
+import os
+import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO
 
 from orchestrator.storage import Folder
 
 _OPEN_BYTES = 64 << 10
 _MERGED_BYTES = 32 << 20
+_NAME = re.compile(r"\d+(\.\d+)?\.jsonl")
+_KEPT_FOR_READERS = 2
+"""Of the segments that were replaced last, since a reader may have listed them."""
 
 
 def _span(name: str) -> tuple[int, int]:
@@ -20,7 +27,7 @@ def _span(name: str) -> tuple[int, int]:
 def _current(names: list[str]) -> list[str]:
     """Without those that a merged one has replaced, but that are not yet deleted."""
     current: list[str] = []
-    ours = (name for name in names if name.endswith(".jsonl") and name[0].isdigit())
+    ours = filter(_NAME.fullmatch, names)
     for name in sorted(ours, key=lambda name: (_span(name)[0], -_span(name)[1])):
         if not current or _span(name)[0] > _span(current[-1])[1]:
             current.append(name)
@@ -35,7 +42,8 @@ def read(folder: Folder) -> list[tuple[str, bytes]]:
     while True:
         listed = names(folder)
         try:
-            return [(name, folder.read(name)) for name in listed]
+            # The newest first, since it is the next to be replaced.
+            return [(name, folder.read(name)) for name in reversed(listed)][::-1]
         except FileNotFoundError:
             if names(folder) == listed:  # or else the job has just merged some
                 raise
@@ -63,35 +71,61 @@ class DiskWriter:
         return self._file.write(content)
 
     def close(self) -> None:
-        if self._file:
+        if self._file and not self._file.closed:
+            with contextlib.suppress(OSError):  # All was written, and a resume mends a lost end.
+                os.fsync(self._file.fileno())
             self._file.close()
 
 
 class ObjectWriter:
-    """An object cannot grow. So a small one is replaced at each write, and full ones are merged."""
+    """An object cannot grow, and some stores take only one write a second to it.
+
+    So no name is written twice. Each write is a new object, which replaces the small one before
+    it, and full ones are merged. What was replaced is deleted in the background.
+    """
 
     def __init__(self, folder: Folder) -> None:
-        self._folder, self._number, self._open = folder, _next_number(folder), b""
+        self._folder = folder
+        self._first = self._number = _next_number(folder)
+        self._open = b""
+        """The content of the segments from `_first` on."""
+        self._replaced: list[str] = []
+        self._deleting: ThreadPoolExecutor | None = None
 
     def write(self, content: bytes) -> int:
         if len(self._open) >= _OPEN_BYTES:
             self._merge()
-            self._number, self._open = self._number + 1, b""
-        self._folder.write(f"{self._number:08d}.jsonl", self._open + content)
-        self._open += content
+            self._first, self._open = self._number, b""
+        self._folder.write(_name(self._first, self._number), self._open + content)
+        if self._open:
+            self._replaced.append(_name(self._first, self._number - 1))
+        self._number, self._open = self._number + 1, self._open + content
+        self._delete_replaced(keep=_KEPT_FOR_READERS)
         return len(content)
 
     def close(self) -> None:
-        pass
+        self._delete_replaced(keep=0)
+        if self._deleting:
+            self._deleting.shutdown()
+            self._deleting = None
 
     def _merge(self) -> None:
         """Each that stays is over twice the size of all after it, so there are few."""
         sizes = self._folder.sizes()
         if len(last := list(_mergeable(sizes))[::-1]) > 1:
             content = b"".join(whole_lines(self._folder.read(name)) for name in last)
-            self._folder.write(f"{_span(last[0])[0]:08d}.{self._number:08d}.jsonl", content)
-            for name in last:
-                self._folder.remove(name)
+            self._folder.write(_name(_span(last[0])[0], _span(last[-1])[1]), content)
+            self._replaced += last
+
+    def _delete_replaced(self, keep: int) -> None:
+        """One that cannot be deleted does no harm, as readers pass over it."""
+        while len(self._replaced) > keep:
+            self._deleting = self._deleting or ThreadPoolExecutor(4, "journal")
+            self._deleting.submit(self._folder.remove, self._replaced.pop(0))
+
+
+def _name(first: int, last: int) -> str:
+    return f"{first:08d}.jsonl" if first == last else f"{first:08d}.{last:08d}.jsonl"
 
 
 def _mergeable(sizes: dict[str, int]) -> Iterator[str]:

@@ -10,9 +10,10 @@ from orchestrator.checkpoint.model_folder import (
     FORMAT,
     fold_name,
     read_description,
+    whole_description,
 )
 from orchestrator.config.experiment import Experiment
-from orchestrator.errors import StorageError
+from orchestrator.errors import RunError, StorageError
 from orchestrator.storage import Folder
 from orchestrator.training.contract import Observer, Outcome, TrialData, Verdict
 from orchestrator.training.distributed import ProcessGroup
@@ -38,6 +39,9 @@ def cross_validate(
     done: list[Outcome] = []
     for index, (fold, place) in enumerate(zip(folds, places, strict=True)):
         heard = _Fold(observer, place, done, totals[index:], experiment.train.metric)
+        if group.lead(heard.has_lost_its_model):
+            # A run that is taken up again writes its best/ anew, from its checkpoint.
+            Trainer(experiment, fold, place, heard, job or folder, spacing).run()
         earlier = group.lead(heard.earlier_outcome)
         outcome = earlier or Trainer(experiment, fold, place, heard, job or folder, spacing).run()
         if outcome.status != "completed":
@@ -65,10 +69,20 @@ def _gather(places: Sequence[Folder], best: Folder, outcome: Outcome) -> None:
     described = {"folds": len(places), "step": outcome.best_step, "metrics": outcome.metrics}
     try:
         for place in places:
+            _require_whole_model(place)
+        for place in places:
             (place / "best").copy_to(best / place.name)
         best.write_json(FOLDS, {"format": FORMAT, **described})
     except OSError as error:
         raise StorageError.of(error, f"Cannot write {best}") from error
+
+
+def _require_whole_model(place: Folder) -> None:
+    if not whole_description(place / "best"):
+        raise RunError(
+            f"The model in {place / 'best'} is damaged. Restore it from a copy, or delete {place} "
+            "to train that fold again. Then resume."
+        )
 
 
 @dataclass
@@ -85,17 +99,36 @@ class _Fold(Observer):
     """The planned updates of this fold, and of the later ones."""
     metric: str
     _verdict: Verdict = "continue"
+    _best: Metrics | None = None
+    """Of the best validation since the fold was started or resumed."""
 
     @property
     def _before(self) -> int:
         return sum(outcome.steps for outcome in self.done)
 
+    def has_lost_its_model(self) -> bool:
+        outcome = self._stored_outcome()
+        if not outcome or outcome.status != "completed":
+            return False
+        return not whole_description(self.place / "best")
+
     def earlier_outcome(self) -> Outcome | None:
-        history = History(self.place)
-        history.read(self.outer.notice)
-        if (outcome := history.outcome) and outcome.status == "completed":
+        if (outcome := self._stored_outcome()) and outcome.status == "completed":
+            _require_whole_model(self.place)
             self.validated(outcome.steps, outcome.metrics, False)  # for the verdict that it got
         return outcome
+
+    def _stored_outcome(self) -> Outcome | None:
+        history = History(self.place)
+        history.read(self.outer.notice)
+        return history.outcome
+
+    def _best_metrics(self) -> Metrics | None:
+        """None if the task has allowed no best validation."""
+        kept = self.place / "best"
+        if self._best or not kept.exists(DESCRIPTION):
+            return self._best
+        return dict(read_description(kept)["metrics"])
 
     def last_verdict(self) -> Verdict:
         """The loop ends a fold as completed, whatever is said of its last validation."""
@@ -115,9 +148,10 @@ class _Fold(Observer):
     def validated(self, step: int, metrics: Metrics, best: bool) -> Verdict:
         self.logged(step, {f"{self.place.name}/{self.metric}": metrics[self.metric]})
         finished = [outcome.metrics for outcome in self.done]
+        if best:
+            self._best = metrics
         if is_last := step == self.totals[0]:
-            kept = self.place / "best"  # None yet, if the task has allowed none.
-            finished += [read_description(kept)["metrics"] if kept.exists(DESCRIPTION) else metrics]
+            finished.append(self._best_metrics() or metrics)
         if finished:
             means = mean_metrics(finished)
             metrics, best = {name: means[name] for name in metrics if name in means}, is_last

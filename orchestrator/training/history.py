@@ -23,9 +23,13 @@ class History:
         entry = json.loads(self._entries[step]) if step in self._entries else {"step": step}
         self._entries[step] = json.dumps({**entry, **metrics, "step": step})
 
-    def read(self, notice: Callable[[str], None]) -> None:
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def read(self, notice: Callable[[str], None], folder: Folder | None = None) -> None:
+        """From the run's folder, or from a checkpoint's that has a copy."""
         try:
-            stored = self._folder.read_versioned(NAME, FORMAT)
+            stored = (folder or self._folder).read_versioned(NAME, FORMAT)
             for entry in stored["history"]:
                 self.add(entry["step"], entry)
             self.outcome = stored["outcome"] and Outcome(**stored["outcome"])

@@ -1,0 +1,69 @@
+"""Closing what a job stores to users outside the owner's group.
+
+The group's permissions, the setgid bit and a default ACL stay as they are.
+"""
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from orchestrator.storage import Folder
+
+_OTHERS = stat.S_IRWXO
+
+
+def make_private_folder(folder: Path) -> None:
+    """For a folder that holds only what we write. One that exists is closed, if it is ours."""
+    try:
+        folder.mkdir(mode=0o777 & ~_OTHERS, parents=True)
+    except FileExistsError:
+        close_to_others(folder)
+
+
+def make_private_store(database: Path, artifacts: Path, *, ours: bool) -> None:
+    """For an SQLite store. One that exists is closed only if it is `ours`, not the user's."""
+    if database.exists() and not ours:
+        return
+    database.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        database.touch(mode=0o666 & ~_OTHERS, exist_ok=False)  # SQLite takes it as a new database.
+    close_to_others(database)
+    if ours or not artifacts.exists():
+        make_private_folder(artifacts)
+
+
+def close_to_others(path: Path) -> None:
+    """What another user owns, or what everybody was invited to write in, is left alone."""
+    found = path.stat()
+    if found.st_uid != os.geteuid() or found.st_mode & stat.S_IWOTH:
+        return
+    # The system drops the setgid bit at a chmod by anyone outside that group.
+    in_group = os.geteuid() == 0 or found.st_gid in (os.getegid(), *os.getgroups())
+    if found.st_mode & _OTHERS and (in_group or not found.st_mode & stat.S_ISGID):
+        with contextlib.suppress(OSError):  # Some file systems have no permissions to change.
+            path.chmod(stat.S_IMODE(found.st_mode) & ~_OTHERS)
+
+
+def make_run_folder(run: Folder) -> None:
+    """A folder that holds files of the user's keeps its permissions: see `private_files`."""
+    if run.local and not run.names():
+        make_private_folder(run.local)
+
+
+@contextlib.contextmanager
+def private_files(run: Folder) -> Iterator[None]:
+    """In a folder that others may enter, the job's own files are closed to them.
+
+    Workers take on the driver's umask.
+    """
+    if not run.local or not run.local.stat().st_mode & _OTHERS:
+        yield
+        return
+    before = os.umask(0o077)
+    os.umask(before | _OTHERS)
+    try:
+        yield
+    finally:
+        os.umask(before)
