@@ -18,7 +18,7 @@ from orchestrator.data.columns.keys import (
     looser_key,
     number_key,
 )
-from orchestrator.data.columns.numerals import LARGEST, cell, numbers
+from orchestrator.data.columns.numerals import LARGEST, cell
 from orchestrator.data.io import Chunk
 from orchestrator.data.io.arrays import Floats
 from orchestrator.data.io.names import pair_up
@@ -147,7 +147,7 @@ class TableEncoder:
     def _values(self, chunk: Chunk) -> Floats:
         values = np.empty((len(chunk), len(self.scales)))
         for place, column in enumerate(_find(self.targets, chunk)):
-            values[:, place] = numbers(chunk, column, unit=self.scales[place].unit)
+            values[:, place] = self.scales[place].read(chunk, column)
         return np.where(np.abs(values) <= LARGEST, values, np.nan)
 
 

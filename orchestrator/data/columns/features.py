@@ -11,10 +11,12 @@ from orchestrator.data.columns.numerals import LARGEST, cell, numbers
 from orchestrator.data.columns.statistics import Moments
 from orchestrator.data.columns.vectors import read_vectors
 from orchestrator.data.io import Chunk
-from orchestrator.data.io.arrays import Floats
+from orchestrator.data.io.arrays import Floats, Mask
 from orchestrator.errors import InputError
 
 _YEAR = 365.2425 * DAY
+_MARKERS = (-999, -999.9, -999.25, -9999, -9999.9, -99999, -999999, -32767, -32768)
+_FAR_DEVIATIONS = 20
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,24 @@ class Number(Scaled):
     unit: str = ""
 
     def encode(self, chunk: Chunk, column: str) -> Floats:
-        return self.scale(numbers(chunk, column, unit=self.unit)[:, None])
+        return self.scale(self.read(chunk, column)[:, None])
+
+    def read(self, chunk: Chunk, column: str) -> Floats:
+        """With NaN for a gap. A marker that the training data did not have is an error."""
+        values = numbers(chunk, column, unit=self.unit)
+        if chunk.style.missing_numbers is None and chunk.style.format > 2 and self.deviation:
+            limit = min(self.mean[0] - _FAR_DEVIATIONS * self.deviation[0], -998)
+            if self.deviation[0] and (values < limit).any():
+                _refuse_markers(chunk, column, (values < limit) & np.isin(values, _MARKERS))
+        return values
+
+
+def _refuse_markers(chunk: Chunk, column: str, cells: Mask) -> None:
+    if cells.any():
+        raise InputError(
+            f"{cell(chunk, column, cells)} looks like a marker for a missing value, which the "
+            "training rows do not have. Leave the cell empty, or train with it in data.missing."
+        )
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from orchestrator.data.columns import kinds
+from orchestrator.data.columns import doubts, kinds
 from orchestrator.data.columns.encoder import TableEncoder
 from orchestrator.data.columns.features import (
     Category,
@@ -69,9 +69,7 @@ def fit(whole: Profile, train: Profile, spec: ColumnSpec) -> TableEncoder:
     numbers = [
         f.name for f in (*inputs, *(t.scale for t in targets.values())) if isinstance(f, Number)
     ]
-    markers = [
-        n for name in dict.fromkeys(numbers) for n in whole.columns[name].outlier_notes(name)
-    ]
+    markers = doubts.check_numbers({name: whole.columns[name] for name in numbers})
     return TableEncoder(
         inputs,
         list(targets),
@@ -86,12 +84,13 @@ def fit_targets_alone(whole: Profile, train: Profile, spec: ColumnSpec) -> Table
     """An encoder without inputs, for rows whose inputs are not columns of numbers."""
     spec = _matched(ColumnSpec(spec.targets, problem=spec.problem), list(whole.columns))
     targets = _fit_targets(whole, train, spec)
+    markers = doubts.check_numbers({n: whole.columns[n] for n in targets if targets[n].scale})
     return TableEncoder(
         [],
         list(targets),
         next((target.classes for target in targets.values()), ()),
         [target.scale for target in targets.values() if target.scale],
-        [*whole.all_notes, *(note for target in targets.values() for note in target.notes)],
+        [*whole.all_notes, *markers, *(note for t in targets.values() for note in t.notes)],
         [(name, target.description) for name, target in targets.items()],
     )
 
@@ -120,12 +119,19 @@ def _fit_targets(whole: Profile, train: Profile, spec: ColumnSpec) -> dict[str, 
             "data.target: classification takes one column. Several are for regression."
         )
     problem = "regression" if len(spec.targets) > 1 or spec.numeric_only else spec.problem
-    return {
+    if problem is None:
+        for name in spec.targets:
+            doubts.check_mixture(name, whole.columns[name], "set data.problem to classification")
+    targets = {
         name: fit_target(
             name, whole.columns[name], train.columns.get(name, ColumnProfile()), problem
         )
         for name in spec.targets
     }
+    for name, target in targets.items():
+        if target.classes:
+            doubts.check_labels(name, whole)
+    return targets
 
 
 def _choose(name: str, whole: Profile, train: Profile, spec: ColumnSpec) -> _Choice:
@@ -133,7 +139,9 @@ def _choose(name: str, whole: Profile, train: Profile, spec: ColumnSpec) -> _Cho
     kind = kinds.kind_of(column)
     asked = spec.features is not None or name in (*spec.categorical, *spec.targets)
     if kind == "text" and name not in spec.categorical:
-        kinds.check_strays(name, column, "name the column in data.categorical or data.ignore")
+        other_fix = "name the column in data.categorical or data.ignore"
+        kinds.check_strays(name, column, other_fix)
+        doubts.check_mixture(name, column, other_fix)
     if reason := _unusable(name, column, kind, spec, asked):
         if asked:
             key = "categorical" if name in spec.categorical else "features"

@@ -54,6 +54,23 @@ def is_number_type(kind: pa.DataType) -> bool:
 
 
 def read_numerals(chunk: Chunk, name: str) -> Numerals:
+    numerals = _as_written(chunk, name)
+    if chunk.style.format < 3:
+        return numerals
+    if "%" in numerals.units:  # 0 is 0%.
+        numerals.units["%"] |= numerals.values == 0
+    if listed := chunk.style.missing_numbers:  # However they are spelt: -9,999 or -9999 mm.
+        gaps = np.isin(
+            numerals.values, [*listed, *np.clip(listed, -LARGEST, LARGEST).astype(np.float32)]
+        )
+        units = {unit: cells & ~gaps for unit, cells in numerals.units.items()}
+        units = {unit: cells for unit, cells in units.items() if cells.any()}
+        values = np.where(gaps, np.nan, numerals.values)
+        return Numerals(values, numerals.other, numerals.doubtful & ~gaps, units)
+    return numerals
+
+
+def _as_written(chunk: Chunk, name: str) -> Numerals:
     column = arrays.whole(chunk.table[name])
     nowhere = np.zeros(len(column), bool)
     if pa.types.is_duration(column.type):
@@ -73,7 +90,8 @@ def read_numerals(chunk: Chunk, name: str) -> Numerals:
 def numbers(chunk: Chunk, column: str, unit: str | None = None) -> Floats:
     """A column's numbers, with NaN where one is missing. Any other cell is an error.
 
-    True and yes are 1. With `unit`, a cell that has another unit is an error too.
+    True and yes are 1. With `unit`, a cell that has another unit is an error too, and so is
+    a bare number among percentages.
     """
     numerals = read_numerals(chunk, column)
     values, wrong = numerals.values, numerals.other
@@ -93,6 +111,13 @@ def numbers(chunk: Chunk, column: str, unit: str | None = None) -> Floats:
             expected = f"numbers in {unit}" if unit else "plain numbers"
             raise InputError(
                 f"{cell(chunk, column, cells)} has a unit, but the model was trained on {expected}."
+            )
+    if unit == "%" and column not in chunk.style.percentages:
+        bare = np.isfinite(values) & (values != 0) & ~numerals.units.get("%", np.False_)
+        if bare.any():
+            raise InputError(
+                f"{cell(chunk, column, bare)} has no % sign, but the model was trained on "
+                "percentages, so it could be one or a fraction. Write it as in 5%."
             )
     return values
 

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from orchestrator.data.columns.dates import DAY, is_date_type, read_dates
 from orchestrator.data.columns.keys import as_text, number_key
-from orchestrator.data.columns.markers import Markers
+from orchestrator.data.columns.markers import Magnitudes, Markers
 from orchestrator.data.columns.numerals import (
     LARGEST,
     TRUTHS,
@@ -20,14 +20,14 @@ from orchestrator.data.columns.numerals import (
 )
 from orchestrator.data.columns.statistics import MAX_DISTINCT, Moments, ValueCounts, add_counts
 from orchestrator.data.columns.vectors import read_vectors
-from orchestrator.data.io import Chunk, arrays
+from orchestrator.data.io import FORMAT, Chunk, arrays
 
 _INTEGER = r"^(0|-?[1-9]\d{0,14})$"
 _CODE = r"^(0\d+|\d{16,})$"
 """Digits that would not survive being read as a number."""
 _LONGEST_CATEGORY = 1000
 _MOST_NOTES = 50
-_DWARFING = 1e4
+_MOST_WORDS = 4
 
 
 @dataclass
@@ -37,12 +37,11 @@ class ColumnProfile:
     cells: Counter[str] = field(default_factory=Counter)
     """The cells that are `present`, and those that are a `number`, an `infinite` one, a `word`
     (no number and no gap), a `code` (007), a `date`, a `dmy` or `mdy` date only, a date with a
-    `clock` time, a `list`, or `opaque`."""
+    `clock` time, a `list`, or `opaque`; and the missing ones that read `NA`."""
     examples: dict[str, str] = field(default_factory=dict)
     """For messages: the first `word`, `unit`, `no date`, `either mark` and `either order`."""
     numbers: Moments = field(default_factory=Moments)
-    exponents: Moments = field(default_factory=Moments)
-    """The binary exponents of the numbers other than 0."""
+    magnitudes: Magnitudes = field(default_factory=Magnitudes)
     markers: Markers = field(default_factory=Markers)
     whole: bool = True
     value_counts: ValueCounts | None = field(default_factory=ValueCounts)
@@ -57,10 +56,17 @@ class ColumnProfile:
     lengths: frozenset[int] = frozenset()
     """The least and the greatest, of lists."""
     lists: Moments = field(default_factory=Moments)
+    words: frozenset[str] = frozenset()
+    """The first few spellings of the cells that are no number."""
+    format: int = FORMAT
+    missing_is_given: bool = False
+    """Whether `data.missing` has decided which values are missing."""
 
     @classmethod
     def of(cls, chunk: Chunk, name: str) -> "ColumnProfile":
-        column, profile = chunk.table[name], cls()
+        column, style = chunk.table[name], chunk.style
+        profile = cls(format=style.format, missing_is_given=style.missing_numbers is not None)
+        profile.cells["NA"] = chunk.spelled_na.get(name, 0)
         profile.cells["present"] = len(column) - column.null_count
         if is_date_type(column.type):
             profile._add_dates(chunk, name)
@@ -86,7 +92,7 @@ class ColumnProfile:
             cells=self.cells + other.cells,
             examples=other.examples | self.examples,
             numbers=self.numbers.merge(other.numbers),
-            exponents=self.exponents.merge(other.exponents),
+            magnitudes=self.magnitudes.merge(other.magnitudes),
             markers=self.markers.merge(other.markers),
             whole=whole,
             value_counts=self.value_counts
@@ -98,6 +104,9 @@ class ColumnProfile:
             dates=dates,
             lengths=frozenset({min(lengths), max(lengths)} if lengths else ()),
             lists=self.lists.merge(other.lists) if len(lengths) == 1 else Moments(),
+            words=frozenset(sorted(self.words | other.words)[:_MOST_WORDS]),
+            format=min(self.format, other.format),
+            missing_is_given=self.missing_is_given or other.missing_is_given,
         )
 
     def counts(self, numeric: bool) -> Counter[str] | None:
@@ -109,18 +118,6 @@ class ColumnProfile:
         for value, count in zip(value_counts.values.tolist(), value_counts.counts, strict=True):
             counts[number_key(value)] += int(count)
         return counts if numeric else add_counts(counts, self.texts)
-
-    def outlier_notes(self, name: str) -> list[str]:
-        """A z-score is stored as float32, which resolves about 1e-7 of the mean."""
-        if notes := self.markers.notes(name):
-            return notes
-        if abs(self.numbers.mean) < _DWARFING * 2.0 ** float(self.exponents.mean):
-            return []
-        largest = max(self.numbers.low, self.numbers.high, key=abs)
-        return [
-            f"{name!r}: values as large as {largest:g} dwarf the others, which scaling makes "
-            "nearly alike. Correct them, list them in data.missing, or take the logarithm."
-        ]
 
     def truths(self) -> Moments:
         """Of a column of booleans, as 0 and 1."""
@@ -137,7 +134,7 @@ class ColumnProfile:
             self.cells["number"] = int((~np.isnan(values)).sum())
             self.cells["infinite"] = self.cells["number"] - int(self.numbers.count)
             values = values[np.abs(values) <= LARGEST]
-        self.exponents = Moments.of(np.frexp(values[values != 0])[1].astype(np.float64))
+        self.magnitudes = Magnitudes.of(values)
         self.markers = Markers.of(values, float(self.numbers.low), float(self.numbers.high))
         self.whole = all(np.array_equal(part, np.rint(part)) for part in (values[:32], values))
         self.value_counts = ValueCounts.of(values, self.whole)
@@ -162,6 +159,9 @@ class ColumnProfile:
             self._add_texts(column)
             self.cells["code"] = int(arrays.matches(column, _CODE).sum()) if self.whole else 0
         self._count(chunk, name, "word", numerals.other)
+        if self.cells["word"]:
+            words = column.filter(arrays.to_arrow(numerals.other)).slice(0, 1000)
+            self.words = frozenset(pc.unique(words).slice(0, _MOST_WORDS).to_pylist())
         self._count(chunk, name, "either mark", numerals.doubtful)
         for unit, cells in numerals.units.items():
             self.units[unit] = int(cells.sum())

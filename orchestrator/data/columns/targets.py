@@ -53,6 +53,8 @@ def fit_target(
             "If they are classes all the same, set data.problem to classification."
         )
     classes = _classes(name, whole, train, kind)
+    if kind == "text" and whole.format > 2:
+        classes = _one_spelling_each(classes, whole.texts or Counter())
     shown = ", ".join(map(repr, classes[:6])) + ", …" * (len(classes) > 6)
     notes += _alike(name, classes) + (_respelled(name, whole, classes) if kind == "text" else [])
     return Target(f"target: {len(classes)} classes ({shown})", classes, notes=notes)
@@ -95,6 +97,20 @@ def _classes(name: str, whole: ColumnProfile, train: ColumnProfile, kind: str) -
     return tuple(classes)
 
 
+def _one_spelling_each(classes: tuple[Label, ...], counts: Counter[str]) -> tuple[Label, ...]:
+    """`Spam`, `spam` and `spam.` are one class, under the commonest of these spellings."""
+    spellings: dict[str, list[str]] = {}
+    for label in map(str, classes):
+        is_word = len(label.rstrip(".")) > 2 and any(map(str.isalpha, label))
+        spellings.setdefault(looser_key(label) if is_word else f" {label}", []).append(label)
+    for label in (label for group in spellings.values() if len(group) > 1 for label in group):
+        if label not in (label.lower(), label.upper(), label.title(), label.capitalize()):
+            return classes  # Letter case has a meaning here, as in the genotype AaBb.
+    if len(spellings) < 2:
+        return classes
+    return tuple(sorted(max(group, key=counts.__getitem__) for group in spellings.values()))
+
+
 def _truths(counts: Counter[str]) -> list[Label]:
     """Letter case makes no class of its own here."""
     spellings = {text.lower(): text for text in sorted(counts, key=lambda t: (counts[t], t))}
@@ -109,7 +125,7 @@ def _respelled(name: str, whole: ColumnProfile, classes: tuple[Label, ...]) -> l
     pairs = [
         f"{x!r} counts as {by_key[looser_key(x)]!r}" for x in others if looser_key(x) in by_key
     ]
-    return [f"The target {name!r}: in held-out rows, {', '.join(pairs[:5])}."] * bool(pairs)
+    return [f"The target {name!r}: {', '.join(pairs[:5])}."] * bool(pairs)
 
 
 def _alike(name: str, classes: tuple[Label, ...]) -> list[str]:

@@ -62,6 +62,20 @@ def clean(column: pa.Array, missing: Sequence[str | float] | None) -> pa.Array:
     return column
 
 
+def listed_numbers(missing: Sequence[str | float] | None) -> tuple[float, ...] | None:
+    """The numbers among the spellings of a missing value."""
+    if missing is None:
+        return None
+    spellings = (str(value).strip() for value in missing)
+    return tuple(float(s) for s in spellings if re.fullmatch(r"-?\d+(\.\d+)?([eE]\+?\d+)?", s))
+
+
+def count_na(column: pa.Array) -> int:
+    """The cells that read `NA`, in a column that is not yet cleaned."""
+    column = plain(column)
+    return int(arrays.among(column, ["NA", " NA"]).sum()) if arrays.is_text(column) else 0
+
+
 def from_values(values: Sequence[Any]) -> pa.Array:
     """A column of Python values: of their type if they share one, else as text."""
     kinds = {type(value) for value in values} - {type(None)}

@@ -1,6 +1,6 @@
 """Some rows of a table, which know where they came from."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,6 +24,10 @@ class Style:
     date_orders: Mapping[str, str] = field(default_factory=dict)
     """`dmy` or `mdy`, for the columns where it is known."""
     format: int = FORMAT
+    missing_numbers: tuple[float, ...] | None = None
+    """The numbers that `data.missing` lists. None where it is not given."""
+    percentages: frozenset[str] = frozenset()
+    """The columns of a sheet whose fractions are shown as percentages."""
 
 
 class NumberedRows:
@@ -57,6 +61,8 @@ class Chunk(NumberedRows):
     """What the reader came across in these rows."""
     skipped: int = 0
     """The rows among these that hold no data, and were left out."""
+    spelled_na: Mapping[str, int] = field(default_factory=dict)
+    """By column, how many of the missing cells read `NA` before any rows were filtered."""
 
     @classmethod
     def of(cls, table: pa.Table, file: str = "the data", first: int = 1) -> "Chunk":
@@ -101,3 +107,6 @@ class OpenedFile:
     notes: list[str] = field(default_factory=list)
     separator: str | None = None
     encoding: str | None = None
+    quoted: bool | None = None
+    replaced: Sequence[str] = ()
+    """The names in the header that `data.columns` replaced."""

@@ -11,16 +11,22 @@ from orchestrator.data.io import arrays, grid
 from orchestrator.data.io.cells import STRAY
 from orchestrator.data.io.chunk import Chunk, OpenedFile
 from orchestrator.data.io.dialect import Dialect, Ragged
-from orchestrator.data.io.files import File
-from orchestrator.data.io.header import HEAD_ROWS, Header, find_header, is_numeric, is_remark
+from orchestrator.data.io.files import File, suffix
+from orchestrator.data.io.header import HEAD_ROWS, Header, find_header, is_remark
 from orchestrator.data.io.options import CHUNK_BYTES, MAX_ROW_BYTES, ReadOptions
+from orchestrator.data.io.quoting import quote_signs
+from orchestrator.data.io.samples import is_numeric
+from orchestrator.data.io.spills import RowFitter
 from orchestrator.data.io.text import count_lines, open_text
 from orchestrator.errors import InputError
 
 _HEAD_BYTES = 2**17
 _SEPARATORS = ("\t", ";", ",", "|")
 _SEPARATOR_NAMES = {"\\t": "\t", "tab": "\t", "space": " "}
+_ALWAYS_QUOTED = ",; "
+"""Texts are full of these separators, so a file that has one must quote its cells."""
 _NUMBER = re.compile(r"[-+]?[\d.]+([eE][-+]?\d+)?|\?|NA")
+_ENDS_BLANK = re.compile(r"(\A|\n|\r(?!\n))(\r\n?|\n)\Z")
 _JSON_START = re.compile(r'(?:\s|(?:```|#|//).*)*+\[?\s*\{\s*"[^"]*"\s*:')
 
 
@@ -31,12 +37,64 @@ def open_delimited(file: File, options: ReadOptions) -> OpenedFile:
             head += line
     if _JSON_START.match(head):
         raise InputError(f"{file} holds JSON, not delimited text. Give it the suffix .jsonl.")
-    dialect = Dialect(_separator(head, options))
-    header = find_header(dialect.head(head, HEAD_ROWS), str(file), options)
+    separator = _separator(head, options)
+    if options.format > 2 and _is_one_column_of_texts(head, separator, file, options):
+        separator = "\t"
+    quoting = _Quoting(separator, options)
+    header = find_header(quoting.dialect(head).head(head, HEAD_ROWS), str(file), options)
     # One piece: only reading from the start shows which line ends lie inside quotes.
-    piece = partial(_read, file, options, dialect, header)
-    encoding = text.encoding or "utf-8"
-    return OpenedFile(str(file), header.names, [piece], header.notes, dialect.separator, encoding)
+    piece = partial(_read, file, options, separator, header)
+    return OpenedFile(
+        str(file),
+        header.names,
+        [piece],
+        header.notes,
+        separator,
+        text.encoding or "utf-8",
+        quoting.quoted,
+        header.replaced,
+    )
+
+
+class _Quoting:
+    """What the blocks of one file have shown so far of what its quotes mean."""
+
+    def __init__(self, separator: str, options: ReadOptions) -> None:
+        self.separator = separator
+        self.joined_line: int | None = None
+        """In the last block, where quotes join lines that may as well be rows of a CSV file."""
+        self.quoted = options.quoted if options.separator in (separator, None) else None
+        if options.quoted is not None and not options.hints:
+            self.quoted, self._is_settled = options.quoted, True
+        else:
+            # A stored job keeps its rows. New rows for its model are read like any others.
+            self._is_settled = separator == " " or (options.format < 3 and not options.keep_empty)
+
+    def dialect(self, lines: str, width: int | None = None) -> Dialect:
+        """For the next block."""
+        self.joined_line = None
+        if not self._is_settled:
+            signs = quote_signs(lines, self.separator, width)
+            if signs.quoted:
+                self.quoted, self._is_settled = True, True
+            elif signs.quoted is False and self.separator not in _ALWAYS_QUOTED:
+                self.quoted = False
+            elif self.quoted is not False:
+                self.joined_line = signs.first_join
+        return Dialect(self.separator, self.quoted is not False)
+
+
+def _is_one_column_of_texts(head: str, separator: str, file: File, options: ReadOptions) -> bool:
+    """Whether a TSV has no tab at all, and the signs that seem to part its cells are its texts'."""
+    follows_tsv = options.hints and options.separator == "\t"
+    if "\t" in head or (options.separator and not options.hints):
+        return False
+    if suffix(file.location) not in ("tsv", "tab", *(["txt"] if follows_tsv else [])):
+        return False
+    dialect = _Quoting(separator, options).dialect(head)
+    rows = [row for row in dialect.head(head, HEAD_ROWS) if any(row)]
+    has_lone_name = bool(rows) and len(rows[0]) == 1 and len(rows[0][0].split()) == 1
+    return _regularity(rows)[0] < 0.8 or (has_lone_name and not rows[0][0].startswith("sep="))
 
 
 def _separator(head: str, options: ReadOptions) -> str:
@@ -51,7 +109,8 @@ def _separator(head: str, options: ReadOptions) -> str:
     if "," not in name and all(re.fullmatch(r"(-?[\d.]+(,\d+)?)?", cell) for cell in cells):
         return ";" if any("," in cell for cell in cells) else ","  # One column of numbers.
     candidates = [c for c in dict.fromkeys([*_SEPARATORS, given or ","]) if c in head and c != " "]
-    scores = {c: _regularity(Dialect(c).head(head, HEAD_ROWS)) for c in candidates}
+    dialects = [_Quoting(candidate, options).dialect(head) for candidate in candidates]
+    scores = {d.separator: _regularity(d.head(head, HEAD_ROWS)) for d in dialects}
     best = max(scores, key=scores.__getitem__, default=",")
     if scores.get(best, (0,))[0] < 0.5 and (given == " " or _is_aligned_by_spaces(head)):
         return " "
@@ -87,17 +146,32 @@ def _has_numbers_between_tabs(head: str, options: ReadOptions) -> bool:
     return runs and _regularity(by_spaces)[0] == 1 and _is_aligned_by_spaces(head)
 
 
-def _read(file: File, options: ReadOptions, dialect: Dialect, header: Header) -> Iterator[Chunk]:
+def _read(file: File, options: ReadOptions, separator: str, header: Header) -> Iterator[Chunk]:
     rows = grid.data_and_empty_rows if options.keep_empty else grid.data_rows
-    return rows(_blocks(file, options, dialect, header))
+    return rows(_blocks(file, options, separator, header))
 
 
-def _blocks(file: File, options: ReadOptions, dialect: Dialect, header: Header) -> Iterator[Chunk]:
+def _blocks(file: File, options: ReadOptions, separator: str, header: Header) -> Iterator[Chunk]:
     width = max(header.width, header.places[-1] + 1)
     unnamed = sorted(set(range(width)) - set(header.places))
     with open_text(file, options) as text:
         lines, first = text.read(_HEAD_BYTES) + text.read(CHUNK_BYTES), 1
-        while lines := dialect.whole_rows(lines, text, first):
+        quoting, cautious = _Quoting(separator, options), Dialect(separator)
+        keeps_blank = options.keep_empty and width == 1
+        while lines:
+            # Only at the end of the file are blank lines no rows, so no other block ends in one.
+            while keeps_blank and _ENDS_BLANK.search(lines[-3:]) and (line := text.read()):
+                lines += line
+            lines = cautious.whole_rows(lines, text)
+            dialect = quoting.dialect(lines, width)
+            if dialect.quoted:
+                cautious.check_quotes(lines, str(file), first)
+            if quoting.joined_line is not None:
+                raise InputError(
+                    f"{file}, row {first + quoting.joined_line} opens a quote that joins several "
+                    "lines, each of which looks like a row. Set data.quoted to false if they are "
+                    "rows, and to true if they are one cell."
+                )
             table, ragged = dialect.parse(lines, width, first)
             end = first + len(table) + len(ragged)
             numbers = np.delete(np.arange(first, end), [number - first for number in ragged])
@@ -105,12 +179,16 @@ def _blocks(file: File, options: ReadOptions, dialect: Dialect, header: Header) 
                 rows = arrays.rows(table.filter(arrays.to_arrow(stray)))
                 ragged.update(zip(numbers[stray].tolist(), rows, strict=True))
             if options.keep_empty:
-                ragged |= {number: [] for number in dialect.blank_rows(lines, first)}
+                blank = dialect.blank_rows(lines, first)
+                if keeps_blank:
+                    last = max(set(range(first, end)) - set(blank), default=0)
+                    blank = [number for number in blank if number > last]
+                ragged |= {number: [] for number in blank}
             table = table.select(header.places).rename_columns(header.names)
             chunk = Chunk(table, str(file), numbers, notes=tuple(text.notes))
             chunk = chunk.filter((numbers > header.skip) & ~np.isin(numbers, list(ragged)))
             if ragged := {number: row for number, row in ragged.items() if number > header.skip}:
-                chunk = _with_ragged(chunk, ragged, header, dialect.separator, options.keep_empty)
+                chunk = _with_ragged(chunk, ragged, header, separator, options.keep_empty)
             yield chunk
             lines, first = text.read(CHUNK_BYTES), end
 
@@ -123,11 +201,12 @@ def _with_ragged(
     filled |= {n for n, row in ragged.items() if len(row) > header.places[-1] and any(row)}
     top, bottom = min(filled, default=np.inf), max(filled, default=0)
     kept, blank, remarks = {}, [], []
+    fitter = RowFitter(header, chunk.file, separator)
     for number, row in sorted(ragged.items()):
         where = f"{chunk.file}, row {number}"
         stands_apart = number > top and number - 1 not in filled
         if len(row) > header.places[-1]:
-            kept[number] = grid.named_cells(row, header, where)
+            kept[number] = fitter.named_cells(row, number)
         elif not "".join(row).strip(STRAY):
             if keep_empty and number < bottom:
                 blank.append(number)
@@ -141,4 +220,4 @@ def _with_ragged(
             )
     columns = [arrays.texts([row[i] for row in kept.values()]) for i in range(len(header.names))]
     chunk = grid.noting_empty_rows(chunk.with_rows(list(kept), columns), blank)
-    return grid.noting_remarks(chunk, remarks)
+    return grid.noting_remarks(fitter.noting(chunk), remarks)

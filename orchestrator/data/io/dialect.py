@@ -14,17 +14,20 @@ from orchestrator.errors import InputError
 
 Ragged = dict[int, list[str]]
 """Rows with an unusual number of cells, by their number."""
+_NOTHING = r"\A(?!)()"
 
 
 class Dialect:
     """A separator. Arrow lets any quote pass and knows no padding, so both are seen to first."""
 
-    def __init__(self, separator: str) -> None:
-        self.separator = separator
+    def __init__(self, separator: str, quoted: bool = True) -> None:
+        self.separator, self.quoted = separator, quoted
         self._delimiter = separator if separator.isascii() else "\x1f"
         self._gap = r" \t" if separator == " " else re.escape(separator)
-        self._quoted = re.compile(rf'(?<![^{self._gap}\r\n]) *("(?:[^"]+|"")*+"?)')
+        cell = rf'(?<![^{self._gap}\r\n]) *("(?:[^"]+|"")*+"?)'
+        self._quoted = re.compile(cell if quoted else _NOTHING)
         self._row = rf"(?:(?:{self._quoted.pattern}|[^\r\n])*+(?:\r\n?|\n|\Z))"
+        self._regular_lines = ""
 
     def head(self, lines: str, most: int) -> list[list[str]]:
         """The first rows of a sample, which may end anywhere."""
@@ -33,17 +36,20 @@ class Dialect:
         single, numbers = iter(arrays.rows(table)), range(len(table) + len(ragged))
         return [[cell.lstrip(" ") for cell in ragged.get(n) or next(single)] for n in numbers]
 
-    def whole_rows(self, lines: str, text: Text, first: int) -> str:
-        """`lines`, which start at row `first`, and as much more of the text as their last needs."""
-        cell = rf'(?:(?:"[^"]*")+|[^"{self._gap}\r\n]*)'
-        regular = rf"^(?:{cell}[{self._gap}\r\n])*{cell}$"
-        if '"' not in lines or arrays.matches(arrays.texts([lines]), regular)[0]:
+    def whole_rows(self, lines: str, text: Text) -> str:
+        """`lines`, and as much more of the text as their last row needs."""
+        if self._is_regular(lines):
             return lines
         more, size, is_open = [], 0, self._ends_in_quote(lines)
         while is_open and size <= MAX_ROW_BYTES and (line := text.read()):
             more.append(line)
             size, is_open = size + len(line), self._ends_in_quote('"' + line)
-        lines += "".join(more)
+        return lines + "".join(more)
+
+    def check_quotes(self, lines: str, file: str, first: int) -> None:
+        """Of whole rows, which start at row `first`."""
+        if self._is_regular(lines):
+            return
         # A stray quote would join the rows up to the next quote into one cell.
         ending = re.compile(rf" *(?![^{self._gap}\r\n])")
         for found in self._quoted.finditer(lines):
@@ -53,11 +59,13 @@ class Dialect:
             )
             if is_stray or len(found[1]) > MAX_ROW_BYTES:
                 above = self._quoted.sub("x", lines[: found.end()]).encode().splitlines()
-                where = f"{text.file}, row {first + len(above) - 1}"
+                where = f"{file}, row {first + len(above) - 1}"
                 if len(found[1]) > MAX_ROW_BYTES:
                     raise too_long(f"{where}, which may lack a closing quote,")
-                raise InputError(f"{where} opens a quote and does not close it.")
-        return lines
+                raise InputError(
+                    f"{where} opens a quote and does not close it. If the quotes in this file are "
+                    "part of its texts, set data.quoted to false."
+                )
 
     def blank_rows(self, lines: str, first: int) -> list[int]:
         """Arrow gives a blank line the same cells as a row of separators."""
@@ -78,6 +86,18 @@ class Dialect:
                 found = arrays.rows(self._read("\n".join(row.text for row in rows), cells)[0])
             ragged.update(zip((first + row.number - 2 for row in rows), found, strict=True))
         return table, ragged
+
+    def _is_regular(self, lines: str) -> bool:
+        """Whether each cell is quoted whole, or has no quote."""
+        if not self.quoted or '"' not in lines:
+            return True
+        if lines is not self._regular_lines:
+            cell = rf'(?:(?:"[^"]*")+|[^"{self._gap}\r\n]*)'
+            rows = rf"^(?:{cell}[{self._gap}\r\n])*{cell}$"
+            if not arrays.matches(arrays.texts([lines]), rows)[0]:
+                return False
+            self._regular_lines = lines
+        return True
 
     def _ends_in_quote(self, lines: str) -> bool:
         return any(cell.count('"') % 2 for cell in self._quoted.findall(lines)[-1:])
@@ -105,7 +125,10 @@ class Dialect:
             pa.BufferReader(content),
             pyarrow.csv.ReadOptions(use_threads=False, block_size=len(content), column_names=names),
             pyarrow.csv.ParseOptions(
-                delimiter=self._delimiter, ignore_empty_lines=False, invalid_row_handler=set_aside
+                delimiter=self._delimiter,
+                quote_char='"' if self.quoted else False,
+                ignore_empty_lines=False,
+                invalid_row_handler=set_aside,
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )

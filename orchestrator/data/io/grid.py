@@ -4,7 +4,6 @@ import bisect
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,26 +11,14 @@ import pyarrow as pa
 from orchestrator.data.io import arrays
 from orchestrator.data.io.cells import trim
 from orchestrator.data.io.chunk import Chunk
-from orchestrator.data.io.header import Header, is_numeric
-from orchestrator.errors import InputError
+from orchestrator.data.io.samples import is_numeric
+from orchestrator.data.io.spills import count_filled
 
 _MOST_FOOTNOTES = 20
 _TOTAL = re.compile(
     r"((grand |sub)?totals?|sum|summe|gesamt(summe)?|totale|totaal|итого|合计|合計):?",
     re.IGNORECASE,
 )
-
-
-def named_cells(row: Sequence[Any], header: Header, where: str) -> list[Any]:
-    """The cells of the named columns, from a row that is long enough to have them."""
-    cells = [row[place] for place in header.places]
-    if _filled(row) != _filled(cells):
-        stray = next(i for i, c in enumerate(row) if i not in header.places and _filled([c]))
-        raise InputError(
-            f"{where} has {str(row[stray])[:60]!r} in column {stray + 1}, which has no name in the "
-            "header. If a separator is part of a cell, put that cell in double quotes."
-        )
-    return cells
 
 
 def data_rows(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
@@ -48,14 +35,18 @@ def data_rows(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         yield _without_total(_without_footnotes(held))
 
 
-def data_and_empty_rows(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-    """Empty rows are set aside at first, as they are what marks the remarks below a table."""
+def data_and_empty_rows(chunks: Iterable[Chunk], keep_last: bool = True) -> Iterator[Chunk]:
+    """With each empty row as a row of missing values. `keep_last` is for those at the end."""
+    # They are set aside at first, as they are what marks the remarks below a table.
     empty: list[int] = []
+    last_filled = 0
 
     def filled() -> Iterator[Chunk]:
+        nonlocal last_filled
         for chunk in chunks:
             keep = has_values(chunk.table)
             empty.extend(chunk.rows[~keep].tolist())
+            last_filled = chunk.rows[keep].max(initial=last_filled)
             yield chunk.filter(keep)
 
     held = None
@@ -63,17 +54,15 @@ def data_and_empty_rows(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         if held is not None:
             yield held
         above = bisect.bisect(empty, chunk.rows[-1])
-        held = chunk.with_rows(
-            empty[:above], [pa.nulls(above, t) for t in chunk.table.schema.types]
-        )
+        held = _with_empty_rows(chunk, empty[:above])
         del empty[:above]
-    if held is not None and empty:
-        held = held.noting(
-            f"{held.file}: {len(empty):,} empty row(s) at the end, from row {empty[0]}, were "
-            "skipped. For a row of missing values, write NA in it."
-        )
     if held is not None:
-        yield held
+        has_remarks = last_filled > held.rows[-1]
+        yield _with_empty_rows(held, empty) if keep_last and not has_remarks else held
+
+
+def _with_empty_rows(chunk: Chunk, rows: list[int]) -> Chunk:
+    return chunk.with_rows(rows, [pa.nulls(len(rows), kind) for kind in chunk.table.schema.types])
 
 
 def noting_empty_rows(chunk: Chunk, rows: Sequence[int]) -> Chunk:
@@ -88,10 +77,6 @@ def noting_empty_rows(chunk: Chunk, rows: Sequence[int]) -> Chunk:
 def noting_remarks(chunk: Chunk, rows: Sequence[int]) -> Chunk:
     note = f"{chunk.file}, row {min(rows, default=0)} was taken for a remark and skipped."
     return chunk.skipping(len(rows), note)
-
-
-def _filled(cells: Sequence[Any]) -> int:
-    return sum(cell is not None and bool(str(cell).strip()) for cell in cells)
 
 
 def has_values(table: pa.Table) -> arrays.Mask:
@@ -129,7 +114,7 @@ def _without_footnotes(chunk: Chunk) -> Chunk:
         return chunk
     start = int(gaps[-1]) + 1
     for first, *others in arrays.rows(chunk.table.slice(start)):
-        if _filled(others) or not re.search(r"[^\W\d][:.,]? ", str(first)):
+        if count_filled(others) or not re.search(r"[^\W\d][:.,]? ", str(first)):
             return chunk
     note = f"{chunk.where(start)} and any rows below were taken for remarks and skipped."
     return chunk.filter(np.arange(len(chunk)) < start).skipping(len(chunk) - start, note)

@@ -4,16 +4,23 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from orchestrator.data.io import header_levels
 from orchestrator.data.io.cells import NO_NUMBER
 from orchestrator.data.io.names import check_width, distinct_names, pair_up, tidy
 from orchestrator.data.io.options import ReadOptions
+from orchestrator.data.io.samples import (
+    ColumnSample,
+    Row,
+    fits,
+    is_numeric,
+    is_sentence,
+    sample_columns,
+)
 from orchestrator.errors import InputError
 
-Row = Sequence[str]
-_NUMERIC = re.compile(r"[-+−(]?[$€£]?[.,]?\d[\d.,:/ \u00a0TZ+-]*([eE][-+]?\d+)?[%)]?")
 _BOUND = re.compile(r"([<>≤≥]=?|under|over|below|above|up to|(less|more) than) ?[$€£]?\.?\d", re.I)
 HEAD_ROWS = 200
 _SEARCHED_ROWS = 50
@@ -29,11 +36,12 @@ class Header:
     skip: int
     """The rows above the first row of data."""
     notes: list[str]
-
-
-def is_numeric(cell: str) -> bool:
-    """Whether a cell looks like a number or a date, and so not like a name."""
-    return len(cell) < 64 and _NUMERIC.fullmatch(cell) is not None
+    replaced: Sequence[str] = ()
+    """The names in the file, where `data.columns` replaces them."""
+    room: int = 0
+    """The cells in the header's row, with the spare ones after the last name."""
+    columns: Sequence[ColumnSample] = ()
+    """Where there are spare cells: what the columns before them hold."""
 
 
 def is_remark(row: Row) -> bool:
@@ -45,8 +53,53 @@ def find_header(head: Sequence[Row], file: str, options: ReadOptions) -> Header:
     if not any(map(any, rows)):
         raise InputError(f"{file} is empty.")
     check_width(max(map(len, rows)), file)
-    body = _Body(rows)
+    if options.format < 3:
+        return _find(_Body(rows), file, options)
+    width = _width_without_spare_columns(rows, options)
+    header = _find(_Body([row[:width] for row in rows]), file, options)
+    # Spare columns are empty in the header's row too. Any other cell is beyond the table.
+    room = max((len(row) for row in rows[: header.skip or 1] if len(row) > _extent(row)), default=0)
+    if room <= header.places[-1] + 1 and width == max(map(len, rows)):
+        return header
+    if room <= header.places[-1] + 1:
+        return _find(_Body(rows), file, options)
+    data = [row for row in rows[header.skip :] if 0 < _extent(row) <= width]
+    usual = Counter(map(len, data)).most_common(1)
+    return replace(
+        header,
+        width=usual[0][0] if usual else header.width,
+        room=room,
+        columns=sample_columns(data, header.places[-1] + 1),
+    )
+
+
+def _extent(row: Row) -> int:
+    """The cells up to the last that is filled."""
+    return next((place for place in range(len(row), 0, -1) if row[place - 1]), 0)
+
+
+def _width_without_spare_columns(rows: list[list[str]], options: ReadOptions) -> int:
+    """Spare columns come last, have no name, and are empty in most rows."""
+    filled = [row for row in rows if any(row)]
+    longest = max(map(len, rows))
+    width = sorted(map(_extent, filled))[len(filled) // 2 if len(filled) > 3 else 0]
+    if len(options.columns or ()) >= longest or width == longest:
+        return longest
+    width = max(width, len(options.columns or ()))
+    body = _Body([row[:width] for row in rows])
+    if width == 1 and not body.columns[0].prose:
+        return longest
     at = body.header_row()
+    # Any row above the data may be the header.
+    top = (i for i in range(min(len(rows), _SEARCHED_ROWS)) if any(rows[i]))
+    above = itertools.takewhile(lambda i: i == at or not body.holds_data(i), top)
+    return max([width, *(_extent(rows[i]) for i in above)])
+
+
+def _find(body: "_Body", file: str, options: ReadOptions) -> Header:
+    rows, at = body.rows, body.header_row()
+    if options.format > 2 and at is not None and body.is_labelled_text(at):
+        at = None
     notes: list[str] = []
     if options.format > 1 and not options.columns and (levels := body.levels(at)):
         names, skip = levels
@@ -54,6 +107,14 @@ def find_header(head: Sequence[Row], file: str, options: ReadOptions) -> Header:
         return Header(
             distinct_names(names, file, notes), [*range(len(names))], len(names), skip, notes
         )
+    if options.format > 2 and at is not None and options.columns:
+        # The given names may be those of the header, and more for the columns that it lacks.
+        is_same = len(options.columns) == len(rows[at]) and _has_names(rows[at], options.columns)
+        if is_same:
+            rows[at] = [a or str(b) for a, b in zip(rows[at], options.columns, strict=True)]
+        elif options.replaced and _has_names(rows[at], options.replaced):
+            given = dict(zip(options.replaced, options.columns, strict=False))
+            rows[at] = [str(given.get(tidy(cell), cell)) for cell in rows[at]]
     if options.columns and not (at is not None and _has_names(rows[at], options.columns)):
         return _given_header(body, at, file, options)
     like_data = body.share_like_data(at) if at is not None and not options.columns else 0
@@ -105,12 +166,20 @@ def _given_header(body: "_Body", at: int | None, file: str, options: ReadOptions
         )
     notes: list[str] = []
     skip = next((i for i in range(body.first) if not body.is_title(i)), body.first)
-    if at is not None and body.is_all_words(body.rows[at]) and not body.recurs(at):
-        skip = at + 1
+    replaced: list[str] = []
+    if at is not None and _is_replaced_header(body, at, options):
+        skip, replaced = at + 1, [tidy(cell) for cell in body.rows[at]]
         notes.append(f"{file}: data.columns replaces the header in row {skip}.")
     elif any(map(any, body.rows[:skip])):
         notes.append(f"{file}: the data starts in row {skip + 1}; what is above was skipped.")
-    return Header(distinct_names(names, file, notes), [*range(len(names))], body.width, skip, notes)
+    names = distinct_names(names, file, notes)
+    return Header(names, [*range(len(names))], body.width, skip, notes, replaced)
+
+
+def _is_replaced_header(body: "_Body", at: int, options: ReadOptions) -> bool:
+    if body.recurs(at):
+        return False
+    return body.is_all_words(body.rows[at]) or (options.format > 2 and body.names_words(at))
 
 
 class _Body:
@@ -125,6 +194,35 @@ class _Body:
         self.used = {i for row in sample if len(row) <= self.width for i, c in enumerate(row) if c}
         self.numeric = {i for i in self.used if self._mostly_numeric(sample, i)}
         self.first = self._first_wide_row()
+
+    @cached_property
+    def columns(self) -> list[ColumnSample]:
+        return sample_columns([row for row in self.rows[self.first + 1 :] if any(row)], self.width)
+
+    def is_labelled_text(self, at: int) -> bool:
+        """Whether a row has a text above texts, and beside it values like those below."""
+        cells = list(zip(self.rows[at], self.columns, strict=False))
+        has_text = any(column.prose and is_sentence(cell) for cell, column in cells)
+        has_label = any(column.is_telling and cell for cell, column in cells)
+        return has_text and has_label and fits(self.rows[at], self.columns)
+
+    def names_words(self, at: int) -> bool:
+        """Of a table without numbers: whether two cells of a row are unlike those below them."""
+        cells = zip(self.rows[at], self.columns, strict=False)
+        signs = [
+            not is_sentence(cell) if column.prose else not column.admits(cell)
+            for cell, column in cells
+            if cell and (column.prose or column.is_telling)
+        ]
+        return len(signs) > 1 and all(signs)
+
+    def holds_data(self, at: int) -> bool:
+        row = self.rows[at]
+        if len(row) < self.width or is_remark(row) or at < self.first:
+            return False
+        cells = zip(row, self.columns, strict=False)
+        has_text = any(column.prose and is_sentence(cell) for cell, column in cells)
+        return self._is_data(row) or self.recurs(at) or (has_text and all(row))
 
     def header_row(self) -> int | None:
         rows = self.rows

@@ -1,6 +1,7 @@
 """JSON Lines, and a JSON list of objects."""
 
 import io
+import itertools
 import json
 from collections.abc import Iterator
 from functools import partial
@@ -20,15 +21,23 @@ from orchestrator.errors import InputError
 
 Records = dict[int, dict[str, Any]]
 """By the number of their row."""
+_SEARCHED_BLOCKS = 16
+"""So far is a file searched for keys before it is read."""
 
 
 def open_json_lines(file: File, options: ReadOptions) -> OpenedFile:
     with open_text(file, options) as text:
-        keys = _keys(next(filter(None, _blocks(text, [])), {}))
+        searched = _SEARCHED_BLOCKS if options.format > 2 else 1
+        blocks = itertools.islice(filter(None, _blocks(text, [])), searched)
+        keys = list(dict.fromkeys(key for records in blocks for key in _keys(records)))
     check_width(len(keys), str(file))
     if not keys:
         raise InputError(f"{file} is empty.")
     names = list(dict.fromkeys(map(tidy, keys)))
+    if options.format > 2 and not options.hints:
+        given = [str(name) for name in options.columns or ()]
+        found = pair_up(given, names)
+        names += [name for name in given if name not in found]
     return OpenedFile(str(file), names, [partial(_read, file, options, names)])
 
 
@@ -41,6 +50,12 @@ def _read(file: File, options: ReadOptions, names: list[str]) -> Iterator[Chunk]
             for key in _keys(records):
                 if name := pair_up([tidy(key)], names).get(tidy(key)):
                     spellings[name].append(key)
+                elif tidy(key) and options.format > 2 and not (options.hints or options.columns):
+                    number = next(number for number in records if key in records[number])
+                    raise InputError(
+                        f"{file}, row {number} has the key {key!r}, which all the first rows lack. "
+                        "List such late keys in data.columns, or write them in the first row."
+                    )
                 elif tidy(key):
                     notes.append(f"{file}: {key!r} was left out, as the first rows lack it.")
             columns = [from_values(_values(records, keys)) for keys in spellings.values()]

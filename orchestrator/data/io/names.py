@@ -37,7 +37,10 @@ def match_column(name: str, columns: Sequence[str], key: str) -> str:
         return found[name]
     if alike := _by_loose_name(columns).get(loose(name)):
         raise InputError(f"{key}: {name!r} could mean any of the columns {alike}.")
-    raise InputError(f"{key}: there is no column {name!r}. {suggest(name, columns)}")
+    advice = suggest(name, columns)
+    if key.startswith("data.") and any(len(column.split()) > 3 for column in columns):
+        advice += " If the file has no header, name its columns with data.columns."
+    raise InputError(f"{key}: there is no column {name!r}. {advice}")
 
 
 def distinct_names(names: Sequence[str], file: str, notes: list[str]) -> list[str]:

@@ -7,6 +7,8 @@ FORMAT = 3
 """Of how data is read and prepared. Jobs and models keep the one that they began with.
 
 Format 1 knows no holes, no headers of several rows and no months before 1900.
+Format 2 takes every quote for CSV's, knows no spare columns, reads one sheet and the first JSON
+keys, and refuses no marker of a missing value.
 """
 MAX_ROW_BYTES = 16 * 2**20
 MAX_COLUMNS = 50_000
@@ -27,12 +29,22 @@ class ReadOptions:
     encoding: str | None = None
     missing: Sequence[str | float] | None = None
     date_order: str | None = None
+    quoted: bool | None = None
+    sheet: Sequence[str] | None = None
+    wanted: Sequence[str] = ()
+    """The columns that the settings name. They tell a workbook's table from its other sheets."""
+    replaced: Sequence[str] = ()
+    """The names in the header that `columns` replaced."""
     hints: bool = False
     """The values come from another file, and decide only what this one leaves open."""
     optional: Sequence[str] = ()
     """Those of `columns` that a file without a header may lack, such as the target."""
     keep_empty: bool = False
-    """A CSV row of nothing but separators is a row of missing values, if data follows it."""
+    """An empty row is a row of missing values. A blank line is one only in a single column."""
+    required: Sequence[str] = ()
+    """Columns that every file must have."""
+    verbatim: Sequence[str] = ()
+    """Columns whose cells stay as they are written, such as IDs."""
     format: int = FORMAT
 
 

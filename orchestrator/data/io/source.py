@@ -1,6 +1,8 @@
 """One table out of one or many files, or out of memory."""
 
+import difflib
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from orchestrator.data.io import arrays
-from orchestrator.data.io.cells import clean
+from orchestrator.data.io.cells import clean, count_na, plain
 from orchestrator.data.io.chunk import Chunk, OpenedFile, Piece
 from orchestrator.data.io.columnar import open_arrow, open_in_memory, open_parquet
 from orchestrator.data.io.delimited import open_delimited
@@ -33,18 +35,26 @@ class Part:
 
     def read(self) -> Iterator[Chunk]:
         style = None
+        verbatim = set(pair_up(self.options.verbatim, list(self.columns)).values())
         for chunk in filter(len, self.piece()):
-            columns = [self._column(chunk, name) for name in self.columns.values()]
-            chunk = replace(chunk, table=pa.Table.from_arrays(columns, list(self.columns)))
+            columns = [self._column(chunk, name, name in verbatim) for name in self.columns]
+            spelled_na = {
+                name: count_na(arrays.whole(chunk.table[own]))
+                for (name, own), column in zip(self.columns.items(), columns, strict=True)
+                if own is not None and column.null_count
+            }
+            table = pa.Table.from_arrays(columns, list(self.columns))
+            chunk = replace(chunk, table=table, spelled_na=spelled_na)
             if style is None:
                 chunk = detect_style(chunk, self.separator, self.options)
                 style = chunk.style
             yield replace(chunk, style=style)
 
-    def _column(self, chunk: Chunk, name: str | None) -> pa.Array:
-        if name is None:
+    def _column(self, chunk: Chunk, name: str, verbatim: bool) -> pa.Array:
+        if (own := self.columns[name]) is None:
             return pa.nulls(len(chunk), pa.string())
-        return clean(arrays.whole(chunk.table[name]), self.options.missing)
+        column = arrays.whole(chunk.table[own])
+        return plain(column) if verbatim else clean(column, self.options.missing)
 
 
 @dataclass(frozen=True)
@@ -70,13 +80,19 @@ def open_table(source: Any, options: ReadOptions | None = None) -> TableSource:
         raise InputError(
             f"Expected a path, a pandas frame or an Arrow table, not {type(source).__name__}."
         )
-    opened = [_open_file(file, options) for file in files] or [open_in_memory(source)]
+    opened = [one for file in files for one in _open_file(file, options)]
+    opened = opened or [open_in_memory(source)]
     notes = [note for one in opened for note in one.notes]
     columns = _all_columns(opened)
     parts = []
     for one in opened:
         pairs = pair_up(columns, one.columns)
+        found = pair_up(options.required, one.columns)
+        if len(opened) > 1 and (needed := [n for n in options.required if n not in found]):
+            raise InputError(f"{one.name} has no column {needed[0]!r}, which the model needs.")
         if absent := [name for name in columns if name not in pairs]:
+            if options.format > 2:
+                _refuse_respelled(one, opened[0], absent)
             lacks = some(map(repr, absent), 8)
             notes.append(f"{one.name} lacks {lacks}; those cells count as missing.")
         names = {name: pairs.get(name) for name in columns}
@@ -88,26 +104,43 @@ def open_table(source: Any, options: ReadOptions | None = None) -> TableSource:
         options,
         separator=opened[0].separator,
         encoding=opened[0].encoding,
+        quoted=opened[0].quoted,
+        replaced=opened[0].replaced,
         decimal=first.style.decimal,
         hints=True,
     )
-    return TableSource(columns, parts, [file.location for file in files], notes, detected)
+    locations = [file.location for file in files]
+    return TableSource(columns, parts, locations, notes, detected)
 
 
-def _open_file(file: File, options: ReadOptions) -> OpenedFile:
+def _refuse_respelled(one: OpenedFile, first: OpenedFile, absent: list[str]) -> None:
+    """A column that one file spells differently would become two, each half empty."""
+    known = set(pair_up(first.columns, one.columns).values())
+    new = [name for name in one.columns if name not in known]
+    for name in absent:
+        # Columns such as x1 and x2, or sales_2023 and sales_2024, are different ones.
+        rivals = [other for other in new if re.sub(r"\D", "", other) == re.sub(r"\D", "", name)]
+        if name in first.columns and (close := difflib.get_close_matches(name, rivals, 1, 0.8)):
+            raise InputError(
+                f"{one.name} has the column {close[0]!r} where {first.name} has {name!r}. Spell "
+                "it one way in all files, or give each file both columns."
+            )
+
+
+def _open_file(file: File, options: ReadOptions) -> list[OpenedFile]:
     with file.open() as handle:
         if not handle.size():
             raise InputError(f"{file} is empty.")
     match format_of(file.location):
         case "parquet":
-            return open_parquet(file)
+            return [open_parquet(file)]
         case "arrow":
-            return open_arrow(file)
+            return [open_arrow(file)]
         case "xlsx":
             return open_spreadsheet(file, options)
         case "json":
-            return open_json_lines(file, options)
-    return open_delimited(file, options)
+            return [open_json_lines(file, options)]
+    return [open_delimited(file, options)]
 
 
 def _all_columns(opened: list[OpenedFile]) -> list[str]:

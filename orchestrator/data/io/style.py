@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.data.io import arrays
+from orchestrator.data.io.cells import listed_numbers
 from orchestrator.data.io.chunk import Chunk, Style
 from orchestrator.data.io.options import ReadOptions
 
@@ -42,7 +43,13 @@ def detect_style(chunk: Chunk, separator: str | None, options: ReadOptions) -> C
     signs = {name: {s for s in _SIGNS if shares[s][i] > 0} for i, name in enumerate(names)}
     numeric = {name: signs[name] for i, name in enumerate(names) if shares["number"][i] >= 0.5}
     style, doubt = _decimal_marks(numeric, separator, options)
-    style = replace(style, date_orders=_date_orders(signs, options), format=options.format)
+    style = replace(
+        style,
+        date_orders=_date_orders(signs, options),
+        format=options.format,
+        missing_numbers=listed_numbers(options.missing),
+        percentages=chunk.style.percentages,
+    )
     chunk = replace(chunk, style=style)
     return chunk.noting(f"{chunk.file}: {doubt} If not, set data.decimal.") if doubt else chunk
 

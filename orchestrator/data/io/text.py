@@ -11,6 +11,7 @@ from orchestrator.errors import InputError
 
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")
 """With a byte-order mark. These overrule `data.encoding`, which may be meant for other files."""
+_ASCII_AS_SPACES = b" " * 128 + bytes(range(128, 256))
 
 
 class Text:
@@ -22,9 +23,12 @@ class Text:
         self.encoding = None if options.hints else options.encoding
         self._hint = options.encoding or "utf-8"
         self._lines = 0
-        found = self._detect(stream.peek())
+        head = stream.peek()
+        found = detect_encoding(head) or ""
         if found in _MARKED or (found.startswith(_MARKED) and not self.encoding):
             self.encoding = found
+        if not (found or self.encoding) and b"\0" in head[:512]:
+            raise self._not_text()
         # A large file may be ASCII for long. Latin-1 carries its bytes until some are not.
         self._is_raw = self.encoding is None
         try:
@@ -51,20 +55,26 @@ class Text:
 
     def _decode(self, raw: str) -> str:
         content = raw.encode("latin-1")
-        self.encoding = self.encoding or self._detect(content)
-        if not self.encoding.startswith("utf") and not self.notes:
-            if not self._hint.lower().startswith("utf"):
-                self.encoding = self._hint
-            self.notes.append(
-                f"{self.file} is not UTF-8 and was read as {self.encoding}. "
-                "If its letters come out wrong, set data.encoding."
-            )
+        self.encoding = self.encoding or self._encoding_of(content)
         return content.decode(self.encoding)
 
-    def _detect(self, content: bytes) -> str:
-        if found := detect_encoding(content) or self.encoding:
-            return found
-        raise InputError(
+    def _encoding_of(self, content: bytes) -> str:
+        # A few damaged letters must end in an error, and not turn all the others into a code page.
+        letters = content.translate(_ASCII_AS_SPACES).decode(errors="replace").replace(" ", "")
+        if 2 * letters.count("\ufffd") < len(letters):
+            return "utf-8"
+        found = detect_encoding(b"\n".join(x for x in content.splitlines() if not x.isascii()))
+        if not found:
+            raise self._not_text()
+        encoding = found if self._hint.lower().startswith("utf") else self._hint
+        self.notes.append(
+            f"{self.file} is not UTF-8 and was read as {encoding}. "
+            "If its letters come out wrong, set data.encoding."
+        )
+        return encoding
+
+    def _not_text(self) -> InputError:
+        return InputError(
             f"{self.file} is not text. If it is compressed, or a Parquet, Arrow or xlsx file, give "
             "it that suffix. If it is an old Excel workbook, save it as xlsx or CSV. If it is "
             "text, set data.encoding."

@@ -57,7 +57,8 @@ class Renamed:
                 date_orders={names.get(k, k): v for k, v in chunk.style.date_orders.items()},
             )
             table = chunk.table.select(list(names)).rename_columns(list(names.values()))
-            yield replace(chunk, table=table, style=style)
+            spelled_na = {names.get(k, k): v for k, v in chunk.spelled_na.items()}
+            yield replace(chunk, table=table, style=style, spelled_na=spelled_na)
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,9 @@ def read_options(config: DataConfig, train: Source | None, format: int) -> ReadO
     if isinstance(train, Table) and not any(marks):
         return train.options
     given = config.model_dump(include={option.name for option in fields(ReadOptions)})
-    return ReadOptions(**given, format=train.options.format if isinstance(train, Table) else format)
+    wanted = [*config.targets, *(config.features or ())]
+    format = train.options.format if isinstance(train, Table) else format
+    return ReadOptions(**given, wanted=wanted, format=format)
 
 
 def open_rows(source: Any, options: ReadOptions) -> Table:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.data.io import Chunk, ReadOptions, arrays, digests
-from orchestrator.data.io.cells import clean
+from orchestrator.data.io.cells import clean, count_na, listed_numbers
 from orchestrator.data.io.files import File, find_files, suffix
 from orchestrator.data.io.names import pair_up
 from orchestrator.data.io.options import CHUNK_BYTES
@@ -117,10 +117,12 @@ class _Cleaned:
     def read(self) -> Iterator[Chunk]:
         for chunk in self.part.read():
             table = chunk.table
+            spelled_na = {name: count_na(arrays.whole(table[name])) for name in self.names}
             for name in self.names:
                 column = clean(arrays.whole(table[name]), self.options.missing)
                 table = table.set_column(table.column_names.index(name), name, column)
-            yield replace(chunk, table=table)
+            style = replace(chunk.style, missing_numbers=listed_numbers(self.options.missing))
+            yield replace(chunk, table=table, style=style, spelled_na=spelled_na)
 
 
 @dataclass(frozen=True)

@@ -52,3 +52,14 @@ def encoder_of(parts, target="y", **spec):
 
 def features(encoder, parts):
     return np.vstack([encoder.features(one) for one in parts])
+
+
+def checked(path, settings, capsys):
+    """The exit code of `orchestrator check` for a file, and all that it prints on one line."""
+    from orchestrator.cli.main import run
+
+    model = "ssm" if "kind: text" in settings or "window" in settings else "mlp"
+    data = f"{{train: {path.name}, {settings}}}"
+    experiment = f"model: {model}\ndata: {data}\ntrain: {{epochs: 1}}\ntracking: false\n"
+    code = run(["check", str(write(path.parent, experiment, "experiment.yaml"))])
+    return code, " ".join("".join(capsys.readouterr()).split())

@@ -6,8 +6,8 @@ import pytest
 
 from orchestrator.data.io import open_table
 from orchestrator.errors import InputError
-from tests.data.helpers import everything, prepared_in
-from tests.data.tables.helpers import chunk, chunks, encoder_of, records, write
+from tests.data.helpers import everything
+from tests.data.tables.helpers import chunk, records, write
 
 
 def prices(*levels, names=None, index="Date"):
@@ -35,12 +35,11 @@ def test_a_header_of_several_rows_is_read_as_pandas_wrote_it(tmp_path, frame, na
     np.testing.assert_array_equal(table.select(names).to_pandas().astype(float), frame)
 
 
-def test_levels_are_joined_without_an_index_name_and_the_plain_names_still_work(tmp_path, make):
+def test_levels_are_joined_without_an_index_name(tmp_path, make):
     prices(["lo", "hi"], ["a", "b"], index=None).to_csv(tmp_path / "p.csv")
     assert chunk(tmp_path / "p.csv").table.column_names[1:] == ["lo_a", "lo_b", "hi_a", "hi_b"]
-    for target in ("hi_b", "hi (2)"):
-        prepared = make(train=tmp_path / "p.csv", target=target, validation=0)
-        assert prepared.preprocessing["encoder"]["columns"]["scales"][0]["mean"] == [25.5]
+    prepared = make(train=tmp_path / "p.csv", target="hi_b", validation=0)
+    assert prepared.preprocessing["encoder"]["columns"]["scales"][0]["mean"] == [25.5]
 
 
 def test_a_row_with_only_a_name_is_no_header(tmp_path):
@@ -81,23 +80,6 @@ def test_every_skipped_row_is_counted(tmp_path, between, name):
     assert any("7 such rows" in note or "7 empty row" in note for note in read.notes)
 
 
-@pytest.mark.parametrize(
-    ("low", "high", "odd", "warns"),
-    [
-        *[(1, 4, -200, True), (600, 2000, -200, True), (-20, 40, -999, True)],
-        *[(0, 30, 9999.9, True), (0, 500, -1, True), (-5, 5, -99.99, True)],
-        *[(-5, 1200, -999, True), (-2, 400, -200, True), (-20, 100, -99, True)],
-        *[(-190, 200, -200, False), (0, 98, 99, False), (0, 1, -1, False), (1, 4, -213, False)],
-    ],
-)
-def test_a_value_that_looks_like_a_marker_gets_a_warning(low, high, odd, warns):
-    values = np.linspace(low, high, 40)
-    parts = [*chunks({"x": values, "y": values}), *chunks({"x": [odd] * 5, "y": [low] * 5})]
-    said = [note for note in encoder_of(parts, problem="regression").notes if "marker" in note]
-    assert len(said) == warns
-    assert all(f"{odd} looks" in n and "5 row" in n and "data.missing" in n for n in said)
-
-
 @pytest.mark.parametrize("sample", [None, 4])
 def test_held_out_labels_with_a_full_stop_are_matched(make, in_files, sample):
     train = pd.DataFrame({"x": range(60), "y": ["<=50K", ">50K"] * 30})
@@ -115,11 +97,3 @@ def test_a_huge_group_gets_a_notice_with_the_true_share(make):
     prepared = make(train=frame, target="y", group="g")
     assert prepared.rows["validation"] == 10
     assert any("10.0% of the rows, and not 20.0%" in note for note in prepared.notes)
-
-
-@pytest.mark.parametrize(("odd", "warns"), [(1e12, True), (-3.1e9, True), (5e4, False), (0, False)])
-def test_values_that_dwarf_their_column_get_a_warning(tmp_path, odd, warns):
-    x = np.random.default_rng(0).normal(size=200)
-    rows = pd.DataFrame({"x": np.where(np.arange(200) < 3, odd, x), "t": 1.7e9 + x, "y": x > 0})
-    notes = prepared_in(tmp_path, train=rows, target="y").notes
-    assert [note[:3] for note in notes if "dwarf" in note] == ["'x'"] * warns

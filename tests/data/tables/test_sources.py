@@ -15,7 +15,7 @@ import pytest
 from pyarrow import fs
 
 from orchestrator import storage
-from orchestrator.data.io import columnar, format_of, open_table
+from orchestrator.data.io import columnar, format_of, json_lines, open_table
 from orchestrator.errors import InputError
 from tests.data.tables.helpers import chunk, chunks, encoder_of, features, records, write
 
@@ -200,6 +200,68 @@ def test_json_lines_may_mix_types_and_leave_keys_out(tmp_path):
 def test_a_broken_file_of_any_format_is_refused_by_name(tmp_path, name, content, message):
     with pytest.raises(InputError, match=message):
         records(write(tmp_path, content, name))
+
+
+def test_a_key_that_first_comes_late_is_a_column_or_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_lines, "CHUNK_BYTES", 100)
+    late = '{"a": 2, "late": 5}\n'
+    path = write(tmp_path, '{"a": 1}\n' * 50 + late, "a.jsonl")
+    assert records(path)[-2:] == [{"a": 1, "late": None}, {"a": 2, "late": 5}]
+    assert records(path, format=2)[-1] == {"a": 2}
+    path = write(tmp_path, '{"a": 1}\n' * 500 + late, "a.jsonl")
+    with pytest.raises(InputError, match=r"row 501 has the key 'late'.*data\.columns"):
+        records(path)
+    assert records(path, columns=["late"])[-1] == {"a": 2, "late": 5}
+
+
+def test_a_table_on_several_sheets_is_read_as_the_setting_says(tmp_path):
+    path = tmp_path / "a.xlsx"
+    save_workbook(path, [["x", "y"], [1, "a"], [2, "b"]], [["y", "x"], ["a", 3]])
+    with pytest.raises(InputError, match=r"several sheets: 'Sheet', 'Sheet1'.*data\.sheet"):
+        open_table(path)
+    with pytest.raises(InputError, match=r"data\.sheet: .* no sheet 'Sheet2'"):
+        records(path, sheet=["Sheet2"])
+    for options, values in [
+        ({"sheet": ["sheet1"]}, [3]),
+        ({"sheet": ["Sheet", "Sheet1"]}, [1, 2, 3]),
+        ({"hints": True}, [1, 2, 3]),
+        ({"format": 2}, [1, 2]),
+    ]:
+        assert [row["x"] for row in records(path, **options)] == values
+
+
+def test_the_sheet_with_the_target_is_read_and_not_the_codebook(tmp_path):
+    codebook = [["column", "meaning"], *([f"c{n}", f"what {n} is"] for n in range(9))]
+    save_workbook(tmp_path / "a.xlsx", codebook, [["x", "y"], [1, "a"], [2, "b"]])
+    assert records(tmp_path / "a.xlsx", wanted=["y"]) == [{"x": 1, "y": "a"}, {"x": 2, "y": "b"}]
+
+
+def test_a_required_column_must_be_in_every_file_and_be_spelt_alike(tmp_path):
+    write(tmp_path, "a,c,colour,y\n1,2,red,x\n", "1.csv")
+    write(tmp_path, "a,c,y\n3,4,x\n", "2.csv")
+    with pytest.raises(InputError, match=r"2\.csv has no column 'colour'"):
+        records(tmp_path, required=["a", "colour"])
+    write(tmp_path, "a,c,color,y\n3,4,red,x\n", "2.csv")
+    with pytest.raises(InputError, match=r"2\.csv has the column 'color' where .* has 'colour'"):
+        records(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("content", "values"),
+    [
+        ("x\n1\n\n3\n4\n\n\n", ["1", None, "3", "4"]),
+        ('x\r\n\r\n1\r\n""\r\n', [None, "1", None]),
+        ("x,z\n1,2\n\n,\n3,4\n,\n", ["1", None, "3", None]),
+        ("x,z\n1,2\n3,4\n,\nSource: a survey,\n", ["1", "3"]),
+    ],
+)
+def test_empty_rows_can_be_kept(tmp_path, content, values):
+    assert [row["x"] for row in records(write(tmp_path, content), keep_empty=True)] == values
+
+
+def test_a_verbatim_column_keeps_what_looks_missing(tmp_path):
+    path = write(tmp_path, "id,x\nNA,NA\n?,1\n")
+    assert records(path, verbatim=["ID"]) == [{"id": "NA", "x": None}, {"id": "?", "x": "1"}]
 
 
 def test_reading_and_encoding_import_no_heavy_library(tmp_path):
