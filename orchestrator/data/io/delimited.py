@@ -79,7 +79,7 @@ class _Quoting:
                 self.quoted, self._is_settled = True, True
             elif signs.quoted is False and self.separator not in _ALWAYS_QUOTED:
                 self.quoted = False
-            elif self.quoted is not False:
+            elif self.quoted is None:
                 self.joined_line = signs.first_join
         return Dialect(self.separator, self.quoted is not False)
 

@@ -37,6 +37,8 @@ class ReadOptions:
     """The names in the header that `columns` replaced."""
     hints: bool = False
     """The values come from another file, and decide only what this one leaves open."""
+    held_out: bool = False
+    """The settings are the training data's, and some may not concern this file."""
     optional: Sequence[str] = ()
     """Those of `columns` that a file without a header may lack, such as the target."""
     keep_empty: bool = False

@@ -80,6 +80,9 @@ def open_table(source: Any, options: ReadOptions | None = None) -> TableSource:
         raise InputError(
             f"Expected a path, a pandas frame or an Arrow table, not {type(source).__name__}."
         )
+    has_sheets = any(format_of(file.location) == "xlsx" for file in files)
+    if options.sheet and not (has_sheets or options.hints or options.held_out):
+        raise InputError("data.sheet would have no effect: the data is not in a workbook.")
     opened = [one for file in files for one in _open_file(file, options)]
     opened = opened or [open_in_memory(source)]
     notes = [note for one in opened for note in one.notes]

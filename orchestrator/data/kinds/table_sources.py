@@ -83,12 +83,12 @@ class RayBlock:
 def read_options(config: DataConfig, train: Source | None, format: int) -> ReadOptions:
     """A held-out file is read like the training file wherever it leaves room for doubt."""
     marks = (config.separator, config.decimal, config.encoding, config.date_order)
-    if isinstance(train, Table) and not any(marks):
+    if isinstance(train, Table) and not any(marks) and config.quoted is None:
         return train.options
     given = config.model_dump(include={option.name for option in fields(ReadOptions)})
     wanted = [*config.targets, *(config.features or ())]
     format = train.options.format if isinstance(train, Table) else format
-    return ReadOptions(**given, wanted=wanted, format=format)
+    return ReadOptions(**given, wanted=wanted, held_out=train is not None, format=format)
 
 
 def open_rows(source: Any, options: ReadOptions) -> Table:

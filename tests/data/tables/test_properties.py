@@ -99,7 +99,8 @@ def test_dates_read_back(moments, form):
 @given(rows, st.data())
 def test_the_encoding_does_not_depend_on_how_the_rows_are_cut(rows, data):
     cells = [(n, text[:2], x, more or None, x / 3 + 0.001) for n, text, x, more in rows]
-    table = chunk(dict(zip([*NAMES, "y"], map(list, zip(*cells, strict=True)), strict=True)))
+    columns = dict(zip([*NAMES, "y"], map(list, zip(*cells, strict=True)), strict=True))
+    table = chunk(columns, missing=["NA"])  # So that any number is a real one.
     owner = np.array(data.draw(st.lists(st.integers(0, 3), min_size=len(rows), max_size=len(rows))))
     whole, merged = encoder_of([table]), encoder_of([table.filter(owner == n) for n in range(4)])
     assert merged.descriptions == whole.descriptions
