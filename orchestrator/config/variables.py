@@ -1,6 +1,5 @@
 """`${env:NAME}` in settings: replaced for use, and kept as it was written for storage."""
 
-import hashlib
 import json
 import os
 from collections.abc import Mapping
@@ -63,8 +62,3 @@ def as_written(used: Any, written: Any) -> Any:
         bare = next((key for key in ("name", "path") if key in used), None)
         return {**used, bare: written} if bare else used
     return {key: as_written(value, written.get(key)) for key, value in used.items()}
-
-
-def check_digits(name: str, salt: str) -> str:
-    """Enough to notice that a variable has changed, and too few to find its value by."""
-    return hashlib.sha256(os.fsencode(salt + os.environ[name])).hexdigest()[:3]

@@ -1,30 +1,31 @@
-"""Putting the winner's model, or its files, in `best/`."""
+"""Putting the winner's model, or its files, in `best/`, without losing anything that is there."""
 
-import shutil
-import uuid
+import contextlib
+from pathlib import PurePosixPath
+from typing import Any
 
-from orchestrator.checkpoint.model_folder import whole_description
-from orchestrator.errors import RunError
+from orchestrator.checkpoint.model_folder import DESCRIPTION, WEIGHTS, whole_description
+from orchestrator.errors import RunError, some
 from orchestrator.runs import layout
 from orchestrator.runs.journal import Journal
-from orchestrator.runs.state import ENDED, TrialState
+from orchestrator.runs.set_aside import SetAside
+from orchestrator.runs.state import ENDED, JobState, TrialState
 from orchestrator.storage import Folder
 
 
-def copy_files(source: Folder, target: Folder) -> None:
-    """`trial.folder`, in the place of all that an earlier winner had."""
-    if not source.local or not target.local:
-        source.copy_to(target)
-        for name in set(target.files()) - set(source.files()):
-            target.remove(name)
-    elif source.local.is_dir():
-        draft = target.local.with_name(f".{uuid.uuid4().hex}.tmp")
-        try:
-            shutil.copytree(source.local, draft, symlinks=True)
-            target.remove()
-            draft.rename(target.local)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+def fill_best(winner: TrialState, run: Folder, journal: Journal) -> None:
+    """Raises unless `best/` then holds the winner's files, or its whole model."""
+    if journal.state.runs_program:
+        _copy_files(winner, run, journal)
+    elif journal.state.kind == "sweep":
+        _copy_model(winner, run, journal)
+    elif whole_description(run / layout.BEST):  # A single run has written it there itself.
+        (run / layout.BEST).sync()
+    else:
+        raise RunError(
+            f"The model in {run / layout.BEST} is damaged or gone, and no checkpoint has it. "
+            "Restore that folder from a copy, then resume."
+        )
 
 
 def is_being_replayed(trial: TrialState, run: Folder) -> bool:
@@ -35,23 +36,106 @@ def is_being_replayed(trial: TrialState, run: Folder) -> bool:
     return not own or own["step"] != trial.best_step
 
 
-def copy_model(winner: TrialState, run: Folder, journal: Journal) -> None:
+def needs_restoring(state: JobState, run: Folder) -> bool:
+    """Whether a completed single run has lost its model, and gets it back by being taken up."""
+    if state.kind != "train" or state.runs_program:
+        return False
+    if not any(trial.status == "completed" for trial in state.searched):
+        return False
+    has_copy = bool((run / (layout.FOLDS if state.folds else layout.CHECKPOINTS)).names())
+    return has_copy and not whole_description(run / layout.BEST)
+
+
+def set_damaged_model_aside(run: Folder) -> None:
+    """What looks damaged may be weights that the user has put there."""
+    names = (run / layout.BEST).files()
+    ours = [name for name in names if name.rpartition("/")[2] in (WEIGHTS, DESCRIPTION)]
+    SetAside(run).move(f"{layout.BEST}/{name}" for name in ours)
+
+
+def _copy_files(winner: TrialState, run: Folder, journal: Journal) -> None:
+    copied = journal.state.best_copy
+    if not (copied and copied.is_of(winner)):
+        _replace(winner, run, journal)
+        return
+    source, target = _own_folder(winner.key, run, journal.state), run / layout.BEST
+    absent = [name for name in source.files_and_links() if not target.has_entry(name)]
+    source.copy_together(absent, target)
+
+
+def _copy_model(winner: TrialState, run: Folder, journal: Journal) -> None:
     """Only a whole model is copied, and never over a whole copy of itself."""
-    source, target = layout.trial_folder(run, "sweep", winner.key) / layout.BEST, run / layout.BEST
-    metric = journal.state.metric
-    if held := whole_description(target):
-        own = whole_description(source)
-        scored = (held["step"], held["metrics"].get(metric)) == (
-            winner.best_step,
-            winner.score(metric),
-        )
-        if scored and not own:
+    source, state = _own_folder(winner.key, run, journal.state), journal.state
+    own, held = whole_description(source), whole_description(run / layout.BEST)
+    if held and _has_score_of(held, winner, state.metric):
+        if not own:
             journal.notice(f"The model in {source} is damaged. Its copy in best/ is whole.")
-        if scored and own in (None, held):
+        if not own or (state.best_copy and state.best_copy.is_of(winner)):
             return
-    if not whole_description(source):
+    if not own:
         raise RunError(
             f"Trial {winner.key} has won, but its model in {source} is damaged, so best/ is as it "
             "was. Restore that folder from a copy."
         )
-    target.write_together({name: source.read(name) for name in source.files()})
+    _replace(winner, run, journal)
+
+
+def _has_score_of(model: dict[str, Any], trial: TrialState, metric: str) -> bool:
+    return (model["step"], model["metrics"].get(metric)) == (trial.best_step, trial.score(metric))
+
+
+def _own_folder(key: str, run: Folder, state: JobState) -> Folder:
+    name = layout.FILES if state.runs_program else layout.BEST
+    return layout.trial_folder(run, state.kind, key) / name
+
+
+def _replace(winner: TrialState, run: Folder, journal: Journal) -> None:
+    """An earlier winner's files leave `best/`. The user's own stay, unless their names are needed.
+
+    A file that leaves is set aside, unless the earlier winner's folder has the very same.
+    """
+    earlier = journal.state.best_copy
+    source, target = _own_folder(winner.key, run, journal.state), run / layout.BEST
+    wanted = _checksums(source)
+    present = _checksums(target)
+    put_there = earlier.files if earlier else {}
+    elsewhere = _checksums(_own_folder(earlier.trial, run, journal.state)) if earlier else {}
+    same_trial = earlier is not None and earlier.trial == winner.key
+
+    last_copies, stale = [], []
+    for name, checksum in present.items():
+        users_own = name not in wanted and name not in put_there and name not in elsewhere
+        if users_own or wanted.get(name) == checksum:
+            continue
+        # The trial has gone on since it was copied, and has a later version of this file.
+        outdated = same_trial and name in wanted and put_there.get(name) == checksum
+        if not outdated and elsewhere.get(name) != checksum:
+            last_copies.append(name)
+        elif name not in wanted:
+            stale.append(name)
+
+    if last_copies:
+        aside = SetAside(run)
+        aside.move(f"{layout.BEST}/{name}" for name in last_copies)
+        journal.notice(f"{some(last_copies)} had no copy but in best/, and moved to {aside.name}/.")
+    for name in stale:
+        target.remove(name)
+    _remove_emptied_folders(target, [*last_copies, *stale])
+    if target.local:
+        target.local.mkdir(exist_ok=True)
+    source.copy_together([name for name in wanted if present.get(name) != wanted[name]], target)
+    target.sync()
+    journal.record("copied", trial=winner.key, files=list(wanted.items()))
+
+
+def _checksums(folder: Folder) -> dict[str, str]:
+    return {name: folder.checksum(name) for name in folder.files_and_links()}
+
+
+def _remove_emptied_folders(folder: Folder, removed: list[str]) -> None:
+    if not folder.local:
+        return
+    for name in removed:
+        for parent in PurePosixPath(name).parents[:-1]:
+            with contextlib.suppress(OSError):  # It holds something else.
+                (folder.local / parent).rmdir()

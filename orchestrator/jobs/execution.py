@@ -18,7 +18,6 @@ from orchestrator.jobs.in_process import InProcess
 from orchestrator.jobs.leases import Context
 from orchestrator.jobs.signals import Signals
 from orchestrator.report.winner import write_winner
-from orchestrator.runs import layout
 from orchestrator.runs.journal import Journal
 from orchestrator.runs.state import ENDED, JobState
 from orchestrator.search.idle_keys import keys_that_changed_no_score
@@ -39,8 +38,12 @@ def execute(
     address: str | None,
     tick: Callable[[], None],
     in_process: bool,
+    before_training: Callable[[], None],
 ) -> None:
-    """Ray is started only if there is something to run."""
+    """Ray is started only if there is something to run.
+
+    `before_training` is called once the cluster has been found fit for the job.
+    """
     state = journal.state
     planner = Planner(experiment, journal)
     context = Context(journal, TrialQueue(journal), signals, experiment.scaling.max_failures)
@@ -69,6 +72,7 @@ def execute(
 
         if planner.outstanding():
             driver = start()
+            before_training()
             driver.train()
         if context.failure:
             raise context.failure.as_error()
@@ -76,20 +80,13 @@ def execute(
         if winner and not experiment.run and best.is_being_replayed(winner, run):
             winner = None
         if winner:
-            if experiment.run:
-                own = layout.trial_folder(run, state.kind, winner.key)
-                best.copy_files(own / layout.FILES, run / layout.BEST)
-                if (
-                    state.kind == "sweep"
-                    and winner.status == "stopped"
-                    and not planner.outstanding()
-                ):
-                    journal.notice(
-                        f"Trial {winner.key} has won although it was stopped, so best/ lacks what "
-                        "your code saves at its end. Train winner.yaml to run it whole."
-                    )
-            elif state.kind == "sweep":
-                best.copy_model(winner, run, journal)
+            best.fill_best(winner, run, journal)
+            stopped = state.kind == "sweep" and winner.status == "stopped"
+            if experiment.run and stopped and not planner.outstanding():
+                journal.notice(
+                    f"Trial {winner.key} has won although it was stopped, so best/ lacks what "
+                    "your code saves at its end. Train winner.yaml to run it whole."
+                )
             if state.kind == "sweep":
                 write_winner(planner.experiment_for(winner), run)
             journal.record("won", trial=winner.key)

@@ -6,26 +6,31 @@ import signal
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from typing import Any
 
-from orchestrator.config import lossless, variables
+from orchestrator.config import lossless
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.resolved import objectives_of, plain_variables, ranking_of, resolved_text
-from orchestrator.config.train import infer_mode
 from orchestrator.errors import InputError, Interrupted
 from orchestrator.failure import Failure
+from orchestrator.jobs import best
 from orchestrator.jobs.background import repeating
+from orchestrator.jobs.code_changes import CodePlan, code_digests, take_edits
+from orchestrator.jobs.datasets import cache_for
 from orchestrator.jobs.execution import execute, verdict
 from orchestrator.jobs.lengthening import lengthening
 from orchestrator.jobs.recovery import discard_unrecorded_work
 from orchestrator.jobs.resuming import python_arguments
 from orchestrator.jobs.signals import Signals
 from orchestrator.jobs.stopping import obeying
-from orchestrator.redact import masked, names_a_secret
+from orchestrator.jobs.variables import check_digits
+from orchestrator.redact import masked
 from orchestrator.report.console import Progress, open_console
 from orchestrator.report.page import write_report
 from orchestrator.report.summary import summary
 from orchestrator.runs import journal as journals
-from orchestrator.runs import layout
+from orchestrator.runs import layout, permissions
+from orchestrator.runs.editable import write_editable
 from orchestrator.runs.logfile import open_terminal, quiet_terminal
 from orchestrator.runs.provenance import provenance
 from orchestrator.runs.result import Result, result_of
@@ -33,7 +38,7 @@ from orchestrator.runs.state import JobState
 from orchestrator.search.start_from import read_start
 from orchestrator.storage import Folder
 from orchestrator.tracking.mirror import Mirror
-from orchestrator.usercode.snapshot import edited_sources, locate_code, snapshot_code
+from orchestrator.usercode.snapshot import edited_sources, snapshot_code
 
 logger = logging.getLogger(__name__)
 
@@ -53,9 +58,13 @@ class Job:
         state: JobState,
         tracking_uri: str | None,
         confirm: Callable[[], None],
+        code: CodePlan | None = None,
     ) -> None:
         self._experiment, self._run, self._state, self._uri = experiment, run, state, tracking_uri
         self._new = not state.id
+        self._code = code or CodePlan(experiment)
+        self._restoring = self._wrote_settings = False
+        self._written_result: dict[str, Any] | None = None
         self._journal = journals.Journal(run, state, confirm)
         self._confirm = confirm
         self._mirror: Mirror | None = None
@@ -72,13 +81,14 @@ class Job:
                     repeating("Writing the report", self._refresh, _REPORT_SECONDS, _REPORT_SHARE),
                 ):
                     execute(
-                        locate_code(self._experiment, self._run),
+                        self._code.located,
                         self._journal,
                         self._run,
                         signals,
                         address,
                         tick=lambda: self._tick(progress),
                         in_process=in_process,
+                        before_training=self._before_training,
                     )
                 error = verdict(self._state)
             except (Exception, KeyboardInterrupt) as raised:
@@ -121,56 +131,68 @@ class Job:
                 written_choices=experiment._written_choices,
                 provenance=provenance(experiment),
                 python_arguments=python_arguments(experiment),
+                code_digests=code_digests(experiment),
             )
-            given = "mode" in experiment.sweep.model_fields_set or infer_mode(metric)
-            if experiment.run and not given:
-                self._journal.notice(
-                    f"Warning: the lowest {metric} wins, since its name does not say which way is "
-                    "better. If the highest should, set sweep.mode: max."
-                )
         reopened = [t.key for t in self._state.trials.values() if self._state.deserves_retry(t)]
-        settings, values = experiment._json(), plain_variables(experiment)
-        texts = [name for name in variables.names_in(settings) if name not in values]
-        digits = {
-            name: variables.check_digits(name, self._state.id)
-            for name in texts
-            if not names_a_secret(variable=name)
-        }
-        notices = [
-            f"The variable {name} has another value than when the job last ran."
-            for name, before in self._state.check_digits.items()
-            if digits.get(name, before) != before
-        ]
-        if longer := lengthening(self._state, experiment, self._run):
-            notices.append(longer)
+        longer = lengthening(self._state, experiment, self._run)
+        self._restoring = best.needs_restoring(self._state, self._run)
+        if longer or self._restoring:
             reopened += [t.key for t in self._state.searched if t.status == "completed"]
-        if again := discard_unrecorded_work(self._state, self._run):
-            notices.append(
-                f"The journal lacks the end of trial {', '.join(again)}, to be run again."
-            )
         self._journal.record(
             "opened",
-            settings=lossless.pack(masked(settings)),
+            settings=lossless.pack(masked(experiment._json())),
             name=experiment.name,
-            values=values,
-            check_digits=digits,
+            values=plain_variables(experiment),
+            check_digits=check_digits(experiment, self._state.salt),
             folder=str(self._run),
             planned=experiment.sweep.planned_trials if kind == "sweep" else 1,
             tracking_uri=self._uri,
         )
-        for text in notices:
-            self._journal.record("notice", text=text)
+        if longer:
+            self._journal.record("notice", text=longer)
         for text in self._state.damage:
             self._journal.notice(text)
         for file in edited_sources(self._run):
-            self._journal.notice(f"{file} has changed. The job keeps to its own copy, in code/.")
+            if file not in self._code.edited_files:
+                text = f"{file} has changed. The job keeps to its own copy, in code/."
+                self._journal.record("notice", text=text)
         for key in reopened:
             self._journal.record("reopened", trial=key)
-        if self._new:  # so that a kill leaves no settings without a job
-            self._journal.sync()
-        self._run.write(layout.EXPERIMENT, resolved_text(experiment).encode())
-        self._journal.sync()
+        self._journal.sync()  # first, so that a kill leaves no settings without a job
+        if self._new:
+            self._write_settings(experiment)
         self._write_result()
+        if not self._code.starts_over:
+            self._open_mirror()
+
+    def _before_training(self) -> None:
+        """A resume changes the folder only here, when the cluster can no longer refuse it."""
+        if not self._experiment.run:
+            self._close_cache()
+        if self._new:
+            return
+        take_edits(self._code, self._experiment, self._journal, self._run)
+        if self._code.starts_over:
+            self._open_mirror()
+        if self._restoring:
+            best.set_damaged_model_aside(self._run)
+            self._journal.record("notice", text="The model in best/ is damaged, and is restored.")
+        if again := discard_unrecorded_work(self._state, self._run):
+            text = f"The journal lacks the end of trial {', '.join(again)}, to be run again."
+            self._journal.record("notice", text=text)
+        self._write_settings(self._experiment)
+
+    def _write_settings(self, experiment: Experiment) -> None:
+        content = resolved_text(experiment).encode()
+        write_editable(self._run, layout.EXPERIMENT, content, keep_edits=False)
+        self._wrote_settings = True
+
+    def _close_cache(self) -> None:
+        """It holds the rows of the data."""
+        if cache := cache_for(self._run).local:
+            permissions.make_private_folder(cache)
+
+    def _open_mirror(self) -> None:
         if self._uri:
             self._mirror = Mirror(self._uri, self._journal, self._run)
 
@@ -192,7 +214,9 @@ class Job:
     def _write_result(self) -> Result:
         began = time.monotonic()
         result = result_of(self._state, self._run)
-        self._run.write_json(layout.RESULT, result.to_dict())
+        if (document := result.to_dict()) != self._written_result:
+            self._run.write_json(layout.RESULT, document)
+            self._written_result = document
         self._result_due = began + max(_RESULT_SECONDS, (time.monotonic() - began) / _RESULT_SHARE)
         return result
 
@@ -214,10 +238,12 @@ class Job:
         cause = str(Failure.of(error)) if error and not received else None
         if refused and not self._new and not self._state.has_worked:
             self._journal.record("refused", error=cause)
-            as_before = resolved_text(Experiment._checked(self._state.settings))
-            self._run.write(layout.EXPERIMENT, as_before.encode())
+            if self._wrote_settings:
+                self._write_settings(Experiment._checked(self._state.settings))
         else:
             self._journal.record("closed", status=status, error=cause)
+            self._journal.sync()
+            self._write_settings(self._experiment)
         self._journal.sync()
         self._write_result()
         try:

@@ -1,7 +1,10 @@
 """Making a sweep's folder agree with a journal that has lost its end, as after a power cut."""
 
+import re
+
 from orchestrator.checkpoint.model_folder import fold_name
 from orchestrator.runs import layout
+from orchestrator.runs.set_aside import SetAside
 from orchestrator.runs.state import JobState, TrialState
 from orchestrator.storage import Folder
 
@@ -10,14 +13,14 @@ def discard_unrecorded_work(state: JobState, run: Folder) -> list[str]:
     """Returns the trials that start again, so that the scheduler judges each validation.
 
     The folder of a trial that the journal does not know might be taken for another draw's.
+    Their folders move to `set-aside/`.
     """
     if state.kind != "sweep":
         return []
     unknown = [key for key in (run / layout.TRIALS).names() if key not in state.trials]
-    keys = [key for key in unknown if key.partition("-seed")[0].isdigit()]
+    keys = [key for key in unknown if re.fullmatch(r"\d+(-seed\d+)?", key)]
     keys += [key for key, trial in state.unfinished.items() if _is_ahead(trial, run)]
-    for key in keys:
-        (run / layout.TRIALS).remove(key)
+    SetAside(run).move(f"{layout.TRIALS}/{key}" for key in keys)
     return keys
 
 

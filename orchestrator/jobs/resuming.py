@@ -7,10 +7,14 @@ from typing import Any
 
 from orchestrator.config import lossless, paths, tree, variables, yaml_io
 from orchestrator.config import overrides as overriding
+from orchestrator.config.direction import with_stored_modes
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.references import describe
+from orchestrator.config.model_data import data_of
+from orchestrator.config.program import words_of
+from orchestrator.config.references import describe, source_file
 from orchestrator.config.resolved import plain_variables, resolved
 from orchestrator.errors import InputError
+from orchestrator.jobs.code_changes import other_code
 from orchestrator.jobs.lengthening import LENGTHS
 from orchestrator.redact import MASK, masked
 from orchestrator.runs import layout
@@ -19,7 +23,6 @@ from orchestrator.runs.state import JobState
 from orchestrator.storage import Folder
 from orchestrator.tracking.uri import tracking_uri, with_password
 from orchestrator.usercode.resolving import resolve
-from orchestrator.usercode.snapshot import files_of
 
 _SOURCES = ("data.train", "data.validation", "data.test", "train.distill.teacher")
 """They may move. Their content is checked by its fingerprint."""
@@ -63,7 +66,8 @@ def restated_experiment(state: JobState, run: Folder, given: Experiment) -> Expe
     """For `--resume`. Where `given` differs from the journal's settings, it counts as overrides."""
     before = Experiment._checked(state.settings)
     # As the journal has them, so that a variable with another number is seen as a change.
-    after = Experiment._expanded(variables.fill(given._json(), plain_variables(given)))
+    settings = variables.fill(given._json(), plain_variables(given))
+    after = Experiment._expanded(with_stored_modes(settings, state.kind, state.objectives))
     wanted = tree.flatten(resolved(after))
     if lost := [k for k, value in _edits(before, state, run).items() if wanted.get(k) != value]:
         raise InputError(
@@ -83,19 +87,39 @@ def _refuse_misfit(state: JobState, before: Experiment, after: Experiment) -> No
         raise InputError("sweep.time_budget is spent, so no trial would start. Raise it as well.")
 
 
-def mendable(state: JobState, experiment: Experiment) -> object:
-    """The settings whose code a resume takes anew, since no result would clash with an edit."""
-    if state.status != "failed":
-        return None
-    trials, sweep = state.searched, experiment.sweep
-    blamed = any(t.status == "failed" and t.cause != "machine" for t in trials)
-    nothing_kept = not any(t.status == "completed" for t in trials)
-    if nothing_kept and (blamed or not any(t.steps for t in trials)):
-        return experiment
-    trained = files_of(dict(experiment) | {"sweep": sweep.space})
-    return [
-        c for c in (sweep.search, sweep.scheduler, sweep.callbacks) if not files_of(c) & trained
-    ]
+def may_change(key: str) -> bool:
+    """Whether a resume may give a setting another value, or its input another place."""
+    return key in _SOURCES or _is_free(key)
+
+
+def _is_free(key: str) -> bool:
+    return any(key == name or key.startswith(f"{name}.") for name in _FREE)
+
+
+def split_objects(
+    state: JobState, objects: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those that stand in for what the journal could only name, and those that are not needed.
+
+    The second are for `refuse_other_objects`. Code of another name is refused here.
+    """
+    settings = Experiment._checked(state.settings)
+    needed, spare = dict(objects), {}
+    for key in objects.keys() & {"run", "model.name"}:
+        if (key == "run") != bool(settings.run):
+            has = "run" if settings.run else "model"
+            raise InputError(f"{key.partition('.')[0]}= would have no effect: the job has `{has}`.")
+        stored = settings.run if settings.run else settings.model.name
+        if source_file(stored) or words_of(settings.run) or ":" not in str(stored):
+            spare[key] = needed.pop(key)
+        elif _own_name(describe(objects[key])) != _own_name(str(stored)):
+            raise other_code(key, objects[key], stored)
+    return needed, spare
+
+
+def _own_name(reference: str) -> str:
+    """Without the module or the function that it was defined in."""
+    return reference.rpartition(":")[2].rpartition(".")[2]
 
 
 def python_arguments(experiment: Experiment) -> dict[str, str | None]:
@@ -118,12 +142,12 @@ def _python_objects(state: JobState) -> dict[str, Any]:
     return {key: resolve(str(name), key) for key, name in state.python_arguments.items()}
 
 
-def continued_tracking_uri(state: JobState, experiment: Experiment) -> str | None:
+def continued_tracking_uri(state: JobState, experiment: Experiment, run: Folder) -> str | None:
     """The store that has the job's runs, wherever the user is now, unless they name another."""
     given = experiment.tracking and experiment.tracking.uri
     if experiment.tracking is False or (given and MASK not in given) or not state.tracking_uri:
-        return tracking_uri(experiment.tracking)
-    return with_password(state.tracking_uri)
+        return tracking_uri(experiment.tracking, run)
+    return with_password(relocated(state.tracking_uri, state.folder, run))
 
 
 def refuse_changed_data(state: JobState, experiment: Experiment) -> None:
@@ -136,11 +160,20 @@ def refuse_changed_data(state: JobState, experiment: Experiment) -> None:
         if fingerprint(variant, state.format) != known:
             sources = variant.data.model_dump(mode="json", include=set(variant.data.sources()))
             named = ", ".join(f"data.{split} ({source})" for split, source in sources.items())
+            tokenizer = " A tokenizer counts as data too." if data_of(variant).tokenizer else ""
             raise InputError(
                 f"The data has changed since this job began: the content of {named} is not what "
                 "it was trained on. Put the old data back, point to a copy of it with "
-                "data.train=PATH, or start a new run."
+                f"data.train=PATH, or start a new run.{tokenizer}"
             )
+
+
+def refuse_changed_pretrained(state: JobState, run: Folder) -> None:
+    if (run / layout.PRETRAINED).names():
+        from orchestrator.training.pretrained_source import refuse_changed_folders
+
+        # Later trials and folds start from the original weights.
+        refuse_changed_folders(run, weights=state.kind == "sweep" or bool(state.folds))
 
 
 def _refuse_masked(settings: tree.Tree, state: JobState, run: Folder) -> None:
@@ -183,10 +216,9 @@ def _refuse_changes(before: Experiment, after: Experiment, kind: str) -> None:
         if _is_given_again(key, old, new):
             continue
         moved = key in _SOURCES and isinstance(old, str) and isinstance(new, str)
-        free = any(key == name or key.startswith(f"{name}.") for name in _FREE)
         ranks = after.run and key in ("sweep.metric", "sweep.mode")  # in a single run too
         of_one_run = kind == "train" and key.startswith(("sweep.", *LENGTHS)) and not ranks
-        if not (moved or free or of_one_run):
+        if not (moved or _is_free(key) or of_one_run):
             refused.append(f"{key} from {old!r} to {new!r}")
     if refused and all(text.startswith(LENGTHS) for text in refused):
         raise InputError(

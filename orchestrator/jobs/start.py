@@ -2,23 +2,25 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
+from orchestrator.config import overrides as overriding
 from orchestrator.config.experiment import Experiment
 from orchestrator.errors import InputError, RunError, StorageError
 from orchestrator.failure import Failure
 from orchestrator.jobs import resuming
+from orchestrator.jobs.code_changes import plan_code, refuse_other_objects
 from orchestrator.jobs.lengthening import lengthening
 from orchestrator.jobs.preflight import preflight
-from orchestrator.runs import journal, layout, lock, stop_requests
-from orchestrator.runs.folders import false_start, new_folder, refuse_taken
+from orchestrator.jobs.variables import refuse_changed_variables
+from orchestrator.runs import journal, layout, lock, permissions, stop_requests
+from orchestrator.runs.folders import claimed_folder, clear_false_start, refuse_taken
 from orchestrator.runs.journal import read_state
 from orchestrator.runs.result import Result
 from orchestrator.runs.state import JobState
 from orchestrator.storage import Folder
 from orchestrator.tracking.uri import tracking_uri
-from orchestrator.usercode.snapshot import locate_code, snapshot_code
 
 Location = str | os.PathLike[str]
 
@@ -26,7 +28,7 @@ Location = str | os.PathLike[str]
 @contextlib.contextmanager
 def _driving(run: Folder) -> Iterator[Callable[[], None]]:
     try:
-        with lock.drive(run) as confirm:
+        with lock.drive(run) as confirm, permissions.private_files(run):
             stop_requests.clear(run)
             yield confirm
     except OSError as error:
@@ -47,20 +49,16 @@ def start_job(
         raise InputError(f"{kind} takes an Experiment; make one with Experiment.from_file(...).")
     _refuse_address(address, in_process)
     if out is not None:
-        own = (
-            layout.OF_A_PROGRAM if experiment.run else [layout.FOLDS] * bool(experiment.data.folds)
-        )
-        refuse_taken(Folder.at(out), [*own, *[layout.NEXT] * (kind == "sweep")])
-    uri = tracking_uri(experiment.tracking)
-    preflight(experiment, kind)
+        refuse_taken(Folder.at(out), _further_names(experiment, kind))
+    tracking_uri(experiment.tracking)  # refuses a bad one before a folder is made
+    experiment = preflight(experiment, kind)
     from orchestrator.jobs.job import Job
 
-    run = new_folder(experiment.name) if out is None else Folder.at(out)
-    with _driving(run) as confirm:
+    with claimed_folder(out, experiment.name) as run, _driving(run) as confirm:
         refuse_taken(run)
-        for name in false_start(run):
-            run.remove(name)
+        clear_false_start(run)
         try:
+            uri = tracking_uri(experiment.tracking, run)
             job = Job(experiment, run, JobState(kind=kind), uri, confirm)
             return job.run(address, quiet, in_process)
         except (OSError, StorageError) as error:
@@ -70,6 +68,15 @@ def start_job(
                 run.remove(name)
             advice = "Free some space, and run the command again."
             raise RunError(f"Cannot write in {run}, so no job has begun. {advice}") from error
+
+
+def _further_names(experiment: Experiment, kind: str) -> list[str]:
+    """What this job writes in its folder, besides what any job may."""
+    if kind == "sweep":
+        return [layout.TUNE] if experiment.sweep.callbacks else []
+    if experiment.run:
+        return list(layout.OF_A_PROGRAM)
+    return [layout.FOLDS if experiment.data.folds else layout.ARTIFACTS]
 
 
 def start_or_resume(
@@ -122,10 +129,14 @@ def resume(
     objects = {"model.name": model, "run": run} | {f"data.{s}": rows for s, rows in splits.items()}
     given = {key: value for key, value in objects.items() if value is not None}
 
-    def continued(state: JobState) -> Experiment:
-        return resuming.continued_experiment(state, folder, overrides, given)
+    needed, spare = resuming.split_objects(read_state(folder), given) if given else ({}, {})
+    overrides = list(overrides)
 
-    return _resume(folder, continued, address, quiet, in_process)
+    def continued(state: JobState) -> Experiment:
+        return resuming.continued_experiment(state, folder, overrides, needed)
+
+    restated = [key for key, _ in overriding.parse(overrides)]
+    return _resume(folder, continued, address, quiet, in_process, spare, restated)
 
 
 def _resume(
@@ -134,7 +145,13 @@ def _resume(
     address: str | None,
     quiet: bool,
     in_process: bool,
+    spare_objects: Mapping[str, Any] | None = None,
+    overridden: Container[str] = (),
 ) -> Result:
+    """Nothing in the folder changes until every check has passed.
+
+    A variable in a setting that is `overridden` may have another value than it had.
+    """
     _refuse_address(address, in_process)
     read_state(run)  # before the lock makes a folder of a misspelt name
     with _driving(run) as confirm:
@@ -142,12 +159,17 @@ def _resume(
         if in_process and state.kind == "sweep":
             raise InputError(f"--in-process runs one trial, and {run} holds a sweep.")
         experiment = experiment_of(state)
-        uri = resuming.continued_tracking_uri(state, experiment)
-        snapshot_code(resuming.mendable(state, experiment), run)
-        located = locate_code(experiment, run)
-        preflight(located, state.kind, format=state.format, new=False)
-        resuming.refuse_changed_data(state, located)
+        refuse_changed_variables(
+            state, experiment, lambda key: key in overridden or resuming.may_change(key)
+        )
+        uri = resuming.continued_tracking_uri(state, experiment, run)
+        code = plan_code(state, experiment, run)
+        preflight(code.located, state.kind, format=state.format, new=False)
+        refuse_other_objects(code.located, spare_objects or {})
+        resuming.refuse_changed_data(state, code.located)
+        if not code.starts_over:
+            resuming.refuse_changed_pretrained(state, run)
         lengthening(state, experiment, run)
         from orchestrator.jobs.job import Job
 
-        return Job(experiment, run, state, uri, confirm).run(address, quiet, in_process)
+        return Job(experiment, run, state, uri, confirm, code).run(address, quiet, in_process)

@@ -75,7 +75,7 @@ def _wait(child: int, connection: Connection) -> int:
             return os.waitstatus_to_exitcode(status)
         if not ended and connection.poll(0.01):
             number = connection.recv()
-            with contextlib.suppress(ProcessLookupError):
+            with contextlib.suppress(ProcessLookupError, PermissionError):  # the second on macOS
                 os.killpg(child, number)
 
 

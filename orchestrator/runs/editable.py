@@ -7,18 +7,23 @@ from orchestrator.runs.set_aside import SetAside
 from orchestrator.storage import Folder
 
 
-def write_editable(run: Folder, name: str, content: bytes) -> None:
-    """An edited file stays until the job has something else to say, and is then set aside."""
+def write_editable(run: Folder, name: str, content: bytes, *, keep_edits: bool = True) -> None:
+    """An edited file is set aside before it is replaced.
+
+    With `keep_edits` it stays in its place until the job has something else to write there.
+    """
     digests = run / layout.WRITTEN
     written = digests.read(name) if digests.exists(name) else None
-    if run.exists(name):
-        if _digest(content) == written:
-            return
-        present = run.read(name)
-        if present.strip(b"\0") and present != content and _digest(present) != written:
+    present = run.read(name) if run.exists(name) else b""
+    edited = bool(present.strip(b"\0 \n")) and _digest(present) != written
+    if edited and keep_edits and _digest(content) == written:
+        return
+    if present != content:
+        if edited:
             SetAside(run).copy([name])
-    run.write(name, content)
-    digests.write(name, _digest(content))
+        run.write(name, content)
+    if _digest(content) != written:
+        digests.write(name, _digest(content))
 
 
 def _digest(content: bytes) -> bytes:

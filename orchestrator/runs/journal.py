@@ -16,6 +16,9 @@ from orchestrator.storage import Folder
 
 FORMAT = 3
 FOLDER = "journal"
+_PROSE = ("text", "error", "reason")
+_NEVER_SECRET = ("metrics", "draw", "first_draws", "code_digests", "python_arguments", "files")
+"""Fields that may have a secret's key, but not its value."""
 
 
 def holds_run(run: Folder) -> bool:
@@ -92,9 +95,10 @@ class Journal:
     def record(self, event: str, **fields: Any) -> None:
         entry = {"event": event, "time": round(time.time(), 3)}
         for name, value in fields.items():
-            if name in ("text", "error", "reason") and value:
-                value = without_secrets(value)
-            entry[name] = value if name == "metrics" else masked(value)
+            if name in _PROSE:
+                entry[name] = value and without_secrets(value)
+            else:
+                entry[name] = value if name in _NEVER_SECRET else masked(value)
         with self.lock:
             self._unwritten += f"{json.dumps(entry)}\n".encode()
             self.state.apply(entry)

@@ -14,6 +14,8 @@ LOG = "orchestrator.log"
 BEST = "best"
 CODE = "code"
 FROZEN = "frozen"
+PRETRAINED = "pretrained"
+"""Which pretrained models the job began with."""
 TRIALS = "trials"
 FILES = "files"
 """In a trial's folder: `trial.folder`."""
@@ -30,7 +32,8 @@ SET_ASIDE = "set-aside"
 WRITTEN = ".written"
 """A digest of each file that the user may edit, as the job wrote it."""
 _OF_TRIALS = ("last", TRIALS, CHECKPOINTS, "history.json", SAMPLE_OUTPUTS)
-OURS = (EXPERIMENT, RESULT, REPORT, WINNER, NEXT, WRITTEN, BEST, CODE, FROZEN, *_OF_TRIALS)
+_OF_THE_JOB = (EXPERIMENT, RESULT, REPORT, WINNER, NEXT, WRITTEN, CODE, FROZEN, PRETRAINED)
+OURS = (*_OF_THE_JOB, BEST, *_OF_TRIALS)
 """What any job may write over."""
 OF_A_PROGRAM = (FILES, "output.log")
 

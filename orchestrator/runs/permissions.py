@@ -19,6 +19,8 @@ def make_private_folder(folder: Path) -> None:
     try:
         folder.mkdir(mode=0o777 & ~_OTHERS, parents=True)
     except FileExistsError:
+        if not folder.is_dir():
+            raise
         close_to_others(folder)
 
 

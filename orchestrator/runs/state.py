@@ -6,13 +6,19 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from orchestrator.config import lossless, variables
+from orchestrator.config.direction import with_stored_modes
 
 Event = dict[str, Any]
 
 ENDED = ("completed", "stopped", "diverged", "failed")
 _SET_BY_OPENING = (
     *("settings", "folder", "planned", "status", "error"),
-    *("tracking_uri", "confirmation", "winner"),
+    *("tracking_uri", "confirmation", "winner", "check_digits"),
+)
+_RESULTS = (
+    *("trials", "searched", "unfinished", "data", "notices", "seconds", "_exhausted"),
+    *("confirmation", "winner", "best_copy", "tested", "own_metrics", "baselines"),
+    "mlflow_run_id",
 )
 
 
@@ -43,6 +49,8 @@ class TrialState:
     metrics: dict[str, float] = field(default_factory=dict)
     """Of the best validation; until there is one, of the latest."""
     artifacts: list[str] = field(default_factory=list)
+    attempts: int = 0
+    """How often it has been given to a slot."""
     losses: int = 0
     """Workers lost since the job was last started or resumed."""
     checkpointed: bool = False
@@ -88,6 +96,21 @@ class TrialState:
                 self.points.append(Point(name, value, step, time))
 
 
+@dataclass(frozen=True)
+class BestCopy:
+    """What was last copied to `best/`."""
+
+    trial: str
+    attempts: int
+    """That trial's, at the time."""
+    files: Mapping[str, str]
+    """Each with its checksum. Journals of formats 1 and 2 list none."""
+
+    def is_of(self, trial: TrialState) -> bool:
+        """Whether it is of this trial, which has not run since."""
+        return (self.trial, self.attempts) == (trial.key, trial.attempts)
+
+
 def trial_key(number: int, repeat: int = 0) -> str:
     return f"{number}-seed{repeat}" if repeat else str(number)
 
@@ -103,6 +126,9 @@ def repeat_seed(seed: int, repeat: int) -> int:
 @dataclass
 class JobState:
     id: str = ""
+    """By which MLflow knows the job's runs. A job that starts over gets a new one."""
+    salt: str = ""
+    """Of `check_digits`."""
     format: int = 1
     """That of the release which began the job."""
     name: str = "experiment"
@@ -134,6 +160,7 @@ class JobState:
     notices: list[str] = field(default_factory=list)
     confirmation: Event | None = None
     winner: str | None = None
+    best_copy: BestCopy | None = None
     tested: dict[str, dict[str, float]] = field(default_factory=dict)
     own_metrics: dict[str, list[str] | None] = field(default_factory=dict)
     """For each of those trials, the names that its model defines in its own way, if known."""
@@ -144,6 +171,8 @@ class JobState:
     """Where the job was when it was last opened."""
     python_arguments: dict[str, str | None] = field(default_factory=dict)
     """The model's arguments that were Python objects, each with its reference if it has one."""
+    code_digests: dict[str, str] = field(default_factory=dict)
+    """By setting, of the user's functions and classes that `code/` has no copy of."""
     values: dict[str, Any] = field(default_factory=dict)
     """Of the `${env:NAME}` that are numbers or fixed words. `settings` has them filled in."""
     check_digits: dict[str, str] = field(default_factory=dict)
@@ -229,7 +258,8 @@ class JobState:
 
     def _on_job(self, event: Event) -> None:
         self.id, self.kind, self.began = event["id"], event["kind"], event["time"]
-        self.format = event["format"]
+        self.format, self.salt = event["format"], event["id"]
+        self.code_digests = event.get("code_digests", {})
         self.metric, self.mode = event["metric"], event["mode"]
         self.objectives = dict(event.get("objectives") or {self.metric: self.mode})
         self.first_draws, self.inherited = event.get("first_draws", []), event.get("inherited", [])
@@ -240,6 +270,7 @@ class JobState:
         self._undo = {name: getattr(self, name) for name in _SET_BY_OPENING}
         self.abandon("running")
         self.settings = variables.fill(lossless.unpack(event["settings"]), event.get("values", {}))
+        self.settings = with_stored_modes(self.settings, self.kind, self.objectives)
         self.name = event.get("name") or str(self.settings.get("name", "experiment"))
         self.values |= event.get("values", {})
         self.folder, self.check_digits = event.get("folder", ""), event.get("check_digits", {})
@@ -257,6 +288,14 @@ class JobState:
         for trial in [trial for trial in self.unfinished.values() if trial._reopened_from]:
             trial.status, trial._reopened_from = str(trial._reopened_from), None
             del self.unfinished[trial.key]
+
+    def _on_restarted(self, event: Event) -> None:
+        """The code was edited, and nothing that the earlier code did counts."""
+        fresh = JobState()
+        for name in _RESULTS:
+            setattr(self, name, getattr(fresh, name))
+        self.id, self.code_digests, self.began = event["id"], event["code_digests"], event["time"]
+        self.planned, self._undo = event["planned"], None
 
     def _on_data(self, event: Event) -> None:
         self.data[event["fingerprint"]] = event
@@ -282,6 +321,7 @@ class JobState:
         trial = self.trials[event["trial"]]
         trial.status, trial.reason, trial.error, trial.ended = "running", None, None, None
         trial.checkpointed, trial._reopened_from = False, None
+        trial.attempts += 1
         self.tested.pop(trial.key, None)
         self._undo = None
 
@@ -333,8 +373,14 @@ class JobState:
     def _on_confirmed(self, event: Event) -> None:
         self.confirmation = event["confirmation"]
 
+    def _on_copied(self, event: Event) -> None:
+        trial = self.trials[event["trial"]]
+        self.best_copy = BestCopy(trial.key, trial.attempts, dict(event["files"]))
+
     def _on_won(self, event: Event) -> None:
         self.winner = event["trial"]
+        if not (self.best_copy and self.best_copy.is_of(self.trials[event["trial"]])):
+            self._on_copied(event | {"files": []})
 
     def _on_tested(self, event: Event) -> None:
         trial = self.trials[event["trial"]]

@@ -8,7 +8,7 @@ import itertools
 import logging
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -55,15 +55,17 @@ class _Source:
             return False
 
 
-def snapshot_code(settings: object, run: Folder) -> None:
+def snapshot_code(settings: object, run: Folder, only: Container[str] | None = None) -> None:
     """Copy each `file.py:name` that the settings hold into the run, with what it imports.
 
-    Called again, it brings the copies of the sources that still exist up to date.
+    Called again, it brings the copies of the sources that still exist up to date, or `only` those.
     """
     code = run / _FOLDER
     sources = {source.original: source for source in _read_index(code)}
 
     def copy(reference: str, file: Path) -> str:
+        if only is not None and str(file) not in only:
+            return reference
         if (source_file(reference) == file and file.is_file()) or is_script(str(file)):
             sources[str(file)] = _copy(file, code)
         return reference
@@ -72,6 +74,7 @@ def snapshot_code(settings: object, run: Folder) -> None:
     if sources and settings:
         stored = [dataclasses.asdict(source) for source in sources.values()]
         code.write_json(_INDEX, {"format": FORMAT, "sources": stored})
+        code.sync()
 
 
 def files_of(settings: object) -> set[Path]:
@@ -82,11 +85,14 @@ def files_of(settings: object) -> set[Path]:
     return {file for member in _members(settings).values() for file in files_of(member)}
 
 
-def locate_code(settings: T, run: Folder) -> T:
-    """An experiment, or prepared data, with the run's copy of each source gone or edited."""
+def locate_code(settings: T, run: Folder, but: Container[str] = ()) -> T:
+    """An experiment, or prepared data, with the run's copy of each source gone or edited.
+
+    The sources in `but` stay where they are.
+    """
 
     def locate(reference: str, file: Path) -> str:
-        if not (source := _source_of(file, run)):
+        if str(file) in but or not (source := _source_of(file, run)):
             return reference
         if source.is_unchanged() if str(file) == source.original else file.is_file():
             return reference

@@ -102,6 +102,7 @@ def test_a_long_journal_in_a_store_is_read_in_few_requests(store, monkeypatch):
         for step in range(first, first + 1000):
             log(journal, 0, [step])
             journal.sync()
+        journal.close()
     store.requests.clear()
     points = read_state(Folder("s3://bucket/run")).trials["0"].points
     assert [point.step for point in points] == list(range(1, 3001))
@@ -167,7 +168,7 @@ def test_a_disk_that_is_full_from_the_start_leaves_the_folder_free(tmp_path, mon
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr("orchestrator.runs.segments.DiskWriter.write", full)
-    monkeypatch.setattr("orchestrator.jobs.start.preflight", lambda *_: None)
+    monkeypatch.setattr("orchestrator.jobs.start.preflight", lambda experiment, _: experiment)
     with pytest.raises(RunError, match="run the command again"):
         start_job("train", experiment_of(), tmp_path / "run", None, quiet=True)
     refuse_taken(Folder.at(tmp_path / "run"))

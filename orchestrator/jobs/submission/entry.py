@@ -12,9 +12,10 @@ from orchestrator.config import lossless, paths
 from orchestrator.config.experiment import Experiment
 from orchestrator.jobs.start import resume, start_job
 from orchestrator.jobs.submission.bundle import REQUEST
-from orchestrator.runs import layout
+from orchestrator.runs import layout, permissions
 from orchestrator.runs.folders import refuse_taken
 from orchestrator.runs.result import Result
+from orchestrator.runs.set_aside import SetAside
 from orchestrator.storage import Folder
 
 
@@ -28,9 +29,19 @@ def run_request() -> Result:
             return resume(str(run), request["overrides"])
         refuse_taken(run)
         # In the run folder the data is seen by every node, and is still there for a resume.
-        (Folder.at(bundle) / layout.INPUTS).copy_to(run / layout.INPUTS)
+        _store_inputs(Folder.at(bundle) / layout.INPUTS, run)
         experiment = _experiment(request, run, bundle)
         return start_job(request["action"], experiment, str(run), address=None, quiet=False)
+
+
+def _store_inputs(inputs: Folder, run: Folder) -> None:
+    permissions.make_run_folder(run)
+    kept = run / layout.INPUTS
+    clashes = set(inputs.files()) & set(kept.files())
+    different = [name for name in sorted(clashes) if kept.checksum(name) != inputs.checksum(name)]
+    with permissions.private_files(run):
+        SetAside(run).move(f"{layout.INPUTS}/{name}" for name in different)
+        inputs.copy_to(kept)
 
 
 def _experiment(request: Mapping[str, Any], run: Folder, bundle: Path) -> Experiment:

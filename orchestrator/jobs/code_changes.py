@@ -1,0 +1,163 @@
+"""Which code a resumed job runs. All its results come from one version of the user's code.
+
+That is the version that it began with. Only a job that has failed with nothing completed takes
+edited code, and then it starts over.
+"""
+
+import platform
+import uuid
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.experiment import Experiment
+from orchestrator.config.program import words_of
+from orchestrator.config.references import SHIPPED_MODELS, WithArguments, describe, source_file
+from orchestrator.errors import InputError
+from orchestrator.runs import journal as journals
+from orchestrator.runs import layout
+from orchestrator.runs.journal import Journal
+from orchestrator.runs.set_aside import SetAside
+from orchestrator.runs.state import JobState
+from orchestrator.storage import Folder
+from orchestrator.usercode.digests import digest_of, is_users
+from orchestrator.usercode.resolving import resolve
+from orchestrator.usercode.snapshot import edited_sources, files_of, locate_code, snapshot_code
+
+
+@dataclass(frozen=True)
+class CodePlan:
+    """What a resume is to do about the user's edits. Making one changes nothing."""
+
+    located: Experiment
+    """The experiment, with the code that is to run."""
+    edited_files: tuple[str, ...] = ()
+    """The sources that are taken as they are now."""
+    starts_over: bool = False
+
+
+def plan_code(state: JobState, experiment: Experiment, run: Folder) -> CodePlan:
+    """Refuses changed code of which the run has no copy to go on with."""
+    edited = edited_sources(run)
+    sweep = experiment.sweep
+    trained = files_of(dict(experiment) | {"sweep": sweep.space})
+    components = [sweep.search, sweep.scheduler, sweep.callbacks]
+    searching = files_of([c for c in components if not files_of(c) & trained])
+    may_start_over = _may_start_over(state)
+    if may_start_over:
+        taken = edited
+    elif state.status == "failed":  # No score depends on the code of a searcher or a logger.
+        taken = [file for file in edited if Path(file).resolve() in searching]
+    else:
+        taken = []
+    located = locate_code(experiment, run, but=taken)
+    changed = _changed_objects(state, located)
+    if changed and not may_start_over:
+        raise InputError(
+            f"{changed[0]} is not the code that this job began with, so their results would not "
+            "belong together. Give it as it was, or start a new run."
+        )
+    retrains = any(Path(file).resolve() not in searching for file in taken)
+    return CodePlan(located, tuple(taken), retrains or bool(changed))
+
+
+def take_edits(plan: CodePlan, experiment: Experiment, journal: Journal, run: Folder) -> None:
+    """In an order in which a kill leaves the job whole, on its old code or on the new."""
+    if not (plan.edited_files or plan.starts_over):
+        return
+    aside, state = SetAside(run), journal.state
+    aside.copy([layout.CODE])
+    if plan.starts_over:
+        aside.copy([journals.FOLDER, layout.EXPERIMENT])
+        journal.record(
+            "restarted",
+            id=uuid.uuid4().hex,
+            code_digests=code_digests(plan.located),
+            planned=experiment.sweep.planned_trials if state.kind == "sweep" else 1,
+        )
+        journal.sync()
+        aside.move([*_results_of(state, experiment), layout.PRETRAINED])
+        journal.notice(
+            "The code has changed, so the job starts over. What the earlier code did is in "
+            f"{aside.name}/."
+        )
+    snapshot_code(experiment, run, only=plan.edited_files)
+
+
+def refuse_other_objects(located: Experiment, given: Mapping[str, Any]) -> None:
+    """A class or a function that was given for a setting that names a file, or a shipped model."""
+    for key, code in given.items():
+        stored = located.run if key == "run" else located.model.name
+        if isinstance(stored, str):
+            stored = SHIPPED_MODELS.get(stored, stored)
+        if words_of(located.run) or digest_of(resolve(stored, key)) != digest_of(code):
+            raise other_code(key, code, stored)
+
+
+def other_code(key: str, given: Any, stored: Any) -> InputError:
+    began = describe(stored) if callable(stored) else stored
+    return InputError(
+        f"{key}: {describe(given)} is not the code that this job began with, {began}, so their "
+        "results would not belong together. Start a new run."
+    )
+
+
+def code_digests(experiment: Experiment) -> dict[str, str]:
+    """By setting, of the user's functions and classes that `code/` has no copy of."""
+    found: dict[str, list[Any]] = {}
+    for key, reference in _named_code(experiment):
+        if isinstance(reference, WithArguments):
+            reference = reference.name
+        if source_file(reference):
+            continue
+        try:
+            code = resolve(reference, key)
+        except (Exception, SystemExit):
+            continue  # The checks before a job say what is wrong with it.
+        if not hasattr(code, "__qualname__") or is_users(code):
+            found.setdefault(key, []).append(code)
+    return {key: digest_of(tuple(each)) for key, each in found.items()}
+
+
+def _named_code(experiment: Experiment) -> Iterator[tuple[str, Any]]:
+    yield from experiment._references()
+    section = "params" if experiment.run else "model"
+    for name, value in experiment._arguments.items():
+        if hasattr(value, "__qualname__"):
+            yield f"{section}.{name}", value
+    for key in experiment.sweep.space.keys() & {"model", "model.name"}:
+        for choice in experiment.sweep.space[key].choice or ():
+            model = choice.get("name") if isinstance(choice, Mapping) else choice
+            if callable(model) or ":" in str(model):
+                yield f"sweep.space.{key}", model
+
+
+def _changed_objects(state: JobState, located: Experiment) -> list[str]:
+    began_with = state.provenance.get("python_version", "").split(".")[:2]
+    if not state.code_digests or began_with != list(platform.python_version_tuple()[:2]):
+        return []
+    now = code_digests(located)
+    return [key for key, digest in state.code_digests.items() if now.get(key, digest) != digest]
+
+
+def _may_start_over(state: JobState) -> bool:
+    """Whether the job has failed in a way that an edit may mend, with no trial completed."""
+    trials = state.searched
+    if state.status != "failed" or any(trial.status == "completed" for trial in trials):
+        return False
+    blamed = any(trial.status == "failed" and trial.cause != "machine" for trial in trials)
+    return blamed or not any(trial.steps for trial in trials)
+
+
+def _results_of(state: JobState, experiment: Experiment) -> list[str]:
+    """The names in the run folder that its trials have written."""
+    if state.kind == "sweep":
+        names = [layout.BEST, layout.TRIALS, layout.WINNER, layout.NEXT]
+        return [*names, layout.TUNE] if experiment.sweep.callbacks else names
+    if experiment.run:
+        logs = [layout.output_log(rank) for rank in range(experiment.scaling.workers)]
+        return [layout.BEST, layout.FILES, *logs]
+    if state.folds:
+        return [layout.BEST, layout.FOLDS]
+    return [layout.BEST, "last", layout.CHECKPOINTS, "history.json", layout.ARTIFACTS]
