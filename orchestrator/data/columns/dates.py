@@ -64,6 +64,11 @@ def read_dates(chunk: Chunk, name: str) -> Dates:
     return Dates(by_row, np.append(other, False)[places])
 
 
+def serial_seconds(days: Floats) -> Floats:
+    """Of the days since 1900 that a spreadsheet keeps behind its dates."""
+    return (days - 25_569) * DAY
+
+
 def doubtful_order(where: str) -> InputError:
     return InputError(
         f"{where} has either the day or the month first, and the data does not show which. "

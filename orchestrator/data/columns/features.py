@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.data.columns.dates import DAY, doubtful_order, read_dates
+from orchestrator.data.columns.dates import DAY, doubtful_order, read_dates, serial_seconds
 from orchestrator.data.columns.keys import ABSENT, look_up, looser_key
-from orchestrator.data.columns.numerals import LARGEST, cell, numbers
+from orchestrator.data.columns.numerals import LARGEST, cell, numbers, read_numerals
 from orchestrator.data.columns.statistics import Moments
 from orchestrator.data.columns.vectors import read_vectors
 from orchestrator.data.io import Chunk
@@ -101,6 +101,8 @@ class Date(Scaled):
     order: str | None = None
     clock: bool = False
     """Without times of day there are no inputs for the place in the day."""
+    serial: bool = False
+    """A number is a spreadsheet's count of days."""
 
     @property
     def width(self) -> int:
@@ -110,7 +112,12 @@ class Date(Scaled):
         dates = read_dates(chunk, column)
         either = np.fmax(*dates.seconds.values())
         seconds = dates.seconds[self.order] if self.order else either
-        if (wrong := dates.other | (np.isnan(seconds) & ~np.isnan(either))).any():
+        wrong = dates.other | (np.isnan(seconds) & ~np.isnan(either))
+        if self.serial:
+            days = read_numerals(chunk, column).values
+            is_count = np.isfinite(days)
+            seconds, wrong = np.where(is_count, serial_seconds(days), seconds), wrong & ~is_count
+        if wrong.any():
             raise InputError(
                 f"{cell(chunk, column, wrong)} is not a date like the others. "
                 "Write it as 2024-01-31, or list it in data.missing."

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from orchestrator.data.columns import doubts, kinds
+from orchestrator.data.columns.dates import DAY, serial_seconds
 from orchestrator.data.columns.encoder import TableEncoder
 from orchestrator.data.columns.features import (
     Category,
@@ -151,7 +152,7 @@ def _choose(name: str, whole: Profile, train: Profile, spec: ColumnSpec) -> _Cho
         kinds.check_marks(column)
     if kind == "text" or name in spec.categorical:
         return _category(name, column, fitted, train.rows, spec)
-    choice = _scaled(name, column, fitted, spec.normalize)
+    choice = _scaled(name, column, fitted, spec)
     valid = {"date": "date", "list": "list", "boolean": "word"}.get(kind, "number")
     gaps = whole.rows - column.cells[valid] + column.cells["infinite"]
     if gaps and kind != "empty":
@@ -214,8 +215,8 @@ def _misspellings(common: list[str]) -> dict[str, str]:
     return {word: first for word, first in pairs if word != first}
 
 
-def _scaled(name: str, column: ColumnProfile, fitted: ColumnProfile, normalize: bool) -> _Choice:
-    kind = kinds.kind_of(column)
+def _scaled(name: str, column: ColumnProfile, fitted: ColumnProfile, spec: ColumnSpec) -> _Choice:
+    kind, normalize = kinds.kind_of(column), spec.normalize
     if kind == "date":
         order = kinds.date_order(column)
         statistics = Scaled.statistics(fitted.dates.get(order or "dmy", Moments()), True)
@@ -228,6 +229,11 @@ def _scaled(name: str, column: ColumnProfile, fitted: ColumnProfile, normalize: 
     if kind == "boolean":
         return _Choice(Number(name, *Scaled.statistics(fitted.truths(), False)), kind)
     unit = kinds.unit_of(column) or ""
+    if column.format > 2 and not (unit or spec.numeric_only) and kinds.is_day_number(name, column):
+        days = fitted.numbers
+        mean, deviation = [float(serial_seconds(days.mean))], [float(days.deviation * DAY)]
+        date = Date(name, mean, deviation, clock=not column.whole, serial=True)
+        return _Choice(date, "date, as a spreadsheet's count of days")
     number = Number(name, *Scaled.statistics(fitted.numbers, normalize), unit)
     choice = _Choice(number, f"number in {unit}" if unit else kind)
     if not fitted.numbers.count:
@@ -236,11 +242,6 @@ def _scaled(name: str, column: ColumnProfile, fitted: ColumnProfile, normalize: 
         choice.notes.append(f"{name!r} is the same in all training rows and becomes 0.")
     elif kind == "number" and column.whole and kinds.has_id_name(name):
         choice.notes.append(f"{name!r} is read as a number. See data.categorical and data.ignore.")
-    elif kinds.is_day_number(name, column):
-        choice.notes.append(
-            f"{name!r} is read as a number. If it holds a spreadsheet's dates, format them as "
-            "dates there, or name it in data.ignore."
-        )
     return choice
 
 

@@ -15,6 +15,9 @@ _ID_NAME = re.compile(
     r"(?i:(.*[\W_])?(id|uuid|guid)|id[\W_].*|index|idx|key|#|n[or]\.?|row[\W_]?(id|n[or]|num(ber)?)?"
     r"|unnamed: 0|column 1)|.*[a-z](Id|ID)"
 )
+_DATE_NAME = re.compile(
+    r"(?i:(^|[\W_])(date|datetime|datum|timestamp)($|[\W_])|^(day|when)$)|[a-z]Date$"
+)
 _FEW = 20
 
 
@@ -72,8 +75,8 @@ def is_numeric_id(name: str, column: ColumnProfile) -> bool:
 
 
 def is_day_number(name: str, column: ColumnProfile) -> bool:
-    """Whether these may be the days since 1900 that a spreadsheet keeps behind its dates."""
-    named = re.search(r"date|time|day|when", name, re.IGNORECASE)
+    """Whether these are the days since 1900 that a spreadsheet keeps behind its dates."""
+    named = _DATE_NAME.search(name)
     return bool(named and 20_000 < column.numbers.low <= column.numbers.high < 60_000)
 
 

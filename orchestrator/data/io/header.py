@@ -201,6 +201,8 @@ class _Body:
 
     def is_labelled_text(self, at: int) -> bool:
         """Whether a row has a text above texts, and beside it values like those below."""
+        if not any(map(is_sentence, self.rows[at])):
+            return False
         cells = list(zip(self.rows[at], self.columns, strict=False))
         has_text = any(column.prose and is_sentence(cell) for cell, column in cells)
         has_label = any(column.is_telling and cell for cell, column in cells)

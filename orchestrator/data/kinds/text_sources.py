@@ -1,6 +1,7 @@
 """Where texts come from: the columns of a table, or plain files."""
 
 import itertools
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,9 +9,10 @@ from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from orchestrator.data.io import Chunk, ReadOptions, arrays, digests
-from orchestrator.data.io.cells import clean, count_na, listed_numbers
+from orchestrator.data.io.cells import STRAY, clean, count_na, listed_numbers
 from orchestrator.data.io.files import File, find_files, suffix
 from orchestrator.data.io.names import pair_up
 from orchestrator.data.io.options import CHUNK_BYTES
@@ -27,6 +29,7 @@ _PASSAGE = 2000
 """Characters, after which a paragraph is cut at the next line end."""
 _FILES_IN_A_PART = 2000
 _LONGEST_NAME = 255
+_NO_BREAK_SPACE = "\u00a0"
 Unit = Literal["file", "paragraph", "line"]
 
 
@@ -121,6 +124,10 @@ class _Cleaned:
             for name in self.names:
                 column = clean(arrays.whole(table[name]), self.options.missing)
                 table = table.set_column(table.column_names.index(name), name, column)
+            for place, name in enumerate(table.column_names if chunk.style.format > 2 else ()):
+                if arrays.is_text(table[name]):
+                    spaced = pc.replace_substring(table[name], _NO_BREAK_SPACE, " ")
+                    table = table.set_column(place, name, spaced)
             style = replace(chunk.style, missing_numbers=listed_numbers(self.options.missing))
             yield replace(chunk, table=table, style=style, spelled_na=spelled_na)
 
@@ -157,6 +164,8 @@ class _PlainFiles:
     def _passages(self, file: File, notes: list[str]) -> Iterator[tuple[str, str]]:
         with open_text(file, self.options) as text:
             lines = (line.rstrip("\r\n") for line in iter(text.read, ""))
+            if self.options.format > 2:
+                lines = (_tidied(line) for line in lines)
             if self.unit == "file":
                 yield str(file), "\n".join(lines).strip()
             elif self.unit == "line":
@@ -174,6 +183,11 @@ class _PlainFiles:
         table = pa.table({self.name: texts, **({LABEL: labels} if self.unit == "file" else {})})
         numbers, first = np.arange(len(rows)), str(self.files[0])
         return _FileChunk(table, first, numbers, notes=tuple(notes[:3]), origins=origins)
+
+
+def _tidied(line: str) -> str:
+    """Without the differences that an editor does not show."""
+    return unicodedata.normalize("NFC", line.rstrip(STRAY).replace(_NO_BREAK_SPACE, " "))
 
 
 def _label(file: File) -> str:

@@ -207,3 +207,12 @@ def test_spellings_of_one_label_are_one_class(labels, format, classes):
     assert encoder.classes == classes
     found = [classes[place].lower() for place in encoder.labels(table)]
     assert found == [label.lower().rstrip(".") for label in labels]
+
+
+def test_a_spreadsheet_s_count_of_days_is_the_date_that_it_shows():
+    dates = chunk({"order date": ["2024-01-31", "2024-03-01", None], "y": ["a", "b", "a"]})
+    counts = chunk({"order date": [45322, 45352, None], "y": ["a", "b", "a"]})
+    expected = encoder_of([dates]).features(dates)
+    for table in (counts, dates):
+        np.testing.assert_allclose(encoder_of([counts]).features(table), expected, atol=1e-6)
+    assert encoder_of(chunks({"updates": [45322, 45352], "y": ["a", "b"]})).width == 1

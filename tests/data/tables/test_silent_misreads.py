@@ -83,7 +83,7 @@ def test_every_skipped_row_is_counted(tmp_path, between, name):
 @pytest.mark.parametrize("sample", [None, 4])
 def test_held_out_labels_with_a_full_stop_are_matched(make, in_files, sample):
     train = pd.DataFrame({"x": range(60), "y": ["<=50K", ">50K"] * 30})
-    held = train[:4].assign(y=train.y[:4] + ".")
+    held = train[:4].assign(x=range(60, 64), y=train.y[:4] + ".")
     prepared = make(train=in_files(train, 6), validation=held, target="y", sample=sample)
     assert prepared.splits["validation"].rows == 4
     assert everything(prepared.open().validation)["labels"].tolist() in ([0, 1, 0, 1], [0])

@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 
 from orchestrator.data.io import ReadOptions, delimited, open_table
+from orchestrator.data.kinds.text_sources import open_columns, open_plain, plain_files
 from orchestrator.errors import InputError
 from tests.data.tables.helpers import as_csv, checked, chunks, records, write
 
@@ -192,3 +193,15 @@ def test_the_command_names_the_setting_for_a_missing_header(tmp_path, capsys):
 def test_a_header_may_be_a_question_or_a_label(tmp_path, header):
     path = write(tmp_path, unquoted([header, *reviews()]), "data.tsv")
     assert open_table(path).columns == header
+
+
+@pytest.mark.parametrize(
+    ("format", "first"), [(3, "Café au lait"), (2, "Cafe\u0301\u00a0au lait ")]
+)
+def test_what_an_editor_does_not_show_is_no_part_of_a_text(tmp_path, format, first):
+    path = write(tmp_path, "Cafe\u0301\u00a0au lait \n  is hot\n", "a.txt")
+    [plain] = open_plain(plain_files(str(path)), ReadOptions(format=format), "paragraph").chunks()
+    assert plain.table["text"].to_pylist() == [f"{first}\n  is hot"]
+    frame = pd.DataFrame({"text": ["au\u00a0lait"]})
+    [table] = open_columns(frame, ReadOptions(format=format), []).chunks()
+    assert table.table["text"].to_pylist() == ["au lait" if format == 3 else "au\u00a0lait"]
