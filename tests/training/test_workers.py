@@ -1,5 +1,6 @@
 """Several workers, in a gloo group that outlives each run."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -232,3 +233,24 @@ def test_every_row_is_scored_once_with_the_saved_statistics(pool, tmp_path, work
             expected["auc"] = roc_auc_score(labels, logits.softmax(1)[:, 1])
             expected["positive_mean"] = first[first > 0].mean().item()
         assert {k: metrics[f"{prefix}/{k}"] for k in expected} == pytest.approx(expected, rel=1e-4)
+
+
+def test_workers_weigh_a_series_by_its_measured_targets(pool, tmp_path):
+    data = table(rows=31, validation=11, classes=0)
+    for split in (data.train, data.validation):
+        labels = split.tensors["labels"]
+        split.tensors["label_mask"] = (labels > 0) & (torch.arange(len(labels)) > 3)[:, None]
+    data = replace(data, info=replace(data.info, masks_gaps=True))
+    settings = experiment(
+        optimizer=SGD, batch_size=31, epochs=1, grad_accum_steps=4, grad_clip=None
+    )
+    outcome, _ = together(pool, 3, settings, data, tmp_path)
+
+    def loss(model, rows):
+        return (model(rows["inputs"]) - rows["labels"])[rows["label_mask"]].square().mean()
+
+    model = seeded(net, data)
+    loss(model, data.train.tensors).backward()
+    torch.optim.SGD(model.parameters(), lr=0.5).step()
+    assert_same(saved(tmp_path), model)
+    assert outcome.metrics["val/loss"] == pytest.approx(loss(model, data.validation.tensors).item())
