@@ -33,6 +33,7 @@ _HIGHER = _RATES | {
     *("ndcg", "dcg", "mrr", "hitrate", "hitratio", "hit", "passat", "successrate", "winrate"),
     *("psnr", "ssim", "msssim", "snr", "sdr", "sisdr", "sisnr", "signalnoiseratio", "pesq", "stoi"),
     *("inceptionscore", "clipscore", "reward", "return", "elbo", "likelihood", "loglikelihood"),
+    *("pass1", "pass5", "pass10", "pass100", "passk", "passrate"),
     *("sharpe", "sharperatio", "throughput"),
 }
 _DOUBTS = {

@@ -21,6 +21,7 @@ from orchestrator.runs.state import repeat_seed
 from orchestrator.storage import Folder
 
 ABSENT = "–"
+_OF_THE_TARGETS = ("data.target", "data.horizon", "data.positive")
 
 
 class Row(NamedTuple):
@@ -70,15 +71,19 @@ class Comparison:
         ]
 
     def scores(self) -> list[Row]:
-        """No loss is marked as the best where the runs define it differently."""
+        """No score is marked as the best where the runs define it differently."""
+        differing = [row.name for row in self.settings()]
         defining = ("data.weight", *(f"train.{key}" for key in LOSS_KEYS))
-        other_losses, rows = any(row.name.startswith(defining) for row in self.settings()), []
+        other_losses = any(name.startswith(defining) for name in differing)
+        other_targets = any(name in _OF_THE_TARGETS for name in differing)
+        rows = []
         for metric in self.metrics:
             # Further digits are float32's noise: 51 of 60 may be 0.85 or 0.84999999.
             exact = (job.scores.get(metric) for job in self.jobs)
             values = [None if value is None else float(f"{value:.6g}") for value in exact]
             known = {value for value in values if value is not None and math.isfinite(value)}
-            mode = None if metric.endswith("/loss") and other_losses else self.mode(metric)
+            unlike = other_targets or (metric.endswith("/loss") and other_losses)
+            mode = None if unlike else self.mode(metric)
             top = (min if mode == "min" else max)(known) if mode and len(known) > 1 else math.nan
             best = tuple(index for index, value in enumerate(values) if value == top)
             rows += [Row(metric, _told_apart(values), best)] if known else []

@@ -13,6 +13,7 @@ from orchestrator.errors import InputError
 from orchestrator.report.job import JobView
 from orchestrator.report.summary import show
 from orchestrator.runs import layout
+from orchestrator.runs.editable import write_editable
 from orchestrator.runs.state import TrialState
 
 EDGE = 0.05
@@ -115,7 +116,7 @@ def write_next(job: JobView) -> str | None:
     if job.sweep.search != "grid":
         sweep["start_from"] = ["." if job.run.local else str(job.run)]
     text = yaml_io.dump(settings | {"sweep": sweep})
-    job.run.write(layout.NEXT, (_HEADING + text).encode(errors="replace"))
+    write_editable(job.run, layout.NEXT, (_HEADING + text).encode(errors="replace"))
     return "\n".join(f"{key}: {yaml_io.dump(d, inline=True).strip()}" for key, d in space.items())
 
 

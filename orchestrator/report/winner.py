@@ -10,6 +10,7 @@ from orchestrator.config.sweep import SweepConfig
 from orchestrator.redact import masked
 from orchestrator.report.job import JobView
 from orchestrator.runs import layout
+from orchestrator.runs.editable import write_editable
 from orchestrator.runs.state import repeat_seed
 from orchestrator.storage import Folder
 
@@ -27,7 +28,7 @@ def write_winner(experiment: Experiment, run: Folder) -> None:
         for key in getattr(experiment, section).idle_keys():
             settings[section].pop(key, None)
     heading = "# The settings that won the sweep. Run them with `orchestrator train`.\n"
-    run.write(layout.WINNER, (heading + yaml_io.dump(masked(settings))).encode())
+    write_editable(run, layout.WINNER, (heading + yaml_io.dump(masked(settings))).encode())
 
 
 def command(job: JobView) -> str | None:

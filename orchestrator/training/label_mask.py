@@ -39,10 +39,10 @@ class MaskedSteps:
             before = randomness.random_state(device)
             result = self._task.step(WatchedBatch(batch, asked))
             self.reads_mask = LABEL_MASK in asked
-            if self.reads_mask:
+            if self.reads_mask and step == self._task.step:
                 return result
             randomness.set_random_state(before, device)
-        return self._on_complete_windows(batch, mask)
+        return step(batch) if self.reads_mask else self._on_complete_windows(batch, mask)
 
     def _on_complete_windows(self, batch: Batch, mask: Tensor) -> Step:
         complete = mask.flatten(1).all(1)

@@ -16,7 +16,7 @@ from orchestrator.config.experiment import Experiment
 from orchestrator.errors import InputError
 from orchestrator.storage import Folder
 from orchestrator.task import Artifact, Batch, Position, Step, Task
-from orchestrator.training import finetune, intent, randomness
+from orchestrator.training import finetune, intent, pretrained_source, randomness
 from orchestrator.training.activation_checkpointing import ActivationCheckpointing
 from orchestrator.training.batch_norm import allowing_one_row, batch_norms
 from orchestrator.training.batches import MicroBatcher, rows_of
@@ -64,6 +64,7 @@ class Learner:
         self.validations, self._notice = 0, notice
         self.meter = Meter()
 
+        experiment = pretrained_source.as_at_first(experiment, job, resuming)
         self.task = self._build_task(experiment, data)
         if not resuming:
             intent.refuse_own_loop(own_module(self.task))

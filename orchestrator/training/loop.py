@@ -338,7 +338,7 @@ class Trainer:
         """Leave nothing behind for the next run in this process."""
         if self._leads:
             with suppress(Exception):  # Only after another error, which matters more.
-                self._records.writer.wait()
+                self._records.flush()
         learner = vars(self).pop("_learner", None)
         size = sum(p.numel() for p in learner.task.parameters()) if learner else 0
         del learner

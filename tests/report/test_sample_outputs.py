@@ -13,8 +13,11 @@ from orchestrator.report.job import JobView
 from orchestrator.report.outputs import outputs
 from orchestrator.storage import Folder
 from orchestrator.training.loop import Trainer
+from tests.data.helpers import overlap_allowed  # noqa: F401
 from tests.report.jobs import Page
 from tests.runs.record import begin_trial, open_journal
+
+pytestmark = pytest.mark.usefixtures("overlap_allowed")
 
 
 def shown(path, model="mlp", **data):

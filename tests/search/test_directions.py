@@ -15,9 +15,21 @@ from orchestrator.jobs.preflight import preflight
 from orchestrator.search.components import build_components
 from tests.runs.record import experiment_of
 
-HIGHER = ["val/dice", "Dice", "mDice", "val_dice_coef", "meanIoU", "mIoU", "miou", "val/top1", "Top-5", "acc@1", "top1Acc", "valacc", "BLEU", "bleu4", "rougeL", "rouge_l", "rouge2_fmeasure", "reward", "episode_return", "eval/returns", "ep_reward_mean", "mAP", "mAP50-95", "AP75", "ndcg@10", "recall@20", "hits@10", "pass@1", "PSNR", "ms_ssim", "ELBO", "log_likelihood", "eval_f1", "macroF1", "F1Score", "roc_auc", "exact_match", "r2_score", "explained_variance", "weighted_f1", "eval_matthews_correlation"]
-LOWER = ["val/loss", "valLoss", "val_losses", "dice_loss", "DiceLoss", "iou_loss", "error_rate", "top-5_error", "top1_err", "FID", "WER", "eval_cer", "perplexity", "val_ppl", "lpips", "RMSE", "mean_absolute_error", "crossEntropy", "negative_log_likelihood", "neg_elbo", "bits_per_byte", "hausdorff95", "model/parameters"]
-UNKNOWN = ["score", "val/objective", "quality", "loss_accuracy", "error_f1", "accuracy_drop", "loss_scale", "acc_std", "neg_mean_squared_error", "one_minus_dice", "time_to_accuracy", "psnr_fid", "glossy", "value", "mapping"]
+HIGHER = """
+val/dice Dice mDice val_dice_coef meanIoU mIoU miou val/top1 Top-5 acc@1 top1Acc valacc BLEU
+bleu4 rougeL rouge_l rouge2_fmeasure reward episode_return eval/returns ep_reward_mean mAP
+mAP50-95 AP75 ndcg@10 recall@20 hits@10 pass@1 PSNR ms_ssim ELBO log_likelihood eval_f1 macroF1
+F1Score roc_auc exact_match r2_score explained_variance weighted_f1 eval_matthews_correlation
+"""
+LOWER = """
+val/loss valLoss val_losses dice_loss DiceLoss iou_loss error_rate top-5_error top1_err FID WER
+eval_cer perplexity val_ppl lpips RMSE mean_absolute_error crossEntropy negative_log_likelihood
+neg_elbo bits_per_byte hausdorff95 model/parameters
+"""
+UNKNOWN = """
+score val/objective quality loss_accuracy error_f1 accuracy_drop loss_scale acc_std
+neg_mean_squared_error one_minus_dice time_to_accuracy psnr_fid glossy value mapping
+"""
 
 SCRIPT = """
 from orchestrator import trial
@@ -42,8 +54,13 @@ def best():
     return json.loads(Path("run/result.json").read_text())["best"]["metrics"]
 
 
-@pytest.mark.parametrize(("names", "mode"), [(HIGHER, "max"), (LOWER, "min"), (UNKNOWN, None)])
-def test_common_names_are_known_in_their_usual_spellings(names, mode):
+@pytest.mark.parametrize(
+    ("text", "mode"),
+    [(HIGHER, "max"), (LOWER, "min"), (UNKNOWN, None)],
+    ids=["max", "min", "neither"],
+)
+def test_common_names_are_known_in_their_usual_spellings(text, mode):
+    names = text.split()
     assert {name: infer_mode(name) for name in names} == dict.fromkeys(names, mode)
 
 

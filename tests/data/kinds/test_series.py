@@ -38,11 +38,11 @@ def test_statistics_come_from_training_rows_and_ranges_reach_back(make):
 
 
 def test_rows_are_stored_once_and_a_file_of_its_own_is_windowed_alone(make):
-    prepared = make(train=series(), validation=series(20), **SHAPE)
+    prepared = make(train=series(), validation=series(120)[100:], **SHAPE)
     assert prepared.splits["train"].rows == 100
     assert prepared.rows == {"train": 90, "validation": 10}
     with pytest.raises(InputError, match=r"data\.validation has 10 rows.* need 11"):
-        make(train=series(), validation=series(10), **SHAPE)
+        make(train=series(), validation=series(110)[100:], **SHAPE)
 
 
 def test_a_target_need_not_be_an_input(make):
