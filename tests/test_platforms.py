@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator import InputError
 from orchestrator.cli.main import run
 from orchestrator.cluster import connect, private, standby
 from orchestrator.cluster.capacity import measure_cluster
@@ -116,6 +117,15 @@ def test_another_users_cluster_is_joined_only_when_it_is_named(head, monkeypatch
     assert not said
     assert connect._choose(None, said.append) is None
     assert "another user's" in said[0] and "--address" in said[0]
+
+
+def test_ray_259s_refusal_of_a_missing_token_is_understood(monkeypatch):
+    def refuse(*arguments, **keywords):
+        raise RuntimeError("Failed to connect to GCS. … RPC error: InvalidAuthToken: …")
+
+    monkeypatch.setattr("ray.init", refuse)
+    with pytest.raises(InputError, match="wants its token"):
+        connect.join("127.0.0.1:6379")
 
 
 def test_a_record_of_up_in_another_users_folder_is_not_used(head, monkeypatch):

@@ -164,11 +164,12 @@ def join(address: str, runtime_env: Any = None) -> None:
         with tempfile.TemporaryDirectory() as found, variables(RAY_TMPDIR=found, RAY_ADDRESS=""):
             Folder.at(ray_temp_dir()).write(_ADDRESS_FILE, address.encode())
             ray.init(logging_level=logging.WARNING, runtime_env=runtime_env)
-    except AuthenticationError:
-        raise InputError(
-            f"The cluster at {address} wants its token. Put it in RAY_AUTH_TOKEN or "
-            "~/.ray/auth_token; `ray get-auth-token` prints it on the head."
-        ) from None
-    except (ConnectionError, RuntimeError) as error:
+    except (AuthenticationError, ConnectionError, RuntimeError) as error:
         cause = " ".join(str(error.__cause__ or error).split())
+        # Where this machine has no token at all, Ray 2.59 only quotes the refusal in another error.
+        if isinstance(error, AuthenticationError) or "InvalidAuthToken" in cause:
+            raise InputError(
+                f"The cluster at {address} wants its token. Put it in RAY_AUTH_TOKEN or "
+                "~/.ray/auth_token; `ray get-auth-token` prints it on the head."
+            ) from None
         raise InputError(f"Cannot join the Ray cluster at {address}: {cause}") from None

@@ -18,6 +18,7 @@ from pathlib import Path
 import filelock
 
 from orchestrator.errors import InputError, RunError
+from orchestrator.runs.permissions import close_to_others
 from orchestrator.storage import Folder
 from orchestrator.tracking.uri import SQLITE, connection_uri, is_own_store, sqlite_file
 
@@ -85,6 +86,7 @@ def upgrade(file: Path) -> Path:
             shutil.copyfile(earlier, migrated)
             _migrate(migrated, file)
             shutil.copymode(file, earlier)
+            close_to_others(earlier)
             backup = file.with_name(free_backup_name(Folder.at(file.parent), file.name))
             earlier.rename(backup)
             with contextlib.closing(sqlite3.connect(migrated)) as copy:

@@ -15,11 +15,18 @@ from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
 from orchestrator.redact import MASK, redact
+from orchestrator.runs.permissions import make_private_store
 from orchestrator.runs.state import Point
 from orchestrator.storage import Folder
 from orchestrator.tracking.remote_sqlite import RemoteSqlite
 from orchestrator.tracking.schema import store_lock
-from orchestrator.tracking.uri import SQLITE, connection_uri, is_remote_sqlite, sqlite_file
+from orchestrator.tracking.uri import (
+    SQLITE,
+    connection_uri,
+    is_own_store,
+    is_remote_sqlite,
+    sqlite_file,
+)
 
 JOB_TAG = "orchestrator.job"
 TRIAL_TAG = "orchestrator.trial"
@@ -58,6 +65,9 @@ class Store:
             artifacts = redact(str(self._remote.artifacts)).partition("?")[0]
             artifacts = re.sub(rf"[^/]*{re.escape(MASK)}@", "", artifacts)
         with store_lock(file) if file else nullcontext():  # which also makes the store's folder
+            if file and not self._remote:
+                ours = is_own_store(uri, run=None)
+                make_private_store(file, file.parent / "mlflow-artifacts", ours=ours)
             self._client: MlflowClient = client or MlflowClient(connection_uri(uri))
             self._experiment = self._open_experiment(experiment[:400], artifacts)
 

@@ -93,6 +93,8 @@ def test_our_own_older_store_is_backed_up_and_upgraded(project, old_store, capsy
     assert MlflowClient(f"sqlite:///{file}").get_experiment_by_name("earlier")
     assert dump(project / "runs" / "mlflow.db.backup-2") == dump(old_store)
     assert (project / "runs" / "mlflow.db.backup-1").read_text() == "an earlier backup"
+    for name in ("mlflow.db", "mlflow.db.backup-2", "mlflow-artifacts"):
+        assert not (project / "runs" / name).stat().st_mode & 0o007
     assert "Upgraded the MLflow store" in "".join(capsys.readouterr())
 
 
