@@ -253,4 +253,4 @@ def test_a_slurm_job_has_a_store_of_its_own_which_ui_and_resume_find(project, mo
     assert run(["resume", "moved"]) == 0
     [recorded] = runs_of(own, "job").values()
     assert (recorded.info.status, recorded.data.metrics["val/loss"]) == ("FINISHED", 0.25)
-    assert not list((project / "runs").iterdir())
+    assert list(project.rglob("*.db")) == [project / "moved" / "mlflow.db"]
