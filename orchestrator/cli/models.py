@@ -28,6 +28,8 @@ def evaluate(
         predictor = orchestrator.load(directory)
         with row_bar("Evaluating", predictor.estimate_rows(data)) as progress:
             metrics = predictor.evaluate(data, progress, address=address)
+    if predictor.positive_class is not None:
+        print(f"The positive class is {predictor.positive_class!r}.", file=sys.stderr)
     if as_json:
         print(json.dumps({k: v if math.isfinite(v) else None for k, v in metrics.items()}))
         return

@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,8 @@ from pyarrow import fs
 from orchestrator.data.io import arrays
 from orchestrator.data.io.files import File, find_files
 from orchestrator.errors import InputError, RunError
+from orchestrator.inference.earlier_output import require_predictions
+from orchestrator.overwriting import making_parents
 from orchestrator.storage import Folder, drafting
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
@@ -30,7 +32,7 @@ _HARMLESS = r"^[-+]((\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?%?)?$"
 
 def check_output(output: Folder, data: Any) -> None:
     shown = File(output.location)
-    if _suffix(output) not in _SUFFIXES or (output.local and output.local.is_dir()):
+    if _suffix(output) not in _SUFFIXES or output.is_folder():
         raise InputError(f"The output {shown} should be a file that ends in .csv or .parquet.")
     inputs: list[File] = []
     if isinstance(data, str | os.PathLike) and output.exists():
@@ -42,7 +44,23 @@ def check_output(output: Folder, data: Any) -> None:
             raise InputError(f"The output {shown} is also the input. Name another file.")
 
 
-def write_tables(tables: Iterator[pa.Table], output: Folder, raw: bool = False) -> None:
+def check_replaceable(
+    output: Folder, raw: bool, inputs: Sequence[str], first: Sequence[pa.Table]
+) -> None:
+    """As `write_tables` will, given only the first predictions."""
+    separator = _SEPARATORS.get(_suffix(output))
+    for table in first:
+        named = _as_text(_flat(table)) if separator and not raw else table
+        require_predictions(output, separator, named, inputs)
+
+
+def write_tables(
+    tables: Iterator[pa.Table], output: Folder, raw: bool = False, inputs: Sequence[str] = ()
+) -> None:
+    """Only earlier predictions are replaced. `inputs` are the columns that the model reads."""
+    first = next(tables)
+    check_replaceable(output, raw, inputs, [first])
+    tables = itertools.chain([first], tables)
     if separator := _SEPARATORS.get(_suffix(output)):
         tables = map(_flat, tables) if raw else map(_as_text, map(_flat, tables))
     with _draft_of(output) as draft:
@@ -68,7 +86,8 @@ def _draft_of(output: Folder) -> Iterator[Path]:
     shown, begun = File(output.location), False
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            with drafting(output.local or Path(scratch, "rows")) as draft:
+            target = output.local or Path(scratch, "rows")
+            with making_parents(target), drafting(target) as draft:
                 draft.touch()
                 begun = True
                 yield draft
@@ -80,12 +99,18 @@ def _draft_of(output: Folder) -> Iterator[Path]:
 
 
 def _flat(table: pa.Table) -> pa.Table:
-    """CSV has no lists, so they are written as JSON."""
-    for place, column in enumerate(table.columns):
-        if column.type.num_fields:
-            cells = [json.dumps(cell, ensure_ascii=False) for cell in column.to_pylist()]
-            table = table.set_column(place, table.column_names[place], pa.array(cells))
-    return table
+    return pa.table(list(map(_flat_column, table.columns)), names=table.column_names)
+
+
+def _flat_column(column: pa.ChunkedArray) -> pa.Array:
+    """CSV has no lists, so they are written as JSON, and bytes in hexadecimal."""
+    if column.type.num_fields:
+        return pa.array([json.dumps(cell, ensure_ascii=False) for cell in column.to_pylist()])
+    if pa.types.is_binary(column.type) or pa.types.is_fixed_size_binary(column.type):
+        return pa.array([cell.hex() if cell else None for cell in column.to_pylist()], pa.string())
+    if pa.types.is_timestamp(column.type):
+        return pc.replace_substring_regex(column.cast(pa.string()), r"\.0+($|[-+Z])", r"\1")
+    return column
 
 
 def _as_text(table: pa.Table) -> pa.Table:

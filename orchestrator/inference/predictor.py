@@ -13,11 +13,23 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from orchestrator.checkpoint.model_folder import find_model
+from orchestrator.data.io.names import pair_up
+from orchestrator.data.kinds.base import Source
+from orchestrator.data.kinds.series import SeriesEncoder
+from orchestrator.data.kinds.table_sources import Table
 from orchestrator.data.prepare.preprocessor import Preprocessor
 from orchestrator.data.timeline import Timeline
+from orchestrator.datainfo import Label
 from orchestrator.errors import InputError, RunError
 from orchestrator.inference import ensemble
-from orchestrator.inference.output import check_output, write_tables
+from orchestrator.inference.identifiers import (
+    CarriedIds,
+    IdColumns,
+    id_columns,
+    keeps_types,
+    with_leading,
+)
+from orchestrator.inference.output import check_output, check_replaceable, write_tables
 from orchestrator.inference.reading import Piece, read_pieces, reported
 from orchestrator.inference.size_estimate import estimate_size, image_files
 from orchestrator.redact import redact
@@ -65,16 +77,24 @@ class Predictor:
         self._task = saved.task.to(self._device)
         self._batch_size = -(-saved.train.batch_size // saved.train.grad_accum_steps)
 
+    @property
+    def positive_class(self) -> Label | None:
+        """Of two classes, the one that precision, recall and F1 are about."""
+        info = self._saved.info
+        return info.classes[info.positive] if len(info.classes) == 2 else None
+
     def predict(self, data: Any, embeddings: bool = False) -> "pandas.DataFrame":
         """One row for each row of the data, in order; for each series, the next `horizon` rows.
 
-        The columns are `prediction`, and `probability_<class>` for a classifier. It starts no Ray.
+        The columns are the rows' IDs or times, `prediction`, and `probability_<class>` for a
+        classifier. It starts no Ray.
         """
         with self._saved.running():
             tables = self._completed(self._predictions(data, embeddings), data)
             frame = pa.concat_tables(tables).to_pandas()
         if hasattr(data, "iloc") and self._saved.info.kind != "series":
-            frame.index = data.index
+            in_index = [name for name in data.index.names if name and name not in data.columns]
+            frame = frame.drop(columns=in_index, errors="ignore").set_axis(data.index)
         return frame
 
     def predict_to(
@@ -94,30 +114,37 @@ class Predictor:
         """
         place = Folder.at(output)
         check_output(place, data)
+        inputs = self._preprocessor.input_columns
         tables: Iterable[pa.Table]
         with contextlib.ExitStack() as stack:
             if connect := self._connect_for(data, address):
-                work = functools.partial(Predictor._predict_piece, embeddings=embeddings)
-                pieces = self._streamed(connect, address, data, work, labelled=False)
+                with self._saved.running():
+                    source, ids = self._open_with_ids(data)
+                work = functools.partial(Predictor._predict_piece, embeddings=embeddings, ids=ids)
+                check = functools.partial(check_replaceable, place, raw, inputs)
+                pieces = self._streamed(connect, address, data, source, work, False, check)
                 tables = (table for piece in stack.enter_context(pieces) for table in piece)
             else:
                 stack.enter_context(self._saved.running())
                 tables = self._predictions(data, embeddings)
-            write_tables(_counted(self._completed(tables, data), len, progress), place, raw)
+            tables = _counted(self._completed(tables, data), len, progress)
+            write_tables(tables, place, raw, inputs)
 
     def evaluate(
         self, data: Any, progress: Progress | None = None, *, address: str | None = None
     ) -> dict[str, float]:
         """The metrics of a validation, over the rows with a target. Ray is as for `predict_to`."""
         if connect := self._connect_for(data, address):
+            with self._saved.running():
+                source = self._preprocessor.open(data, labelled=True)
             work = Predictor._score_piece
-            with self._streamed(connect, address, data, work, labelled=True) as pieces:
+            with self._streamed(connect, address, data, source, work, labelled=True) as pieces:
                 parts = list(_counted(pieces, lambda part: part.rows, progress))
             with self._saved.running():
                 metrics = combine(self._task, parts)
         else:
             with self._saved.running():
-                batches = _counted(self._batches(data, labelled=True)[0], rows_of, progress)
+                batches = _counted(self._labelled_batches(data), rows_of, progress)
                 metrics = evaluate(self._task, batches)
         if not metrics["rows"]:
             raise InputError("The data has no rows with a target to score the model on.")
@@ -142,16 +169,19 @@ class Predictor:
         connect: Connect,
         address: str | None,
         data: Any,
+        source: Source,
         work: Callable[["Predictor", Piece], T],
         labelled: bool,
+        check: Callable[[T], None] | None = None,
     ) -> Iterator[Iterator[T]]:
         size, saved = self._size(labelled), self._saved
         with self._saved.running():
-            source = self._preprocessor.open(data, labelled=labelled)
-            # A missing column, or a model without embeddings, need not wait for Ray to start.
+            # A missing column, or an output that is refused, need not wait for Ray to start.
             first = next(source.chunks(), None)
             if first is not None:
-                work(self, Piece([first.filter(np.arange(len(first)) < size)], 0, []))
+                result = work(self, Piece([first.filter(np.arange(len(first)) < size)], 0, []))
+                if check:
+                    check(result)
         from orchestrator.inference.streaming import stream
 
         parts, notes = source.parts, source.notes
@@ -165,10 +195,9 @@ class Predictor:
         ):
             yield results
 
-    def _predict_piece(self, piece: Piece, embeddings: bool) -> list[pa.Table]:
+    def _predict_piece(self, piece: Piece, embeddings: bool, ids: IdColumns) -> list[pa.Table]:
         with self._saved.running():
-            batches = self._cut(piece.chunks, False, piece.first)
-            tables = [self._predict_batch(batch, embeddings) for batch in batches]
+            tables = list(self._predict_rows(piece.chunks, embeddings, ids, piece.first))
         return [pa.concat_tables(tables).combine_chunks()] if tables else []
 
     def _score_piece(self, piece: Piece) -> Scores:
@@ -176,13 +205,45 @@ class Predictor:
             return score(self._task, self._cut(piece.chunks, True, piece.first))
 
     def _predictions(self, data: Any, embeddings: bool) -> Iterator[pa.Table]:
-        (batches, predicted_for), done = self._batches(data, labelled=False), 0
-        for batch in batches:
-            table = self._predict_batch(batch, embeddings)
-            for place, name in enumerate(predicted_for.column_names if predicted_for else ()):
-                table = table.add_column(place, name, predicted_for[name].slice(done, len(table)))
-            done += len(table)
-            yield table
+        preprocessor = self._preprocessor
+        if preprocessor.info.kind == "dataset":
+            batches = preprocessor.batches(data, self._size(False), labelled=False)
+            for batch in on_device(batches, self._device):
+                yield self._predict_batch(batch, embeddings)
+        elif isinstance(preprocessor.encoder, SeriesEncoder):
+            yield self._forecast(data, preprocessor.encoder, embeddings)
+        else:
+            source, ids = self._open_with_ids(data)
+            yield from self._predict_rows(self._chunks(source), embeddings, ids)
+
+    def _open_with_ids(self, data: Any) -> tuple[Source, IdColumns]:
+        preprocessor = self._preprocessor
+        data = preprocessor.load(data)
+        source = preprocessor.open(data, labelled=False)
+        names = id_columns(preprocessor, source.columns) if isinstance(source, Table) else []
+        if not names:
+            return source, IdColumns()
+        inputs = pair_up(preprocessor.input_columns, names).values()
+        verbatim = [name for name in names if name not in inputs]
+        source = preprocessor.open(data, labelled=False, verbatim=verbatim)
+        return source, IdColumns(names, keeps_types(data))
+
+    def _predict_rows(
+        self, chunks: Iterable[Any], embeddings: bool, ids: IdColumns, first: int = 0
+    ) -> Iterator[pa.Table]:
+        carried = CarriedIds(ids)
+        for batch in self._cut(carried.taken_from(chunks), False, first):
+            yield carried.added_to(self._predict_batch(batch, embeddings))
+
+    def _forecast(self, data: Any, encoder: SeriesEncoder, embeddings: bool) -> pa.Table:
+        from orchestrator.inference.forecast_times import forecast_times
+
+        source = self._preprocessor.open(data, labelled=False)
+        batches = self._cut(self._chunks(source), False, timeline=source.timeline)
+        table = pa.concat_tables([self._predict_batch(batch, embeddings) for batch in batches])
+        if times := forecast_times(source, encoder):
+            table = with_leading(pa.table(times), table)
+        return with_leading(source.predicted_for, table) if source.predicted_for else table
 
     def _completed(self, tables: Iterable[pa.Table], data: Any) -> Iterator[pa.Table]:
         """A folder's images have no order that its owner could rely on, so rows name theirs."""
@@ -218,15 +279,16 @@ class Predictor:
         larger = not labelled and self._saved.info.kind == "table"
         return max(self._batch_size, _TABLE_BATCH * larger)
 
-    def _batches(self, data: Any, labelled: bool) -> tuple[Iterator[Batch], Any]:
-        """With the source's `predicted_for`."""
+    def _labelled_batches(self, data: Any) -> Iterator[Batch]:
         preprocessor = self._preprocessor
         if preprocessor.info.kind == "dataset":
-            batches = preprocessor.batches(data, self._size(labelled), labelled=labelled)
-            return on_device(batches, self._device), None
-        source = preprocessor.open(data, labelled=labelled)
-        chunks = reported(source.parts, source.notes, preprocessor.encoder, logger.warning)
-        return self._cut(chunks, labelled, timeline=source.timeline), source.predicted_for
+            batches = preprocessor.batches(data, self._size(True), labelled=True)
+            return on_device(batches, self._device)
+        source = preprocessor.open(data, labelled=True)
+        return self._cut(self._chunks(source), True, timeline=source.timeline)
+
+    def _chunks(self, source: Source) -> Iterator[Any]:
+        return reported(source.parts, source.notes, self._preprocessor.encoder, logger.warning)
 
     def _cut(
         self,

@@ -5,13 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from orchestrator.data.columns.numerals import cell, read_numerals
 from orchestrator.data.io import Chunk
 from orchestrator.data.io.names import pair_up
+from orchestrator.data.kinds.arrays import ArrayEncoder, check_lengths
 from orchestrator.data.kinds.base import Encoder, Part
+from orchestrator.data.kinds.numpy_files import ArrayChunk
 from orchestrator.data.kinds.series import SeriesEncoder
 from orchestrator.data.kinds.table import RowEncoder
 from orchestrator.data.kinds.text_encoder import TextEncoder
+from orchestrator.data.kinds.tokens import TokenEncoder
 from orchestrator.data.prepare.preprocessor import Preprocessor
 from orchestrator.errors import InputError
 
@@ -39,7 +41,8 @@ def reported(
             topics |= encoder.columns.respelled_labels(chunk)
         if isinstance(encoder, RowEncoder | SeriesEncoder):
             topics |= _empty_columns(chunk, encoder.feature_columns)
-            topics |= _bare_percentages(chunk, encoder)
+        if isinstance(encoder, ArrayEncoder | TokenEncoder):
+            _check_padding(chunk, encoder.padded)
         if isinstance(encoder, TextEncoder) and _OVERLONG not in said:
             found = encoder.finding(chunk, encoder.encode(chunk, labelled=False))
             cut = f"Texts over data.max_length are cut to {encoder.max_length} tokens"
@@ -99,19 +102,20 @@ def _empty_columns(chunk: Chunk, names: list[str]) -> dict[str, str]:
     }
 
 
-def _bare_percentages(chunk: Chunk, encoder: RowEncoder | SeriesEncoder) -> dict[str, str]:
-    if isinstance(encoder, RowEncoder):
-        columns: list[Any] = [*encoder.columns.inputs, *encoder.columns.scales]
-    else:
-        columns = [*encoder.inputs, *encoder.targets]
-    names = list(dict.fromkeys(c.name for c in columns if getattr(c, "unit", "") == "%"))
-    notes = {}
-    for column in pair_up(names, chunk.table.column_names).values():
-        numerals = read_numerals(chunk, column)
-        bare = (np.abs(numerals.values) > 0) & ~numerals.units.get("%", np.False_)
-        if bare.any():
-            notes[f"{column} lacks %"] = (
-                f"{cell(chunk, column, bare)} is read as {100 * numerals.values[bare][0]:g}%: the "
-                "model was trained on percentages, and this has no % sign."
-            )
-    return notes
+def _check_padding(chunk: ArrayChunk, padded: bool) -> None:
+    """Padding must not count as data. Sequences that fill their rows need no `lengths`."""
+    inputs, lengths = chunk.arrays["inputs"], chunk.arrays.get("lengths")
+    if inputs.ndim < 2 or inputs.dtype.kind not in "biuf":
+        return
+    if padded and lengths is None:
+        ends = np.nan_to_num(inputs[:, -1]).reshape(len(chunk), -1)
+        chunk.refuse(
+            ~ends.any(1),
+            "it ends in zeros, which may be padding. Add `lengths`, as the training data had.",
+        )
+    elif not padded and lengths is not None:
+        check_lengths(chunk)
+        chunk.refuse(
+            lengths < inputs.shape[1],
+            "`lengths` marks padding, which a model that was trained without it takes for data.",
+        )

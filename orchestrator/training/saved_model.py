@@ -123,7 +123,8 @@ def _rebuilt(experiment: "Experiment", info: DataInfo, folder: Folder) -> Task:
     train = experiment.train.model_copy(
         update={"class_weights": stored["train"].get("class_weights")}
     )
-    task = build_task(experiment.model, info, train, experiment.seed)
+    model = experiment.model.model_copy(update=stored.get("saved_arguments", {}))
+    task = build_task(model, info, train, experiment.seed)
     _restore(task, folder, stored)
     return task
 

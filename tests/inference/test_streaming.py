@@ -40,7 +40,7 @@ class Net(torch.nn.Linear):
         return Prediction(super().forward(inputs), inputs)
 
 
-def jitter(inputs):
+def jitter(inputs, training):
     return inputs + 0.1 * torch.randn(inputs.shape)
 """
 NEW = customers(2500, seed=1)

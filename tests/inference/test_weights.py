@@ -163,7 +163,7 @@ def with_overrides(*overrides):
         ("train.metrics=[f1, {name: f1, average: micro}]", "two are called 'f1'"),
         ("train.metrics=sklearn.metrics:f1_score", "no torchmetrics.Metric"),
         ("sweep.metric=val/f1", "Add f1 to train.metrics"),
-        ("train.metrics=torchmetrics:JaccardIndex;sweep.metric=val/jaccard_index", "sweep.mode"),
+        ("train.metrics=torchmetrics:MeanMetric;sweep.metric=val/mean_metric", "sweep.mode"),
         ("schedule={name: plateau, factor: 2}", "below 1"),
         ("sweep.space.train.class_weights={choice: [null, balanced]}", "what val/loss measures"),
         ("sweep.space.train.class_weights.1={uniform: [1, 3]}", "what val/loss measures"),

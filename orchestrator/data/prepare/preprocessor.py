@@ -1,8 +1,8 @@
 """A trained model's view of new data: raw rows to batches, and outputs to the user's terms."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -51,9 +51,26 @@ class Preprocessor:
         """Of the rows as they are encoded, before any transform."""
         return self.encoder.info
 
-    def open(self, source: Any, *, labelled: bool) -> Source:
-        """The source's parts and notes. Not for a model that was trained on a torch Dataset."""
-        return self.kind.open_unseen(self._load(source), self.encoder, labelled)
+    @property
+    def input_columns(self) -> list[str]:
+        """Those that the model reads, if it was trained on a table. Each fold may have its own."""
+        names = getattr(self.encoder, "feature_columns", None) or self.kind.config.features or []
+        others = [name for other in self.others.values() for name in other.input_columns]
+        return list(dict.fromkeys([*names, *others]))
+
+    def open(self, source: Any, *, labelled: bool, verbatim: Sequence[str] = ()) -> Source:
+        """The source's parts and notes. Not for a model that was trained on a torch Dataset.
+
+        The cells of the columns `verbatim` stay as they are written.
+        """
+        encoder: Any = self.encoder
+        if hasattr(encoder, "options"):
+            required = [*self.input_columns, *(self.kind.config.targets if labelled else ())]
+            options = replace(
+                encoder.options, required=required, verbatim=verbatim, keep_empty=not labelled
+            )
+            encoder = replace(encoder, options=options)
+        return self.kind.open_unseen(self.load(source), encoder, labelled)
 
     def batches(self, source: Any, batch_size: int, *, labelled: bool) -> Iterator["Batch"]:
         """In the source's order. Labelled batches leave out the rows that have no target.
@@ -61,7 +78,7 @@ class Preprocessor:
         Each series gives its last window, or if labelled all its windows.
         """
         if self.info.kind == "dataset":
-            return self._item_batches(self._load(source), batch_size, labelled)
+            return self._item_batches(self.load(source), batch_size, labelled)
         opened = self.open(source, labelled=labelled)
         chunks, timeline = opened.chunks(), opened.timeline
         return self.chunk_batches(chunks, batch_size, labelled=labelled, timeline=timeline)
@@ -175,7 +192,8 @@ class Preprocessor:
 
         return Hooks(self.kind.config, self.kind.format)
 
-    def _load(self, source: Any) -> Any:
+    def load(self, source: Any) -> Any:
+        """A location, or data in memory. A function of the user's is called."""
         return sources.load(source, "The data", self.kind.config.seed or 0)
 
     def _item_batches(self, items: Any, batch_size: int, labelled: bool) -> Iterator["Batch"]:
