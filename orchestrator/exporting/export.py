@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator.checkpoint.model_folder import find_model, read_description
+from orchestrator.checkpoint.model_folder import FOLDS, find_model, read_description
 from orchestrator.errors import InputError, RunError, suggest
+from orchestrator.exporting.earlier_export import require_earlier_export, write_mark
 from orchestrator.inference import ensemble
+from orchestrator.overwriting import making_parents, not_ours
 from orchestrator.storage import Folder
 
 FORMATS = ("mlflow", "onnx", "transformers")
-MARK = "orchestrator.json"
-"""In a transformers folder, which so cannot be taken for a model of the user's own."""
 _ONNX_EXTRA = ("onnx", "onnxruntime", "onnxscript")
 
 
@@ -48,35 +48,33 @@ def export(
     format keeps a LoRA adapter in files of its own, and else merges it.
     """
     _check_request(format, register)
-    given = (
-        {"adapter": adapter} if format != "transformers" else {"model": model, "example": example}
-    )
-    for option in (
-        name for name, value in given.items() if value is not None and value is not False
-    ):
-        raise InputError(f"--{option} would have no effect with the {format} format.")
+    if adapter and format != "transformers":
+        raise InputError(f"--adapter would have no effect with the {format} format.")
+    for option, value in (("model", model), ("example", example)):
+        if value is not None and format == "transformers":
+            raise InputError(f"--{option} would have no effect with the {format} format.")
     folder = find_model(Folder.at(directory))
     path = _checked_output(output, format, folder)
     if format == "onnx":
         from orchestrator.exporting.onnx_graph import write_onnx
 
-        with _draft(path) as draft:
+        with _draft(path, format) as draft:
             write_onnx(ensemble.load(folder, model), example, draft)
         return Exported(path)
     if format == "transformers":
         from orchestrator.exporting.transformers_folder import write_transformers
 
-        with _draft(path) as draft:
+        with _draft(path, format) as draft:
             write_transformers(folder, adapter, draft)
-            stored = read_description(folder)
-            Folder.at(draft).write_json(MARK, {key: stored[key] for key in ("step", "metrics")})
+            _mark(draft, folder)
         return Exported(path)
 
     from orchestrator.exporting.mlflow_model import write_mlflow
     from orchestrator.exporting.registry import register_model
 
-    with _draft(path) as draft:
+    with _draft(path, format) as draft:
         write_mlflow(folder, model, example, draft)
+        _mark(draft, folder)
         registered = () if register is None else register_model(draft, register, folder)
     return Exported(path, *registered)
 
@@ -86,6 +84,8 @@ def _check_request(format: str, register: str | None) -> None:
         raise InputError(f"There is no format {format!r}. {suggest(format, FORMATS)}")
     if register is not None and format != "mlflow":
         raise InputError("Only a model in the mlflow format can be registered.")
+    if register is not None and (not register.strip() or {"/", ":"} & set(register)):
+        raise InputError(f"Cannot register {register!r}: MLflow takes a name without / or :.")
     if format == "onnx" and (absent := [n for n in _ONNX_EXTRA if not importlib.util.find_spec(n)]):
         raise InputError(
             f"The onnx format needs {', '.join(absent)}. Install this package's extra: "
@@ -99,35 +99,37 @@ def _checked_output(output: "str | os.PathLike[str]", format: str, model: Folder
         raise InputError("The output should be a local path. Export there, then upload it.")
     if model.local and model.local.is_relative_to(path):
         raise InputError(f"{path} holds the model that is being exported. Choose another output.")
-    if not path.exists():
-        return path
-    if format == "onnx" and (path.is_dir() or path.suffix != ".onnx"):
-        raise InputError(f"{path} exists and is not an .onnx file. Choose another output.")
-    empty = path.is_dir() and not any(path.iterdir())
-    if format == "mlflow" and not (empty or (path / "MLmodel").is_file()):
-        raise InputError(f"{path} exists and is not an MLflow model. Choose another output.")
-    if format == "transformers" and not (empty or (path / MARK).is_file()):
-        raise InputError(f"{path} exists and is not an earlier export. Choose another output.")
+    require_earlier_export(path, format)
     return path
 
 
+def _mark(draft: Path, model: Folder) -> None:
+    stored = model.read_json(FOLDS) if model.exists(FOLDS) else read_description(model)
+    write_mark(draft, {key: stored[key] for key in ("step", "metrics")})
+
+
 @contextlib.contextmanager
-def _draft(path: Path) -> Iterator[Path]:
+def _draft(path: Path, format: str) -> Iterator[Path]:
     """A path of the same name. It and its siblings take their places if the block ends well."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=".export-", dir=path.parent))
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
-    try:
-        (scratch / "new").mkdir()
-        yield scratch / "new" / path.name
-        for made in sorted((scratch / "new").iterdir(), reverse=True):
-            _replace(path.with_name(made.name), made, aside=scratch / "old")
-    except OSError as error:
-        raise RunError(f"{path} was not written: {error}") from error
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(making_parents(path))
+            scratch = Path(tempfile.mkdtemp(prefix=".export-", dir=path.parent))
+        except OSError as error:
+            raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        try:
+            (scratch / "new").mkdir()
+            yield scratch / "new" / path.name
+            require_earlier_export(path, format)  # Again, since an export can take minutes.
+            made = sorted((scratch / "new").iterdir(), reverse=True)
+            for file in made:  # A large graph has its weights in a file beside it.
+                if path.with_name(file.name).exists() and not path.exists():
+                    raise not_ours(path.with_name(file.name), "part of an earlier export")
+            for file in made:
+                _replace(path.with_name(file.name), file, aside=scratch / "old")
+        except OSError as error:
+            raise RunError(f"{path} was not written: {error}") from error
 
 
 def _replace(target: Path, made: Path, aside: Path) -> None:

@@ -1,5 +1,6 @@
 """Adding an exported model to MLflow's registry."""
 
+import sys
 import time
 import uuid
 from pathlib import Path
@@ -13,6 +14,7 @@ from orchestrator.redact import redact
 from orchestrator.runs import layout
 from orchestrator.storage import Folder
 from orchestrator.tracking import uri as uris
+from orchestrator.tracking.schema import ensure_current
 from orchestrator.tracking.store import Store
 
 _EXPERIMENT = "exported-models"
@@ -26,6 +28,8 @@ def register_model(path: Path, name: str, model: Folder) -> tuple[str, str]:
             f"The run's MLflow store is a file in an object store, {redact(uri)}, which cannot be "
             "a registry. Export without --register."
         )
+    if upgraded := ensure_current(uri, model.parent):
+        print(upgraded, file=sys.stderr)
     try:
         return f"models:/{name}/{_add_version(path, name, uri, run)}", redact(uri)
     except MlflowException as error:

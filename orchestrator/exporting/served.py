@@ -12,7 +12,12 @@ from mlflow.exceptions import MlflowException
 from mlflow.pyfunc.model import PythonModel, PythonModelContext
 
 from orchestrator.checkpoint.model_folder import members, read_description
+from orchestrator.data.columns.features import Category
+from orchestrator.data.io.names import pair_up
+from orchestrator.data.kinds.table import RowEncoder
 from orchestrator.errors import InputError
+from orchestrator.exporting.csv_losses import with_categories_as_sent
+from orchestrator.inference.identifiers import id_columns, key_columns
 from orchestrator.inference.predictor import Predictor
 from orchestrator.storage import Folder
 
@@ -30,6 +35,11 @@ class ServedModel(PythonModel):
         self._image_column = (stored["preprocessing"]["settings"].get("features") or ["image"])[0]
         with _ONE_AT_A_TIME:
             self._predictor = Predictor(run)
+        preprocessor = self._predictor.preprocessor
+        encoder = preprocessor.encoder
+        features = encoder.columns.inputs if isinstance(encoder, RowEncoder) else []
+        self._categories = [feature for feature in features if isinstance(feature, Category)]
+        self._keys = key_columns(preprocessor)
 
     def predict(
         self, context: Any, model_input: pd.DataFrame, params: dict[str, Any] | None = None
@@ -39,14 +49,24 @@ class ServedModel(PythonModel):
         try:
             data = self._data(model_input)
             with _ONE_AT_A_TIME:
-                return self._predictor.predict(data, embeddings)
+                return self._as_in_signature(self._predictor.predict(data, embeddings), data)
         except InputError as error:
             # The server shows the message of no other exception.
             raise MlflowException.invalid_parameter_value(str(error)) from error
 
+    def _as_in_signature(self, answer: pd.DataFrame, request: Any) -> pd.DataFrame:
+        """With the IDs that the training data had, under the names that they had there."""
+        pairs = pair_up(self._keys, list(answer.columns))
+        found = id_columns(
+            self._predictor.preprocessor, list(map(str, getattr(request, "columns", ())))
+        )
+        others = [name for name in found if name not in pairs.values()]
+        answer = answer.drop(columns=others, errors="ignore")
+        return answer.rename(columns={column: name for name, column in pairs.items()})
+
     def _data(self, request: Any) -> Any:
         if isinstance(request, pd.DataFrame):
-            return _rows(request)
+            return with_categories_as_sent(_rows(request), self._categories)
         if self._kind == "text":
             return _texts(request)
         if self._kind in ("table", "series"):

@@ -11,12 +11,13 @@ import numpy as np
 import pyarrow as pa
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, DataType, ParamSchema, ParamSpec, Schema, TensorSpec
-from mlflow.types.schema import Array
+from mlflow.types.schema import AnyType, Array
 from torch import Tensor
 
 from orchestrator.data.kinds.characters import CharacterEncoder
 from orchestrator.data.prepare.preprocessor import Preprocessor
 from orchestrator.exporting.examples import example_inputs, outputs_for
+from orchestrator.inference.identifiers import key_columns
 from orchestrator.training.saved_model import SavedModel
 
 
@@ -25,7 +26,9 @@ def signature_of(saved: SavedModel, example: Any) -> ModelSignature:
     inputs = example_inputs(saved, example)
     outputs = outputs_for(saved, inputs)
     table = preprocessor.decode(outputs["outputs"][:1].double().numpy())
-    ids = [ColSpec(DataType.string, name) for name in preprocessor.kind.config.series_id or ()]
+    # They have the types of the request's columns, and are there if the request has them.
+    ids = [ColSpec(AnyType(), name, required=False) for name in key_columns(preprocessor)]
+    table = table.drop_columns([spec.name for spec in ids if spec.name in table.column_names])
     columns = Schema([*ids, *(ColSpec(_type(field.type), field.name) for field in table.schema)])
     signature = ModelSignature(_inputs(preprocessor, inputs), columns)
     if "embeddings" in outputs:

@@ -1,10 +1,12 @@
 """A folder that the transformers library's `from_pretrained` opens."""
 
-import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from torch import nn
 
 from orchestrator.checkpoint.model_folder import read_description, require_single
 from orchestrator.config.model_data import NAME
@@ -14,8 +16,6 @@ from orchestrator.data.prepare.preprocessor import Preprocessor
 from orchestrator.errors import InputError
 from orchestrator.storage import Folder
 from orchestrator.training.saved_model import load_model
-
-logger = logging.getLogger(__name__)
 
 
 def write_transformers(folder: Folder, adapter: bool, path: Path) -> None:
@@ -30,9 +30,32 @@ def write_transformers(folder: Folder, adapter: bool, path: Path) -> None:
     if targets.scales:
         means = targets.decode_targets(np.zeros(len(targets.scales))).tolist()
         if not task.use_units(targets.targets, targets.target_scale, means):
-            logger.warning(f"This model's head has no bias, so add {means} to its outputs.")
+            _add_in_last_norm(task.model, means, targets.target_scale)
     if encoder.tokenizer.padding is not None:  # By this a decoder finds the end of a text.
         task.config.pad_token_id = encoder.tokenizer.padding
     task.save_pretrained(path, adapter)
     for file, content in encoder.tokenizer.files(encoder.max_length).items():
         (path / file).write_text(content, "utf-8")
+
+
+@torch.no_grad()
+def _add_in_last_norm(model: nn.Module, means: Sequence[float], scales: Sequence[float]) -> None:
+    """A decoder's head has no bias, but it is linear, so the bias of the norm before it can do."""
+    called: list[nn.Module] = []
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.LayerNorm)]
+    hooks = [layer.register_forward_hook(lambda own, *_: called.append(own)) for layer in layers]
+    tokens = torch.ones(1, 2, dtype=torch.int64)
+    wanted = model(input_ids=tokens).logits.double() + torch.tensor(means)
+    for hook in hooks:
+        hook.remove()
+    norm, head = called[-2:]
+    if isinstance(norm, nn.LayerNorm) and norm.bias is not None and isinstance(head, nn.Linear):
+        shift = torch.linalg.pinv(head.weight.double()) @ torch.tensor(means).double()
+        norm.bias.add_(shift.to(norm.bias))
+    errors = (model(input_ids=tokens).logits.double() - wanted).abs()
+    if (errors > 1e-3 * torch.tensor(scales) + 1e-5 * wanted.abs()).any():
+        raise InputError(
+            "This regression cannot be exported as --format transformers: its architecture has no "
+            "bias that could hold the target's mean, so every output would be off by "
+            f"{', '.join(f'{mean:.6g}' for mean in means)}. Use --format mlflow."
+        )

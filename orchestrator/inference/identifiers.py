@@ -9,6 +9,7 @@ from orchestrator.data.columns.keys import as_text
 from orchestrator.data.columns.kinds import has_id_name
 from orchestrator.data.io.files import find_files, format_of
 from orchestrator.data.io.names import loose, pair_up
+from orchestrator.data.kinds.series import SeriesEncoder
 from orchestrator.data.prepare.preprocessor import Preprocessor
 from orchestrator.data.timeline.identifiers import names_an_entity
 from orchestrator.inference.size_estimate import location_of
@@ -39,9 +40,11 @@ def id_columns(preprocessor: Preprocessor, columns: Sequence[str]) -> list[str]:
     return [name for name in columns if name not in targets and identifies(name)]
 
 
-def trained_id_columns(preprocessor: Preprocessor) -> list[str]:
-    """Those that the training data had, as far as the model tells."""
-    config = preprocessor.kind.config
+def key_columns(preprocessor: Preprocessor) -> list[str]:
+    """The IDs and times that lead the predictions for rows like those of the training data."""
+    config, encoder = preprocessor.kind.config, preprocessor.encoder
+    if isinstance(encoder, SeriesEncoder):
+        return [*(config.series_id or ()), *(encoder.spacing.columns if encoder.spacing else ())]
     names = [name for name, _ in _descriptions(preprocessor)] + list(config.ignore)
     if config.group:
         names.append(config.group)

@@ -72,7 +72,7 @@ class Predictor:
         """As `orchestrator.load`. Without `connect`, all is done in this process."""
         self._folder, self._model, self._connect = find_model(Folder.at(directory)), model, connect
         saved = self._saved = ensemble.load(self._folder, model)
-        self._preprocessor = Preprocessor.from_json(saved.preprocessing)
+        self.preprocessor = Preprocessor.from_json(saved.preprocessing)
         self._device = choose_device("auto", SINGLE_PROCESS)
         self._task = saved.task.to(self._device)
         self._batch_size = -(-saved.train.batch_size // saved.train.grad_accum_steps)
@@ -114,7 +114,7 @@ class Predictor:
         """
         place = Folder.at(output)
         check_output(place, data)
-        inputs = self._preprocessor.input_columns
+        inputs = self.preprocessor.input_columns
         tables: Iterable[pa.Table]
         with contextlib.ExitStack() as stack:
             if connect := self._connect_for(data, address):
@@ -136,7 +136,7 @@ class Predictor:
         """The metrics of a validation, over the rows with a target. Ray is as for `predict_to`."""
         if connect := self._connect_for(data, address):
             with self._saved.running():
-                source = self._preprocessor.open(data, labelled=True)
+                source = self.preprocessor.open(data, labelled=True)
             work = Predictor._score_piece
             with self._streamed(connect, address, data, source, work, labelled=True) as pieces:
                 parts = list(_counted(pieces, lambda part: part.rows, progress))
@@ -205,7 +205,7 @@ class Predictor:
             return score(self._task, self._cut(piece.chunks, True, piece.first))
 
     def _predictions(self, data: Any, embeddings: bool) -> Iterator[pa.Table]:
-        preprocessor = self._preprocessor
+        preprocessor = self.preprocessor
         if preprocessor.info.kind == "dataset":
             batches = preprocessor.batches(data, self._size(False), labelled=False)
             for batch in on_device(batches, self._device):
@@ -217,7 +217,7 @@ class Predictor:
             yield from self._predict_rows(self._chunks(source), embeddings, ids)
 
     def _open_with_ids(self, data: Any) -> tuple[Source, IdColumns]:
-        preprocessor = self._preprocessor
+        preprocessor = self.preprocessor
         data = preprocessor.load(data)
         source = preprocessor.open(data, labelled=False)
         names = id_columns(preprocessor, source.columns) if isinstance(source, Table) else []
@@ -238,7 +238,7 @@ class Predictor:
     def _forecast(self, data: Any, encoder: SeriesEncoder, embeddings: bool) -> pa.Table:
         from orchestrator.inference.forecast_times import forecast_times
 
-        source = self._preprocessor.open(data, labelled=False)
+        source = self.preprocessor.open(data, labelled=False)
         batches = self._cut(self._chunks(source), False, timeline=source.timeline)
         table = pa.concat_tables([self._predict_batch(batch, embeddings) for batch in batches])
         if times := forecast_times(source, encoder):
@@ -262,7 +262,7 @@ class Predictor:
         if outputs.shape[:1] != (rows := rows_of(batch),):
             raise InputError(f"model: it gave outputs of shape {[*outputs.shape]} for {rows} rows.")
         lengths = batch["lengths"].cpu().numpy() if "lengths" in batch else None
-        table = self._preprocessor.decode(_array(outputs), lengths)
+        table = self.preprocessor.decode(_array(outputs), lengths)
         if not embeddings:
             return table
         if vectors is None:
@@ -280,7 +280,7 @@ class Predictor:
         return max(self._batch_size, _TABLE_BATCH * larger)
 
     def _labelled_batches(self, data: Any) -> Iterator[Batch]:
-        preprocessor = self._preprocessor
+        preprocessor = self.preprocessor
         if preprocessor.info.kind == "dataset":
             batches = preprocessor.batches(data, self._size(True), labelled=True)
             return on_device(batches, self._device)
@@ -288,7 +288,7 @@ class Predictor:
         return self._cut(self._chunks(source), True, timeline=source.timeline)
 
     def _chunks(self, source: Source) -> Iterator[Any]:
-        return reported(source.parts, source.notes, self._preprocessor.encoder, logger.warning)
+        return reported(source.parts, source.notes, self.preprocessor.encoder, logger.warning)
 
     def _cut(
         self,
@@ -297,7 +297,7 @@ class Predictor:
         first: int = 0,
         timeline: Timeline | None = None,
     ) -> Iterator[Batch]:
-        batches = self._preprocessor.chunk_batches(
+        batches = self.preprocessor.chunk_batches(
             chunks, self._size(labelled), labelled=labelled, first=first, timeline=timeline
         )
         return on_device(batches, self._device)

@@ -17,7 +17,7 @@ import torch
 
 from orchestrator.data.io import engines
 from orchestrator.data.io.engines import in_order, packed, reading_ahead, tables_of, unpacked
-from orchestrator.environment import log_level
+from orchestrator.environment import NO_GPUS, log_level, usable_resources
 from orchestrator.errors import InputError, OrchestratorError, RunError
 from orchestrator.failure import Failure
 from orchestrator.inference.reading import Piece
@@ -64,7 +64,9 @@ def _dataset(
     dataset = reading_ahead(in_order(ray.data.from_items([0])))
     # Each piece is a block of its own, which Ray would otherwise hold back to fill a large one.
     dataset.context.target_max_block_size = 1
-    cpus, gpus = (sum(int(n["Resources"].get(kind, 0)) for n in nodes) for kind in ("CPU", "GPU"))
+    cpus, gpus = (
+        sum(int(usable_resources(n).get(kind, 0)) for n in nodes) for kind in ("CPU", "GPU")
+    )
     taken = ray.cluster_resources().get("GPU", 0) - ray.available_resources().get("GPU", 0)
     gpus = max(0, int(gpus - taken))  # Those that are sure to be free.
     # No CPU is reserved, since training workers may hold them all.
@@ -94,7 +96,7 @@ def _read(_: pa.Table, read: Callable[[], Iterator[Piece]]) -> Iterator[pa.Table
 class _Actor:
     def __init__(self, load: Callable[[], Any], work: Callable[[Any, Piece], Any]) -> None:
         if not ray.get_gpu_ids():  # Ray leaves them in sight, and trials may hold them.
-            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+            os.environ.update(NO_GPUS)
         elif not torch.cuda.is_available():
             load = _refuse_gpu
         # At the first piece, so that a failure is a result like any other, and is not retried.
