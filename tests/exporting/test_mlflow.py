@@ -83,10 +83,41 @@ def test_a_series_is_put_in_order_by_its_dates(tmp_path):
     wave = pd.DataFrame({"day": days, "load": np.arange(80) % 9})
     run, _ = train(tmp_path, data={"train": wave, "window": 8, "horizon": 3}, train=BRIEFLY)
     model, expected = loaded(run), orchestrator.load(run).predict(wave)
+    assert model.metadata.get_output_schema().input_names() == ["day", "prediction"] == [*expected]
     newest_first = wave[:-12:-1]
     assert_answers(model, newest_first.to_csv(index=False), expected)
     for form in ("dataframe_records", "inputs", "instances"):
         assert_answers(model, {form: newest_first.to_dict("records")}, expected)
+
+
+def test_the_ids_of_the_training_data_are_served_as_the_signature_says(tmp_path):
+    frame = customers().assign(customer_id=[f"c{n}" for n in range(120)])
+    run, _ = train(tmp_path, data={"train": frame, "target": "churn"}, train=BRIEFLY)
+    model, expected = loaded(run), orchestrator.load(run).predict(frame)
+    assert model.metadata.get_output_schema().input_names() == [*expected]
+    assert_answers(model, frame.assign(request_id=1).to_csv(index=False), expected)
+
+
+def test_categories_that_pandas_would_change_are_restored_or_refused(tmp_path):
+    rows = np.arange(120)
+    frame = customers().assign(
+        porch=np.where(rows % 2, "None", "Brick"),
+        fence=np.array(["None", "Wood", None])[rows % 3],
+        area=np.array(["7", "007", "8", "009", "9"])[rows % 5],
+    )
+    run, _ = train(tmp_path, data={"train": frame, "target": "churn"}, train=BRIEFLY)
+    model, predict = loaded(run), orchestrator.load(run).predict
+    clear = frame.assign(fence="Wood", area="8")
+    assert_answers(model, clear.to_csv(index=False), predict(clear))
+    records = json.loads(frame.to_json(orient="records"))
+    assert_answers(model, {"dataframe_records": records}, predict(frame))
+    for column, message in {
+        "fence": "missing or the category 'None'",
+        "area": "'007', '7'",
+    }.items():
+        with pytest.raises(MlflowException) as refusal:
+            assert_answers(model, clear.assign(**{column: frame[column]}).to_csv(index=False), None)
+        assert message in str(refusal.value.__cause__)
 
 
 def test_padded_arrays_are_served_with_their_embeddings(tmp_path):
@@ -195,10 +226,10 @@ def test_registered_versions_outlive_the_output(tmp_path, empty_mlflow_store, mo
         assert (done.model_uri, done.tracking_uri) == (f"models:/churn/{version}", uri)
     assert not tracked or client.get_model_version("churn", "2").run_id == best
 
-    (tmp_path / "model" / "earlier").touch()
+    earlier = (tmp_path / "model" / "MLmodel").read_text()
     with pytest.raises(orchestrator.InputError, match="Cannot register"):
-        orchestrator.export(run, "mlflow", "model", register="a/b")
-    assert (tmp_path / "model" / "earlier").exists()
+        orchestrator.export(run, "mlflow", "model", register="..")
+    assert (tmp_path / "model" / "MLmodel").read_text() == earlier
 
     shutil.rmtree("model")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
@@ -215,7 +246,7 @@ def test_bad_input_exits_with_2_and_writes_nothing(tmp_path, capsys):
         "run --format onx -o m": "Did you mean 'onnx'",
         "nowhere --format mlflow -o m": "no run folder",
         "run --format onnx -o m --register a": "mlflow format",
-        "run --format mlflow -o notes": "not an MLflow model",
+        "run --format mlflow -o notes": "not an earlier export",
         "run --format mlflow -o .": "holds the model",
         "run --format mlflow -o s3://bucket/m": "local path",
         "run --format mlflow -o m --model gone.py:Net": "no file",

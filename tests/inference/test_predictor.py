@@ -113,12 +113,12 @@ def test_a_failure_half_way_leaves_the_old_output_and_nothing_else(
     monkeypatch.setattr(delimited, "CHUNK_BYTES", 1000)
     monkeypatch.setattr(delimited, "_HEAD_BYTES", 1000)
     (tmp_path / "in.csv").write_text(NEW.to_csv(index=False) + "old,plus,1,left\n")
-    (tmp_path / "out.csv").write_text("earlier")
+    (tmp_path / "out.csv").write_text("prediction\nearlier")
     done = []
     with pytest.raises(InputError, match="row 1302: 'old'"):
         predictor.predict_to(tmp_path / "in.csv", tmp_path / "out.csv", progress=done.append)
     assert done
-    assert (tmp_path / "out.csv").read_text() == "earlier"
+    assert (tmp_path / "out.csv").read_text() == "prediction\nearlier"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.csv", "out.csv"]
 
 
