@@ -24,6 +24,7 @@ _UNLISTED_FILES = {
         *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
         *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"),
         *("adapter_config.json", "adapter_model.safetensors"),
+        *("special_tokens_map.json", "added_tokens.json", "vocab.json", "chat_template.jinja"),
     ),
 }
 """What version 0.1 wrote. It made no list."""

@@ -18,6 +18,7 @@ from orchestrator.data.kinds.table import RowEncoder
 from orchestrator.data.prepare.preprocessor import Preprocessor
 from orchestrator.errors import InputError, RunError
 from orchestrator.exporting.examples import ROWS, example_inputs, named_outputs, outputs_for
+from orchestrator.exporting.portable import without_row_hashes
 from orchestrator.task import Task
 from orchestrator.training.saved_model import SavedModel
 
@@ -100,7 +101,7 @@ def _metadata(saved: SavedModel) -> dict[str, str]:
     described: dict[str, Any] = {
         "classes": saved.info.classes,
         "data": saved.info.to_json(),
-        "preprocessing": dict(saved.preprocessing),
+        "preprocessing": without_row_hashes(saved.preprocessing),
     }
     if isinstance(encoder, RowEncoder):
         described["columns"] = [[f.name, f.width] for f in encoder.columns.inputs]

@@ -2,7 +2,7 @@
 
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,14 @@ def write_portable(
     return references
 
 
+def without_row_hashes(preprocessing: Mapping[str, Any]) -> dict[str, Any]:
+    """They would tell whoever gets the export whether a given row was trained on."""
+    kept = {key: value for key, value in preprocessing.items() if key != "trained_rows"}
+    if "others" in kept:
+        kept["others"] = {name: without_row_hashes(own) for name, own in kept["others"].items()}
+    return kept
+
+
 def _write_model(folder: Folder, model: str | Callable[..., Any] | None, copy: Folder) -> list[str]:
     stored = read_description(folder)
     if model is None and (unsaved := stored["model"]["python_arguments"]):
@@ -49,6 +57,7 @@ def _write_model(folder: Folder, model: str | Callable[..., Any] | None, copy: F
     given = code_as_trained(stored["model"]["name"], folder, []) if model is None else model
     stored["model"] |= {"name": _portable(given, "model"), "python_arguments": []}
     references = [stored["model"]["name"]]
+    stored["preprocessing"] = without_row_hashes(stored["preprocessing"])
     settings = stored["preprocessing"].get("settings", {})
     for key, holder, name in hook_references(settings):
         if stored["data"]["kind"] == "dataset":

@@ -31,10 +31,9 @@ def write_transformers(folder: Folder, adapter: bool, path: Path) -> None:
         means = targets.decode_targets(np.zeros(len(targets.scales))).tolist()
         if not task.use_units(targets.targets, targets.target_scale, means):
             _add_in_last_norm(task.model, means, targets.target_scale)
-    if encoder.tokenizer.padding is not None:  # By this a decoder finds the end of a text.
-        task.config.pad_token_id = encoder.tokenizer.padding
+    side = task.prepare_export(encoder.tokenizer.padding)
     task.save_pretrained(path, adapter)
-    for file, content in encoder.tokenizer.files(encoder.max_length).items():
+    for file, content in encoder.tokenizer.files(encoder.max_length, side).items():
         (path / file).write_text(content, "utf-8")
 
 

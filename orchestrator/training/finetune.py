@@ -40,7 +40,7 @@ def freeze(module: nn.Module, patterns: Sequence[str]) -> None:
             layer.eval()
 
 
-def initialise(module: nn.Module, config: InitConfig, preprocessing: Mapping[str, Any] = {}) -> str:
+def initialise(module: nn.Module, config: InitConfig, preprocessing: Mapping[str, Any]) -> str:
     """Load the tensors that fit. Returns sentences on what was left out, and on what is new."""
     folder, file = _weights_file(config)
     stored = from_bytes(model_folder.read_file(folder, file), f"train.init_from: {config.path}")
@@ -87,7 +87,3 @@ def _weights_file(config: InitConfig) -> tuple[Folder, str]:
         return place.parent, place.name
     found = model_folder.find_model(place, "train.init_from")
     return model_folder.require_single(found, "train.init_from"), model_folder.WEIGHTS
-
-
-def compare_preprocessing(config: InitConfig, preprocessing: Mapping[str, Any]) -> None:
-    return None

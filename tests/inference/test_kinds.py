@@ -7,9 +7,11 @@ import torch
 from PIL import Image
 
 import orchestrator
+from tests.data.helpers import overlap_allowed  # noqa: F401
 from tests.inference.helpers import customers, train
 
 RANDOM = np.random.default_rng(0)
+pytestmark = pytest.mark.usefixtures("overlap_allowed")
 
 
 def trained(folder, rows, model="mlp", epochs=8, **data):
