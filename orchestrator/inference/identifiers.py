@@ -14,6 +14,9 @@ from orchestrator.data.prepare.preprocessor import Preprocessor
 from orchestrator.data.timeline.identifiers import names_an_entity
 from orchestrator.inference.size_estimate import location_of
 
+_UNNAMED = "column 1"
+"""The reader's name for a first column without one, which holds row numbers."""
+
 
 class IdColumns(NamedTuple):
     names: Sequence[str] = ()
@@ -33,6 +36,8 @@ def id_columns(preprocessor: Preprocessor, columns: Sequence[str]) -> list[str]:
     named = pair_up(known, columns).values()
 
     def identifies(name: str) -> bool:
+        if name == _UNNAMED:
+            return False
         if name in named or loose(name) == "id":
             return True
         return has_id_name(name) and name not in inputs

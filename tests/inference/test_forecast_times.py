@@ -31,7 +31,7 @@ def run(tmp_path_factory):
 )
 @pytest.mark.parametrize("zone", [None, "Europe/Berlin"])
 def test_dates_go_on_as_pandas_counts_them(run, frequency, zone):
-    times = pd.date_range(end="2024-04-02", periods=60 + HORIZON, freq=frequency, tz=zone)
+    times = pd.date_range(end="2024-04-02", periods=80, freq=frequency, tz=zone)[-60 - HORIZON :]
     found = orchestrator.load(run).predict(series(times[:60]))
     assert found.columns.tolist() == ["time", "prediction"]
     assert found.time.tolist() == times[60:].tolist()

@@ -114,7 +114,7 @@ def test_a_new_class_leaves_the_others_their_weights(base, tmp_path):
 
 def test_a_class_takes_the_place_of_one_that_is_gone(base, tmp_path):
     run, model = base
-    frame = visits().replace({"no": "zero"})
+    frame = visits(seed=2).assign(age=visits().age).replace({"no": "zero"})
     assert started(tmp_path, run, model, frame).evaluate(frame)["accuracy"] == 1
 
 
