@@ -5,7 +5,7 @@ import io
 import json
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,12 @@ from torch import Tensor, nn
 
 from orchestrator.data.kinds.table import RowEncoder
 from orchestrator.data.prepare.preprocessor import Preprocessor
+from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError, RunError
 from orchestrator.exporting.examples import ROWS, example_inputs, named_outputs, outputs_for
 from orchestrator.exporting.portable import without_row_hashes
 from orchestrator.task import Task
-from orchestrator.training.saved_model import SavedModel
+from orchestrator.training.saved_model import HOOKS, SavedModel
 
 _TRACED_ROWS = 3
 _TOLERANCE = 1e-3
@@ -29,12 +30,16 @@ _ADVICE = "The mlflow format runs the model's own code, and has no such limit."
 
 
 class _Positional(nn.Module):
-    def __init__(self, task: Task, names: Sequence[str]) -> None:
+    def __init__(self, task: Task, names: Sequence[str], codes: Mapping[str, Tensor]) -> None:
         super().__init__()
-        self.task, self.names = task, names
+        self.task, self.names, self.codes = task, names, codes
 
     def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
         batch = dict(zip(self.names, tensors, strict=True))
+        for name, sizes in self.codes.items():
+            # Such a code would be looked up among another column's. 0 is an unknown category.
+            beyond = (sizes > 0) & ((batch[name] < 0) | (batch[name] >= sizes))
+            batch[name] = batch[name].masked_fill(beyond, 0)
         return tuple(named_outputs(self.task.predict(batch)).values())
 
 
@@ -47,7 +52,7 @@ def write_onnx(saved: SavedModel, example: Any, file: Path) -> None:
     # Before tracing, which may leave its marks on a model that keeps state.
     expected = [outputs_for(saved, batch) for batch in batches]
     with saved.running(), _quiet():
-        program = _traced(saved.task, batches[0], list(expected[0]))
+        program = _traced(saved, batches[0], list(expected[0]))
     program.model.metadata_props.update(_metadata(saved))
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with this machine's paths.
@@ -58,8 +63,22 @@ def write_onnx(saved: SavedModel, example: Any, file: Path) -> None:
             _compare(values, wanted.double().numpy(), f"{name} for a batch of {rows}")
 
 
-def _traced(task: Task, batch: dict[str, Tensor], outputs: list[str]) -> Any:
-    module, arguments = _Positional(task, list(batch)).eval(), (list(batch.values()),)
+def _code_counts(saved: SavedModel) -> dict[str, Tensor]:
+    """For each input that holds categories' codes, how many each column has."""
+    if saved.preprocessing["settings"].keys() & HOOKS:
+        return {}  # The user's code may have moved the columns.
+    encodings = {"": saved.preprocessing, **saved.preprocessing.get("others", {})}
+    infos = {suffix: DataInfo.from_json(own["info"]) for suffix, own in encodings.items()}
+    return {
+        f"inputs{suffix}": torch.tensor(info.category_sizes).float().view(info.input_shape)
+        for suffix, info in infos.items()
+        if any(info.category_sizes)
+    }
+
+
+def _traced(saved: SavedModel, batch: dict[str, Tensor], outputs: list[str]) -> Any:
+    module = _Positional(saved.task, list(batch), _code_counts(saved)).eval()
+    arguments = (list(batch.values()),)
     free = ([{0: torch.export.Dim("batch")}] * len(batch),)
     names: dict[str, Any] = {"input_names": list(batch), "output_names": outputs}
     try:

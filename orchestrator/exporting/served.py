@@ -14,6 +14,7 @@ from mlflow.pyfunc.model import PythonModel, PythonModelContext
 from orchestrator.checkpoint.model_folder import members, read_description
 from orchestrator.data.columns.features import Category
 from orchestrator.data.io.names import pair_up
+from orchestrator.data.kinds.series import SeriesEncoder
 from orchestrator.data.kinds.table import RowEncoder
 from orchestrator.errors import InputError
 from orchestrator.exporting.csv_losses import with_categories_as_sent
@@ -55,12 +56,15 @@ class ServedModel(PythonModel):
             raise MlflowException.invalid_parameter_value(str(error)) from error
 
     def _as_in_signature(self, answer: pd.DataFrame, request: Any) -> pd.DataFrame:
-        """With the IDs that the training data had, under the names that they had there."""
+        """With only those IDs and times that the training data had, under its names for them."""
+        preprocessor = self._predictor.preprocessor
+        if isinstance(encoder := preprocessor.encoder, SeriesEncoder):
+            values = [*encoder.decode(np.zeros(len(encoder.targets))), "embedding"]
+            keys = [name for name in answer.columns if name not in values]
+        else:
+            keys = id_columns(preprocessor, list(map(str, getattr(request, "columns", ()))))
         pairs = pair_up(self._keys, list(answer.columns))
-        found = id_columns(
-            self._predictor.preprocessor, list(map(str, getattr(request, "columns", ())))
-        )
-        others = [name for name in found if name not in pairs.values()]
+        others = [name for name in keys if name not in pairs.values()]
         answer = answer.drop(columns=others, errors="ignore")
         return answer.rename(columns={column: name for name, column in pairs.items()})
 

@@ -29,7 +29,9 @@ def forecast_times(source: Source, encoder: SeriesEncoder) -> dict[str, pa.Array
     """By column, `horizon` rows for each series that gets a forecast. Empty without a clock."""
     timeline = source.timeline
     assert timeline
-    chunks, spacing = list(source.chunks()), timeline.spacing or encoder.spacing
+    chunks, spacing = list(source.chunks()), timeline.spacing
+    if timeline.lengths.max() == 1:  # One row shows no spacing.
+        spacing = encoder.spacing
     if spacing is None:
         return {}
     first = chunks[0].filter(np.arange(len(chunks[0])) < _LOOKED_AT)

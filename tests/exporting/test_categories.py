@@ -37,6 +37,9 @@ def test_the_metadata_is_enough_to_encode_codes_and_missing_cells(run):
     logits = session.run(["outputs"], {"inputs": encoded})[0]
     expected = orchestrator.load(run).predict(new).filter(like="probability_")
     np.testing.assert_allclose(torch.tensor(logits).softmax(-1), expected, atol=1e-5)
+    for code in (-1, 4):
+        encoded[0, 1] = code
+        np.testing.assert_array_equal(session.run(["outputs"], {"inputs": encoded})[0], logits)
 
 
 def test_an_example_is_asked_for_when_a_transform_has_changed_the_columns(run):

@@ -105,7 +105,8 @@ def test_categories_that_pandas_would_change_are_restored_or_refused(tmp_path):
         fence=np.array(["None", "Wood", None])[rows % 3],
         area=np.array(["7", "007", "8", "009", "9"])[rows % 5],
     )
-    run, _ = train(tmp_path, data={"train": frame, "target": "churn"}, train=BRIEFLY)
+    data = {"train": frame, "target": "churn", "categorical": "area"}
+    run, _ = train(tmp_path, data=data, train=BRIEFLY)
     model, predict = loaded(run), orchestrator.load(run).predict
     clear = frame.assign(fence="Wood", area="8")
     assert_answers(model, clear.to_csv(index=False), predict(clear))

@@ -65,7 +65,7 @@ def test_test_and_evaluate_score_the_mean_of_folds_alike(tmp_path, caplog):
     found, predicted = model.evaluate(held), model.predict(held.drop(columns=["size", "churn"]))
     tested = ensemble.score_test(chosen, opened, run)
     assert tested == pytest.approx({f"test/{name}": value for name, value in found.items()})
-    f1 = sk.f1_score(held["churn"], predicted["prediction"], pos_label="stayed")
+    f1 = sk.f1_score(held["churn"], predicted["prediction"], pos_label=model.positive_class)
     by_class, chances = np.where(held["churn"] == "left", 3, 1), predicted["probability_stayed"]
     loss = sk.log_loss(held["churn"], chances, sample_weight=by_class * held["size"])
     assert (found["f1"], found["loss"]) == pytest.approx((f1, loss), rel=1e-5)

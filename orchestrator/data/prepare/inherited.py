@@ -56,6 +56,8 @@ class Inherited:
         match fitted:
             case RowEncoder():
                 columns = _table(old.columns, fitted.columns)
+                if config.shape and columns.width != fitted.columns.width:
+                    return fitted
                 shape = fitted.shape if config.shape else (columns.width,)
                 return replace(fitted, columns=columns, shape=shape)
             case TextEncoder():
@@ -123,6 +125,8 @@ def _feature(old: Feature | None, new: Feature) -> Feature:
         return new
     if len(old.mean) != len(new.mean) or (old.deviation is None) != (new.deviation is None):
         return new
+    if getattr(old, "unit", "") != getattr(new, "unit", ""):
+        return new  # Such as 5% and 5, whose own z-scores are alike.
     if old.deviation is not None and not any(old.deviation):
         return new  # It was constant, and its old scale would turn every value into 0.
     new = replace(new, mean=old.mean, deviation=old.deviation)
@@ -150,7 +154,9 @@ def _spelled_as(old: Sequence[str], new: Sequence[str]) -> list[str]:
 
 def _channels(old: Sequence[Channel], new: Sequence[Channel]) -> list[Channel]:
     return [
-        replace(now, mean=before.mean, std=before.std) if before else now
+        replace(now, mean=before.mean, std=before.std)
+        if before and before.unit == now.unit
+        else now
         for before, now in zip(_namesakes(old, new), new, strict=True)
     ]
 
