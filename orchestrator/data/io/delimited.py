@@ -15,7 +15,7 @@ from orchestrator.data.io.files import File, suffix
 from orchestrator.data.io.header import HEAD_ROWS, Header, find_header, is_remark
 from orchestrator.data.io.options import CHUNK_BYTES, MAX_ROW_BYTES, ReadOptions
 from orchestrator.data.io.quoting import quote_signs
-from orchestrator.data.io.samples import is_numeric
+from orchestrator.data.io.samples import ColumnSample, is_numeric
 from orchestrator.data.io.spills import RowFitter
 from orchestrator.data.io.text import count_lines, open_text
 from orchestrator.errors import InputError
@@ -38,8 +38,8 @@ def open_delimited(file: File, options: ReadOptions) -> OpenedFile:
     if _JSON_START.match(head):
         raise InputError(f"{file} holds JSON, not delimited text. Give it the suffix .jsonl.")
     separator = _separator(head, options)
-    if options.format > 2 and _is_one_column_of_texts(head, separator, file, options):
-        separator = "\t"
+    if options.format > 2 or options.keep_empty:
+        separator = _for_one_column(head, separator, file, options) or separator
     quoting = _Quoting(separator, options)
     header = find_header(quoting.dialect(head).head(head, HEAD_ROWS), str(file), options)
     # One piece: only reading from the start shows which line ends lie inside quotes.
@@ -84,17 +84,28 @@ class _Quoting:
         return Dialect(self.separator, self.quoted is not False)
 
 
-def _is_one_column_of_texts(head: str, separator: str, file: File, options: ReadOptions) -> bool:
-    """Whether a TSV has no tab at all, and the signs that seem to part its cells are its texts'."""
-    follows_tsv = options.hints and options.separator == "\t"
-    if "\t" in head or (options.separator and not options.hints):
-        return False
-    if suffix(file.location) not in ("tsv", "tab", *(["txt"] if follows_tsv else [])):
-        return False
-    dialect = _Quoting(separator, options).dialect(head)
-    rows = [row for row in dialect.head(head, HEAD_ROWS) if any(row)]
-    has_lone_name = bool(rows) and len(rows[0]) == 1 and len(rows[0][0].split()) == 1
-    return _regularity(rows)[0] < 0.8 or (has_lone_name and not rows[0][0].startswith("sep="))
+def _for_one_column(head: str, seeming: str, file: File, options: ReadOptions) -> str | None:
+    """A separator that parts no row, where the `seeming` one is only a sign within texts."""
+    if (options.separator and not options.hints) or head.startswith(("sep=", '"sep=')):
+        return None
+
+    def rows_by(separator: str) -> list[list[str]]:
+        rows = _Quoting(separator, options).dialect(head).head(head, HEAD_ROWS)
+        return [row for row in rows if any(row)]
+
+    rows = rows_by(seeming)
+    is_tsv = suffix(file.location) in ("tsv", "tab")
+    if not rows or (len(rows[0]) > 1 and not is_tsv) or (seeming == "\t" and is_tsv):
+        return None
+    # Below a title the rows are regular. The title of a TSV without any tab is its header.
+    has_name = is_tsv and len(rows[0]) == len(rows[0][0].split()) == 1
+    if _regularity(rows)[0] >= (0.8 if is_tsv else 0.6) and not has_name:
+        return None
+    for separator in "\t" if is_tsv else ",;\t":
+        single = rows_by(separator)
+        if all(len(row) == 1 for row in single):
+            return separator if is_tsv or ColumnSample.of(single[1:], 0).prose else None
+    return None
 
 
 def _separator(head: str, options: ReadOptions) -> str:

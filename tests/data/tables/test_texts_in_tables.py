@@ -3,6 +3,7 @@
 import pandas as pd
 import pytest
 
+from orchestrator.cli.main import run
 from orchestrator.data.io import ReadOptions, delimited, open_table
 from orchestrator.data.kinds.text_sources import open_columns, open_plain, plain_files
 from orchestrator.errors import InputError
@@ -205,3 +206,26 @@ def test_what_an_editor_does_not_show_is_no_part_of_a_text(tmp_path, format, fir
     frame = pd.DataFrame({"text": ["au\u00a0lait"]})
     [table] = open_columns(frame, ReadOptions(format=format), []).chunks()
     assert table.table["text"].to_pylist() == ["au lait" if format == 3 else "au\u00a0lait"]
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t"])
+def test_signs_within_a_single_column_of_texts_part_nothing(tmp_path, separator):
+    texts = [["It was fine; so it is"], ["It broke, I am sorry"], ["It is a lamp"], ["Yes it is"]]
+    assert cells(write(tmp_path, as_csv([["text"], *texts], delimiter=separator))) == texts
+
+
+def test_a_model_trained_on_an_unquoted_corpus_predicts_each_row(tmp_path, monkeypatch):
+    rows = reviews(**STRAY_QUOTES["joining"])
+    write(tmp_path, unquoted(rows), "corpus")
+    write(tmp_path, unquoted([["text"], *(row[1:] for row in rows)]), "new.tsv")
+    write(tmp_path, as_csv([["label", "text"], *rows]), "clean.csv")
+    data = f"{{train: corpus, {TEXTS}, columns: [label, text], max_length: 48}}"
+    write(tmp_path, f"model: ssm\ndata: {data}\ntrain: {{epochs: 1}}\ntracking: false\n", "e.yaml")
+    monkeypatch.chdir(tmp_path)
+    assert run(["train", "e.yaml", "--in-process", "--out", "run"]) == 0
+    found = []
+    for name in ("clean.csv", "corpus", "new.tsv"):
+        assert run(["predict", "run", name, "-o", f"{name}.out.csv"]) == 0
+        found.append(pd.read_csv(f"{name}.out.csv")["probability_good"].tolist())
+    assert len(found[0]) == 40
+    assert found[0] == found[1] == found[2]
