@@ -1,0 +1,119 @@
+"""Held-out rows that a model has seen: through a shared file, shared rows, or another model."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+from orchestrator.config.experiment import Experiment
+from orchestrator.data.prepare.cache import prepare
+from orchestrator.errors import InputError
+from orchestrator.storage import Folder
+from orchestrator.training.loop import Trainer
+from tests.data.helpers import experiment
+from tests.data.prepare.test_leaks import days, few_possible_rows, visits
+
+
+def measured(rows=200, seed=0):
+    values = np.random.default_rng(seed).normal(size=(rows, 3))
+    return pd.DataFrame(values, columns=list("abc")).assign(y=np.arange(rows) % 2)
+
+
+@pytest.mark.parametrize(
+    ("sources", "said"),
+    [
+        ({"train": "d", "test": "d/test.csv"}, "data.test: .*test.csv would be read for data.train"),
+        ({"train": "d/*.csv", "validation": "d/test.csv"}, "data.validation: .* data.train too"),
+        ({"train": "d/train.csv", "test": "d/../d/train.csv"}, "data.test: .* data.train too"),
+        ({"train": "d/train.csv", "test": "link.csv"}, "data.test: .*link.csv .* data.train too"),
+        (
+            {"train": "d/train.csv", "validation": "d/test.csv", "test": "d/test.csv"},
+            "data.test: .* data.validation too",
+        ),
+    ],
+)
+def test_a_file_in_two_splits_is_refused(make, tmp_path, sources, said):
+    (tmp_path / "d").mkdir()
+    few_possible_rows(300, 0).to_csv(tmp_path / "d/train.csv", index=False)
+    few_possible_rows(100, 1).to_csv(tmp_path / "d/test.csv", index=False)
+    (tmp_path / "link.csv").symlink_to("d/train.csv")
+    with pytest.raises(InputError, match=said):
+        make(target="y", **{split: f"{tmp_path}/{name}" for split, name in sources.items()})
+
+
+def test_images_in_two_splits_are_refused_also_as_copies(make, tmp_path):
+    pixels = np.random.default_rng(0).integers(256, size=(30, 4, 4), dtype=np.uint8)
+    for folder, numbers in {"all": range(30), "copies": range(10)}.items():
+        for n in numbers:
+            (tmp_path / folder / "ab"[n % 2]).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels[n]).save(tmp_path / folder / "ab"[n % 2] / f"{n}.png")
+    with pytest.raises(InputError, match=r"1\.png and 11 more would be read for data\.train"):
+        make(train=tmp_path / "all", test=f"{tmp_path}/all/*/1*.png".replace("1*", "*1*"))
+    with pytest.raises(InputError, match=r"100% of the rows of data\.test are in data\.train"):
+        make(train=tmp_path / "all", test=tmp_path / "copies")
+
+
+def test_shared_rows_are_refused_across_formats_and_ids_and_a_few_are_told(make, tmp_path):
+    train = measured()
+    train.assign(id=np.arange(200)).to_csv(tmp_path / "train.csv", index=False)
+
+    def with_shared(count):
+        held = pd.concat([train[:count], measured(100 - count, 1)]).assign(id=np.arange(500, 600))
+        held[held.columns[::-1]].to_parquet(tmp_path / "test.parquet", index=False)
+        return make(train=tmp_path / "train.csv", test=tmp_path / "test.parquet", target="y")
+
+    with pytest.raises(InputError, match=r"30% of the rows of data\.test are in data\.train"):
+        with_shared(30)
+    assert with_shared(2).split.leak.startswith("2% of the rows of data.test")
+    assert with_shared(0).split.leak is None
+
+
+def test_a_series_file_may_begin_with_a_window_of_history_and_no_more(make):
+    frame = days(200, 1)
+    assert make(train=frame[:150], test=frame[130:], window=20).split.leak is None
+    with pytest.raises(InputError, match=r"of the rows of data\.test are in data\.train"):
+        make(train=frame, test=frame[130:], window=20)
+
+
+def test_a_held_out_file_with_the_training_patients_is_refused_unless_that_is_meant(make):
+    frame = visits()
+    files = {"train": frame[:240], "test": frame[240:], "target": "y"}
+    with pytest.raises(InputError, match=r"100% .* have a 'patient_id' of data\.train"):
+        make(**files)
+    assert "do not hold for new ones" in make(**files, split="random").split.leak
+    dated = frame.assign(date=days().date)
+    assert make(train=dated[:240], test=dated[240:], target="y").rows["test"] == 60
+
+
+@pytest.fixture
+def trained(make, tmp_path):
+    def train(name, **data):
+        settings = experiment(**data)._with({"train.max_steps": 1})
+        Trainer(settings, make(**data).open(), Folder.at(tmp_path / name)).run()
+        return str(tmp_path / name)
+
+    return train
+
+
+@pytest.mark.parametrize("key", ["distill.teacher", "init_from"])
+def test_a_model_that_has_learnt_the_held_out_rows_is_refused(trained, in_files, tmp_path, key):
+    def learn_from(model, **data):
+        settings = {"model": "mlp", "data": {"train": files, "target": "y", **data}}
+        given = Experiment.from_dict(settings, [f"train.{key}={model}"])
+        return prepare(given, Folder.at(tmp_path / "cache"), engine="local")
+
+    rows = measured(5000)
+    files = str(in_files(rows, 3))
+    same, other = trained("a", train=rows, target="y"), trained("b", train=measured(seed=1), target="y")
+    assert learn_from(same, ignore=["c"]).rows == {"train": 4000, "validation": 1000}
+    assert learn_from(other, seed=1).rows["validation"] == 1000
+    with pytest.raises(InputError, match=rf"train\.{key} .* about [78]\d% .* validation rows"):
+        learn_from(same, seed=1)
+    with pytest.raises(InputError, match=r"about (9\d|100)% of this job's test rows"):
+        learn_from(same, test=0.1)
+
+
+def test_a_teacher_of_other_rows_that_are_equal_by_chance_is_fine(make, trained):
+    teacher = trained("a", train=few_possible_rows(3000, 0), target="y")
+    student = make(train=few_possible_rows(200, 1), target="y", teacher=teacher)
+    assert student.rows == {"train": 160, "validation": 40}
