@@ -262,11 +262,9 @@ class DataConfig(Section):
         reason = f"data of the kind {kind!r} does not use it"
         idle = dict.fromkeys(self.keys_unused_by(kind), reason)
         fractions = [part for part in (self.validation, self.test) if isinstance(part, float)]
-        if not (self.folds or any(fractions)):
-            keys = {"group", "split"} if kind == "series" else {"group", "split", "time"}
-            if self.split == "random" and len(self.sources()) > 1:
-                keys.remove("split")  # It allows a held-out source the training rows' entities.
-            idle |= dict.fromkeys(given & keys, "no split is a fraction of data.train")
+        # In a table it also keeps its column out of the inputs, and is looked for in other splits.
+        if not (self.folds or any(fractions) or kind in ("table", "text")):
+            idle |= dict.fromkeys(given & {"group"}, "no split is a fraction of data.train")
         if self.split == "time" and "time" not in _KEYS[kind]:
             idle["split"] = f"data of the kind {kind!r} has no column of times"
         if self.split == "random":

@@ -94,7 +94,7 @@ def dry_run(experiment: Experiment, space: Mapping[str, Dimension] | None = None
     # A job's workers would inherit what the model does to this process.
     with tempfile.TemporaryDirectory() as scratch, keeping_settings():
         folder = Folder.at(scratch)
-        tried = DryRun(prepare(brief, folder / "data", engine="local", sample=SAMPLE_ROWS))
+        tried = DryRun(prepare(experiment, folder / "data", engine="local", sample=SAMPLE_ROWS))
         data = tried.data.open()
         if for_gpu:
             data = replace(data, validation=data.validation and _FirstBatch(data.validation))

@@ -45,7 +45,7 @@ def test_coin_flips_of_patients_score_as_coin_flips(command):
     assert command("check experiment.yaml").count(line) == 1
     said, result = train(command, "train.epochs=6")
     assert line in said
-    assert result["test"]["test/auc"] < 0.75
+    assert result["best"]["metrics"]["test/auc"] < 0.75
 
 
 def test_a_drifting_target_is_scored_on_the_latest_days(command):
@@ -55,11 +55,12 @@ def test_a_drifting_target_is_scored_on_the_latest_days(command):
     frame.to_csv("sales.csv", index=False)
     command("init sales.csv --target sales data.test=0.1")
     assert (data_settings()["split"], data_settings()["time"]) == ("time", "day")
+    assert "Not split" in command("check experiment.yaml data.validation=0 data.test=0")
     frame[360:].to_csv("latest.csv", index=False)
     said, result = train(command, "train.epochs=2")
     assert "Split by time in 'day': the latest rows are held out, from 2022-10-08 on." in said
     scores = json.loads(command("evaluate run latest.csv --json"))
-    assert result["test"]["test/mse"] == pytest.approx(scores["mse"], 1e-4)
+    assert result["best"]["metrics"]["test/mse"] == pytest.approx(scores["mse"], 1e-4)
 
 
 def rare_class(dated=False):

@@ -40,7 +40,8 @@ def build(
     class_coverage.require_trained(classes, division.report.line)
     if classes and "validation" in survey.totals:
         classes["validation"] = survey.totals["validation"].labels or Counter()
-    trained_rows.refuse_learnt(division, earlier, engine)
+    learnt = trained_rows.check_learnt(division, earlier, engine)
+    report = replace(division.report, leak=learnt or division.report.leak)
     fitted = kind.fit(survey.summary, train)
     if raw.inherited:
         fitted = replace(fitted, encoder=raw.inherited.encoder(fitted.encoder, raw.config))
@@ -80,7 +81,7 @@ def build(
         "encoder": fitted.encoder.to_json(),
         "notes": list(dict.fromkeys([*notes, *fitted.notes])),
         "columns": fitted.columns,
-        "split": asdict(division.report),
+        "split": asdict(report),
         "class_rows": classes,
         trained_rows.KEY: trained.to_json() if trained else None,
     }

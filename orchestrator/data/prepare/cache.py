@@ -16,7 +16,7 @@ from orchestrator.data.io.engines import Engine
 from orchestrator.data.io.shards import StoredSplit
 from orchestrator.data.kinds import classes_of, sources
 from orchestrator.data.kinds.table_sources import Table
-from orchestrator.data.prepare import class_coverage, overlap, trained_rows
+from orchestrator.data.prepare import class_coverage, earlier_models, overlap, trained_rows
 from orchestrator.data.prepare.building import build
 from orchestrator.data.prepare.division import SplitReport
 from orchestrator.data.prepare.inherited import Inherited
@@ -77,7 +77,7 @@ def prepare(
         engine = "local"
     name = f"sample-{uuid.uuid4().hex}" if sample else raw.fingerprint()
     stem = name if format == 1 else f"{name}-{format}"
-    earlier = trained_rows.of_earlier_models(experiment, raw)
+    earlier = earlier_models.rows_of(experiment, raw, engine)
     if start := earlier.get("train.init_from"):  # What is cached has been checked against it.
         stem += f"-{zlib.crc32(start.hashes.encode()):08x}"
     metric = class_coverage.metric_needing_two_classes(experiment)

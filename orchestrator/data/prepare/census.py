@@ -100,7 +100,7 @@ class CensusPlan:
         if config.time:
             clock: Clock | None = Clock.named(config.time, head)
         else:
-            clock = chronology.best_clock(head, free, must_order=config.split != "time")
+            clock = chronology.best_clock(head, free)
         if config.split == "time" and not clock:
             raise InputError("data.split is time, but no column holds dates. Set data.time.")
         strict = bool(config.time) or config.split == "time"

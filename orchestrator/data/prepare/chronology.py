@@ -23,6 +23,7 @@ Times = Mapping[str, Array]
 UNUSED = -2
 """In a draw's result: the rows after a fold, which it neither trains nor validates on."""
 _MOST_STEPS_BACK = 0.05
+_LEAST_CORRELATION = 0.95
 _RADIX = 1e6
 _UNIX_TIME = 1e8
 _BIRTH = re.compile(r"birth|born|(?<![a-z])dob(?![a-z])", re.IGNORECASE)
@@ -76,20 +77,49 @@ class Trend:
     falls: int = 0
     first: float = np.nan
     last: float = np.nan
+    mean: float = 0.0
+    squares: float = 0.0
+    """The sum of the squared distances from the mean."""
+    products: float = 0.0
+    """The sum of those distances, each times that of the row from the middle row."""
 
     @classmethod
     def of(cls, times: Array) -> "Trend":
         if not len(known := times[~np.isnan(times)]):
             return cls()
-        steps = np.diff(known)
-        return cls(len(known), int((steps > 0).sum()), int((steps < 0).sum()), known[0], known[-1])
+        steps, centred = np.diff(known), known - known.mean()
+        return cls(
+            rows=len(known),
+            rises=int((steps > 0).sum()),
+            falls=int((steps < 0).sum()),
+            first=known[0],
+            last=known[-1],
+            mean=known.mean(),
+            squares=(centred**2).sum(),
+            products=(centred * (np.arange(len(known)) - (len(known) - 1) / 2)).sum(),
+        )
 
     def merge(self, later: "Trend") -> "Trend":
         if not (self.rows and later.rows):
             return self if self.rows else later
-        rises = self.rises + later.rises + int(later.first > self.last)
-        falls = self.falls + later.falls + int(later.first < self.last)
-        return Trend(self.rows + later.rows, rises, falls, self.first, later.last)
+        rows, shift = self.rows + later.rows, later.mean - self.mean
+        weight = self.rows * later.rows / rows
+        return Trend(
+            rows=rows,
+            rises=self.rises + later.rises + int(later.first > self.last),
+            falls=self.falls + later.falls + int(later.first < self.last),
+            first=self.first,
+            last=later.last,
+            mean=self.mean + shift * later.rows / rows,
+            squares=self.squares + later.squares + weight * shift**2,
+            products=self.products + later.products + weight * shift * rows / 2,
+        )
+
+    @property
+    def correlation(self) -> float:
+        """Between a row's time and its place."""
+        spread = self.squares * self.rows * (self.rows**2 - 1) / 12
+        return float(self.products / np.sqrt(spread)) if spread else 0.0
 
     @property
     def disorder(self) -> float:
@@ -98,8 +128,8 @@ class Trend:
 
     @property
     def is_ordered(self) -> bool:
-        """A few rows may be out of place, and the time may start again for each store."""
-        return self.disorder <= _MOST_STEPS_BACK
+        """The time may start again for each store, or rows may be a little out of place."""
+        return self.disorder <= _MOST_STEPS_BACK or abs(self.correlation) >= _LEAST_CORRELATION
 
 
 @dataclass(frozen=True)
@@ -155,8 +185,8 @@ class Chronology:
         return bool(trend.is_ordered and has_many_times and trend.rows > self.rows / 2)
 
 
-def best_clock(head: Chunk, names: Sequence[str], must_order: bool) -> Clock | None:
-    """The first whose times are in order in the first rows, or else if that may be, the first."""
+def best_clock(head: Chunk, names: Sequence[str]) -> Clock | None:
+    """The first whose times are in order in the first rows, or else the first of all."""
     clocks = clocks_of(head, names)
     trends = []
     for clock in clocks:
@@ -164,7 +194,7 @@ def best_clock(head: Chunk, names: Sequence[str], must_order: bool) -> Clock | N
         trends.append(first.trends[first.order])
     ordered = [pair for pair in zip(clocks, trends, strict=True) if pair[1].is_ordered]
     moving = [clock for clock, trend in ordered if trend.rises + trend.falls]
-    ranked = [*moving, *(clock for clock, _ in ordered), *([] if must_order else clocks)]
+    ranked = [*moving, *(clock for clock, _ in ordered), *clocks]
     return ranked[0] if ranked else None
 
 

@@ -9,7 +9,7 @@ from orchestrator.data.io.engines import Engine
 from orchestrator.data.kinds.base import Part, merged
 from orchestrator.data.kinds.series import SeriesKind
 from orchestrator.data.prepare import overlap, passes, splitting, strategy
-from orchestrator.data.prepare.census import CensusPlan
+from orchestrator.data.prepare.census import Census, CensusPlan
 from orchestrator.data.prepare.passes import PartPlan, Survey
 from orchestrator.data.prepare.raw_data import RawData
 from orchestrator.data.prepare.series_splitting import SeriesSplits, SeriesSplitter
@@ -18,6 +18,8 @@ from orchestrator.data.prepare.strategy import Strategy
 from orchestrator.errors import InputError
 
 _SAMPLED_FRACTION = 0.2
+_RARE = 0.2
+"""Of the mean size of a class."""
 
 
 @dataclass(frozen=True)
@@ -74,18 +76,21 @@ def divide(raw: RawData, engine: Engine) -> Division:
         return Division(raw, survey, _plans(raw, parts, survey, splitter, partial), partial)
 
     chosen = strategy.choose(raw, census, survey)
-    leak = _check_held_out_sources(raw, census, survey, chosen)
+    censuses = dict(survey.censuses)
+    if spans := splitting.ranges(held, survey.totals["train"].rows):
+        by_range = _for_parts({"train": Splitter("train", spans)}, parts, survey)
+        censuses |= passes.census_of_splits(engine, raw.kind, census, by_range)
+    leak = _check_given_splits(raw, census, survey, censuses, chosen)
     raw = strategy.with_group(raw, chosen)
     drawn = splitting.drawn_splits(held)
     if drawn and chosen.clock:
         draw = strategy.time_draw(chosen, survey.censuses["train"], held)
-        splitter = Splitter(
-            "train", splitting.ranges(held, survey.totals["train"].rows), draw, drawn
-        )
+        splitter = Splitter("train", spans, draw, drawn)
     else:
         grouping = Grouping()
-        if drawn and (chosen.copies or (chosen.group and raw.config.split == "auto")):
-            grouping = Grouping(census.keys)
+        is_grouped = chosen.copies or chosen.group or survey.totals["train"].groups != {}
+        if drawn and is_grouped and raw.config.split == "auto":
+            grouping = Grouping(census.keys, _rare_classes(raw, survey))
             survey = passes.count_groups(engine, raw.kind, parts["train"], survey, grouping)
         splitter = _random_splitter(raw, survey, held, grouping)
     line = strategy.describe(chosen, raw, held, splitter.draw)
@@ -118,14 +123,23 @@ def _held_out(raw: RawData, partial: bool) -> Held:
     }
 
 
-def _check_held_out_sources(
-    raw: RawData, census: CensusPlan, survey: Survey, chosen: Strategy
+def _check_given_splits(
+    raw: RawData, plan: CensusPlan, survey: Survey, censuses: Mapping[str, Census], chosen: Strategy
 ) -> str | None:
-    """Refuse those that leak much, and return a sentence on one that leaks a little."""
-    of_rows = overlap.check_rows(survey.censuses, census.chance)
-    entity = chosen.group or strategy.find_entity(census, survey.censuses)
-    refuse = bool(chosen.group) and raw.config.split != "random"
-    return (overlap.check_entities(survey.censuses, entity, refuse) if entity else None) or of_rows
+    """Refuse a source or a range that leaks much, and return a sentence on one that leaks less."""
+    leak = overlap.check_rows(censuses, plan.chance)
+    if entity := chosen.group or strategy.find_entity(plan, survey.censuses):
+        refuse = chosen.group is not None and raw.config.split != "random"
+        leak = overlap.check_entities(censuses, entity, refuse) or leak
+    return leak
+
+
+def _rare_classes(raw: RawData, survey: Survey) -> dict[str, int]:
+    total = survey.totals["train"]
+    if not (total.labels and raw.kind.stratifies(survey.summary)):
+        return {}
+    few = total.usable * _RARE / len(total.labels)
+    return {label: rows for label, rows in total.labels.items() if rows < few}
 
 
 def _random_splitter(raw: RawData, survey: Survey, held: Held, grouping: Grouping) -> Splitter:

@@ -92,13 +92,13 @@ def check_entities(censuses: Mapping[str, Census], entity: Entity, refuse: bool)
     if not entity.hints_at_target:
         return None
     for name, held_out in censuses.items():
-        share = known_share(entity, held_out)
+        share = known_share(entity.column, train, held_out)
         if name == "train" or share < _WORTH_TELLING or _follows(held_out, train):
             continue
         said = f"{share:.0%} of the rows of data.{name} have a {entity.column!r} of data.train"
         if refuse and share > _TOLERATED:
             raise InputError(
-                f"{said}, so its scores would not hold for new ones. Give each to one file, or "
+                f"{said}, so its scores would not hold for new ones. Give each to one split, or "
                 f"make data.{name} a fraction. If the model is meant for the known ones, set "
                 "data.split to random."
             )

@@ -96,17 +96,37 @@ def count_groups(
     engine: Engine, kind: Kind, parts: Sequence[Part], before: Survey, grouping: Grouping
 ) -> Survey:
     """Read the training source again, once the survey has shown which rows belong together."""
-    total = RowCounts()
+    total = RowCounts(rare=grouping.rare)
     for row_counts in engines.run(engine, partial(_count_part, kind, grouping), parts):
         total.add(row_counts)
     return replace(before, totals={**before.totals, "train": total})
 
 
 def _count_part(kind: Kind, grouping: Grouping, part: Part) -> RowCounts:
-    row_counts = RowCounts()
+    row_counts = RowCounts(rare=grouping.rare)
     for chunk in filter(len, part.read()):
         row_counts.count(kind, chunk.filter(kind.usable(chunk)), len(chunk), grouping)
     return row_counts
+
+
+def census_of_splits(
+    engine: Engine, kind: Kind, census: CensusPlan, plans: Sequence[PartPlan]
+) -> dict[str, Census]:
+    """Of the rows that these plans give to each split."""
+    censuses: dict[str, Census] = {}
+    for found in engines.run(engine, partial(_census_of_part, kind, census), plans):
+        for split, own in found.items():
+            censuses[split] = censuses[split].merge(own) if split in censuses else own
+    return censuses
+
+
+def _census_of_part(kind: Kind, census: CensusPlan, plan: PartPlan) -> dict[str, Census]:
+    censuses: dict[str, Census] = {}
+    for chunk, masks in plan.divided(kind):
+        for split, mask in masks.items():
+            own = census.count(chunk.filter(mask))
+            censuses[split] = censuses[split].merge(own) if split in censuses else own
+    return censuses
 
 
 @dataclass

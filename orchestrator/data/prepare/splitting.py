@@ -1,5 +1,6 @@
 """Which split each row belongs to. The answer does not depend on how the data is cut in parts."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -34,6 +35,8 @@ class Grouping:
 
     keys: RowKeys | None = None
     """With these, a row that belongs to no group stays with its duplicates."""
+    rare: Mapping[str, int] = field(default_factory=dict)
+    """The rows of each rare class. A group counts as its rarest, so that each split gets some."""
 
     def hashes(self, kind: Kind, chunk: Any) -> Array | None:
         """Equal for the rows of one group. None where each row stands alone."""
@@ -52,9 +55,11 @@ class RowCounts:
     usable: int = 0
     labels: Counter[str] | None = field(default_factory=Counter)
     groups: dict[int, tuple[str, int]] | None = field(default_factory=dict)
-    """By each group's hash, its first label and its rows."""
+    """By each group's hash, its first label, or else its rarest, and its rows."""
     first_groups: dict[str, int] = field(default_factory=dict)
     """By label, the hash of the first group that has it."""
+    rare: Mapping[str, int] = field(default_factory=dict)
+    """As in `Grouping`."""
 
     def count(self, kind: Kind, usable: Any, rows: int, grouping: Grouping) -> None:
         """`usable` is what has a target in a chunk of so many `rows`."""
@@ -64,10 +69,7 @@ class RowCounts:
             found.labels = count_labels(labels)
         wanted = self.groups is not None or (grouping.keys and found.labels)
         if wanted and (groups := grouping.hashes(kind, usable)) is not None:
-            hashes, first, sizes = np.unique(groups, True, return_counts=True)
-            strata = [""] * len(first) if labels is None else labels.take(first).to_pylist()
-            described = zip(strata, sizes.tolist(), strict=True)
-            found.groups = dict(zip(hashes.tolist(), described, strict=True))
+            found.groups = self._describe(groups, labels)
             if grouping.keys and labels is not None and found.labels:
                 names, places = arrays.distinct(labels)
                 first = np.unique(places, return_index=True)[1]
@@ -84,11 +86,28 @@ class RowCounts:
         if self.groups is not None and other.groups is not None:
             for group, (label, rows) in other.groups.items():
                 first, before = self.groups.get(group, (label, 0))
-                self.groups[group] = (first, before + rows)
+                self.groups[group] = (self._rarer(first, label), before + rows)
         if other.labels is None or len(self.labels or ()) > MAX_STRATA:
             self.labels = None
         if other.groups is None or len(self.groups or ()) > MAX_COUNTED_GROUPS:
             self.groups = None
+
+    def _describe(self, groups: Array, labels: pa.Array | None) -> dict[int, tuple[str, int]]:
+        hashes, first, sizes = np.unique(groups, True, return_counts=True)
+        strata = [""] * len(first) if labels is None else labels.take(first).to_pylist()
+        described = dict(
+            zip(hashes.tolist(), zip(strata, sizes.tolist(), strict=True), strict=True)
+        )
+        if labels is not None and self.rare:
+            rows = np.flatnonzero(arrays.among(labels, list(self.rare)))
+            rare_labels = labels.take(rows).to_pylist()
+            for group, label in zip(groups[rows].tolist(), rare_labels, strict=True):
+                before, size = described[group]
+                described[group] = (self._rarer(before, label), size)
+        return described
+
+    def _rarer(self, first: str, later: str) -> str:
+        return later if self.rare.get(later, math.inf) < self.rare.get(first, math.inf) else first
 
 
 @dataclass(frozen=True)
@@ -101,7 +120,7 @@ class Splitter:
     draw: Draw | None = None
     drawn: Sequence[str] = ()
     """The splits that the draw fills."""
-    grouping: Grouping = Grouping()
+    grouping: Grouping = field(default_factory=Grouping)
     only_labels: Sequence[str] | None = None
     first: int = 0
     """The source's rows before the part."""

@@ -65,14 +65,15 @@ def find_entity(plan: CensusPlan, censuses: Mapping[str, Census]) -> Entity | No
     if entity is None or entity.rank <= Rank.EPISODE or entity.gives_target_away:
         return entity
     held_out = (census for name, census in censuses.items() if name != "train")
-    return None if any(known_share(entity, census) > _NOTABLE for census in held_out) else entity
+    shares = (known_share(entity.column, censuses["train"], census) for census in held_out)
+    return None if max(shares, default=0) > _NOTABLE else entity
 
 
-def known_share(entity: Entity, held_out: Census) -> float:
+def known_share(column: str, train: Census, held_out: Census) -> float:
     """The share of a held-out source's rows whose entity `data.train` has too."""
-    if entity.column not in held_out.entities:
+    if column not in held_out.entities:
         return 0.0
-    rows, in_train = held_out.entities[entity.column].rows_in(entity.tally)
+    rows, in_train = held_out.entities[column].rows_in(train.entities[column])
     return float(rows[in_train > 0].sum() / max(1, rows.sum()))
 
 

@@ -9,8 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.checkpoint.model_folder import read_description
-from orchestrator.config.experiment import Experiment
 from orchestrator.data.io import engines
 from orchestrator.data.io.blocks import Array
 from orchestrator.data.io.engines import Engine
@@ -19,7 +17,6 @@ from orchestrator.data.kinds.base import Kind
 from orchestrator.data.prepare.division import Division
 from orchestrator.data.prepare.duplicates import are_copies
 from orchestrator.data.prepare.passes import MeasurePass, Measures, PartPlan
-from orchestrator.data.prepare.raw_data import RawData
 from orchestrator.data.prepare.row_keys import RowKeys
 from orchestrator.errors import InputError
 
@@ -37,6 +34,8 @@ class TrainedRows:
     """32 bits of each sampled row's key, in base 64."""
     rows: int
     """All that were trained on."""
+    source_rows: int
+    """Those of its `data.train`, with the held-out ones."""
     repeated: float
     """The share of the rows that equal another by chance, as those of other data may too."""
     seed: int
@@ -70,49 +69,66 @@ def measure(division: Division, engine: Engine) -> tuple[Measures, TrainedRows |
         targets=list(census.targets),
         hashes=base64.b64encode(hashes.tobytes()).decode(),
         rows=measures.sizes["train"],
+        source_rows=total.usable,
         repeated=0.0 if are_copies(rows, census.chance) else rows.repeated_share,
         seed=raw.seed,
     )
 
 
-def of_earlier_models(experiment: Experiment, raw: RawData) -> dict[str, TrainedRows]:
-    """Those of the teacher and of `train.init_from`, by the setting that names each."""
-    stored = {}
-    if raw.teacher:
-        stored["train.distill.teacher"] = read_description(raw.teacher).get("preprocessing")
-    if raw.inherited and experiment.train.init_from:
-        from orchestrator.training.finetune import stored_preprocessing
+def check_learnt(
+    division: Division, earlier: Mapping[str, TrainedRows], engine: Engine
+) -> str | None:
+    """Refuse a model that has learnt more than a few of the held-out rows.
 
-        stored["train.init_from"] = stored_preprocessing(experiment.train.init_from)
-    return {key: TrainedRows(**own[KEY]) for key, own in stored.items() if own and own.get(KEY)}
-
-
-def refuse_learnt(division: Division, earlier: Mapping[str, TrainedRows], engine: Engine) -> None:
-    """Refuse a model that has learnt more than a few of the held-out rows."""
-    if division.census is None:
-        return
-    kind, plans, targets = division.raw.kind, division.plans, division.census.targets
+    Fine-tuning on data that has changed since is ordinary, and no setting gives it the old split.
+    For that, a sentence is returned.
+    """
+    if division.partial:  # A sample is split otherwise than the whole.
+        return None
+    remark = None
     for key, trained in earlier.items():
-        if sorted(map(loose, trained.targets)) != sorted(map(loose, targets)):
-            continue  # It has learnt something else about them.
-        rows: Counter[str] = Counter()
-        found: dict[str, Array] = {}
-        for counts, hits in engines.run(engine, partial(_find_in_part, kind, trained), plans):
-            rows.update(counts)
-            for split, own in hits.items():
-                found[split] = found.get(split, own) | own
-        in_training = found.pop("train", np.zeros(len(trained.sample), bool))
-        rows_for_each = trained.rows / max(1, len(trained.sample))
-        for split, hit in found.items():
-            count = int((hit & ~in_training).sum())
-            share = min(1.0, count * rows_for_each / rows[split])
-            if share > _TOLERATED + trained.repeated and count >= min(2, rows_for_each):
-                raise InputError(
-                    f"{key} was trained on about {share:.0%} of this job's {split} rows, so the "
-                    "scores would not be those of new data. Split the data as its run did, with "
-                    f"data.seed: {trained.seed} and the same data.validation, data.test and "
-                    "data.split, or train it again on this job's split."
-                )
+        shares, is_same_data = _learnt_shares(division, trained, engine)
+        for split, share in shares.items():
+            if share <= _TOLERATED + trained.repeated:
+                continue
+            said = f"{key} was trained on about {share:.0%} of this job's {split} rows"
+            if key == "train.init_from" and not is_same_data:
+                remark = f"{said}, which flatters the scores. Give data.{split} newer rows."
+                continue
+            raise InputError(
+                f"{said}, so the scores would not be those of new data. Split the data as its run "
+                f"did, with data.seed: {trained.seed} and the same data.validation, data.test and "
+                "data.split, or train it again on this job's split."
+            )
+    return remark
+
+
+def _learnt_shares(
+    division: Division, trained: TrainedRows, engine: Engine
+) -> tuple[dict[str, float], bool]:
+    """Of each held-out split, and whether `data.train` is the one that the model had."""
+    assert division.census
+    if sorted(map(loose, trained.targets)) != sorted(map(loose, division.census.targets)):
+        return {}, False  # It has learnt something else about them.
+    rows: Counter[str] = Counter()
+    found: dict[str, Array] = {}
+    search = partial(_find_in_part, division.raw.kind, trained)
+    for counts, hits in engines.run(engine, search, division.plans):
+        rows.update(counts)
+        for split, own in hits.items():
+            found[split] = found.get(split, own) | own
+    if "train" not in found:
+        return {}, False
+    has_all = bool(np.any(list(found.values()), axis=0).all())
+    is_same_data = has_all and division.survey.totals["train"].usable == trained.source_rows
+    in_training = found.pop("train")
+    rows_for_each = trained.rows / len(trained.sample)
+    shares = {}
+    for split, hit in found.items():
+        count = int((hit & ~in_training).sum())
+        if count >= min(2, rows_for_each):  # One sampled hash may match by accident.
+            shares[split] = min(1.0, count * rows_for_each / rows[split])
+    return shares, is_same_data
 
 
 def _find_in_part(

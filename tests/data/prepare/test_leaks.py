@@ -6,6 +6,7 @@ import pytest
 
 from orchestrator.data.prepare import splitting, tally
 from orchestrator.data.prepare.cache import prepare
+from orchestrator.data.prepare.chronology import Trend
 from orchestrator.errors import InputError
 from orchestrator.storage import Folder
 from tests.data.helpers import everything, experiment
@@ -94,9 +95,18 @@ def test_rows_without_an_id_are_not_one_group(make):
     assert 15 < (rows["validation"] < 150).sum() < 45
 
 
+def test_a_rare_class_on_later_visits_reaches_every_fold(make):
+    frame = visits(shuffled=False).assign(y=0)
+    frame.loc[[4, 34, 64, 94, 124], "y"] = 1
+    for rows in members(make(train=frame, folds=5, **PLAIN)):
+        assert frame.y[rows["validation"]].sum() == 1
+
+
 def test_of_several_ids_the_person_is_kept_whole(make):
     frame = visits(each=6, shuffled=False)
-    frame = frame.assign(id=frame.x, visit_id=frame.x // 2, session=frame.x % 6, ward_id=frame.x % 25)
+    frame = frame.assign(
+        id=frame.x, visit_id=frame.x // 2, session=frame.x % 6, ward_id=frame.x % 25
+    )
     assert make(train=frame, **PLAIN).split.settings["group"] == "patient_id"
 
 
@@ -140,9 +150,13 @@ def test_texts_are_grouped_by_their_author_and_kept_with_their_copies(make):
     assert prepared.split.settings["group"] == "author"
     assert everything(prepared.open().validation)["labels"].sum() == 30
     words = np.random.default_rng(0).integers(1000, 2000, (50, 6))
-    copied = pd.DataFrame({"text": [" ".join(f"w{n}" for n in row) for row in words], "y": [0, 1] * 25})
+    copied = pd.DataFrame(
+        {"text": [" ".join(f"w{n}" for n in row) for row in words], "y": [0, 1] * 25}
+    )
     data = make(train=pd.concat([copied] * 3), kind="text", target="y").open()
-    train, held = ({*map(bytes, everything(rows)["inputs"])} for rows in (data.train, data.validation))
+    train, held = (
+        {*map(bytes, everything(rows)["inputs"])} for rows in (data.train, data.validation)
+    )
     assert (len(train), len(held), train & held) == (40, 10, set())
 
 
@@ -163,7 +177,9 @@ def test_beyond_what_is_counted_duplicates_stay_together_and_rare_classes_train(
     once = visits(people=500, each=1).drop(columns="patient_id")
     once.loc[:19, "y"] = np.arange(2, 22)
     frame = pd.concat([once] * 2)
-    whole, cut = (make(train=rows, problem="classification", **PLAIN) for rows in (frame, in_files(frame, 6)))
+    whole, cut = (
+        make(train=rows, problem="classification", **PLAIN) for rows in (frame, in_files(frame, 6))
+    )
     assert_apart(cut, np.arange(500))
     assert len(cut.info.classes) == 22
     np.testing.assert_array_equal(members(whole)[0]["validation"], members(cut)[0]["validation"])
@@ -238,6 +254,16 @@ def test_unsorted_rows_are_split_by_time_only_if_asked(make, in_files, settings)
     assert make(train=source, **PLAIN).split.line == AT_RANDOM
     [rows] = members(make(train=source, **settings, **PLAIN))
     assert sorted(rows["validation"]) == [*range(240, 300)]
+
+
+def test_a_roughly_sorted_log_is_split_by_time(make, in_files):
+    frame = days(300, 1)
+    rough = frame.iloc[np.argsort(frame.x + np.random.default_rng(0).normal(0, 5, 300))]
+    [rows] = members(make(train=in_files(rough, 4), **PLAIN))
+    assert sorted(rows["validation"]) == [*range(240, 300)]
+    times = rough.x.to_numpy(float)
+    merged = Trend.of(times[:70]).merge(Trend.of(times[70:]))
+    assert merged.correlation == pytest.approx(np.corrcoef(times, np.arange(300))[0, 1])
 
 
 def test_the_date_that_orders_the_rows_is_found_among_others(make):

@@ -1,13 +1,18 @@
 """Held-out rows that a model has seen: through a shared file, shared rows, or another model."""
 
+import contextlib
+
 import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
 
 from orchestrator.config.experiment import Experiment
+from orchestrator.config.resolved import resolved_text
 from orchestrator.data.prepare.cache import prepare
 from orchestrator.errors import InputError
+from orchestrator.runs.journal import Journal
+from orchestrator.runs.state import JobState
 from orchestrator.storage import Folder
 from orchestrator.training.loop import Trainer
 from tests.data.helpers import experiment
@@ -22,10 +27,13 @@ def measured(rows=200, seed=0):
 @pytest.mark.parametrize(
     ("sources", "said"),
     [
-        ({"train": "d", "test": "d/test.csv"}, "data.test: .*test.csv would be read for data.train"),
+        (
+            {"train": "d", "test": "d/test.csv"},
+            "data.test: .*test.csv would be read for data.train",
+        ),
         ({"train": "d/*.csv", "validation": "d/test.csv"}, "data.validation: .* data.train too"),
         ({"train": "d/train.csv", "test": "d/../d/train.csv"}, "data.test: .* data.train too"),
-        ({"train": "d/train.csv", "test": "link.csv"}, "data.test: .*link.csv .* data.train too"),
+        ({"train": "d/train.csv", "test": "link.csv"}, "data.test: .* data.train too"),
         (
             {"train": "d/train.csv", "validation": "d/test.csv", "test": "d/test.csv"},
             "data.test: .* data.validation too",
@@ -47,8 +55,8 @@ def test_images_in_two_splits_are_refused_also_as_copies(make, tmp_path):
         for n in numbers:
             (tmp_path / folder / "ab"[n % 2]).mkdir(parents=True, exist_ok=True)
             Image.fromarray(pixels[n]).save(tmp_path / folder / "ab"[n % 2] / f"{n}.png")
-    with pytest.raises(InputError, match=r"1\.png and 11 more would be read for data\.train"):
-        make(train=tmp_path / "all", test=f"{tmp_path}/all/*/1*.png".replace("1*", "*1*"))
+    with pytest.raises(InputError, match=r"\.png and 11 more would be read for data\.train"):
+        make(train=tmp_path / "all", test=f"{tmp_path}/all/*/*1*.png")
     with pytest.raises(InputError, match=r"100% of the rows of data\.test are in data\.train"):
         make(train=tmp_path / "all", test=tmp_path / "copies")
 
@@ -85,6 +93,29 @@ def test_a_held_out_file_with_the_training_patients_is_refused_unless_that_is_me
     assert make(train=dated[:240], test=dated[240:], target="y").rows["test"] == 60
 
 
+def test_a_range_of_rows_is_checked_like_a_file(make):
+    last = {"test": {"rows": [240, 300]}, "target": "y"}
+    with pytest.raises(InputError, match=r"have a 'patient_id' of data\.train"):
+        make(train=visits(), **last)
+    assert make(train=visits(shuffled=False), **last).split.leak is None
+    with pytest.raises(InputError, match=r"100% of the rows of data\.test are in data\.train"):
+        make(train=pd.concat([measured(240), measured(60)]), **last)
+
+
+def test_the_rows_of_a_teacher_of_format_2_are_found_from_its_run(make, tmp_path):
+    measured().to_csv(tmp_path / "rows.csv", index=False)
+    data, run = {"train": str(tmp_path / "rows.csv"), "target": "y"}, Folder.at(tmp_path / "old")
+    settings = experiment(**data)._with({"train.max_steps": 1})
+    prepared = prepare(settings, Folder.at(tmp_path / "cache"), engine="local", format=2)
+    Trainer(settings, prepared.open(), run).run()
+    run.write("experiment.yaml", resolved_text(settings).encode())
+    with contextlib.closing(Journal(run, JobState())) as journal:
+        journal.record("data", fingerprint=prepared.fingerprint)
+    assert make(**data, teacher=run.local).rows == {"train": 160, "validation": 40}
+    with pytest.raises(InputError, match=r"teacher was trained on about \d\d% of this job's valid"):
+        make(**data, teacher=run.local, seed=1)
+
+
 @pytest.fixture
 def trained(make, tmp_path):
     def train(name, **data):
@@ -97,20 +128,32 @@ def trained(make, tmp_path):
 
 @pytest.mark.parametrize("key", ["distill.teacher", "init_from"])
 def test_a_model_that_has_learnt_the_held_out_rows_is_refused(trained, in_files, tmp_path, key):
-    def learn_from(model, **data):
+    def learn_from(model, sample=None, **data):
         settings = {"model": "mlp", "data": {"train": files, "target": "y", **data}}
         given = Experiment.from_dict(settings, [f"train.{key}={model}"])
-        return prepare(given, Folder.at(tmp_path / "cache"), engine="local")
+        return prepare(given, Folder.at(tmp_path / "cache"), engine="local", sample=sample)
 
     rows = measured(5000)
-    files = str(in_files(rows, 3))
-    same, other = trained("a", train=rows, target="y"), trained("b", train=measured(seed=1), target="y")
+    files = str(in_files(rows, 6))
+    same, other = (
+        trained("a", train=rows, target="y"),
+        trained("b", train=measured(seed=1), target="y"),
+    )
     assert learn_from(same, ignore=["c"]).rows == {"train": 4000, "validation": 1000}
+    assert learn_from(same, sample=2000).split.leak is None
     assert learn_from(other, seed=1).rows["validation"] == 1000
     with pytest.raises(InputError, match=rf"train\.{key} .* about [78]\d% .* validation rows"):
         learn_from(same, seed=1)
     with pytest.raises(InputError, match=r"about (9\d|100)% of this job's test rows"):
         learn_from(same, test=0.1)
+
+
+def test_fine_tuning_on_a_table_that_has_grown_goes_on_and_is_not_called_fair(trained, tmp_path):
+    start = trained("a", train=measured(200), target="y")
+    data = {"train": measured(300)[10:], "target": "y"}
+    given = Experiment.from_dict({"model": "mlp", "data": data, "train": {"init_from": start}})
+    prepared = prepare(given, Folder.at(tmp_path / "cache"), engine="local")
+    assert prepared.split.leak.startswith("train.init_from was trained on about")
 
 
 def test_a_teacher_of_other_rows_that_are_equal_by_chance_is_fine(make, trained):
