@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.resolved import objectives_of
+from orchestrator.config.resolved import given_modes
 from orchestrator.data.columns.keys import looser_key
 from orchestrator.errors import InputError
 
@@ -18,7 +18,7 @@ _MEANINGLESS = ("f1", "precision", "recall", "mcc", "kappa")
 
 def metric_needing_two_classes(experiment: Experiment) -> str | None:
     """One that is asked for and would have no value, or that ranks and would rank nothing."""
-    ranking = {*objectives_of(experiment, "train"), *objectives_of(experiment, "sweep")}
+    ranking = {*given_modes(experiment, "train"), *given_modes(experiment, "sweep")}
     for metric in experiment.train.metrics:
         ranks = f"val/{metric.label}" in ranking
         if metric.name in _UNDEFINED or (ranks and metric.name in _MEANINGLESS):

@@ -22,7 +22,10 @@ from tests.data.helpers import experiment, numbered
         ({"kind": "series"}, "window"),
         ({"stride": 2}, "data.stride would have no effect"),
         ({"window": 4, "group": "g"}, "data.group would have no effect"),
-        ({"group": "g", "validation": 0}, "no split is a fraction"),
+        (
+            {"train": "a.npz", "target": None, "group": "g", "validation": 0},
+            "no split is a fraction",
+        ),
         ({"kind": "images", "normalize": False, "mean": 0.5}, "data.mean would have no effect"),
     ],
 )
