@@ -110,6 +110,8 @@ def _config(data: DataInfo, source: hub.TextModel) -> Any:
     changes = {key: value for key, value in source.changes.items() if key != PADDING}
     config = source._replace(changes=changes).config(data.vocab_size, **head)
     set_padding_token(config, _padding_token(config, data, changes))
+    if config.model_type == "t5" and getattr(config, "decoder_start_token_id", None) is None:
+        config.decoder_start_token_id = config.pad_token_id  # A new T5 has none.
     if getattr(config, "attention_type", None) == "block_sparse":
         if changes.get("attention_type") and "transformers_version" not in changes:
             raise InputError(

@@ -66,7 +66,7 @@ def choose_padding(model: Any, next_token: bool) -> Padding:
         except Exception as error:
             raise InputError(
                 f"model: this {config.model_type} model cannot be run on a text alone. "
-                f"{type(error).__name__}: {' '.join(str(error).split())}"
+                f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
             ) from None
         if next_token:
             _refuse_seeing_ahead(model, texts, alone)
@@ -119,9 +119,10 @@ def _run_together(model: Any, texts: Texts, padding: Padding, embed: bool) -> Ou
         width = real.shape[1]
         places = (torch.arange(width, device=real.device) + texts.lengths[:, None]) % width
         inputs = {name: values.gather(1, places) for name, values in inputs.items()}
-    options = {"use_cache": False} if hasattr(config, "use_cache") else {}
-    if embed:
-        options["output_hidden_states"] = True
+    options = {"output_hidden_states": True} if embed else {}
+    # T5Gemma's classifiers turn the cache off themselves, and cannot be told to.
+    if hasattr(config, "use_cache") and not model.config.model_type.startswith("t5gemma"):
+        options["use_cache"] = False
     try:
         result = model(**inputs, **options)
     except (IndexError, RuntimeError, ValueError):

@@ -31,10 +31,10 @@ def ragged():
     return [([index] * (index % 7 + 1), index % 2) for index in range(25)]
 
 
-def pad(items):
+def pad(items, training):
     ids = pad_sequence([torch.tensor(tokens) for tokens, _ in items], True, -1)
     labels = torch.tensor([label for _, label in items])
-    return {"ids": ids, "noise": torch.rand(len(items)), "labels": labels}
+    return {"ids": ids, "noise": torch.rand(len(items)) * training, "labels": labels}
 
 
 def jitter(inputs, training):

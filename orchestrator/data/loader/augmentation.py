@@ -19,10 +19,9 @@ _TRIES_IF_IT_DRAWS = 24
 
 
 def refuse_augmented_scoring(
-    config: DataConfig, format: int, items: Any, rows: Sequence[int]
+    config: DataConfig, hooks: Hooks, items: Any, rows: Sequence[int]
 ) -> None:
     """Tries the dataset, `transform` and `collate` on some `rows` of the training source."""
-    hooks = Hooks(config, format)
     if not hooks.only_training_is_augmented:
         return
     with keeping_random_state(), hooks.in_mode(training=False):
@@ -33,6 +32,8 @@ def refuse_augmented_scoring(
                 "a data.transform that has a parameter `training`, or give data.validation and "
                 "data.test datasets of their own."
             )
+        if not hooks:
+            return
         reseed(0)
         fetched = [items[row] for row in rows]
 

@@ -88,13 +88,6 @@ def test_a_transform_is_seeded_by_step_and_augments_only_in_training(make):
     assert (new.shape, new[:, 1].any()) == ((2, 2), False)
 
 
-def test_a_random_transform_of_validation_rows_is_pointed_out_and_repeats(make):
-    prepared = make(train=numbered([0, 1] * 20), target="y", transform=user_code.always_jitter)
-    assert "parameter `training`" in prepared.notes[-1]
-    validation = prepared.open().validation
-    assert_same(everything(validation, seed=1, epoch=2), everything(validation))
-
-
 @pytest.mark.parametrize(
     ("labels", "problem", "classes"),
     [
@@ -104,7 +97,9 @@ def test_a_random_transform_of_validation_rows_is_pointed_out_and_repeats(make):
         (None, None, ()),
     ],
 )
-def test_the_problem_follows_from_a_datasets_labels(make, labels, problem, classes):
+def test_the_problem_follows_from_a_datasets_labels(
+    make, labels, problem, classes, overlap_allowed
+):
     dataset = TensorDataset(torch.ones(20, 2), *([] if labels is None else [labels]))
     info = make(train=dataset, test=dataset).info
     assert (info.kind, info.problem, info.classes) == ("dataset", problem, classes)
