@@ -27,7 +27,7 @@ def reviews(rows=120, seed=0):
     return pd.DataFrame({"review": list(map(review, labels)), "label": labels})
 
 
-def save_tiny(folder, family):
+def save_tiny(folder, family, **changes):
     import tokenizers
     from tokenizers.processors import TemplateProcessing
     from transformers import AutoConfig, AutoModel, PreTrainedTokenizerFast
@@ -51,5 +51,7 @@ def save_tiny(folder, family):
     }
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        AutoModel.from_config(AutoConfig.for_model(family, **sizes)).save_pretrained(folder)
+        AutoModel.from_config(AutoConfig.for_model(family, **sizes | changes)).save_pretrained(
+            folder
+        )
     return str(folder)

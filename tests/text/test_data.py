@@ -60,7 +60,7 @@ def test_long_texts_are_cut_with_one_note(make, bert, tmp_path):
     frame.to_csv(tmp_path / "t.csv", index=False)
     prepared = make(train=str(tmp_path / "t.csv"), target="y", tokenizer=bert, max_length=5)
     assert rows_in(prepared.open().train) == [[2, *[10] * n, 3] for n in (3, 3, 1, 3)]
-    (note,) = prepared.notes
+    (note,) = [note for note in prepared.notes if not note.startswith("The positive class")]
     assert "2 text(s) are over data.max_length" in note and "t.csv, row 3" in note
 
 

@@ -2,40 +2,47 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from orchestrator.config.data import DataConfig
+from orchestrator.config.data import DataConfig, RowRange
 from orchestrator.data.loader.hooks import Hooks
 from orchestrator.data.loader.seeding import draws, reseed
 from orchestrator.errors import InputError
 from orchestrator.training.randomness import keeping_random_state
 
+TRIED_ROWS = 32
 _TRIES = 3
 _TRIES_IF_IT_DRAWS = 24
 """Code that draws may change only a few rows in a hundred, or none, as with a strength of 0."""
 
 
-def refuse_augmented_scoring(
-    config: DataConfig, hooks: Hooks, items: Any, rows: Sequence[int]
-) -> None:
-    """Tries the dataset, `transform` and `collate` on some `rows` of the training source."""
+def refuse_augmented_split(config: DataConfig, hooks: Hooks, dataset: Any) -> None:
+    """Tries some of the items that are held out of the user's training dataset."""
     if not hooks.only_training_is_augmented:
         return
-    with keeping_random_state(), hooks.in_mode(training=False):
-        if (key := _split_off(config)) and _varies(lambda: [items[row] for row in rows]):
+    for key, rows in _held_out(config, len(dataset)).items():
+        with keeping_random_state():
+            varies = _varies(partial(_fetched, dataset, rows))
+        if varies:
             raise InputError(
-                f"data.train gives another item each time that it is asked for one, so the rows "
+                "data.train gives another item each time that it is asked for one, so the rows "
                 f"that data.{key} takes from it would be augmented too. Move the augmentation to "
                 "a data.transform that has a parameter `training`, or give data.validation and "
                 "data.test datasets of their own."
             )
-        if not hooks:
-            return
+
+
+def refuse_random_hooks(config: DataConfig, hooks: Hooks, items: Any, rows: Sequence[int]) -> None:
+    """Tries `transform` and `collate` on some `rows` of `items`."""
+    if not (hooks and hooks.only_training_is_augmented):
+        return
+    with keeping_random_state(), hooks.in_mode(training=False):
         reseed(0)
-        fetched = [items[row] for row in rows]
+        fetched = _fetched(items, rows)
 
         def transformed() -> list[Any]:
             return [hooks.transformed(_copied(item), training=False) for item in fetched]
@@ -49,6 +56,10 @@ def refuse_augmented_scoring(
             raise _random_hook("collate", "items")
 
 
+def _fetched(items: Any, rows: Sequence[int]) -> list[Any]:
+    return [items[row] for row in rows]
+
+
 def _random_hook(key: str, argument: str) -> InputError:
     return InputError(
         f"data.{key} is random, so it would augment validation, test and predicted rows too. "
@@ -57,12 +68,19 @@ def _random_hook(key: str, argument: str) -> InputError:
     )
 
 
-def _split_off(config: DataConfig) -> str | None:
-    """The setting, if any, that holds out rows of `data.train`."""
-    if config.folds:
-        return "folds"
-    own = config.sources()
-    return next((k for k in ("validation", "test") if k not in own and getattr(config, k)), None)
+def _held_out(config: DataConfig, length: int) -> dict[str, list[int]]:
+    """Some rows of `data.train` that a setting may hold out, by its key."""
+    spans: dict[tuple[int, int], str] = {(0, length): "folds"} if config.folds else {}
+    for key in ("validation", "test"):
+        part = getattr(config, key)
+        if isinstance(part, RowRange):
+            spans.setdefault((min(part.rows[0], length - 1), min(part.rows[1], length)), key)
+        elif isinstance(part, float) and part:
+            spans.setdefault((0, length), key)
+    return {
+        key: np.unique(np.linspace(start, stop - 1, TRIED_ROWS, dtype=int)).tolist()
+        for (start, stop), key in spans.items()
+    }
 
 
 def _varies(make: Callable[[], Any]) -> bool:

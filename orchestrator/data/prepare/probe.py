@@ -4,7 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from orchestrator.data.io import blocks
-from orchestrator.data.loader.augmentation import refuse_augmented_scoring
+from orchestrator.data.loader.augmentation import (
+    TRIED_ROWS,
+    refuse_augmented_split,
+    refuse_random_hooks,
+)
 from orchestrator.data.loader.hooks import BlockItems, Hooks, set_apart
 from orchestrator.data.loader.order import EpochSlice
 from orchestrator.data.loader.rows import SplitRows
@@ -13,7 +17,6 @@ from orchestrator.data.prepare.prepared import Prepared
 from orchestrator.datainfo import LABEL_MASK
 
 _ROWS = 16
-_TRIED_ROWS = 32
 
 
 def with_true_shapes(prepared: Prepared, dataset: Any) -> Prepared:
@@ -29,13 +32,14 @@ def with_true_shapes(prepared: Prepared, dataset: Any) -> Prepared:
     rows = SplitRows(store, examples, hooks, training=True, dataset=items)
     batch = next(rows.batches(_ROWS))
 
-    block = examples.widen(next(store.blocks(EpochSlice(_TRIED_ROWS, range(_TRIED_ROWS)))))
+    block = examples.widen(next(store.blocks(EpochSlice(TRIED_ROWS, range(TRIED_ROWS)))))
     set_apart(block)
     if prepared.datasets:
-        refuse_augmented_scoring(prepared.config, hooks, dataset, block["index"].tolist())
+        refuse_augmented_split(prepared.config, hooks, dataset)
+        refuse_random_hooks(prepared.config, hooks, dataset, block["index"].tolist())
     else:
         every = range(blocks.length(block))
-        refuse_augmented_scoring(prepared.config, hooks, BlockItems(block), every)
+        refuse_random_hooks(prepared.config, hooks, BlockItems(block), every)
 
     shapes = {name: tuple(values.shape[1:]) for name, values in batch.items()}
     shapes.pop("soft_logits", None)

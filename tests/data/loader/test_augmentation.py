@@ -111,6 +111,12 @@ def test_a_dataset_may_augment_beside_its_own_validation_or_be_seeded_by_its_ind
     assert make(train=seeded).rows == {"train": 32, "validation": 8}
 
 
+@pytest.mark.parametrize("sample", [None, 10])
+def test_a_dataset_may_leave_a_range_of_its_items_for_validation(sample, make):
+    items = Items(lambda index: 0 if index < 9 else random.random())
+    assert make(train=items, validation={"rows": [0, 9]}, sample=sample).rows["validation"]
+
+
 def test_a_job_of_format_2_goes_on_with_its_random_validation_which_repeats(tmp_path):
     settings = experiment(**TABLE, transform=user_code.always_jitter)
     validation = prepare(settings, Folder.at(tmp_path), engine="local", format=2).open().validation

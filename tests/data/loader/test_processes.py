@@ -68,7 +68,8 @@ def test_the_work_is_done_in_that_many_other_processes(make):
 
 def test_a_run_resumes_exactly_with_other_processes(make, tmp_path):
     settings = helpers.experiment("mlp", batch_size=8)
-    data = [make(train=Noisy(), loader_workers=n).open() for n in (0, 2)]
+    held_out = TensorDataset(-torch.rand(12, 4), torch.arange(12) % 2)
+    data = [make(train=Noisy(), validation=held_out, loader_workers=n).open() for n in (0, 2)]
     helpers.run(settings, data[0], tmp_path / "whole")
     helpers.run(settings, data[1], tmp_path, helpers.Recorder(interrupt_after=4))
     helpers.run(settings, data[1], tmp_path)

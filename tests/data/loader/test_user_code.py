@@ -73,7 +73,8 @@ def test_a_transform_is_seeded_by_step_and_augments_only_in_training(make):
         train=numbered([0, 1] * 20), target="y", transform=named("jitter"), shuffle=False
     )
     data = prepared.open()
-    assert (prepared.info.input_shape, prepared.notes) == ((2,), [])
+    assert prepared.info.input_shape == (2,)
+    assert all(note.startswith("The positive class") for note in prepared.notes)
     before = random.getstate(), np.random.get_state()[1].copy(), torch.get_rng_state()
     noise = [
         everything(data.train, seed=s, epoch=e)["inputs"][:, 1] for s, e in [(0, 0), (0, 1), (1, 0)]
