@@ -49,7 +49,8 @@ class Transformers(Task):
         self._lora = None
         if lora not in (None, False):
             trained = [] if data.next_token else sorted({*head, *new})
-            self.model, self._lora = with_lora(self.model, lora, trained, data.next_token)
+            commit = hub.commit_of(source) or revision
+            self.model, self._lora = with_lora(self.model, lora, trained, data.next_token, commit)
         # Only now, so that the head that LoRA keeps frozen beside its own is the same for any seed.
         deviation = getattr(self.config, "initializer_range", None) or 0.02
         for name, parameter in self.model.named_parameters():

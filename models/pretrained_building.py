@@ -72,8 +72,13 @@ def _refuse_misfit(config: Any, data: DataInfo) -> None:
         raise InputError(f"data.tokenizer has {data.vocab_size:,} tokens, the model only {size:,}.")
 
 
-def with_lora(model: Any, given: Any, trained: Sequence[str], causal: bool) -> tuple[Any, Any]:
-    """`trained` are the layers that train in full. Also returns all the adapter's settings."""
+def with_lora(
+    model: Any, given: Any, trained: Sequence[str], causal: bool, revision: str | None
+) -> tuple[Any, Any]:
+    """`trained` are the layers that train in full. Also returns all the adapter's settings.
+
+    An exported adapter names the `revision` of its base.
+    """
     import peft
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as USUAL_TARGETS
 
@@ -87,6 +92,7 @@ def with_lora(model: Any, given: Any, trained: Sequence[str], causal: bool) -> t
     settings.setdefault("target_modules", USUAL_TARGETS.get(model.config.model_type, "all-linear"))
     more = settings.get("modules_to_save") or []
     settings["modules_to_save"] = sorted({*trained, *([more] if isinstance(more, str) else more)})
+    settings.setdefault("revision", revision)
     settings["task_type"] = "CAUSAL_LM" if causal else "SEQ_CLS"
     try:
         with hub.quietly():

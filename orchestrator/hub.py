@@ -110,7 +110,9 @@ def commit_of(model: TextModel) -> str | None:
     """What the revision of a model on the hub stood for when its `config` was last read."""
     from huggingface_hub import try_to_load_from_cache
 
-    file = try_to_load_from_cache(str(model.pretrained), "config.json", revision=model.revision)
+    if not model.pretrained or Path(model.pretrained).is_dir():
+        return None
+    file = try_to_load_from_cache(model.pretrained, "config.json", revision=model.revision)
     return Path(file).parent.name if isinstance(file, str) else None
 
 

@@ -54,7 +54,8 @@ def test_later_trials_get_the_commit_that_the_job_began_with(repository, tmp_pat
     (repository / "refs" / "main").write_text(OLD)
     assert build_task(experiment.model, info).config.model_type == "bert"
     later = as_at_first(experiment, job, resuming=False)
-    assert build_task(later.model, info).config.model_type == "gpt2"
+    task = build_task(later.model, info)
+    assert (task.config.model_type, task.saved_arguments()["lora"]["revision"]) == ("gpt2", NEW)
 
 
 @pytest.mark.parametrize(
