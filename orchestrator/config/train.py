@@ -7,9 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from orchestrator.config import section
-from orchestrator.config.direction import Mode as Mode
-from orchestrator.config.direction import infer_mode as infer_mode
-from orchestrator.config.direction import required_mode
+from orchestrator.config.direction import Mode, required_mode
 from orchestrator.config.duration import Interval
 from orchestrator.config.references import is_reference
 from orchestrator.config.scoring import LOSSES, Loss, LossConfig, MetricConfig

@@ -2,8 +2,9 @@
 
 import json
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 from orchestrator.config import effect
@@ -81,13 +82,24 @@ def judged_alike(earlier: Experiment, experiment: Experiment) -> bool:
         return bool(earlier.run and experiment.run)
     pair = [_with_split_seed(earlier), _with_split_seed(experiment)]
     keys = list(_OF_THE_PROBLEM)
+    if "val/loss" in given_modes(experiment, "sweep"):
+        keys += _OF_THE_LOSS
     if "validation" in experiment.data.sources():
         keys.remove("data.seed")
     else:
         keys.append("data.train")
-    if "val/loss" in given_modes(experiment, "sweep"):
-        keys += _OF_THE_LOSS
-    return not _differing(pair, [key for key in keys if key not in experiment.sweep.space])
+    return all(
+        _wherever_it_lies(_setting(pair[0], key)) == _wherever_it_lies(_setting(pair[1], key))
+        for key in keys
+        if key not in experiment.sweep.space
+    )
+
+
+def _wherever_it_lies(setting: Any) -> Any:
+    """A project may have been moved since its last sweep."""
+    if isinstance(setting, dict):
+        return {key: _wherever_it_lies(value) for key, value in setting.items()}
+    return PurePath(setting).name if isinstance(setting, str) else setting
 
 
 def _with_split_seed(experiment: Experiment) -> Experiment:
@@ -97,24 +109,19 @@ def _with_split_seed(experiment: Experiment) -> Experiment:
     return experiment.model_copy(update={"data": data})
 
 
-def _trials(experiment: Experiment, sections: Iterable[str]) -> list[Experiment]:
+def _trials(experiment: Experiment, sections: Sequence[str]) -> list[Experiment]:
     """The space's extremes for those sections, and what `sweep.start_from` sets beside it."""
-    trials = []
-    for section in sections:
-        if any(key.partition(".")[0] == section for key in experiment.sweep.space):
-            trials += effect.variants(_first_trial(experiment), section)
-    trials = trials or [experiment]
+    space = experiment.sweep.space
+    swept = [key for key in space if key.partition(".")[0] in sections]
+    # The file's own value for a swept key is that of no trial.
+    first = experiment._with({k: space[k].extremes()[0] for k in swept if not space[k].when})
+    trials = [first]
+    for section in dict.fromkeys(key.partition(".")[0] for key in swept):
+        trials += effect.variants(first, section)
     for number in range(len(experiment.sweep.start_from)):
         if unswept := experiment.sweep.given_for(number)[1]:
-            trials.append(trials[0]._with(unswept))
+            trials.append(first._with(unswept))
     return trials
-
-
-def _first_trial(experiment: Experiment) -> Experiment:
-    """With a choice of one value in place of the file's, which then no trial has."""
-    space = experiment.sweep.space
-    fixed = {k: d.extremes()[0] for k, d in space.items() if len(d.extremes()) == 1 and not d.when}
-    return experiment._with(fixed)
 
 
 def _differing(trials: Sequence[Experiment], keys: Sequence[str]) -> list[str]:

@@ -74,7 +74,7 @@ def _earlier_sweep(place: str, experiment: Experiment) -> JobState:
         raise InputError(f"{_KEY}: {error}") from None
     metric, mode = next(iter(given_modes(experiment, "sweep").items()))
     mode = mode or infer_mode(metric)
-    if (earlier.metric, earlier.mode) != (metric, mode):
+    if earlier.metric != metric or mode not in (None, earlier.mode):
         raise InputError(
             f"{_KEY}: {place} was ranked by {earlier.metric} ({earlier.mode}), and this sweep is "
             f"by {metric} ({mode}), so its scores say nothing here."

@@ -85,10 +85,10 @@ def test_check_gives_a_function_for_several_workers_a_group(write, capsys, call,
     assert said in capsys.readouterr().out
 
 
-def test_a_metric_whose_name_gives_no_direction_gets_a_warning(write, tmp_path, capsys):
-    experiment = write("def main(): return 1", "code.py:main", sweep={"metric": "reward"})
-    orchestrator.train(experiment, tmp_path / "run", in_process=True)
-    assert "the lowest reward wins" in capsys.readouterr().out
+def test_a_metric_whose_name_gives_no_direction_is_refused(write, tmp_path):
+    experiment = write("def main(): return 1", "code.py:main", sweep={"metric": "merit"})
+    with pytest.raises(orchestrator.InputError, match=r"Set sweep\.mode .* 'merit'"):
+        orchestrator.train(experiment, tmp_path / "run", in_process=True)
 
 
 def test_submit_knows_the_files_that_stay_behind(write):

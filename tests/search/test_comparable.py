@@ -87,6 +87,15 @@ def test_a_key_that_changes_the_problem_is_refused(capsys, file, overrides, said
             ],
         ),
         ("series", [choice("data.window", "4, 8, 16")]),
+        (
+            "table",
+            [
+                choice(
+                    "data", "{train: few.csv, target: a}, {train: few.csv, target: a, stride: 1}"
+                ),
+                "sweep.space.train.epochs={choice: [1, 2]}",
+            ],
+        ),
         ("series", [choice("data.stride", "1, 2")]),
         ("series", [choice("data.features", "[y], [a, y]"), "data.target=y"]),
         ("series", [choice("data.normalize", "true, false"), "sweep.metric=val/mse"]),

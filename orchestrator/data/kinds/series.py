@@ -39,7 +39,7 @@ class Channel:
     def read(self, chunk: Chunk, normalize: bool) -> Array:
         """With NaN for a gap."""
         column = match_column(self.name, chunk.table.column_names, chunk.file)
-        values = columns.numbers(chunk, column, unit=self.unit)
+        values = Number(self.name, [self.mean], [self.std], self.unit).read(chunk, column)
         values = np.where(np.abs(values) <= LARGEST, values, np.nan)
         return ((values - self.mean) / self.std if normalize else values).astype(np.float32)
 
