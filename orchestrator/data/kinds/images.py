@@ -228,7 +228,7 @@ class PixelReader:
         if inputs.dtype == object:
             decode = pictures.decode_deep if self.deep else pictures.decode
             decoded = [
-                decode(x, chunk.where(i), self.shape, self.levels, self.integers)
+                decode(x, chunk.where(i), self.shape, self.levels, self._whole_levels)
                 for i, x in enumerate(inputs)
             ]
             return np.stack(decoded)
@@ -242,6 +242,12 @@ class PixelReader:
         resize = deep_pixels.fitted if self.deep else pictures.resize
         return np.stack([resize(image, self.shape) for image in pixels])
 
+    @property
+    def _whole_levels(self) -> pictures.Levels:
+        """Real numbers in units of their own, as in a CT scan, may also come as integers."""
+        has_own_units = self.deep and self.levels not in _USUAL_RANGES
+        return self.integers or (self.levels if has_own_units else ())
+
     def _as_reals(self, chunk: ArrayChunk) -> Array:
         pixels = _channels_first(chunk)
         chunk.refuse(~np.isfinite(pixels), "a pixel is not a finite number.")
@@ -249,8 +255,8 @@ class PixelReader:
             levels = self.levels
         elif pixels.dtype == np.uint8:
             levels = _BYTE
-        else:  # Real numbers in units of their own may happen to be whole.
-            levels = self.integers or (_BYTE if self.levels in _USUAL_RANGES else self.levels)
+        else:
+            levels = self._whole_levels or _BYTE
         return np.stack(
             [pictures.scaled(image, levels, chunk.where(row)) for row, image in enumerate(pixels)]
         )
