@@ -43,24 +43,25 @@ def require_predictions(
 
 
 def _holds_predictions(found: _Found, new: pa.Table, inputs: Sequence[str]) -> bool:
-    def is_key(name: str) -> bool:
-        return names_an_entity(name) or has_time_name(name)
-
+    # Several targets keep their names, as they do in a file of their true values.
+    same_targets = found.in_our_style and _values(found.columns) == _values(new.column_names)
     if inputs and len(pair_up(inputs, found.columns)) == len(inputs):
         # A forecast of every column has the header of the data itself.
-        alike = found.columns == new.column_names and found.rows == new.num_rows
-        return alike and found.in_our_style
-    if "prediction" in found.columns:
-        place = found.columns.index("prediction")
-        before, after = found.columns[:place], found.columns[place + 1 :]
-        has_keys = all(name in new.column_names or is_key(name) for name in before)
-        return has_keys and all(n in _EXTRAS or n.startswith("probability_") for n in after)
-    # Several targets keep their names, as a file of their true values does.
-    old_targets, new_targets = (
-        [name for name in itertools.dropwhile(is_key, names) if name not in _EXTRAS]
-        for names in (found.columns, new.column_names)
-    )
-    return old_targets == new_targets and found.in_our_style
+        return same_targets and found.rows == new.num_rows
+    if "prediction" not in found.columns:
+        return same_targets
+    place = found.columns.index("prediction")
+    before, after = found.columns[:place], found.columns[place + 1 :]
+    has_keys = all(name in new.column_names or _is_key(name) for name in before)
+    return has_keys and all(name in _EXTRAS or name.startswith("probability_") for name in after)
+
+
+def _values(columns: Sequence[str]) -> list[str]:
+    return [name for name in itertools.dropwhile(_is_key, columns) if name not in _EXTRAS]
+
+
+def _is_key(name: str) -> bool:
+    return names_an_entity(name) or has_time_name(name)
 
 
 def _read_text(file: Folder, separator: str) -> _Found:

@@ -4,6 +4,7 @@ import json
 import sys
 
 import numpy as np
+import onnx
 import onnxruntime
 import pandas as pd
 import pytest
@@ -171,13 +172,16 @@ class RowByRow(Branching):
     [(Branching, "cannot turn"), (Counting, "differ from"), (RowByRow, "fixes the batch size")],
 )
 def test_a_graph_that_is_not_the_model_leaves_the_earlier_file(tmp_path, model, message):
+    graph = onnx.helper.make_model(onnx.helper.make_graph([], "earlier", [], []))
+    onnx.helper.set_model_props(graph, {"orchestrator.preprocessing": "{}"})
+    earlier = graph.SerializeToString()
     data = {"train": customers(), "target": "churn"}
     run, _ = train(tmp_path, model=model, data=data, train=BRIEFLY)
-    (run / "model.onnx").write_text("earlier")
+    (run / "model.onnx").write_bytes(earlier)
     before = sorted(run.iterdir())
     with pytest.raises(orchestrator.OrchestratorError, match=message):
         session_of(run, model=model)
-    assert (run / "model.onnx").read_text() == "earlier"
+    assert (run / "model.onnx").read_bytes() == earlier
     assert sorted(run.iterdir()) == before
 
 

@@ -43,7 +43,7 @@ class Net(torch.nn.Linear):
 def jitter(inputs, training):
     return inputs + 0.1 * torch.randn(inputs.shape)
 """
-NEW = customers(2500, seed=1)
+NEW = customers(2500, seed=1).assign(id=[f"{n:05}" for n in range(2500)])
 NEW.loc[[900, 2400], "plan"] = "gold"
 NEW.loc[::7, "churn"] = None
 
@@ -92,6 +92,7 @@ def test_predictions_and_warnings_are_those_of_one_process(run, large, tmp_path,
     data, loads = in_files(NEW, tmp_path), run.parent / "loads"
     predictor, done = orchestrator.load(run), []
     expected = predictor.predict(data, embeddings=True)
+    assert expected.id.tolist() == NEW.id.tolist()
     [warning] = caplog.messages
     caplog.clear()
     loads.unlink()
