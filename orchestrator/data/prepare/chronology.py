@@ -26,6 +26,8 @@ _MOST_STEPS_BACK = 0.05
 _LEAST_CORRELATION = 0.95
 _RADIX = 1e6
 _UNIX_TIME = 1e8
+_TIME_WORD = re.compile(r"date|time|day|epoch|(^|_)([dt]s?|at)$", re.IGNORECASE)
+_UNIT = re.compile(r"year|yr|month|mo|mnth|dy|hour|hr|min(ute)?|sec(ond)?", re.IGNORECASE)
 _BIRTH = re.compile(r"birth|born|(?<![a-z])dob(?![a-z])", re.IGNORECASE)
 
 
@@ -52,19 +54,26 @@ def clocks_of(head: Chunk, names: Sequence[str]) -> list[Clock]:
     """Those that tell a date. A number such as `age` or `day` is no such thing."""
     clocks: list[Clock] = []
     left = [name for name in names if not _BIRTH.search(name) and _may_tell_time(head, name)]
+    unix_times = [Clock({name: "number"}) for name in left if _is_unix_time(head, name)]
     while left and (found := Clock.candidates(replace(head, table=head.table.select(left)), [])):
-        clock, first = found[0], next(iter(found[0].roles))
-        if clock.counts_seconds or np.nanmin(read_numerals(head, first).values) > _UNIX_TIME:
-            clocks.append(clock)
-        left.remove(first)
-    return clocks
+        if not found[0].counts_seconds:
+            break
+        clocks.append(found[0])
+        left.remove(next(iter(found[0].roles)))
+    return clocks + unix_times
+
+
+def _is_unix_time(head: Chunk, name: str) -> bool:
+    numerals = read_numerals(head, name)
+    known = numerals.values[np.isfinite(numerals.values)]
+    are_large = not numerals.other.any() and len(known) and known.min() > _UNIX_TIME
+    return bool(are_large and _TIME_WORD.search(name))
 
 
 def _may_tell_time(head: Chunk, name: str) -> bool:
     """Trying every spelling of a date on a thousand columns of measurements takes seconds."""
     numerals = read_numerals(head, name)
-    named = re.search(r"date|time|year|yr|mo|mn|day|dy|hour|hr|min|sec|^[dt]s?$", name, re.I)
-    return bool(numerals.other.any() or named)
+    return bool(numerals.other.any() or _TIME_WORD.search(name) or _UNIT.fullmatch(name))
 
 
 @dataclass(frozen=True)
@@ -166,7 +175,7 @@ class Chronology:
     def is_doubtful(self) -> bool:
         """Whether nothing shows which of the day and the month comes first."""
         day_first, month_first = (self.trends[order] for order in ORDERS)
-        alike = np.array_equal(*(self.tallies[order].keys for order in ORDERS))
+        alike = np.array_equal(self.tallies["dmy"].keys, self.tallies["mdy"].keys)
         as_good = day_first.rows == month_first.rows
         return as_good and not alike and not self.trends[self.order].is_ordered
 

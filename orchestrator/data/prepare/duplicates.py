@@ -77,7 +77,8 @@ def _places(head: Any, names: Sequence[str]) -> Iterator[tuple[Array, bool]]:
 def _places_in_column(head: Chunk, name: str) -> Iterator[tuple[Array, bool]]:
     numerals = read_numerals(head, name)
     if not (arrays.is_text(head.table[name]) and numerals.other.any()):
-        yield cell_hashes(head, name), numerals.other.any() or _has_many_digits(numerals.values)
+        is_precise = bool(numerals.other.any()) or _has_many_digits(numerals.values)
+        yield cell_hashes(head, name), is_precise
         return
     texts = [(cell or "").split(maxsplit=_MOST_WORDS) for cell in head.table[name].to_pylist()]
     for words in itertools.zip_longest(*texts, fillvalue=""):

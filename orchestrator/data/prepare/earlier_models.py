@@ -17,7 +17,7 @@ from orchestrator.data.prepare.raw_data import RawData
 from orchestrator.data.prepare.trained_rows import TrainedRows
 from orchestrator.errors import InputError
 from orchestrator.runs import layout
-from orchestrator.runs.journal import holds_run, read_state
+from orchestrator.runs.journal import holds_run, read_events
 from orchestrator.storage import Folder
 
 
@@ -60,7 +60,8 @@ def _data_of_its_run(model: Folder, preprocessing: Mapping[str, Any]) -> RawData
     if any(map(is_function, data.sources().values())):
         return None
     raw = RawData.of(data, settings.get("seed", 0), None, None, preprocessing["format"])
-    if raw.fingerprint() not in read_state(run).data:
+    used = [event["fingerprint"] for event in read_events(run) if event.get("event") == "data"]
+    if raw.fingerprint() not in used:
         return None
     return replace(raw, fold=int(fold[1]) - 1 if fold else 0)
 

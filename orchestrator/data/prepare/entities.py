@@ -12,6 +12,7 @@ from orchestrator.data.columns.kinds import has_id_name
 from orchestrator.data.columns.numerals import is_number_type, read_numerals
 from orchestrator.data.io import Chunk, arrays
 from orchestrator.data.io.blocks import Array
+from orchestrator.data.io.names import loose
 from orchestrator.data.prepare.chronology import Times
 from orchestrator.data.prepare.row_keys import MISSING, cell_hashes
 from orchestrator.data.prepare.tally import Tally
@@ -47,6 +48,10 @@ _ALSO_CATEGORIES = re.compile(
     "subject|member|account|family|student|driver|animal|client|" + _EPISODES
 )
 """A column `subject` may hold maths and history."""
+_ALSO_COUNTS = re.compile(
+    "(child|family|household|member|visit|encounter|admission|case|trip|episode)(no|nr|num|number)?"
+)
+"""A column `visit` may hold 1 for each patient's first."""
 
 _MOST_CANDIDATES = 6
 _FEWEST = 5
@@ -57,7 +62,7 @@ _MOST_ROWS_OF_A_THING = 50
 def rank_of_name(name: str) -> Rank | None:
     words = " ".join(re.findall(r"[a-z0-9]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", name).lower()))
     for rank, nouns in ((Rank.PERSON, _PERSONS), (Rank.EPISODE, _EPISODES), (Rank.THING, _THINGS)):
-        if re.fullmatch(rf"(id )?({nouns})|(.* )?({nouns}) ?({_ID})", words):
+        if re.fullmatch(rf"(id )?({nouns})|(.* )?({nouns}) ?({_ID})|.*({nouns})id", words):
             return rank
     is_category = re.fullmatch(rf"(.* )?({_CATEGORIES}) ?id|id (.* )?({_CATEGORIES})", words)
     return Rank.THING if has_id_name(name) and not is_category else None
@@ -79,7 +84,7 @@ def _rank(head: Chunk, name: str) -> Rank | None:
         return rank if is_whole else None
     are_codes = arrays.matches(column.drop_null(), r"^\S*\d\S*$").all()
     if rank is None:
-        return Rank.UNNAMED if are_codes and read_dates(head, name).other.all() else None
+        return Rank.UNNAMED if are_codes and read_dates(head, name).other.any() else None
     if _ALSO_CATEGORIES.fullmatch(name.lower()) and not arrays.matches(column, r"\d").any():
         return Rank.THING
     return rank
@@ -142,7 +147,8 @@ class Entity:
         if not self.tally.repeated_share:
             return False
         if self.rank <= Rank.EPISODE:
-            return self.count >= _FEWEST
+            may_count = _ALSO_COUNTS.fullmatch(loose(self.column))
+            return self.count >= (_FEWEST_THINGS if may_count else _FEWEST)
         if self.count < _FEWEST_THINGS or self.tally.repeated_share < 0.1:
             return False
         has_few_rows = bool(self.tally.rows.mean() <= _MOST_ROWS_OF_A_THING)

@@ -31,7 +31,7 @@ from tests.data.helpers import experiment, numbered
 )
 def test_wrong_settings_are_refused_by_name(settings, message):
     with pytest.raises(InputError, match=message):
-        experiment(train="rows.csv", target="y", **settings)
+        experiment(**{"train": "rows.csv", "target": "y"} | settings)
 
 
 def test_a_dumped_section_reads_back_the_same_with_no_idle_key():
