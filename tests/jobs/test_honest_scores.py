@@ -68,7 +68,7 @@ def rare_class(dated=False):
     frame = pd.DataFrame(values, columns=["a", "b"]).assign(status=["yes"] * 3 + ["no"] * 57)
     if dated:
         frame["date"] = pd.date_range("2022-01-01", periods=60)
-    frame.assign(family=np.arange(60) // 3).to_csv("rows.csv", index=False)
+    frame.assign(household_id=np.arange(60) // 3).to_csv("rows.csv", index=False)
     settings = {"model": "mlp", "data": {"train": "rows.csv", "target": "status"}}
     settings |= {"train": {"epochs": 1, "metric": "val/auc"}, "tracking": False}
     Path("experiment.yaml").write_text(json.dumps(settings))
@@ -84,7 +84,7 @@ def test_a_class_with_fewer_rows_than_folds_is_refused_for_auc(command, how):
     command("check experiment.yaml data.folds=5 data.split=random train.metric=val/loss")
 
 
-@pytest.mark.parametrize(("dated", "split"), [(False, "by 'family'"), (True, "by time")])
+@pytest.mark.parametrize(("dated", "split"), [(False, "by 'household_id'"), (True, "by time")])
 def test_a_validation_of_one_class_is_refused_for_auc(command, dated, split):
     rare_class(dated)
     said = command("check experiment.yaml", status=2)

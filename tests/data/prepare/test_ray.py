@@ -12,6 +12,7 @@ from orchestrator.data.io.shards import StoredSplit
 from orchestrator.data.prepare.cache import fingerprint
 from orchestrator.errors import InputError
 from tests.data.helpers import assert_same, everything, experiment, joined, numbered, prepared_in
+from tests.data.prepare.test_leaks import days, visits
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("ray_cluster")]
 
@@ -37,6 +38,15 @@ def test_both_engines_give_the_same_rows_while_every_cpu_is_held(make, in_files,
 
     lost = ray.remote(num_cpus=0)(lambda: 1 / 0).remote()
     assert_same(everything(replace(prepared, held={"train": [lost]}).open().train), expected)
+
+
+@pytest.mark.parametrize("dated", [False, True])
+def test_both_engines_keep_the_same_patients_apart(make, in_files, tmp_path, dated):
+    frame = visits(shuffled=False).assign(**{"date": days().date} if dated else {})
+    settings = {"train": in_files(frame, 3), "target": "y"}
+    on_ray, local = prepared_in(tmp_path / "ray", "ray", **settings), make(**settings)
+    assert (on_ray.split, on_ray.preprocessing) == (local.split, local.preprocessing)
+    assert_same(everything(on_ray.open().validation), everything(local.open().validation))
 
 
 def test_results_keep_their_order_when_one_part_is_slow():
