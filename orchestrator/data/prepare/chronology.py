@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from orchestrator.data.columns.kinds import is_day_number
 from orchestrator.data.columns.numerals import read_numerals
+from orchestrator.data.columns.profile import ColumnProfile
 from orchestrator.data.io import Chunk
 from orchestrator.data.io.blocks import Array
 from orchestrator.data.prepare.draws import TRAIN, mix
@@ -54,20 +56,23 @@ def clocks_of(head: Chunk, names: Sequence[str]) -> list[Clock]:
     """Those that tell a date. A number such as `age` or `day` is no such thing."""
     clocks: list[Clock] = []
     left = [name for name in names if not _BIRTH.search(name) and _may_tell_time(head, name)]
-    unix_times = [Clock({name: "number"}) for name in left if _is_unix_time(head, name)]
+    counted = [Clock({name: "number"}) for name in left if _counts_time(head, name)]
     while left and (found := Clock.candidates(replace(head, table=head.table.select(left)), [])):
         if not found[0].counts_seconds:
             break
         clocks.append(found[0])
         left.remove(next(iter(found[0].roles)))
-    return clocks + unix_times
+    return clocks + counted
 
 
-def _is_unix_time(head: Chunk, name: str) -> bool:
-    numerals = read_numerals(head, name)
-    known = numerals.values[np.isfinite(numerals.values)]
-    are_large = not numerals.other.any() and len(known) and known.min() > _UNIX_TIME
-    return bool(are_large and _TIME_WORD.search(name))
+def _counts_time(head: Chunk, name: str) -> bool:
+    """Whether a column holds Unix times, or a spreadsheet's days."""
+    if not _TIME_WORD.search(name) or read_numerals(head, name).other.any():
+        return False
+    column = ColumnProfile.of(head, name)
+    if not column.numbers.count:
+        return False
+    return bool(column.numbers.low > _UNIX_TIME or is_day_number(name, column))
 
 
 def _may_tell_time(head: Chunk, name: str) -> bool:

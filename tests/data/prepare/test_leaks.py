@@ -220,10 +220,12 @@ def test_duplicate_arrays_stay_together(make, tmp_path):
 
 
 @pytest.mark.parametrize("step", [1, -1])
-@pytest.mark.parametrize("spelling", ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y %H:%M", "%Y%m%d", "%s"])
-def test_a_table_in_order_of_date_holds_out_its_latest_rows(make, in_files, step, spelling):
+@pytest.mark.parametrize(
+    "form", ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y %H:%M", "%Y%m%d", 1_600_000_000, 45_000]
+)
+def test_a_table_in_order_of_date_holds_out_its_latest_rows(make, in_files, step, form):
     frame = days()[::step]
-    written = frame.date.dt.strftime(spelling) if spelling != "%s" else frame.x // 3 + 1_600_000_000
+    written = frame.date.dt.strftime(form) if isinstance(form, str) else form + frame.x // 3
     prepared = make(train=in_files(frame.assign(date=written), 4), test=0.1, **PLAIN)
     [rows] = members(prepared)
     assert {name: sorted(own) for name, own in rows.items()} == {
