@@ -136,7 +136,7 @@ def _padding_token(config: Any, data: DataInfo, changes: Mapping[str, Any]) -> i
         choices.insert(0, data.padding_token)
     size = getattr(text_config, "vocab_size", None) or float("inf")
     choices += [*hub.end_tokens(config), 0]
-    return next(token for token in choices if token is not None and 0 <= token < size)
+    return next(int(token) for token in choices if token is not None and 0 <= token < size)
 
 
 def _auto(causal: bool) -> Any:
