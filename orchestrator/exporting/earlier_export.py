@@ -96,7 +96,7 @@ def _checksum(file: Path) -> str:
 
 def _is_our_graph(file: Path) -> bool:
     import onnx
-    from google.protobuf.message import DecodeError
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
     if not file.is_file():
         return False

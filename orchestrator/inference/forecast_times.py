@@ -113,13 +113,13 @@ class _Calendar:
     def _days(self, last: float, step: float, count: int) -> Floats:
         if step != DAY:
             return last + step * np.arange(1, count + 1)
-        days = last + DAY * np.arange(1, 7 * count + 1)
+        days: Floats = last + DAY * np.arange(1, 7 * count + 1, dtype=np.float64)
         return days[self._is_open(days)][:count]
 
     def _opening_hours(self, last: float, count: int) -> Floats:
         days = last // DAY + np.arange(7 * (count // len(self._times_of_day) + 2))
-        times = (DAY * days[:, None] + self._times_of_day).ravel()
-        return times[(times > last) & self._is_open(times)][:count]
+        times: Floats = (DAY * days[:, None] + self._times_of_day).ravel()
+        return np.asarray(times[(times > last) & self._is_open(times)][:count])
 
     def _around_the_clock(self, last: float, step: float, count: int) -> Floats:
         if not self._closed_days.any():
@@ -264,7 +264,7 @@ def _like(stamps: pd.DatetimeIndex, first: Chunk, name: str) -> pa.Array:
 
 def _weekday(days: np.ndarray) -> np.ndarray:
     """0 for Monday. The days count from a Thursday, 1 January 1970."""
-    return (days + 3) % 7
+    return np.asarray((days + 3) % 7)
 
 
 def _stamps(seconds: Floats) -> pd.DatetimeIndex:

@@ -110,7 +110,7 @@ def _check_padding(chunk: ArrayChunk, padded: bool) -> None:
     if padded and lengths is None:
         ends = np.nan_to_num(inputs[:, -1]).reshape(len(chunk), -1)
         chunk.refuse(
-            ~ends.any(1),
+            np.count_nonzero(ends, axis=1) == 0,
             "it ends in zeros, which may be padding. Add `lengths`, as the training data had.",
         )
     elif not padded and lengths is not None:

@@ -144,7 +144,10 @@ class Matcher:
         if misfits and self._inputs.keeps_any and self._inputs_are_resized():
             raise self._refusal(f"{some(misfits)} cannot be matched to its inputs by name")
         if not skips:
-            self._refuse_mixing(inputs_are_matched=bool(declared or reader))
+            # Any other matrix as wide as the inputs might read them too.
+            width = (len(self._new.inputs),)
+            readers = [name for name, tensor in state.items() if tensor.shape[1:] == width]
+            self._refuse_mixing(inputs_are_matched=bool(declared) or readers == [reader])
         return result
 
     def _refuse_mixing(self, inputs_are_matched: bool) -> None:

@@ -112,6 +112,14 @@ def test_a_new_class_leaves_the_others_their_weights(base, tmp_path):
     assert found.prediction.tolist() == orchestrator.load(run).predict(frame).prediction.tolist()
 
 
+def test_a_class_that_is_gone_leaves_the_others_their_weights(tmp_path):
+    old, new = (visits(cities, seed) for seed, cities in enumerate([CITIES, CITIES[1:]]))
+    data = {"train": old.assign(stays=old.city), "target": "stays"}
+    run, _ = train(tmp_path / "a", data=data, train={"epochs": 10, "batch_size": 32})
+    found = started(tmp_path, run, "mlp", new.assign(stays=new.city)).predict(new)
+    assert found.prediction.tolist() == new.city.tolist()
+
+
 def test_a_class_takes_the_place_of_one_that_is_gone(base, tmp_path):
     run, model = base
     frame = visits(seed=2).assign(age=visits().age).replace({"no": "zero"})
