@@ -114,7 +114,7 @@ class _Calendar:
         if step != DAY:
             return last + step * np.arange(1, count + 1)
         days: Floats = last + DAY * np.arange(1, 7 * count + 1, dtype=np.float64)
-        return days[self._is_open(days)][:count]
+        return np.asarray(days[self._is_open(days)][:count])
 
     def _opening_hours(self, last: float, count: int) -> Floats:
         days = last // DAY + np.arange(7 * (count // len(self._times_of_day) + 2))
