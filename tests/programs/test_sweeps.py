@@ -233,7 +233,8 @@ def test_the_arguments_of_data_functions_are_swept(tmp_path):
     (own := tmp_path / "own.py").write_text(OWN)
     space = {"data.train.count": {"choice": [20, 40]}, "data.transform.by": {"choice": [0, 1]}}
     data = {"train": f"{own}:rows", "transform": f"{own}:scaled"}
-    data["validation"] = {"name": f"{own}:rows", "count": 8}
+    (held := tmp_path / "held.csv").write_text("a,b\n" + "".join(f"{a},0.5\n" for a in range(8)))
+    data["validation"] = str(held)
     train = {"epochs": 1, "batch_size": 10}
     settings = {"model": f"{own}:Echo", "data": data, "train": train, "tracking": False}
     sweep = {"search": "grid", "asha": False, "space": space}
