@@ -1,7 +1,9 @@
 """Keeping passwords and tokens out of everything that is stored or shown."""
 
+import itertools
+import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -16,15 +18,36 @@ _CONNECTION_STRING = re.compile(
     r"""(?i)(?:(?<![\w.?&-])password|;pwd|\b(?:account|sharedaccess)key)=('[^']+'|[^\s;'"]+)"""
 )
 _PASSWORD = r"(pass(word|wd|phrase)|(^|[._-])(pwd|(db|user|smtp|ftp)_?pass))$"
+_SERVICES = (
+    "api|access|secret|private|auth|licen[cs]e|encryption|signing|subscription|wandb|comet|neptune"
+    "|clearml|mlflow|databricks|hf|huggingface|hub|kaggle|roboflow|openai|anthropic|cohere|gemini"
+    "|groq|mistral|aws|azure|gcp|github|gitlab|slack|telegram|discord"
+)
 _SECRET_KEY = re.compile(
-    rf"{_PASSWORD}|(^|[._-])(secret|authorization|(api|access|secret|private|openai)[_-]?key"
-    r"|(hf|hub|auth|api|access|bearer|session|refresh|security|sas|github|wandb)[_-]?token)$",
+    rf"{_PASSWORD}|(^|[._-])(secret|authorization|credentials?|webhook([_-]?url)?"
+    rf"|({_SERVICES})[._-]?(keys?|token)|(bearer|session|refresh|security|sas)[_-]?token)$",
     re.IGNORECASE,
 )
+"""Any text under such a key is a secret. Under another `…_key` or `…_token`, its looks decide."""
+_ORDINARY_KEY = re.compile(
+    r"(^|[._-])(sort|label|target|input|output|image|text|feature|metric|monitor|group|index|id"
+    r"|primary|foreign|join|partition|cache|state_dict|object|s3|public|rng|prng)[_-]?key$",
+    re.IGNORECASE,
+)
+_WORD = re.compile(
+    r"\d{0,8}|\d{0,3}(?:[A-Z]?[a-z]{1,15}(?![a-z])|[A-Z]{1,10}(?![A-Z])){1,4}\d{0,4}"
+)
+_BEARER = re.compile(r"\bBearer ([\w.~+/=-]{16,}|\*{3})")
+_ARGUMENT = re.compile(r"""(?<!\S)(?:(--?[\w.-]+) +|\+*([\w.-]+)=)(?=('[^']*'|"[^"]*"|\S+))""")
+"""In a command: `--name value`, `--name=value` or `NAME=value`."""
+_OPTION_WORD = re.compile(r"--?[A-Za-z][\w.-]*")
+_NO_VALUE = re.compile(r"--.*|\$\{?\w+\}?|\{[\w.-]+\}")
+"""After an option: the next option, a shell's variable, or the placeholder of a parameter."""
 _SECRET_OPTION = re.compile(r"(^|[_-])(token|key|sig|signature|credential|odbc_connect)$", re.I)
 _SECRET_VARIABLE = re.compile(r"PASS(W|PH|_|$)|SECRET|CREDENTIAL|(PWD?|TOKEN|KEY)(_|$)", re.I)
 _SHORTEST_KNOWN = 6
 """A shorter secret is not looked for in free text, where it would match ordinary words."""
+_SHORTEST_GENERATED = 12
 
 _known: set[str] = set()
 
@@ -42,14 +65,30 @@ def without_secrets(text: str) -> str:
 
 
 def masked(settings: Any, key: str = "") -> Any:
-    """Settings as they may be stored. A text is also a secret if its key says so."""
+    """Settings as they may be stored. A text is also a secret if its key or its option says so."""
     if isinstance(settings, Mapping):
-        return {k: masked(v, key if k == "choice" else str(k)) for k, v in settings.items()}
+        return {
+            name: masked(value, key if name == "choice" else f"{key}.{name}")
+            for name, value in settings.items()
+        }
     if isinstance(settings, list | tuple):
-        return [masked(item, key) for item in settings]
+        options = _options_before(settings)
+        return [masked(item, option or key) for option, item in zip(options, settings, strict=True)]
     if type(settings) is int and re.search(_PASSWORD, key, re.IGNORECASE):
         return MASK
     return _replaced(settings, _spans(key, settings)) if isinstance(settings, str) else settings
+
+
+def with_options_joined(settings: Any) -> Any:
+    """With `[--token, abc]` as `[--token, "--token='abc'"]`, for looking at one text at a time."""
+    if isinstance(settings, Mapping):
+        return {name: with_options_joined(value) for name, value in settings.items()}
+    if not isinstance(settings, list):
+        return settings
+    return [
+        f"{option}='{item}'" if option else with_options_joined(item)
+        for option, item in zip(_options_before(settings), settings, strict=True)
+    ]
 
 
 def is_masked(key: str, text: str) -> bool:
@@ -62,23 +101,74 @@ def names_a_secret(key: str = "", variable: str = "") -> bool:
 
 def learn(text: str, key: str = "", variable: str = "") -> str:
     """Note the secrets in a setting or a variable, for `without_secrets`."""
-    found = [text[start:end] for start, end in _spans(key, text)]
-    found += [text] * names_a_secret(variable=variable)
-    _known.update(s for s in (*found, *map(unquote, found)) if len(s) >= _SHORTEST_KNOWN)
+    secrets = [text[start:end] for start, end in _spans(key, text)]
+    if names_a_secret(variable=variable):
+        secrets.append(text)
+    for secret in secrets:
+        spellings = (secret, unquote(secret), repr(secret)[1:-1], json.dumps(secret)[1:-1])
+        _known.update(spelling for spelling in spellings if len(spelling) >= _SHORTEST_KNOWN)
     return text
 
 
+def _options_before(words: Sequence[Any]) -> list[str | None]:
+    """For each word of a command, the option whose secret value it is."""
+    options: list[str | None] = [None] * len(words)
+    for place, (before, word) in enumerate(itertools.pairwise(words), 1):
+        if not (isinstance(before, str) and _OPTION_WORD.fullmatch(before)):
+            continue
+        if isinstance(word, str) and not _NO_VALUE.fullmatch(word) and _is_secret(before, word):
+            options[place] = before
+    return options
+
+
+def _is_secret(key: str, text: str) -> bool:
+    """Whether the whole text is one."""
+    if text.lower() in ("", "true", "false", "none", "null") or VARIABLE.search(text):
+        return False
+    key = re.sub(r"(?<=[a-z])(?=Key$|Token$|Secret$)", "_", key)
+    if names_a_secret(key):
+        return True
+    if re.search(r"(^|[._-])token$", key, re.IGNORECASE):
+        # A tokenizer's is short or has brackets, unlike a hub's.
+        return text == MASK or bool(re.fullmatch(r"[\w.~+/=:-]{12,}", text))
+    if re.search(r"(^|[._-])key$", key, re.IGNORECASE) and not _ORDINARY_KEY.search(key):
+        return text == MASK or _looks_generated(text)
+    return False
+
+
+def _looks_generated(text: str) -> bool:
+    """Unlike the name of a column, a layer or a file, which consists of words and numbers."""
+    if len(text) < _SHORTEST_GENERATED or not re.fullmatch(r"[\w.~+/=:-]+", text, re.ASCII):
+        return False
+    pieces = re.split(r"[_.~/:-]", text)
+    return "secret" in text.lower() or not all(map(_WORD.fullmatch, pieces))
+
+
 def _spans(key: str, text: str) -> list[tuple[int, int]]:
-    # A tokenizer's `token` is short or has brackets, unlike a hub's.
-    token = re.search(r"(^|[._-])token$", key) and re.fullmatch(r"[\w.~+/=-]{12,}|\*{3}", text)
-    if token or names_a_secret(key):
-        return [(0, len(text))] if text and not VARIABLE.search(text) else []
+    if _is_secret(key, text):
+        return [(0, len(text))]
     # As a whole setting, a URI may have spaces and quotes in its password.
-    return list(_spans_in_uri(text)) if re.match(_SCHEME, text) else _spans_in_prose(text)
+    if re.match(_SCHEME, text):
+        return list(_spans_in_uri(text))
+    spans = [match.span(1) for match in _BEARER.finditer(text)]
+    return [*spans, *_spans_in_prose(text), *_spans_in_command(text)]
+
+
+def _spans_in_command(text: str) -> Iterator[tuple[int, int]]:
+    for match in _ARGUMENT.finditer(text):
+        start, end = match.span(3)
+        if end - start > 1 and text[start] in "'\"" and text[end - 1] == text[start]:
+            start, end = start + 1, end - 1
+        value = text[start:end]
+        if not _NO_VALUE.fullmatch(value) and _is_secret(match[1] or match[2], value):
+            yield start, end
 
 
 def _spans_in_prose(text: str) -> list[tuple[int, int]]:
-    spans = [match.span(1) for match in _CONNECTION_STRING.finditer(text)] if "=" in text else []
+    spans = []
+    for match in _CONNECTION_STRING.finditer(text) if "=" in text else ():
+        if not _NO_VALUE.fullmatch(match[1]):
+            spans.append(match.span(1))
     for match in _URI.finditer(text) if "://" in text else ():
         uri = match[0].rstrip("'),.") or match[0]
         spans += [(match.start() + a, match.start() + b) for a, b in _spans_in_uri(uri)]
@@ -111,8 +201,12 @@ def _credentials(uri: str, start: int) -> str:
 
 
 def _replaced(text: str, spans: list[tuple[int, int]]) -> str:
-    limit = len(text)
-    for start, end in sorted(spans, reverse=True):
-        if not VARIABLE.fullmatch(text[start:end].strip("'")):
-            text, limit = text[:start] + MASK + text[min(end, limit) :], start
-    return text
+    """Spans that overlap get one mask."""
+    pieces, done = [], 0
+    for start, end in sorted(spans):
+        if VARIABLE.fullmatch(text[start:end].strip("'")):
+            continue
+        if start >= done:
+            pieces += [text[done:start], MASK]
+        done = max(done, end)
+    return "".join([*pieces, text[done:]])

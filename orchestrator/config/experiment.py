@@ -43,7 +43,7 @@ from orchestrator.config.sweep import SweepConfig
 from orchestrator.config.tracking import TrackingConfig
 from orchestrator.config.train import TrainConfig
 from orchestrator.errors import InputError
-from orchestrator.redact import learn
+from orchestrator.redact import learn, with_options_joined
 
 _BESIDE_RUN: Any = None
 
@@ -205,7 +205,7 @@ class Experiment(Section):
     def _learn_secrets(self) -> None:
         """So that this process keeps them out of its log and its errors."""
         settings = self.model_dump(mode="json", exclude_unset=True, fallback=describe)
-        paths.map_texts("", settings, lambda key, text: learn(text, key))
+        paths.map_texts("", with_options_joined(settings), lambda key, text: learn(text, key))
         for name, value in self._variables.items():
             learn(value, variable=name)
 

@@ -9,7 +9,7 @@ from typing import Any
 from orchestrator.config.program import is_script
 from orchestrator.config.references import source_file
 from orchestrator.config.tree import SPACE
-from orchestrator.redact import is_masked
+from orchestrator.redact import is_masked, with_options_joined
 from orchestrator.storage import is_uri
 
 START_FROM = "sweep.start_from"
@@ -48,7 +48,12 @@ def map_texts(key: str, value: Any, change: Callable[[str, str], Any]) -> Any:
 def masked_keys(key: str, value: Any) -> list[str]:
     """Those below `key` whose secrets were not stored."""
     found: list[str] = []
-    map_texts(key, value, lambda key, text: found.extend([key] * is_masked(key, text)))
+
+    def note(key: str, text: str) -> None:
+        if is_masked(key, text):
+            found.append(key)
+
+    map_texts(key, with_options_joined(value), note)
     return list(dict.fromkeys(found))
 
 

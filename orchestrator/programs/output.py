@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from orchestrator.failure import printable
+from orchestrator.redact import without_secrets
 
 TAIL_LINES = 15
 _LONGEST_LINE = 2**20
@@ -16,7 +17,7 @@ Report = dict[str, float | None]
 
 
 class Output:
-    """The log gets each line as a terminal would have left it."""
+    """The log gets each line as a terminal would have left it, but without secrets."""
 
     def __init__(
         self, log: Path, patterns: Mapping[str, str], echo: Callable[[str], None] | None
@@ -51,9 +52,10 @@ class Output:
                 lines.append(self._shown)
                 self._shown, self._in_this_line = "", []
         if lines:
-            self._tail.extend(filter(str.strip, lines))
+            logged = without_secrets("\n".join(lines))
+            self._tail.extend(filter(str.strip, logged.split("\n")))
             with self._log.open("a", encoding="utf-8") as log:
-                log.write(printable("\n".join([*lines, ""])))
+                log.write(printable(f"{logged}\n"))
         return reports
 
 

@@ -17,7 +17,10 @@ from orchestrator.storage import Folder
 FORMAT = 3
 FOLDER = "journal"
 _PROSE = ("text", "error", "reason")
-_NEVER_SECRET = ("metrics", "draw", "first_draws", "code_digests", "python_arguments", "files")
+_NEVER_SECRET = (
+    *("metrics", "draw", "first_draws", "files"),
+    *("check_digits", "code_digests", "python_arguments"),
+)
 """Fields that may have a secret's key, but not its value."""
 
 

@@ -1,10 +1,13 @@
 """What counts as a secret, and `${env:NAME}`."""
 
+import json
 import time
 
 import pytest
 
 from orchestrator import Experiment, InputError
+from orchestrator.cli.main import run
+from orchestrator.config.paths import masked_keys
 from orchestrator.config.resolved import plain_variables, resolved_text
 from orchestrator.redact import masked, redact
 from orchestrator.runs.logfile import quiet_terminal
@@ -101,3 +104,86 @@ def test_a_password_never_reaches_the_log_of_a_running_job(tmp_path):
         wait_for(lambda: log.exists() and "@host" in log.read_text())
         written = log.read_text()
     assert written == "Cannot reach postgresql://me:***@host/db\n"
+
+
+HEX = "0f3a9c1d5e7b2a4c6d8e0f1a3b5c7d9e1f2a4b6c"
+SECRET_SETTINGS = {
+    **dict.fromkeys(["wandb_key", "WANDB_API_KEY", "cometKey", "hf-token", "license_key"], "abc"),
+    **dict.fromkeys(["key", "vendor_key", "deployKey", "BOT_TOKEN", "aws_secret_access_key"], HEX),
+    "service_key": "my-secret-value",
+    "app_key": "123e4567-e89b-12d3-a456-426614174000",
+}
+ORDINARY_SETTINGS = {
+    "sort_key": "length",
+    "key_dim": 64,
+    "label_key": "fine_label_2",
+    "max_tokens": 512,
+    "cache_key": HEX,
+    "layer_key": "encoder.layer4.conv2",
+    "score_key": "val/macroF1_top5",
+    "monkey": HEX,
+    "keys": "pixel_values",
+    "wandb_project": "abc",
+    "wandb_key": None,
+    "weights_key": "model_state_dict",
+    "pad_token": "<pad>",
+    "hotkey": "q",
+    "seed_key": 7,
+}
+
+
+def test_keys_of_services_are_secrets_and_keys_of_dictionaries_are_not():
+    assert masked(SECRET_SETTINGS) == dict.fromkeys(SECRET_SETTINGS, "***")
+    assert masked(ORDINARY_SETTINGS) == ORDINARY_SETTINGS
+    assert masked({"wandb": {"key": "abc"}, "sort": {"key": "abc"}}) == {
+        "wandb": {"key": "***"},
+        "sort": {"key": "abc"},
+    }
+    assert masked_keys("params", masked(SECRET_SETTINGS)) == [
+        f"params.{k}" for k in SECRET_SETTINGS
+    ]
+    assert masked_keys("params", ORDINARY_SETTINGS) == []
+
+
+@pytest.mark.parametrize(
+    ("words", "stored"),
+    [
+        (["--wandb-key", "a b", "--lr", "1"], ["--wandb-key", "***", "--lr", "1"]),
+        (["--api_key=abc", "--password=abc"], ["--api_key=***", "--password=***"]),
+        (["WANDB_API_KEY=abc", "+wandb.key=abc"], ["WANDB_API_KEY=***", "+wandb.key=***"]),
+        (["-c", f"fit --fast --token {HEX} --lr 1"], ["-c", "fit --fast --token *** --lr 1"]),
+        (["-c", "fit --hf-token 'a b' x"], ["-c", "fit --hf-token '***' x"]),
+        (["-H", f"Authorization: Bearer {HEX}"], ["-H", "Authorization: Bearer ***"]),
+        (["--wandb-key", "{wandb_key}", "--password={password}", "--sort-key", "length"], None),
+        (["--use-auth-token", "--lr", "1", "--api-key", "${env:K}", "x --api-key $K"], None),
+    ],
+)
+def test_a_command_loses_the_values_of_its_secret_options(words, stored):
+    assert masked({"run": words}) == masked({"run": stored or words}) == {"run": stored or words}
+    assert masked_keys("run", stored or words) == (["run"] if stored else [])
+
+
+PRINTING = "import sys\nprint(sys.argv)\nprint('loss 0.5')\n"
+
+
+@pytest.mark.parametrize(
+    ("settings", "again"),
+    [
+        ({"run": "fit.py", "params": {"wandb_key": HEX}}, f"params.wandb_key={HEX}"),
+        ({"run": ["fit.py", "--wandb-key", HEX]}, f"run=[fit.py, --wandb-key, {HEX}]"),
+    ],
+)
+def test_a_key_is_in_no_file_of_the_run_and_the_job_still_resumes(
+    tmp_path, monkeypatch, capsys, settings, again
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("orchestrator.redact._known", set())
+    (tmp_path / "fit.py").write_text(PRINTING)
+    common = {"metrics": {"val/loss": r"loss (\S+)"}, "tracking": False}
+    (tmp_path / "e.yaml").write_text(json.dumps(settings | common))
+    train = ["train", "e.yaml", "--out", "run", "--in-process", "--resume"]
+    assert run(train) == run(train) == run(["resume", "run", again]) == 0
+    assert run(["resume", "run"]) == 2 and "held a secret" in capsys.readouterr().err
+    assert "'***']" in (tmp_path / "run/output.log").read_text()
+    folder = Folder.at("run")
+    assert [name for name in folder.files() if HEX.encode() in folder.read(name)] == []
