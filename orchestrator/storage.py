@@ -205,6 +205,8 @@ class Folder:
 
     def is_outage(self, error: OSError) -> bool:
         """Whether a store that has answered before now fails, through no fault of the request."""
+        if isinstance(error, FileNotFoundError):
+            return False
         lasting = _LASTING.search(str(error)) and not _EXPIRED.search(str(error))
         return not (self.local or error.errno or lasting) and self._root in _reached
 

@@ -155,7 +155,7 @@ def test_swept_data_is_let_go(project, tmp_path, monkeypatch):
         return get(self, *arguments)
 
     monkeypatch.setattr(Datasets, "get", counting)
-    sweep = grid("data.seed", list(range(5)))
+    sweep = grid("data.features", [["a"], ["b"], ["c"], ["a", "b"], ["a", "c"]])
     experiment = project.experiment(sweep=sweep, train={"epochs": 1}, tracking=False)
     result = orchestrator.sweep(experiment, tmp_path / "run", quiet=True)
     assert len({trial.metrics["val/loss"] for trial in result.trials}) == 5
