@@ -49,9 +49,10 @@ def _fate_of_schedule(experiment: Experiment, old: Plan, new: Plan) -> str:
         range(a, b, (b - a) // 1000 + 1) for a, b in ((0, old.total), (old.total, new.total))
     )
     if not any(map(after, added)):
-        return (
-            "Warning: the schedule has come down to a rate of 0 and stays there, so the added "
-            "updates change no weight. Start a new run, with train.init_from to keep the weights."
+        raise InputError(
+            "This run cannot be made longer: its schedule has come down to a rate of 0 and stays "
+            "there, so further updates would change no weight. Start a new run, with "
+            "train.init_from to keep the weights."
         )
     if all(before(update) == after(update) for update in done):
         return "The schedule does not depend on the run's length, and goes on from where it is."

@@ -28,7 +28,7 @@ Location = str | os.PathLike[str]
 @contextlib.contextmanager
 def _driving(run: Folder) -> Iterator[Callable[[], None]]:
     try:
-        with lock.drive(run) as confirm, permissions.private_files(run):
+        with permissions.private_files(run), lock.drive(run) as confirm:
             stop_requests.clear(run)
             yield confirm
     except OSError as error:

@@ -385,3 +385,43 @@ def test_new_bytes_are_on_the_disk_before_a_model_or_a_checkpoint_goes(monkeypat
     monkeypatch.setattr(shutil, "rmtree", checking_rmtree)
     assert run(TRAIN) == 0
     assert set(gone) == {("model", True), ("checkpoint", True)}
+
+
+SWEPT = """
+import os
+from orchestrator import trial
+
+def fit(x, wandb_key):
+    print("key", wandb_key)
+    (trial.folder / f"model-{x}.pt").write_text("old code")
+    trial.report({"val/loss": 0.125 - x})
+    raise ValueError("a bug")
+"""
+
+
+@pytest.mark.ray
+@pytest.mark.usefixtures("ray_cluster")
+def test_a_sweep_starts_over_and_is_extended_with_its_swept_keys_masked(empty_mlflow_store):
+    keys = ["0f3a9c1d5e7b2a4c", "6d8e0f1a3b5c7d9e"]
+    space = {"params.x": {"choice": [1, 2]}, "params.wandb_key": {"choice": keys}}
+    sweep = {"search": "grid", "asha": False, "concurrency": 1, "trials": 1, "space": space}
+    shutil.copy(empty_mlflow_store, "mlflow.db")
+    write_script(run="fit.py:fit", sweep=sweep, tracking={"uri": "sqlite:///mlflow.db"})
+    Path("fit.py").write_text(SWEPT)
+    command = ["sweep", "e.yaml", "--out", "run", "--resume"]
+    assert run(command) == 1
+    edit("fit.py", 'raise ValueError("a bug")', "")
+    edit("fit.py", "0.125", "8")
+    edit("fit.py", "old code", "new code")
+    assert run(command) == 0
+    assert contents("run/best") == {"model-1.pt": b"new code"}
+    assert contents("run/set-aside/1/trials/0/files") == {"model-1.pt": b"old code"}
+    Path("run/best/notes.txt").write_text("mine")
+    again = f"sweep.space.params.wandb_key={{choice: {keys}}}"
+    assert run(["resume", "run", "sweep.trials=4", again]) == 0
+    scores = [trial.metrics["val/loss"] for trial in orchestrator.status("run").trials]
+    assert sorted(scores) == [6, 6, 7, 7]
+    assert contents("run/best") == {"model-2.pt": b"new code", "notes.txt": b"mine"}
+    assert Folder.at("run/set-aside").names() == ["1"]
+    stored = contents(".")
+    assert [name for name in stored if any(k.encode() in stored[name] for k in keys)] == ["e.yaml"]
