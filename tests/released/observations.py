@@ -80,10 +80,15 @@ def outcome(folder):
     """All that a finished job has computed."""
     result = orchestrator.status(folder).to_dict()
     del result["folder"], result["mlflow"]
+    folds = sorted(path.name for path in folder.glob("folds/fold*"))
     for trial in result["trials"]:
         del trial["mlflow_run_id"]
-        trial["curves"] = curves(trial_folder(folder, trial["trial"]))
-    models = [name for name in ("best", "last") if (folder / name).exists()]
+        if folds:
+            trial["curves"] = {fold: curves(folder / "folds" / fold) for fold in folds}
+        else:
+            trial["curves"] = curves(trial_folder(folder, trial["trial"]))
+    models = [f"best/{fold}" for fold in folds]
+    models = models or [name for name in ("best", "last") if (folder / name).exists()]
     return result | {"weights": {name: weights(folder / name) for name in models}}
 
 

@@ -13,8 +13,8 @@ SAME_DRAW = 1e-12
 """The last bit of NumPy's `exp`, and so of a drawn number, depends on the processor."""
 
 
-def recorded(name):
-    return json.loads((FOLDER / f"{name}.json").read_text())
+def recorded(name, folder=FOLDER):
+    return json.loads((folder / f"{name}.json").read_text())
 
 
 def assert_matches(found, expected, tolerance=TOLERANCE, place=""):
