@@ -56,7 +56,8 @@ initialization_commands:
 # Only the dependencies: `orchestrator submit` ships the package itself with each job.
 setup_commands:
   - >-
-    pip install boto3 chardet==7.8.0 filelock==4.7.0 jinja2==3.1.6 mlflow==3.18.2
+    pip install alembic==1.20.1 boto3 chardet==7.8.0 filelock==4.7.0 jinja2==3.1.6
+    loky==3.7.0 mlflow==3.18.2
     numpy==2.4.6 openpyxl==3.1.5 optuna==5.1.0 pandas==3.1.2 pillow==13.0.0 psutil==7.2.2
     pyarrow==26.0.1 pydantic==2.14.4 'ray[train,tune,default]==2.61.0' requests==2.34.2
     rich==15.0.0 ruamel.yaml==0.19.1 safetensors==0.8.0 scikit-learn==1.9.1 scipy==1.17.1

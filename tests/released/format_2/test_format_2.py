@@ -31,6 +31,8 @@ def resume(name, *options):
     """Goes on with a killed job, whose prepared data is gone. Returns what it came to."""
     shutil.rmtree("runs/.orchestrator-cache")
     moved = [f"data.train={MODELS[name]['data'].removeprefix('new_')}"]
+    if name == "lora":
+        moved.append("model.pretrained=tiny-bert")
     command("resume", f"runs/killed_{name}", *moved, *options)
     found = outcome(Path(f"runs/killed_{name}"))
     assert_matches(found, UNBROKEN[name])
