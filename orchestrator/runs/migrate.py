@@ -1,0 +1,87 @@
+"""Upgrading the events and settings of older journals as they are read.
+
+Nothing is rewritten on disk. A journal may mix formats, since a resume adds today's events to it,
+so each step looks at what an event lacks and not at the format of the job.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from orchestrator.config import variables
+from orchestrator.config.direction import infer_mode
+
+Event = dict[str, Any]
+
+
+class Upgrader:
+    """Takes the events of one journal in their order, from the first on."""
+
+    def __init__(self) -> None:
+        self._kind = "train"
+        self._objectives: dict[str, str] = {}
+        self._copied: str | None = None
+        """The trial that is in `best/`, unless it has run since."""
+
+    def upgrade(self, event: Event) -> list[Event]:
+        """The events that a job of today would have recorded in its place."""
+        match event.get("event"):
+            case "job":
+                return [self._job(event)]
+            case "opened":
+                return [self._opened(event)]
+            case "tested":
+                return [{"own_metrics": None} | event]
+            case "won" if event["trial"] != self._copied:
+                # Formats 1 and 2 copied the winner without recording its files.
+                self._copied = event["trial"]
+                return [event | {"event": "copied", "files": []}, event]
+            case "copied":
+                self._copied = event["trial"]
+            case "leased" if event["trial"] == self._copied:
+                self._copied = None
+            case "restarted":
+                self._copied = None
+        return [event]
+
+    def _job(self, event: Event) -> Event:
+        absent = {
+            "objectives": [[event["metric"], event["mode"]]],
+            "python_arguments": {},
+            "code_digests": {},
+        }
+        event = absent | event
+        self._kind, self._objectives = event["kind"], dict(event["objectives"])
+        return event
+
+    def _opened(self, event: Event) -> Event:
+        event = {"values": {}, "check_digits": {}, "folder": ""} | event
+        if "name" not in event:
+            filled = variables.fill(event["settings"], event["values"])
+            event["name"] = str(filled.get("name", "experiment"))
+        event["settings"] = upgraded_settings(event["settings"], self._kind, self._objectives)
+        return event
+
+
+def upgraded_settings(
+    settings: dict[str, Any], kind: str, objectives: Mapping[str, str]
+) -> dict[str, Any]:
+    """A job's settings, spelled so that they mean today what they meant when it began.
+
+    The job keeps the direction of each metric, even where its name now suggests the other one.
+    """
+    if all(infer_mode(metric) == mode for metric, mode in objectives.items()):
+        return settings
+    train, sweep = settings.get("train") or {}, settings.get("sweep") or {}
+    train_metric = train.get("metric", "val/loss")
+    if kind == "train" and settings.get("run") is None:
+        mode = train.get("mode") or objectives.get(train_metric)
+        return settings | {"train": train | {"mode": mode}}
+    named = sweep.get("metric", train_metric)
+    metrics = [named] if isinstance(named, str) else named
+    if "mode" in sweep or metrics != list(objectives):
+        return settings
+    modes = dict(objectives)
+    if train.get("mode") and train_metric in modes:
+        modes[train_metric] = train["mode"]
+    listed = list(modes.values())
+    return settings | {"sweep": sweep | {"mode": listed if len(listed) > 1 else listed[0]}}
