@@ -31,10 +31,20 @@ def holds_run(run: Folder) -> bool:
 def has_begun(run: Folder) -> bool:
     """Whether there is a job to resume. One that was killed in its first moments left none."""
     first = ("job", "notice", "damaged")
-    return holds_run(run) and any(event.get("event") not in first for event in read_events(run))
+    return holds_run(run) and any(event.get("event") not in first for event in _all_events(run))
 
 
 def read_events(run: Folder) -> Iterator[Event]:
+    """Those since the job last started over, if it has."""
+    events: list[Event] = []
+    for event in _all_events(run):
+        if event["event"] == "restarted":
+            events.clear()
+        events.append(event)
+    yield from events
+
+
+def _all_events(run: Folder) -> Iterator[Event]:
     if not holds_run(run):
         raise InputError(f"There is no run in {run}. Give a folder that train or sweep wrote.")
     for name, content in segments.read(run / FOLDER):
@@ -56,7 +66,7 @@ def read_events(run: Folder) -> Iterator[Event]:
 
 def read_state(run: Folder) -> JobState:
     state = JobState()
-    for event in read_events(run):
+    for event in _all_events(run):
         try:
             state.apply(event)
         except KeyError:

@@ -234,6 +234,14 @@ def test_an_edited_script_gets_neither_the_files_nor_the_scores_of_the_old_one(m
     assert contents("run/set-aside/1/code") == code
 
 
+def test_a_run_is_not_made_longer_at_a_rate_of_zero(capsys):
+    write_model(train={"epochs": 2})
+    assert run([*TRAIN, "schedule={name: cosine, total_steps: 2ep}"]) == 0
+    before = contents()
+    assert run(["resume", "run", "train.epochs=4", "--in-process"]) == 2
+    assert "change no weight" in capsys.readouterr().err and contents() == before
+
+
 def defined(source, name="fit"):
     """As a notebook's cell defines it."""
     exec(source, names := {"__name__": "__main__"})
