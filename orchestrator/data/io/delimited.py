@@ -50,7 +50,7 @@ def open_delimited(file: File, options: ReadOptions) -> OpenedFile:
         [piece],
         header.notes,
         separator,
-        text.encoding or "utf-8",
+        text.encoding,
         quoting.quoted,
         header.replaced,
     )

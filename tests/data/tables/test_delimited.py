@@ -97,51 +97,64 @@ def test_a_category_called_total_is_data(tmp_path):
     assert len(records(write(tmp_path, "brand,litres,y\nShell,3,a\nTotal,4,b\n"))) == 2
 
 
+WESTERN = [
+    *([word] for word in ("España", "naïve", "£5", "Genève", "città", "Málaga")),
+    *([sign] for sign in ("m³", "°", "Ä", "ß", "§")),
+    ["20 °C", "µg", "it’s"],
+    ["São Paulo", "Besançon", "Größe", "5 €"],
+]
+OTHER_CODE_PAGES = [
+    ("cp1251", ["Москва", "Нижний Новгород", "Санкт-Петербург", "Екатеринбург"]),
+    ("cp1251", ["муж", "жен"]),
+    ("cp932", ["東京都の天気", "おおさかのまち", "これはペンです", "京都のお寺"]),
+    ("gbk", ["北京", "上海市", "广州", "浙江省"]),
+    ("cp1250", ["Przesyłka dotarła z opóźnieniem", "Jakość mogłaby być lepsza", "Świetna obsługa"]),
+]
+
+
+def read_back(tmp_path, words, saved_as, **options):
+    content = as_csv([["n", "word"], *enumerate(words * 3)]).encode(saved_as)
+    return [row["word"] for row in records(write(tmp_path, content), **options)]
+
+
+@pytest.mark.parametrize("words", WESTERN)
+def test_the_western_code_page_is_detected(tmp_path, words):
+    assert read_back(tmp_path, words, "cp1252") == words * 3
+
+
+@pytest.mark.parametrize(("encoding", "words"), OTHER_CODE_PAGES)
+def test_another_code_page_is_read_when_it_is_named(tmp_path, encoding, words):
+    assert read_back(tmp_path, words, encoding, encoding=encoding) == words * 3
+
+
 @pytest.mark.parametrize(
-    ("encoding", "words"),
-    [
-        ("cp1251", ["Москва", "Нижний Новгород", "Санкт-Петербург", "Екатеринбург"]),
-        ("cp932", ["東京都の天気", "おおさかのまち", "これはペンです", "京都のお寺"]),
-        ("gbk", ["北京", "上海市", "广州", "浙江省"]),
-        (
-            "cp1250",
-            ["Przesyłka dotarła z opóźnieniem", "Jakość mogłaby być lepsza", "Świetna obsługa"],
-        ),
-        *(("cp1252", [word]) for word in ("España", "naïve", "£5", "Genève", "città", "Málaga")),
-        *(("cp1252", [sign]) for sign in ("m³", "°", "Ä", "ß", "§")),
-        ("cp1251", ["муж", "жен"]),
-        ("cp1252", ["20 °C", "µg", "it’s"]),
-        ("cp1252", ["São Paulo", "Besançon", "Größe", "5 €"]),
-    ],
+    ("encoding", "words"), [*OTHER_CODE_PAGES, *(("cp1252", words) for words in WESTERN)]
 )
-def test_a_legacy_encoding_is_detected(tmp_path, encoding, words):
-    content = as_csv([["n", "word"], *enumerate(words * 3)]).encode(encoding)
-    assert [row["word"] for row in records(write(tmp_path, content))] == words * 3
+def test_a_stored_job_keeps_the_code_page_that_it_guessed(tmp_path, encoding, words):
+    assert read_back(tmp_path, words, encoding, format=2) == words * 3
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-def test_an_accent_far_down_an_ascii_file_decides_the_encoding(tmp_path, encoding):
-    content = "n,word\n" + f"1,{'plain' * 20}\n" * 50_000 + "2,café\n"
-    *_, last = chunks(write(tmp_path, content.encode(encoding)))
+def with_an_accent_after(rows):
+    return "n,word\n" + f"1,{'plain' * 20}\n" * rows + "2,café\n"
+
+
+@pytest.mark.parametrize(("encoding", "rows"), [("utf-8", 50_000), ("cp1252", 30_000)])
+def test_an_accent_far_down_an_ascii_file_is_read(tmp_path, encoding, rows):
+    *_, last = chunks(write(tmp_path, with_an_accent_after(rows).encode(encoding)))
     assert last.table["word"][-1].as_py() == "café"
     assert any("read as cp1252" in note for note in last.notes) == (encoding == "cp1252")
 
 
-def test_a_file_that_changes_its_encoding_far_down_is_refused(tmp_path):
-    content = ("n,word\n" + "1,café\n" * 40_000).encode() + "2,café\n".encode("cp1252")
-    with pytest.raises(InputError, match=r"data\.csv is not in utf-8.*data\.encoding"):
-        records(write(tmp_path, content))
+def test_bytes_that_do_not_decode_are_refused_with_the_file_and_the_setting(tmp_path):
+    path = write(tmp_path, with_an_accent_after(50_000).encode("cp1252"))
+    with pytest.raises(InputError, match=r"data\.csv is not text in utf-8.*data\.encoding"):
+        chunks(path)
+    assert chunks(path, encoding="cp1252")[-1].table["word"][-1].as_py() == "café"
 
 
 @pytest.mark.parametrize("form", ["bom", "utf-16", "cp1252"])
 def test_a_byte_order_mark_overrules_the_setting(tmp_path, form):
     assert records(write(tmp_path, TWINS[form]), encoding="latin-1") == EXPECTED
-
-
-def test_utf8_with_a_row_in_a_code_page_is_refused_and_not_garbled(tmp_path):
-    content = "n,city\n" + "1,Zürich\n2,Köln\n" * 500
-    with pytest.raises(InputError, match="save the whole file as UTF-8"):
-        records(write(tmp_path, content.encode() + "3,Malmö\n".encode("cp1252")))
 
 
 def test_zero_bytes_at_the_end_do_not_overrule_the_setting(tmp_path):

@@ -1,0 +1,29 @@
+"""The code page in which a stored job of format 1 or 2 began to read a file."""
+
+import re
+
+import chardet
+
+_CODE_PAGES = (
+    *("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp874", "koi8-r"),
+    *("cp932", "euc-jp", "gb18030", "big5", "cp949"),
+)
+_HEAD_START = 0.06
+"""Of cp1252, in a file whose only letters beyond ASCII are lone accents."""
+
+
+def code_page_of_format_2(head: bytes) -> str:
+    """Such a job has no record of its guess, and its columns and classes are spelled by it."""
+    cells = dict.fromkeys(c for c in re.split(rb"[,;\t\r\n\0\x1a]", head) if not c.isascii())
+    content = b"\n".join(cells) + b"\n"
+    guesses = chardet.detect_all(
+        content,
+        ignore_threshold=True,
+        max_bytes=2**15,
+        include_encodings=_CODE_PAGES,
+        compat_names=False,
+    )
+    scores = {"cp1252": 0.0} | {str(guess["encoding"]): guess["confidence"] for guess in guesses}
+    if not re.search(rb"[\x80-\xff]{3}", content):
+        scores["cp1252"] += _HEAD_START
+    return max(scores, key=scores.__getitem__)
