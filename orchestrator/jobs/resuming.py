@@ -9,7 +9,7 @@ from orchestrator.config import lossless, paths, tree, variables, yaml_io
 from orchestrator.config import overrides as overriding
 from orchestrator.config.direction import with_stored_modes
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.model_data import data_of
+from orchestrator.config.model_data import data_of, text_model_of, with_folders
 from orchestrator.config.program import words_of
 from orchestrator.config.references import describe, source_file
 from orchestrator.config.resolved import plain_variables, resolved
@@ -56,6 +56,8 @@ def continued_experiment(
         if state.kind == "train" and key.startswith("sweep."):
             raise InputError(f"{key} would have no effect: {run} holds a single run, not a sweep.")
         settings = tree.assign(settings, key, paths.anchor(key, value, Path.cwd()))
+        if key == "model.pretrained":
+            settings["model"] = with_folders(settings, [Path.cwd()])["model"]
     _refuse_masked(settings, state, run)
     _refuse_misfit(state, before, Experiment._expanded(settings))
     settings = tree.assign_all(settings, {**_python_objects(state), **objects})
@@ -168,12 +170,17 @@ def refuse_changed_data(state: JobState, experiment: Experiment) -> None:
             )
 
 
-def refuse_changed_pretrained(state: JobState, run: Folder) -> None:
+def refuse_changed_pretrained(state: JobState, experiment: Experiment, run: Folder) -> None:
     if (run / layout.PRETRAINED).names():
         from orchestrator.training.pretrained_source import refuse_changed_folders
 
         # Later trials and folds start from the original weights.
-        refuse_changed_folders(run, weights=state.kind == "sweep" or bool(state.folds))
+        weights = state.kind == "sweep" or bool(state.folds)
+        before, after = (
+            text_model_of(e) for e in (Experiment._checked(state.settings), experiment)
+        )
+        moved = {before.pretrained: after.pretrained} if before and after else {}
+        refuse_changed_folders(run, weights, moved)
 
 
 def _refuse_masked(settings: tree.Tree, state: JobState, run: Folder) -> None:
@@ -217,6 +224,8 @@ def _refuse_changes(before: Experiment, after: Experiment, kind: str) -> None:
             continue
         moved = key in _SOURCES and isinstance(old, str) and isinstance(new, str)
         ranks = after.run and key in ("sweep.metric", "sweep.mode")  # in a single run too
+        if key == "model.pretrained" and text_model_of(after):
+            moved = _has_moved(old, new)
         of_one_run = kind == "train" and key.startswith(("sweep.", *LENGTHS)) and not ranks
         if not (moved or _is_free(key) or of_one_run):
             refused.append(f"{key} from {old!r} to {new!r}")
@@ -230,6 +239,13 @@ def _refuse_changes(before: Experiment, after: Experiment, kind: str) -> None:
             f"A resumed job cannot change {'; '.join(refused)}: its results would not belong "
             "together. Start a new run, with train.init_from to keep the weights."
         )
+
+
+def _has_moved(old: Any, new: Any) -> bool:
+    """Of a pretrained model's folder. `refuse_changed_pretrained` looks at its content."""
+    if not (isinstance(old, str) and isinstance(new, str)):
+        return False
+    return Path(old).is_absolute() and not Path(old).exists() and Path(new).is_dir()
 
 
 def _is_given_again(key: str, old: Any, new: Any) -> bool:

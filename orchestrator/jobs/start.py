@@ -168,7 +168,7 @@ def _resume(
         refuse_other_objects(code.located, spare_objects or {})
         resuming.refuse_changed_data(state, code.located)
         if not code.starts_over:
-            resuming.refuse_changed_pretrained(state, run)
+            resuming.refuse_changed_pretrained(state, experiment, run)
         lengthening(state, experiment, run)
         from orchestrator.jobs.job import Job
 

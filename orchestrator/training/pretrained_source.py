@@ -6,6 +6,7 @@ A trained model holds its own weights and configuration. But a later trial, a fo
 
 import hashlib
 import json
+from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -39,12 +40,21 @@ def as_at_first(experiment: Experiment, job: Folder | None, resuming: bool) -> E
     return experiment.model_copy(update={"model": pinned})
 
 
-def refuse_changed_folders(job: Folder, weights: bool) -> None:
-    """Before a resume. `weights` matter if it may start a trial or a fold."""
+def refuse_changed_folders(
+    job: Folder, weights: bool, moved: Mapping[str | None, str | None] | None = None
+) -> None:
+    """Before a resume. `weights` matter if it may start a trial or a fold.
+
+    `moved` has the present place of a folder, by its earlier one.
+    """
     for name in (job / _RECORDS).names():
         first = job.read_json(f"{_RECORDS}/{name}") if name.endswith(".json") else {}
-        if "files" in first and Path(first["pretrained"]).is_dir():
-            _refuse_other_files(first, _described(hub.TextModel(first["pretrained"])), weights)
+        if "files" not in first:
+            continue
+        place = (moved or {}).get(first["pretrained"]) or first["pretrained"]
+        if Path(place).is_dir():
+            now = _described(hub.TextModel(place))
+            _refuse_other_files(first | {"pretrained": place}, now, weights)
 
 
 def _described(model: hub.TextModel) -> dict[str, Any]:
