@@ -28,16 +28,17 @@ def init(
     ),
 ) -> None:
     """Look at the data, or a training script, and write an experiment file that runs as it is."""
-    from orchestrator.jobs.starter import script_starter_file, starter_file
+    from orchestrator.scaffold.from_data import file_for_data
+    from orchestrator.scaffold.from_script import file_for_script
 
     if output.exists():
         raise InputError(f"{output} exists already. Delete it, or name another file with -o.")
     if not data.endswith(".py"):
-        text = starter_file(data, target, output, overrides or [])
+        text = file_for_data(data, target, output, overrides or [])
     elif target:
         raise InputError("--target would have no effect: a script reads its own data.")
     else:
-        text = script_starter_file(Path(data), output, overrides or [])
+        text = file_for_script(Path(data), output, overrides or [])
     Folder.at(output.parent).write(output.name, text.encode())
     command = "check" if data.endswith(".py") else "sweep" if "\nsweep:" in text else "train"
     print(f"Wrote {output}.\nNext: orchestrator {command} {shlex.quote(str(output))}")

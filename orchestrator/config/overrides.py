@@ -38,26 +38,30 @@ def apply(settings: tree.Tree, changes: list[tuple[str, Any]], base: Path | None
     schedulers = [value for key, value in changes if key.startswith("sweep.scheduler")]
     if any(value not in (None, "asha") for value in schedulers):
         settings = tree.without(settings, "sweep.asha")
-    if _model_of(settings) == "tabm" and _model_of(dict(changes)) not in (None, "tabm"):
-        settings = _without_model(settings)
+    if "model" in dict(changes):
+        settings = _without_sweep_of_old_model(settings, dict(changes)["model"])
     for key, written in changes:
         value = paths.anchor(key, written, base) if base else written
         settings = _hold(tree.assign(settings, key, value), key, value)
     return settings
 
 
-def _model_of(settings: Mapping[str, Any]) -> Any:
-    flat = tree.flatten(settings)
-    return flat.get("model.name", flat.get("model"))
+def _without_sweep_of_old_model(settings: tree.Tree, new_model: Any) -> tree.Tree:
+    """`model=OTHER` replaces a model's arguments, and so also those that are swept."""
+    sweep = settings.get("sweep")
+    space = sweep.get("space") if isinstance(sweep, Mapping) else None
+    if not isinstance(space, Mapping) or _name_of(new_model) == _name_of(settings.get("model")):
+        return settings
+    if "model" in space or "model.name" in space:  # The space is not that of one model.
+        return settings
+    others = {key: kind for key, kind in space.items() if not str(key).startswith("model.")}
+    return tree.assign(settings, "sweep.space", others)
 
 
-def _without_model(settings: tree.Tree) -> tree.Tree:
-    """`init` writes TabM's arguments unasked, and no other model takes them."""
-    rest = {**settings, "model": {}}
-    if isinstance(sweep := rest.get("sweep"), Mapping) and isinstance(sweep.get("space"), Mapping):
-        space = {k: v for k, v in sweep["space"].items() if not str(k).startswith("model.")}
-        rest["sweep"] = {**sweep, "space": space}
-    return rest
+def _name_of(model: Any) -> str:
+    """Without the folder of its file, which only one of two names may have been given yet."""
+    name = model.get("name") if isinstance(model, Mapping) else model
+    return str(name).rpartition("/")[2]
 
 
 def _hold(settings: tree.Tree, key: str, value: Any) -> tree.Tree:

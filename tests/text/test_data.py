@@ -9,8 +9,8 @@ from transformers import AutoTokenizer
 from orchestrator import InputError
 from orchestrator.config import yaml_io
 from orchestrator.data.io import shards
-from orchestrator.jobs import text_starter
-from orchestrator.jobs.starter import starter_file
+from orchestrator.scaffold import texts as init_texts
+from orchestrator.scaffold.from_data import file_for_data
 from tests.data.helpers import prepared_in, reloaded
 from tests.text.helpers import VOCABULARY, reviews
 
@@ -126,11 +126,11 @@ def test_a_missing_extra_gets_one_line(make, monkeypatch):
 
 
 def test_init_knows_texts_from_a_table_that_has_names(bert, gpt2, tmp_path, monkeypatch):
-    monkeypatch.setattr(text_starter, "ENCODER", bert)
-    monkeypatch.setattr(text_starter, "DECODER", gpt2)
+    monkeypatch.setattr(init_texts, "ENCODER", bert)
+    monkeypatch.setattr(init_texts, "DECODER", gpt2)
 
     def written(name, target):
-        text = starter_file(str(tmp_path / name), target, tmp_path / "e.yaml", [])
+        text = file_for_data(str(tmp_path / name), target, tmp_path / "e.yaml", [])
         return yaml_io.parse(text, "e.yaml")
 
     frame = reviews().assign(id=range(120))

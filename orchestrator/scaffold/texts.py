@@ -1,4 +1,4 @@
-"""What `orchestrator init` makes of texts."""
+"""Telling texts from a table, and the model that they get."""
 
 import contextlib
 import importlib.util
@@ -21,40 +21,27 @@ ENCODER, DECODER = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilg
 _MOST_OTHER_COLUMNS = 3
 
 
-def guess(data: DataConfig, chosen: Mapping[str, Any]) -> tuple[Any, tree.Tree] | None:
-    """The model and the data's settings, if it is text. `chosen` are the user's own settings."""
-    name = chosen.get("model.name", NAME)
-    asked = data.inferred_kind() == "text" or chosen.get("model.name") == NAME
-    asked |= name == NAME and bool({"model.pretrained", "model.lora.r"} & chosen.keys())
+def data_settings(data: DataConfig, model: str | None) -> tree.Tree | None:
+    """What makes the data read as text, or None if it is none. `model` is the user's choice."""
+    is_asked_for = data.inferred_kind() == "text" or model == NAME
+    is_plain_table = data.inferred_kind() == "table" and not data.kind
+    if not is_asked_for and (model or not is_plain_table or data.keys_unused_by("text")):
+        return None
     features: list[str] | None = None
-    if not asked and (name != NAME or data.kind or data.inferred_kind() != "table"):
-        return None
-    for_mlp = chosen.keys() & {"model.hidden_size", "model.num_layers", "model.dropout"}
-    if not asked and (for_mlp or data.keys_unused_by("text")):
-        return None
     with contextlib.suppress(InputError):  # Reading it for good will say what is wrong.
         features = _text_columns(data)
-    if not asked and features is None:
+    if not is_asked_for and features is None:
         return None
-    settings = {"kind": "text", **({"features": features} if features and not data.ignore else {})}
-    if name != NAME:
-        return name, settings
+    if features and not data.ignore:
+        return {"kind": "text", "features": features}
+    return {"kind": "text"}
+
+
+def model_settings(data: DataConfig, chosen: Mapping[str, Any]) -> tree.Tree:
+    """A small pretrained model with LoRA, unless the user describes one to train from scratch."""
     if any(key.startswith("model.config") for key in chosen) and "model.pretrained" not in chosen:
-        return {"name": NAME}, settings
-    return {
-        "name": NAME,
-        "pretrained": ENCODER if data.targets else DECODER,
-        "lora": {"r": 8},
-    }, settings
-
-
-def for_fine_tuning(recipe: tree.Tree, rows: int, lora: bool) -> None:
-    recipe["train"]["batch_size"] = 16
-    if "epochs" in recipe["train"]:
-        recipe["train"]["epochs"] = 6 if rows < 2000 else 3
-    recipe["optimizer"]["lr"], rates = (2e-3, [3e-4, 1e-2]) if lora else (5e-5, [1e-5, 2e-4])
-    recipe["schedule"] = {"name": "cosine", "warmup_steps": "10%"}
-    recipe["sweep"] |= {"trials": 6, "space": {"optimizer.lr": {"loguniform": rates}}}
+        return {"name": NAME}
+    return {"name": NAME, "pretrained": ENCODER if data.targets else DECODER, "lora": {"r": 8}}
 
 
 def _text_columns(data: DataConfig) -> list[str] | None:

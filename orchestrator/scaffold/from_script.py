@@ -1,4 +1,4 @@
-"""Settings for a script, guessed from its source for `orchestrator init`."""
+"""An experiment file for a training script, guessed from its source."""
 
 import ast
 import re
@@ -6,15 +6,38 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from orchestrator.config import overrides as overriding
+from orchestrator.config import paths
 from orchestrator.config.direction import infer_mode, known_terms
+from orchestrator.config.experiment import Experiment
+from orchestrator.errors import InputError
+from orchestrator.programs.checks import check_program
 from orchestrator.programs.options import calls_in, literal, options_of
+from orchestrator.scaffold.writing import as_yaml
 from orchestrator.usercode.imports import needed_files
 
 _HELD_OUT = re.compile(r"val|eval|dev|test", re.IGNORECASE)
 _MAINS = ("main", "train", "objective", "run", "fit")
+_HEADING = """\
+# Guessed from the source, which was not run. Try this file with `orchestrator check`.
+# Fill in any parameter that is null. If the score is only printed, `metrics` needs a pattern
+# for it, such as   metrics: {val/loss: 'valid loss (\\S+)'}
+
+"""
 
 
-def guessed_settings(script: Path) -> dict[str, Any]:
+def file_for_script(script: Path, output: Path, overrides: list[str]) -> str:
+    if not script.is_file():
+        raise InputError(f"There is no file {script}.")
+    here = Path.cwd()
+    check_program(str(here / script), {}, None)
+    settings = paths.anchor("", _guessed_settings(script) | {"workdir": "."}, here)
+    settings = overriding.apply(settings, overriding.parse(overrides), here)
+    Experiment.from_dict(settings)  # Refuses a wrong override.
+    return _HEADING + as_yaml(settings, output)
+
+
+def _guessed_settings(script: Path) -> dict[str, Any]:
     files = needed_files(script.resolve())
     settings: dict[str, Any] = {"run": str(script)}
     params = {

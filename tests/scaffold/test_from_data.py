@@ -9,8 +9,8 @@ import pytest
 from orchestrator import Experiment, InputError
 from orchestrator.cli.experiments import init
 from orchestrator.data.io import delimited
-from orchestrator.jobs import starter
-from orchestrator.jobs.starter import starter_file
+from orchestrator.scaffold import from_data
+from orchestrator.scaffold.from_data import file_for_data
 from tests.inference.helpers import customers, train
 
 
@@ -23,7 +23,7 @@ def _in_a_project(tmp_path, monkeypatch):
 
 def written(data="my data.csv", target="churn", overrides=()):
     output = Path("experiments/first.yaml")
-    output.write_text(starter_file(data, target, output, [*overrides]), encoding="utf-8")
+    output.write_text(file_for_data(data, target, output, [*overrides]), encoding="utf-8")
     return output
 
 
@@ -62,10 +62,19 @@ def test_a_table_gets_tabm_with_a_length_and_a_space_for_its_size():
     assert Experiment.from_file(written(overrides=["model=tabm"])).model == small.model
 
 
-@pytest.mark.parametrize("override", ["model=mlp", "data.categories=one_hot", "train.freeze=[a]"])
-def test_a_setting_that_tabm_would_not_suit_keeps_the_mlp(override):
+@pytest.mark.parametrize("override", ["train.freeze=[a]", "model.hidden_size=8"])
+def test_only_the_data_decides_on_a_model_that_is_not_named(override):
+    assert Experiment.from_file(written(overrides=[override])).model.name == "tabm"
+
+
+@pytest.mark.parametrize("override", ["model=mlp", "model.name=mlp", "model={name: mlp}"])
+def test_a_named_model_gets_its_own_recipe(override):
     experiment = Experiment.from_file(written(overrides=[override]))
     assert experiment.model.name == "mlp" and "model.hidden_size" in experiment.sweep.space
+
+
+def test_a_table_that_is_read_one_hot_gets_the_mlp():
+    assert Experiment.from_file(written(overrides=["data.categories=one_hot"])).model.name == "mlp"
 
 
 def test_a_very_wide_table_gets_the_mlp():
@@ -82,12 +91,33 @@ def test_a_scheduler_or_another_length_takes_the_place_of_the_recipes_asha():
     assert not Experiment.from_file(written(), scheduler).sweep.asha
 
 
-@pytest.mark.parametrize("override", ["model=mlp", "model.name=mlp", "model={name: mlp}"])
+@pytest.mark.parametrize("override", ["model=mlp", "model={name: mlp}"])
 def test_the_file_can_be_run_with_another_model(override):
     changes = ["sweep.space.model.hidden_size={choice: [4, 8]}", "model.dropout=0.5"]
     experiment = Experiment.from_file(written(), [override, *changes])
     assert (experiment.model.name, experiment.model.arguments) == ("mlp", {"dropout": 0.5})
     assert set(experiment.sweep.space) == {"optimizer.lr", "model.hidden_size"}
+
+
+@pytest.mark.parametrize(
+    ("override", "arguments", "swept"),
+    [
+        ("model=net.py:Other", {}, {"optimizer.lr"}),
+        ("model=net.py:Net", {}, {"optimizer.lr", "model.depth"}),
+        ("model.name=net.py:Other", {"width": 8}, {"optimizer.lr", "model.depth"}),
+    ],
+)
+def test_replacing_any_model_also_replaces_its_swept_arguments(override, arguments, swept):
+    space = {"optimizer.lr": {"loguniform": [1e-3, 1e-2]}, "model.depth": {"choice": [1, 2]}}
+    settings = {"model": {"name": "net.py:Net", "width": 8}, "data": {"train": "builtin:digits"}}
+    experiment = Experiment.from_dict(settings | {"sweep": {"space": space}}, [override])
+    assert (experiment.model.arguments, set(experiment.sweep.space)) == (arguments, swept)
+
+
+def test_a_model_of_the_users_own_is_found_from_the_file():
+    experiment = Experiment.from_file(written(overrides=["model=net.py:Net", "model.width=8"]))
+    assert experiment.model.name == f"{Path('net.py').absolute()}:Net"
+    assert experiment.model.arguments == {"width": 8}
 
 
 def test_another_model_is_not_swept_over_the_settings_of_mlp():
@@ -105,7 +135,7 @@ def test_users_text_stays_text_in_settings_and_comments():
 
 
 def test_a_large_file_sorted_by_label_is_not_taken_for_one_class(monkeypatch):
-    monkeypatch.setattr(starter, "_SAMPLE_ROWS", 20)
+    monkeypatch.setattr(from_data, "_SAMPLE_ROWS", 20)
     monkeypatch.setattr(delimited, "CHUNK_BYTES", 500)
     monkeypatch.setattr(delimited, "_HEAD_BYTES", 500)
     customers(300).sort_values("churn").to_csv("sorted.csv", index=False)

@@ -1,0 +1,1 @@
+"""`orchestrator init`: a first experiment file, from the data or from a training script."""
