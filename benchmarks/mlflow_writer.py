@@ -29,11 +29,11 @@ CALLS = ("create_run", "log_batch", "set_terminated")
 def finished_sweep(run: Folder, uri: str) -> Journal:
     journal = Journal(run, JobState(kind="sweep"))
     job = {"id": "job", "kind": "sweep", "metric": "val/loss", "mode": "min", "provenance": {}}
-    journal.record("job", format=FORMAT, written_choices={}, python_arguments={}, **job)
+    empty: dict[str, Any] = {"written_choices": {}, "python_arguments": {}, "code_digests": {}}
+    journal.record("job", format=FORMAT, objectives=[["val/loss", "min"]], **empty, **job)
     settings = Experiment.from_file("mlp")._json()
-    journal.record(
-        "opened", settings=settings, name="mlp", folder=str(run), planned=TRIALS, tracking_uri=uri
-    )
+    opening = {"name": "mlp", "folder": str(run), "planned": TRIALS, "tracking_uri": uri}
+    journal.record("opened", settings=settings, values={}, check_digits={}, **opening)
     for key in map(str, range(TRIALS)):
         params = {"optimizer.lr": random.random()}
         journal.record("trial", trial=key, number=int(key), repeat=0, draw=params, params=params)

@@ -66,6 +66,7 @@ class Job:
         self._restoring = self._wrote_settings = False
         self._written_result: dict[str, Any] | None = None
         self._journal = journals.Journal(run, state, confirm)
+        self._follower = journals.Follower(run)
         self._confirm = confirm
         self._mirror: Mirror | None = None
         self._result_due = self._reported = 0.0
@@ -206,7 +207,7 @@ class Job:
     def _refresh(self) -> None:
         """The report, from a state of its own, so that no trial waits for the journal's lock."""
         if self._state.updated != self._reported:
-            state = journals.read_state(self._run)
+            state = self._follower.catch_up()
             self._confirm()
             write_report(state, self._run)
             self._reported = state.updated

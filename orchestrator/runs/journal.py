@@ -11,6 +11,7 @@ from orchestrator.errors import InputError, RunError, StorageError, check_format
 from orchestrator.redact import masked, without_secrets
 from orchestrator.runs import segments
 from orchestrator.runs.lock import is_driven
+from orchestrator.runs.migrate import Upgrader
 from orchestrator.runs.state import Event, JobState
 from orchestrator.storage import Folder
 
@@ -31,59 +32,97 @@ def holds_run(run: Folder) -> bool:
 def has_begun(run: Folder) -> bool:
     """Whether there is a job to resume. One that was killed in its first moments left none."""
     first = ("job", "notice", "damaged")
-    return holds_run(run) and any(event.get("event") not in first for event in _all_events(run))
+    events = Cursor(run).new_events()
+    return holds_run(run) and any(event.get("event") not in first for event in events)
+
+
+class Cursor:
+    """A place in a journal, from which a reader goes on. It pays for the new events alone."""
+
+    def __init__(self, run: Folder) -> None:
+        self._run = run
+        self._positions: dict[str, segments.Position] = {}
+        self._damaged: set[str] = set()
+        self._upgrader = Upgrader()
+
+    def new_events(self) -> Iterator[Event]:
+        """Those that no earlier call has given. A line that is still being written comes later."""
+        found = segments.read(self._run / FOLDER, self._positions)
+        if not found:
+            raise InputError(
+                f"There is no run in {self._run}. Give a folder that train or sweep wrote."
+            )
+        self._positions = {name: position for name, position, _ in found}
+        for name, position, content in found:
+            for line in segments.whole_lines(content).splitlines(keepends=True):
+                event = self._parse(line, name, position.lines + 1)
+                position.offset += len(line)
+                position.lines += 1
+                yield from self._upgrader.upgrade(event)
+            if b"\0" in content and name not in self._damaged:
+                self._damaged.add(name)
+                text = (
+                    f"{FOLDER}/{name} has zero bytes after line {position.lines}, as after a power "
+                    "cut. The job goes on from that line."
+                )
+                yield {"event": "damaged", "text": text}
+
+    def _parse(self, line: bytes, name: str, number: int) -> Event:
+        try:
+            event: Event = json.loads(line)
+        except ValueError:
+            raise RunError(f"{self._run / FOLDER / name}, line {number}, is damaged.") from None
+        check_format({"format": FORMAT} | event, str(self._run), FORMAT)
+        return event
+
+
+class Follower:
+    """A state of its own, for a reader that keeps up with a job."""
+
+    def __init__(self, run: Folder) -> None:
+        self.state = JobState()
+        self._run, self._cursor = run, Cursor(run)
+
+    def new_events(self) -> Iterator[Event]:
+        """Each is in `state` by the time it is given."""
+        for event in self._cursor.new_events():
+            try:
+                self.state.apply(event)
+            except KeyError:
+                lost = "".join(f" {text.partition(',')[0]}." for text in self.state.damage)
+                raise RunError(
+                    f"The journal in {self._run} lacks lines that later ones need.{lost}"
+                ) from None
+            yield event
+
+    def catch_up(self) -> JobState:
+        for _ in self.new_events():
+            pass
+        if not self.state.settings:
+            raise InputError(f"The run in {self._run} was ended before it began. Start it again.")
+        return self.state
 
 
 def read_events(run: Folder) -> Iterator[Event]:
     """Those since the job last started over, if it has."""
     events: list[Event] = []
-    for event in _all_events(run):
+    for event in Cursor(run).new_events():
         if event["event"] == "restarted":
             events.clear()
         events.append(event)
     yield from events
 
 
-def _all_events(run: Folder) -> Iterator[Event]:
-    if not holds_run(run):
-        raise InputError(f"There is no run in {run}. Give a folder that train or sweep wrote.")
-    for name, content in segments.read(run / FOLDER):
-        lines = segments.whole_lines(content).splitlines()
-        for number, line in enumerate(lines, 1):
-            try:
-                event = json.loads(line)
-            except ValueError:
-                raise RunError(f"{run / FOLDER / name}, line {number}, is damaged.") from None
-            check_format({"format": FORMAT} | event, str(run), FORMAT)
-            yield event
-        if b"\0" in content:
-            text = (
-                f"{FOLDER}/{name} has zero bytes after line {len(lines)}, as after a power cut. "
-                "The job goes on from that line."
-            )
-            yield {"event": "damaged", "text": text}
-
-
 def read_state(run: Folder) -> JobState:
-    state = JobState()
-    for event in _all_events(run):
-        try:
-            state.apply(event)
-        except KeyError:
-            lost = "".join(f" {text.partition(',')[0]}." for text in state.damage)
-            raise RunError(
-                f"The journal in {run} lacks lines that later ones need.{lost}"
-            ) from None
-    if not state.settings:
-        raise InputError(f"The run in {run} was ended before it began. Start it again.")
-    return state
+    return Follower(run).catch_up()
 
 
 def current_state(run: Folder) -> JobState:
     """A job that its journal leaves running, but that no process drives, was killed."""
-    state = read_state(run)
+    follower = Follower(run)
+    state = follower.catch_up()
     if state.status == "running" and not is_driven(run):
-        state = read_state(run)  # it may have ended just now
+        follower.catch_up()  # it may have ended just now
         if state.status == "running":
             state.abandon("interrupted")
     return state

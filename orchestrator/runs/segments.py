@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import IO
 
 from orchestrator.storage import Folder
@@ -38,15 +39,47 @@ def names(folder: Folder) -> list[str]:
     return _current(folder.names())
 
 
-def read(folder: Folder) -> list[tuple[str, bytes]]:
+@dataclass
+class Position:
+    """How much of one segment a reader has taken."""
+
+    offset: int = 0
+    lines: int = 0
+
+
+def read(folder: Folder, positions: dict[str, Position]) -> list[tuple[str, Position, bytes]]:
+    """Each segment, with how much of it was taken under this or earlier names, and the rest."""
     while True:
-        listed = names(folder)
+        sizes = _sizes(folder)
         try:
             # The newest first, since it is the next to be replaced.
-            return [(name, folder.read(name)) for name in reversed(listed)][::-1]
+            return [_rest(folder, name, sizes[name], positions) for name in reversed(sizes)][::-1]
         except FileNotFoundError:
-            if names(folder) == listed:  # or else the job has just merged some
+            if _sizes(folder).keys() == sizes.keys():  # or else the job has just merged some
                 raise
+
+
+def _sizes(folder: Folder) -> dict[str, int]:
+    if folder.local:
+        return {name: (folder.local / name).stat().st_size for name in names(folder)}
+    sizes = folder.sizes()
+    return {name: sizes[name] for name in _current(list(sizes))}
+
+
+def _rest(
+    folder: Folder, name: str, size: int, positions: dict[str, Position]
+) -> tuple[str, Position, bytes]:
+    """A segment that replaces others begins with their whole lines."""
+    first, last = _span(name)
+    parts = [taken for part, taken in positions.items() if first <= _span(part)[0] <= last]
+    start = Position(sum(part.offset for part in parts), sum(part.lines for part in parts))
+    if size <= start.offset:
+        return name, start, b""
+    if not folder.local:
+        return name, start, folder.read(name)[start.offset :]
+    with (folder.local / name).open("rb") as file:
+        file.seek(start.offset)
+        return name, start, file.read()
 
 
 def whole_lines(content: bytes) -> bytes:

@@ -1,6 +1,7 @@
 import io
 import json
 import math
+import random
 
 import pytest
 
@@ -9,7 +10,7 @@ from orchestrator import InputError
 from orchestrator.cli.main import run
 from orchestrator.report.console import Progress, open_console
 from orchestrator.runs import lock
-from orchestrator.runs.journal import FORMAT, read_state
+from orchestrator.runs.journal import FORMAT, Cursor, read_events, read_state
 from orchestrator.storage import Folder
 from tests.runs.record import begin_trial, end_trial, experiment_of, log, open_journal
 
@@ -31,6 +32,47 @@ def test_a_line_cut_short_by_a_kill_is_passed_over(tmp_path, journal):
     log(again, 0, [2, 3, 4])
     again.close()
     assert [p.step for p in read_state(Folder.at(tmp_path)).trials["0"].points] == [1, 2, 3, 4]
+
+
+def test_a_cursor_waits_for_the_end_of_a_line_and_tells_of_damage_once(tmp_path, journal):
+    [segment] = (tmp_path / "journal").iterdir()
+    cursor = Cursor(Folder.at(tmp_path))
+
+    def after(content):
+        with segment.open("ab") as file:
+            file.write(content)
+        return [event["text"] for event in cursor.new_events()]
+
+    assert [event["event"] for event in cursor.new_events()] == ["job", "opened"]
+    assert after(b'{"event": "notice", "te') == []
+    assert after(b'xt": "a", "time": 0}\n{"event": "no') == ["a"]
+    [damage] = after(b"\0\0\0\n")
+    assert "zero bytes after line 3" in damage
+    assert after(b"") == []
+    open_journal(tmp_path, experiment_of()).close()
+    assert [event["event"] for event in cursor.new_events()] == ["opened"]
+
+
+@pytest.mark.parametrize("place", ["disk", "s3://bucket/run"])
+@pytest.mark.parametrize("share", [0.05, 0.9])
+def test_a_cursor_gives_each_event_once_however_segments_are_merged(
+    tmp_path, writable_bucket, monkeypatch, place, share
+):
+    monkeypatch.setattr("orchestrator.runs.segments._OPEN_BYTES", 300)
+    folder, draw = Folder.at(tmp_path / place if place == "disk" else place), random.Random(0)
+    cursor, seen = Cursor(folder), []
+    for _ in range(3):
+        journal = open_journal(str(folder), experiment_of())
+        for number in range(60):
+            journal.record("notice", text="é" * draw.randrange(20) + str(number))
+            journal.sync()
+            if draw.random() < share:
+                seen += cursor.new_events()
+        journal.close()
+    seen += cursor.new_events()
+    assert len(seen) == 184 and seen == list(read_events(folder))
+    monkeypatch.delattr(Folder, "read")
+    assert list(cursor.new_events()) == []
 
 
 def test_a_newer_format_is_refused(tmp_path, journal):
