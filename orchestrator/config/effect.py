@@ -3,28 +3,28 @@
 import itertools
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TypeVar
 
 from orchestrator.config import conditions, tree
 from orchestrator.config.program import OF_OUR_LOOP
 from orchestrator.config.references import is_reference
 from orchestrator.config.section import Section
+from orchestrator.config.settings import Settings
 from orchestrator.errors import InputError
 
-if TYPE_CHECKING:
-    from orchestrator.config.experiment import Experiment
+S = TypeVar("S", bound=Settings)
 
 _ARGUMENT = re.compile(r"(params|train\.loss|data\.(train|validation|test|transform|collate))\.")
 MAX_COMBINATIONS = 512
 """Of one section's values. Beyond it, each key is tried on its own."""
 
 
-def sections(experiment: "Experiment") -> tuple[str, ...]:
+def sections(experiment: Settings) -> tuple[str, ...]:
     """Those whose keys we know the effect of."""
     return () if experiment.run else OF_OUR_LOOP
 
 
-def with_swept_arguments(experiment: "Experiment") -> "Experiment":
+def with_swept_arguments(experiment: S) -> S:
     """With a value for each argument of the user's code that only the search space has."""
     given = tree.flatten(experiment._json())
     keys = [k for k in experiment.sweep.space if k not in given and _ARGUMENT.match(k)]
@@ -33,7 +33,7 @@ def with_swept_arguments(experiment: "Experiment") -> "Experiment":
     return experiment._with({key: drawn[key] for key in keys if key in drawn})
 
 
-def variants(experiment: "Experiment", section: str) -> Iterator["Experiment"]:
+def variants(experiment: S, section: str) -> Iterator[S]:
     """The experiment under the search space's extreme values for one section."""
     space = experiment.sweep.space
     options = {k: d.extremes() for k, d in space.items() if k.partition(".")[0] == section}
@@ -54,7 +54,7 @@ def variants(experiment: "Experiment", section: str) -> Iterator["Experiment"]:
             raise InputError(f"sweep.space allows {shown}, but {error}") from None
 
 
-def refuse_idle_settings(experiment: "Experiment") -> None:
+def refuse_idle_settings(experiment: Settings) -> None:
     """A setting must matter to `train`, or else to some trial of the sweep."""
     for section in sections(experiment):
         for key, reason in getattr(experiment, section).idle_keys().items():
@@ -62,7 +62,7 @@ def refuse_idle_settings(experiment: "Experiment") -> None:
                 raise InputError(f"{section}.{key} would have no effect: {reason}.")
 
 
-def refuse_idle_dimensions(experiment: "Experiment") -> None:
+def refuse_idle_dimensions(experiment: Settings) -> None:
     """Every value of the search space must be valid, and every key matter to some trial."""
     for section in sections(experiment):
         idle = [getattr(v, section).idle_keys() for v in variants(experiment, section)]
@@ -75,7 +75,7 @@ def _matters(section: Section, key: str) -> bool:
     return key in section.model_fields_set and key not in section.idle_keys()
 
 
-def goes_to_users_code(experiment: "Experiment", key: str) -> bool:
+def goes_to_users_code(experiment: Settings, key: str) -> bool:
     """Whether a key is an argument of the user's model or optimizer, which may pass over it."""
     section, _, inner = key.partition(".")
     if section not in ("model", "optimizer") or not inner:

@@ -3,18 +3,16 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import Field
 
 from orchestrator.config import paths, tree
 from orchestrator.config.data import DataConfig
 from orchestrator.config.references import SHIPPED_MODELS
+from orchestrator.config.settings import Settings
 from orchestrator.errors import InputError
 from orchestrator.hub import TextModel
-
-if TYPE_CHECKING:
-    from orchestrator.config.experiment import Experiment
 
 NAME = "transformers"
 _ABOUT_LENGTH = ("model_type", "pad_token_id", "text_config", "position", "seq_len", "length")
@@ -27,7 +25,7 @@ class TextData(DataConfig):
     """A `TextModel`. One without settings has no limit."""
 
 
-def text_model_of(experiment: "Experiment") -> TextModel | None:
+def text_model_of(experiment: Settings) -> TextModel | None:
     """For `transformers`, with only those changes that may bear on the length of a text."""
     if experiment.run or experiment.model.name not in (NAME, SHIPPED_MODELS[NAME]):
         return None
@@ -44,7 +42,7 @@ def text_model_of(experiment: "Experiment") -> TextModel | None:
     return TextModel(pretrained, revision, kept)
 
 
-def data_of(experiment: "Experiment") -> DataConfig:
+def data_of(experiment: Settings) -> DataConfig:
     """The `data` section as it is read.
 
     For `transformers` that is as text, by default with the model's own tokenizer.

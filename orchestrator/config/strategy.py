@@ -1,12 +1,8 @@
 """What `scaling.strategy: fsdp` and `scaling.gpus_per_worker: pack` do not go together with."""
 
-from typing import TYPE_CHECKING
-
 from orchestrator.config.optimizer import BUILT_IN_OPTIMIZERS
 from orchestrator.config.references import describe
-
-if TYPE_CHECKING:
-    from orchestrator.config.experiment import Experiment
+from orchestrator.config.settings import Settings
 
 _ELEMENTWISE = {
     "AdamW",
@@ -21,7 +17,7 @@ _ELEMENTWISE = {
 }
 
 
-def refuse_conflicts(experiment: "Experiment") -> None:
+def refuse_conflicts(experiment: Settings) -> None:
     scaling, train = experiment.scaling, experiment.train
     if experiment.run and scaling.gpus_per_worker == "pack":
         raise ValueError("scaling.gpus_per_worker: pack cannot measure `run`. Give a fraction")

@@ -21,6 +21,7 @@ from orchestrator.training.activation_checkpointing import ActivationCheckpointi
 from orchestrator.training.batch_norm import allowing_one_row, batch_norms
 from orchestrator.training.batches import MicroBatcher, rows_of
 from orchestrator.training.build import build_task, model_width, own_module
+from orchestrator.training.choose_strategy import strategy_for
 from orchestrator.training.compiling import compile_step, uses_cuda_graphs
 from orchestrator.training.contract import Rows, TrialData
 from orchestrator.training.cuda_graphs import Context, GraphedStep
@@ -39,7 +40,6 @@ from orchestrator.training.optimizers import build_optimizer
 from orchestrator.training.plan import Plan
 from orchestrator.training.plateau import Plateau, PlateauState
 from orchestrator.training.schedules import Schedule
-from orchestrator.training.strategy import strategy_for
 from orchestrator.training.update import Update, Updater
 
 

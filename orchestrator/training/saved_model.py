@@ -25,13 +25,13 @@ from orchestrator.redact import MASK
 from orchestrator.storage import Folder
 from orchestrator.task import Position, Task
 from orchestrator.training.build import build_task, own_module
+from orchestrator.training.choose_strategy import strategy_for
 from orchestrator.training.contract import TrialData
 from orchestrator.training.devices import choose_device
 from orchestrator.training.distributed import ProcessGroup
 from orchestrator.training.evaluation import evaluating, placed_batches
 from orchestrator.training.randomness import keeping_random_state, seed_all
 from orchestrator.training.records import finite
-from orchestrator.training.strategy import strategy_for
 from orchestrator.usercode.imports import Project, active
 from orchestrator.usercode.resolving import resolve
 from orchestrator.usercode.snapshot import code_as_trained

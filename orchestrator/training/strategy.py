@@ -9,7 +9,6 @@ from torch.optim import Optimizer
 
 from orchestrator.checkpoint.checkpoints import Checkpoint
 from orchestrator.checkpoint.weights import load_weights, weights_of
-from orchestrator.config.experiment import Experiment
 from orchestrator.task import Batch, Task
 from orchestrator.training.build import own_module
 from orchestrator.training.distributed import ProcessGroup
@@ -60,16 +59,3 @@ class Strategy:
 def _without(weights: Mapping[str, T], names: Iterable[str]) -> dict[str, T]:
     left_out = set(names)
     return {name: value for name, value in weights.items() if name not in left_out}
-
-
-def strategy_for(
-    experiment: Experiment, task: Task, group: ProcessGroup, device: torch.device
-) -> Strategy:
-    """Puts the task on its device. Outside a process group there is nobody to share it with."""
-    if experiment.scaling.strategy == "fsdp":
-        from orchestrator.training import fsdp
-
-        fsdp.refuse_unsuited(task)
-        if torch.distributed.is_initialized():
-            return fsdp.FSDPStrategy(task, group, device)
-    return Strategy(task, group, device)

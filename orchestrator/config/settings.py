@@ -1,0 +1,26 @@
+"""What the checks of an experiment need of it. `Experiment` calls them, so they cannot name it."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol, Self
+
+from orchestrator.config import tree
+from orchestrator.config.data import DataConfig
+from orchestrator.config.model import ModelConfig
+from orchestrator.config.optimizer import OptimizerConfig
+from orchestrator.config.scaling import ScalingConfig
+from orchestrator.config.sweep import SweepConfig
+from orchestrator.config.train import TrainConfig
+
+
+class Settings(Protocol):
+    run: Any
+    model: ModelConfig
+    data: DataConfig
+    train: TrainConfig
+    optimizer: OptimizerConfig
+    scaling: ScalingConfig
+    sweep: SweepConfig
+
+    def _json(self) -> tree.Tree: ...
+
+    def _with(self, values: Mapping[str, Any]) -> Self: ...
