@@ -158,8 +158,10 @@ def _has_numbers_between_tabs(head: str, options: ReadOptions) -> bool:
 
 
 def _read(file: File, options: ReadOptions, separator: str, header: Header) -> Iterator[Chunk]:
-    rows = grid.data_and_empty_rows if options.keep_empty else grid.data_rows
-    return rows(_blocks(file, options, separator, header))
+    blocks = _blocks(file, options, separator, header)
+    if options.keep_empty:
+        return grid.data_and_empty_rows(blocks, keep_last=not options.empty_is_gap)
+    return grid.data_rows(blocks)
 
 
 def _blocks(file: File, options: ReadOptions, separator: str, header: Header) -> Iterator[Chunk]:

@@ -43,6 +43,8 @@ class ReadOptions:
     """Those of `columns` that a file without a header may lack, such as the target."""
     keep_empty: bool = False
     """An empty row is a row of missing values. A blank line is one only in a single column."""
+    empty_is_gap: bool = False
+    """The rows of `keep_empty` are steps of a series, which ends with its last value."""
     required: Sequence[str] = ()
     """Columns that every file must have."""
     verbatim: Sequence[str] = ()

@@ -1,5 +1,6 @@
 """`series`: a table whose rows follow each other in time. Windows are cut when it is fed."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,8 +18,7 @@ from orchestrator.data.io.cells import from_values
 from orchestrator.data.io.names import pair_up
 from orchestrator.data.kinds.base import Encoder, Fitted, Loaded, Part, Source, first_rows
 from orchestrator.data.kinds.table import Tabular, named_values
-from orchestrator.data.kinds.table_sources import Table, TableSummary
-from orchestrator.data.kinds.time_order import in_time_order
+from orchestrator.data.kinds.table_sources import Table, TableSummary, read_options
 from orchestrator.data.timeline import Spacing, Timeline, identifiers, read_timeline
 from orchestrator.data.timeline.spellings import with_named_index
 from orchestrator.datainfo import DataInfo
@@ -46,18 +46,27 @@ class Channel:
 
 class SeriesKind(Tabular):
     def open(self, source: Any, train: Source | None) -> Table:
-        table = super().open(with_named_index(source), train)
-        if self.format == 1:
-            return in_time_order(table, self.config.ignore, self._channels, train is None)
+        source = with_named_index(source)
+        table = super().open(source, train)
         # Most mistakes show in the first rows, and so before Ray is started.
-        self.timeline(iter([next(table.chunks())]), None)
+        first = next(table.chunks())
+        timeline = self.timeline(iter([first]), None)
+        if self._has_gaps_as_empty_rows(source, first, timeline) and not table.options.keep_empty:
+            options = read_options(self.config, train, self.format)
+            options = replace(options, keep_empty=True, empty_is_gap=True)
+            return self._open_with(options, source, train)
         return table
+
+    def _has_gaps_as_empty_rows(self, source: Any, first: Chunk, timeline: Timeline) -> bool:
+        """Where only its place says when a row was recorded, an empty row is a step in time."""
+        is_file = isinstance(source, str | os.PathLike)
+        is_double_spaced = first.skipped >= len(first) - 1
+        is_placed_by_columns = timeline.has_clock or bool(timeline.ids)
+        return self.format >= 3 and is_file and not (is_placed_by_columns or is_double_spaced)
 
     def open_unseen(self, source: Any, encoder: Any, labelled: bool) -> Table:
         table = super().open_unseen(with_named_index(source), encoder, labelled)
         channels = [*encoder.feature_columns, *self.config.targets]
-        if self.format == 1:
-            table = in_time_order(table, self.config.ignore, channels)
         chunks = list(table.chunks())
         timeline = self.timeline(iter(chunks), encoder.spacing, channels)
         # Without dates in the training data, their absence is no news.
@@ -86,8 +95,6 @@ class SeriesKind(Tabular):
     def timeline(
         self, chunks: Iterator[Chunk], known: Spacing | None, channels: Sequence[str] = ()
     ) -> Timeline:
-        if self.format == 1:
-            return Timeline.unbroken(sum(map(len, chunks)))
         channels = channels or self._channels
         return read_timeline(chunks, self.config, channels, known, self.format)
 

@@ -27,23 +27,28 @@ class Tabular(Kind):
     """What tables and series have in common."""
 
     def open(self, source: Any, train: Source | None) -> Table:
-        options = read_options(self.config, train, self.format)
+        return self._open_with(read_options(self.config, train, self.format), source, train)
+
+    def _open_with(self, options: ReadOptions, source: Any, train: Source | None) -> Table:
         table = open_rows(source, options)
         if isinstance(train, Table):
             self._require_columns(table, train)
             absent = row_weights.notes(self.config.weight, table.columns, "A held-out table")
             return replace(table.named_like(train), notes=[*table.notes, *absent])
-        wanted = {name for names in self._named().values() for name in names}
-        if self.format == 2 and len(pair_up(wanted, table.columns)) < len(wanted):
-            # Settings may know the columns under a header of several rows by one of those rows.
-            with contextlib.suppress(InputError):
-                plain = open_rows(source, replace(options, format=1))
-                table = plain if len(pair_up(wanted, plain.columns)) == len(wanted) else table
+        if self.format == 2:
+            table = self._as_begun_in_format_2(table, source, options)
         for key, names in self._named().items():
             for name in names:
                 match_column(name, table.columns, f"data.{key}")
         self._keep_weight_apart(table)
         return table
+
+    def _as_begun_in_format_2(self, table: Table, source: Any, options: ReadOptions) -> Table:
+        """Such a job could name columns by one row of a header of several, and left no record."""
+        wanted = {name for names in self._named().values() for name in names}
+        if len(pair_up(wanted, table.columns)) == len(wanted):
+            return table
+        return open_rows(source, replace(options, format=1))
 
     def open_unseen(self, source: Any, encoder: Any, labelled: bool) -> Table:
         if isinstance(source, Mapping):
@@ -56,7 +61,7 @@ class Tabular(Kind):
             *named["weight"],
             *([] if labelled else named["target"]),
         ]
-        keep_empty = not labelled and not self.config.window
+        keep_empty = encoder.options.empty_is_gap if self.config.window else not labelled
         options = replace(encoder.options, optional=optional, keep_empty=keep_empty)
         table = open_rows(source, replace(options, format=min(options.format, self.format)))
         absent = row_weights.notes(self.config.weight, table.columns, "The data") * labelled

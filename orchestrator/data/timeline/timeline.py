@@ -49,6 +49,8 @@ class Timeline:
     """What the columns that say where a row belongs are for, unless they are inputs too."""
     spacing: Spacing | None = None
     notes: Sequence[str] = ()
+    has_clock: bool = False
+    """Whether columns tell the time."""
 
     @classmethod
     def unbroken(cls, rows: int) -> "Timeline":
@@ -75,7 +77,9 @@ def read_timeline(
     format: int,
 ) -> Timeline:
     """`channels` are known to hold numbers."""
-    columns = _Columns(chunks, config, channels, keeps_apart=format >= 3)
+    columns = _Columns(chunks, config, channels, format)
+    if format == 1:
+        return columns.as_one_stretch()
     clock, ordering = columns.clock_and_ordering()
     lengths = np.bincount(columns.series)
     firsts = np.unique(columns.series, return_index=True)[1]
@@ -93,6 +97,7 @@ def read_timeline(
     not_inputs = [n for n, role in clock.roles.items() if config.time or role in _WRITTEN_OUT]
     return replace(
         timeline,
+        has_clock=True,
         holes=ordering.ends[found],
         roles=roles | dict.fromkeys(not_inputs, "orders the rows in time"),
         spacing=Spacing(list(clock.roles), longest) if np.isfinite(longest) else None,
@@ -111,10 +116,10 @@ class _Columns:
         chunks: Iterator[Chunk],
         config: DataConfig,
         channels: Sequence[str],
-        keeps_apart: bool,
+        format: int,
     ) -> None:
-        """Without `keeps_apart`, windows run on where the time starts again, as in format 2."""
-        self._keeps_apart = keeps_apart
+        self._keeps_apart = format >= 3
+        """Before that, windows ran on where the time starts again."""
         self.restarts: Array = np.zeros(0, np.int64)
         """The places in the order of time at which it has gone back."""
         whole_first = next(chunks)
@@ -146,7 +151,7 @@ class _Columns:
                 column.add(chunk)
             self._suspects = [c for c in self._suspects if len(c.values) <= max(rows / 2, 1e5)]
             for own, clock in zip(pieces, self._clocks, strict=True):
-                own.append(clock.read(chunk, self._is_binding(clock)))
+                own.append(clock.read(chunk, strict=format > 1 and self._is_binding(clock)))
         self._values = [np.concatenate(own) for own in pieces]
         self.series = identifiers.combined(self.ids) if self.ids else np.zeros(rows, np.int64)
         self.notes: list[str] = []
@@ -165,6 +170,20 @@ class _Columns:
         if not self.ids:
             self._look_for_series_in_the_layout(is_timed)
         return clock, ordering
+
+    def as_one_stretch(self) -> Timeline:
+        """Format 1 knows one series without holes, which its first column of dates may turn."""
+        timeline = Timeline.unbroken(len(self.series))
+        if not (self._clocks and self._clocks[0].has_dates):
+            return timeline
+        date = next(iter(self._clocks[0].roles))
+        clock = Clock({date: "date"})
+        _, ordering = self._best_reading(clock, self._values[0][:, :1], self.series)
+        is_in_order = not (ordering.steps < -CLOCK_CHANGE_S).any()
+        if self._is_binding(clock) and (not is_in_order or ordering.repeats_over(_MOST_REPEATS)):
+            raise self._disorder(clock, ordering)
+        rows = ordering.rows if is_in_order else timeline.rows
+        return replace(timeline, rows=rows, roles={date: "orders the rows in time"}, has_clock=True)
 
     def note_on_holes(
         self, clock: Clock, ordering: Ordering, found: Array, ids: Sequence[Mapping[str, Any]]

@@ -54,6 +54,41 @@ def test_format_1_keeps_its_windows_beside_the_new_ones(tmp_path):
         assert len(scored["inputs"]) == count + 10
 
 
+@pytest.mark.parametrize("spelling", ["%Y-%m-%d", "%Y%m%d"])
+def test_format_1_turns_a_file_with_its_newest_row_first(tmp_path, spelling):
+    frame = recorded(DAYS[:30].strftime(spelling))[::-1]
+    frame.to_csv(tmp_path / "s.csv", index=False)
+    settings = experiment(train=str(tmp_path / "s.csv"), **PLAIN | {"features": None})
+    prepared = prepare(settings, Folder.at(tmp_path), engine="local", format=1)
+    assert starts(prepared) == [*range(20)]
+    assert reloaded(prepared).input_columns == ["step"]
+    with pytest.raises(InputError, match="out of order"):
+        reloaded(prepared).open(frame.sample(frac=1, random_state=0), labelled=True)
+
+
+@pytest.mark.parametrize("empty", ['""', ""])
+def test_an_empty_row_in_a_series_without_times_is_a_missing_step(make, tmp_path, empty):
+    def saved(name, gap, below=""):
+        cells = [gap if step in (10, 11, 38) else str(step) for step in range(40)]
+        (tmp_path / name).write_text("\n".join(["v", *cells]) + f"\n{below}")
+        return str(tmp_path / name)
+
+    settings = PLAIN | {"target": "v", "features": ["v"]}
+    spelled = make(train=saved("na.csv", "NA"), **settings)
+    file = saved("empty.csv", empty, below=f"{empty}\n" * 3)
+    prepared = make(train=file, **settings)
+    assert prepared.rows == spelled.rows
+    np.testing.assert_array_equal(windows(prepared.open().train), windows(spelled.open().train))
+    last = joined(reloaded(prepared).batches(file, 8, labelled=False))["inputs"]
+    assert last.flatten().tolist() == [36, 37, 37, 39]
+
+
+def test_a_double_spaced_series_has_no_gaps(make, tmp_path):
+    (tmp_path / "s.csv").write_text("\n\n".join(["v", *map(str, range(30))]))
+    settings = PLAIN | {"target": "v", "features": ["v"]}
+    assert starts(make(train=str(tmp_path / "s.csv"), **settings)) == [*range(20)]
+
+
 def trading(days, every):
     minutes = pd.timedelta_range("09:30:00", "16:00:00", freq=every)
     return pd.DatetimeIndex([day + minute for day in days for minute in minutes])

@@ -4,7 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from orchestrator.config.data import DataConfig
 from orchestrator.data.io import open_table
+from orchestrator.data.kinds.table import TableKind
 from orchestrator.errors import InputError
 from tests.data.helpers import everything
 from tests.data.tables.helpers import chunk, records, write
@@ -40,6 +42,14 @@ def test_levels_are_joined_without_an_index_name(tmp_path, make):
     assert chunk(tmp_path / "p.csv").table.column_names[1:] == ["lo_a", "lo_b", "hi_a", "hi_b"]
     prepared = make(train=tmp_path / "p.csv", target="hi_b", validation=0)
     assert prepared.preprocessing["encoder"]["columns"]["scales"][0]["mean"] == [25.5]
+
+
+def test_only_a_job_of_format_2_knows_columns_by_one_row_of_their_header(tmp_path):
+    prices(["lo", "hi"], ["a", "b"], index=None).to_csv(tmp_path / "p.csv")
+    config = DataConfig(train=str(tmp_path / "p.csv"), target="hi (2)")
+    assert "hi (2)" in TableKind(config, None, 2).open(config.train, None).columns
+    with pytest.raises(InputError, match=r"data\.target"):
+        TableKind(config).open(config.train, None)
 
 
 def test_a_row_with_only_a_name_is_no_header(tmp_path):
