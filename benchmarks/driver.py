@@ -83,7 +83,7 @@ def measure(slots: int, trials: int, tracking: bool) -> dict[str, float]:
 
 
 def tested(driver: Any, winner: Any) -> None:
-    driver._journal.record("tested", trial=winner.key, metrics={})
+    driver._journal.record("tested", trial=winner.key, metrics={}, own_metrics=[])
 
 
 def main() -> None:

@@ -24,6 +24,12 @@ class Upgrader:
 
     def upgrade(self, event: Event) -> list[Event]:
         """The events that a job of today would have recorded in its place."""
+        try:
+            return self._upgraded(event)
+        except KeyError:  # No format lacks that field, and folding the event will refuse it.
+            return [event]
+
+    def _upgraded(self, event: Event) -> list[Event]:
         match event.get("event"):
             case "job":
                 return [self._job(event)]

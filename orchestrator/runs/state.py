@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from orchestrator.config import lossless, variables
-from orchestrator.config.direction import with_stored_modes
 
 Event = dict[str, Any]
 
@@ -259,21 +258,21 @@ class JobState:
     def _on_job(self, event: Event) -> None:
         self.id, self.kind, self.began = event["id"], event["kind"], event["time"]
         self.format, self.salt = event["format"], event["id"]
-        self.code_digests = event.get("code_digests", {})
+        self.code_digests = event["code_digests"]
         self.metric, self.mode = event["metric"], event["mode"]
-        self.objectives = dict(event.get("objectives") or {self.metric: self.mode})
+        self.objectives = dict(event["objectives"])
+        # Only a sweep with `start_from` has these.
         self.first_draws, self.inherited = event.get("first_draws", []), event.get("inherited", [])
         self.written_choices, self.provenance = event["written_choices"], event["provenance"]
-        self.python_arguments = event.get("python_arguments", {})
+        self.python_arguments = event["python_arguments"]
 
     def _on_opened(self, event: Event) -> None:
         self._undo = {name: getattr(self, name) for name in _SET_BY_OPENING}
         self.abandon("running")
-        self.settings = variables.fill(lossless.unpack(event["settings"]), event.get("values", {}))
-        self.settings = with_stored_modes(self.settings, self.kind, self.objectives)
-        self.name = event.get("name") or str(self.settings.get("name", "experiment"))
-        self.values |= event.get("values", {})
-        self.folder, self.check_digits = event.get("folder", ""), event.get("check_digits", {})
+        self.settings = variables.fill(lossless.unpack(event["settings"]), event["values"])
+        self.name = event["name"]
+        self.values |= event["values"]
+        self.folder, self.check_digits = event["folder"], event["check_digits"]
         self.planned, self.error = event["planned"], None
         if self.planned <= self._exhausted:
             self.planned = len(self.searched)
@@ -379,13 +378,11 @@ class JobState:
 
     def _on_won(self, event: Event) -> None:
         self.winner = event["trial"]
-        if not (self.best_copy and self.best_copy.is_of(self.trials[event["trial"]])):
-            self._on_copied(event | {"files": []})
 
     def _on_tested(self, event: Event) -> None:
         trial = self.trials[event["trial"]]
         self.tested[trial.key] = event["metrics"]
-        self.own_metrics[trial.key] = event.get("own_metrics")
+        self.own_metrics[trial.key] = event["own_metrics"]
         trial.add_points(event["metrics"], trial.best_step or 0, event["time"])
 
     def _on_compared(self, event: Event) -> None:

@@ -13,7 +13,7 @@ from orchestrator.cli.main import run
 from orchestrator.jobs.resuming import continued_experiment
 from orchestrator.runs.journal import Journal, read_state
 from orchestrator.storage import Folder
-from tests.runs.record import begin_trial, end_trial
+from tests.runs.record import begin_trial, end_trial, record_opening
 
 NET = """
 import torch
@@ -99,7 +99,7 @@ def test_the_data_and_the_store_inside_a_folder_move_with_it(begin, tmp_path):
     journal = begin(data=data)
     settings = journal.state.settings | {"tracking": {"uri": f"sqlite:///{tmp_path}/run/mlflow.db"}}
     folder = journal.state.folder
-    journal.record("opened", settings=settings, folder=folder, planned=1, tracking_uri=None)
+    record_opening(journal, settings, folder=folder, planned=1, tracking_uri=None)
     journal.close()
     (tmp_path / "run/experiment.yaml").unlink()
     shutil.move("run", "fetched")

@@ -22,11 +22,18 @@ def open_journal(path, experiment, kind="sweep", uri=None):
         metric, mode = ranking_of(experiment, kind)
         choices = experiment._written_choices
         known = {"metric": metric, "mode": mode, "written_choices": choices, "provenance": {}}
+        known |= {"objectives": [[metric, mode]], "python_arguments": {}, "code_digests": {}}
         journal.record("job", format=FORMAT, id=uuid.uuid4().hex, kind=kind, **known)
     planned = experiment.sweep.planned_trials if kind == "sweep" else 1
-    journal.record("opened", settings=experiment._json(), planned=planned, tracking_uri=uri)
+    record_opening(journal, experiment._json(), planned=planned, tracking_uri=uri)
     journal.sync()
     return journal
+
+
+def record_opening(journal, settings, **fields):
+    name = str(settings.get("name", "experiment"))
+    usual = {"name": name, "values": {}, "check_digits": {}, "folder": ""}
+    journal.record("opened", settings=settings, **usual | fields)
 
 
 def begin_trial(journal, number, **params):
