@@ -10,12 +10,15 @@ from orchestrator.data.columns.kinds import has_id_name
 from orchestrator.data.io.files import find_files, format_of
 from orchestrator.data.io.names import loose, pair_up
 from orchestrator.data.kinds.series import SeriesEncoder
+from orchestrator.data.prepare.entities import rank_of_name
 from orchestrator.data.prepare.preprocessor import Preprocessor
 from orchestrator.data.timeline.identifiers import names_an_entity
 from orchestrator.inference.size_estimate import location_of
 
 _UNNAMED = "column 1"
 """The reader's name for a first column without one, which holds row numbers."""
+_IDS = "left out: IDs"
+"""How training describes a column of IDs, and begins to describe one that may be free text."""
 
 
 class IdColumns(NamedTuple):
@@ -42,7 +45,16 @@ def id_columns(preprocessor: Preprocessor, columns: Sequence[str]) -> list[str]:
             return True
         return has_id_name(name) and name not in inputs
 
-    return [name for name in columns if name not in targets and identifies(name)]
+    found = [name for name in columns if name not in targets and identifies(name)]
+    if found or not columns or columns[0] in (*inputs, *targets, _UNNAMED):
+        return found
+    return [columns[0]] if _may_identify(preprocessor, columns[0]) else []
+
+
+def _may_identify(preprocessor: Preprocessor, name: str) -> bool:
+    """In a table's first column, less than a name such as `id` is needed."""
+    distinct = [column for column, how in _descriptions(preprocessor) if how.startswith(_IDS)]
+    return rank_of_name(name) is not None or bool(pair_up(distinct, [name]))
 
 
 def key_columns(preprocessor: Preprocessor) -> list[str]:
@@ -110,6 +122,6 @@ def _descriptions(preprocessor: Preprocessor) -> list[tuple[str, str]]:
 
 
 def _held_ids(name: str, description: str) -> bool:
-    if description == "left out: IDs":
+    if description == _IDS:
         return True
-    return description.startswith("left out: IDs") and names_an_entity(name)
+    return description.startswith(_IDS) and names_an_entity(name)

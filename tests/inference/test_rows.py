@@ -74,6 +74,21 @@ def test_ids_are_carried_over_as_they_are_written(run, tmp_path, suffix):
     assert found.customer_id.tolist() == IDS
 
 
+@pytest.mark.parametrize(("name", "carried"), [("customer_no", 1), ("sample", 1), ("remark", 0)])
+def test_a_first_column_that_names_the_rows_is_carried_over(run, tmp_path, name, carried):
+    (tmp_path / "new.csv").write_text(f"{name},age\n01,20\n02,30\n")
+    found = predicted(run, tmp_path / "new.csv")
+    assert found.columns.get_loc("prediction") == carried
+    assert not carried or found[name].tolist() == ["01", "02"]
+
+
+def test_so_are_leading_codes_that_training_left_out(tmp_path):
+    frame = customers()
+    frame.insert(0, "booking", [f"B-{n}" for n in range(len(frame))])
+    run, _ = train(tmp_path, data={"train": frame, "target": "churn"})
+    assert orchestrator.load(run).predict(frame).booking.tolist() == frame.booking.tolist()
+
+
 def test_ids_stay_with_their_rows_across_chunks_and_batches(run, tmp_path, monkeypatch):
     monkeypatch.setattr(delimited, "CHUNK_BYTES", 3000)
     monkeypatch.setattr(delimited, "_HEAD_BYTES", 3000)
