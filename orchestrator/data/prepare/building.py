@@ -11,13 +11,14 @@ from orchestrator.data.kinds.series import unused_rows
 from orchestrator.data.loader.examples import Examples
 from orchestrator.data.prepare import class_coverage, splitting, trained_rows
 from orchestrator.data.prepare.division import Division, divide
-from orchestrator.data.prepare.passes import EncodePass, Survey
+from orchestrator.data.prepare.passes import EncodePass, Measures, Survey
 from orchestrator.data.prepare.positive import with_positive_class
 from orchestrator.data.prepare.quantiles import bin_edges
 from orchestrator.data.prepare.raw_data import RawData
+from orchestrator.data.prepare.row_sets import OfClasses
 from orchestrator.data.prepare.series_splitting import SeriesSplits
 from orchestrator.data.prepare.trained_rows import TrainedRows
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, some
 from orchestrator.storage import Folder
 
 
@@ -25,14 +26,19 @@ def build(
     raw: RawData, folder: Folder, engine: Engine, earlier: Mapping[str, TrainedRows]
 ) -> dict[str, Any]:
     """`earlier` has the training rows of the models that this one learns from."""
-    division = divide(raw, engine)
+    division = trained_rows.without_learnt(divide(raw, engine), earlier, engine)
+    measures, trained = trained_rows.measure(division, engine)
+    if late := _late_classes(division, measures):
+        sentence = f"The few rows of {some(map(repr, late), 3)} all come late, and are trained on."
+        division = division.never_drawing([OfClasses(late)], sentence)
+        measures, trained = trained_rows.measure(division, engine)
+
     raw, kind, survey = division.raw, division.raw.kind, division.survey
     series, partial, plans = division.series, division.partial, division.plans
     notes = [note for source in raw.opened.values() for note in source.notes]
     notes += _count_rows(survey, partial)
     notes += [note for own in series.values() for note in own.timeline.notes]
 
-    measures, trained = trained_rows.measure(division, engine)
     train, sizes = measures.train, measures.sizes
     sizes.update({name: own.usable for name, own in survey.totals.items() if name != "train"})
     _require_rows(raw, sizes, survey.totals["train"].usable)
@@ -40,8 +46,6 @@ def build(
     class_coverage.require_trained(classes, division.report.line)
     if classes and "validation" in survey.totals:
         classes["validation"] = survey.totals["validation"].labels or Counter()
-    learnt = trained_rows.check_learnt(division, earlier, engine)
-    report = replace(division.report, leak=learnt or division.report.leak)
     fitted = kind.fit(survey.summary, train)
     if raw.inherited:
         fitted = replace(fitted, encoder=raw.inherited.encoder(fitted.encoder, raw.config))
@@ -51,8 +55,9 @@ def build(
     )
     notes += about_classes
     notes += _count_windows(series, Examples(info).span, raw)
-    notes += [] if partial else _never_validated(division)
-    notes += [] if partial else _true_shares(raw, sizes, survey.totals["train"].usable)
+    if not partial:
+        notes += _never_validated(division)
+        notes += _true_shares(raw, sizes, survey.totals["train"].usable)
 
     if raw.teacher:
         from orchestrator.data.prepare.teacher import Teacher
@@ -81,10 +86,17 @@ def build(
         "encoder": fitted.encoder.to_json(),
         "notes": list(dict.fromkeys([*notes, *fitted.notes])),
         "columns": fitted.columns,
-        "split": asdict(report),
+        "split": asdict(division.report),
         "class_rows": classes,
         trained_rows.KEY: trained.to_json() if trained else None,
     }
+
+
+def _late_classes(division: Division, measures: Measures) -> list[str]:
+    labels = division.survey.totals["train"].labels
+    if not (division.report.is_by_time and labels and measures.classes):
+        return []
+    return class_coverage.late_classes(measures.classes, labels)
 
 
 def _count_rows(survey: Survey, partial: bool) -> list[str]:
@@ -134,7 +146,7 @@ def _require_weight(column: str, splits: Mapping[str, StoredSplit]) -> None:
 
 def _never_validated(division: Division) -> list[str]:
     raw, survey, counts = division.raw, division.survey, division.survey.totals["train"]
-    if division.report.settings.get("split") == "time":
+    if division.report.is_by_time:
         return []
     if not (raw.config.folds and raw.kind.stratifies(survey.summary) and counts.labels):
         return []

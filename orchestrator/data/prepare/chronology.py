@@ -30,6 +30,11 @@ _RADIX = 1e6
 _UNIX_TIME = 1e8
 _TIME_WORD = re.compile(r"date|time|day|epoch|(^|_)([dt]s?|at)$", re.IGNORECASE)
 _UNIT = re.compile(r"year|yr|month|mo|mnth|dy|hour|hr|min(ute)?|sec(ond)?", re.IGNORECASE)
+_COUNTER = re.compile(
+    r"year|timestamp|time_?step|(day|week)(_?(no|nr|num|number|index))?", re.IGNORECASE
+)
+_FEWEST_COUNTS = 8
+_LEAST_DAY_NUMBER = 20_000
 _BIRTH = re.compile(r"birth|born|(?<![a-z])dob(?![a-z])", re.IGNORECASE)
 
 
@@ -63,6 +68,11 @@ def clocks_of(head: Chunk, names: Sequence[str]) -> list[Clock]:
         clocks.append(found[0])
         left.remove(next(iter(found[0].roles)))
     return clocks + counted
+
+
+def _is_counter(head: Chunk, name: str) -> bool:
+    """Whether a column holds years, or counts days or the like from some beginning."""
+    return bool(_COUNTER.fullmatch(name)) and not read_numerals(head, name).other.any()
 
 
 def _counts_time(head: Chunk, name: str) -> bool:
@@ -192,16 +202,25 @@ class Chronology:
     def rows_by_time(self) -> Array:
         return self.tallies[self.order].rows
 
-    @property
-    def orders_the_rows(self) -> bool:
+    def orders_the_rows(self, clock: Clock) -> bool:
         trend, rows = self.trends[self.order], self.rows_by_time
         has_many_times = len(rows) >= 3 and rows.max() <= rows.sum() / 2
-        return bool(trend.is_ordered and has_many_times and trend.rows > self.rows / 2)
+        if not (trend.is_ordered and has_many_times and trend.rows > self.rows / 2):
+            return False
+        if clock.counts_seconds or self.times.min() > _LEAST_DAY_NUMBER:
+            return True
+        # A count that starts again may be the day of the month, or a subject's day of treatment.
+        is_year = next(iter(clock.roles)).lower() == "year"
+        return len(rows) >= _FEWEST_COUNTS and (is_year or not trend.disorder)
 
 
 def best_clock(head: Chunk, names: Sequence[str]) -> Clock | None:
-    """The first whose times are in order in the first rows, or else the first of all."""
+    """The first whose times are in order in the first rows, or else the first of all.
+
+    A counter will do only where there is no date.
+    """
     clocks = clocks_of(head, names)
+    clocks = clocks or [Clock({name: "number"}) for name in names if _is_counter(head, name)]
     trends = []
     for clock in clocks:
         first = Chronology.of(read_times(clock, head))

@@ -11,6 +11,8 @@ from orchestrator.errors import InputError
 ClassRows = Mapping[str, Mapping[str, int]]
 """By split, the rows of each class."""
 
+_FEW = 0.02
+"""A share of the rows."""
 _UNDEFINED = ("auc", "average_precision")
 """On rows of one class."""
 _MEANINGLESS = ("f1", "precision", "recall", "mcc", "kappa")
@@ -49,6 +51,13 @@ def require_two_classes(metric: str, folds: Sequence[ClassRows], how: str) -> No
         f"{len(lacking)} of them would validate on one class, but {metric} needs two. {how} "
         "Use fewer folds, or another metric."
     )
+
+
+def late_classes(rows: ClassRows, total: Mapping[str, int]) -> list[str]:
+    """Those that have no training row, if they have so few rows that training may take them."""
+    trained = set(map(looser_key, rows.get("train", ())))
+    late = [label for label in total if looser_key(label) not in trained]
+    return late if sum(total[label] for label in late) <= _FEW * sum(total.values()) else []
 
 
 def require_trained(rows: ClassRows, how: str) -> None:

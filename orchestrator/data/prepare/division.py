@@ -12,6 +12,7 @@ from orchestrator.data.prepare import overlap, passes, splitting, strategy
 from orchestrator.data.prepare.census import Census, CensusPlan
 from orchestrator.data.prepare.passes import PartPlan, Survey
 from orchestrator.data.prepare.raw_data import RawData
+from orchestrator.data.prepare.row_sets import RowSet, WithKeys
 from orchestrator.data.prepare.series_splitting import SeriesSplits, SeriesSplitter
 from orchestrator.data.prepare.splitting import Grouping, Held, Splitter
 from orchestrator.data.prepare.strategy import Strategy
@@ -31,6 +32,10 @@ class SplitReport:
     """The keys of `data` that spell out the choice."""
     leak: str | None = None
     """A sentence on why the held-out scores may be better than those of new data."""
+
+    @property
+    def is_by_time(self) -> bool:
+        return self.settings.get("split") == "time"
 
     @property
     def sentences(self) -> list[str]:
@@ -53,6 +58,18 @@ class Division:
     @property
     def training(self) -> list[PartPlan]:
         return [plan for plan in self.plans if plan.source == "train"]
+
+    def never_drawing(self, row_sets: Sequence[RowSet], sentence: str) -> "Division":
+        """With these rows in training, whatever the draw says. `sentence` tells the user."""
+        plans = []
+        for plan in self.plans:
+            if plan.source == "train" and isinstance(own := plan.splitter, Splitter):
+                own = replace(own, never_drawn=[*own.never_drawn, *row_sets])
+                plans.append(replace(plan, splitter=own))
+            else:
+                plans.append(plan)
+        report = replace(self.report, line=f"{self.report.line} {sentence}")
+        return replace(self, plans=plans, report=report)
 
 
 def divide(raw: RawData, engine: Engine) -> Division:
@@ -80,7 +97,10 @@ def divide(raw: RawData, engine: Engine) -> Division:
     if spans := splitting.ranges(held, survey.totals["train"].rows):
         by_range = _for_parts({"train": Splitter("train", spans)}, parts, survey)
         censuses |= passes.census_of_splits(engine, raw.kind, census, by_range)
-    leak = _check_given_splits(raw, census, survey, censuses, chosen)
+    overlaps = overlap.check_rows(censuses, census.chance)
+    left_out = [found for found in overlaps if _can_be_left_out(found, raw, censuses)]
+    leak = _check_entities(raw, census, survey, censuses, chosen)
+    leak = leak or overlap.sentence_on([found for found in overlaps if found not in left_out])
     raw = strategy.with_group(raw, chosen)
     drawn = splitting.drawn_splits(held)
     if drawn and chosen.clock:
@@ -88,12 +108,16 @@ def divide(raw: RawData, engine: Engine) -> Division:
         splitter = Splitter("train", spans, draw, drawn)
     else:
         grouping = Grouping()
-        is_grouped = chosen.copies or chosen.group or survey.totals["train"].groups != {}
+        is_grouped = chosen.copies or chosen.group or survey.totals["train"].has_groups
         if drawn and is_grouped and raw.config.split == "auto":
             grouping = Grouping(census.keys, _rare_classes(raw, survey))
             survey = passes.count_groups(engine, raw.kind, parts["train"], survey, grouping)
         splitter = _random_splitter(raw, survey, held, grouping)
     line = strategy.describe(chosen, raw, held, splitter.draw)
+    if left_out:
+        copies = WithKeys(census.keys, overlap.shared_keys(censuses, left_out))
+        splitter = replace(splitter, left_out=copies)
+        line += f" {' and '.join(map(str, left_out))}; those are not trained on."
     if partial and drawn and raw.config.split == "auto":
         line += " A sample shows that much; a job decides from all rows."
     if drawn and chosen.overruled:
@@ -102,6 +126,8 @@ def divide(raw: RawData, engine: Engine) -> Division:
             "which may flatter the scores."
         )
     settings = strategy.as_settings(chosen, raw, is_sure=not partial) if drawn else {}
+    if left_out and settings.get("split") == "random":  # Which would train on the shared rows.
+        settings["split"] = "auto"
     plans = _plans(raw, parts, survey, splitter, partial)
     return Division(raw, survey, plans, partial, {}, census, SplitReport(line, settings, leak))
 
@@ -123,15 +149,21 @@ def _held_out(raw: RawData, partial: bool) -> Held:
     }
 
 
-def _check_given_splits(
+def _can_be_left_out(found: overlap.Overlap, raw: RawData, censuses: Mapping[str, Census]) -> bool:
+    """Whether training can do without the shared rows, and all of them are known."""
+    is_known = censuses[found.second].rows.is_complete
+    return found.first == "train" and is_known and raw.config.split != "random"
+
+
+def _check_entities(
     raw: RawData, plan: CensusPlan, survey: Survey, censuses: Mapping[str, Census], chosen: Strategy
 ) -> str | None:
-    """Refuse a source or a range that leaks much, and return a sentence on one that leaks less."""
-    leak = overlap.check_rows(censuses, plan.chance)
-    if entity := chosen.group or strategy.find_entity(plan, survey.censuses):
-        refuse = chosen.group is not None and raw.config.split != "random"
-        leak = overlap.check_entities(censuses, entity, refuse) or leak
-    return leak
+    """Refuse a source or a range with many known entities, or return a sentence on it."""
+    entity = chosen.group or strategy.find_entity(raw, plan, survey)
+    if entity is None:
+        return None
+    refuse = chosen.group is not None and raw.config.split != "random"
+    return overlap.check_entities(censuses, entity, refuse)
 
 
 def _rare_classes(raw: RawData, survey: Survey) -> dict[str, int]:
@@ -195,6 +227,7 @@ def _divide_series(
     plans = _for_parts({name: own.splitter() for name, own in series.items()}, parts, survey)
     report = SplitReport()
     if census:
-        leak = overlap.check_rows(survey.censuses, census.chance, window * len(timeline.lengths))
+        history = window * len(timeline.lengths)
+        leak = overlap.sentence_on(overlap.check_rows(survey.censuses, census.chance, history))
         report = SplitReport(strategy.describe(Strategy(), raw, held, None), leak=leak)
     return Division(raw, survey, plans, partial, series, census, report)

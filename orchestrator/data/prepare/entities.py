@@ -31,23 +31,32 @@ _PERSONS = (
     "patient|user|customer|cust|client|subject|subj|speaker|spk|participant|person|individual|member"
     "|account|household|family|student|pupil|employee|author|writer|reviewer|respondent|player"
     "|athlete|driver|visitor|buyer|borrower|donor|child|animal|mouse|mrn|pid|uid|entity"
+    "|volunteer|proband|applicant|signer|rater|annotator|subscriber|policyholder|cardholder|ptid"
+    "|ssn|msisdn"
 )
 _EPISODES = "session|visit|encounter|admission|case|recording|conversation|trip|episode|study"
+_FIXTURES = "store|shop|branch|outlet|product|item|sku|location|team|model|warehouse|route"
+"""New rows are often about the same ones, so that a model may use them as a category."""
 _THINGS = (
-    "store|shop|site|hospital|clinic|school|company|firm|device|machine|engine|unit|sensor|station"
-    "|vehicle|product|item|sku|order|batch|lot|sample|specimen|document|doc|video|image|file|group"
-    "|serial|name|email"
+    "site|hospital|clinic|school|company|firm|device|machine|engine|unit|sensor|station|vehicle"
+    "|order|batch|lot|sample|specimen|document|doc|video|image|file|group|serial|name|email"
+    "|candidate|worker|teacher|doctor|artist|singer|actor|seller|owner|farm|plant|plot|tree|well"
+    "|cow|dog|rat|bird|slide|scan|lesion|cell|molecule|compound|protein|battery|bearing|turbine"
+    "|wafer|run|trial|experiment|match|game|query|imei|vin|ip|ip address|" + _FIXTURES
 )
 _CATEGORIES = (
     "type|class|category|cat|kind|status|level|tier|segment|plan|gender|sex|race|city|state|country"
     "|region|district|zone|area|language|currency|colou?r|genre|brand|department|dept|channel"
     "|source|method|mode|label|code|day|week|month|year|hour|season"
 )
-_ID = "id|uuid|guid|key|no|nr|nbr|num|number|code|name|ref|hash|idx|index|identifier"
+_ID = "id|uid|tag|uuid|guid|key|no|nr|nbr|num|number|code|name|ref|hash|idx|index|identifier"
+_MAY_NUMBER_THINGS = re.compile(r".* (no|nr|nbr|num|number)|[a-z]id")
 _ALSO_CATEGORIES = re.compile(
     "subject|member|account|family|student|driver|animal|client|" + _EPISODES
 )
 """A column `subject` may hold maths and history."""
+_ALSO_KINDS = re.compile("customer|buyer|visitor|employee|borrower|donor|applicant|subscriber")
+"""A column `customer` may hold new, returning and a few more words."""
 _ALSO_COUNTS = re.compile(
     "(child|family|household|member|visit|encounter|admission|case|trip|episode)(no|nr|num|number)?"
 )
@@ -55,17 +64,22 @@ _ALSO_COUNTS = re.compile(
 
 _MOST_CANDIDATES = 6
 _FEWEST = 5
+_FEWEST_RECOGNISED = 10
 _FEWEST_THINGS = 21
 _MOST_ROWS_OF_A_THING = 50
 
 
 def rank_of_name(name: str) -> Rank | None:
-    words = " ".join(re.findall(r"[a-z0-9]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", name).lower()))
+    words = _words(name)
     for rank, nouns in ((Rank.PERSON, _PERSONS), (Rank.EPISODE, _EPISODES), (Rank.THING, _THINGS)):
         if re.fullmatch(rf"(id )?({nouns})|(.* )?({nouns}) ?({_ID})|.*({nouns})id", words):
             return rank
     is_category = re.fullmatch(rf"(.* )?({_CATEGORIES}) ?id|id (.* )?({_CATEGORIES})", words)
     return Rank.THING if has_id_name(name) and not is_category else None
+
+
+def _words(name: str) -> str:
+    return " ".join(re.findall(r"[a-z0-9]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", name).lower()))
 
 
 def candidates(head: Chunk, names: Sequence[str]) -> dict[str, Rank]:
@@ -76,6 +90,8 @@ def candidates(head: Chunk, names: Sequence[str]) -> dict[str, Rank]:
 
 def _rank(head: Chunk, name: str) -> Rank | None:
     column, rank = arrays.whole(head.table[name]), rank_of_name(name)
+    if rank is None and _MAY_NUMBER_THINGS.fullmatch(_words(name)):
+        rank = Rank.THING
     if not (arrays.is_text(column) or (is_number_type(column.type) and rank is not None)):
         return None
     numerals = read_numerals(head, name)
@@ -85,9 +101,10 @@ def _rank(head: Chunk, name: str) -> Rank | None:
     are_codes = arrays.matches(column.drop_null(), r"^\S*\d\S*$").all()
     if rank is None:
         return Rank.UNNAMED if are_codes and read_dates(head, name).other.any() else None
-    if _ALSO_CATEGORIES.fullmatch(name.lower()) and not arrays.matches(column, r"\d").any():
-        return Rank.THING
-    return rank
+    if arrays.matches(column, r"\d").any():
+        return rank
+    are_kinds = _ALSO_KINDS.fullmatch(name.lower()) and len(column.unique()) < _FEWEST_THINGS
+    return Rank.THING if are_kinds or _ALSO_CATEGORIES.fullmatch(name.lower()) else rank
 
 
 def tally(chunk: Chunk, name: str, measures: Sequence[Array], times: Times | None) -> Tally:
@@ -136,10 +153,19 @@ class Entity:
         return self.explained(0) > 0.9 and self.tally.repeated_share > 0.5
 
     @property
-    def shows_in_inputs(self) -> bool:
-        """Whether a model could recognise an entity by the other columns."""
+    def explained_inputs(self) -> list[float]:
         measures = sum(name.startswith("sum ") for name in self.tally.sums)
-        return any(self.explained(number) > 0.5 for number in range(1, measures))
+        return [self.explained(number) for number in range(1, measures)]
+
+    @property
+    def shows_in_inputs(self) -> bool:
+        return any(share > 0.5 for share in self.explained_inputs)
+
+    @property
+    def is_recognisable(self) -> bool:
+        """Whether the rows of one entity are so alike that a model would know it without its ID."""
+        shares = self.explained_inputs
+        return sum(share > 0.8 for share in shares) > max(1, len(shares) / 2)
 
     @property
     def is_plausible(self) -> bool:
@@ -149,12 +175,21 @@ class Entity:
         if self.rank <= Rank.EPISODE:
             may_count = _ALSO_COUNTS.fullmatch(loose(self.column))
             return self.count >= (_FEWEST_THINGS if may_count else _FEWEST)
-        if self.count < _FEWEST_THINGS or self.tally.repeated_share < 0.1:
+        if self.tally.repeated_share < 0.1:
+            return False
+        is_fixture = re.search(rf"({_FIXTURES}) ?({_ID})?$", _words(self.column))
+        if self.is_recognisable and self.explained(0) > 0.4 and not is_fixture:
+            return self.count >= (_FEWEST_RECOGNISED if self.rank == Rank.THING else _FEWEST_THINGS)
+        if self.count < _FEWEST_THINGS:
             return False
         has_few_rows = bool(self.tally.rows.mean() <= _MOST_ROWS_OF_A_THING)
-        if has_id_name(self.column):
-            return has_few_rows or self.gives_target_away
-        return has_few_rows and self.gives_target_away and self.shows_in_inputs
+        if not has_id_name(self.column):
+            return has_few_rows and self.gives_target_away and self.shows_in_inputs
+        could_be_known = self.hints_at_target and self.shows_in_inputs
+        return self.gives_target_away or (has_few_rows and (could_be_known or not is_fixture))
+
+    def is_class(self, classes: int) -> bool:
+        return self.count <= classes and self.explained(0) > 0.99
 
     def starts(self, order: str) -> Array:
         return self.tally.minima[f"first {order}"]
@@ -168,11 +203,14 @@ class Entity:
         return bool(lifetime < 0.25 * (last[dated].max() - first[dated].min()))
 
 
-def choose(ranks: Mapping[str, Rank], tallies: Mapping[str, Tally]) -> Entity | None:
-    """Of several, one that tells about the target. Then the surest, and then the coarsest."""
+def choose(ranks: Mapping[str, Rank], tallies: Mapping[str, Tally], classes: int) -> Entity | None:
+    """Of several, one that tells about the target. Then the surest, and then the coarsest.
+
+    Where the target's `classes` are the entities themselves, none of them can be held out.
+    """
     entities = (Entity(name, rank, tallies[name]) for name, rank in ranks.items())
     return min(
-        (entity for entity in entities if entity.is_plausible),
+        (entity for entity in entities if entity.is_plausible and not entity.is_class(classes)),
         key=lambda entity: (not entity.hints_at_target, entity.rank, entity.count),
         default=None,
     )

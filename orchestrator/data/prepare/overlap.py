@@ -2,11 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from orchestrator.data.io.blocks import Array
 from orchestrator.data.io.files import File, find_files
 from orchestrator.data.kinds.image_sources import list_images
 from orchestrator.data.prepare import duplicates
@@ -19,6 +20,18 @@ from orchestrator.storage import Folder
 _TOLERATED = 0.05
 """The share of a held-out source that another may hold too, beyond what is to be expected."""
 _WORTH_TELLING = 0.01
+_MOST_EXPECTED = 0.45
+"""However many duplicates a source has."""
+
+
+class Overlap(NamedTuple):
+    first: str
+    second: str
+    share: float
+    """Of the rows of the second split, those that the first has too."""
+
+    def __str__(self) -> str:
+        return f"{self.share:.0%} of the rows of data.{self.second} are in data.{self.first} too"
 
 
 def refuse_shared_files(loaded: Mapping[str, Any], kind_name: str, format: int) -> None:
@@ -53,12 +66,12 @@ def _real_place(file: File) -> str:
     return str(path.resolve() if path else file)
 
 
-def check_rows(censuses: Mapping[str, Census], chance: float, context: int = 0) -> str | None:
-    """Refuse a large overlap, and return a sentence on a small one.
+def check_rows(censuses: Mapping[str, Census], chance: float, context: int = 0) -> list[Overlap]:
+    """Refuse a large overlap, and return the lesser ones that chance does not explain.
 
     `context` rows may be shared: a series' held-out file may begin with a window of history.
     """
-    remark = None
+    lesser = []
     for first, second in itertools.combinations(censuses, 2):
         earlier, later = censuses[first].rows, censuses[second].rows
         own, in_earlier = later.rows_in(earlier)
@@ -69,21 +82,32 @@ def check_rows(censuses: Mapping[str, Census], chance: float, context: int = 0) 
         expected = earlier.repeated_share
         by_chance = not duplicates.are_copies(earlier, chance)
         if not by_chance:
-            expected = min(expected, 0.45)
+            expected = min(expected, _MOST_EXPECTED)
         elif chance:
             expected = max(
                 expected, -math.expm1(-chance * earlier.rows.sum() / earlier.sampled_share)
             )
         noise = 3 * math.sqrt(expected * (1 - expected) / rows)
-        said = f"{share:.0%} of the rows of data.{second} are in data.{first} too"
+        found = Overlap(first, second, float(share))
         if share > expected + noise + _TOLERATED:
             raise InputError(
-                f"{said}, so its scores would not be those of new data. Remove them from one of "
+                f"{found}, so its scores would not be those of new data. Remove them from one of "
                 f"the two, or make data.{second} a fraction of data.train."
             )
         if share >= _WORTH_TELLING and not (by_chance and expected):
-            remark = remark or f"{said}, which flatters its scores."
-    return remark
+            lesser.append(found)
+    return lesser
+
+
+def sentence_on(overlaps: Sequence[Overlap]) -> str | None:
+    return f"{overlaps[0]}, which flatters its scores." if overlaps else None
+
+
+def shared_keys(censuses: Mapping[str, Census], overlaps: Sequence[Overlap]) -> Array:
+    """The keys of the held-out rows that `data.train` may have."""
+    train = censuses["train"].rows
+    held_out = np.concatenate([censuses[found.second].rows.keys for found in overlaps])
+    return np.intersect1d(held_out, train.keys) if train.is_complete else held_out
 
 
 def check_entities(censuses: Mapping[str, Census], entity: Entity, refuse: bool) -> str | None:

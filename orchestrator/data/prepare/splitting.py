@@ -11,7 +11,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.config.data import DataConfig, RowRange
-from orchestrator.data.columns.keys import looser_key
 from orchestrator.data.io import arrays
 from orchestrator.data.io.blocks import Array
 from orchestrator.data.kinds.base import Kind
@@ -19,6 +18,7 @@ from orchestrator.data.prepare.chronology import TimeDraw
 from orchestrator.data.prepare.draws import TRAIN, GroupDraw, RowDraw
 from orchestrator.data.prepare.folds import Fold, GroupFold, RowFold, group_fold
 from orchestrator.data.prepare.row_keys import RowKeys
+from orchestrator.data.prepare.row_sets import OfClasses, RowSet, group_hashes
 from orchestrator.errors import InputError
 
 MAX_STRATA = 50_000
@@ -43,8 +43,8 @@ class Grouping:
         if (groups := kind.groups(chunk)) is None:
             return self.keys.of(chunk) if self.keys else None
         if self.keys and groups.null_count:
-            return np.where(arrays.present(groups), _hashes(groups), self.keys.of(chunk))
-        return _hashes(groups)
+            return np.where(arrays.present(groups), group_hashes(groups), self.keys.of(chunk))
+        return group_hashes(groups)
 
 
 @dataclass
@@ -60,6 +60,10 @@ class RowCounts:
     """By label, the hash of the first group that has it."""
     rare: Mapping[str, int] = field(default_factory=dict)
     """As in `Grouping`."""
+
+    @property
+    def has_groups(self) -> bool:
+        return self.groups != {}
 
     def count(self, kind: Kind, usable: Any, rows: int, grouping: Grouping) -> None:
         """`usable` is what has a target in a chunk of so many `rows`."""
@@ -85,8 +89,12 @@ class RowCounts:
             self.first_groups = other.first_groups | self.first_groups
         if self.groups is not None and other.groups is not None:
             for group, (label, rows) in other.groups.items():
-                first, before = self.groups.get(group, (label, 0))
-                self.groups[group] = (self._rarer(first, label), before + rows)
+                if known := self.groups.get(group):
+                    first, before = known
+                    rarest = self._rarer(first, label) if self.rare else first
+                    self.groups[group] = (rarest, before + rows)
+                else:
+                    self.groups[group] = (label, rows)
         if other.labels is None or len(self.labels or ()) > MAX_STRATA:
             self.labels = None
         if other.groups is None or len(self.groups or ()) > MAX_COUNTED_GROUPS:
@@ -126,6 +134,9 @@ class Splitter:
     """The source's rows before the part."""
     seen: Array = field(default_factory=lambda: np.zeros(0, np.int64))
     """Those of each stratum."""
+    never_drawn: Sequence[RowSet] = ()
+    left_out: RowSet | None = None
+    """Rows that the `rest` does not get."""
 
     def for_parts(self, parts: Iterable[RowCounts]) -> Iterator["Splitter"]:
         strata = self.draw.strata if isinstance(self.draw, RowDraw | RowFold) else {}
@@ -145,14 +156,18 @@ class Splitter:
             usable, rows = kind.usable(chunk), np.arange(first, first + len(chunk))
             first += len(chunk)
             if self.only_labels is not None:
-                usable = usable & _among(kind.labels(chunk), self.only_labels)
+                usable = usable & OfClasses(self.only_labels).mask(kind, chunk)
             masks = {name: usable & (a <= rows) & (rows < b) for name, (a, b) in self.spans.items()}
             free = usable & ~np.any([*masks.values(), ~usable], axis=0)
             drawn = np.full(len(chunk), TRAIN)
             if self.draw and usable.any():
                 drawn[usable] = self._draw(kind, chunk.filter(usable), seen)
+            for kept in self.never_drawn:
+                drawn[kept.mask(kind, chunk)] = TRAIN
             masks |= {name: free & (drawn == index) for index, name in enumerate(self.drawn)}
             masks[self.rest] = free & (drawn == TRAIN)
+            if self.left_out:
+                masks[self.rest] &= ~self.left_out.mask(kind, chunk)
             yield chunk, {name: mask for name, mask in masks.items() if mask.any()}
 
     def _draw(self, kind: Kind, chunk: Any, seen: Array) -> Array:
@@ -202,7 +217,7 @@ def split_rows(
     """The splitter of a training source whose rows have no order."""
     sizes, fold, drawn = list(fractions_of(held).values()), fold_of(held), drawn_splits(held)
     draw: Draw | None = None
-    if drawn and row_counts.groups != {}:
+    if drawn and row_counts.has_groups:
         groups = row_counts.groups
         if groups and not stratify:
             groups = {group: ("", rows) for group, (_, rows) in groups.items()}
@@ -226,17 +241,3 @@ def ranges(held: Held, rows: int) -> Spans:
                 f"data.{name} asks for rows [{start}, {stop}], but data.train has {rows} rows."
             )
     return spans
-
-
-def _among(labels: pa.Array, known: Sequence[str]) -> Array:
-    """In any of the spellings that count as one."""
-    keys = set(map(looser_key, known))
-    spellings, places = arrays.distinct(labels)
-    return np.array([*(looser_key(text) in keys for text in spellings.to_pylist()), False])[places]
-
-
-def _hashes(keys: pa.Array) -> Array:
-    from pandas.util import hash_array
-
-    values = keys.fill_null("").to_numpy(zero_copy_only=False)
-    return np.asarray(hash_array(values))

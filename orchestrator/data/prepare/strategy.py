@@ -1,6 +1,5 @@
 """Deciding how `data.train` is split: at random, by group, or by time."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -38,16 +37,16 @@ class Strategy:
 
 
 def choose(raw: RawData, plan: CensusPlan, survey: Survey) -> Strategy:
-    config, censuses, train = raw.config, survey.censuses, survey.censuses["train"]
+    config, train = raw.config, survey.censuses["train"]
     given = None
     if config.group and plan.entities:
         [(column, rank)] = plan.entities.items()
         given = Entity(column, rank, train.entities[column])
-    if survey.totals["train"].groups != {} and not given:  # They come from an array.
+    if survey.totals["train"].has_groups and not given:  # They come from an array.
         return Strategy()
     if config.split == "time" or config.time:
         return Strategy(given, plan.clock)
-    found = _automatic(given or find_entity(plan, censuses), bool(given), plan, train)
+    found = _automatic(given or find_entity(raw, plan, survey), bool(given), plan, train)
     if config.split == "auto":
         return found
     if found.group and not given:
@@ -59,9 +58,11 @@ def choose(raw: RawData, plan: CensusPlan, survey: Survey) -> Strategy:
     return Strategy(given, overruled=overruled or None)
 
 
-def find_entity(plan: CensusPlan, censuses: Mapping[str, Census]) -> Entity | None:
+def find_entity(raw: RawData, plan: CensusPlan, survey: Survey) -> Entity | None:
     """Stores that a held-out source has too are a category, which new rows will share."""
-    entity = entities.choose(plan.entities, censuses["train"].entities)
+    censuses, labels = survey.censuses, survey.totals["train"].labels
+    classes = len(labels) if labels and plan.entities and raw.kind.stratifies(survey.summary) else 0
+    entity = entities.choose(plan.entities, censuses["train"].entities, classes)
     if entity is None or entity.rank <= Rank.EPISODE or entity.gives_target_away:
         return entity
     held_out = (census for name, census in censuses.items() if name != "train")
@@ -82,7 +83,7 @@ def _automatic(entity: Entity | None, is_given: bool, plan: CensusPlan, train: C
     copies = duplicates.are_copies(train.rows, plan.chance)
     # A few repeats among IDs matter less than the time, or than many copies with IDs of their own.
     matters = entity is not None and (is_given or entity.tally.repeated_share >= _NOTABLE)
-    if not (times and times.orders_the_rows):
+    if not (times and plan.clock and times.orders_the_rows(plan.clock)):
         outweighs_copies = entity and entity.tally.repeated_share >= train.rows.repeated_share
         if entity and (matters or outweighs_copies or not copies):
             return Strategy(entity)

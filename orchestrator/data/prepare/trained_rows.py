@@ -1,9 +1,9 @@
-"""A sample of the rows that a model was trained on, so that no later model is scored on them."""
+"""The rows that a model was trained on, so that no later model is scored on them."""
 
 import base64
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
 
@@ -18,11 +18,15 @@ from orchestrator.data.prepare.division import Division
 from orchestrator.data.prepare.duplicates import are_copies
 from orchestrator.data.prepare.passes import MeasurePass, Measures, PartPlan
 from orchestrator.data.prepare.row_keys import RowKeys
+from orchestrator.data.prepare.row_sets import InGroups, RowSet, WithKeys, group_hashes
+from orchestrator.data.prepare.splitting import Splitter
 from orchestrator.errors import InputError
 
 KEY = "trained_rows"
 """In a model's preprocessing."""
+_MOST_RECORDED = 50_000
 _SAMPLED = 2048
+"""Of a source with more rows than are recorded."""
 _TOLERATED = 0.05
 
 
@@ -58,7 +62,8 @@ def measure(division: Division, engine: Engine) -> tuple[Measures, TrainedRows |
     total = survey.totals["train"]
     has_classes = bool(total.labels) and raw.kind.stratifies(survey.summary)
     keys = RowKeys([*census.keys.names, *census.targets]) if census else None
-    measuring = MeasurePass(raw.kind, survey.summary, has_classes, keys, _SAMPLED / total.usable)
+    share = 1.0 if total.usable <= _MOST_RECORDED else _SAMPLED / total.usable
+    measuring = MeasurePass(raw.kind, survey.summary, has_classes, keys, share)
     measures = measuring.run(engine, division.training)
     if not (census and measures.sampled):
         return measures, None
@@ -75,73 +80,111 @@ def measure(division: Division, engine: Engine) -> tuple[Measures, TrainedRows |
     )
 
 
-def check_learnt(
+@dataclass
+class _Search:
+    """Where a model's training rows lie in this job's splits."""
+
+    rows: Counter[str] = field(default_factory=Counter)
+    """By split, as are the next two."""
+    unseen: Counter[str] = field(default_factory=Counter)
+    """The rows that are not recorded."""
+    hits: dict[str, Array] = field(default_factory=dict)
+    """For each recorded row, whether the split has it."""
+    groups: list[Array] = field(default_factory=list)
+    """The hashes of the groups of the rows that were found."""
+
+    def add(self, later: "_Search") -> None:
+        self.rows.update(later.rows)
+        self.unseen.update(later.unseen)
+        self.groups += later.groups
+        for split, hits in later.hits.items():
+            self.hits[split] = self.hits.get(split, hits) | hits
+
+
+def without_learnt(
     division: Division, earlier: Mapping[str, TrainedRows], engine: Engine
-) -> str | None:
+) -> Division:
     """Refuse a model that has learnt more than a few of the held-out rows.
 
     Fine-tuning on data that has changed since is ordinary, and no setting gives it the old split.
-    For that, a sentence is returned.
+    There the learnt rows are trained on instead.
     """
     if division.partial:  # A sample is split otherwise than the whole.
-        return None
-    remark = None
+        return division
     for key, trained in earlier.items():
-        shares, is_same_data = _learnt_shares(division, trained, engine)
-        for split, share in shares.items():
-            if share <= _TOLERATED + trained.repeated:
-                continue
-            said = f"{key} was trained on about {share:.0%} of this job's {split} rows"
-            if key == "train.init_from" and not is_same_data:
-                remark = f"{said}, which flatters the scores. Give data.{split} newer rows."
-                continue
-            raise InputError(
-                f"{said}, so the scores would not be those of new data. Split the data as its run "
-                f"did, with data.seed: {trained.seed} and the same data.validation, data.test and "
-                "data.split, or train it again on this job's split."
+        found = _search(division, trained, engine)
+        if not (shares := _learnt_shares(found, trained)):
+            continue
+        if key != "train.init_from" or _is_same_data(division, trained, found):
+            raise _refusal(
+                key,
+                *next(iter(shares.items())),
+                f"Split the data as its run did, with data.seed: {trained.seed} and the same "
+                "data.validation, data.test and data.split, or train it again on this job's split.",
             )
-    return remark
+        splitter = division.training[0].splitter
+        drawn = splitter.drawn if isinstance(splitter, Splitter) else ()
+        for split, share in shares.items():
+            if split not in drawn or len(trained.sample) < trained.rows or not found.unseen[split]:
+                remedy = f"Give data.{split} a source with rows that this model has not learnt."
+                raise _refusal(key, split, share, remedy)
+        learnt: list[RowSet] = [WithKeys(trained.keys, trained.sample)]
+        if found.groups:
+            learnt.append(InGroups(np.unique(np.concatenate(found.groups))))
+        division = division.never_drawing(learnt, f"What {key} has learnt is not held out.")
+    return division
 
 
-def _learnt_shares(
-    division: Division, trained: TrainedRows, engine: Engine
-) -> tuple[dict[str, float], bool]:
-    """Of each held-out split, and whether `data.train` is the one that the model had."""
-    assert division.census
-    if sorted(map(loose, trained.targets)) != sorted(map(loose, division.census.targets)):
-        return {}, False  # It has learnt something else about them.
-    rows: Counter[str] = Counter()
-    found: dict[str, Array] = {}
-    search = partial(_find_in_part, division.raw.kind, trained)
-    for counts, hits in engines.run(engine, search, division.plans):
-        rows.update(counts)
-        for split, own in hits.items():
-            found[split] = found.get(split, own) | own
-    if "train" not in found:
-        return {}, False
-    has_all = bool(np.any(list(found.values()), axis=0).all())
-    is_same_data = has_all and division.survey.totals["train"].usable == trained.source_rows
-    in_training = found.pop("train")
+def _refusal(key: str, split: str, share: float, remedy: str) -> InputError:
+    return InputError(
+        f"{key} was trained on about {share:.0%} of this job's {split} rows, so the scores would "
+        f"not be those of new data. {remedy}"
+    )
+
+
+def _learnt_shares(found: _Search, trained: TrainedRows) -> dict[str, float]:
+    """Of the held-out splits of which it has learnt too much."""
+    if "train" not in found.hits:
+        return {}
     rows_for_each = trained.rows / len(trained.sample)
     shares = {}
-    for split, hit in found.items():
-        count = int((hit & ~in_training).sum())
-        if count >= min(2, rows_for_each):  # One sampled hash may match by accident.
-            shares[split] = min(1.0, count * rows_for_each / rows[split])
-    return shares, is_same_data
+    for split, hits in found.hits.items():
+        count = int((hits & ~found.hits["train"]).sum())
+        share = min(1.0, count * rows_for_each / found.rows[split])
+        # One hash of a sample may match by accident.
+        if count >= min(2, rows_for_each) and share > _TOLERATED + trained.repeated:
+            shares[split] = share
+    return shares
 
 
-def _find_in_part(
-    kind: Kind, trained: TrainedRows, plan: PartPlan
-) -> tuple[Counter[str], dict[str, Array]]:
-    """The rows of each split, and which of the sampled rows are among them."""
-    rows: Counter[str] = Counter()
-    hits: dict[str, Array] = {}
+def _is_same_data(division: Division, trained: TrainedRows, found: _Search) -> bool:
+    has_all = bool(np.any(list(found.hits.values()), axis=0).all())
+    return has_all and division.survey.totals["train"].usable == trained.source_rows
+
+
+def _search(division: Division, trained: TrainedRows, engine: Engine) -> _Search:
+    assert division.census
+    found = _Search()
+    # A model with other targets has learnt something else about the rows.
+    if sorted(map(loose, trained.targets)) == sorted(map(loose, division.census.targets)):
+        search = partial(_search_part, division.raw.kind, trained)
+        for own in engines.run(engine, search, division.plans):
+            found.add(own)
+    return found
+
+
+def _search_part(kind: Kind, trained: TrainedRows, plan: PartPlan) -> _Search:
+    found, sample = _Search(), trained.sample
     for chunk, masks in plan.divided(kind):
         if not trained.keys.fit(chunk):
             break
         keys = trained.keys.of(chunk).astype("<u4")
+        is_learnt, own = np.isin(keys, sample), _Search()
         for split, mask in masks.items():
-            rows[split] += int(mask.sum())
-            hits[split] = hits.get(split, False) | np.isin(trained.sample, keys[mask])
-    return rows, hits
+            own.rows[split] = int(mask.sum())
+            own.unseen[split] = int((mask & ~is_learnt).sum())
+            own.hits[split] = np.isin(sample, keys[mask])
+        if plan.source == "train" and (groups := kind.groups(chunk)) is not None:
+            own.groups.append(np.unique(group_hashes(groups)[is_learnt]))
+        found.add(own)
+    return found

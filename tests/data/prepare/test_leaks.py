@@ -137,6 +137,54 @@ def test_a_category_is_no_entity_and_rows_are_drawn_as_at_random(make, column, v
     np.testing.assert_array_equal(members(found)[0]["validation"], members(drawn)[0]["validation"])
 
 
+def readings(column, count, each, spell=str):
+    """A thing shows in both measurements, and in part of the target."""
+    random = np.random.default_rng(0)
+    which = random.permutation(np.repeat(np.arange(count), each))
+    values = random.normal(size=(count, 3))[which] + random.normal(0, 0.1, (len(which), 3))
+    values[:, 2] += random.normal(0, 0.5, len(which))
+    frame = pd.DataFrame(values, columns=["a", "b", "y"])
+    frame.insert(0, "x", np.arange(len(which)))
+    return frame.assign(**{column: list(map(spell, which))})
+
+
+@pytest.mark.parametrize(
+    ("column", "count", "each", "spell"),
+    [
+        ("device_id", 15, 80, int),
+        ("cow", 40, 8, int),
+        ("card_number", 40, 8, int),
+        ("ref", 40, 8, "R-{}".format),
+    ],
+)
+def test_a_thing_that_its_measurements_give_away_is_kept_whole(make, column, count, each, spell):
+    frame = readings(column, count, each, spell)
+    assert_apart(make(train=frame, **PLAIN), frame[column])
+
+
+@pytest.mark.parametrize(
+    ("column", "values"),
+    [
+        ("store_id", range(30)),
+        ("product_id", range(60)),
+        ("card_number", range(30)),
+        ("customer", ["new", "returning", "staff", "guest", "trade", "online"]),
+    ],
+)
+def test_ids_that_the_other_columns_do_not_show_stay_inputs(make, column, values):
+    frame = readings("unused", 300, 1).drop(columns="unused")
+    frame[column] = np.resize(list(values), 300)
+    prepared = make(train=frame, **PLAIN)
+    assert prepared.split.line == AT_RANDOM
+    assert prepared.info.input_shape[0] > 3
+
+
+def test_entities_that_are_the_classes_are_not_held_out(make):
+    frame = visits("speaker_id", people=6, each=20)
+    prepared = make(train=frame.assign(y="voice " + frame.speaker_id), **PLAIN)
+    assert (prepared.split.line, prepared.rows["validation"]) == (AT_RANDOM, 24)
+
+
 def test_random_and_older_formats_draw_rows(make, tmp_path):
     frame = visits()
     [plain] = members(make(train=frame.drop(columns="patient_id"), **PLAIN))
@@ -241,6 +289,32 @@ def test_rows_of_one_time_do_not_straddle_and_the_line_names_the_first_day(make)
     assert sorted(members(prepared)[0]["validation"]) == [*range(60, 70)]
     line = "Split by time in 'date': the latest rows are held out, from 2021-01-07 on."
     assert prepared.split.line == line
+
+
+@pytest.mark.parametrize(
+    ("name", "counts", "orders"),
+    [
+        ("Year", 1990 + np.arange(300) // 10, True),
+        ("year", 1990 + np.arange(300) % 30, True),
+        ("day", np.arange(300), True),
+        ("year", 2007 + np.arange(300) // 100, False),
+        ("day", 1 + np.arange(300) % 30, False),
+        ("age", np.arange(300), False),
+    ],
+)
+def test_years_and_counters_order_a_table_and_a_cycle_does_not(make, name, counts, orders):
+    prepared = make(train=days().drop(columns="date").assign(**{name: counts}), **PLAIN)
+    [rows] = members(prepared)
+    assert (counts[rows["train"]].max() < counts[rows["validation"]].min()) == orders
+
+
+@pytest.mark.parametrize("more", [{}, {"folds": 2}])
+def test_a_rare_class_that_comes_late_is_trained_on(make, more):
+    frame = days().assign(y=["a", "b"] * 150)
+    frame.loc[[280, 295], "y"] = "late"
+    folds = members(make(train=frame, **more, **PLAIN))
+    for rows in folds:
+        assert set(rows["train"][rows["train"] > rows["validation"].min()]) == {280, 295}
 
 
 def test_folds_roll_in_time(make):

@@ -9,6 +9,7 @@ from PIL import Image
 
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.resolved import resolved_text
+from orchestrator.data.prepare import trained_rows
 from orchestrator.data.prepare.cache import prepare
 from orchestrator.errors import InputError
 from orchestrator.runs.journal import Journal
@@ -16,7 +17,7 @@ from orchestrator.runs.state import JobState
 from orchestrator.storage import Folder
 from orchestrator.training.loop import Trainer
 from tests.data.helpers import experiment
-from tests.data.prepare.test_leaks import days, few_possible_rows, visits
+from tests.data.prepare.test_leaks import PLAIN, days, few_possible_rows, members, visits
 
 
 def measured(rows=200, seed=0):
@@ -61,19 +62,32 @@ def test_images_in_two_splits_are_refused_also_as_copies(make, tmp_path):
         make(train=tmp_path / "all", test=tmp_path / "copies")
 
 
-def test_shared_rows_are_refused_across_formats_and_ids_and_a_few_are_told(make, tmp_path):
+def test_shared_rows_are_refused_across_formats_and_ids_and_a_few_left_out(make, tmp_path):
     train = measured()
     train.assign(id=np.arange(200)).to_csv(tmp_path / "train.csv", index=False)
 
-    def with_shared(count):
+    def with_shared(count, **more):
         held = pd.concat([train[:count], measured(100 - count, 1)]).assign(id=np.arange(500, 600))
         held[held.columns[::-1]].to_parquet(tmp_path / "test.parquet", index=False)
-        return make(train=tmp_path / "train.csv", test=tmp_path / "test.parquet", target="y")
+        files = {"train": tmp_path / "train.csv", "test": tmp_path / "test.parquet"}
+        return make(**files, target="y", validation=0, **more)
 
     with pytest.raises(InputError, match=r"30% of the rows of data\.test are in data\.train"):
         with_shared(30)
-    assert with_shared(2).split.leak.startswith("2% of the rows of data.test")
-    assert with_shared(0).split.leak is None
+    assert with_shared(2).rows == {"train": 198, "test": 100}
+    assert with_shared(2).split.leak is None
+    assert with_shared(2, split="random").split.leak.startswith("2% of the rows of data.test")
+    assert with_shared(0).rows == {"train": 200, "test": 100}
+
+
+def test_duplicates_that_a_split_by_hand_has_parted_are_not_trained_on(make):
+    rows = measured(300).assign(a=np.arange(300))
+    train, test = pd.concat([rows[:200], rows[:80]]), rows[170:]
+    prepared = make(train=train, test=test, validation=0, **PLAIN)
+    [found] = members(prepared)
+    assert (set(found["train"]), set(found["test"])) == (set(range(170)), set(range(170, 300)))
+    assert prepared.split.leak is None
+    assert "23% of the rows of data.test" in prepared.split.line
 
 
 def test_a_series_file_may_begin_with_a_window_of_history_and_no_more(make):
@@ -148,12 +162,41 @@ def test_a_model_that_has_learnt_the_held_out_rows_is_refused(trained, in_files,
         learn_from(same, test=0.1)
 
 
-def test_fine_tuning_on_a_table_that_has_grown_goes_on_and_is_not_called_fair(trained, tmp_path):
-    start = trained("a", train=measured(200), target="y")
-    data = {"train": measured(300)[10:], "target": "y"}
-    given = Experiment.from_dict({"model": "mlp", "data": data, "train": {"init_from": start}})
-    prepared = prepare(given, Folder.at(tmp_path / "cache"), engine="local")
-    assert prepared.split.leak.startswith("train.init_from was trained on about")
+def fine_tuning(start, **data):
+    settings = {"model": "mlp", "data": PLAIN | data, "train": {"init_from": start}}
+    return prepare(Experiment.from_dict(settings), Folder.at(start) / "cache", engine="local")
+
+
+@pytest.mark.parametrize("more", [{"test": 0.2}, {"folds": 2}, {"split": "random"}])
+def test_fine_tuning_on_a_table_that_has_grown_holds_out_no_learnt_row(make, trained, more):
+    rows = measured(400).assign(a=np.arange(400))
+    [before] = members(make(train=rows[:300], **PLAIN))
+    prepared = fine_tuning(trained("a", train=rows[:300], **PLAIN), train=rows[10:], **more)
+    for fold in members(prepared):
+        assert set(fold.pop("train")) >= set(before["train"]) - set(range(10))
+        assert all(len(own) > 15 and not set(own) & set(before["train"]) for own in fold.values())
+    assert prepared.split.leak is None
+
+
+def test_nor_the_new_visits_of_a_learnt_patient(make, trained):
+    frame = visits(people=100)
+    old = frame[(frame.patient_id < "1060") & (frame.x < 400)]
+    [before] = members(make(train=old, **PLAIN))
+    [after] = members(fine_tuning(trained("a", train=old, **PLAIN), train=frame))
+    assert len(after["validation"]) > 20
+    assert not set(frame.patient_id[before["train"]]) & set(frame.patient_id[after["validation"]])
+
+
+def test_learnt_rows_that_cannot_be_kept_for_training_are_refused(trained, monkeypatch):
+    rows, said = measured(300), r"init_from was trained on .* Give data\.\w+ a source"
+    start = trained("a", train=rows, validation=0, **PLAIN)
+    for data in ({"train": rows[:200]}, {"train": measured(seed=1), "test": rows[:50]}):
+        with pytest.raises(InputError, match=said):
+            fine_tuning(start, **data)
+    monkeypatch.setattr(trained_rows, "_MOST_RECORDED", 100)
+    monkeypatch.setattr(trained_rows, "_SAMPLED", 100)
+    with pytest.raises(InputError, match=said):
+        fine_tuning(trained("b", train=rows[:250], **PLAIN), train=rows)
 
 
 def test_a_teacher_of_other_rows_that_are_equal_by_chance_is_fine(make, trained):
