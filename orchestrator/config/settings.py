@@ -13,13 +13,26 @@ from orchestrator.config.train import TrainConfig
 
 
 class Settings(Protocol):
-    run: Any
-    model: ModelConfig
-    data: DataConfig
-    train: TrainConfig
-    optimizer: OptimizerConfig
-    scaling: ScalingConfig
-    sweep: SweepConfig
+    @property
+    def run(self) -> Any: ...
+
+    @property
+    def model(self) -> ModelConfig: ...
+
+    @property
+    def data(self) -> DataConfig: ...
+
+    @property
+    def train(self) -> TrainConfig: ...
+
+    @property
+    def optimizer(self) -> OptimizerConfig: ...
+
+    @property
+    def scaling(self) -> ScalingConfig: ...
+
+    @property
+    def sweep(self) -> SweepConfig: ...
 
     def _json(self) -> tree.Tree: ...
 
