@@ -7,7 +7,6 @@ from typing import Any
 
 from orchestrator.config import lossless, paths, tree, variables, yaml_io
 from orchestrator.config import overrides as overriding
-from orchestrator.config.direction import with_stored_modes
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.model_data import data_of, text_model_of, with_folders
 from orchestrator.config.program import words_of
@@ -16,29 +15,28 @@ from orchestrator.config.resolved import plain_variables, resolved
 from orchestrator.errors import InputError
 from orchestrator.jobs.code_changes import other_code
 from orchestrator.jobs.lengthening import LENGTHS
+from orchestrator.jobs.moved_pretrained import refuse_other_pretrained
 from orchestrator.redact import MASK, masked
 from orchestrator.runs import layout
 from orchestrator.runs.folders import relocated
+from orchestrator.runs.migrate import upgraded_settings
 from orchestrator.runs.state import JobState
 from orchestrator.storage import Folder
 from orchestrator.tracking.uri import tracking_uri, with_password
 from orchestrator.usercode.resolving import resolve
 
-_SOURCES = ("data.train", "data.validation", "data.test", "train.distill.teacher")
+_SOURCES = ("data.train", "data.validation", "data.test", "data.tokenizer", "train.distill.teacher")
 """They may move. Their content is checked by its fingerprint."""
 
+_OF_A_TEXT_MODEL = ("model.pretrained", "data.tokenizer")
+"""Each is a folder or a name on the hub."""
+
 _FREE = (
-    *(
-        "scaling",
-        "tracking",
-        "workdir",
-        "train.device",
-        "train.grad_accum_steps",
-        "train.init_from.path",
-    ),
+    *("scaling", "tracking", "workdir", "data.loader_workers"),
+    *("train.device", "train.grad_accum_steps", "train.init_from.path"),
     *("sweep.trials", "sweep.concurrency", "sweep.time_budget", "sweep.confirm", "sweep.callbacks"),
     *("train.max_memory_mb", "train.memory_check_every", "train.memory_cleanup_every"),
-    *("train.save_every", "train.keep_checkpoints", "data.loader_workers"),
+    *("train.save_every", "train.keep_checkpoints"),
 )
 
 
@@ -56,8 +54,9 @@ def continued_experiment(
         if state.kind == "train" and key.startswith("sweep."):
             raise InputError(f"{key} would have no effect: {run} holds a single run, not a sweep.")
         settings = tree.assign(settings, key, paths.anchor(key, value, Path.cwd()))
-        if key == "model.pretrained":
-            settings["model"] = with_folders(settings, [Path.cwd()])["model"]
+        if key in _OF_A_TEXT_MODEL:
+            anchored = tree.flatten(with_folders(settings, [Path.cwd()]))
+            settings = tree.assign(settings, key, anchored.get(key, value))
     _refuse_masked(settings, state, run)
     _refuse_misfit(state, before, Experiment._expanded(settings))
     settings = tree.assign_all(settings, {**_python_objects(state), **objects})
@@ -69,9 +68,12 @@ def restated_experiment(state: JobState, run: Folder, given: Experiment) -> Expe
     before = Experiment._checked(state.settings)
     # As the journal has them, so that a variable with another number is seen as a change.
     settings = variables.fill(given._json(), plain_variables(given))
-    after = Experiment._expanded(with_stored_modes(settings, state.kind, state.objectives))
+    after = Experiment._expanded(upgraded_settings(settings, state.kind, state.objectives))
     wanted = tree.flatten(resolved(after))
-    if lost := [k for k, value in _edits(before, state, run).items() if wanted.get(k) != value]:
+    lost = [key for key, value in _edits(before, state, run).items() if wanted.get(key) != value]
+    if state.kind == "train" and not after.run:
+        lost = [key for key in lost if not key.startswith("sweep.")]  # which it does not use
+    if lost:
         raise InputError(
             f"{', '.join(lost)} was edited in {run / layout.EXPERIMENT}, and --resume would undo "
             "that. Give the same value here, or use `orchestrator resume`."
@@ -136,11 +138,12 @@ def python_arguments(experiment: Experiment) -> dict[str, str | None]:
 
 
 def _python_objects(state: JobState) -> dict[str, Any]:
-    for key in (key for key, reference in state.python_arguments.items() if not reference):
-        raise InputError(
-            f"{key} was a Python object, which a run folder does not keep, so this job cannot be "
-            "resumed. Next time, build the object inside your class or function."
-        )
+    for key, reference in state.python_arguments.items():
+        if not reference:
+            raise InputError(
+                f"{key} was a Python object, which a run folder does not keep, so this job cannot "
+                "be resumed. Next time, build the object inside your class or function."
+            )
     return {key: resolve(str(name), key) for key, name in state.python_arguments.items()}
 
 
@@ -171,16 +174,8 @@ def refuse_changed_data(state: JobState, experiment: Experiment) -> None:
 
 
 def refuse_changed_pretrained(state: JobState, experiment: Experiment, run: Folder) -> None:
-    if (run / layout.PRETRAINED).names():
-        from orchestrator.training.pretrained_source import refuse_changed_folders
-
-        # Later trials and folds start from the original weights.
-        weights = state.kind == "sweep" or bool(state.folds)
-        before, after = (
-            text_model_of(e) for e in (Experiment._checked(state.settings), experiment)
-        )
-        moved = {before.pretrained: after.pretrained} if before and after else {}
-        refuse_changed_folders(run, weights, moved)
+    if not experiment.run:
+        refuse_other_pretrained(state, experiment, run)
 
 
 def _refuse_masked(settings: tree.Tree, state: JobState, run: Folder) -> None:
@@ -222,12 +217,9 @@ def _refuse_changes(before: Experiment, after: Experiment, kind: str) -> None:
         old, new = masked(old, key), masked(new, key)
         if _is_given_again(key, old, new):
             continue
-        moved = key in _SOURCES and isinstance(old, str) and isinstance(new, str)
         ranks = after.run and key in ("sweep.metric", "sweep.mode")  # in a single run too
-        if key == "model.pretrained" and text_model_of(after):
-            moved = _has_moved(old, new)
         of_one_run = kind == "train" and key.startswith(("sweep.", *LENGTHS)) and not ranks
-        if not (moved or _is_free(key) or of_one_run):
+        if not (_is_a_move(key, old, new, after) or _is_free(key) or of_one_run):
             refused.append(f"{key} from {old!r} to {new!r}")
     if refused and all(text.startswith(LENGTHS) for text in refused):
         raise InputError(
@@ -241,11 +233,13 @@ def _refuse_changes(before: Experiment, after: Experiment, kind: str) -> None:
         )
 
 
-def _has_moved(old: Any, new: Any) -> bool:
-    """Of a pretrained model's folder. `refuse_changed_pretrained` looks at its content."""
+def _is_a_move(key: str, old: Any, new: Any, after: Experiment) -> bool:
+    """Whether an input has another place. Its content is compared later."""
     if not (isinstance(old, str) and isinstance(new, str)):
         return False
-    return Path(old).is_absolute() and not Path(old).exists() and Path(new).is_dir()
+    if key == "model.pretrained" and (model := text_model_of(after)):
+        return Path(old).is_absolute() and Path(str(model.pretrained)).is_absolute()
+    return key in _SOURCES
 
 
 def _is_given_again(key: str, old: Any, new: Any) -> bool:

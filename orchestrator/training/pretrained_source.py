@@ -6,7 +6,6 @@ A trained model holds its own weights and configuration. But a later trial, a fo
 
 import hashlib
 import json
-from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -33,49 +32,43 @@ def as_at_first(experiment: Experiment, job: Folder | None, resuming: bool) -> E
         job.write_json(file, now)
         return experiment
     first = job.read_json(file)
-    _refuse_other_files(first, now, weights=not resuming)
+    if "files" in first and "files" in now:
+        refuse_other_files(first["files"], model.pretrained, weights=not resuming)
     if first.get("commit") in (None, now.get("commit")):
         return experiment
     pinned = experiment.model.model_copy(update={"revision": first["commit"]})
     return experiment.model_copy(update={"model": pinned})
 
 
-def refuse_changed_folders(
-    job: Folder, weights: bool, moved: Mapping[str | None, str | None] | None = None
-) -> None:
-    """Before a resume. `weights` matter if it may start a trial or a fold.
+def first_files(job: Folder) -> dict[str, dict[str, str]]:
+    """For each folder that the job has read a model from, what `files_in` gave at first."""
+    names = [name for name in (job / _RECORDS).names() if name.endswith(".json")]
+    records = [job.read_json(f"{_RECORDS}/{name}") for name in names]
+    return {record["pretrained"]: record["files"] for record in records if "files" in record}
 
-    `moved` has the present place of a folder, by its earlier one.
-    """
-    for name in (job / _RECORDS).names():
-        first = job.read_json(f"{_RECORDS}/{name}") if name.endswith(".json") else {}
-        if "files" not in first:
-            continue
-        place = (moved or {}).get(first["pretrained"]) or first["pretrained"]
-        if Path(place).is_dir():
-            now = _described(hub.TextModel(place))
-            _refuse_other_files(first | {"pretrained": place}, now, weights)
+
+def files_in(folder: str) -> dict[str, str]:
+    """The digests of a model's configuration and weights, by the names of their files."""
+    return _digests(folder, hub.version_of(folder))
+
+
+def refuse_other_files(first: dict[str, str], folder: str, weights: bool) -> None:
+    now = files_in(folder)
+    for file in sorted({*first, *now}) if weights else [_CONFIG]:
+        if first.get(file) != now.get(file):
+            raise InputError(
+                f"model.pretrained: {Path(folder, file)} has changed since this job began, so its "
+                "results would not belong together. Put the old model back, name a copy of it "
+                "with model.pretrained=FOLDER, or start a new run."
+            )
 
 
 def _described(model: hub.TextModel) -> dict[str, Any]:
     name = str(model.pretrained)
     if Path(name).is_dir():
-        return {"pretrained": name, "files": _digests(name, hub.version_of(name))}
+        return {"pretrained": name, "files": files_in(name)}
     model.config()
     return {"pretrained": name, "commit": hub.commit_of(model)}
-
-
-def _refuse_other_files(first: dict[str, Any], now: dict[str, Any], weights: bool) -> None:
-    before, after = first.get("files"), now.get("files")
-    if before is None or after is None:
-        return
-    for file in sorted({*before, *after}) if weights else [_CONFIG]:
-        if before.get(file) != after.get(file):
-            raise InputError(
-                f"model.pretrained: {Path(first['pretrained'], file)} has changed since this job "
-                "began, so its results would not belong together. Put the old model back, or "
-                "start a new run."
-            )
 
 
 @lru_cache(maxsize=4)

@@ -7,8 +7,10 @@ import tarfile
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 import orchestrator
+from orchestrator.cli.main import run
 from tests.released import observations
 from tests.released.observations import columns, command, outcome
 from tests.released.recorded import assert_matches, recorded
@@ -63,6 +65,20 @@ def test_a_killed_run_ends_as_the_unbroken_one_did(stored, name):
     resume(name, "--in-process")
     predictions = orchestrator.load(f"runs/killed_{name}").predict(MODELS[name]["data"])
     assert_matches(columns(predictions), MODELS[name]["predictions"])
+
+
+@pytest.mark.parametrize("part", ["layer.1.output.dense.weight", "hidden_act"])
+def test_another_model_does_not_pass_for_the_moved_base(stored, part, capsys):
+    config, weights = Path("tiny-bert/config.json"), "tiny-bert/model.safetensors"
+    if part == "hidden_act":
+        config.write_text(config.read_text().replace('"gelu"', '"relu"'))
+    else:
+        tensors = load_file(weights)
+        tensors[f"encoder.{part}"] = tensors[f"encoder.{part}"] + 1
+        save_file(tensors, weights)
+    moved = ["data.train=reviews.csv", "model.pretrained=tiny-bert"]
+    assert run(["resume", "runs/killed_lora", *moved, "--in-process"]) == 2
+    assert f"{part} differs" in " ".join(capsys.readouterr().err.split())
 
 
 @pytest.mark.ray
