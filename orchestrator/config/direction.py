@@ -1,8 +1,8 @@
 """Whether a metric is best at its lowest or its highest, as far as its name says."""
 
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Literal
 
 from orchestrator.errors import InputError
 
@@ -20,6 +20,7 @@ _LOWER = _ERRORS | {
     *("fid", "kid", "lpips", "inceptiondistance", "epe", "mpjpe", "ade", "fde"),
     *("hausdorff", "chamfer", "wasserstein", "levenshtein", "editdistance", "hammingdistance"),
     *("latency", "runtime", "flops", "modelparameters"),
+    *("rmspe", "medae", "absrel", "hd95", "mmd", "emd"),
 }
 _RATES = {"accuracy", "accuracies", "acc", "precision", "recall"}
 _HIGHER = _RATES | {
@@ -35,32 +36,51 @@ _HIGHER = _RATES | {
     *("inceptionscore", "clipscore", "reward", "return", "elbo", "likelihood", "loglikelihood"),
     *("pass1", "pass5", "pass10", "pass100", "passk", "passrate"),
     *("sharpe", "sharperatio", "throughput"),
+    *("dsc", "ppv", "npv", "cosinesimilarity", "eprew", "logprob", "reciprocalrank"),
 }
 _DOUBTS = {
     *("neg", "negative", "negated", "minus", "inv", "inverse", "std", "stddev", "var", "variance"),
     *("gap", "drop", "delta", "diff", "difference", "change", "gain", "improvement", "reduction"),
     *("increase", "decrease", "ratio", "scale", "threshold", "timeto", "stepsto", "epochsto"),
+    *("until", "anti", "complement", "skill", "errorfree", "savings"),
 }
 """They may turn a metric round, or make it one of something else: accuracy_drop, loss_scale."""
-_TERMS = _LOWER | _HIGHER | _DOUBTS
+_SHORTFALLS = {"distance", "penalty", "degradation", "miss", "missed", "risk", "drawdown"}
+"""Doubts beside a term that is best at its highest: dice_distance, but not chamfer_distance."""
+_NAMES_OF_LOSSES = {"var", "variance", "scale", "diff", "difference", "ratio", "change", "delta"}
+"""Doubts that only say which loss it is, if they come before that word."""
+_TERMS = _LOWER | _HIGHER | _DOUBTS | _SHORTFALLS
 
 _PIECE = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
 _SPELLING = re.compile(r"(?:validation|valid|val|eval|test|train|dev|mean|avg|m)(\w{3,})")
+_ONE_MINUS = re.compile(r"(^|[/(_ ])1 ?- ?[A-Za-z]")
 _MOST_PIECES = 4
 
 
 def infer_mode(name: str) -> Mode | None:
     """None where the name is unknown, or its words conflict."""
+    if _ONE_MINUS.search(name):
+        return None
     terms = list(known_terms(name))
     modes: set[Mode] = set()
     for place, term in enumerate(terms):
+        if term in _SHORTFALLS or _names_a_loss(term, terms[:place], terms[place + 1 :]):
+            continue
         if term in _DOUBTS:
             return None
-        # dice_loss and top5_error are a loss and an error. accuracy_loss could be either.
-        qualifies = term not in _RATES and not _ERRORS.isdisjoint(terms[place + 1 :])
-        if not qualifies:
-            modes.add("min" if term in _LOWER else "max")
+        modes.add("min" if term in _LOWER else "max")
+    if "max" in modes and _SHORTFALLS.intersection(terms):
+        return None
     return modes.pop() if len(modes) == 1 else None
+
+
+def _names_a_loss(term: str, before: list[str], after: list[str]) -> bool:
+    """As in dice_loss, loss_iou, var_loss and top5_error. accuracy_loss could be either."""
+    if term in _DOUBTS:
+        return term in _NAMES_OF_LOSSES and "loss" in after
+    if term in _RATES or term in _ERRORS:
+        return False
+    return not _ERRORS.isdisjoint(after) or before[-1:] == ["loss"]
 
 
 def known_terms(name: str) -> Iterator[str]:
@@ -95,24 +115,3 @@ def required_mode(metric: str, key: str) -> Mode:
     raise InputError(
         f"Set {key} to min or max: the name {metric!r} does not show which way is better."
     )
-
-
-def with_stored_modes(
-    settings: dict[str, Any], kind: str, objectives: Mapping[str, str]
-) -> dict[str, Any]:
-    """A job's settings, with the directions that it began with wherever names say otherwise."""
-    if all(infer_mode(metric) == mode for metric, mode in objectives.items()):
-        return settings
-    train, sweep = settings.get("train") or {}, settings.get("sweep") or {}
-    if kind == "train" and settings.get("run") is None:
-        mode = train.get("mode") or objectives.get(train.get("metric", "val/loss"))
-        return settings | {"train": train | {"mode": mode}}
-    named = sweep.get("metric", train.get("metric", "val/loss"))
-    metrics = [named] if isinstance(named, str) else named
-    if "mode" in sweep or metrics != list(objectives):
-        return settings
-    modes = [
-        (metric == train.get("metric", "val/loss") and train.get("mode")) or mode
-        for metric, mode in objectives.items()
-    ]
-    return settings | {"sweep": sweep | {"mode": modes if len(modes) > 1 else modes[0]}}

@@ -79,6 +79,7 @@ def test_hostile_text_stays_text(tmp_path, visit):
         trials=14,
         space=space,
         metric="val/<u>score",
+        mode="min",
     )
     state, folder = job.state, job.folder(job.best)
     state.error, state.notices, state.provenance = HOSTILE, [HOSTILE], {"git_commit": HOSTILE}

@@ -20,15 +20,19 @@ val/dice Dice mDice val_dice_coef meanIoU mIoU miou val/top1 Top-5 acc@1 top1Acc
 bleu4 rougeL rouge_l rouge2_fmeasure reward episode_return eval/returns ep_reward_mean mAP
 mAP50-95 AP75 ndcg@10 recall@20 hits@10 pass@1 PSNR ms_ssim ELBO log_likelihood eval_f1 macroF1
 F1Score roc_auc exact_match r2_score explained_variance weighted_f1 eval_matthews_correlation
+DSC ep_rew_mean cosine_similarity mean_reciprocal_rank top1-acc f1-score
 """
 LOWER = """
 val/loss valLoss val_losses dice_loss DiceLoss iou_loss error_rate top-5_error top1_err FID WER
 eval_cer perplexity val_ppl lpips RMSE mean_absolute_error crossEntropy negative_log_likelihood
-neg_elbo bits_per_byte hausdorff95 model/parameters
+neg_elbo bits_per_byte hausdorff95 model/parameters loss_dice loss_iou var_loss diff_loss HD95
+chamfer_distance
 """
 UNKNOWN = """
 score val/objective quality loss_accuracy error_f1 accuracy_drop loss_scale acc_std
 neg_mean_squared_error one_minus_dice time_to_accuracy psnr_fid glossy value mapping
+1-dice val/1-auc dice_distance jaccard_distance brier_skill_score top5_miss_rate error_free_rate
+accuracy_degradation steps_until_acc90 loss_diff neg_loss distance
 """
 
 SCRIPT = """
