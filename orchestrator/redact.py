@@ -31,9 +31,21 @@ _SECRET_KEY = re.compile(
 """Any text under such a key is a secret. Under another `…_key` or `…_token`, its looks decide."""
 _ORDINARY_KEY = re.compile(
     r"(^|[._-])(sort|label|target|input|output|image|text|feature|metric|monitor|group|index|id"
-    r"|primary|foreign|join|partition|cache|state_dict|object|s3|public|rng|prng)[_-]?key$",
+    r"|primary|foreign|join|partition|cache|state_dict|object|s3|public|rng|prng|model|arch|config"
+    r"|dataset|split|layer|loss|checkpoint|weights|column|time)[_-]?key$",
     re.IGNORECASE,
 )
+_ORDINARY_TOKEN = re.compile(
+    r"(^|[._-])(pad|padding|eos|bos|unk|sep|cls|mask|start|end|stop|special|placeholder|instance"
+    r"|class|initializer|image|pool)[_-]?token$",
+    re.IGNORECASE,
+)
+_SECRET_WORD = re.compile(
+    r"(^|[._-])(api[_-]?key|pass(word|wd|code)|secrets?|auth|pat|cookie|login"
+    rf"|(key|token)[_-]({_SERVICES}|\d+)|({_SERVICES})[_-]api)([_-][^.]*)?$",
+    re.IGNORECASE,
+)
+"""As in `api_key_2` and `token_hf`. It may as well be `secret_file`, so the text's looks decide."""
 _WORD = re.compile(
     r"\d{0,8}|\d{0,3}(?:[A-Z]?[a-z]{1,15}(?![a-z])|[A-Z]{1,10}(?![A-Z])){1,4}\d{0,4}"
 )
@@ -130,18 +142,26 @@ def _is_secret(key: str, text: str) -> bool:
         return True
     if re.search(r"(^|[._-])token$", key, re.IGNORECASE):
         # A tokenizer's is short or has brackets, unlike a hub's.
-        return text == MASK or bool(re.fullmatch(r"[\w.~+/=:-]{12,}", text))
+        is_long = bool(re.fullmatch(r"[\w.~+/=:-]{12,}", text))
+        return text == MASK or (is_long and not _ORDINARY_TOKEN.search(key))
     if re.search(r"(^|[._-])key$", key, re.IGNORECASE) and not _ORDINARY_KEY.search(key):
         return text == MASK or _looks_generated(text)
+    if _SECRET_WORD.search(key):
+        return text == MASK or ("." not in text and "/" not in text and _has_random_piece(text))
     return False
 
 
 def _looks_generated(text: str) -> bool:
+    return _has_random_piece(text) or (_could_be_a_key(text) and "secret" in text.lower())
+
+
+def _has_random_piece(text: str) -> bool:
     """Unlike the name of a column, a layer or a file, which consists of words and numbers."""
-    if len(text) < _SHORTEST_GENERATED or not re.fullmatch(r"[\w.~+/=:-]+", text, re.ASCII):
-        return False
-    pieces = re.split(r"[_.~/:-]", text)
-    return "secret" in text.lower() or not all(map(_WORD.fullmatch, pieces))
+    return _could_be_a_key(text) and not all(map(_WORD.fullmatch, re.split(r"[_.~/:-]", text)))
+
+
+def _could_be_a_key(text: str) -> bool:
+    return len(text) >= _SHORTEST_GENERATED and bool(re.fullmatch(r"[\w.~+/=:-]+", text, re.ASCII))
 
 
 def _spans(key: str, text: str) -> list[tuple[int, int]]:

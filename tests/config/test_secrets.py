@@ -110,6 +110,7 @@ HEX = "0f3a9c1d5e7b2a4c6d8e0f1a3b5c7d9e1f2a4b6c"
 SECRET_SETTINGS = {
     **dict.fromkeys(["wandb_key", "WANDB_API_KEY", "cometKey", "hf-token", "license_key"], "abc"),
     **dict.fromkeys(["key", "vendor_key", "deployKey", "BOT_TOKEN", "aws_secret_access_key"], HEX),
+    **dict.fromkeys(["api_key_2", "token_hf", "key_wandb", "password_db", "github_pat"], HEX),
     "service_key": "my-secret-value",
     "app_key": "123e4567-e89b-12d3-a456-426614174000",
 }
@@ -127,6 +128,13 @@ ORDINARY_SETTINGS = {
     "wandb_key": None,
     "weights_key": "model_state_dict",
     "pad_token": "<pad>",
+    "bos_token": "start_of_sequence",
+    "placeholder_token": "sks_dog_style_v2",
+    "model_key": "vit_b16_224_in21k",
+    "api_key_env": "OPENAI_API_KEY",
+    "secret_name": "training-secrets",
+    "password_file": "/run/a1b2c3d4e5f6/password.txt",
+    "auth": "client_certificate",
     "hotkey": "q",
     "seed_key": 7,
 }
