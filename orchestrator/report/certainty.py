@@ -4,8 +4,11 @@ import math
 from collections.abc import Mapping
 from statistics import NormalDist
 
+from orchestrator.checkpoint.model_folder import members, read_description
+from orchestrator.errors import InputError
 from orchestrator.report.job import JobView
 from orchestrator.report.summary import show
+from orchestrator.runs import layout
 from orchestrator.runs.state import TrialState
 
 _Z = NormalDist().inv_cdf(0.975)
@@ -17,7 +20,8 @@ def certainty(job: JobView) -> list[str]:
         return []
     confirmation = job.state.confirmation
     ranking = _confirmed(job) if confirmation else _unconfirmed(job, job.best)
-    return [*ranking, *_sampling(job.best.metrics), *_optimism(job, job.best)]
+    sampling = [] if _is_grouped(job, job.best) else _sampling(job.best.metrics)
+    return [*ranking, *sampling, *_optimism(job, job.best)]
 
 
 def wilson(share: float, count: float) -> tuple[float, float]:
@@ -56,6 +60,15 @@ def _unconfirmed(job: JobView, best: TrialState) -> list[str]:
     if not job.sweep.confirm:
         advice = "Set sweep.confirm to train the leaders again on fresh seeds."
     return [f"Not confirmed: trial {best.key} {lead} in {metric}, on one seed each. {advice}"]
+
+
+def _is_grouped(job: JobView, best: TrialState) -> bool:
+    """The rows of one entity are not independent, so an interval by rows would be too narrow."""
+    try:
+        model = read_description(members(job.folder(best) / layout.BEST)[0])
+    except InputError:
+        return False
+    return bool(model.get("preprocessing", {}).get("settings", {}).get("group"))
 
 
 def _sampling(metrics: Mapping[str, float]) -> list[str]:

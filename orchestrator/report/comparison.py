@@ -9,10 +9,10 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 
 from orchestrator.config import tree
+from orchestrator.config.comparable_keys import OF_THE_LOSS, OF_THE_PROBLEM
 from orchestrator.config.direction import infer_mode
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.resolved import resolved
-from orchestrator.config.train import LOSS_KEYS
 from orchestrator.redact import masked
 from orchestrator.report.job import JobView
 from orchestrator.report.summary import clock, held_out_names, near, plain, show, tally
@@ -21,7 +21,6 @@ from orchestrator.runs.state import repeat_seed
 from orchestrator.storage import Folder
 
 ABSENT = "–"
-_OF_THE_TARGETS = ("data.target", "data.horizon", "data.positive")
 
 
 class Row(NamedTuple):
@@ -73,16 +72,15 @@ class Comparison:
     def scores(self) -> list[Row]:
         """No score is marked as the best where the runs define it differently."""
         differing = [row.name for row in self.settings()]
-        defining = ("data.weight", *(f"train.{key}" for key in LOSS_KEYS))
-        other_losses = any(name.startswith(defining) for name in differing)
-        other_targets = any(name in _OF_THE_TARGETS for name in differing)
+        other_losses = any(name.startswith(OF_THE_LOSS) for name in differing)
+        other_problems = any(name in OF_THE_PROBLEM for name in differing)
         rows = []
         for metric in self.metrics:
             # Further digits are float32's noise: 51 of 60 may be 0.85 or 0.84999999.
             exact = (job.scores.get(metric) for job in self.jobs)
             values = [None if value is None else float(f"{value:.6g}") for value in exact]
             known = {value for value in values if value is not None and math.isfinite(value)}
-            unlike = other_targets or (metric.endswith("/loss") and other_losses)
+            unlike = other_problems or (metric.endswith("/loss") and other_losses)
             mode = None if unlike else self.mode(metric)
             top = (min if mode == "min" else max)(known) if mode and len(known) > 1 else math.nan
             best = tuple(index for index, value in enumerate(values) if value == top)

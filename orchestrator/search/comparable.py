@@ -8,19 +8,15 @@ from pathlib import PurePath
 from typing import Any
 
 from orchestrator.config import effect
+from orchestrator.config.comparable_keys import OF_THE_LOSS, OF_THE_PROBLEM
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.model_data import data_of
 from orchestrator.config.references import describe
 from orchestrator.config.resolved import given_modes
-from orchestrator.config.train import LOSS_KEYS
 from orchestrator.errors import InputError
 from orchestrator.storage import Folder
 
 _OF_THE_RANKING = ("train.metric", "train.mode")
-_OF_THE_SPLIT = ("validation", "test", "folds", "seed", "split", "group", "time", "series_id")
-_OF_THE_TARGETS = ("target", "horizon", "problem", "positive", "kind")
-_OF_THE_PROBLEM = [f"data.{name}" for name in (*_OF_THE_SPLIT, *_OF_THE_TARGETS)]
-_OF_THE_LOSS = [*(f"train.{name}" for name in LOSS_KEYS), "data.weight"]
 _LEAVE_THE_TARGETS = {
     *("categories", "shape", "mean", "std", "transform"),
     *("shuffle", "stride", "soft_targets", "weight", "loader_workers"),
@@ -36,18 +32,20 @@ def refuse_unlike_settings(experiment: Experiment) -> None:
     if experiment.run:
         return
     trials = _trials(experiment, ("data", "train"))
-    for key in _differing(trials, _OF_THE_RANKING):
-        raise InputError(f"{key} cannot be swept: all trials are ranked in one way.")
-    for key in _differing(trials, ["train.metrics"]):
-        raise InputError(f"{key} cannot be swept: it changes no model. List all that you want.")
-    for key in _differing(trials, _OF_THE_PROBLEM):
+    if keys := _differing(trials, _OF_THE_RANKING):
+        raise InputError(f"{keys[0]} cannot be swept: all trials are ranked in one way.")
+    if _differing(trials, ["train.metrics"]):
         raise InputError(
-            f"{key} cannot be swept: it changes the rows or the targets that a trial is judged "
+            "train.metrics cannot be swept: it changes no model. List all that you want."
+        )
+    if keys := _differing(trials, OF_THE_PROBLEM):
+        raise InputError(
+            f"{keys[0]} cannot be swept: it changes the rows or the targets that a trial is judged "
             "on, so the easiest problem would win. Give each value a run of its own."
         )
-    if "val/loss" in given_modes(experiment, "sweep"):
-        for key in [*_differing(trials, _OF_THE_LOSS), *_loss_arguments(experiment)]:
-            raise _other_loss(key)
+    by_loss = "val/loss" in given_modes(experiment, "sweep")
+    if by_loss and (keys := [*_differing(trials, OF_THE_LOSS), *_loss_arguments(experiment)]):
+        raise _other_loss(keys[0])
 
 
 def refuse_other_targets(experiment: Experiment) -> None:
@@ -81,9 +79,9 @@ def judged_alike(earlier: Experiment, experiment: Experiment) -> bool:
     if earlier.run or experiment.run:
         return bool(earlier.run and experiment.run)
     pair = [_with_split_seed(earlier), _with_split_seed(experiment)]
-    keys = list(_OF_THE_PROBLEM)
+    keys = list(OF_THE_PROBLEM)
     if "val/loss" in given_modes(experiment, "sweep"):
-        keys += _OF_THE_LOSS
+        keys += OF_THE_LOSS
     if "validation" in experiment.data.sources():
         keys.remove("data.seed")
     else:

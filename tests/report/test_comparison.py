@@ -32,7 +32,13 @@ def test_the_table_has_the_scores_and_only_what_differs(bucket, capsys):
 
 @pytest.mark.parametrize(
     ("score", "settings", "best"),
-    [(0.84, {}, (1,)), (0.84999999, {}, ()), (0.84, {"train": {"class_weights": "balanced"}}, ())],
+    [
+        (0.84, {}, (1,)),
+        (0.84999999, {}, ()),
+        (0.84, {"train": {"class_weights": "balanced"}}, ()),
+        (0.84, {"data": {"train": "builtin:digits", "validation": 0.1}}, ()),
+        (0.84, {"data": {"train": "builtin:digits", "seed": 5}}, ()),
+    ],
 )
 def test_only_a_real_lead_is_marked(tmp_path, score, settings, best):
     jobs = [single(tmp_path / "a", [0.85]), single(tmp_path / "b", [score], **settings)]
