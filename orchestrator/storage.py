@@ -95,7 +95,8 @@ def _filesystem(root: str) -> Any:
 
 def _arrived(location: str, reached: bool) -> "Folder":
     folder = Folder(location)
-    _reached.update([folder._root] * reached)
+    if reached:
+        _reached.add(folder._root)
     return folder
 
 

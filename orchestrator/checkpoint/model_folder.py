@@ -31,7 +31,8 @@ _TRAIN_KEYS = {*LOSS_KEYS, "batch_size", "grad_accum_steps", "metric", "mode", "
 
 def find_model(place: Folder, key: str | None = None) -> Folder:
     """A run's `best/`, or `place` if it is a model folder. `key` is the setting that names it."""
-    for run in (place, *[place.parent] * (place.name == "best")):
+    runs = [place, place.parent] if place.name == "best" else [place]
+    for run in runs:
         if run.exists("experiment.yaml") and re.search(
             rb"^run:", run.read("experiment.yaml"), re.M
         ):

@@ -2,11 +2,13 @@
 
 from orchestrator.config.experiment import Experiment
 from orchestrator.errors import InputError
-from orchestrator.runs.state import JobState
+from orchestrator.runs import layout
+from orchestrator.runs.state import JobState, TrialState
 from orchestrator.storage import Folder
 from orchestrator.training.plan import Plan
 
 LENGTHS = ("train.epochs", "train.max_steps")
+_ANEW = "Start a new run, with train.init_from to keep the weights."
 
 
 def lengthening(state: JobState, after: Experiment, run: Folder) -> str | None:
@@ -22,20 +24,26 @@ def lengthening(state: JobState, after: Experiment, run: Folder) -> str | None:
     rows = next(iter(state.data.values()))["rows"]["train"]
     plans = [Plan.of(train, rows) for train in (before, after.train)]
     old, new = (plan.total for plan in plans)
-    anew = "Start a new run, with train.init_from to keep the weights."
-    problems = {
-        "Each fold has its place in the run's steps. Start a new run.": after.data.folds,
-        f"It would have {new:,} updates, and has {old:,}: a resume can only add to them, and the "
-        "lower of train.epochs and train.max_steps counts.": new <= old,
-        f"It has ended early. {trial.reason} {anew}": trial.reason and trial.status != "pending",
-        f"It has no checkpoint to go on from. {anew}": (
-            trial.status == "completed" and not (run / "checkpoints").names()
-        ),
-    }
-    for problem in (text for text, applies in problems.items() if applies):
+    if problem := _obstacle(trial, after, run, old, new):
         raise InputError(f"{keys[0]} cannot change for this run. {problem}")
     fate = _fate_of_schedule(after, *plans)
     return f"The run now has {new:,} updates in place of {old:,}. {fate}"
+
+
+def _obstacle(trial: TrialState, after: Experiment, run: Folder, old: int, new: int) -> str | None:
+    """Why the run cannot have `new` updates in place of `old`."""
+    if after.data.folds:
+        return "Each fold has its place in the run's steps. Start a new run."
+    if new <= old:
+        return (
+            f"It would have {new:,} updates, and has {old:,}: a resume can only add to them, and "
+            "the lower of train.epochs and train.max_steps counts."
+        )
+    if trial.reason and trial.status != "pending":
+        return f"It has ended early. {trial.reason} {_ANEW}"
+    if trial.status == "completed" and not (run / layout.CHECKPOINTS).names():
+        return f"It has no checkpoint to go on from. {_ANEW}"
+    return None
 
 
 def _fate_of_schedule(experiment: Experiment, old: Plan, new: Plan) -> str:
@@ -51,8 +59,7 @@ def _fate_of_schedule(experiment: Experiment, old: Plan, new: Plan) -> str:
     if not any(map(after, added)):
         raise InputError(
             "This run cannot be made longer: its schedule has come down to a rate of 0 and stays "
-            "there, so further updates would change no weight. Start a new run, with "
-            "train.init_from to keep the weights."
+            f"there, so further updates would change no weight. {_ANEW}"
         )
     if all(before(update) == after(update) for update in done):
         return "The schedule does not depend on the run's length, and goes on from where it is."

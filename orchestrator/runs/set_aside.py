@@ -22,17 +22,15 @@ class SetAside:
         """Files or folders. What is absent is passed over."""
         self._run.copy_together(self._files_of(names), self._folder)
 
-    def move(self, names: Iterable[str]) -> list[str]:
-        """Returns those that were there."""
-        moved = [name for name in names if self._run.has_entry(name)]
-        for name in moved:
+    def move(self, names: Iterable[str]) -> None:
+        """As `copy`."""
+        for name in [name for name in names if self._run.has_entry(name)]:
             if self._run.local and self._folder.local:
                 (self._folder.local / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(self._run.local / name, self._folder.local / name)
             else:
                 self.copy([name])
                 self._run.remove(name)
-        return moved
 
     def _files_of(self, names: Iterable[str]) -> list[str]:
         files = []

@@ -38,7 +38,8 @@ def read_start(experiment: Experiment) -> dict[str, list[Any]]:
             metrics = {name: trial.metrics[name] for name in scored if trial not in diverged}
             inherited.append({"draw": draw, "metrics": metrics, "source": source})
         within = (d for t, d in draws if t not in diverged and d and fits(space, d))
-        first += [best] if (best := next(within, None)) and best not in first else []
+        if (best := next(within, None)) and best not in first:
+            first.append(best)
     return {"first_draws": first, "inherited": inherited}
 
 
@@ -107,7 +108,8 @@ def _translated(
         if all(places[key] is not None for key in lost):
             near.append((trial, {k: place for k, place in places.items() if place is not None}))
             same = all(conditions.holds(_value(now, {}, k), chosen[k]) for k in held if k in chosen)
-            exact += near[-1:] * (same and not lost)
+            if same and not lost:
+                exact.append(near[-1])
     return exact or near
 
 

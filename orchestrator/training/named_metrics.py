@@ -25,7 +25,7 @@ def standard_metrics(info: DataInfo) -> list[str]:
     if info.next_token:
         return ["accuracy", "perplexity"]
     if info.problem == "classification":
-        return ["accuracy", *["auc"] * (info.num_classes == 2)]
+        return ["accuracy", "auc"] if info.num_classes == 2 else ["accuracy"]
     return ["mse", "mae"] if info.problem else []
 
 
