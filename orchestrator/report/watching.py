@@ -7,14 +7,12 @@ from rich.console import Console
 from rich.live import Live
 
 from orchestrator.report.summary import summary
-from orchestrator.runs.journal import current_state
+from orchestrator.runs.journal import Follower, current_state
 from orchestrator.runs.lock import is_driven
 from orchestrator.runs.state import JobState
 from orchestrator.storage import Folder
 
 _PAUSE_SECONDS = 1.0
-_READING_SHARE = 0.1
-"""The most of the time that is spent on reading the journal, which grows with the job."""
 _PRINT_SECONDS = 10
 
 
@@ -35,12 +33,8 @@ def follow(run: Folder, console: Console) -> JobState:
 
 def _while_running(run: Folder) -> Iterator[JobState]:
     """A resume holds the lock before its journal says so, and a job after that says it is over."""
+    follower = Follower(run)
     while is_driven(run):
-        began = time.monotonic()
-        state = current_state(run)
-        due = time.monotonic() + (time.monotonic() - began) / _READING_SHARE
-        if state.status == "running":
+        if (state := follower.catch_up()).status == "running":
             yield state
         time.sleep(_PAUSE_SECONDS)
-        while time.monotonic() < due and is_driven(run):
-            time.sleep(_PAUSE_SECONDS)
