@@ -19,7 +19,7 @@ from orchestrator import Experiment
 from orchestrator.runs.journal import FORMAT, Journal
 from orchestrator.runs.state import JobState
 from orchestrator.storage import Folder
-from orchestrator.tracking.mirror import Mirror
+from orchestrator.tracking.writer import Writer
 
 TRIALS, RESULTS = 200, 2
 TRAINING = ("loss", "accuracy", "lr", "grad_norm", "memory_mb", "rows_per_s")
@@ -73,13 +73,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         uri, run = f"sqlite:///{scratch}/mlflow.db", Folder.at(scratch) / "run"
         MlflowClient(uri).search_experiments()
-        journal = finished_sweep(run, uri)
+        finished_sweep(run, uri).close()
         with mock.patch("orchestrator.tracking.store.MlflowClient", TimedClient):
-            began = time.perf_counter()
-            assert Mirror(uri, journal, run).close() is None
-            seconds = time.perf_counter() - began
+            began, cpu = time.perf_counter(), time.process_time()
+            assert Writer(uri, run).send(last=True).problem is None
+            seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
     shares = {f"share_in_{name}": TimedClient.spent[name] / seconds for name in CALLS}
-    print(json.dumps({"results_per_s": TRIALS * RESULTS / seconds, **shares}))
+    speeds = {"results_per_s": TRIALS * RESULTS / seconds, "cpu_ms_per_trial": 1000 * cpu / TRIALS}
+    print(json.dumps(speeds | shares))
 
 
 if __name__ == "__main__":

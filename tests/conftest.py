@@ -85,13 +85,23 @@ def empty_mlflow_store(tmp_path_factory):
     """An SQLite file to copy, since MLflow takes seconds to create one."""
     from mlflow import MlflowClient
 
-    file = tmp_path_factory.mktemp("store") / "mlflow.db"
+    from orchestrator.tracking.databases import fill_if_empty
+
+    fill_if_empty(file := tmp_path_factory.mktemp("store") / "mlflow.db")
     MlflowClient(f"sqlite:///{file}").search_experiments()
     return file
 
 
 @pytest.fixture
-def bucket(tmp_path, monkeypatch):
+def sidecars_in_thread(monkeypatch):
+    """MLflow's writer and scikit-learn run in this process, and so see what a test has patched."""
+    from tests.sidecars import InThread
+
+    monkeypatch.setattr("orchestrator.sidecar.take", InThread().take)
+
+
+@pytest.fixture
+def bucket(tmp_path, monkeypatch, sidecars_in_thread):
     """The local folder that stands behind s3://bucket."""
     filesystem = fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem())
     monkeypatch.setattr(storage, "_filesystem", lambda root: filesystem)

@@ -1,14 +1,5 @@
-"""scikit-learn's models, served by a process of their own.
+"""scikit-learn's models. They live in a sidecar, which imports no torch."""
 
-It is run by its path, and imports neither torch nor this package. Each request is a pickled method
-name of `Models` with its arguments, and each answer a result or the text of an error.
-"""
-
-import os
-import pickle
-import queue
-import sys
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -111,29 +102,8 @@ class Models:
     def predict(self, fold: int, inputs: Array) -> Array:
         return self._of_fold[fold].predict(inputs)
 
-
-def serve() -> None:
-    requests: queue.Queue[tuple[str, Any]] = queue.Queue()
-
-    def read() -> None:
-        try:
-            while True:
-                requests.put(pickle.load(sys.stdin.buffer))
-        finally:
-            os._exit(0)  # The job has gone, perhaps in the middle of a fit.
-
-    threading.Thread(target=read, daemon=True).start()
-    models, answers = Models(), os.fdopen(int(sys.argv[1]), "wb")
-    while True:
-        method, arguments = requests.get()
-        answer: tuple[Any, str | None]
-        try:
-            answer = getattr(models, method)(*arguments), None
-        except Exception as error:
-            answer = None, f"{type(error).__name__}: {error}"
-        pickle.dump(answer, answers)
-        answers.flush()
+    def clear(self) -> None:
+        self._of_fold.clear()
 
 
-if __name__ == "__main__":
-    serve()
+MODELS = Models()

@@ -1,5 +1,6 @@
 """One set of baselines being fitted and scored, in the background."""
 
+import contextlib
 import logging
 import threading
 from collections.abc import Callable
@@ -29,15 +30,14 @@ class _Cancelled(BaseException):
 
 
 class Fitting:
-    """It raises nothing: what goes wrong becomes a note."""
+    """It raises nothing: what goes wrong becomes a note. `kind` is that of the data."""
 
-    def __init__(self, data: Callable[[], Prepared], train: TrainConfig) -> None:
+    def __init__(self, data: Callable[[], Prepared], train: TrainConfig, kind: str) -> None:
         self._data, self._train = data, train
         self._scores: dict[str, dict[str, float]] = {}
         self._notes: list[str] = []
         self._failed = self._cancelled = False
-        self._estimators: Estimators | None = None
-        self._lock = threading.Lock()
+        self._estimators = None if kind == "series" else Estimators()
         self._thread = threading.Thread(target=self._work, name="baselines", daemon=True)
         self._thread.start()
 
@@ -49,28 +49,24 @@ class Fitting:
     def outcome(self) -> dict[str, Any]:
         """So far, as the journal has it."""
         ended = self.wait(0)
-        notes = self._notes + ["Not all baselines were ready when the job ended."] * (not ended)
+        notes = list(self._notes)
+        if not ended:
+            notes.append("Not all baselines were ready when the job ended.")
         return {"scores": dict(self._scores), "notes": notes, "whole": ended and not self._failed}
 
-    def cancel(self) -> None:
-        with self._lock:
-            self._cancelled = True
-            if self._estimators:
-                self._estimators.kill()
+    def close(self) -> None:
+        """Ends it at once, if it is still at work."""
+        self._cancelled = not self.wait(0)
+        if self._estimators and (self._cancelled or self._failed):
+            self._estimators.kill()
+        elif self._estimators:
+            self._estimators.release()
+        self._estimators = None
         self.wait(_LEAVING_SECONDS)  # Python may abort if it exits while a thread is inside torch.
 
     def _work(self) -> None:
-        try:
+        with contextlib.suppress(_Cancelled):
             self._attempt("baselines", self._fit_all)
-        except _Cancelled:
-            pass
-        finally:
-            with self._lock:
-                estimators, self._estimators = self._estimators, None
-            if estimators and (self._cancelled or self._failed):
-                estimators.close()
-            elif estimators:
-                estimators.release()
 
     def _fit_all(self) -> None:
         first = self._data()
@@ -118,8 +114,6 @@ class Fitting:
         return model(inputs)
 
     def _call(self, method: str, *arguments: Any) -> Any:
-        with self._lock:
-            if self._cancelled:
-                raise _Cancelled
-            estimators = self._estimators = self._estimators or Estimators.take()
+        if not (estimators := self._estimators):
+            raise _Cancelled
         return estimators.call(method, *arguments)

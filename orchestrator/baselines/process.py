@@ -1,104 +1,61 @@
-"""The job's end of `estimators.py`.
+"""The job's end of `estimators.py`. Only the sidecar imports scikit-learn.
 
 A fit in a process of its own can be ended at once, and shares no GIL, thread pool or random state
 with a trial or a searcher.
 """
 
-import atexit
 import contextlib
-import os
-import pickle
-import subprocess
-import sys
-import threading
-from pathlib import Path
+from concurrent.futures import BrokenExecutor
 from typing import Any
 
+from orchestrator import sidecar
 from orchestrator.errors import RunError
 
-_FILE = Path(__file__).with_name("estimators.py")
-_LAUNCH = (
-    "import gc, runpy, sys; gc.set_threshold(100_000); runpy.run_path(sys.argv[2], {}, '__main__')"
-)
-"""A fifth of the time that importing takes would go to collecting garbage."""
-_THREADS = ("OMP", "OPENBLAS", "MKL")
-_IDLE_SECONDS = 60
-"""Importing scikit-learn takes longer than most fits, so a process waits for the next job."""
+_PURPOSE = "scikit-learn"
 
-_idle: list["Estimators"] = []
+
+def warm_up() -> None:
+    """Have scikit-learn imported, which takes longer than most fits."""
+    with contextlib.suppress(OSError):  # The fit meets it again, and makes a note of it.
+        process = sidecar.take(_PURPOSE)
+        process.submit(_call, "clear")
+        process.release()
 
 
 class Estimators:
-    def __init__(self) -> None:
-        one_thread = {f"{library}_NUM_THREADS": "1" for library in _THREADS}
-        reading, writing = os.pipe()
-        self._answers = os.fdopen(reading, "rb")
-        self._retirement: threading.Timer | None = None
-        try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _LAUNCH, str(writing), _FILE],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                pass_fds=[writing],
-                env=os.environ | one_thread | {"VECLIB_MAXIMUM_THREADS": "1"},
-                cwd=os.sep,
-                start_new_session=True,
-            )
-        finally:
-            os.close(writing)
+    """Make it on the job's thread. Any other may then use it."""
 
-    @classmethod
-    def take(cls) -> "Estimators":
-        """An idle process if there is one, and else a new one."""
-        with contextlib.suppress(IndexError):
-            while True:
-                found = _idle.pop()
-                if found._retirement:
-                    found._retirement.cancel()
-                if found._process.poll() is None:
-                    return found
-                found.close()
-        return cls()
+    def __init__(self) -> None:
+        self._process: sidecar.Sidecar | None = None
+        self._problem = ""
+        try:
+            self._process = sidecar.take(_PURPOSE)
+        except OSError as error:
+            self._problem = f"scikit-learn's process could not be started: {error}"
 
     def call(self, method: str, *arguments: Any) -> Any:
-        assert self._process.stdin
+        """A method of `estimators.Models`."""
+        if not self._process:
+            raise RunError(self._problem)
         try:
-            pickle.dump((method, arguments), self._process.stdin)
-            self._process.stdin.flush()
-            result, error = pickle.load(self._answers)
-        except (EOFError, OSError, pickle.UnpicklingError):
+            return self._process.submit(_call, method, *arguments).result()
+        except BrokenExecutor:
             raise RunError("scikit-learn's process ended, perhaps for lack of memory") from None
-        if error:
-            raise RunError(error)
-        return result
 
     def release(self) -> None:
-        self._retirement = threading.Timer(_IDLE_SECONDS, self._retire)
-        self._retirement.daemon = True
-        _idle.append(self)
-        self._retirement.start()
+        if self._process:
+            self._process.submit(_call, "clear")
+            self._process.release()
 
     def kill(self) -> None:
-        """From any thread. A call that is under way raises."""
-        self._process.kill()
-
-    def close(self) -> None:
-        self.kill()
-        self._answers.close()
-        with contextlib.suppress(OSError), self._process:  # which closes its input, and waits
-            pass
-
-    def _retire(self) -> None:
-        with contextlib.suppress(ValueError):  # It has just been taken.
-            _idle.remove(self)
-            self.close()
+        """A call that is under way raises."""
+        if self._process:
+            self._process.kill()
 
 
-@atexit.register
-def _close_idle() -> None:
-    for estimators in [*_idle]:
-        estimators._retire()
-
-
-os.register_at_fork(after_in_child=_idle.clear)
+def _call(method: str, *arguments: Any) -> Any:
+    estimators = sidecar.imported("orchestrator.baselines.estimators")
+    try:
+        return getattr(estimators.MODELS, method)(*arguments)
+    except Exception as error:  # To read one of scikit-learn's own, the driver would import it.
+        raise RunError(f"{type(error).__name__}: {error}") from None

@@ -47,10 +47,14 @@ def main() -> None:
     # Importing torch, Ray and MLflow makes 350,000 objects, which no collection will free.
     gc.set_threshold(50_000)
     code = run(sys.argv[1:])
+    if "orchestrator.sidecar" in sys.modules:
+        from orchestrator import sidecar
+
+        sidecar.end_idle()
     if "ray" not in sys.modules:
         gc.freeze()
         sys.exit(code)
-    # All is written and Ray is stopped. Unloading it, torch and MLflow would take seconds more.
+    # All is written and Ray is stopped. Unloading it and torch would take seconds more.
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from orchestrator.baselines import has_baselines
+from orchestrator.baselines import has_baselines, process
 from orchestrator.config.data import is_function
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.train import LOSS_KEYS, TrainConfig
@@ -23,18 +23,26 @@ if TYPE_CHECKING:
 
 PATIENCE_SECONDS = 30
 """The longest that a job waits for them at its end."""
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.1
 _RANKING_SECONDS = 2
 _SCORING_KEYS = {*LOSS_KEYS, "metrics"}
 """The settings of `train` that change what baselines score. Other trials share theirs."""
 
 
+def warm_up(experiment: Experiment) -> None:
+    """For a job that is about to begin, if its settings are enough to tell that it has a table."""
+    if experiment.run or experiment.data.transform or experiment.data.collate:
+        return
+    if experiment.data.inferred_kind() == "table":
+        process.warm_up()
+
+
 class Baselines:
-    """Its callers take turns, under the queue's lock while trials run."""
+    """All calls come from the thread that records in the journal. Only `finish` waits."""
 
     def __init__(self, journal: Journal, signals: Signals) -> None:
         self._journal, self._state, self._signals = journal, journal.state, signals
-        self._offered: dict[str, tuple[Callable[[], Prepared], TrainConfig]] = {}
+        self._offered: dict[str, tuple[Callable[[], Prepared], TrainConfig, str]] = {}
         self._tried: set[str] = set()
         self._running: tuple[str, Fitting] | None = None
         self._first: TrialState | None = None
@@ -50,8 +58,10 @@ class Baselines:
         described = json.dumps([prepared.fingerprint, scoring], sort_keys=True)
         key = hashlib.sha256(described.encode()).hexdigest()[:16]
         if key not in self._offered:
+            if prepared.info.kind == "table" and not self._offered and self._is_missing(key):
+                process.warm_up()
             data = _without_ray(prepared)
-            self._offered[key] = lambda: data, experiment.train
+            self._offered[key] = lambda: data, experiment.train, prepared.info.kind
         if self._state.trials[trial].baselines != key:
             self._journal.record("compared", trial=trial, baselines=key)
 
@@ -75,7 +85,7 @@ class Baselines:
         if not (key := winner.baselines):
             return
         if key not in self._offered and _is_read_without_ray(experiment):
-            self._offered[key] = prepare, experiment.train
+            self._offered[key] = prepare, experiment.train, experiment.data.inferred_kind()
         if self._running and self._running[0] != key:
             self.close()
         if not self._running:
@@ -90,7 +100,7 @@ class Baselines:
 
     def close(self) -> None:
         if self._running:
-            self._running[1].cancel()
+            self._running[1].close()
         self._running = None
 
     def _hear(self, event: Event) -> None:

@@ -199,7 +199,7 @@ class Job:
 
     def _tick(self, progress: Progress) -> None:
         if self._mirror and (self._state.data or self._state.has_worked):
-            self._mirror.start()
+            self._mirror.poll()
         progress.tick()
         if time.monotonic() > self._result_due:
             self._write_result()

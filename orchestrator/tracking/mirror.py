@@ -1,265 +1,150 @@
-"""Keeping MLflow in step with the journal, from one background thread."""
+"""Keeping MLflow in step with the journal. This is the driver's end, and imports no MLflow."""
 
-import contextlib
-import importlib
 import logging
-import re
-import threading
+import os
+import sys
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from concurrent.futures import BrokenExecutor, Future
+from pathlib import Path
 
-from orchestrator.redact import redact
+from orchestrator import sidecar
+from orchestrator.redact import without_secrets
 from orchestrator.runs.journal import Journal
-from orchestrator.runs.state import Event
 from orchestrator.storage import Folder
-from orchestrator.tracking.schema import ensure_current
-from orchestrator.tracking.uri import is_remote_sqlite, sqlite_file
-from orchestrator.tracking.view import STATUS_TAG, View, job_files, view_of
-
-if TYPE_CHECKING:
-    from orchestrator.tracking.client_process import ClientProcess
-    from orchestrator.tracking.store import Store
+from orchestrator.tracking import rounds
+from orchestrator.tracking.outcome import Outcome
 
 logger = logging.getLogger(__name__)
 
-_PAUSE_SECONDS = 5.0
-_HEAD_START_SECONDS = 4
-"""For the driver's own imports, which the first trial waits for, and which MLflow's would slow."""
+_VOLATILE = ("RAY_", "TORCH", "KMP_", "PYTHONBREAKPOINT", "PYTEST_")
+"""Variables that other libraries set as they go, and that mean nothing to MLflow."""
+_ROUND_SECONDS = 0.5
+_SLOW_ROUND_SECONDS = 5.0
+"""After a problem, and for a journal in an object store, which charges for each request."""
+_RESTART_SECONDS = 60.0
 _LAST_TRIES = 2
 _LAST_TRIES_IF_THROTTLED = 12
-_UNSENT_TAG = "orchestrator.unsent"
-_NO_ANSWER = re.compile(r"API request to \S+ failed with (timeout )?exception")
 
 
-@dataclass
-class _Sent:
-    """What one run in the store holds."""
-
-    run_id: str
-    status: str = "RUNNING"
-    params: set[str] = field(default_factory=set)
-    tags: dict[str, Any] = field(default_factory=dict)
-    points: int = 0
-    files: int = 0
-    found: set[tuple[str, int]] = field(default_factory=set)
-    """The (metric, step) pairs that were there before this connection."""
-    refused: str | None = None
-    """Why the run lacks something, though the store does answer."""
+def warm_up(uri: str) -> None:
+    """Have MLflow imported for a job that is about to begin. No store is touched."""
+    if process := _prepared_process(uri):
+        process.release()
 
 
-def _in_short(error: Exception) -> str:
-    """The HTTP client's messages are long, and name the cause at their end.
-
-    Others may hold a remedy anywhere, and are cut only where they go on to quote a whole query.
-    """
-    text = redact(" ".join(str(error).split()))
-    half = 120 if _is_outage(error) else 600
-    return text if len(text) <= 2 * half + 10 else f"{text[:half]} … {text[-half:]}"
+def take_process() -> sidecar.Sidecar:
+    """MLflow keeps credentials and plugins once it has read them, so those must be this job's."""
+    variables = {k: v for k, v in os.environ.items() if not k.startswith(_VOLATILE)}
+    files = (file for path in sys.path for file in Path(path).glob("*-info/entry_points.txt"))
+    plugins = {file for file in files if b"[mlflow." in file.read_bytes()}
+    return sidecar.take("mlflow", setup=(variables, plugins))
 
 
-def _is_outage(error: Exception) -> bool:
-    """Whether MLflow's HTTP client has given up on getting an answer."""
-    return bool(_NO_ANSWER.search(str(error)))
-
-
-@contextlib.contextmanager
-def _even_if_refused(sent: _Sent, what: str) -> Iterator[None]:
-    """The run gets the rest and its status all the same. In an outage that fails too."""
+def _prepared_process(uri: str) -> sidecar.Sidecar | None:
     try:
-        yield
-    except Exception as error:
-        logger.warning("MLflow did not take %s.", what, exc_info=not sent.refused)
-        if sent.refused and "timeout" in str(error).lower():
-            raise  # rather than wait as long for each further file
-        sent.refused = sent.refused or f"{what} did not arrive: {_in_short(error)}"
+        process = take_process()
+    except OSError:  # The first round meets it again, and tells the user.
+        return None
+    process.submit(rounds.prepare, uri)
+    return process
 
 
 class Mirror:
-    """Nothing waits for it but `close`. After any failure it asks the store what has arrived."""
+    """Has a sidecar send what the journal's files hold, in rounds. Only `close` waits for it.
+
+    All calls come from the thread that records in the journal.
+    """
 
     def __init__(self, uri: str, journal: Journal, run: Folder) -> None:
         self._uri, self._journal, self._run = uri, journal, run
-        self._stale: dict[str | None, None] = {}
-        self._sent: dict[str | None, _Sent] = {}
-        self._existing: dict[str | None, Any] = {}
-        self._store: Store | None = None
-        self._client: ClientProcess | None = None
-        self._released, self._closing = threading.Event(), threading.Event()
-        self._withdrawn = False
-        self._problem: str | None = None
-        self._thread = threading.Thread(target=self._work, name="mlflow", daemon=True)
-        journal.listeners.append(self._hear)
-        self._thread.start()
+        self._round: Future[Outcome] | None = None
+        self._due = 0.0
+        self._started = False
+        journal.sync()  # A job that has started over must not be taken for the earlier one.
+        self._process = _prepared_process(uri)
 
-    def start(self) -> None:
-        """Until this it only imports MLflow, so that a job that is refused changes no store."""
-        self._released.set()
+    def poll(self) -> None:
+        """Records what the last round has brought, and begins the next when that is due.
 
-    def abandon(self) -> None:
-        """Stop, and send nothing more."""
-        self._withdrawn = True
-        self._closing.set()
-        self.start()
-        self._thread.join()
-
-    def withdraw(self) -> None:
-        """Close, and if it was not started, leave no run in the store."""
-        self._withdrawn = not self._released.is_set()
-        self.close()
+        Until the first call no store is touched, so a job that is refused leaves no run.
+        """
+        if self._round and self._round.done():
+            outcome = self._end_round()
+            if outcome.delay:
+                self._journal.notice(outcome.delay)
+            self._due = time.monotonic() + self._pause_after(outcome)
+        if not self._round and time.monotonic() >= self._due:
+            self._begin_round(last=False)
 
     def close(self) -> str | None:
         """Send what is left, for as long as that gets anywhere. Returns what kept it from it."""
-        self._closing.set()
-        self.start()
-        self._thread.join()
-        self._journal.listeners.remove(self._hear)
-        return self._problem
-
-    def _hear(self, event: Event) -> None:
-        if event["event"] in ("closed", "refused"):
-            self._mark_all()
-        elif event["event"] != "mlflow" and "trial" in event:
-            self._stale[event["trial"]] = None
-
-    def _mark_all(self) -> None:
-        state = self._journal.state
-        self._stale |= dict.fromkeys([*state.trials, *([None] if state.kind == "sweep" else [])])
-
-    def _work(self) -> None:
-        self._released.wait(_HEAD_START_SECONDS)
-        with contextlib.suppress(Exception):  # the first try to send meets it again
-            importlib.import_module("orchestrator.tracking.store")
-        self._released.wait()
-        try:
-            self._send_until_closed()
-        finally:
-            if self._client:
-                self._client.close()
-
-    def _send_until_closed(self) -> None:
-        tries, most = 0, _LAST_TRIES
-        while tries < most and not self._withdrawn:
-            last = self._closing.is_set()
-            if self._try_to_send(last) and last:
+        self._journal.sync()
+        if self._round:
+            self._end_round()
+        tries = 0
+        while True:
+            self._begin_round(last=True)
+            problem, tries = self._end_round().problem, tries + 1
+            throttled = problem and ("429 error" in problem or "code 429" in problem)
+            if not problem or tries >= (_LAST_TRIES_IF_THROTTLED if throttled else _LAST_TRIES):
                 break
-            tries += last
-            if "429 error" in (self._problem or "") or "code 429" in (self._problem or ""):
-                most = _LAST_TRIES_IF_THROTTLED
-                time.sleep(_PAUSE_SECONDS)
-            else:
-                self._closing.wait(_PAUSE_SECONDS)
+            if throttled:
+                time.sleep(_SLOW_ROUND_SECONDS)
+        self.abandon()
+        return problem
 
-    def _try_to_send(self, last: bool) -> bool:
+    def withdraw(self) -> None:
+        """Close, but if no round has begun, leave no run in the store."""
+        if self._started:
+            self.close()
+
+    def abandon(self) -> None:
+        """Stop at once, and send nothing more."""
+        if self._process and self._round and not self._round.done():
+            self._process.kill()
+        elif self._process:
+            self._process.submit(rounds.forget, self._run)
+            self._process.release()
+        self._process = self._round = None
+
+    def _begin_round(self, last: bool) -> None:
+        self._started = True
         try:
-            self._send_stale(last)
-        except Exception as error:  # whatever a store can raise, training goes on
-            first = self._problem is None
-            self._store, self._problem = None, _in_short(error)
-            logger.warning("MLflow could not be reached: %s", self._problem, exc_info=first)
-            if self._closing.is_set():
-                return False
-            if _is_outage(error):
-                self._journal.notice("MLflow is not answering. Its record will be sent later.")
-            elif first:
-                self._journal.notice(f"MLflow's record will be sent later. {self._problem}")
-            return False
-        self._problem = next((sent.refused for sent in self._sent.values() if sent.refused), None)
-        if self._problem and last:
-            self._store = None  # The next try finds out what each run lacks.
-        return not self._problem
-
-    def _connect(self) -> "Store":
-        from orchestrator.tracking.client_process import ClientProcess
-        from orchestrator.tracking.store import Store
-
-        if upgraded := ensure_current(self._uri, self._run):
-            self._journal.notice(upgraded)
-        if not (self._client or sqlite_file(self._uri) or is_remote_sqlite(self._uri)):
-            self._client = ClientProcess(self._uri)
-        store = Store(self._uri, self._journal.state.name, self._journal.state.id, self._client)
-        self._store, self._existing, self._sent = store, store.runs(), {}
-        with self._journal.lock:
-            self._mark_all()
-        return store
-
-    def _send_stale(self, last: bool) -> None:
-        store = self._store or self._connect()
-        if self._journal.state.kind == "sweep" and None not in self._sent:
-            self._send(store, None)
-        with self._journal.lock:
-            # The sweep's own run last, so that it ends after its trials.
-            keys = sorted(self._stale, key=lambda key: key is None)
-            # A trial that has only just begun may soon be over, and then takes one visit, not two.
-            young = time.time() - _PAUSE_SECONDS
-            waiting = {t.key for t in self._journal.state.unfinished.values() if t.created > young}
-        for key in keys:
-            if last or key not in waiting:
-                self._send(store, key)
-        if last:
-            store.delete_doubles({sent.run_id for sent in self._sent.values()})
-        store.save(last=last)
-
-    def _send(self, store: "Store", key: str | None) -> None:
-        with self._journal.lock:
-            self._stale.pop(key, None)
-            view = view_of(self._journal.state, self._run, key)
-        if key not in self._sent:
-            self._sent[key] = self._open(store, key, view)
-        self._update(store, self._sent[key], view)
-
-    def _open(self, store: "Store", key: str | None, view: View) -> _Sent:
-        if run := self._existing.get(key):
-            sent = _Sent(run.info.run_id, run.info.status, set(run.data.params), run.data.tags)
-            if self._is_whole(key, sent, view):
-                sent.points, sent.files = len(view.points), len(view.files)
-            else:
-                sent.found = store.logged_steps(run)
+            self._process = self._process or take_process()
+        except OSError as error:
+            self._round = Future()
+            self._round.set_exception(error)
         else:
-            parent = self._sent.get(None) if key else None
-            tags = {"mlflow.parentRunId": parent.run_id} if parent else {}
-            run_id = store.create(view.name, key, view.began, view.tags | tags)
-            sent = _Sent(run_id, tags=dict(view.tags))
+            self._round = self._process.submit(rounds.send, self._uri, self._run, last)
+
+    def _end_round(self) -> Outcome:
+        """Waits for it."""
+        assert self._round
+        try:
+            outcome = self._round.result()
+        except Exception as error:  # The process has died, or cannot import MLflow.
+            logger.warning("The process that writes to MLflow has failed.", exc_info=True)
+            cause = "It was ended" if isinstance(error, BrokenExecutor) else repr(error)
+            problem = f"The process that writes to MLflow has failed: {cause}."
+            outcome = Outcome(problem=problem, delay=f"{problem} Its record will be sent later.")
+            if self._process:
+                self._process.kill()
+            self._process = None
+        self._round = None
+        self._record(outcome)
+        return outcome
+
+    def _record(self, outcome: Outcome) -> None:
+        if outcome.printed:
+            logger.warning("%s", without_secrets(outcome.printed.rstrip()))
         state = self._journal.state
-        if sent.run_id != (state.trials[key] if key else state).mlflow_run_id:
-            self._journal.record("mlflow", trial=key, run_id=sent.run_id)
-        return sent
+        for key, run_id in outcome.run_ids.items():
+            if run_id != (state.trials[key] if key else state).mlflow_run_id:
+                self._journal.record("mlflow", trial=key, run_id=run_id)
+        for text in outcome.notices:
+            self._journal.notice(text)
 
-    def _is_whole(self, key: str | None, sent: _Sent, view: View) -> bool:
-        """The status is sent last, so a trial that has ended in the store needs no closer look."""
-        state = self._journal.state
-        if key is None or state.kind == "train" or key in state.tested:
-            return False
-        same = sent.tags.get(STATUS_TAG) == view.tags[STATUS_TAG] and sent.status == view.status
-        same = same and not sent.tags.get(_UNSENT_TAG)
-        return same and view.tags[STATUS_TAG] in ("completed", "stopped", "diverged")
-
-    def _update(self, store: "Store", sent: _Sent, view: View) -> None:
-        from orchestrator.tracking.store import safe_name
-
-        points = [
-            p for p in view.points[sent.points :] if (safe_name(p.metric), p.step) not in sent.found
-        ]
-        # A parameter cannot change in MLflow. What a resume changes is in experiment.yaml.
-        params = {k: v for k, v in view.params.items() if safe_name(k) not in sent.params}
-        tags = {k: v for k, v in view.tags.items() if sent.tags.get(k) != v}
-        if sent.status != "RUNNING" and (points or tags):
-            store.set_status(sent.run_id, "RUNNING", None)  # until all is sent; see `_is_whole`
-            sent.status = "RUNNING"
-        with _even_if_refused(sent, "some metrics or parameters"):
-            store.log(sent.run_id, points, params, tags)
-        sent.points, sent.tags = len(view.points), sent.tags | tags
-        sent.params |= {safe_name(key) for key in params}
-        files = view.files[sent.files :] + (job_files(self._run) if view.closing else [])
-        for folder, name in dict.fromkeys(files):
-            if folder.exists(name):
-                with _even_if_refused(sent, name):
-                    store.upload(sent.run_id, folder, name)
-        sent.files = len(view.files)
-        if (unsent := sent.refused or "") != sent.tags.get(_UNSENT_TAG, ""):
-            store.log(sent.run_id, [], {}, {_UNSENT_TAG: unsent})
-            sent.tags[_UNSENT_TAG] = unsent
-        if view.status != sent.status:
-            store.set_status(sent.run_id, view.status, view.ended)
-            sent.status = view.status
+    def _pause_after(self, outcome: Outcome) -> float:
+        if not self._process:
+            return _RESTART_SECONDS
+        return _ROUND_SECONDS if self._run.local and not outcome.problem else _SLOW_ROUND_SECONDS

@@ -22,7 +22,7 @@ from orchestrator.runs.permissions import close_to_others
 from orchestrator.storage import Folder
 from orchestrator.tracking.uri import SQLITE, connection_uri, is_own_store, sqlite_file
 
-_BUSY_SECONDS = 60
+BUSY_SECONDS = 60
 
 
 def store_lock(file: Path) -> filelock.BaseFileLock:
@@ -49,7 +49,7 @@ def ensure_current(uri: str, run: Folder | None) -> str | None:
 
 def is_outdated(file: Path) -> bool:
     """A store from a newer MLflow is refused, as there is no way back."""
-    with contextlib.closing(sqlite3.connect(file, timeout=_BUSY_SECONDS)) as database:
+    with contextlib.closing(sqlite3.connect(file, timeout=BUSY_SECONDS)) as database:
         try:
             tables = database.execute("SELECT 1 FROM sqlite_master WHERE name = 'alembic_version'")
             if not tables.fetchall():
@@ -75,7 +75,7 @@ def upgrade(file: Path) -> Path:
     the store in one. Jobs that have the store open are locked out meanwhile, and lose nothing.
     """
     with (
-        contextlib.closing(sqlite3.connect(file, timeout=_BUSY_SECONDS)) as store,
+        contextlib.closing(sqlite3.connect(file, timeout=BUSY_SECONDS)) as store,
         tempfile.TemporaryDirectory(prefix=f".{file.name}-", dir=file.parent) as scratch,
     ):
         earlier, migrated = Path(scratch, "earlier.db"), Path(scratch, "migrated.db")

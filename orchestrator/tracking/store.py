@@ -12,12 +12,17 @@ from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_TIMEOUT
 from mlflow.exceptions import MlflowException
+from mlflow.tracking.registry import UnsupportedModelRegistryStoreURIException
 
+from orchestrator.environment import variables
+from orchestrator.errors import RunError
 from orchestrator.redact import MASK, redact
 from orchestrator.runs.permissions import make_private_store
 from orchestrator.runs.state import Point
 from orchestrator.storage import Folder
+from orchestrator.tracking.databases import fill_if_empty
 from orchestrator.tracking.remote_sqlite import RemoteSqlite
 from orchestrator.tracking.schema import store_lock
 from orchestrator.tracking.uri import (
@@ -50,9 +55,19 @@ def _text(value: Any) -> str:
     return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 1]}…"
 
 
+def _client_of(uri: str) -> MlflowClient:
+    try:
+        return MlflowClient(connection_uri(uri))
+    except UnsupportedModelRegistryStoreURIException as error:  # raised for tracking too
+        schemes = ", ".join(filter(None, error.supported_uri_schemes))
+        raise RunError(
+            f"Install the MLflow plugin for {uri.partition(':')[0]}, or mend the URI: this MLflow "
+            f"has stores for {schemes}."
+        ) from None
+
+
 class Store:
-    def __init__(self, uri: str, experiment: str, job: str, client: Any = None) -> None:
-        """`client` stands in for an `MlflowClient` of that URI."""
+    def __init__(self, uri: str, experiment: str, job: str) -> None:
         self._job = job
         self._remote = RemoteSqlite(uri) if is_remote_sqlite(uri) else None
         self._saved = 0.0
@@ -68,7 +83,9 @@ class Store:
             if file and not self._remote:
                 ours = is_own_store(uri, run=None)
                 make_private_store(file, file.parent / "mlflow-artifacts", ours=ours)
-            self._client: MlflowClient = client or MlflowClient(connection_uri(uri))
+            if file:
+                fill_if_empty(file)
+            self._client = _client_of(uri)
             self._experiment = self._open_experiment(experiment[:400], artifacts)
 
     def save(self, *, last: bool) -> None:
@@ -121,7 +138,10 @@ class Store:
             if not folder.local:
                 Folder(scratch).write(name, folder.read(name))
             file = Path(folder.local or scratch, name)
-            self._client.log_artifact(run, str(file), name.rpartition("/")[0] or None)
+            # A server answers only once it has passed the file on to its own store.
+            seconds = MLFLOW_HTTP_REQUEST_TIMEOUT.get() + 60 + file.stat().st_size // 1_000_000
+            with variables(MLFLOW_HTTP_REQUEST_TIMEOUT=str(seconds)):
+                self._client.log_artifact(run, str(file), name.rpartition("/")[0] or None)
 
     def set_status(self, run: str, status: str, ended: float | None) -> None:
         if status == "RUNNING":

@@ -1,7 +1,9 @@
 """What each MLflow run of a job should hold."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from orchestrator.checkpoint.model_folder import frozen_files
@@ -34,13 +36,12 @@ _STATUS = {
 
 @dataclass
 class View:
-    """A copy of the state, so that it can be sent while the job goes on."""
-
     name: str
     began: float
     ended: float | None
     status: str
-    params: dict[str, Any]
+    params: Callable[[], dict[str, Any]]
+    """Costly to work out, and needed only once."""
     tags: dict[str, Any]
     points: list[Point]
     """Only ever grows, like `files`."""
@@ -74,12 +75,6 @@ def job_files(run: Folder) -> list[tuple[Folder, str]]:
 def _of_trial(state: JobState, run: Folder, trial: TrialState) -> View:
     cut_short = trial.status == "pending" and state.status != "running"
     status = "interrupted" if cut_short else trial.status
-    settings = {k: v for k, v in state.settings.items() if k not in ("sweep", "tracking")}
-    params = _params(tree.assign_all(settings, trial.params)) | trial.params
-    if trial.repeat:
-        params["seed"] = repeat_seed(settings.get("seed", 0), trial.repeat)
-        if type(params.get("params.seed")) is int:
-            params["params.seed"] = repeat_seed(params["params.seed"], trial.repeat)
     tags = {STATUS_TAG: status, "orchestrator.note": trial.error or trial.reason}
     folder = layout.trial_folder(run, state.kind, trial.key)
     log = [layout.output_log()] if state.runs_program and trial.ended else []
@@ -88,11 +83,21 @@ def _of_trial(state: JobState, run: Folder, trial: TrialState) -> View:
         began=trial.created,
         ended=trial.ended or state.updated,
         status=_STATUS[status],
-        params=params,
+        params=partial(_trial_params, state, trial),
         tags={key: value for key, value in tags.items() if value},
-        points=list(trial.points),
+        points=trial.points,
         files=[(folder, name) for name in (*trial.artifacts, *log)],
     )
+
+
+def _trial_params(state: JobState, trial: TrialState) -> dict[str, Any]:
+    settings = {k: v for k, v in state.settings.items() if k not in ("sweep", "tracking")}
+    params = _params(tree.assign_all(settings, trial.params)) | trial.params
+    if trial.repeat:
+        params["seed"] = repeat_seed(settings.get("seed", 0), trial.repeat)
+        if type(params.get("params.seed")) is int:
+            params["params.seed"] = repeat_seed(params["params.seed"], trial.repeat)
+    return params
 
 
 def _of_sweep(state: JobState, run: Folder) -> View:
@@ -104,7 +109,7 @@ def _of_sweep(state: JobState, run: Folder) -> View:
         metrics = best.metrics | state.tested.get(best.key, {})
         # At the number of trials, so that an extended sweep adds a point.
         points = [Point(m, v, len(state.trials), state.updated) for m, v in metrics.items()]
-    params = _params({k: v for k, v in state.settings.items() if k != "tracking"})
+    params = partial(_params, {k: v for k, v in state.settings.items() if k != "tracking"})
     status = _STATUS[state.status]
     closing = state.status != "running"
     return View(run.name, state.began, state.updated, status, params, tags, points, closing=closing)

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import threading
 import time
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 import torch
 
 import orchestrator
-from orchestrator.baselines import process
+from orchestrator import sidecar
 from orchestrator.baselines.fitting import Fitting
 from orchestrator.cli.main import run
 from orchestrator.data.prepare.cache import prepare
@@ -103,13 +104,22 @@ def test_a_fit_that_dies_or_hangs_costs_only_itself_and_a_resume_makes_it_good(
     settings, tmp_path, monkeypatch, trouble
 ):
     with monkeypatch.context() as patch:
-        patch.setattr(process, "_idle", [])
-        patch.setattr(process, "_LAUNCH", "import time; time.sleep(600)" * (trouble != "dies"))
+        called = threading.Event()
+        call = (os._exit, 1) if trouble == "dies" else (time.sleep, 600)
+        submit = sidecar.Sidecar.submit
+
+        def with_trouble(self, function, *arguments):
+            if arguments[:1] != ("fit",):
+                return submit(self, function, *arguments)
+            called.set()
+            return submit(self, *call)
+
+        patch.setattr(sidecar.Sidecar, "submit", with_trouble)
         finish = baselines.Baselines.finish
 
         def once_it_hangs(self, winner, *arguments):
             self._running or self._begin(winner.baselines)
-            wait_for(lambda: self._running[1]._estimators)
+            assert called.wait(100)
             if "Ctrl-C" in trouble:
                 os.kill(os.getpid(), signal.SIGINT)
             finish(self, winner, *arguments)

@@ -1,8 +1,13 @@
 """Baselines against scikit-learn called by hand, and against closed forms."""
 
+import contextlib
+import pickle
+import random
+
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy.special import softmax
 from sklearn import metrics
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
@@ -19,9 +24,11 @@ from tests.data.helpers import everything, numbered, prepared_in
 
 
 def fitted(prepared, **train):
-    fitting = Fitting(lambda: prepared, TrainConfig(**train))
-    assert fitting.wait(120)
-    return fitting.outcome()
+    with contextlib.closing(
+        Fitting(lambda: prepared, TrainConfig(**train), prepared.info.kind)
+    ) as fitting:
+        assert fitting.wait(120)
+        return fitting.outcome()
 
 
 def shops(rows, seed):
@@ -196,6 +203,21 @@ def test_a_transform_may_change_the_labels_so_there_are_no_baselines(tmp_path):
     data = {"train": shops(50, 0), "target": "sales", "transform": f"{tmp_path}/hooks.py:double"}
     outcome = fitted(prepared_in(tmp_path, **data))
     assert outcome["scores"] == {} and "data.transform" in outcome["notes"][0]
+
+
+@pytest.mark.parametrize("data", [{"folds": 2}, {"window": 8, "features": ["x", "sales"]}])
+def test_a_trial_in_the_same_process_keeps_its_random_numbers(tmp_path, monkeypatch, data):
+    def shared():
+        generators = random.getstate(), np.random.get_state(), torch.get_rng_state().tolist()
+        return pickle.dumps(generators), torch.get_num_threads(), torch.is_grad_enabled()
+
+    prepared = prepared_in(tmp_path, train=shops(200, 0), test=0.2, target="sales", **data)
+    before = shared()
+    for module, name in [(random, "setstate"), (np.random, "set_state"), (torch, "set_rng_state")]:
+        monkeypatch.delattr(module, name)  # Putting a state back would undo the trial's draws.
+    outcome = fitted(prepared)
+    assert outcome["whole"] and outcome["scores"]
+    assert shared() == before
 
 
 def test_unreadable_data_becomes_a_note(tmp_path):

@@ -14,15 +14,18 @@ import threading
 import time
 import urllib.request
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import requests
 from mlflow import MlflowClient
 
+from orchestrator import sidecar
 from orchestrator.storage import Folder
 from orchestrator.tracking.mirror import Mirror
 from orchestrator.tracking.store import Store
 from tests.runs.record import begin_trial, end_trial, experiment_of, log, open_journal
+from tests.sidecars import InThread
 from tests.waiting import free_port, wait_for
 
 
@@ -36,7 +39,13 @@ def uri(tmp_path, empty_mlflow_store):
 def mirrored(path, uri, status="finished", kind="sweep", **settings):
     journal = open_journal(path, experiment_of(**settings), kind, uri)
     mirror = Mirror(uri, journal, Folder.at(path))
-    mirror.start()
+    mirror.poll()
+
+    def tick():
+        journal.sync()
+        mirror.poll()
+
+    journal.tick = tick
     yield journal
     if status:
         journal.record("closed", status=status, error=None)
@@ -93,6 +102,7 @@ def test_steps_done_twice_are_logged_once_in_the_same_run(tmp_path, uri):
 
 
 def train_once(path, uri):
+    sidecar.take = InThread().take
     with mirrored(path, uri, kind="train") as journal:
         begin_trial(journal, 0)
         log(journal, 0, range(1, 30))
@@ -105,8 +115,9 @@ def test_four_processes_share_a_store_that_none_has_created_yet(tmp_path):
     script = f"""
 import gc, multiprocessing, sys
 gc.disable()
-import mlflow.store.tracking.sqlalchemy_store  # once for all four, which then start at one moment
+from orchestrator.tracking.databases import blank_store
 from tests.tracking.test_mlflow import train_once
+blank_store()  # once for all four, which then start at one moment
 fork = multiprocessing.get_context("fork")
 processes = [fork.Process(target=train_once, args=(path, {uri!r})) for path in sys.argv[1:]]
 for process in processes:
@@ -146,10 +157,18 @@ def test_names_and_sizes_that_mlflow_forbids_are_made_to_fit(tmp_path, uri):
     assert Path(whole).read_text() == model["prompt"]
 
 
-@pytest.fixture
-def server(uri, tmp_path):
-    """The port of an MLflow server."""
-    port, folder = free_port(), tmp_path / "artifacts"
+class Server(NamedTuple):
+    port: int
+    uri: str
+    """Of the database behind it."""
+    artifacts: Path
+
+
+@pytest.fixture(scope="module")
+def server(empty_mlflow_store, tmp_path_factory):
+    home = tmp_path_factory.mktemp("server")
+    uri = f"sqlite:///{shutil.copy(empty_mlflow_store, home)}"
+    port, folder = free_port(), home / "artifacts"
     command = [sys.executable, "-m", "mlflow", "server", "--workers=1", f"--port={port}"]
     command += [f"--backend-store-uri={uri}", f"--artifacts-destination={folder}"]
     environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
@@ -161,7 +180,7 @@ def server(uri, tmp_path):
 
     try:
         wait_for(healthy)
-        yield port
+        yield Server(port, uri, folder)
     finally:
         os.killpg(process.pid, signal.SIGKILL)
         process.wait()
@@ -173,7 +192,7 @@ def reachable(server, port):
     cut = threading.Event()
 
     def forward(client, *_):
-        with socket.create_connection(("127.0.0.1", server)) as upstream:
+        with socket.create_connection(("127.0.0.1", server.port)) as upstream:
             other = {client: upstream, upstream: client}
             while not cut.is_set():
                 for ready in select.select(other, [], [], 0.05)[0]:
@@ -193,20 +212,21 @@ def reachable(server, port):
             proxy.shutdown()
 
 
-def test_the_record_is_sent_after_an_outage(tmp_path, uri, server, monkeypatch):
-    monkeypatch.setattr("orchestrator.tracking.mirror._PAUSE_SECONDS", 0.2)
-    port = free_port()
+def test_the_record_is_sent_after_an_outage(tmp_path, server, monkeypatch, sidecars_in_thread):
+    monkeypatch.setattr("orchestrator.tracking.mirror._SLOW_ROUND_SECONDS", 0.2)
+    monkeypatch.setattr("orchestrator.tracking.writer._VISIT_SECONDS", 0)
+    port, uri = free_port(), server.uri
     address = f"http://127.0.0.1:{port}"
     with mirrored(tmp_path / "job", address) as journal:
         with reachable(server, port):
             begin_trial(journal, 0)
             log(journal, 0, range(1, 5))
-            wait_for(lambda: journal.state.trials["0"].mlflow_run_id)
+            wait_for(lambda: journal.tick() or journal.state.trials["0"].mlflow_run_id)
         log(journal, 0, range(5, 11))
         end_trial(journal, 0)
         begin_trial(journal, 1)
         end_trial(journal, 1, "stopped")
-        wait_for(lambda: any("MLflow" in notice for notice in journal.state.notices))
+        wait_for(lambda: journal.tick() or any("MLflow" in text for text in journal.state.notices))
     assert journal.problem
     assert runs_of(uri)["trial-0"].info.status == "RUNNING"
     (tmp_path / "job" / "experiment.yaml").write_text("a: 1")
@@ -216,10 +236,11 @@ def test_the_record_is_sent_after_an_outage(tmp_path, uri, server, monkeypatch):
     statuses = {name: run.info.status for name, run in runs.items()}
     assert statuses == {"job": "FINISHED", "trial-0": "FINISHED", "trial-1": "KILLED"}
     assert steps_of(uri, runs["trial-0"]) == list(range(1, 11))
-    assert [path.read_text() for path in (tmp_path / "artifacts").rglob("*.yaml")] == ["a: 1"]
+    uploaded = server.artifacts.rglob(f"{runs['job'].info.run_id}/**/*.yaml")
+    assert [path.read_text() for path in uploaded] == ["a: 1"]
 
 
-def test_a_server_that_hangs_holds_up_nothing(tmp_path, monkeypatch):
+def test_a_server_that_hangs_holds_up_nothing(tmp_path, monkeypatch, sidecars_in_thread):
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "1")
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"http://127.0.0.1:{silent.getsockname()[1]}"
@@ -232,7 +253,9 @@ def test_a_server_that_hangs_holds_up_nothing(tmp_path, monkeypatch):
     assert len(journal.state.trials["0"].points) == 99
 
 
-def test_an_artifact_that_is_refused_leaves_no_run_running(tmp_path, uri, monkeypatch):
+def test_an_artifact_that_is_refused_leaves_no_run_running(
+    tmp_path, uri, monkeypatch, sidecars_in_thread
+):
     def refuse(*arguments):
         raise OSError("413 Request Entity Too Large")
 
@@ -252,7 +275,7 @@ def test_an_artifact_that_is_refused_leaves_no_run_running(tmp_path, uri, monkey
 
 
 def test_a_throttling_server_is_waited_for_and_so_is_a_slow_upload(
-    tmp_path, uri, server, monkeypatch
+    tmp_path, server, monkeypatch, sidecars_in_thread
 ):
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "2")
     updates = []
@@ -264,7 +287,7 @@ def test_a_throttling_server_is_waited_for_and_so_is_a_slow_upload(
             status, answer = 429, b"{}"
             if len(updates) > 2 or not self.path.endswith("runs/update"):
                 time.sleep(2.5 * self.path.endswith("experiment.yaml"))
-                address = f"http://127.0.0.1:{server}{self.path}"
+                address = f"http://127.0.0.1:{server.port}{self.path}"
                 kind = {"Content-Type": "application/json"}
                 response = requests.request(self.command, address, data=body, headers=kind)
                 status, answer = response.status_code, response.content
@@ -280,12 +303,13 @@ def test_a_throttling_server_is_waited_for_and_so_is_a_slow_upload(
     (tmp_path / "job" / "experiment.yaml").write_text("a: 1")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Throttle) as proxy:
         threading.Thread(target=proxy.serve_forever, args=[0.05], daemon=True).start()
-        with mirrored(tmp_path / "job", f"http://127.0.0.1:{proxy.server_port}") as journal:
+        address = f"http://127.0.0.1:{proxy.server_port}"
+        with mirrored(tmp_path / "job", address, name="slow") as journal:
             begin_trial(journal, 0)
             end_trial(journal, 0)
         proxy.shutdown()
     assert journal.problem is None
-    assert [run.info.status for run in runs_of(uri).values()] == ["FINISHED"] * 2
+    assert [run.info.status for run in runs_of(server.uri, "slow").values()] == ["FINISHED"] * 2
     assert updates[1] - updates[0] >= 1 and updates[2] - updates[1] >= 1
 
 

@@ -243,7 +243,9 @@ def test_a_scheme_whose_plugin_is_missing_says_so(project, capsys):
     assert "Install the MLflow plugin for arn" in " ".join("".join(capsys.readouterr()).split())
 
 
-def test_a_slurm_job_has_a_store_of_its_own_which_ui_and_resume_find(project, monkeypatch):
+def test_a_slurm_job_has_a_store_of_its_own_which_ui_and_resume_find(
+    project, monkeypatch, sidecars_in_thread
+):
     with monkeypatch.context() as allocation:
         allocation.setenv("SLURM_JOB_ID", "7")
         assert train() == 0

@@ -1,0 +1,211 @@
+"""Bringing MLflow up to date with a journal, one round at a time. It runs in a sidecar."""
+
+import contextlib
+import logging
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from orchestrator.redact import redact
+from orchestrator.runs.journal import Follower
+from orchestrator.storage import Folder
+from orchestrator.tracking.outcome import Outcome
+from orchestrator.tracking.schema import ensure_current
+from orchestrator.tracking.store import Store, safe_name
+from orchestrator.tracking.view import STATUS_TAG, View, job_files, view_of
+
+logger = logging.getLogger(__name__)
+
+_VISIT_SECONDS = 5.0
+"""Between two visits to a trial that is still running. A short one so takes a single visit."""
+_UNSENT_TAG = "orchestrator.unsent"
+_NO_ANSWER = re.compile(r"API request to \S+ failed with (timeout )?exception")
+
+
+@dataclass
+class _Sent:
+    """What one run in the store holds."""
+
+    run_id: str
+    status: str = "RUNNING"
+    params: set[str] = field(default_factory=set)
+    """The names of those that were there before this connection."""
+    tags: dict[str, Any] = field(default_factory=dict)
+    has_params: bool = False
+    points: int = 0
+    files: int = 0
+    found: set[tuple[str, int]] = field(default_factory=set)
+    """The (metric, step) pairs that were there before this connection."""
+    refused: str | None = None
+    """Why the run lacks something, though the store does answer."""
+
+
+def _in_short(error: Exception) -> str:
+    """The HTTP client's messages are long, and name the cause at their end.
+
+    Others may hold a remedy anywhere, and are cut only where they go on to quote a whole query.
+    """
+    text = redact(" ".join(str(error).split()))
+    half = 120 if _is_outage(error) else 600
+    return text if len(text) <= 2 * half + 10 else f"{text[:half]} … {text[-half:]}"
+
+
+def _is_outage(error: Exception) -> bool:
+    """Whether MLflow's HTTP client has given up on getting an answer."""
+    return bool(_NO_ANSWER.search(str(error)))
+
+
+@contextlib.contextmanager
+def _even_if_refused(sent: _Sent, what: str) -> Iterator[None]:
+    """The run gets the rest and its status all the same. In an outage that fails too."""
+    try:
+        yield
+    except Exception as error:
+        logger.warning("MLflow did not take %s.", what, exc_info=not sent.refused)
+        if sent.refused and "timeout" in str(error).lower():
+            raise  # rather than wait as long for each further file
+        sent.refused = sent.refused or f"{what} did not arrive: {_in_short(error)}"
+
+
+class Writer:
+    """Runs are known by their trial's key, and a sweep's own by None.
+
+    After any failure it asks the store what has arrived.
+    """
+
+    def __init__(self, uri: str, run: Folder) -> None:
+        self._uri, self._run = uri, run
+        self._journal = Follower(run)
+        self._state = self._journal.state
+        self._stale: dict[str | None, None] = {}
+        self._visited: dict[str, float] = {}
+        self._sent: dict[str | None, _Sent] = {}
+        self._existing: dict[str | None, Any] = {}
+        self._store: Store | None = None
+        self._failing = False
+        self._outcome = Outcome()
+
+    def send(self, last: bool) -> Outcome:
+        """The `last` round leaves nothing for later."""
+        self._outcome = outcome = Outcome()
+        try:
+            self._read_journal()
+            self._send_stale(last)
+        except Exception as error:  # whatever a store can raise, training goes on
+            first, self._failing = not self._failing, True
+            self._store, outcome.problem = None, _in_short(error)
+            logger.warning("MLflow could not be reached: %s", outcome.problem, exc_info=first)
+            if _is_outage(error):
+                outcome.delay = "MLflow is not answering. Its record will be sent later."
+            elif first:
+                outcome.delay = f"MLflow's record will be sent later. {outcome.problem}"
+            return outcome
+        self._failing = False
+        outcome.problem = next((sent.refused for sent in self._sent.values() if sent.refused), None)
+        if outcome.problem and last:
+            self._store = None  # The next try finds out what each run lacks.
+        return outcome
+
+    def _read_journal(self) -> None:
+        for event in self._journal.new_events():
+            if event["event"] == "closed" and self._state.kind == "sweep":
+                self._stale |= dict.fromkeys([*self._state.unfinished, None])
+            elif event["event"] in ("closed", "refused"):
+                self._mark_all()
+            elif event["event"] != "mlflow" and "trial" in event:
+                self._stale[event["trial"]] = None
+
+    def _mark_all(self) -> None:
+        self._stale |= dict.fromkeys(self._state.trials)
+        if self._state.kind == "sweep":
+            self._stale[None] = None
+
+    def _connect(self) -> Store:
+        if upgraded := ensure_current(self._uri, self._run):
+            self._outcome.notices.append(upgraded)
+        store = Store(self._uri, self._state.name, self._state.id)
+        self._store, self._existing, self._sent = store, store.runs(), {}
+        self._stale = {}  # It may name trials from before the job started over.
+        self._mark_all()
+        return store
+
+    def _send_stale(self, last: bool) -> None:
+        store = self._store or self._connect()
+        if self._state.kind == "sweep" and None not in self._sent:
+            self._send(store, None)
+        # The sweep's own run last, so that it ends after its trials.
+        for key in sorted(self._stale, key=lambda key: key is None):
+            if last or self._is_due(key):
+                self._send(store, key)
+        if last:
+            store.delete_doubles({sent.run_id for sent in self._sent.values()})
+        store.save(last=last)
+
+    def _is_due(self, key: str | None) -> bool:
+        if key is None or key not in self._state.unfinished:
+            return True
+        visited = self._visited.get(key, self._state.trials[key].created)
+        return time.time() - visited >= _VISIT_SECONDS
+
+    def _send(self, store: Store, key: str | None) -> None:
+        view = view_of(self._state, self._run, key)
+        if key not in self._sent:
+            self._sent[key] = self._open(store, key, view)
+            self._outcome.run_ids[key] = self._sent[key].run_id
+        self._update(store, self._sent[key], view)
+        self._stale.pop(key, None)
+        if key:
+            self._visited[key] = time.time()
+
+    def _open(self, store: Store, key: str | None, view: View) -> _Sent:
+        if run := self._existing.get(key):
+            sent = _Sent(run.info.run_id, run.info.status, set(run.data.params), run.data.tags)
+            if self._is_whole(key, sent, view):
+                sent.points, sent.files, sent.has_params = len(view.points), len(view.files), True
+            else:
+                sent.found = store.logged_steps(run)
+            return sent
+        parent = self._sent.get(None) if key else None
+        tags = {"mlflow.parentRunId": parent.run_id} if parent else {}
+        run_id = store.create(view.name, key, view.began, view.tags | tags)
+        return _Sent(run_id, tags=dict(view.tags))
+
+    def _is_whole(self, key: str | None, sent: _Sent, view: View) -> bool:
+        """The status is sent last, so a trial that has ended in the store needs no closer look."""
+        state = self._state
+        if key is None or state.kind == "train" or key in state.tested:
+            return False
+        same = sent.tags.get(STATUS_TAG) == view.tags[STATUS_TAG] and sent.status == view.status
+        same = same and not sent.tags.get(_UNSENT_TAG)
+        return same and view.tags[STATUS_TAG] in ("completed", "stopped", "diverged")
+
+    def _update(self, store: Store, sent: _Sent, view: View) -> None:
+        points = [
+            p for p in view.points[sent.points :] if (safe_name(p.metric), p.step) not in sent.found
+        ]
+        # A parameter cannot change in MLflow. What a resume changes is in experiment.yaml.
+        params = {} if sent.has_params else view.params()
+        params = {k: v for k, v in params.items() if safe_name(k) not in sent.params}
+        tags = {k: v for k, v in view.tags.items() if sent.tags.get(k) != v}
+        if sent.status != "RUNNING" and (points or tags):
+            store.set_status(sent.run_id, "RUNNING", None)  # until all is sent; see `_is_whole`
+            sent.status = "RUNNING"
+        if points or params or tags:
+            with _even_if_refused(sent, "some metrics or parameters"):
+                store.log(sent.run_id, points, params, tags)
+        sent.points, sent.tags = len(view.points), sent.tags | tags
+        sent.has_params = True
+        files = view.files[sent.files :] + (job_files(self._run) if view.closing else [])
+        for folder, name in dict.fromkeys(files):
+            if folder.exists(name):
+                with _even_if_refused(sent, name):
+                    store.upload(sent.run_id, folder, name)
+        sent.files = len(view.files)
+        if (unsent := sent.refused or "") != sent.tags.get(_UNSENT_TAG, ""):
+            store.log(sent.run_id, [], {}, {_UNSENT_TAG: unsent})
+            sent.tags[_UNSENT_TAG] = unsent
+        if view.status != sent.status:
+            store.set_status(sent.run_id, view.status, view.ended)
+            sent.status = view.status
