@@ -90,7 +90,7 @@ def _differing_part(trial: Experiment, model: dict[str, Any], weights: bool) -> 
     before, now = model["saved_arguments"]["config"], task.saved_arguments()["config"]
     for key in sorted(before.keys() & now.keys()):
         if key not in _NOT_OF_THE_FOLDER and before[key] != now[key]:
-            return key
+            return str(key)
     tensors = weights_of(task)
     for name, expected in model["frozen"].items() if weights else ():
         if name not in tensors or digest(tensors[name]) != expected:
