@@ -46,7 +46,10 @@ def choose(raw: RawData, plan: CensusPlan, survey: Survey) -> Strategy:
         return Strategy()
     if config.split == "time" or config.time:
         return Strategy(given, plan.clock)
-    found = _automatic(given or find_entity(raw, plan, survey), bool(given), plan, train)
+    # Where each class is one row over and over, keeping copies together would hold out nothing.
+    can_hold_out = len(train.rows.keys) > _classes(raw, survey)
+    copies = can_hold_out and duplicates.are_copies(train.rows, plan.chance)
+    found = _automatic(given or find_entity(raw, plan, survey), bool(given), copies, plan, train)
     if config.split == "auto":
         return found
     if found.group and not given:
@@ -60,14 +63,18 @@ def choose(raw: RawData, plan: CensusPlan, survey: Survey) -> Strategy:
 
 def find_entity(raw: RawData, plan: CensusPlan, survey: Survey) -> Entity | None:
     """Stores that a held-out source has too are a category, which new rows will share."""
-    censuses, labels = survey.censuses, survey.totals["train"].labels
-    classes = len(labels) if labels and plan.entities and raw.kind.stratifies(survey.summary) else 0
-    entity = entities.choose(plan.entities, censuses["train"].entities, classes)
+    censuses = survey.censuses
+    entity = entities.choose(plan.entities, censuses["train"].entities, _classes(raw, survey))
     if entity is None or entity.rank <= Rank.EPISODE or entity.gives_target_away:
         return entity
     held_out = (census for name, census in censuses.items() if name != "train")
     shares = (known_share(entity.column, censuses["train"], census) for census in held_out)
     return None if max(shares, default=0) > _NOTABLE else entity
+
+
+def _classes(raw: RawData, survey: Survey) -> int:
+    labels = survey.totals["train"].labels
+    return len(labels) if labels and raw.kind.stratifies(survey.summary) else 0
 
 
 def known_share(column: str, train: Census, held_out: Census) -> float:
@@ -78,9 +85,10 @@ def known_share(column: str, train: Census, held_out: Census) -> float:
     return float(rows[in_train > 0].sum() / max(1, rows.sum()))
 
 
-def _automatic(entity: Entity | None, is_given: bool, plan: CensusPlan, train: Census) -> Strategy:
+def _automatic(
+    entity: Entity | None, is_given: bool, copies: bool, plan: CensusPlan, train: Census
+) -> Strategy:
     times = train.chronology
-    copies = duplicates.are_copies(train.rows, plan.chance)
     # A few repeats among IDs matter less than the time, or than many copies with IDs of their own.
     matters = entity is not None and (is_given or entity.tally.repeated_share >= _NOTABLE)
     if not (times and plan.clock and times.orders_the_rows(plan.clock)):

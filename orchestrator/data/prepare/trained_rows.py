@@ -43,6 +43,7 @@ class TrainedRows:
     repeated: float
     """The share of the rows that equal another by chance, as those of other data may too."""
     seed: int
+    split: str = "auto"
 
     @property
     def sample(self) -> Array:
@@ -77,6 +78,7 @@ def measure(division: Division, engine: Engine) -> tuple[Measures, TrainedRows |
         source_rows=total.usable,
         repeated=0.0 if are_copies(rows, census.chance) else rows.repeated_share,
         seed=raw.seed,
+        split=raw.config.split if raw.kind.format >= 3 else "random",
     )
 
 
@@ -119,8 +121,9 @@ def without_learnt(
             raise _refusal(
                 key,
                 *next(iter(shares.items())),
-                f"Split the data as its run did, with data.seed: {trained.seed} and the same "
-                "data.validation, data.test and data.split, or train it again on this job's split.",
+                f"Split the data as its run did, with data.seed: {trained.seed}, data.split: "
+                f"{trained.split} and the same data.validation and data.test, or train it again "
+                "on this job's split.",
             )
         splitter = division.training[0].splitter
         drawn = splitter.drawn if isinstance(splitter, Splitter) else ()

@@ -242,6 +242,11 @@ def few_possible_rows(rows, seed):
     return pd.DataFrame({name: random.integers(size, size=rows) for name, size in sizes.items()})
 
 
+def test_a_toy_table_with_one_row_for_each_class_is_split_row_by_row(make):
+    frame = pd.DataFrame({"x": [0.123456, 0.654321] * 4, "y": [0, 1] * 4})
+    assert make(train=frame, **PLAIN).rows == {"train": 6, "validation": 2}
+
+
 def test_rows_that_are_equal_by_chance_are_ordinary(make):
     prepared = make(train=few_possible_rows(600, 0), test=few_possible_rows(200, 1), **PLAIN)
     assert (prepared.split.line, prepared.split.leak) == (AT_RANDOM, None)

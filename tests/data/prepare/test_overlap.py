@@ -126,7 +126,7 @@ def test_the_rows_of_a_teacher_of_format_2_are_found_from_its_run(make, tmp_path
     with contextlib.closing(Journal(run, JobState())) as journal:
         journal.record("data", fingerprint=prepared.fingerprint)
     assert make(**data, teacher=run.local).rows == {"train": 160, "validation": 40}
-    with pytest.raises(InputError, match=r"teacher was trained on about \d\d% of this job's valid"):
+    with pytest.raises(InputError, match=r"about \d\d% of this job's valid.* data\.split: random"):
         make(**data, teacher=run.local, seed=1)
 
 
