@@ -16,7 +16,7 @@ from orchestrator.datainfo import DataInfo
 from orchestrator.runs import layout
 from orchestrator.storage import Folder
 from orchestrator.task import Prediction, Task
-from orchestrator.training.batches import on_device, rows_of
+from orchestrator.training.batches import label_mask, on_device, rows_of
 from orchestrator.training.contract import Rows, TrialData
 from orchestrator.training.devices import device_of
 from orchestrator.training.distributed import SINGLE_PROCESS
@@ -56,14 +56,14 @@ def save_sample_outputs(experiment: Experiment, data: TrialData, folder: Folder)
 
 def _content(task: Task, rows: Rows, size: int, data: TrialData, targets: list[str]) -> Content:
     if data.info.problem == "classification":
-        return _confusion(_samples(task, rows, size, MOST_ROWS), data.info)
+        return _confusion(_samples(task, data.info, rows, size, MOST_ROWS), data.info)
     units = _Units(data, targets)
     if data.info.kind == "series":
-        return _forecast(_samples(task, rows, 1, WINDOWS), data.info, units)
-    return _regression(_samples(task, rows, size, MOST_POINTS), units)
+        return _forecast(_samples(task, data.info, rows, 1, WINDOWS), data.info, units)
+    return _regression(_samples(task, data.info, rows, size, MOST_POINTS), units)
 
 
-def _samples(task: Task, rows: Rows, size: int, most: int) -> Iterator[_Sample]:
+def _samples(task: Task, info: DataInfo, rows: Rows, size: int, most: int) -> Iterator[_Sample]:
     """About `most` rows from all over the split, which may be sorted by label or by time."""
     stride = math.ceil(len(rows) / most)
     size = size if stride == 1 else min(size, math.ceil(most / 100))
@@ -76,7 +76,10 @@ def _samples(task: Task, rows: Rows, size: int, most: int) -> Iterator[_Sample]:
         outputs = result.outputs if isinstance(result, Prediction) else result
         if "labels" not in batch or outputs.shape[:1] != (rows_of(batch),):
             raise _NothingToShow
-        yield _Sample(batch.get("inputs"), _array(outputs), _array(batch["labels"]))
+        labels = batch["labels"]
+        if (is_measured := label_mask(batch, info)) is not None:
+            labels = labels.where(is_measured, math.nan)
+        yield _Sample(batch.get("inputs"), _array(outputs), _array(labels))
 
 
 def _confusion(samples: Iterator[_Sample], info: DataInfo) -> Content:

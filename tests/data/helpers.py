@@ -24,7 +24,7 @@ def prepared_in(cache, engine="local", sample=None, **settings):
 @pytest.fixture
 def overlap_allowed(monkeypatch):
     """For a test that scores the training rows, since it knows what the answer must be there."""
-    monkeypatch.setattr(overlap, "check_rows", lambda *arguments: None)
+    monkeypatch.setattr(overlap, "check_rows", lambda *arguments: [])
     monkeypatch.setattr(overlap, "refuse_shared_files", lambda *arguments: None)
 
 

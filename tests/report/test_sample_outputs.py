@@ -107,6 +107,15 @@ def test_a_forecast_follows_its_past_in_the_users_units(tmp_path):
     assert "level, window 3" in Page(job)["outputs"]
 
 
+def test_a_missing_target_is_not_shown_as_a_true_value(tmp_path):
+    rows = pd.DataFrame({"level": 500 + 2 * np.arange(90.0)})
+    held_out = rows[:41].copy()
+    held_out.loc[9, "level"] = np.nan
+    stored, _ = shown(tmp_path, train=rows, validation=held_out, window=8, horizon=4)
+    [true] = stored["windows"][0]["true"].values()
+    assert true == pytest.approx([516, None, 520, 522], rel=1e-5)
+
+
 class NoPredict(orchestrator.Task):
     def __init__(self):
         super().__init__()

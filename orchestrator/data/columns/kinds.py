@@ -16,7 +16,8 @@ _ID_NAME = re.compile(
     r"|unnamed: 0|column 1)|.*[a-z](Id|ID)"
 )
 _DATE_NAME = re.compile(
-    r"(?i:(^|[\W_])(date|datetime|datum|timestamp)($|[\W_])|^(day|when)$)|[a-z]Date$"
+    r"(?i:(^|[\W_])(date|datetime|datum|timestamp|dob)($|[\W_])|^(day|when|birthday|signup)$"
+    r"|^(born|joined|created|updated|hired)([\W_]?(at|on))?$)|[a-z]Date$"
 )
 _FEW = 20
 
@@ -65,6 +66,10 @@ def has_id_name(name: str) -> bool:
     return _ID_NAME.fullmatch(name) is not None
 
 
+def has_date_name(name: str) -> bool:
+    return _DATE_NAME.search(name) is not None
+
+
 def is_numeric_id(name: str, column: ColumnProfile) -> bool:
     """Only a name can tell an ID from a measurement that never repeats."""
     counts_up = column.numbers.high - column.numbers.low < 2 * column.cells["number"]
@@ -76,8 +81,7 @@ def is_numeric_id(name: str, column: ColumnProfile) -> bool:
 
 def is_day_number(name: str, column: ColumnProfile) -> bool:
     """Whether these are the days since 1900 that a spreadsheet keeps behind its dates."""
-    named = _DATE_NAME.search(name)
-    return bool(named and 20_000 < column.numbers.low <= column.numbers.high < 60_000)
+    return bool(has_date_name(name) and 20_000 < column.numbers.low <= column.numbers.high < 60_000)
 
 
 def is_free_text(column: ColumnProfile) -> bool:

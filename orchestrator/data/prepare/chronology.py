@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from orchestrator.data.columns.kinds import is_day_number
+from orchestrator.data.columns.kinds import has_date_name, is_day_number
 from orchestrator.data.columns.numerals import read_numerals
 from orchestrator.data.columns.profile import ColumnProfile
 from orchestrator.data.io import Chunk
@@ -75,9 +75,13 @@ def _is_counter(head: Chunk, name: str) -> bool:
     return bool(_COUNTER.fullmatch(name)) and not read_numerals(head, name).other.any()
 
 
+def _has_time_word(name: str) -> bool:
+    return bool(_TIME_WORD.search(name)) or has_date_name(name)
+
+
 def _counts_time(head: Chunk, name: str) -> bool:
     """Whether a column holds Unix times, or a spreadsheet's days."""
-    if not _TIME_WORD.search(name) or read_numerals(head, name).other.any():
+    if not _has_time_word(name) or read_numerals(head, name).other.any():
         return False
     column = ColumnProfile.of(head, name)
     if not column.numbers.count:
@@ -88,7 +92,7 @@ def _counts_time(head: Chunk, name: str) -> bool:
 def _may_tell_time(head: Chunk, name: str) -> bool:
     """Trying every spelling of a date on a thousand columns of measurements takes seconds."""
     numerals = read_numerals(head, name)
-    return bool(numerals.other.any() or _TIME_WORD.search(name) or _UNIT.fullmatch(name))
+    return bool(numerals.other.any() or _has_time_word(name) or _UNIT.fullmatch(name))
 
 
 @dataclass(frozen=True)

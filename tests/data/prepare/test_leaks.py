@@ -302,6 +302,8 @@ def test_rows_of_one_time_do_not_straddle_and_the_line_names_the_first_day(make)
         ("Year", 1990 + np.arange(300) // 10, True),
         ("year", 1990 + np.arange(300) % 30, True),
         ("day", np.arange(300), True),
+        ("joined", 44000 + np.arange(300), True),
+        ("salary", 44000 + np.arange(300), False),
         ("year", 2007 + np.arange(300) // 100, False),
         ("day", 1 + np.arange(300) % 30, False),
         ("age", np.arange(300), False),
