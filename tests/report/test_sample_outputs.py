@@ -113,7 +113,8 @@ def test_a_missing_target_is_not_shown_as_a_true_value(tmp_path):
     held_out.loc[9, "level"] = np.nan
     stored, _ = shown(tmp_path, train=rows, validation=held_out, window=8, horizon=4)
     [true] = stored["windows"][0]["true"].values()
-    assert true == pytest.approx([516, None, 520, 522], rel=1e-5)
+    assert true.pop(1) is None
+    assert true == pytest.approx([516, 520, 522], rel=1e-5)
 
 
 class NoPredict(orchestrator.Task):

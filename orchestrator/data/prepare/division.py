@@ -19,6 +19,8 @@ from orchestrator.data.prepare.strategy import Strategy
 from orchestrator.errors import InputError
 
 _SAMPLED_FRACTION = 0.2
+_MOST_LEFT_OUT = 0.25
+"""Of the training rows."""
 _RARE = 0.2
 """Of the mean size of a class."""
 
@@ -151,8 +153,11 @@ def _held_out(raw: RawData, partial: bool) -> Held:
 
 def _can_be_left_out(found: overlap.Overlap, raw: RawData, censuses: Mapping[str, Census]) -> bool:
     """Whether training can do without the shared rows, and all of them are known."""
-    is_known = censuses[found.second].rows.is_complete
-    return found.first == "train" and is_known and raw.config.split != "random"
+    held_out = censuses[found.second].rows
+    if found.first != "train" or raw.config.split == "random" or not held_out.is_complete:
+        return False
+    rows, in_held_out = censuses["train"].rows.rows_in(held_out)
+    return bool(rows[in_held_out > 0].sum() <= _MOST_LEFT_OUT * rows.sum())
 
 
 def _check_entities(

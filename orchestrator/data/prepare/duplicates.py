@@ -62,7 +62,7 @@ def chance_of_a_match(head: Any, keys: RowKeys) -> float:
 def _places(head: Any, names: Sequence[str]) -> Iterator[tuple[Array, bool]]:
     """What the rows hold in each column, word or place of an array, and whether that is precise."""
     if isinstance(head, Chunk):
-        for name in names:
+        for name in _without_conversions(head, names):
             yield from _places_in_column(head, name)
         return
     inputs = head.arrays[names[0]]
@@ -72,6 +72,17 @@ def _places(head: Any, names: Sequence[str]) -> Iterator[tuple[Array, bool]]:
     flat = inputs.reshape(len(inputs), -1)
     for values in flat[:, :: -(-flat.shape[1] // _MOST_PLACES)].T.astype(np.float64):
         yield number_hashes(values), _has_many_digits(values)
+
+
+def _without_conversions(head: Chunk, names: Sequence[str]) -> Iterator[str]:
+    """Numbers in the very order of earlier ones, as a price with tax, tell no more rows apart."""
+    orders = set()
+    for name in names:
+        numerals = read_numerals(head, name)
+        order = np.unique(numerals.values, return_inverse=True)[1].tobytes()
+        if numerals.other.any() or order not in orders:
+            yield name
+        orders.add(order)
 
 
 def _places_in_column(head: Chunk, name: str) -> Iterator[tuple[Array, bool]]:

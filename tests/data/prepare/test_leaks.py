@@ -247,6 +247,13 @@ def test_a_toy_table_with_one_row_for_each_class_is_split_row_by_row(make):
     assert make(train=frame, **PLAIN).rows == {"train": 6, "validation": 2}
 
 
+def test_a_column_in_two_units_makes_no_duplicates(make):
+    celsius = np.random.default_rng(0).normal(20, 10, 1500).round(1)
+    frame = pd.DataFrame({"c": celsius, "f": (1.8 * celsius + 32).round(2), "y": celsius > 20})
+    prepared = make(train=frame[:200], test=frame[200:], **PLAIN)
+    assert (prepared.split.line, prepared.split.leak) == (AT_RANDOM, None)
+
+
 def test_rows_that_are_equal_by_chance_are_ordinary(make):
     prepared = make(train=few_possible_rows(600, 0), test=few_possible_rows(200, 1), **PLAIN)
     assert (prepared.split.line, prepared.split.leak) == (AT_RANDOM, None)
