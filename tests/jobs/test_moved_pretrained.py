@@ -64,3 +64,13 @@ def test_other_content_is_refused(job, capsys):
     vocabulary.write_text(vocabulary.read_text().replace('"great"', '"grand"'))
     assert run([*job, "data.tokenizer=other"]) == 2
     assert "A tokenizer counts as data" in " ".join(capsys.readouterr().err.split())
+
+
+@pytest.mark.parametrize(("lora", "code"), [("true", 0), ("false", 2)])
+def test_folds_without_a_record_of_the_files_need_frozen_weights_to_tell(job, capsys, lora, code):
+    train = ["train", "e.yaml", "data.folds=2", f"model.lora={lora}", "--in-process", "--resume"]
+    assert run([*train, "--out", "folds"]) == 0
+    shutil.rmtree("folds/pretrained")  # as in a job of format 2
+    shutil.move("base", "moved")
+    assert run([*train, "model.pretrained=moved", "--out", "folds"]) == code
+    assert ("has no checksum" in " ".join(capsys.readouterr().err.split())) == bool(code)
