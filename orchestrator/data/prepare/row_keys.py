@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from orchestrator.data.columns.dates import is_date_type
 from orchestrator.data.columns.keys import as_text
@@ -21,6 +22,7 @@ from orchestrator.data.prepare.draws import mix
 MISSING = 0
 """The hash of a cell without a value."""
 _LARGEST_EXACT = 2.0**53
+_SHORT_BYTES = 40
 
 
 @dataclass(frozen=True)
@@ -72,8 +74,24 @@ def number_hashes(values: Array) -> Array:
 
 def _text_hashes(column: pa.Array) -> Array:
     spellings, places = arrays.distinct(column)
-    hashes = _byte_hashes(spellings.cast(pa.large_binary()).to_pylist())
+    spellings = spellings.cast(pa.large_string())
+    is_short = pc.binary_length(spellings).to_numpy() <= _SHORT_BYTES
+    long = spellings.filter(arrays.to_arrow(~is_short)).cast(pa.large_binary())
+    hashes = np.empty(len(spellings), np.uint64)
+    hashes[is_short] = _short_text_hashes(spellings.filter(arrays.to_arrow(is_short)))
+    hashes[~is_short] = _byte_hashes(long.to_pylist())
     return np.append(hashes, np.uint64(MISSING))[places]
+
+
+def _short_text_hashes(texts: pa.Array) -> Array:
+    """Dates and IDs are many. Padded to one length, they are hashed eight bytes at a time."""
+    hashes = np.ones(len(texts), np.uint64)
+    if len(texts):
+        padded = pc.ascii_rpad(texts, _SHORT_BYTES, "\0").buffers()[2]
+        words = np.frombuffer(padded, "<u8", len(texts) * _SHORT_BYTES // 8)
+        for word in words.reshape(len(texts), -1).T:
+            hashes = mix(hashes + word)
+    return hashes
 
 
 def _nested_hashes(chunk: Chunk, name: str) -> Array:
