@@ -2,7 +2,7 @@
 
 import chardet
 
-# Of the code pages there is only the Western one. A few accents fit any of the others as well.
+# The Western code page stands for them all. A few accents fit any of the others as well.
 _CANDIDATES = (
     *("ascii", "utf-8", "utf-8-sig", "cp1252"),
     *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),

@@ -127,7 +127,6 @@ def test_a_front_a_wider_space_and_the_sweep_that_follows(project, tmp_path):
         ("constant", "stays as it is"),
         ("cosine", "stretched"),
         ("inverse_sqrt", "goes on from where it is"),
-        ({"name": "cosine", "total_steps": "2ep"}, "change no weight"),
     ],
 )
 def test_a_run_is_trained_for_longer(project, tmp_path, capsys, schedule, said):

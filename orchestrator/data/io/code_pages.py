@@ -1,4 +1,4 @@
-"""The code page in which a stored job of format 1 or 2 began to read a file."""
+"""The code page of a table that is not Unicode."""
 
 import re
 
@@ -12,8 +12,14 @@ _HEAD_START = 0.06
 """Of cp1252, in a file whose only letters beyond ASCII are lone accents."""
 
 
-def code_page_of_format_2(head: bytes) -> str:
-    """Such a job has no record of its guess, and its columns and classes are spelled by it."""
+def code_page_of(head: bytes) -> str:
+    """chardet is trained on prose. Shown a whole table, it misreads `España` and `£5`.
+
+    A stored job has no record of this guess, and its columns and classes are spelled by it.
+    """
+    as_utf8 = head.decode(errors="replace")
+    if 5 * as_utf8.count("\ufffd") < len(re.findall(r"[^\0-\x7f]", as_utf8)):
+        return "utf-8"  # with a few stray bytes, which are then refused
     cells = dict.fromkeys(c for c in re.split(rb"[,;\t\r\n\0\x1a]", head) if not c.isascii())
     content = b"\n".join(cells) + b"\n"
     guesses = chardet.detect_all(

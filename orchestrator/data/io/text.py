@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterator
 
 from orchestrator.charset import detect_encoding
-from orchestrator.data.io.code_pages import code_page_of_format_2
+from orchestrator.data.io.code_pages import code_page_of
 from orchestrator.data.io.files import File
 from orchestrator.data.io.options import MAX_ROW_BYTES, ReadOptions
 from orchestrator.errors import InputError
@@ -66,7 +66,7 @@ def _encoding(head: bytes, options: ReadOptions) -> str:
         return "utf-8" if found in (None, "ascii") else found
     if options.encoding and not options.encoding.lower().startswith("utf"):
         return options.encoding  # The training file's code page.
-    return code_page_of_format_2(head) if options.format < 3 else found
+    return code_page_of(head)
 
 
 @contextlib.contextmanager

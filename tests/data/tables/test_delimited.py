@@ -117,11 +117,6 @@ def read_back(tmp_path, words, saved_as, **options):
     return [row["word"] for row in records(write(tmp_path, content), **options)]
 
 
-@pytest.mark.parametrize("words", WESTERN)
-def test_the_western_code_page_is_detected(tmp_path, words):
-    assert read_back(tmp_path, words, "cp1252") == words * 3
-
-
 @pytest.mark.parametrize(("encoding", "words"), OTHER_CODE_PAGES)
 def test_another_code_page_is_read_when_it_is_named(tmp_path, encoding, words):
     assert read_back(tmp_path, words, encoding, encoding=encoding) == words * 3
@@ -130,8 +125,14 @@ def test_another_code_page_is_read_when_it_is_named(tmp_path, encoding, words):
 @pytest.mark.parametrize(
     ("encoding", "words"), [*OTHER_CODE_PAGES, *(("cp1252", words) for words in WESTERN)]
 )
-def test_a_stored_job_keeps_the_code_page_that_it_guessed(tmp_path, encoding, words):
-    assert read_back(tmp_path, words, encoding, format=2) == words * 3
+def test_a_legacy_encoding_is_detected(tmp_path, encoding, words):
+    assert read_back(tmp_path, words, encoding) == words * 3
+
+
+def test_utf8_with_a_row_in_a_code_page_is_refused_and_not_garbled(tmp_path):
+    content = "n,city\n" + "1,Zürich\n2,Köln\n" * 500
+    with pytest.raises(InputError, match="save the whole file as UTF-8"):
+        records(write(tmp_path, content.encode() + "3,Malmö\n".encode("cp1252")))
 
 
 def with_an_accent_after(rows):
