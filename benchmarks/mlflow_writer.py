@@ -9,7 +9,6 @@ import logging
 import random
 import tempfile
 import time
-from collections import Counter
 from typing import Any, ClassVar
 from unittest import mock
 
@@ -52,7 +51,7 @@ def finished_sweep(run: Folder, uri: str) -> Journal:
 
 
 class TimedClient(MlflowClient):
-    spent: ClassVar[Counter[str]] = Counter()
+    spent: ClassVar[dict[str, float]] = dict.fromkeys(CALLS, 0.0)
 
     def __getattribute__(self, name: str) -> Any:
         found = super().__getattribute__(name)

@@ -10,6 +10,7 @@ import gc
 import importlib
 import logging
 import multiprocessing.resource_tracker
+import multiprocessing.util
 import os
 import signal
 import sys
@@ -28,6 +29,7 @@ T = TypeVar("T")
 
 _IDLE_SECONDS = 600
 _WATCH_SECONDS = 0.2
+_BEFORE_QUEUES_CLOSE = 20
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM)
 _VARIABLES = {
     "OMP_NUM_THREADS": "1",
@@ -59,8 +61,10 @@ class Sidecar:
                 self._executor = loky.ProcessPoolExecutor(
                     1, initializer=_begin, initargs=(os.getpid(),), env=_VARIABLES
                 )
-            with _interrupts_blocked():
+            with _interrupts_blocked(), _as_no_daemon():
                 self._executor.submit(os.getpid)  # which starts it
+        # A job in a `multiprocessing.Process` would otherwise wait for it as that process ends.
+        multiprocessing.util.Finalize(None, end_idle, exitpriority=_BEFORE_QUEUES_CLOSE)
 
     def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
         try:
@@ -136,6 +140,17 @@ def _interrupts_blocked() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
+@contextlib.contextmanager
+def _as_no_daemon() -> Iterator[None]:
+    """A worker of a `multiprocessing.Pool` may start no process, lest that outlive it."""
+    current = multiprocessing.current_process()
+    was_daemon, current.daemon = current.daemon, False
+    try:
+        yield
+    finally:
+        current.daemon = was_daemon
+
+
 os.register_at_fork(after_in_child=_idle.clear)
 
 
@@ -153,6 +168,7 @@ def printed() -> str:
     sys.stderr.flush()
     content = os.pread(_output, os.fstat(_output).st_size, 0)
     os.ftruncate(_output, 0)
+    os.lseek(_output, 0, os.SEEK_SET)
     return content.decode(errors="replace")
 
 
@@ -173,7 +189,7 @@ def _begin(driver: int) -> None:
     for number in _INTERRUPTS:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _INTERRUPTS)
-    with Path(os.devnull).open() as nothing, tempfile.TemporaryFile("a+") as file:
+    with Path(os.devnull).open() as nothing, tempfile.TemporaryFile() as file:
         _output = os.dup(file.fileno())
         os.dup2(nothing.fileno(), 0)
         os.dup2(_output, 1)

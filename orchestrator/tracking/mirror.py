@@ -120,13 +120,17 @@ class Mirror:
     def _end_round(self) -> Outcome:
         """Waits for it."""
         assert self._round
-        try:
+        if (error := self._round.exception()) is None:
             outcome = self._round.result()
-        except Exception as error:  # The process has died, or cannot import MLflow.
-            logger.warning("The process that writes to MLflow has failed.", exc_info=True)
-            cause = "It was ended" if isinstance(error, BrokenExecutor) else repr(error)
+        else:  # The process has died, or cannot import MLflow.
+            logger.warning("The process that writes to MLflow has failed.", exc_info=error)
+            cause = (
+                "it was ended"
+                if isinstance(error, BrokenExecutor)
+                else without_secrets(repr(error))
+            )
             problem = f"The process that writes to MLflow has failed: {cause}."
-            outcome = Outcome(problem=problem, delay=f"{problem} Its record will be sent later.")
+            outcome = Outcome(problem=problem, delay=f"{problem} The record will be sent later.")
             if self._process:
                 self._process.kill()
             self._process = None

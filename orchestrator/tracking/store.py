@@ -1,5 +1,6 @@
 """One job's runs in an MLflow store, through calls that are safe to repeat."""
 
+import functools
 import itertools
 import json
 import re
@@ -43,6 +44,7 @@ _TRAINING = {"mlflow.experimentKind": "custom_model_development"}
 """Without it MLflow's UI opens an experiment on its pages for language-model traces."""
 
 
+@functools.lru_cache(maxsize=4096)
 def safe_name(name: str) -> str:
     """MLflow allows few characters in a name, and refuses one that is an odd path."""
     parts = [re.sub(r"[^\w .-]", "_", part) for part in name.split("/")]
