@@ -79,9 +79,8 @@ class Mirror:
     def close(self) -> str | None:
         """Send what is left, for as long as that gets anywhere. Returns what kept it from it."""
         self._journal.sync()
-        if self._round:
-            self._end_round()
-        tries = 0
+        has_just_failed = self._round and self._end_round().delay
+        tries = 1 if has_just_failed else 0
         while True:
             self._begin_round(last=True)
             problem, tries = self._end_round().problem, tries + 1
