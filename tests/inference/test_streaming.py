@@ -84,7 +84,8 @@ def test_the_command_scores_the_whole_set_and_keeps_stdout_clean(run, one_actor,
     assert json.loads(out) == pytest.approx(Predictor(run).evaluate(data), rel=1e-12)
     assert json.loads(out)["rows"] == NEW.churn.count() and "auc" in json.loads(out)
     assert "Using the Ray cluster" in err and err.count("'gold'") == 1 and "Evaluating" not in err
-    assert len(err.splitlines()) == 2, "Ray has nothing to say"
+    assert err.splitlines().count("The positive class is 'stayed'.") == 1
+    assert len(err.splitlines()) == 3, "Ray has nothing to say"
 
 
 @pytest.mark.ray

@@ -96,6 +96,7 @@ def test_a_ray_dataset_reads_like_its_frame_and_errors_arrive_plain(make, tmp_pa
         everything(prepared.open().train)["inputs"], expected["inputs"], atol=1e-6
     )
 
+    others = frame.assign(vector=list(vectors + 1), y="c")
     with pytest.raises(InputError, match="row 1: 'c'") as caught:
-        make(train=frame, test=frame.assign(y="c"), target="y", engine="ray")
+        make(train=frame, test=others, target="y", engine="ray")
     assert type(caught.value) is InputError
