@@ -2,29 +2,36 @@
 
     python benchmarks/search.py --data DIR [--tasks even|odd] [--seeds 3] [--plot FILE.svg]
 
-DIR holds YAHPO Gym's `model.onnx` for LCBench. Ours are the product's own samplers and the ASHA
-that a sweep builds. Prints one line of JSON last.
+DIR holds YAHPO Gym's `model.onnx` for LCBench. Ours run through the product's controller, on
+its simulated backend. Prints one line of JSON last.
 """
 
 import argparse
+import contextlib
 import json
 import logging
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnxruntime
 import optuna
 
+from orchestrator import Experiment
 from orchestrator.config.sweep import SweepConfig
-from orchestrator.search.components import build_components
-from orchestrator.search.planner import open_search
+from orchestrator.control.controller import Controller
+from orchestrator.control.loop import Loop
+from orchestrator.control.simulated_backend import SimulatedBackend, Workload
+from orchestrator.runs.journal import Journal
+from orchestrator.runs.state import JobState, TrialState
+from orchestrator.search.replay import Replay
 from orchestrator.search.samplers import Observation, RandomSearch
+from orchestrator.search.searchers import open_sampler
+from orchestrator.storage import Folder
 
 SPACE = {
     "train.batch_size": {"lograndint": [16, 512]},
@@ -60,40 +67,36 @@ class Task:
         return (self._best - found) / (self._best - self._median)
 
 
-@dataclass
-class Trial:
-    trial_id: str
-    draw: dict[str, float]
-    curve: list[float]
-    epochs: int = 0
-
-    def observed(self, status: str) -> Observation:
-        return Observation(self.draw, (-max(self.curve[: self.epochs]),), status)
+class Spent(Exception):
+    """The search has had all its epochs."""
 
 
 def ours(task: Task, seed: int, search: str, asha: bool = True, slots: int = 1) -> Scores:
-    """The slots take an epoch each, in turn."""
-    sweep = SweepConfig.model_validate({"space": SPACE, "asha": asha})
-    scheduler: Any = build_components(sweep, seed, {"accuracy": "max"}).scheduler
-    scheduler.set_search_properties("accuracy", "max")
-    sampler, running, history = open_search(search, DIMENSIONS, seed), [], []
-    while True:
-        if len(running) < slots:
-            number = len(history) + len(running)
-            known = history + [trial.observed("running") for trial in running if trial.epochs]
-            draw = sampler.suggest(number, known, [trial.draw for trial in running])
-            running.append(Trial(str(number), draw, task.curve(draw)))
-            scheduler.on_trial_add(None, running[-1])
-            continue
-        trial = running.pop(0)
-        yield (score := trial.curve[trial.epochs])
-        trial.epochs += 1
-        result = {"accuracy": score, "training_iteration": trial.epochs}
-        stopped = scheduler.on_trial_result(None, trial, result) == scheduler.STOP
-        if stopped or trial.epochs == EPOCHS:
-            history.append(trial.observed("stopped" if stopped else "completed"))
-        else:
-            running.append(trial)
+    """The product's own controller, on simulated slots whose epochs all take the same time."""
+    sweep = {"search": search, "asha": asha, "trials": 10**6, "metric": "accuracy"}
+    sweep["space"] = {f"params.{key}": dimension for key, dimension in SPACE.items()}
+    experiment = Experiment.from_dict({"run": ["true"], "seed": seed, "sweep": sweep})
+    curves: dict[str, list[float]] = {}
+    scores: list[float] = []
+
+    def curve(trial: TrialState) -> list[float]:
+        curves[trial.key] = task.curve({key: trial.draw[f"params.{key}"] for key in SPACE})
+        return curves[trial.key]
+
+    def spend_an_epoch(trial: TrialState) -> float:
+        scores.append(curves[trial.key][trial.steps])
+        if len(scores) == max(BUDGETS) * EPOCHS:
+            raise Spent
+        return 0.001
+
+    state = JobState(kind="sweep", metric="accuracy", mode="max", objectives={"accuracy": "max"})
+    state.planned, replay = experiment.sweep.trials, Replay(state, [])
+    backend = SimulatedBackend(experiment, state, Workload(curve, spend_an_epoch), slots)
+    backend.open_scheduler(replay)
+    controller = Controller(experiment, state, replay, backend.sizing)
+    with tempfile.TemporaryDirectory() as run, contextlib.suppress(Spent):
+        Loop(controller, backend, Journal(Folder.at(run), state), list).run()
+    return iter(scores)
 
 
 def optunas(task: Task, seed: int, pruner: Callable[[], optuna.pruners.BasePruner]) -> Scores:
@@ -138,7 +141,7 @@ SEARCHERS: dict[str, Callable[[Task, int], Scores]] = {
 def suggestion_ms(task: Task, trials: int = 1000) -> dict[str, float]:
     draws = [RandomSearch(DIMENSIONS, 0).suggest(number, ()) for number in range(trials)]
     history = [Observation(draw, (-max(task.curve(draw)),)) for draw in draws]
-    sampler, times = open_search("bayes", DIMENSIONS, 0), []
+    sampler, times = open_sampler("bayes", DIMENSIONS, 0), []
     for number in range(trials, trials + 101):
         began = time.perf_counter()
         sampler.suggest(number, history)

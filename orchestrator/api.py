@@ -36,9 +36,13 @@ def sweep(
     *,
     address: str | None = None,
     quiet: bool = False,
+    in_process: bool = False,
 ) -> Result:
-    """A search with ASHA. Raises as `train` does, but only if no trial succeeds."""
-    return start_job("sweep", experiment, out, address, quiet)
+    """A search with ASHA. With `in_process` its trials run right here, in turn, without Ray.
+
+    Raises as `train` does, but only if no trial succeeds.
+    """
+    return start_job("sweep", experiment, out, address, quiet, in_process)
 
 
 def status(directory: Location) -> Result:
@@ -58,7 +62,7 @@ def load(directory: Location, model: str | Callable[..., Any] | None = None) -> 
     return Predictor(directory, model, _connect)
 
 
-def _connect(address: str | None, say: Callable[[str], None]) -> AbstractContextManager[bool]:
+def _connect(address: str | None, say: Callable[[str], None]) -> AbstractContextManager[object]:
     from orchestrator.cluster.connect import connect
 
     return connect(address, say)

@@ -28,6 +28,8 @@ _EXPIRED = re.compile(r"ExpiredToken|token has expired")
 _reached: set[str] = set()
 """The stores that have answered, so that their silence is an outage and no wrong address."""
 _waiting = threading.local()
+_in_outage: set[int] = set()
+"""The threads that are waiting for a store to come back."""
 
 REWRITE_SECONDS = 1.1
 """Between two writes to one object. Google Cloud Storage and Cloudflare R2 take one a second."""
@@ -197,12 +199,14 @@ class Folder:
                     if time.monotonic() > end or _EXPIRED.search(str(error)):
                         _reached.discard(self._root)  # so that what follows does not wait again
                         raise OSError(errno.EIO, str(error), self.location) from None
+                    _in_outage.add(threading.get_ident())
                     time.sleep(pause := min(2 * pause, 10))
                 else:
                     _reached.add(self._root)
                     return result
         finally:
             _waiting.already = False
+            _in_outage.discard(threading.get_ident())
 
     def is_outage(self, error: OSError) -> bool:
         """Whether a store that has answered before now fails, through no fault of the request."""
@@ -388,3 +392,8 @@ class Folder:
     def _cut(self) -> tuple[str, str, str]:
         """A URI may end in options for its file system, such as `?endpoint_override=…`."""
         return self.location.partition("?") if is_uri(self.location) else (self.location, "", "")
+
+
+def is_waiting() -> bool:
+    """Whether some thread of this process waits for an object store that is away."""
+    return bool(_in_outage)

@@ -52,17 +52,18 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def ray_cluster():
     """One private Ray with 2 CPUs, connected for the whole run. Its slots are warm ones."""
-    import ray
-
-    from orchestrator.cluster.connect import join
-    from orchestrator.cluster.private import private_ray
+    from orchestrator.cluster.connect import joined
+    from orchestrator.cluster.private import fork_server, private_ray
     from tests.warm import WarmSlots
 
-    with private_ray(num_cpus=2, num_gpus=0) as address, pytest.MonkeyPatch.context() as patch:
-        join(address)
-        patch.setattr("orchestrator.cluster.pool.start_slot", WarmSlots().start_slot)
+    with (
+        fork_server() as server,
+        private_ray(num_cpus=2, num_gpus=0) as head,
+        joined(head.address, server.token) as token,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setattr("orchestrator.cluster.pool.start_slot", WarmSlots(token).start_slot)
         yield
-        ray.shutdown()
 
 
 @pytest.fixture

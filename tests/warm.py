@@ -1,4 +1,4 @@
-"""Slots on workers that outlive a job, since a TorchTrainer takes 20 s of CPU to start.
+"""Slots on workers that outlive a job, since a TorchTrainer is five processes to start.
 
 They run the product's own `serve`. The tests of how slots start, break and end take `real_slots`.
 """
@@ -9,12 +9,12 @@ import sys
 import tempfile
 import threading
 from concurrent.futures import Future
+from dataclasses import replace
 from datetime import timedelta
 
 import ray
 
-from orchestrator.cluster.channel import Channel
-from orchestrator.cluster.messages import WorkerEvent
+from orchestrator.cluster.channel import Placed, RayChannel
 
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
@@ -23,7 +23,7 @@ ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 class WarmWorker:
     def serve(self, setup, rank, workers, store, timeout):
         itself = ray.get_runtime_context().current_actor
-        Channel(setup.mailbox, setup.slot, rank).send(WorkerEvent(state="placed", result=itself))
+        RayChannel(setup.mailbox, setup.slot, rank).tell(Placed(itself))
         import torch.distributed as dist
 
         from orchestrator.cluster.worker import serve
@@ -39,10 +39,11 @@ class WarmWorker:
 
 
 class WarmSlots:
-    def __init__(self):
-        self._idle = []
+    def __init__(self, fork_token):
+        self._idle, self._fork_token = [], fork_token
 
     def start_slot(self, setup, shape, nodes, timeout, private):
+        setup = replace(setup, fork_token=self._fork_token)
         ranks = range(shape.workers)
         workers = [self._idle.pop() if self._idle else WarmWorker.remote() for _ in ranks]
         ended = Future()

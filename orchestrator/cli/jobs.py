@@ -15,7 +15,7 @@ from orchestrator.runs.result import Result
 from orchestrator.storage import Folder
 
 InProcess = Annotated[
-    bool, typer.Option("--in-process", help="Run one trial in this process, without Ray.")
+    bool, typer.Option("--in-process", help="Run the trials in this process, without Ray.")
 ]
 Resume = Annotated[
     bool, typer.Option("--resume", help="Go on with the job in --out if there is one, or start it.")
@@ -41,10 +41,11 @@ def sweep(
     out: Out = None,
     address: Address = None,
     as_json: Json = False,
+    in_process: InProcess = False,
     resume: Resume = False,
 ) -> None:
     """Search for the best settings, stopping poor trials early."""
-    _start("sweep", experiment, overrides, out, address, as_json, resume)
+    _start("sweep", experiment, overrides, out, address, as_json, resume, in_process)
 
 
 def resume(

@@ -1,4 +1,4 @@
-"""The commands that keep workers ready between jobs."""
+"""The commands that keep a Ray ready between jobs."""
 
 from typing import Annotated
 
@@ -7,10 +7,10 @@ from typer import Option
 
 def up(
     slots: Annotated[
-        int | None, Option(min=1, help="How many to keep. By default as many as jobs have used.")
+        int | None, Option(min=1, help="The most trials that a job runs at once.")
     ] = None,
 ) -> None:
-    """Keep a local Ray and workers ready, so that jobs start at once. Ends after an idle hour."""
+    """Keep a local Ray ready, so that jobs start sooner. Ends after an idle hour."""
     from orchestrator.cluster import up as keeper
 
     print(keeper.up(slots))

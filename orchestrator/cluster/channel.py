@@ -1,27 +1,60 @@
-"""A worker's line to the driver."""
+"""A worker's line to the controller, through the mailbox."""
 
 import pickle
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 
 from orchestrator.cluster.mailbox import DRIVER
-from orchestrator.cluster.messages import Reply, WorkerEvent
+from orchestrator.worker.protocol import Reply, TrialRequest, WorkerMessage
+
+if TYPE_CHECKING:
+    from orchestrator.data.prepare.prepared import Prepared
 
 
 @dataclass(frozen=True)
-class Channel:
-    """One rank's end of the mailbox."""
+class Placed:
+    """A worker has its resources. It can be killed through `actor`."""
+
+    actor: Any
+
+
+@dataclass(frozen=True)
+class RayDelivery:
+    pickled: bytes
+    """Unpickling it may import the user's code."""
+    reference: Any
+    """To the prepared data, in Ray's object store."""
+
+    def request(self) -> TrialRequest:
+        request: TrialRequest = pickle.loads(self.pickled)
+        return request
+
+    def data(self) -> "Prepared":
+        prepared: Prepared = ray.get(self.reference)
+        return prepared
+
+
+@dataclass(frozen=True)
+class RayChannel:
+    """One rank's end. The mailbox gets only plain values, so that it need import nothing."""
 
     mailbox: Any
     slot: int
     rank: int
 
-    def send(self, event: WorkerEvent) -> Reply:
-        sent = [(DRIVER, (self.slot, self.rank, pickle.dumps(event)))]
-        return Reply(*ray.get(self.mailbox.get.remote(("reply", self.slot, self.rank), sent)))
+    def ask(self, message: WorkerMessage) -> Reply:
+        reply = self.mailbox.get.remote(("reply", self.slot, self.rank), self._letters(message))
+        return Reply(*ray.get(reply))
 
-    def next_request(self) -> list[Any]:
-        """The reference to a `TrialRequest`, or nothing when the slot is to end."""
-        return list(ray.get(self.mailbox.get.remote(("request", self.slot, self.rank))))
+    def tell(self, message: WorkerMessage | Placed) -> None:
+        self.mailbox.put.remote(self._letters(message))
+
+    def next_request(self) -> RayDelivery | None:
+        """None when the slot is to end."""
+        request = ray.get(self.mailbox.get.remote(("request", self.slot, self.rank)))
+        return RayDelivery(*request) if request else None
+
+    def _letters(self, message: WorkerMessage | Placed) -> list[tuple[str, Any]]:
+        return [(DRIVER, (self.slot, self.rank, pickle.dumps(message)))]

@@ -2,52 +2,82 @@
 
 import contextlib
 import gc
+import json
 import logging
 import os
 import socket
+import sys
 import tempfile
+import uuid
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 from ray.exceptions import AuthenticationError
 
 from orchestrator.cluster import up
-from orchestrator.cluster.private import private_ray, ray_temp_dir
-from orchestrator.cluster.spares import Spares, take_on
+from orchestrator.cluster.private import fork_server, is_running, private_ray, ray_temp_dir
 from orchestrator.cluster.standby import Standby
+from orchestrator.cluster.worker_variables import py_executable, take_on
 from orchestrator.environment import variables
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, RunError
 from orchestrator.storage import Folder
 
 _ADDRESS_FILE = "ray_current_cluster"
 
 
+@dataclass(frozen=True)
+class Connection:
+    private: bool
+    """Whether the cluster listens on loopback alone."""
+    fork_token: str | None = None
+    """None where Ray's processes start as usual."""
+    environment: Mapping[str, str | None] | None = None
+    """What makes the environment of a Ray that was started earlier this job's."""
+    raylet: psutil.Process | None = None
+    """Of a private Ray."""
+    most_slots: int | None = None
+
+    def check(self) -> None:
+        if self.raylet and not is_running(self.raylet):
+            whose = "The job's Ray" if self.environment is None else "The Ray of `orchestrator up`"
+            raise RayLost(f"{whose} has ended, and the workers with it.")
+
+
+class RayLost(RunError):
+    pass
+
+
 @contextlib.contextmanager
 def connect(
     address: str | None, say: Callable[[str], None], meanwhile: Callable[[], object] = lambda: None
-) -> Iterator[bool]:
-    """Be connected for the length of the block. Yields whether the cluster is private.
+) -> Iterator[Connection]:
+    """Be connected for the length of the block.
 
-    `meanwhile` is done before joining, and while a private one starts.
+    `meanwhile` is done before joining, and while a private Ray starts.
     """
     if ray.is_initialized():
         if address:
             raise InputError(f"Cannot join {address}: this process is connected to Ray already.")
         say("Using the Ray cluster that this process is connected to.")
-        yield False
+        yield Connection(private=False)
         return
-    address = _choose(address or os.environ.get("RAY_ADDRESS"), say)
-    if address:
+    if address := _choose(address or os.environ.get("RAY_ADDRESS"), say):
         meanwhile()
-    joining = address and f"Joining the Ray cluster at {address}."
-    say(joining or "Starting a private Ray on this machine.")
+        say(f"Joining the Ray cluster at {address}.")
+        with joined(address, uuid.uuid4().hex) as token:
+            yield Connection(private=False, fork_token=token)
+        return
+    say("Starting a private Ray on this machine.")
     with (
-        contextlib.nullcontext(address) if address else private_ray(meanwhile) as head,
-        _joined(head),
+        fork_server() as server,
+        private_ray(meanwhile) as head,
+        joined(head.address, server.token) as token,
     ):
-        yield not address
+        yield Connection(private=True, fork_token=token, raylet=head.raylet)
 
 
 @contextlib.contextmanager
@@ -56,7 +86,7 @@ def connect_job(
     say: Callable[[str], None],
     own_tasks: bool,
     meanwhile: Callable[[], object],
-) -> Iterator[tuple[bool, Spares | None]]:
+) -> Iterator[Connection]:
     """As `connect`, but the Ray of `orchestrator up` comes before one that is not named.
 
     `own_tasks` says that the user's code may start tasks, as a Ray Dataset does.
@@ -67,11 +97,12 @@ def connect_job(
             say("Using the Ray of `orchestrator up`.")
             changes = standby.changes()
             hook = {"worker_process_setup_hook": _taking_on(str(Path.cwd()), changes)}
-            stack.enter_context(_joined(standby.address, hook if own_tasks else None))
-            yield True, stack.enter_context(contextlib.closing(Spares(changes)))
+            joining = joined(standby.address, standby.fork_token, hook if own_tasks else {})
+            token, raylet = stack.enter_context(joining), psutil.Process(standby.raylet)
+            yield Connection(True, token, changes, raylet, standby.slots)
             return
-    with connect(address, say, meanwhile) as private:
-        yield private, None
+    with connect(address, say, meanwhile) as connection:
+        yield connection
 
 
 def _usable_standby(stack: contextlib.ExitStack, say: Callable[[str], None]) -> Standby | None:
@@ -91,16 +122,29 @@ def _taking_on(directory: str, changes: Mapping[str, str | None]) -> Callable[[]
 
 
 @contextlib.contextmanager
-def _joined(address: str, runtime_env: Any = None) -> Iterator[None]:
+def joined(
+    address: str, token: str, runtime_env: Mapping[str, Any] | None = None
+) -> Iterator[str | None]:
+    """Yields the token, if Ray's processes are to be forked."""
+    forks = sys.platform == "linux" and not _has_own_interpreter()
+    forking = {"py_executable": py_executable(token)} if forks else {}
     try:
-        join(address, runtime_env)
-        yield
+        join(address, {**(runtime_env or {}), **forking} or None)
+        yield token if forks else None
     finally:
         # Ray ends the process if another thread collects one of its objects meanwhile.
         resume = gc.enable if gc.isenabled() else gc.disable
         gc.disable()
         ray.shutdown()
         resume()
+
+
+def _has_own_interpreter() -> bool:
+    """Whether this runs as a Ray job whose submitter has chosen how its processes start."""
+    config = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR") or "{}")
+    return any(
+        map((config.get("runtime_env") or {}).get, ("py_executable", "image_uri", "container"))
+    )
 
 
 def _choose(address: str | None, say: Callable[[str], None]) -> str | None:

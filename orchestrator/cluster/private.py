@@ -5,24 +5,22 @@ listen on every interface.
 """
 
 import contextlib
+import functools
 import json
 import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
+from orchestrator.cluster.worker_variables import PRIVATE_RAY_VARIABLES
 from orchestrator.errors import RunError
-
-PRIVATE_RAY_VARIABLES = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # which means loopback only, on Linux too
-    # Ray Data's passes come seconds apart, and a new process for each would cost more.
-    "RAY_idle_worker_killing_time_threshold_ms": "60000",
-    "RAY_preload_python_modules": "orchestrator.cluster.quick_imports",
-}
+from orchestrator.forking.client import RAY_IMPORTS
+from orchestrator.forking.owner import ForkServer
 
 _LONGEST_TEMP_DIR = 36
 """Ray puts sockets about 65 characters below it, and on a Mac their paths may have 103 at most."""
@@ -43,15 +41,59 @@ def ray_temp_dir() -> Path:
     return Path(os.environ.get("RAY_TMPDIR") or system or "/tmp", "ray")
 
 
-@contextlib.contextmanager
-def private_ray(meanwhile: Callable[[], object] = lambda: None, **options: int) -> Iterator[str]:
-    """Yields the address to join. `options` go to `ray.init`."""
-    environment = os.environ | PRIVATE_RAY_VARIABLES
+@dataclass(frozen=True)
+class Head:
+    address: str
+    raylet: psutil.Process
+
+    def is_running(self) -> bool:
+        return is_running(self.raylet)
+
+
+def is_running(process: psutil.Process) -> bool:
+    try:
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return False
+
+
+def _environment() -> dict[str, str]:
+    """Of a private Ray's processes."""
+    environment = PRIVATE_RAY_VARIABLES | os.environ
+    environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     if len(bytes(ray_temp_dir())) > _LONGEST_TEMP_DIR:
-        environment["RAY_TMPDIR"] = tempfile.mkdtemp(prefix="ray-", dir="/tmp")
+        environment["RAY_TMPDIR"] = _short_temp_dir()
+    return environment
+
+
+@functools.cache
+def _short_temp_dir() -> str:
+    return tempfile.mkdtemp(prefix="ray-", dir="/tmp")
+
+
+_servers: list[ForkServer] = []
+
+
+@contextlib.contextmanager
+def fork_server() -> Iterator[ForkServer]:
+    """The one for a private Ray. A job enters this early, so that it imports during the checks."""
+    if _servers:
+        yield _servers[0]
+        return
+    with contextlib.closing(ForkServer(_environment(), RAY_IMPORTS)) as server:
+        _servers.append(server)
+        try:
+            yield server
+        finally:
+            _servers.remove(server)
+
+
+@contextlib.contextmanager
+def private_ray(meanwhile: Callable[[], object] = lambda: None, **options: int) -> Iterator[Head]:
+    """`options` go to `ray.init`."""
     with subprocess.Popen(
         [sys.executable, "-P", "-c", _HEAD, json.dumps(options)],
-        env=environment,
+        env=_environment(),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
@@ -64,17 +106,19 @@ def private_ray(meanwhile: Callable[[], object] = lambda: None, **options: int) 
                 raise RunError(f"A private Ray could not be started. See {ray_temp_dir()}.")
             host, _, port = said.split()[1].rpartition(":")
             # For 127.0.0.1, spelt so, `ray.init` would try this machine's outward address.
-            yield f"{_SPELLINGS.get(host, host)}:{port}"
+            family = psutil.Process(head.pid).children()
+            raylet = next(process for process in family if process.name() == "raylet")
+            yield Head(f"{_SPELLINGS.get(host, host)}:{port}", raylet)
         finally:
             _end(head)
 
 
 def _end(head: subprocess.Popen[str]) -> None:
-    """A controller of Ray Train that is shutting down when Ray ends can wait for it for ever."""
-    family = psutil.Process(head.pid).children(recursive=True) if head.poll() is None else []
-    with contextlib.suppress(BrokenPipeError):
-        print(file=head.stdin, flush=True)
-    head.wait()
+    """Nothing in it is worth keeping, and Ray's own shutdown takes over a second."""
+    if head.poll() is not None:
+        return
+    family = psutil.Process(head.pid).children(recursive=True)
+    head.kill()
     for process in family:
         with contextlib.suppress(psutil.Error):
             process.kill()

@@ -17,8 +17,8 @@ import ray
 import ray.train
 from ray.train.backend import Backend, BackendConfig
 
-from orchestrator.cluster.channel import Channel
-from orchestrator.cluster.messages import WorkerEvent, WorkerSetup
+from orchestrator.cluster.channel import Placed, RayChannel
+from orchestrator.cluster.setup import WorkerSetup
 from orchestrator.cluster.worker_variables import show_booked_gpus
 
 
@@ -49,8 +49,8 @@ class _ProcessGroupBackend(Backend):
 
 
 def _load(setup: WorkerSetup) -> None:
-    channel = Channel(setup.mailbox, setup.slot, ray.train.get_context().get_world_rank())
-    channel.send(WorkerEvent(state="placed", result=ray.get_runtime_context().current_actor))
+    channel = RayChannel(setup.mailbox, setup.slot, ray.train.get_context().get_world_rank())
+    channel.tell(Placed(ray.get_runtime_context().current_actor))
     show_booked_gpus(setup.has_gpu)
     if setup.launches:
         return

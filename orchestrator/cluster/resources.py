@@ -4,12 +4,13 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from orchestrator.cluster.packing import MOST_ON_A_CARD
 from orchestrator.config.scaling import ScalingConfig
 from orchestrator.errors import InputError
 
 Node = Mapping[str, float]
 
+MOST_ON_A_CARD = 8
+"""Processes take turns on a GPU, so more gain little."""
 MOST_THREADS = 8
 """For `cpus_per_worker: auto`. Small models get slower, not faster, with more."""
 

@@ -6,19 +6,10 @@ from concurrent.futures import Future
 from typing import Any
 
 from orchestrator.cluster.capacity import session_folder
-from orchestrator.cluster.messages import WorkerSetup
 from orchestrator.cluster.resources import Shape
+from orchestrator.cluster.setup import WorkerSetup
+from orchestrator.cluster.worker_variables import py_executable
 
-TRAIN_VARIABLES = {
-    # The resources were free a moment ago. If they have gone, the pool waits for them again.
-    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "10",
-    # How soon `fit` notices that its workers have ended.
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one more process for each slot
-    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
-    "RAY_TRAIN_METRICS_ENABLED": "0",
-}
-"""`fit` reads them from the environment."""
 _NO_RETRIES: Any = {"max_failures": 0, "max_preemption_failures": 0, "controller_failure_limit": 0}
 """The pool replaces a slot, and the driver counts the retries for each trial."""
 
@@ -27,7 +18,6 @@ def start_slot(
     setup: WorkerSetup, shape: Shape, nodes: list[str], timeout: float, private: bool
 ) -> Future[str]:
     """Runs `fit` in a thread. The future says why it ended, once its resources are free."""
-    # Here, since a job that takes spares needs none of them.
     from ray.train import FailureConfig, RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer
 
@@ -49,6 +39,10 @@ def start_slot(
     where: Any = {"resources_per_worker": shape.resources}
     # Or else an autoscaler may keep an idle node for the trainer's standing request.
     where["label_selector"] = [{"ray.io/node-id": node} for node in nodes]
+    # No fork has run on a GPU yet, so these workers start afresh. Their helpers are forked.
+    afresh: Any = {}
+    if shape.gpus and setup.fork_token:
+        afresh["worker_runtime_env"] = {"py_executable": py_executable("")}
     trainer = TorchTrainer(
         train_loop_per_worker,
         torch_config=process_group,
@@ -58,6 +52,7 @@ def start_slot(
             name=f"slot-{uuid.uuid4().hex}",
             storage_path=str(folder),
             failure_config=FailureConfig(**_NO_RETRIES),
+            **afresh,
         ),
     )
     ended = Future[str]()

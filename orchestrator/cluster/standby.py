@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from orchestrator.cluster.private import ray_temp_dir
+from orchestrator.cluster.private import fork_server, ray_temp_dir
 from orchestrator.errors import RunError
 from orchestrator.storage import drafting
 from orchestrator.usercode.package_files import own_files
@@ -42,6 +42,11 @@ def folder() -> Path:
 @dataclass(frozen=True)
 class Standby:
     address: str
+    fork_token: str
+    raylet: int
+    """Its process id."""
+    slots: int | None
+    """The most trials that a job may run at once."""
     pid: int
     born: float
     installation: list[str | int]
@@ -49,11 +54,17 @@ class Standby:
     """Of the keeper, and so of every process of its Ray. As digests, since it may hold secrets."""
 
     @classmethod
-    def of_this_process(cls, address: str, environment: dict[str, str]) -> "Standby":
+    def of_this_process(
+        cls,
+        address: str,
+        fork_token: str,
+        raylet: int,
+        slots: int | None,
+        environment: dict[str, str],
+    ) -> "Standby":
         itself = psutil.Process()
-        return cls(
-            address, itself.pid, itself.create_time(), _installation(), _digests(environment)
-        )
+        born, digests = itself.create_time(), _digests(environment)
+        return cls(address, fork_token, raylet, slots, itself.pid, born, _installation(), digests)
 
     @classmethod
     def running(cls) -> "Standby | None":
@@ -83,6 +94,14 @@ class Standby:
         own = _digests(os.environ)
         names = {*self.environment, *own} - _OF_A_RANK
         return {n: os.environ.get(n) for n in names if own.get(n) != self.environment.get(n)}
+
+
+def early_fork_server(address: str | None) -> contextlib.AbstractContextManager[object]:
+    """For a job that will most likely start a private Ray. It imports while the job is checked."""
+    named = address or os.environ.get("RAY_ADDRESS")
+    connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    private = named == "local" or not (named or Standby.running())
+    return fork_server() if private and not connected else contextlib.nullcontext()
 
 
 def _digests(variables: Mapping[str, str]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Starting and ending the process that keeps spare slots."""
+"""Starting and ending the process that keeps a Ray ready."""
 
 import contextlib
 import os
@@ -14,16 +14,16 @@ from orchestrator.cluster.standby import Standby
 from orchestrator.errors import RunError
 
 IDLE_SECONDS = 3600
-READY = "ready: "
+READY = "ready"
 _ENDING_SECONDS = 90
 
 
 def up(slots: int | None) -> str:
-    """Returns when the spares are ready, with a sentence that says so."""
+    """Returns when Ray is ready, with a sentence that says so."""
     folder = standby.folder()
     with filelock.FileLock(folder / "lock"):
         if found := Standby.running():
-            if not (found.mismatch() or slots):
+            if not found.mismatch() and slots in (None, found.slots):
                 return "It is up already."
             _end(found)
         words = ["-P", "-m", "orchestrator.cluster.keeper", str(slots or 0), str(IDLE_SECONDS)]
@@ -45,8 +45,8 @@ def up(slots: int | None) -> str:
             _stop(keeper.pid)
             raise
     if not said:
-        raise RunError(f"The spare workers could not be started. See {folder / 'up.log'}.")
-    return said.removeprefix(READY).strip()
+        raise RunError(f"Ray could not be started. See {folder / 'up.log'}.")
+    return "Ray is up. Jobs on this machine use it until `orchestrator down`."
 
 
 def down() -> bool:

@@ -5,19 +5,19 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from orchestrator.cluster.work import program_of
 from orchestrator.config.effect import with_swept_arguments
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.resolved import resolved_text
 from orchestrator.errors import RunError
-from orchestrator.jobs.preflight import preflight, validates
-from orchestrator.programs.child import ForkServer
+from orchestrator.jobs.preflight import preflight
 from orchestrator.programs.contract import Supervisor
 from orchestrator.programs.running import run_program
 from orchestrator.report.summary import pairs, plain, scores
 from orchestrator.storage import Folder
 from orchestrator.tracking.uri import tracking_uri
 from orchestrator.training.contract import Verdict
+from orchestrator.worker.checks import validates
+from orchestrator.worker.runners import program_of
 
 
 def check_experiment(experiment: Experiment, verbose: bool = False) -> Iterator[str]:
@@ -33,7 +33,7 @@ def check_experiment(experiment: Experiment, verbose: bool = False) -> Iterator[
 
 
 def _check_model(complete: Experiment, experiment: Experiment) -> str:
-    from orchestrator.jobs.dry_run import SAMPLE_ROWS, dry_run
+    from orchestrator.worker.dry_run import SAMPLE_ROWS, dry_run
 
     tried = dry_run(complete, experiment.sweep.space)
     data = tried.data
@@ -64,9 +64,9 @@ class _FirstReport(Supervisor):
 
 def _check_program(experiment: Experiment) -> str:
     heard = _FirstReport(distributed=experiment.scaling.workers > 1)
-    with tempfile.TemporaryDirectory() as scratch, contextlib.closing(ForkServer()) as server:
+    with tempfile.TemporaryDirectory() as scratch, contextlib.closing(heard.forker):
         try:
-            outcome = run_program(program_of(experiment, Folder.at(scratch)), heard, server)
+            outcome = run_program(program_of(experiment, Folder.at(scratch)), heard)
         except RuntimeError as error:
             if "outside of a Ray Train" not in str(error):
                 raise

@@ -1,4 +1,4 @@
-"""Running what is left of a job on Ray, and crowning its winner."""
+"""Running what is left of a job, and crowning its winner."""
 
 import contextlib
 import importlib
@@ -10,136 +10,169 @@ from typing import TYPE_CHECKING
 from orchestrator import environment
 from orchestrator.config.data import is_function
 from orchestrator.config.experiment import Experiment
+from orchestrator.control.context import JobContext
+from orchestrator.control.controller import Controller
+from orchestrator.control.datasets import prepare_for
+from orchestrator.control.events import Event, Interrupted, TestRequested
+from orchestrator.control.local_backend import LocalBackend
+from orchestrator.control.loop import Backend, Loop
 from orchestrator.errors import InputError, OrchestratorError, RunError
 from orchestrator.jobs import best
 from orchestrator.jobs.baselines import Baselines
-from orchestrator.jobs.datasets import prepare_for
-from orchestrator.jobs.in_process import InProcess
-from orchestrator.jobs.leases import Context
 from orchestrator.jobs.signals import Signals
+from orchestrator.jobs.stopping import StopRequests
 from orchestrator.report.winner import write_winner
-from orchestrator.runs.journal import Journal
-from orchestrator.runs.state import ENDED, JobState
+from orchestrator.runs.journal import Journal, read_events
+from orchestrator.runs.state import ENDED, JobState, TrialState
 from orchestrator.search.idle_keys import keys_that_changed_no_score
 from orchestrator.search.planner import Planner
-from orchestrator.search.queue import TrialQueue
+from orchestrator.search.replay import Replay
 from orchestrator.storage import Folder
+from orchestrator.worker.runners import runner_for
 
 if TYPE_CHECKING:
-    from orchestrator.cluster.spares import Spares
-    from orchestrator.jobs.driver import Driver
+    from orchestrator.cluster.connect import Connection
 
 
-def execute(
-    experiment: Experiment,
-    journal: Journal,
-    run: Folder,
-    signals: Signals,
-    address: str | None,
-    tick: Callable[[], None],
-    in_process: bool,
-    before_training: Callable[[], None],
-) -> None:
-    """Ray is started only if there is something to run.
+class Execution:
+    def __init__(
+        self,
+        experiment: Experiment,
+        journal: Journal,
+        run: Folder,
+        signals: Signals,
+        tick: Callable[[], None],
+    ) -> None:
+        """`tick` does the job's other work, and is called several times a second."""
+        self._experiment, self._runner = experiment, runner_for(experiment)
+        self._journal, self._state, self._run = journal, journal.state, run
+        self._signals, self._tick_job = signals, tick
+        self._planner = Planner(experiment, journal)
+        self._baselines = Baselines(journal, signals)
+        self._stop_requests = StopRequests(run, journal, signals)
 
-    `before_training` is called once the cluster has been found fit for the job.
-    """
-    state = journal.state
-    planner = Planner(experiment, journal)
-    context = Context(journal, TrialQueue(journal), signals, experiment.scaling.max_failures)
-    baselines = Baselines(journal, signals)
+    def run(
+        self, address: str | None, in_process: bool, before_training: Callable[[], None]
+    ) -> None:
+        """Ray is started only if there is something to run.
 
-    def tick_both() -> None:
-        baselines.tick()
-        tick()
+        `before_training` is called once the cluster has been found fit for the job.
+        """
+        with contextlib.closing(self._baselines), contextlib.closing(self._stop_requests):
+            with contextlib.ExitStack() as stack:
+                loop = None
+                if self._planner.outstanding():
+                    backend = stack.enter_context(self._backend(address, in_process))
+                    before_training()
+                    loop = self._loop(backend)
+                    loop.run()
+                winner = self._crown()
+                if self._signals.received and self._planner.outstanding():
+                    raise KeyboardInterrupt
+                if winner and self._needs_test(winner):
+                    loop = loop or self._loop(
+                        stack.enter_context(self._backend(address, in_process))
+                    )
+                    loop.run(TestRequested(winner.key))
+                    if winner.key not in self._state.tested:
+                        raise KeyboardInterrupt
+            if winner and winner.key in self._state.tested:  # Baselines need no cluster.
+                won = self._planner.experiment_for(winner)
+                prepare = partial(prepare_for, self._journal, self._run, won, "local")
+                self._baselines.finish(winner, won, prepare, self._tick_without_trials)
 
-    with contextlib.closing(baselines), contextlib.ExitStack() as stack:
-        driver: Driver | InProcess | None = None
+    def _loop(self, backend: Backend) -> Loop:
+        self._journal.sync()
+        replay = Replay(self._state, read_events(self._run))
+        controller = Controller(self._experiment, self._state, replay, backend.sizing)
+        if controller.is_searching:
+            backend.open_scheduler(replay)
+        return Loop(controller, backend, self._journal, self._tick)
 
-        def start() -> "Driver | InProcess":
-            if in_process:
-                return InProcess(experiment, planner, context, run, tick_both, baselines)
-            from orchestrator.cluster.slot import TRAIN_VARIABLES
+    def _tick(self) -> list[Event]:
+        self._baselines.tick()
+        self._tick_job()
+        events: list[Event] = [*self._stop_requests.poll()]
+        if self._signals.received:
+            events.insert(0, Interrupted())
+        return events
 
-            stack.enter_context(environment.variables(**TRAIN_VARIABLES))
-            private, spares = stack.enter_context(_cluster(address, experiment, journal, signals))
-            from orchestrator.jobs.driver import Driver
+    def _tick_without_trials(self) -> None:
+        self._tick_job()
+        self._stop_requests.poll()
 
-            started = Driver(
-                experiment, planner, context, run, private, spares, tick_both, baselines
-            )
-            return stack.enter_context(contextlib.closing(started))
-
-        if planner.outstanding():
-            driver = start()
-            before_training()
-            driver.train()
-        if context.failure:
-            raise context.failure.as_error()
+    def _crown(self) -> TrialState | None:
+        """The leader's files go to best/ even if the job has been interrupted."""
+        state, journal, planner = self._state, self._journal, self._planner
         winner = planner.choose_winner()
-        if winner and not experiment.run and best.is_being_replayed(winner, run):
-            winner = None
-        if winner:
-            best.fill_best(winner, run, journal)
-            stopped = state.kind == "sweep" and winner.status == "stopped"
-            if experiment.run and stopped and not planner.outstanding():
-                journal.notice(
-                    f"Trial {winner.key} has won although it was stopped, so best/ lacks what "
-                    "your code saves at its end. Train winner.yaml to run it whole."
-                )
-            if state.kind == "sweep":
-                write_winner(planner.experiment_for(winner), run)
-            journal.record("won", trial=winner.key)
-            for key in () if planner.outstanding() else keys_that_changed_no_score(state):
-                journal.notice(
-                    f"Warning: {key} is swept, but trials that differ in it have the very same "
-                    "scores. See whether the code uses it."
-                )
-        if signals.received and planner.outstanding():
-            raise KeyboardInterrupt
-        if winner and not (experiment.run or winner.key in state.tested or planner.outstanding()):
-            (driver or start()).test(winner)
-            if winner.key not in state.tested:
-                raise KeyboardInterrupt
-        if winner and winner.key in state.tested:
-            stack.close()  # Baselines need no cluster.
-            won = planner.experiment_for(winner)
-            baselines.finish(winner, won, partial(prepare_for, journal, run, won, "local"), tick)
-
-
-def _import_driver() -> None:
-    """Before joining: another node on this machine may then unpack a submitted job's files anew."""
-    for module in (
-        "orchestrator.jobs.driver",
-        "orchestrator.cluster.process_group",
-        "ray.train.torch",
-    ):
-        importlib.import_module(module)
-
-
-@contextlib.contextmanager
-def _cluster(
-    address: str | None, experiment: Experiment, journal: Journal, signals: Signals
-) -> Iterator[tuple[bool, "Spares | None"]]:
-    from orchestrator.cluster.connect import connect_job
-
-    own_tasks = not experiment.run and any(map(is_function, experiment.data.sources().values()))
-    with contextlib.ExitStack() as stack:
-        try:
-            connected = stack.enter_context(
-                connect_job(
-                    address,
-                    lambda text: journal.record("notice", text=text),
-                    own_tasks,
-                    _import_driver,
-                )
+        if not winner or (self._runner.can_pause and best.is_being_replayed(winner, self._run)):
+            return None
+        best.fill_best(winner, self._run, journal)
+        if state.kind == "sweep":
+            write_winner(planner.experiment_for(winner), self._run)
+        journal.record("won", trial=winner.key)
+        if planner.outstanding():
+            return winner
+        if state.kind == "sweep" and winner.status == "stopped" and not self._runner.has_data:
+            journal.notice(
+                f"Trial {winner.key} has won although it was stopped, so best/ lacks what your "
+                "code saves at its end. Train winner.yaml to run it whole."
             )
-        except SystemExit:
-            signals.received = signal.SIGTERM  # Ray's own handler had it
-            raise KeyboardInterrupt from None
-        finally:
-            signals.claim()
-        yield connected
+        for key in keys_that_changed_no_score(state):
+            journal.notice(
+                f"Warning: {key} is swept, but trials that differ in it have the very same "
+                "scores. See whether the code uses it."
+            )
+        return winner
+
+    def _needs_test(self, winner: TrialState) -> bool:
+        tested = winner.key in self._state.tested
+        return self._runner.has_data and not tested and not self._planner.outstanding()
+
+    @contextlib.contextmanager
+    def _backend(self, address: str | None, in_process: bool) -> Iterator[Backend]:
+        job = JobContext(
+            self._experiment, self._run, self._journal, self._planner, self._baselines.offer
+        )
+        if in_process:
+            with contextlib.closing(LocalBackend(job)) as local:
+                yield local
+            return
+        with self._connected(address) as connection:
+            from orchestrator.control.ray_backend import RayBackend
+
+            with contextlib.closing(RayBackend(job, connection)) as on_ray:
+                yield on_ray
+
+    @contextlib.contextmanager
+    def _connected(self, address: str | None) -> Iterator["Connection"]:
+        from orchestrator.cluster.connect import connect_job
+        from orchestrator.cluster.worker_variables import TRAIN_VARIABLES
+
+        def say(text: str) -> None:
+            self._journal.record("notice", text=text)
+
+        sources = self._experiment.data.sources().values() if self._runner.has_data else ()
+        own_tasks = any(map(is_function, sources))
+        with environment.variables(**TRAIN_VARIABLES), contextlib.ExitStack() as stack:
+            try:
+                connecting = connect_job(address, say, own_tasks, self._import_backend)
+                connection = stack.enter_context(connecting)
+            except SystemExit:
+                self._signals.received = signal.SIGTERM  # Ray's own handler had it
+                raise KeyboardInterrupt from None
+            finally:
+                self._signals.claim()
+            yield connection
+
+    def _import_backend(self) -> None:
+        """Before joining: another node on this machine may then unpack a submitted job anew."""
+        modules = ["orchestrator.control.ray_backend", "orchestrator.cluster.process_group"]
+        modules.append("ray.train.torch")
+        if self._state.kind == "sweep":
+            modules.append("orchestrator.search.tune.tuner")
+        for module in modules:
+            importlib.import_module(module)
 
 
 def verdict(state: JobState) -> OrchestratorError | None:

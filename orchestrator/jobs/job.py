@@ -6,23 +6,23 @@ import signal
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from orchestrator.config import lossless
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.resolved import objectives_of, plain_variables, ranking_of, resolved_text
+from orchestrator.control.datasets import cache_for
 from orchestrator.errors import InputError, Interrupted
 from orchestrator.failure import Failure
 from orchestrator.jobs import best
 from orchestrator.jobs.background import repeating
 from orchestrator.jobs.code_changes import CodePlan, code_digests, take_edits
-from orchestrator.jobs.datasets import cache_for
-from orchestrator.jobs.execution import execute, verdict
+from orchestrator.jobs.execution import Execution, verdict
 from orchestrator.jobs.lengthening import lengthening
 from orchestrator.jobs.recovery import discard_unrecorded_work
 from orchestrator.jobs.resuming import python_arguments
 from orchestrator.jobs.signals import Signals
-from orchestrator.jobs.stopping import obeying
 from orchestrator.jobs.variables import check_digits
 from orchestrator.redact import masked
 from orchestrator.report.console import Progress, open_console
@@ -77,20 +77,12 @@ class Job:
             self._open()
             error: BaseException | None
             try:
-                with (
-                    obeying(self._run, self._journal, signals),
-                    repeating("Writing the report", self._refresh, _REPORT_SECONDS, _REPORT_SHARE),
-                ):
-                    execute(
-                        self._code.located,
-                        self._journal,
-                        self._run,
-                        signals,
-                        address,
-                        tick=lambda: self._tick(progress),
-                        in_process=in_process,
-                        before_training=self._before_training,
+                with repeating("Writing the report", self._refresh, _REPORT_SECONDS, _REPORT_SHARE):
+                    tick = partial(self._tick, progress)
+                    execution = Execution(
+                        self._code.located, self._journal, self._run, signals, tick
                     )
+                    execution.run(address, in_process, self._before_training)
                 error = verdict(self._state)
             except (Exception, KeyboardInterrupt) as raised:
                 logger.warning("The job ended with an exception.", exc_info=True)

@@ -1,28 +1,15 @@
 """All that can be found wrong before Ray starts, the quickest checks first."""
 
-import contextlib
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
-
 from orchestrator.config import effect
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.model_data import NAME, data_of
-from orchestrator.config.references import WithArguments, describe, is_reference
-from orchestrator.config.resolved import given_modes, objectives_of
-from orchestrator.config.scoring import METRIC_NAMES, LossConfig
-from orchestrator.config.space import refuse_range
-from orchestrator.config.train import PARAMETERS
-from orchestrator.errors import InputError, OrchestratorError, suggest
-from orchestrator.failure import Failure
+from orchestrator.config.resolved import objectives_of
+from orchestrator.errors import InputError
 from orchestrator.jobs.directions import with_directions
-from orchestrator.programs.checks import check_program
 from orchestrator.runs.journal import FORMAT
 from orchestrator.search.comparable import refuse_other_targets, refuse_unlike_settings
 from orchestrator.search.start_from import read_start
-from orchestrator.storage import Folder
-from orchestrator.training.arguments import check_arguments, parameters_of
-from orchestrator.usercode.resolving import resolve
+from orchestrator.worker.checks import Scope, check_metrics, require, users_code
+from orchestrator.worker.runners import runner_for
 
 MOST_GRID_POINTS = 1_000_000
 
@@ -42,22 +29,19 @@ def preflight(
     `format` is that of the job's journal.
     """
     try:
-        with _users_code():
+        with users_code():
             experiment = with_directions(experiment, kind, code)
     except InputError:
-        if data and code and not experiment.run:  # A misspelt name has no direction either.
-            _check_metrics(experiment, kind)
+        if data and code and runner_for(experiment).has_data:
+            # A misspelt name has no direction either.
+            check_metrics(experiment, kind)
         raise
-    _check_job(experiment, kind, data, code, format, new)
+    _check_job(experiment, Scope(kind, data, code, format, new))
     return experiment
 
 
-def _check_job(
-    experiment: Experiment, kind: str, data: bool, code: bool, format: int, new: bool
-) -> None:
-    def variants(section: str) -> list[Experiment]:
-        return list(effect.variants(experiment, section)) if kind == "sweep" else [experiment]
-
+def _check_job(experiment: Experiment, scope: Scope) -> None:
+    kind, data, code, new = scope.kind, scope.data, scope.code, scope.new
     if kind == "sweep":
         _check_sweep(experiment)
         if new and data:
@@ -65,187 +49,31 @@ def _check_job(
         if new:
             refuse_unlike_settings(experiment)
         experiment = effect.with_swept_arguments(experiment)
-    if experiment.run:
-        if new and code and experiment.workdir and not Path(experiment.workdir).is_dir():
-            raise InputError(f"workdir: there is no folder {experiment.workdir}.")
-        with _users_code():
-            for variant in variants("params") if code else ():
-                check_program(variant.run, variant.params, variant.workdir)
-            _check_components(experiment, kind == "sweep" and code)
-        return
-    if kind == "sweep":
-        for variant in variants("data"):
-            _require(validates(variant), "A sweep needs data.validation to rank its trials.")
-    elif not validates(experiment):
-        _require(
-            not experiment.train.patience, "train.patience counts validations: set data.validation."
-        )
-        _require(
-            experiment.schedule.name != "plateau",
-            "schedule: plateau follows validations: set data.validation.",
-        )
-    for variant in variants("optimizer"):
-        for name, value in variant.optimizer.arguments.items():
-            for each in value if isinstance(value, list) else [value]:
-                refuse_range(f"optimizer.{name}", each)
-    if data:
-        from orchestrator.data.prepare.cache import check_sources
-
-        for variant in variants("data") + (
-            variants("model") if experiment.model.name == NAME else []
-        ):
-            check_sources(data_of(variant), format, code and not _can_do_without_target(variant))
-        for variant in variants("train"):
-            _check_folders(variant)
-    if code:
-        with _users_code():
-            from orchestrator.training.intent import refuse_own_loop
-            from orchestrator.training.model_factory import check_model_arguments
-
-            for variant in variants("model"):
-                factory = check_model_arguments(variant.model)
-                if format > 1:
-                    refuse_own_loop(factory)
-            for section in ("optimizer", "schedule", "train", "data"):
-                for variant in variants(section):
-                    _check_references(variant)
-            _check_components(experiment, kind == "sweep")
-    if data and code:
-        _check_metrics(variants("model")[0], kind)
+    runner = runner_for(experiment)
+    runner.check(experiment, scope)
+    if kind == "sweep" and code:
+        with users_code():
+            _check_components(experiment)
+    if runner.has_data and data and code:
+        check_metrics(scope.variants(experiment, "model")[0], kind)
         if new and kind == "sweep":
             refuse_other_targets(experiment)
 
 
-def _check_components(experiment: Experiment, sweeping: bool) -> None:
-    if sweeping and (sweep := experiment.sweep).has_components:
-        from orchestrator.search.components import build_components, refuse_pausing
+def _check_components(experiment: Experiment) -> None:
+    if (sweep := experiment.sweep).has_components:
+        from orchestrator.search.components import check_components
 
-        built = build_components(sweep, experiment.seed, objectives_of(experiment, "sweep"))
-        if experiment.run:
-            refuse_pausing(sweep, built.scheduler)
-
-
-def _can_do_without_target(experiment: Experiment) -> bool:
-    """A task of the user's has a loss of its own. What a function builds shows only later."""
-    if experiment.data.targets or not is_reference(experiment.model.name):
-        return False
-    with _users_code():
-        from orchestrator.task import Task
-
-        factory = resolve(experiment.model.name, "model")
-    return not isinstance(factory, type) or issubclass(factory, Task)
-
-
-def validates(experiment: Experiment) -> bool:
-    held_out = None if experiment.run else experiment.data.validation
-    return not isinstance(held_out, float) or held_out > 0 or bool(experiment.data.folds)
-
-
-def _require(condition: bool, otherwise: str) -> None:
-    if not condition:
-        raise InputError(otherwise)
+        objectives = objectives_of(experiment, "sweep")
+        check_components(sweep, experiment.seed, objectives, runner_for(experiment).can_pause)
 
 
 def _check_sweep(experiment: Experiment) -> None:
     space = experiment.sweep.space
-    _require(bool(space), "sweep.space is empty, so there is nothing to search. Use `train`.")
-    _require(
+    require(bool(space), "sweep.space is empty, so there is nothing to search. Use `train`.")
+    require(
         experiment.sweep.search != "grid" or experiment.sweep.planned_trials <= MOST_GRID_POINTS,
         f"sweep.space: the grid has {experiment.sweep.planned_trials:,} points, and the limit is "
         f"{MOST_GRID_POINTS:,}. Cap it with sweep.trials, or use sweep.search: random.",
     )
     effect.refuse_idle_dimensions(experiment)
-
-
-def _check_folders(experiment: Experiment) -> None:
-    train = experiment.train
-    places = {
-        "train.init_from": train.init_from and train.init_from.path,
-        "train.distill.teacher": train.distill and train.distill.teacher,
-    }
-    for key, place in places.items():
-        _require(not place or Folder.at(place).exists(), f"{key}: there is nothing at {place}.")
-
-
-def _check_references(experiment: Experiment) -> None:
-    for key, reference in experiment._references():
-        found = resolve(reference, key)
-        if isinstance(reference, WithArguments):
-            function, takes_rows = (
-                resolve(reference.name, key),
-                key in ("data.transform", "data.collate"),
-            )
-            ours = [*[*parameters_of(function)][:1], "training"] * takes_rows
-            check_arguments(function, reference.arguments, key, ours=ours)
-        elif key in ("data.train", "data.validation", "data.test"):
-            _refuse_required_arguments(found, key)
-    if is_reference(experiment.optimizer.name):
-        from orchestrator.training.optimizers import checked_factory
-
-        checked_factory(experiment.optimizer)
-    if is_reference(experiment.schedule.name):
-        from orchestrator.training.schedules import checked_function
-
-        checked_function(experiment.schedule)
-    if isinstance(experiment.train.loss, LossConfig):
-        from orchestrator.training.named_loss import checked_loss
-
-        checked_loss(experiment.train.loss)
-    for metric in (metric for metric in experiment.train.metrics if is_reference(metric.name)):
-        from orchestrator.training.named_metrics import checked_metric
-
-        checked_metric(metric)
-
-
-def _refuse_required_arguments(function: Callable[..., Any], key: str) -> None:
-    name = describe(function).rpartition(":")[2]
-    for parameter in parameters_of(function).values():
-        gathers = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-        _require(
-            gathers or parameter.default is not parameter.empty,
-            f"{key}: {name} needs the argument {parameter.name!r}, and is called with none. Write "
-            f"{key}: {{name: FILE.py:{name}, {parameter.name}: …}}.",
-        )
-
-
-@contextlib.contextmanager
-def _users_code() -> Iterator[None]:
-    try:
-        yield
-    except OrchestratorError:
-        raise
-    except SystemExit:
-        raise InputError(
-            "Your code exits as it is imported. Put what a script does under "
-            '`if __name__ == "__main__":`, or give `run` the script itself.'
-        ) from None
-    except Exception as error:
-        raise InputError(f"Your code cannot be imported:\n{Failure.of(error)}") from error
-
-
-def _check_metrics(experiment: Experiment, kind: str) -> None:
-    for metric in given_modes(experiment, kind):
-        _check_metric(experiment, metric)
-
-
-def _check_metric(experiment: Experiment, metric: str) -> None:
-    """Only the model knows its own metrics, so one that is unusual for the data is tried out."""
-    if metric in ("val/loss", PARAMETERS):
-        return
-    from orchestrator.jobs.dry_run import dry_run, usual_metrics
-
-    try:
-        if metric in usual_metrics(experiment):
-            return
-        produced = dry_run(experiment).metrics
-    except Exception:
-        return  # the job itself reports this, with a record
-    key = "train" if metric == experiment.train.metric else "sweep"
-    known = [name for name in produced if name.startswith(("val/", "model/"))]
-    hint = suggest(metric, known)
-    if metric in (f"val/{name}" for name in METRIC_NAMES):
-        hint = f"Add {metric.removeprefix('val/')} to train.metrics, if it fits the target. {hint}"
-    _require(
-        metric in produced or bool(experiment.train.callbacks),
-        f"{key}.metric: there is no metric {metric!r}. {hint}",
-    )

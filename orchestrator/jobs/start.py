@@ -5,11 +5,13 @@ import os
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
+from orchestrator.cluster.standby import early_fork_server
 from orchestrator.config import overrides as overriding
 from orchestrator.config.experiment import Experiment
+from orchestrator.config.references import describe
 from orchestrator.errors import InputError, RunError, StorageError
 from orchestrator.failure import Failure
-from orchestrator.jobs import resuming
+from orchestrator.jobs import baselines, resuming
 from orchestrator.jobs.code_changes import plan_code, refuse_other_objects
 from orchestrator.jobs.lengthening import lengthening
 from orchestrator.jobs.preflight import preflight
@@ -20,6 +22,7 @@ from orchestrator.runs.journal import read_state
 from orchestrator.runs.result import Result
 from orchestrator.runs.state import JobState
 from orchestrator.storage import Folder
+from orchestrator.tracking import mirror
 from orchestrator.tracking.uri import tracking_uri
 
 Location = str | os.PathLike[str]
@@ -50,8 +53,24 @@ def start_job(
     _refuse_address(address, in_process)
     if out is not None:
         refuse_taken(Folder.at(out), _further_names(experiment, kind))
-    tracking_uri(experiment.tracking)  # refuses a bad one before a folder is made
-    experiment = preflight(experiment, kind)
+    uri = tracking_uri(experiment.tracking)  # refuses a bad one before a folder is made
+    _refuse_what_needs_ray(experiment, kind, in_process)
+    with contextlib.nullcontext() if in_process else early_fork_server(address):
+        # These import in processes of their own, while the checks import torch in this one.
+        if uri:
+            mirror.warm_up(uri)
+        baselines.warm_up(experiment)
+        return _start(kind, preflight(experiment, kind), out, address, quiet, in_process)
+
+
+def _start(
+    kind: str,
+    experiment: Experiment,
+    out: Location | None,
+    address: str | None,
+    quiet: bool,
+    in_process: bool,
+) -> Result:
     from orchestrator.jobs.job import Job
 
     with claimed_folder(out, experiment.name) as run, _driving(run) as confirm:
@@ -109,6 +128,22 @@ def _refuse_address(address: str | None, in_process: bool) -> None:
         raise InputError("--address would have no effect: --in-process uses no Ray.")
 
 
+def _refuse_what_needs_ray(experiment: Experiment, kind: str, in_process: bool) -> None:
+    """Tune's searchers need no Ray, but its schedulers and callbacks work on a Tuner's trials."""
+    if not in_process or kind != "sweep":
+        return
+    sweep = experiment.sweep
+    components = [("sweep.callbacks", callback) for callback in sweep.callbacks]
+    if not isinstance(sweep.scheduler, str):
+        components.insert(0, ("sweep.scheduler", sweep.scheduler))
+    if components:
+        key, component = components[0]
+        raise InputError(
+            f"{key}: {describe(component.name)} needs Ray Tune's Tuner, and --in-process uses no "
+            "Ray. Leave out one of the two."
+        )
+
+
 def resume(
     directory: Location,
     overrides: Iterable[str] = (),
@@ -156,9 +191,8 @@ def _resume(
     read_state(run)  # before the lock makes a folder of a misspelt name
     with _driving(run) as confirm:
         state = read_state(run)
-        if in_process and state.kind == "sweep":
-            raise InputError(f"--in-process runs one trial, and {run} holds a sweep.")
         experiment = experiment_of(state)
+        _refuse_what_needs_ray(experiment, state.kind, in_process)
         refuse_changed_variables(
             state, experiment, lambda key: key in overridden or resuming.may_change(key)
         )

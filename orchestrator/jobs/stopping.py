@@ -1,15 +1,15 @@
 """Both ends of `orchestrator stop`: the terminal that asks, and the job that obeys."""
 
+import contextlib
 import signal
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 
+from orchestrator.control.events import StopRequested
 from orchestrator.errors import InputError, RunError
-from orchestrator.jobs.background import repeating
 from orchestrator.jobs.signals import Signals
 from orchestrator.runs import stop_requests
-from orchestrator.runs.journal import Journal, current_state, read_state
+from orchestrator.runs.journal import Follower, Journal, current_state, read_state
 from orchestrator.runs.lock import is_driven
 from orchestrator.runs.state import ENDED, JobState
 from orchestrator.storage import Folder
@@ -18,23 +18,32 @@ PATIENCE_SECONDS = 30
 """How long `stop` waits to see the end. The request stands after that."""
 
 
-def obeying(run: Folder, journal: Journal, signals: Signals) -> AbstractContextManager[None]:
-    """The job is interrupted as by Ctrl-C. A trial's stop is journalled, for a resume to know."""
+class StopRequests:
+    """The job's end. It is interrupted as by Ctrl-C, and a trial's stop goes to the controller."""
 
-    def obey() -> None:
-        for key in stop_requests.pending(run):
-            with journal.lock:
-                trial = journal.state.unfinished.get(key) if key else None
-                if key is None:
-                    journal.record("notice", text="Interrupted by `orchestrator stop`.")
-                    signals.received = signals.received or signal.SIGINT
-                elif trial and not trial.stop_requested:
-                    journal.record("stop_requested", trial=key)
-                    journal.notice(f"Stopping trial {key}, as `orchestrator stop` asks.")
-            journal.sync()
-            stop_requests.remove(run, key)
+    def __init__(self, run: Folder, journal: Journal, signals: Signals) -> None:
+        self._run, self._journal, self._signals = run, journal, signals
+        self._read: list[str | None] = []
+        """Their files stay until the journal has what came of them, for a resume to know."""
+        self._poll_at = 0.0
 
-    return repeating("Reading stop requests", obey, _poll_seconds(run))
+    def poll(self) -> list[StopRequested]:
+        if time.monotonic() < self._poll_at:
+            return []
+        self.close()
+        with contextlib.suppress(OSError):  # The next poll tries again.
+            self._read = list(stop_requests.pending(self._run))
+        self._poll_at = time.monotonic() + _poll_seconds(self._run)
+        if None in self._read and not self._signals.received:
+            self._journal.record("notice", text="Interrupted by `orchestrator stop`.")
+            self._signals.received = signal.SIGINT
+        return [StopRequested(key) for key in self._read if key is not None]
+
+    def close(self) -> None:
+        read, self._read = self._read, []
+        with contextlib.suppress(OSError):
+            for key in read:
+                stop_requests.remove(self._run, key)
 
 
 def stop_job(run: Folder) -> str:
@@ -71,7 +80,8 @@ def stop_trial(run: Folder, number: int) -> str:
         )
     _refuse_losing_a_single_run(state)
     _ask(run, key)
-    _comes_true(lambda: not is_driven(run) or key not in read_state(run).unfinished, run)
+    follower = Follower(run)
+    _comes_true(lambda: not is_driven(run) or key not in follower.catch_up().unfinished, run)
     state = current_state(run)
     trial = state.trials[key]
     if trial.status == "stopped":

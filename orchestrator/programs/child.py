@@ -1,23 +1,22 @@
 """A script or a command as a trial, in a process of its own."""
 
 import contextlib
-import multiprocessing
 import os
+import select
 import signal
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from multiprocessing.reduction import send_handle
 from pathlib import Path
-from typing import Any
 
 from orchestrator.errors import RunError
+from orchestrator.forking.client import Fork
 from orchestrator.programs.contract import Killed, Supervisor
-from orchestrator.programs.listener import POLL_SECONDS, Listener
+from orchestrator.programs.listener import GRACE_SECONDS, POLL_SECONDS, Listener
 
 _PLACES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK")
+_SCRIPT_IMPORTS = ("threadpoolctl", "torch._dynamo")  # The first optimizer would import that.
 _MOST_READS = 64
 
 
@@ -25,69 +24,61 @@ class ProcessFailed(Exception):
     """The script or command has ended with an error."""
 
 
-class ForkServer:
-    """A worker's end of `fork_server.py`, which is started when it is first needed."""
-
-    def __init__(self) -> None:
-        self._connection: Any = None
-
-    def close(self) -> None:
-        if self._connection:
-            self._connection.close()
-        self._connection = None
-
-    def run(self, words: Sequence[str], script: bool, directory: str, listener: Listener) -> None:
-        supervisor, seed = listener.supervisor, listener.program.seed
-        with _pipe() as (reading, writing), listener.listening(lambda: _read(reading)) as own:
-            environment = _environment(supervisor) | own
-            request = {"words": list(words), "script": script, "directory": directory, "seed": seed}
-            request |= {"environment": environment, "import_path": sys.path}
+def run_child(words: Sequence[str], script: bool, directory: str, listener: Listener) -> None:
+    supervisor = listener.supervisor
+    os.umask(umask := os.umask(0o022))
+    with _pipe() as (reading, writing), listener.listening(lambda: _read(reading)) as own:
+        environment = _environment(supervisor) | own
+        request = {
+            "kind": "trial" if script else "command",
+            "words": list(words),
+            "directory": directory,
+            "environment": environment,
+            "umask": umask,
+            "seed": listener.program.seed,
+            "import_path": sys.path,
+            "imports": _SCRIPT_IMPORTS if script else (),
+        }
+        with supervisor.forker.connect(environment) as connection, Path(os.devnull).open() as empty:
             try:
-                code = self._wait(self._start(request, writing, supervisor), listener)
-            except BaseException:
-                self.close()
-                raise
-        if code and listener.reports.is_own_failure():
-            name = Path(words[0]).name
-            if code == -signal.SIGKILL:
-                raise Killed(f"{name} was killed, perhaps for lack of memory.")
-            how = f"exited with code {code}" if code > 0 else f"died of {signal.strsignal(-code)}"
-            raise ProcessFailed(f"{name} {how}.")
+                fork = Fork(connection, request, (empty.fileno(), writing, writing))
+                while not _has_answer(fork):
+                    supervisor.alive()  # The server is importing torch.
+                pid = fork.receive()
+            except (EOFError, OSError):
+                raise RunError("The process that starts `run` has ended.") from None
+            code = _wait(fork, pid, listener)
+    if code and listener.reports.is_own_failure():
+        name = Path(words[0]).name
+        if code == -signal.SIGKILL:
+            raise Killed(f"{name} was killed, perhaps for lack of memory.")
+        how = f"exited with code {code}" if code > 0 else f"died of {signal.strsignal(-code)}"
+        raise ProcessFailed(f"{name} {how}.")
 
-    def _start(self, request: dict[str, Any], output: int, supervisor: Supervisor) -> int:
-        if self._connection is None:
-            self._connection, theirs = multiprocessing.Pipe()
-            server = Path(__file__).with_name("fork_server.py")
-            with theirs:
-                subprocess.run(
-                    [sys.executable, "-P", "-u", server, str(theirs.fileno())],
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno()],
-                    start_new_session=True,
-                    check=True,
-                )
-        try:
-            self._connection.send(request)
-            send_handle(self._connection, output, 0)
-            while not self._connection.poll(POLL_SECONDS):
-                supervisor.alive()  # It is importing torch.
-            return int(self._connection.recv())
-        except (EOFError, OSError):
-            raise RunError("The process that starts `run` has ended. See the run's log.") from None
 
-    def _wait(self, child: int, listener: Listener) -> int:
-        """Code that has not heard of its stop gets SIGTERM at once."""
-        signals = [signal.SIGTERM, signal.SIGKILL]
-        try:
-            while not self._connection.poll(POLL_SECONDS):
-                if signals and listener.overdue > listener.told + 2 - len(signals):
-                    self._connection.send(int(signals.pop(0)))
-            return int(self._connection.recv())
-        except (EOFError, OSError):
-            with contextlib.suppress(OSError):
-                os.killpg(child, signal.SIGKILL)
-            raise Killed("The process that had started `run` was killed.") from None
+def _has_answer(fork: Fork) -> bool:
+    return bool(select.select([fork.connection], [], [], POLL_SECONDS)[0])
+
+
+def _wait(fork: Fork, pid: int, listener: Listener) -> int:
+    """Code that has been told of its stop first gets time to end by itself."""
+    sent: int | None = None
+    while not _has_answer(fork):
+        if listener.ending_since is None:
+            continue
+        terminate_at = listener.ending_since + (GRACE_SECONDS if listener.told else 0)
+        kill_at = terminate_at + GRACE_SECONDS
+        with contextlib.suppress(OSError):  # It has ended meanwhile.
+            if sent is None and time.monotonic() > terminate_at:
+                fork.send_signal(sent := signal.SIGTERM)
+            elif sent == signal.SIGTERM and time.monotonic() > kill_at:
+                fork.send_signal(sent := signal.SIGKILL)
+    try:
+        return fork.receive()
+    except (EOFError, OSError):
+        with contextlib.suppress(OSError):
+            os.killpg(pid, signal.SIGKILL)
+        raise Killed("The process that had started `run` was killed.") from None
 
 
 @contextlib.contextmanager
@@ -117,8 +108,8 @@ def _environment(supervisor: Supervisor) -> dict[str, str]:
     if not supervisor.rank:
         with socket.socket() as unused:
             unused.bind(("", 0))
-            supervisor.confer(rendezvous=[supervisor.host, unused.getsockname()[1]])
-    while "rendezvous" not in supervisor.confer():
+            supervisor.sync_ranks(rendezvous=[supervisor.host, unused.getsockname()[1]])
+    while "rendezvous" not in supervisor.sync_ranks():
         time.sleep(POLL_SECONDS)
     host, port = supervisor.shared["rendezvous"]
     places = {name: os.environ.get(name, "1" if "SIZE" in name else "0") for name in _PLACES}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.errors import InputError, RunError
+from orchestrator.forking.owner import Forker
 from orchestrator.storage import Folder
 from orchestrator.training.contract import Observer, Outcome
 
@@ -52,15 +53,20 @@ class Supervisor(Observer):
     shared: dict[str, Any] = field(default_factory=dict)
     """What the ranks know of each other: the validations that rank 0 has `passed`, the rank by
     whose doing the trial is `over`, the `rendezvous`, and whether the job is to `interrupt`."""
-    spoilt: bool = False
+    needs_restart: bool = False
     """Set when this process must not serve another trial."""
     echoes: bool = False
-    """Whether the code's output is also shown."""
+    """Whether the user watches: the code's output is shown, and a script runs in this process."""
+    forker: Forker = field(default_factory=Forker)
+    """Starts scripts and commands. Whoever makes the supervisor closes it."""
 
-    def confer(self, **news: Any) -> dict[str, Any]:
+    def sync_ranks(self, **news: Any) -> dict[str, Any]:
         """Returns `shared`, as it is now. The first `over` stands."""
         self.shared = with_news(self.shared, news)
         return self.shared
+
+    def send_soon(self) -> None:
+        """The code may write a checkpoint at any time, and will not report again what is in it."""
 
     def alive(self) -> None:
         """The code has shown that it does not hang."""

@@ -8,13 +8,14 @@ import runpy
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from orchestrator import environment, trial
 from orchestrator.programs.child import ProcessFailed
-from orchestrator.programs.listener import Listener
+from orchestrator.programs.listener import GRACE_SECONDS, Listener
 
 _after_write: list[Callable[[], None]] = []
 """A library may keep one trial's stream in a log handler, and write to it in the next."""
@@ -45,8 +46,11 @@ def call(function: Callable[[], Any], directory: str, listener: Listener) -> Non
             raise trial._Stop(0)
 
     def give_up_if_overdue() -> None:
-        if listener.overdue > 1 + listener.told and not supervisor.spoilt:
-            supervisor.spoilt = True
+        if listener.ending_since is None or supervisor.needs_restart:
+            return
+        give_up_at = listener.ending_since + GRACE_SECONDS * (2 if listener.told else 1)
+        if time.monotonic() > give_up_at:
+            supervisor.needs_restart = True
             listener.workspace.save()
             supervisor.abandon(reports.error or reports.outcome())
 
@@ -65,7 +69,9 @@ def call(function: Callable[[], Any], directory: str, listener: Listener) -> Non
         except (Exception, SystemExit) as error:
             failure = error if not isinstance(error, SystemExit) or error.code else None
     # Ranks that left at different places may have a collective under way.
-    supervisor.spoilt |= supervisor.workers > 1 and bool(failure or reports.ending == "interrupted")
+    supervisor.needs_restart |= supervisor.workers > 1 and bool(
+        failure or reports.ending == "interrupted"
+    )
     if failure and reports.is_own_failure():
         raise failure
     if returned is not None and reports.ending == "interrupted" and not listener.told:

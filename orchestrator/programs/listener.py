@@ -31,19 +31,14 @@ class Listener:
     output: Output
     told: bool = False
     """Whether the code has heard that it is to stop."""
+    ending_since: float | None = None
+    """When it became clear that the trial is to end."""
     _closing: threading.Event = field(default_factory=threading.Event)
-    _ending_since: float | None = None
 
     @property
     def facts(self) -> dict[str, Any]:
         files, seed = str(self.workspace.files), self.program.seed
         return {"params": dict(self.program.params), "folder": files, "seed": seed}
-
-    @property
-    def overdue(self) -> float:
-        """The grace periods since the trial was to end."""
-        since = self._ending_since
-        return 0.0 if since is None else (time.monotonic() - since) / GRACE_SECONDS
 
     @contextlib.contextmanager
     def listening(
@@ -77,8 +72,8 @@ class Listener:
                 self.reports.heed_others()
                 if called:
                     self._answer(door.accept()[0])
-                if self.reports.ending and self._ending_since is None:
-                    self._ending_since = time.monotonic()
+                if self.reports.ending and self.ending_since is None:
+                    self.ending_since = time.monotonic()
                 tick()
 
     def _hear(self, content: bytes, last: bool) -> bool:

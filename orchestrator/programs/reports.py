@@ -24,6 +24,7 @@ class Reports:
         """What went wrong on our side, while the code ran."""
         self._reason: str | None = None
         self._validations = {step: dict(metrics) for step, metrics in program.earlier}
+        self._best = self._find_best()
         self._logged: defaultdict[int, dict[str, float]] = defaultdict(dict)
         self._steps: dict[str, int] = {}
         """The latest of each metric, in this attempt."""
@@ -81,13 +82,13 @@ class Reports:
     def is_own_failure(self) -> bool:
         """Of code that has failed: not because it was told to end, or because another rank did."""
         if not self.ending:
-            shared = self._supervisor.confer(over=self._supervisor.rank)
+            shared = self._supervisor.sync_ranks(over=self._supervisor.rank)
             if shared["over"] != self._supervisor.rank or shared.get("interrupt"):
                 self.ending = "interrupted"
         return not self.ending
 
     def outcome(self) -> Outcome:
-        best, status = self._best(), self.ending or "completed"
+        best, status = self._best, self.ending or "completed"
         metrics = (
             {} if best is None else self._others | self._validations[best] | self._logged[best]
         )
@@ -100,7 +101,7 @@ class Reports:
         if self.error:
             raise self.error
         if self._supervisor.workers > 1 and not (self._supervisor.rank or self.ending):
-            self._supervisor.confer(passed=math.inf)
+            self._supervisor.sync_ranks(passed=math.inf)
         absent = [name for name in self._program.other_metrics if name not in self._names]
         if (
             self.ending
@@ -121,7 +122,7 @@ class Reports:
         """Wait for rank 0's verdict, so that all ranks leave at the same report."""
         self._count += validates
         while validates and not self.ending:
-            shared = self._supervisor.confer()
+            shared = self._supervisor.sync_ranks()
             if shared.get("passed", 0) >= self._count:
                 return
             if "over" in shared:
@@ -136,6 +137,7 @@ class Reports:
         if metric not in self._steps:
             step = 1 if given is None else given
             self._validations = {s: own for s, own in self._validations.items() if s < step}
+            self._best = self._find_best()
             return step
         if given is not None and given <= self._steps[metric]:
             self._supervisor.notice("A report's step did not rise, and counts as the next one.")
@@ -151,33 +153,39 @@ class Reports:
                 "A trial that has files in trial.folder is taken to go on after its last report. "
                 "Give trial.report the step, to be sure."
             )
-        return min(same, default=max(earlier) + 1)
+        return min(same) if same else next(reversed(earlier)) + 1
 
     def _validate(self, values: Mapping[str, float], step: int, last: bool) -> None:
         metric, supervisor = self._program.metric, self._supervisor
         self._steps |= dict.fromkeys(values, step)
         if not math.isfinite(values[metric]):
             self.ending, self._reason = "diverged", f"{metric} was not finite."
-            supervisor.confer(over=0)
+            supervisor.sync_ranks(over=0)
             return
         others = {n: v for n, v in self._logged[step].items() if n in self._program.other_metrics}
         # A value that is not finite must not give way to an earlier one.
         self._validations[step] = self._others | others | dict(values)
-        verdict = supervisor.validated(step, _finite(self._validations[step]), self._best() == step)
+        if self._best == step:  # It has been reported again, perhaps with another score.
+            self._best = self._find_best()
+        elif self._best is None or self._cost(step) < self._cost(self._best):
+            self._best = step
+        verdict = supervisor.validated(step, _finite(self._validations[step]), self._best == step)
+        supervisor.send_soon()
         if verdict == "pause":
             raise InputError("sweep.scheduler pauses trials, which code under `run` cannot do.")
         self._count += 1
         if verdict == "stop" and not last:
             self.ending = "stopped"
-            supervisor.confer(over=0)
+            supervisor.sync_ranks(over=0)
         elif supervisor.workers > 1:
-            supervisor.confer(passed=self._count)
+            supervisor.sync_ranks(passed=self._count)
 
-    def _best(self) -> int | None:
-        sign, metric = 1 if self._program.mode == "min" else -1, self._program.metric
-        return min(
-            self._validations, key=lambda s: sign * self._validations[s][metric], default=None
-        )
+    def _cost(self, step: int) -> float:
+        score = self._validations[step][self._program.metric]
+        return score if self._program.mode == "min" else -score
+
+    def _find_best(self) -> int | None:
+        return min(self._validations, key=self._cost, default=None)
 
 
 def _finite(metrics: Mapping[str, float]) -> dict[str, float]:

@@ -13,7 +13,7 @@ from orchestrator.config.references import source_file
 from orchestrator.errors import OrchestratorError
 from orchestrator.failure import Failure
 from orchestrator.programs import function
-from orchestrator.programs.child import ForkServer, ProcessFailed
+from orchestrator.programs.child import ProcessFailed, run_child
 from orchestrator.programs.command_line import command_line, with_interpreter, with_trial
 from orchestrator.programs.contract import Program, Supervisor
 from orchestrator.programs.listener import Listener
@@ -25,10 +25,7 @@ from orchestrator.training.contract import Outcome
 from orchestrator.usercode.resolving import resolve
 
 
-def run_program(
-    program: Program, supervisor: Supervisor, server: ForkServer, scripts_here: bool = False
-) -> Outcome:
-    """With `scripts_here` a script runs in this process, as a function does."""
+def run_program(program: Program, supervisor: Supervisor) -> Outcome:
     with contextlib.ExitStack() as stack:
         workspace = stack.enter_context(Workspace.of(program.folder, supervisor.rank))
         params = {
@@ -40,7 +37,7 @@ def run_program(
         output = Output(workspace.log, {} if supervisor.rank else program.patterns, echo)
         reports = Reports(program, supervisor, kept_files=any(workspace.files.iterdir()))
         try:
-            _run(Listener(program, supervisor, workspace, reports, output), server, scripts_here)
+            _run(Listener(program, supervisor, workspace, reports, output))
         except OrchestratorError:
             raise
         except (Exception, SystemExit) as error:
@@ -60,7 +57,7 @@ def directory_for(run: object, workdir: str | None) -> str:
     return str(next(place for place in places if place and place.is_dir()))
 
 
-def _run(listener: Listener, server: ForkServer, scripts_here: bool) -> None:
+def _run(listener: Listener) -> None:
     program, kind = listener.program, kind_of(listener.program.run)
     directory = directory_for(program.run, program.workdir)
     if program.workdir and Path(program.workdir) != Path(directory):
@@ -73,8 +70,8 @@ def _run(listener: Listener, server: ForkServer, scripts_here: bool) -> None:
         function.call(partial(main, **program.params), directory, listener)
         return
     words = command_line(program.run, program.params, listener.workspace.files, program.seed)
-    if kind == "script" and scripts_here:
+    if kind == "script" and listener.supervisor.echoes:
         function.call(function.script_as_function(words), directory, listener)
     else:
         script = kind == "script"
-        server.run(words if script else with_interpreter(words), script, directory, listener)
+        run_child(words if script else with_interpreter(words), script, directory, listener)

@@ -2,27 +2,19 @@
 
 import contextlib
 import json
-import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from orchestrator.errors import InputError, RunError, StorageError, check_format
-from orchestrator.redact import masked, without_secrets
 from orchestrator.runs import segments
 from orchestrator.runs.lock import is_driven
 from orchestrator.runs.migrate import Upgrader
+from orchestrator.runs.recorder import Recorder
 from orchestrator.runs.state import Event, JobState
 from orchestrator.storage import Folder
 
 FORMAT = 3
 FOLDER = "journal"
-_PROSE = ("text", "error", "reason")
-_NEVER_SECRET = (
-    *("metrics", "draw", "first_draws", "files"),
-    *("check_digits", "code_digests", "python_arguments"),
-)
-"""Fields that may have a secret's key, but not its value."""
 
 
 def holds_run(run: Folder) -> bool:
@@ -128,8 +120,8 @@ def current_state(run: Folder) -> JobState:
     return state
 
 
-class Journal:
-    """Writes events and folds them into `state`. Other threads read that under `lock`.
+class Journal(Recorder):
+    """Writes events and folds them into `state`. Other threads and processes read the files.
 
     `confirm` raises if the folder is no longer this process's to write in.
     """
@@ -137,30 +129,17 @@ class Journal:
     def __init__(
         self, run: Folder, state: JobState, confirm: Callable[[], None] = lambda: None
     ) -> None:
-        self.state = state
-        self.lock = threading.RLock()
+        super().__init__(state, lambda: time.time(), self.append)
         self.listeners: list[Callable[[Event], None]] = []
         self._folder, self._confirm = run / FOLDER, confirm
         self._writer = (segments.DiskWriter if run.local else segments.ObjectWriter)(self._folder)
         self._unwritten = bytearray()
 
-    def record(self, event: str, **fields: Any) -> None:
-        entry = {"event": event, "time": round(time.time(), 3)}
-        for name, value in fields.items():
-            if name in _PROSE:
-                entry[name] = value and without_secrets(value)
-            else:
-                entry[name] = value if name in _NEVER_SECRET else masked(value)
-        with self.lock:
-            self._unwritten += f"{json.dumps(entry)}\n".encode()
-            self.state.apply(entry)
-            for listener in self.listeners:
-                listener(entry)
-
-    def notice(self, text: str) -> None:
-        """Tell the user, once for the whole job."""
-        if without_secrets(text) not in self.state.notices:
-            self.record("notice", text=text)
+    def append(self, entry: Event) -> None:
+        """An event that the state has already."""
+        self._unwritten += f"{json.dumps(entry)}\n".encode()
+        for listener in self.listeners:
+            listener(entry)
 
     def sync(self) -> None:
         """Make all that was recorded outlive this process. What fails is tried again later."""
@@ -170,13 +149,10 @@ class Journal:
             while self._unwritten:
                 del self._unwritten[: self._writer.write(bytes(self._unwritten))]
 
-        with self.lock:
-            try:
-                self._folder.patiently(attempt)
-            except OSError as error:
-                raise StorageError.of(
-                    error, f"Cannot write the journal in {self._folder}"
-                ) from None
+        try:
+            self._folder.patiently(attempt)
+        except OSError as error:
+            raise StorageError.of(error, f"Cannot write the journal in {self._folder}") from None
 
     def close(self) -> None:
         with contextlib.closing(self._writer):

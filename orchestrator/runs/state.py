@@ -114,6 +114,15 @@ def trial_key(number: int, repeat: int = 0) -> str:
     return f"{number}-seed{repeat}" if repeat else str(number)
 
 
+def costs_of(metrics: Mapping[str, float], objectives: Mapping[str, str]) -> tuple[float, ...]:
+    """For each objective a number of which less is better: infinite if there is none."""
+    signed = (
+        metrics.get(name, math.nan) * (1 if mode == "min" else -1)
+        for name, mode in objectives.items()
+    )
+    return tuple(cost if math.isfinite(cost) else math.inf for cost in signed)
+
+
 def dominates(costs: Sequence[float], others: Sequence[float]) -> bool:
     return costs != others and all(a <= b for a, b in zip(costs, others, strict=True))
 
@@ -198,12 +207,7 @@ class JobState:
         return folds
 
     def costs(self, metrics: Mapping[str, float]) -> tuple[float, ...]:
-        """For each objective a number of which less is better: infinite if there is none."""
-        signed = (
-            metrics.get(name, math.nan) * (1 if mode == "min" else -1)
-            for name, mode in self.objectives.items()
-        )
-        return tuple(cost if math.isfinite(cost) else math.inf for cost in signed)
+        return costs_of(metrics, self.objectives)
 
     def ranked(self) -> list[TrialState]:
         """The search's trials that have a score, best first; the earlier wins a tie."""

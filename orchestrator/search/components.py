@@ -2,8 +2,7 @@
 
 import random
 from collections.abc import Mapping
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from ray.tune import Callback, schedulers
@@ -14,14 +13,11 @@ from orchestrator.config.sweep import ComponentConfig, SweepConfig
 from orchestrator.errors import InputError
 from orchestrator.failure import Failure
 from orchestrator.runs.journal import FORMAT
-from orchestrator.search.pareto_asha import ParetoAsha
 from orchestrator.training.arguments import check_arguments, parameters_of
 from orchestrator.usercode.resolving import resolve
 
 T = TypeVar("T")
 
-_NO_LIMIT = 10**9
-"""ASHA's `max_t`. The loop decides when a trial has run its course."""
 _SEED_PARAMETERS = (
     "seed",  # Optuna and BOHB
     "random_state_seed",  # HyperOpt and HEBO
@@ -34,42 +30,48 @@ _CHANGE_TRIALS = (
 )
 
 
-class Components(NamedTuple):
-    searcher: Searcher | None
-    """None for our own samplers."""
-    scheduler: schedulers.TrialScheduler
-    callbacks: list[Callback]
-
-
-def build_components(
-    sweep: SweepConfig, seed: int, objectives: Mapping[str, str], format: int = FORMAT
-) -> Components:
-    """New ones, which know the sweep's first metric unless they were given their own."""
-    ranking = dict(zip(("metric", "mode"), next(iter(objectives.items())), strict=True))
-    searcher = None
+def check_components(
+    sweep: SweepConfig, seed: int, objectives: Mapping[str, str], can_pause: bool
+) -> None:
+    """Build each once. A scheduler that is not known to pause is refused when it first does."""
     if not isinstance(sweep.search, str):
-        searcher = _build_searcher(sweep.search, ranking, seed, format)
+        build_searcher(sweep, seed, objectives)
+    if not isinstance(sweep.scheduler, str):
+        scheduler = build_scheduler(sweep, objectives)
+        pauses = (sweep.scheduler.model_extra or {}).get("hard_stop") is False
+        if not can_pause and (pauses or isinstance(scheduler, schedulers.HyperBandScheduler)):
+            raise cannot_pause(scheduler)
+    build_callbacks(sweep)
+
+
+def build_searcher(
+    sweep: SweepConfig, seed: int, objectives: Mapping[str, str], format: int = FORMAT
+) -> Searcher:
+    """Like a scheduler, it knows the sweep's first metric unless it was given its own."""
+    if isinstance(sweep.search, str):
+        return _tpe(seed)
+    searcher = _seeded_searcher(sweep.search, _ranking(objectives), seed, format)
     if isinstance(searcher, Repeater):
         raise InputError("sweep.search: a Repeater's trials share one seed. Use sweep.confirm.")
-    scheduler: schedulers.TrialScheduler = schedulers.FIFOScheduler()
-    if not isinstance(sweep.scheduler, str):
-        scheduler = _build(sweep.scheduler, "sweep.scheduler", schedulers.TrialScheduler, ranking)
-    elif sweep.asha:
-        several = len(objectives) > 1
-        asha = partial(ParetoAsha, objectives) if several else schedulers.ASHAScheduler
-        scheduler = asha(
-            max_t=_NO_LIMIT,
-            grace_period=sweep.asha.grace,
-            reduction_factor=sweep.asha.reduction_factor,
-            stop_last_trials=False,
-        )
+    return searcher
+
+
+def build_scheduler(sweep: SweepConfig, objectives: Mapping[str, str]) -> schedulers.TrialScheduler:
+    assert not isinstance(sweep.scheduler, str)
+    ranking = _ranking(objectives)
+    scheduler = _build(sweep.scheduler, "sweep.scheduler", schedulers.TrialScheduler, ranking)
     if isinstance(scheduler, _CHANGE_TRIALS):
         raise InputError(
             f"sweep.scheduler: {type(scheduler).__name__} changes a trial's settings or resources "
             "while it runs, and here a scheduler may only stop or pause it."
         )
-    callbacks = [_build(config, "sweep.callbacks", Callback, {}) for config in sweep.callbacks]
-    return Components(searcher, scheduler, callbacks)
+    if scheduler.metric is None:
+        scheduler.set_search_properties(ranking["metric"], ranking["mode"])
+    return scheduler
+
+
+def build_callbacks(sweep: SweepConfig) -> list[Callback]:
+    return [_build(config, "sweep.callbacks", Callback, {}) for config in sweep.callbacks]
 
 
 def cannot_pause(scheduler: object) -> InputError:
@@ -79,14 +81,20 @@ def cannot_pause(scheduler: object) -> InputError:
     )
 
 
-def refuse_pausing(sweep: SweepConfig, scheduler: schedulers.TrialScheduler) -> None:
-    """Any other that pauses is refused when it first does."""
-    arguments = {} if isinstance(sweep.scheduler, str) else sweep.scheduler.model_extra or {}
-    if isinstance(scheduler, schedulers.HyperBandScheduler) or arguments.get("hard_stop") is False:
-        raise cannot_pause(scheduler)
+def _ranking(objectives: Mapping[str, str]) -> dict[str, str]:
+    metric, mode = next(iter(objectives.items()))
+    return {"metric": metric, "mode": mode}
 
 
-def _build_searcher(
+def _tpe(seed: int) -> Searcher:
+    """With a constant liar, running trials count as poor ones, so that parallel trials differ."""
+    from optuna.samplers import TPESampler
+    from ray.tune.search.optuna import OptunaSearch
+
+    return OptunaSearch(sampler=TPESampler(seed=seed, constant_liar=True))
+
+
+def _seeded_searcher(
     config: ComponentConfig, ranking: Mapping[str, str], seed: int, format: int
 ) -> Searcher:
     """Each of Tune's searchers takes its seed in a way of its own."""

@@ -1,41 +1,31 @@
 """Which trials a job has, and who has won. It needs no cluster."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 from orchestrator.config import conditions
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.resolved import best_validation_by
-from orchestrator.config.space import Draw, Space
-from orchestrator.runs.journal import Journal
-from orchestrator.runs.state import ENDED, TrialState, repeat_seed, trial_key
+from orchestrator.config.space import Draw
+from orchestrator.runs.recorder import Recorder
+from orchestrator.runs.state import TrialState, repeat_seed, trial_key
 from orchestrator.search import confirm
-from orchestrator.search.samplers import GridSearch, Observation, RandomSearch, Search, TpeSearch
+from orchestrator.search.samplers import RandomSearch
+from orchestrator.worker.runners import runner_for
 
 
-def open_search(name: str, space: Space, seed: int) -> Search:
-    if name == "grid":
-        return GridSearch(space)
-    if name == "bayes":
-        from orchestrator.search.bayes import BayesSearch  # SciPy takes a second to import.
-
-        return BayesSearch(space, seed)
-    return TpeSearch(space, seed) if name == "tpe" else RandomSearch(space, seed)
+def may_pause(experiment: Experiment) -> bool:
+    """Whether the scheduler is one that might pause a trial, and the trials allow that."""
+    return experiment.sweep.scheduler != "asha" and runner_for(experiment).can_pause
 
 
 class Planner:
     """A single run is a search of one trial with nothing to vary."""
 
-    def __init__(self, experiment: Experiment, journal: Journal) -> None:
+    def __init__(self, experiment: Experiment, journal: Recorder) -> None:
         self._experiment, self._journal, self.state = experiment, journal, journal.state
         sweep, sweeping = experiment.sweep, journal.state.kind == "sweep"
         self.space, self.notice = sweep.space, journal.notice
-        self.schedules_itself = sweep.scheduler == "asha"
-        self.can_pause = not experiment.run
-        self._sampler = None
-        if sweeping and isinstance(sweep.search, str):
-            self._sampler = open_search(sweep.search, sweep.space, experiment.seed)
         self._confirm = sweep.confirm if sweeping else None
         self._budget = sweep.time_budget if sweeping else None
 
@@ -55,17 +45,19 @@ class Planner:
 
     def outstanding(self) -> int:
         """Trials that are running or still to run."""
-        return len(self.state.unfinished) + self.unborn() + len(self._missing_repeats())
+        return len(self.state.unfinished) + self.remaining_trials() + len(self._missing_repeats())
 
     def searching(self) -> bool:
-        return bool(self.unborn()) or any(not t.repeat for t in self.state.unfinished.values())
+        return bool(self.remaining_trials()) or any(
+            not t.repeat for t in self.state.unfinished.values()
+        )
 
-    def unborn(self) -> int:
+    def remaining_trials(self) -> int:
         left = self.state.planned - len(self.state.searched)
         return 0 if left and self.out_of_time() else left
 
     def out_of_time(self) -> bool:
-        spent = self._budget is not None and self.state.seconds > self._budget
+        spent = self._budget is not None and self._journal.seconds > self._budget
         if spent and self.state.trials:
             self.notice("The time budget is spent: trials stop at their next validation.")
         return spent and bool(self.state.trials)
@@ -73,12 +65,6 @@ class Planner:
     def choices(self, key: str) -> list[Any] | None:
         """Of a key of the search space, as the user wrote them."""
         return self.state.written_choices.get(key) or self.space[key].choice
-
-    def sample(self) -> Draw:
-        # One that has been told to stop has its score, and is only leaving its slot.
-        running = [t.draw for t in self.state.unfinished.values() if all(t.verdicts.values())]
-        number, history = len(self.state.searched), self._observations()
-        return self._sampler.suggest(number, history, running) if self._sampler else {}
 
     def first_draw(self, number: int) -> Draw | None:
         """What `sweep.start_from` has for a trial. Keys that it leaves open are drawn."""
@@ -88,16 +74,6 @@ class Planner:
         draw = conditions.pruned(self.space, drawn | self.state.first_draws[number])
         before = ((t.draw, self._unswept(t.number)) for t in self.state.searched[:number])
         return None if (draw, self._unswept(number)) in before else draw
-
-    def _observations(self) -> Iterator[Observation]:
-        state = self.state
-        for earlier in state.inherited:
-            costs = state.costs(earlier["metrics"])
-            yield Observation(earlier["draw"], costs, source=earlier["source"])
-        for trial in state.searched:
-            if trial.status in ENDED or trial.verdicts:
-                metrics = {} if trial.score(state.metric) is None else trial.metrics
-                yield Observation(trial.draw, state.costs(metrics), trial.status)
 
     def add(self, draw: Draw, origin: TrialState | None = None, repeat: int = 0) -> TrialState:
         """The search's next trial, or else a repeat of `origin`."""
@@ -113,13 +89,16 @@ class Planner:
             f"The searcher or the scheduler has ended the search at {self.state.planned} trials."
         )
 
-    def unjudged(self) -> list[TrialState]:
-        """The trials that need no Tuner: a single run, and the repeats that confirm a search."""
-        if self.state.kind == "train" and self.unborn():
-            self.add({})
-        for origin, repeat in self._missing_repeats():
-            self.add(origin.draw, origin, repeat)
-        return [t for t in self.state.unfinished.values() if t.repeat or self.state.kind == "train"]
+    @property
+    def most_repeats(self) -> int:
+        return self._confirm.top * self._confirm.seeds if self._confirm else 0
+
+    def add_unjudged(self) -> list[TrialState]:
+        """The new trials that need no scheduler: a single run, or the repeats after a search."""
+        if self.state.kind == "train":
+            return [self.add({})] if self.remaining_trials() else []
+        missing = self._missing_repeats()
+        return [self.add(origin.draw, origin, repeat) for origin, repeat in missing]
 
     def choose_winner(self) -> TrialState | None:
         """The run whose weights are the job's best model."""

@@ -79,6 +79,9 @@ class Observer:
     def checkpointing(self, step: int) -> None:
         """A checkpoint is about to be written: nothing logged so far will be logged again."""
 
+    def closing(self) -> None:
+        """The outcome is about to be written, after which no validation will be repeated."""
+
     def artifact(self, name: str) -> None:
         """A file was written, at `name` below the trial's folder."""
 

@@ -161,6 +161,9 @@ class _Fold(Observer):
     def checkpointing(self, step: int) -> None:
         self.outer.checkpointing(self._before + step)
 
+    def closing(self) -> None:
+        self.outer.closing()
+
     def artifact(self, name: str) -> None:
         self.outer.artifact(f"folds/{self.place.name}/{name}")
 

@@ -331,6 +331,7 @@ class Trainer:
     def _end(self, outcome: Outcome) -> Outcome:
         self._training_log.flush()
         self._log(outcome.steps, self._callbacks.call("on_end", outcome.steps, outcome.status))
+        self._observer.closing()
         self._group.lead(lambda: self._records.close(outcome))
         return outcome
 

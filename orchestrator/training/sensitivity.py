@@ -1,12 +1,12 @@
 """Trying whether a setting makes any difference to the first updates and to a validation."""
 
-import contextlib
 import hashlib
 import itertools
 from collections.abc import Mapping
 from typing import Any
 
 from orchestrator.config.experiment import Experiment
+from orchestrator.errors import InputError
 from orchestrator.training.batches import on_device
 from orchestrator.training.class_weights import with_balanced_weights
 from orchestrator.training.contract import TrialData
@@ -38,16 +38,27 @@ def keys_without_effect(
 def _beginning(experiment: Experiment, changes: Mapping[str, Any], data: TrialData) -> str | None:
     """None where the settings do not go together."""
     group = ProcessGroup.current()
-    with contextlib.suppress(Exception), keeping_random_state(), keeping_settings():
+    try:
         experiment = experiment._with({**changes, "train.compile": False})
-        experiment = with_balanced_weights(experiment, data, group)
-        train, device = experiment.train, choose_device(experiment.train.device, group)
-        learner = Learner(experiment, data, group, device, resuming=False, notice=lambda _: None)
-        batches = data.train.batches(train.batch_size, rank=group.rank, workers=group.size)
-        for batch in on_device(itertools.islice(batches, _UPDATES), device):
-            learner.update(batch)
-        held_out = placed_batches(learner.scored, data.validation or data.train, train, group)
-        scores = learner.strategy.evaluate(learner.scored, itertools.islice(held_out, 1))
-        weights = learner.weights() or b""
-        return group.lead(lambda: f"{hashlib.sha256(weights).hexdigest()} {scores}")
-    return None
+    except InputError:
+        return None
+    try:
+        with keeping_random_state(), keeping_settings():
+            return _digest_of_first_updates(experiment, data, group)
+    except Exception:
+        if group.size > 1:  # The other ranks may be waiting for this one in a collective.
+            raise
+        return None
+
+
+def _digest_of_first_updates(experiment: Experiment, data: TrialData, group: ProcessGroup) -> str:
+    experiment = with_balanced_weights(experiment, data, group)
+    train, device = experiment.train, choose_device(experiment.train.device, group)
+    learner = Learner(experiment, data, group, device, resuming=False, notice=lambda _: None)
+    batches = data.train.batches(train.batch_size, rank=group.rank, workers=group.size)
+    for batch in on_device(itertools.islice(batches, _UPDATES), device):
+        learner.update(batch)
+    held_out = placed_batches(learner.scored, data.validation or data.train, train, group)
+    scores = learner.strategy.evaluate(learner.scored, itertools.islice(held_out, 1))
+    weights = learner.weights() or b""
+    return group.lead(lambda: f"{hashlib.sha256(weights).hexdigest()} {scores}")

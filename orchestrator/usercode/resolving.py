@@ -142,5 +142,13 @@ def _forget_if_stale(root: Path) -> None:
             del sys.modules[name], _imported[name]
 
 
+def forget_imported() -> None:
+    """The user's files that were imported through `resolve` are imported anew when next needed."""
+    for name, old in _imported.items():
+        if sys.modules.get(name) is old.module:
+            del sys.modules[name]
+    _imported.clear()
+
+
 def _stamp(file: Path) -> int | None:
     return file.stat().st_mtime_ns if file.is_file() else None

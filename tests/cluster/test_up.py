@@ -15,7 +15,7 @@ from orchestrator.errors import RunError
 from tests.jobs.project import Project, grid
 from tests.waiting import wait_for
 
-# Its tasks need a CPU, of which the spares may hold all, and the job's directory and variables.
+# Its tasks need a CPU, of which the slots may hold all, and the job's directory and variables.
 ROWS = """
 import os
 
@@ -61,20 +61,22 @@ def is_gone(process):
 
 
 @pytest.mark.ray
-def test_a_spare_serves_one_job_as_that_job_would_have_it(place, tmp_path, empty_mlflow_store):
+def test_its_ray_serves_each_job_as_that_job_would_have_it(place, tmp_path, empty_mlflow_store):
     project = Project(tmp_path / "project", empty_mlflow_store)
-    assert "2 spare" in command("up", "--slots", 2)
+    assert "Ray is up" in command("up", "--slots", 1)
     try:
         assert "already" in command("up")
-        before = {process.pid for process in family()}
+        ports = {c.laddr.port for process in family() for c in process.net_connections("tcp")}
+        assert 52365 not in ports, "A later `ray start` needs it for its agent."
         source = project.folder / "net.py"
         source.write_text(source.read_text() + "\nprint('in', os.getcwd(), os.getpid())\n")
         (project.folder / "rows.py").write_text(ROWS)
         data = {"train": "rows.py:make"}
-        project.write(sweep=grid("optimizer.lr", [0.1, 0.01]), data=data, tracking=False)
+        sweep = grid("optimizer.lr", [0.1, 0.01], concurrency="auto")
+        project.write(sweep=sweep, data=data, tracking=False)
         said = command("sweep", "exp.yaml", "--out", "run", cwd=project.folder, MOOD="calm")
         (first,) = {(seen["pid"], seen["mood"]) for seen in project.starts()}
-        assert "orchestrator up" in said and first[0] in before and first[1] == "calm"
+        assert "orchestrator up" in said and first[1] == "calm"
         log = (project.folder / "run" / "orchestrator.log").read_text()
         assert f"in {project.folder} {first[0]}" in log
         assert json.loads((project.folder / "run" / "result.json").read_text())["best"]
@@ -87,19 +89,40 @@ def test_a_spare_serves_one_job_as_that_job_would_have_it(place, tmp_path, empty
         assert (second["pid"] != first[0], second["mood"]) == (True, None)
         assert f"in process {job.pid}" in command("down", code=1)
         worker = psutil.Process(second["pid"])
+        assert "forking/server.py" in " ".join(worker.parent().cmdline())
+        assert worker in family(), "It is a fork of the server that `up` keeps."
         job.kill()
         job.communicate()
         wait_for(lambda: is_gone(worker))
+
+        # And under the next, Ray is.
+        (project.folder / "paused").unlink()
+        job = start("train", "exp.yaml", "--out", "stranded", cwd=project.folder)
+        project.wait_for_pause()
         processes = family()
+        for process in processes:
+            if process.name() in ("raylet", "gcs_server"):
+                process.kill()
+        said = job.communicate(timeout=30)[0]
+        assert job.returncode == 1
+        assert "The Ray of `orchestrator up` has ended" in said and "orchestrator resume" in said
+        wait_for(lambda: all(map(is_gone, processes)))
+        assert "Nothing is up" in command("down")
     finally:
         project.let_go()
-        assert "Stopped" in command("down")
+        command("down")
+
+
+@pytest.mark.ray
+def test_down_leaves_no_process(place):
+    command("up")
+    processes = family()
+    assert "Stopped" in command("down")
     wait_for(lambda: all(map(is_gone, processes)))
-    assert "Nothing is up" in command("down")
 
 
 def test_workers_that_would_differ_are_not_used(place, monkeypatch):
-    Standby.of_this_process("host:1", dict(os.environ)).publish()
+    Standby.of_this_process("host:1", "token", 1, None, dict(os.environ)).publish()
     monkeypatch.setenv("MOOD", "calm")
     for name in ("RANK", "KMP_INIT_AT_FORK", "TORCHINDUCTOR_CACHE_DIR"):
         monkeypatch.setenv(name, "7")
@@ -113,7 +136,7 @@ def test_workers_that_would_differ_are_not_used(place, monkeypatch):
 
 
 def test_a_record_of_a_dead_keeper_or_in_an_open_folder_counts_for_nothing(place):
-    record = Standby.of_this_process("host:1", {})
+    record = Standby.of_this_process("host:1", "token", 1, None, {})
     Standby(**vars(record) | {"born": record.born - 100}).publish()
     assert Standby.running() is None
     record.publish()

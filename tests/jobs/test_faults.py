@@ -146,7 +146,7 @@ def test_secrets_are_stored_nowhere_and_must_be_given_again(
 
 
 def test_swept_data_is_let_go(project, tmp_path, monkeypatch):
-    from orchestrator.jobs.datasets import Datasets
+    from orchestrator.control.datasets import Datasets
 
     held, get = [], Datasets.get
 
@@ -160,3 +160,44 @@ def test_swept_data_is_let_go(project, tmp_path, monkeypatch):
     result = orchestrator.sweep(experiment, tmp_path / "run", quiet=True)
     assert len({trial.metrics["val/loss"] for trial in result.trials}) == 5
     assert max(held) == 3
+
+
+FICKLE = """
+import pathlib, torch
+from net import Net
+
+def Fickle(data, width):
+    built = pathlib.Path(__file__).with_name(f"built-{width}-{torch.distributed.get_rank()}")
+    if built.name == "built-4-1" and built.exists():
+        raise ValueError("not again")
+    built.touch()
+    return Net(data, width)
+"""
+
+
+def test_a_rank_that_raises_while_a_swept_key_is_tried_holds_up_no_other(project, tmp_path):
+    (project.folder / "fickle.py").write_text(FICKLE)
+    space = {"model.width": {"choice": [4, 32]}, "optimizer.lr": {"loguniform": [1e-6, 0.1]}}
+    given = [{"model.width": 4, "optimizer.lr": 1e-6}, {"model.width": 32, "optimizer.lr": 0.1}]
+    sweep = {"trials": 2, "space": space, "start_from": given, "asha": False}
+    settings = {"model": {"name": "fickle.py:Fickle", "width": 8}, "data": {"test": "test.csv"}}
+    experiment = project.experiment(sweep=sweep, scaling={"workers": 2}, tracking=False, **settings)
+    result = orchestrator.sweep(experiment, tmp_path / "run", quiet=True)
+    assert (result.status, result.best.trial) == ("finished", 1)
+    assert result.best.metrics["test/rows"] == 41
+    assert "not again" in (tmp_path / "run" / "orchestrator.log").read_text()
+
+
+def test_a_file_that_the_model_opens_at_import_vanishes(project, tmp_path, capsys):
+    (project.folder / "width").write_text("8")
+    (project.folder / "opens.py").write_text(
+        "import pathlib\nfrom net import Net\nFILE = pathlib.Path(__file__).with_name('width')\n"
+        "WIDTH = int(FILE.read_text())\n\n"
+        "def Opens(data):\n    FILE.unlink(missing_ok=True)\n    return Net(data, WIDTH)\n"
+    )
+    sweep = grid("optimizer.lr", [0.1, 0.2])
+    experiment = project.experiment(model="opens.py:Opens", sweep=sweep, tracking=False)
+    with pytest.raises(RunError, match="FileNotFoundError"):  # Nor can the winner be tested.
+        orchestrator.sweep(experiment, tmp_path / "run")
+    assert "FileNotFoundError" in orchestrator.status(tmp_path / "run").trials[1].error
+    assert "imported twice" not in "".join(capsys.readouterr())

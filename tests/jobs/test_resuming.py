@@ -35,7 +35,7 @@ def begin(tmp_path, monkeypatch):
     def begin(start=orchestrator.train, **settings):
         given = {"model": "net.py:Net", "data": {"train": "builtin:wine"}, "tracking": False}
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr("orchestrator.jobs.job.execute", interrupt)
+            patch.setattr("orchestrator.jobs.execution.Execution.run", interrupt)
             start(Experiment.from_dict(given | settings), "run", quiet=True)
         return Journal(Folder.at("run"), read_state(Folder.at("run")))
 
@@ -68,7 +68,7 @@ def test_a_refused_resume_leaves_the_job_and_its_code_as_they_were(begin, tmp_pa
 
 def test_a_job_that_an_unforeseen_error_ends_still_prints_its_json(begin, monkeypatch, capsys):
     begin().close()
-    monkeypatch.setattr("orchestrator.jobs.job.execute", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("orchestrator.jobs.execution.Execution.run", lambda *_, **__: 1 / 0)
     assert run(["resume", "run", "--json"]) == 1
     assert json.loads(capsys.readouterr().out)["status"] == "failed"
 

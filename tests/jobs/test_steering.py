@@ -119,8 +119,7 @@ def test_a_sweep_goes_on_without_the_stopped_trial(script, meanwhile):
     assert said.result() == "Trial 0 is stopped, at step 1."
 
 
-@pytest.mark.parametrize("before_tune_has_it", [False, True])
-def test_a_request_that_the_job_took_outlives_a_kill(tmp_path, before_tune_has_it):
+def test_a_request_that_the_job_took_outlives_a_kill(tmp_path):
     space = {"optimizer.lr": {"choice": [0.1, 0.2]}}
     experiment = experiment_of(sweep={"search": "grid", "asha": False, "space": space})
     journal, folder = open_journal(tmp_path, experiment), Folder.at(tmp_path)
@@ -130,15 +129,10 @@ def test_a_request_that_the_job_took_outlives_a_kill(tmp_path, before_tune_has_i
     journal.record("stop_requested", trial="0")
     journal.close()
     job = Offline(experiment, open_journal(tmp_path, experiment), folder, lambda _: [3, 2, 1])
-    if before_tune_has_it:
-        with job.queue.changed:
-            job.queue.startable()
-    job.queue.dispatch = job.queue.startable
-    with job.queue.changed:
-        job.run()
+    job.run()
     job.journal.close()
     assert [(t.status, t.steps) for t in job.state.searched] == [("stopped", 1), ("completed", 3)]
-    assert not job._trials.open
+    assert not len(job.controller.trials)
 
 
 def test_stop_says_why_it_does_nothing(tmp_path, monkeypatch, capsys):

@@ -9,12 +9,14 @@ import psutil
 import pytest
 
 from orchestrator import InputError, trial
-from orchestrator.cluster.work import program_of
 from orchestrator.failure import Failure
-from orchestrator.programs.child import ForkServer, ProcessFailed
-from orchestrator.programs.contract import Killed, Supervisor
+from orchestrator.forking.owner import Forker
+from orchestrator.programs.child import ProcessFailed
+from orchestrator.programs.contract import Killed, Program, Supervisor
+from orchestrator.programs.reports import Reports
 from orchestrator.programs.running import run_program
 from orchestrator.storage import Folder
+from orchestrator.worker.runners import program_of
 
 LOSS = {"val/loss": r"loss (\S+)"}
 
@@ -39,7 +41,7 @@ class Judge(Supervisor):
 
 @pytest.fixture(scope="module")
 def server():
-    with contextlib.closing(ForkServer()) as server:
+    with contextlib.closing(Forker()) as server:
         yield server
 
 
@@ -47,7 +49,7 @@ def server():
 def attempt(server, tmp_path):
     def attempt(experiment, earlier=(), folder=None, **judging):
         program = program_of(experiment, folder or Folder.at(tmp_path / "trial"), earlier)
-        return run_program(program, judge := Judge(**judging), server), judge
+        return run_program(program, judge := Judge(forker=server, **judging)), judge
 
     attempt.folder = tmp_path / "trial"
     return attempt
@@ -315,3 +317,24 @@ def test_outside_a_job_the_code_still_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert (trial.report({"val/loss": 1}), trial.params, trial.folder) == (None, {}, tmp_path)
     assert callbacks() == []
+
+
+def test_each_report_takes_as_few_comparisons_as_the_first(tmp_path):
+    class Counted(float):
+        comparisons = 0
+
+        def __lt__(self, other):
+            Counted.comparisons += 1
+            return float(self) < other
+
+    program = Program(None, {}, {}, None, 0, "val/loss", "min", Folder.at(tmp_path))
+    reports = Reports(program, Supervisor(), kept_files=False)
+    for step in range(1, 2001):
+        reports.add({"val/loss": Counted(abs(step - 1500))})
+    assert (reports.outcome().best_step, Counted.comparisons) == (1500, 1999)
+
+
+def test_a_script_finds_its_own_module_before_one_that_the_server_has_imported(write, attempt):
+    experiment = write("import statistics\nprint('loss', statistics.LOSS)", metrics=LOSS)
+    (write.folder / "statistics.py").write_text("LOSS = 7")
+    assert attempt(experiment)[1].heard == {1: 7}

@@ -1,6 +1,7 @@
 """The answers that make_fixtures.py recorded, and how today's are held against them."""
 
 import json
+import statistics
 from pathlib import Path
 
 import pytest
@@ -34,3 +35,24 @@ def assert_matches(found, expected, tolerance=TOLERANCE, place=""):
         assert found == pytest.approx(expected, rel=tolerance, abs=tolerance), place
     else:
         assert found == expected, place
+
+
+def assert_tpe_goes_on(found, unbroken, begun):
+    """The trials that had `begun` end as they would have. Optuna draws the others as it likes.
+
+    All are judged by the ASHA that the sweep began with, which halves at epochs 1 and 2 of 4.
+    """
+    assert (found["status"], len(found["trials"])) == ("finished", len(unbroken["trials"]))
+    assert_matches(found["trials"][:begun], unbroken["trials"][:begun])
+    rungs, best = {1: [], 2: []}, []
+    for trial in found["trials"]:
+        losses, epochs = [loss for _, loss in trial["curves"]["val/loss"]], 4
+        for rung, earlier in rungs.items():
+            poor = bool(earlier) and losses[rung - 1] > statistics.median(earlier)
+            earlier.append(losses[rung - 1])
+            if poor:
+                epochs = rung
+                break
+        assert len(losses) == epochs
+        best.append(min(losses))
+    assert found["best"]["trial"] == best.index(min(best))

@@ -14,7 +14,7 @@ from ray.tune.search.optuna import OptunaSearch
 from orchestrator import Experiment, InputError, RunError
 from orchestrator.config.resolved import resolved
 from orchestrator.jobs.preflight import preflight
-from orchestrator.search.components import build_components
+from orchestrator.search.components import build_scheduler, build_searcher
 from tests.runs.record import experiment_of, open_journal
 from tests.search.test_planner import bowl, play, story
 
@@ -55,13 +55,13 @@ def test_overrides_reach_the_arguments_and_the_stored_settings_load_again():
     settings = {"model": "mlp", "data": {"train": "builtin:digits"}, "sweep": {"scheduler": MEDIAN}}
     given = Experiment.from_dict(settings, ["sweep.scheduler.grace_period=7"])
     for experiment in (given, Experiment.from_dict(resolved(given))):
-        built = build_components(experiment.sweep, 0, {"val/accuracy": "max"}).scheduler
+        built = build_scheduler(experiment.sweep, {"val/accuracy": "max"})
         assert (built._grace_period, built.metric, built._mode) == (7, "val/accuracy", "max")
 
 
 def searcher_for(search, seed, **keywords):
     sweep = experiment_of(sweep={"search": search}).sweep
-    return build_components(sweep, seed, {"val/loss": "min"}, **keywords).searcher
+    return build_searcher(sweep, seed, {"val/loss": "min"}, **keywords)
 
 
 def without_its_library(monkeypatch, name):

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 import yaml
-from ray.tune.experiment import Trial
 
 from orchestrator.cli.main import run
 from orchestrator.config.direction import infer_mode
 from orchestrator.config.resolved import objectives_of
+from orchestrator.config.sweep import AshaConfig
 from orchestrator.jobs.preflight import preflight
-from orchestrator.search.components import build_components
+from orchestrator.search.asha import Asha
 from tests.runs.record import experiment_of
 
 HIGHER = """
@@ -132,14 +132,11 @@ def test_init_names_a_printed_score_for_what_it_is(tmp_path, monkeypatch):
 @pytest.mark.parametrize("second", [{"val/fid": math.nan}, {"val/fid": -math.inf}, {}])
 def test_a_second_metric_without_a_value_spares_no_trial(second):
     objectives = {"val/accuracy": "max", "val/fid": "min"}
-    scheduler = build_components(experiment_of(sweep={}).sweep, 0, objectives).scheduler
-    scheduler.set_search_properties("val/accuracy", "max")
-    verdicts = []
+    asha, verdicts = Asha(AshaConfig(), objectives, {}), []
     for number, scores in enumerate([{"val/accuracy": 0.9, "val/fid": 5}, second]):
-        scheduler.on_trial_add(None, trial := Trial("relay", trial_id=str(number), stub=True))
         result = {"val/accuracy": 0.1, "training_iteration": 1} | scores
-        verdicts.append(scheduler.on_trial_result(None, trial, result))
-    assert verdicts == ["CONTINUE", "STOP"]
+        verdicts.append(asha.lets_continue(str(number), result))
+    assert verdicts == [True, False]
 
 
 def test_a_second_metric_that_turns_nan_does_not_keep_its_earlier_value(script):

@@ -3,12 +3,12 @@
 import json
 
 import pytest
-from ray.tune.experiment import Trial
 
 import orchestrator
 from orchestrator import Experiment, InputError
 from orchestrator.cli.main import run
-from orchestrator.search.components import build_components
+from orchestrator.config.sweep import AshaConfig
+from orchestrator.search.asha import Asha
 from orchestrator.search.start_from import read_start
 from tests.jobs.project import Project
 from tests.runs.record import experiment_of
@@ -82,14 +82,11 @@ def test_folds_take_the_place_of_validation_only_as_an_override():
 
 def test_asha_spares_a_trial_that_leads_in_any_metric():
     objectives = {"val/accuracy": "max", "model/parameters": "min"}
-    scheduler = build_components(experiment_of(sweep={}).sweep, 0, objectives).scheduler
-    scheduler.set_search_properties("val/accuracy", "max")
-    verdicts = []
+    asha, verdicts = Asha(AshaConfig(), objectives, {}), []
     for number, scores in enumerate([(0.9, 100), (0.8, 200), (0.1, 10), (0.05, 50)]):
-        scheduler.on_trial_add(None, trial := Trial("relay", trial_id=str(number), stub=True))
         result = dict(zip(objectives, scores, strict=True), training_iteration=1)
-        verdicts.append(scheduler.on_trial_result(None, trial, result))
-    assert verdicts == ["CONTINUE", "STOP", "CONTINUE", "STOP"]
+        verdicts.append(asha.lets_continue(str(number), result))
+    assert verdicts == [True, False, True, False]
 
 
 @pytest.mark.ray

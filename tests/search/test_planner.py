@@ -21,11 +21,11 @@ def bowl(trial):
     return [abs(math.log10(trial.params["optimizer.lr"]) + 2) + 1 / k for k in range(1, 10)]
 
 
-def play(path, curve, die_after=math.inf, seed=0, **sweep):
+def play(path, curve, die_after=math.inf, seed=0, seconds=0.001, **sweep):
     experiment = experiment_of(seed=seed, sweep={"space": RATES, **sweep})
     with contextlib.closing(open_journal(path, experiment)) as journal, contextlib.suppress(Killed):
         return journal.state, Offline(
-            experiment, journal, Folder.at(path), curve, 1, die_after
+            experiment, journal, Folder.at(path), curve, 1, die_after, seconds
         ).run()
     return None
 
@@ -120,10 +120,8 @@ def test_a_grid_has_every_combination_as_the_user_wrote_it(tmp_path):
     assert len(capped.searched) == 5
 
 
-def test_the_time_budget_ends_the_search(tmp_path, monkeypatch):
-    minutes = itertools.count(step=60)
-    monkeypatch.setattr("orchestrator.runs.journal.time.time", lambda: next(minutes))
-    state, winner = play(tmp_path, bowl, trials=100, time_budget="20m", asha=False)
+def test_the_time_budget_ends_the_search(tmp_path):
+    state, winner = play(tmp_path, bowl, seconds=1, trials=100, time_budget="12s", asha=False)
     assert [trial.status for trial in state.searched] == ["completed", "stopped"]
     assert winner is not None
 

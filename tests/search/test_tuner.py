@@ -12,7 +12,6 @@ from tensorboardX.proto.event_pb2 import Event
 import orchestrator
 from orchestrator.cli.main import run
 from orchestrator.runs.journal import read_state
-from orchestrator.search.planner import Planner
 from orchestrator.storage import Folder
 from tests.jobs.project import Project, assert_nothing_left, grid, weights
 
@@ -184,18 +183,3 @@ def test_a_users_searcher_may_run_out_and_their_scheduler_end_it_or_raise(
     mine.write_text(mine.read_text().replace("> 0.5:", "> 1:"))
     assert orchestrator.resume(tmp_path / "raises", quiet=True).status == "finished"
     assert_nothing_left()
-
-
-def test_a_trial_that_was_drawn_ahead_does_not_start_once_the_time_is_spent(project, tmp_path):
-    fifo = "ray.tune.schedulers.FIFOScheduler"
-    experiment = scripted(
-        project, [[0.5] * 30, [0.1] * 30, [0.2] * 30], scheduler=fifo, time_budget=60
-    )
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Planner, "out_of_time", lambda planner: len(planner.state.trials) > 1)
-        result = orchestrator.sweep(experiment, tmp_path / "run", quiet=True)
-    # The first is stopped once Tune has drawn the second, which may be after a validation.
-    first, second = result.trials
-    assert (first.status, second.status, second.steps) == ("stopped", "stopped", 0)
-    assert (result.status, result.best.trial, len(project.starts())) == ("finished", 0, 1)
-    assert (tmp_path / "run" / "report.html").exists()

@@ -13,7 +13,7 @@ import orchestrator
 from orchestrator.cli.main import run
 from tests.released import observations
 from tests.released.observations import columns, command, outcome
-from tests.released.recorded import assert_matches, recorded
+from tests.released.recorded import assert_matches, assert_tpe_goes_on, recorded
 
 FOLDER = Path(__file__).parent.parent / "fixtures" / "format-2"
 STATUS, MODELS, UNBROKEN = (recorded(name, FOLDER) for name in ("status", "models", "unbroken"))
@@ -37,7 +37,10 @@ def resume(name, *options):
         moved.append("model.pretrained=tiny-bert")
     command("resume", f"runs/killed_{name}", *moved, *options)
     found = outcome(Path(f"runs/killed_{name}"))
-    assert_matches(found, UNBROKEN[name])
+    if name == "tpe":
+        assert_tpe_goes_on(found, UNBROKEN[name], begun=len(STATUS["killed_tpe"]["trials"]))
+    else:
+        assert_matches(found, UNBROKEN[name])
     return found
 
 

@@ -1,0 +1,1 @@
+"""The controller, which decides all that happens to a job's trials, and the backends that do it."""

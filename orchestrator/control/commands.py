@@ -1,0 +1,56 @@
+"""What the controller wants done. Every `Record` is written before the commands after it act."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.cluster.resources import Shape
+from orchestrator.search.messages import ToScheduler
+from orchestrator.worker.protocol import Action, Reply
+
+
+@dataclass(frozen=True)
+class Record:
+    """Add this to the journal. The job's state has it already."""
+
+    entry: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RequestSlots:
+    """So many are wanted beyond those granted. It takes the place of the last request."""
+
+    count: int
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class ReleaseSlot:
+    slot: int
+    kill: bool
+    """Its workers may be busy or hung, and so cannot be asked to return."""
+
+
+@dataclass(frozen=True)
+class PrepareData:
+    """Answered by `DataReady` or `DataFailed`."""
+
+    trial: str | None
+
+
+@dataclass(frozen=True)
+class StartTrial:
+    slot: int
+    trial: str
+    action: Action
+    rungs: frozenset[int] | None
+    """As in `TrialRequest`."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    slot: int
+    rank: int
+    reply: Reply
+
+
+Command = Record | RequestSlots | ReleaseSlot | PrepareData | StartTrial | Answer | ToScheduler

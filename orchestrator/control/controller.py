@@ -1,0 +1,456 @@
+"""The state machine that decides all that happens to a job's trials.
+
+An event goes in, and commands come out. It has no thread, socket, file or clock of its own.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from orchestrator.config.experiment import Experiment
+from orchestrator.control import events
+from orchestrator.control.commands import Answer, Command, PrepareData, Record, StartTrial
+from orchestrator.control.lifecycle import Lifecycle
+from orchestrator.control.search import Search
+from orchestrator.control.sizing import Sizing
+from orchestrator.control.slots import GRACE_SECONDS, Slot, Slots, Work, reason_for_loss
+from orchestrator.control.trials import IN_LINE, ON_A_SLOT, Phase, Trial, Trials
+from orchestrator.errors import OrchestratorError, RunError
+from orchestrator.programs.contract import with_news
+from orchestrator.runs.recorder import Recorder
+from orchestrator.runs.state import Event, JobState
+from orchestrator.search.messages import Decided, SchedulerEnded, SchedulerIdle, SearcherCalled
+from orchestrator.search.planner import Planner
+from orchestrator.search.replay import Replay, Result
+from orchestrator.training.contract import Verdict
+from orchestrator.worker.protocol import Reply, WorkerMessage
+from orchestrator.worker.runners import runner_for
+
+_PATIENCE_SECONDS = 60
+_ACTIVE = (*IN_LINE, Phase.RUNNING, Phase.WAITING, Phase.ORPHANED)
+"""The phases in which a trial has a claim on a slot."""
+
+
+class Controller:
+    def __init__(
+        self, experiment: Experiment, state: JobState, replay: Replay, sizing: Sizing
+    ) -> None:
+        self._now = state.updated
+        self._commands: list[Command] = []
+        self._log = Recorder(state, lambda: self._now, lambda entry: self._send(Record(entry)))
+        self._state, self._sizing = state, sizing
+        self._scaling, self._runner = experiment.scaling, runner_for(experiment)
+        self._planner = Planner(experiment, self._log)
+        self._search = Search(experiment, self._planner, replay, self._send)
+        self.trials, self.slots = Trials(), Slots(self._send)
+        for record in state.unfinished.values():
+            self.trials.add(Trial(record))
+        self._lifecycle = Lifecycle(
+            experiment, self.trials, self._search, sizing.packing, self._log, self._send
+        )
+        self._has_data = self._added_unjudged = False
+        self._failed_starts = 0
+        self._slotless_since: float | None = None
+        self._send(PrepareData(None))
+
+    @property
+    def error(self) -> OrchestratorError | None:
+        return self._lifecycle.error
+
+    @property
+    def is_interrupted(self) -> bool:
+        return self._lifecycle.is_interrupted
+
+    @property
+    def is_searching(self) -> bool:
+        """Whether it has, or will have, trials for a scheduler."""
+        return self._search.is_open
+
+    @property
+    def is_done(self) -> bool:
+        """Every trial has ended or is held. After an interruption: none is on a slot."""
+        if self.is_interrupted:
+            return not self.trials.count(*ON_A_SLOT, Phase.ORPHANED)
+        return self._added_unjudged and len(self.trials) == self.trials.count(Phase.HELD)
+
+    def handle(self, event: events.Event, now: float) -> list[Command]:
+        self._now = now
+        _HANDLERS[type(event)](self, event)
+        if not self.is_interrupted:
+            self._advance()
+        return self.take_commands()
+
+    def take_commands(self) -> list[Command]:
+        """Those not yet returned, as after a searcher has raised in the middle of a step."""
+        commands, self._commands = self._commands, []
+        return commands
+
+    def _send(self, command: Command) -> None:
+        self._commands.append(command)
+
+    # What follows from any event: new trials, more or fewer slots, and work for the idle ones.
+
+    def _advance(self) -> None:
+        if self._has_data:
+            self._admit_trials()
+        self._sizing.repack(trial.key for trial in self.trials.within(*IN_LINE))
+        self._start_trials()
+        self.slots.resize(self._sizing.size_for(self._slots_needed()), self._sizing.shape)
+
+    def _admit_trials(self) -> None:
+        if self.trials.count(Phase.PAUSED) and self._planner.out_of_time():
+            self._stop_all(self.trials.within(Phase.PAUSED))
+        while self._has_room() and (trial := self._next_trial()):
+            self._search.admit(trial, max(len(self.slots), 1))
+            if trial.last:
+                self.trials.move(trial, Phase.REPLAYING)
+            else:
+                self._lifecycle.route(trial)
+        if self._search.is_open and not self._has_searched_trials():
+            self._search.close()
+        if not (self._search.is_open or self._added_unjudged):
+            self._added_unjudged = True
+            for record in self._planner.add_unjudged():
+                self.trials.add(Trial(record))
+            self._admit_trials()
+
+    def _has_room(self) -> bool:
+        """A scheduler that pauses gets one new trial beyond the slots.
+
+        HyperBand halves a bracket as soon as it knows of no trial that has yet to report.
+        """
+        if self.trials.count(*_ACTIVE) < max(len(self.slots), 1):
+            return True
+        looks_ahead = self._search.is_open and self._search.may_pause
+        return looks_ahead and all(trial.has_started for trial in self.trials.within(*IN_LINE))
+
+    def _next_trial(self) -> Trial | None:
+        if trial := self.trials.first(Phase.BACKLOG):
+            return trial
+        if self._search.is_open and (record := self._search.draw_trial()):
+            return self.trials.add(Trial(record))
+        return None
+
+    def _has_searched_trials(self) -> bool:
+        if self._planner.remaining_trials():
+            return True
+        return any(not t.record.repeat and t.phase is not Phase.HELD for t in self.trials)
+
+    def _start_trials(self) -> None:
+        while self.trials.count(Phase.QUEUED) and (slot := self.slots.idle(self._sizing.shape)):
+            queued = self.trials.within(Phase.QUEUED)
+            trial = next((trial for trial in queued if trial.record.losses), queued[0])
+            record = trial.record
+            is_new = record.number and not (record.repeat or record.attempts)
+            if is_new and self._planner.out_of_time():  # It was drawn in time, but had to wait.
+                self._lifecycle.end_as_it_stands(trial)
+                continue
+            if trial.action == "train":
+                self._log.record("leased", trial=trial.key)
+            slot.work = Work(trial, last_progress=self._now)
+            trial.slot, trial.has_started = slot.number, True
+            self.trials.move(trial, Phase.RUNNING)
+            self._send(StartTrial(slot.number, trial.key, trial.action, self._rungs_of(trial)))
+
+    def _rungs_of(self, trial: Trial) -> frozenset[int] | None:
+        if trial.verdict != "continue":
+            return None
+        return self._search.rungs if trial.in_scheduler else frozenset()
+
+    def _slots_needed(self) -> int:
+        """One stays for the winner's test, and enough for the repeats that follow a search."""
+        needed = len(self.trials) - self.trials.count(Phase.HELD) + self._planner.remaining_trials()
+        if self._search.is_open:
+            needed = max(needed, self._planner.most_repeats)
+        if not needed and self._runner.has_data and not self._state.winner:
+            return int(any(trial.best_step is not None for trial in self._state.searched))
+        return needed
+
+    def _stop_all(self, trials: list[Trial]) -> None:
+        for trial in trials:
+            trial.verdict = "stop"
+            self._act_on_verdict(trial)
+
+    # The clock, the user, the cluster and the data.
+
+    def _on_tick(self, event: events.Tick) -> None:
+        longest = self._longest_silence()
+        for slot in self.slots:
+            if not (work := slot.work):
+                continue
+            silent = longest is not None and self._now - work.last_progress > longest
+            if work.give_up_at is not None and self._now > work.give_up_at:
+                self._on_work_ended(slot)
+            elif silent and work.trial.phase is not Phase.WAITING:
+                self._vacate(slot, sound=False)
+                reason = f"it gave no sign of progress for {longest:g} s (scaling.timeout)"
+                self._lifecycle.on_lost(work.trial, reason)
+        self._explain_waiting()
+
+    def _longest_silence(self) -> float | None:
+        """The ranks of our own loop notice in a collective that one of them hangs."""
+        in_step = self._runner.can_pause and self._scaling.workers > 1
+        return None if in_step else self._scaling.longest_silence
+
+    def _explain_waiting(self) -> None:
+        shape = self._sizing.shape
+        if len(self.slots) or self.is_interrupted or not self._slots_needed():
+            self._slotless_since = None
+        elif not self._sizing.fit_now:
+            self._log.notice(f"Waiting for the cluster to grow by nodes for {shape}.")
+        elif self._slotless_since is None:
+            self._slotless_since = self._now
+        elif self._now - self._slotless_since > _PATIENCE_SECONDS:
+            self._log.notice(f"Still waiting for {shape}. The cluster may be busy.")
+
+    def _on_delayed(self, event: events.Delayed) -> None:
+        for slot in self.slots:
+            if work := slot.work:
+                work.last_progress += event.seconds
+                work.delayed = max(work.delayed, event.seconds)
+                if work.give_up_at is not None:
+                    work.give_up_at += event.seconds
+
+    def _on_interrupted(self, event: events.Interrupted) -> None:
+        if not self.is_interrupted and self.trials.count(*ON_A_SLOT):
+            self._log.record("notice", text="Writing checkpoints. Once more to leave at once.")
+        self._lifecycle.signalled = True
+
+    def _on_stop_requested(self, event: events.StopRequested) -> None:
+        trial = self.trials.get(event.trial)
+        if not trial or trial.action == "test" or trial.record.stop_requested:
+            return
+        self._log.record("stop_requested", trial=trial.key)
+        self._log.notice(f"Stopping trial {trial.key}, as `orchestrator stop` asks.")
+        if trial.phase in (*ON_A_SLOT, Phase.ORPHANED):
+            return  # Its workers hear of it in their next reply.
+        if self._lifecycle.can_end_as_it_stands(trial):
+            self._lifecycle.end_as_it_stands(trial)
+        elif trial.phase is Phase.PAUSED:
+            self._lifecycle.route(trial)
+
+    def _on_test_requested(self, event: events.TestRequested) -> None:
+        self._lifecycle.route(self.trials.add(Trial(self._state.trials[event.trial], "test")))
+
+    def _on_cluster_measured(self, event: events.ClusterMeasured) -> None:
+        self._sizing.measure(event.nodes, event.spare_a_cpu)
+
+    def _on_data_ready(self, event: events.DataReady) -> None:
+        if event.trial is None:
+            self._has_data = True
+        elif (trial := self.trials.get(event.trial)) and trial.phase is Phase.PREPARING:
+            self.trials.move(trial, Phase.QUEUED)
+
+    def _on_data_failed(self, event: events.DataFailed) -> None:
+        if (trial := self.trials.get(event.trial)) and trial.phase is Phase.PREPARING:
+            self._lifecycle.on_failed(trial, event.failure)
+
+    # The scheduler.
+
+    def _on_decided(self, event: Decided) -> None:
+        trial = self.trials.get(event.trial)
+        if not trial or not trial.in_scheduler:
+            return
+        if event.verdict == "continue" and event.step != trial.last.get("step"):
+            return  # It has a later result still to see.
+        if trial.verdict != "stop":
+            trial.verdict = event.verdict
+        trial.in_scheduler = event.verdict != "stop"
+        self._act_on_verdict(trial, event.result)
+
+    def _act_on_verdict(self, trial: Trial, judged: Result | None = None) -> None:
+        """One that is running hears of its verdict at its next validation."""
+        if trial.validation:
+            validation, trial.validation = trial.validation, None
+            self._search.learn(trial, judged)
+            self._record_validation(trial, validation, trial.verdict)
+            if trial.phase is Phase.WAITING:
+                self._give_verdict(trial, trial.verdict)
+        if trial.phase not in (*ON_A_SLOT, Phase.BACKLOG, Phase.HELD):
+            self._lifecycle.route(trial)
+
+    def _on_scheduler_idle(self, event: SchedulerIdle) -> None:
+        paused = self.trials.within(Phase.PAUSED)
+        if paused and not self.trials.count(*_ACTIVE, Phase.LEAVING) and not self.is_interrupted:
+            self._log.notice("The scheduler goes on with no paused trial, so they are stopped.")
+            self._stop_all(paused)
+
+    def _on_scheduler_ended(self, event: SchedulerEnded) -> None:
+        self._planner.end_search()
+        searched = [trial for trial in self.trials if not trial.record.repeat]
+        for trial in searched:
+            trial.in_scheduler = False
+        self._stop_all(searched)
+
+    def _on_searcher_called(self, event: SearcherCalled) -> None:
+        if trial := self.trials.get(event.trial):
+            self._search.call_hook(event.hook, trial)
+
+    # The slots, and what their workers say.
+
+    def _on_slot_granted(self, event: events.SlotGranted) -> None:
+        self.slots.add(event.slot, event.shape)
+
+    def _on_slot_exited(self, event: events.SlotExited) -> None:
+        if not (slot := self.slots.get(event.slot)):
+            return
+        if slot.work:
+            self._on_work_ended(slot, exited=True)
+            return
+        self.slots.release(slot, kill=True)
+        if not slot.is_ready and not event.outrun:
+            self._failed_starts += 1
+        if self._failed_starts > max(self._scaling.max_failures, 1):
+            text = f"The workers could not be started: {event.cause.strip()}"
+            self._lifecycle.error = RunError(text)
+
+    def _on_worker_said(self, event: events.WorkerSaid) -> None:
+        slot, message = self.slots.get(event.slot), event.message
+        if not slot:
+            return
+        if message.state == "ready":
+            slot.ready_ranks += 1
+            self._failed_starts = 0
+            return
+        work = slot.work
+        assert work is not None
+        if message.active and not message.state:
+            work.last_progress = self._now
+        plain = message.events[:-1] if message.wants_verdict else message.events
+        for entry in plain:
+            self._on_trial_event(work, entry)
+        if message.wants_verdict:
+            self._on_verdict_wanted(work.trial, message.events[-1])
+        elif message.state:
+            self._on_rank_ended(slot, work, event.rank, message)
+        else:
+            self._answer(slot, event.rank, "continue")
+
+    def _on_trial_event(self, work: Work, entry: Event) -> None:
+        trial, kind = work.trial, entry["event"]
+        if kind == "notice":
+            self._log.notice(entry["text"])
+        elif kind == "shared":
+            work.shared = with_news(work.shared, entry["news"])
+        elif kind == "validated":  # The worker has gone on, so its verdict is "continue".
+            self._search.report(trial, entry)
+            self._search.learn(trial, None)
+            self._record_validation(trial, entry, "continue")
+        else:
+            if kind == "started":
+                self._on_trial_started(trial, entry["step"])
+            self._log.record(trial=trial.key, **entry)
+
+    def _on_trial_started(self, trial: Trial, step: int) -> None:
+        if trial.record.steps and not step:
+            self._log.notice(f"Trial {trial.key} has no checkpoint, and starts again.")
+        if trial.declined:  # Only now is it clear that a new process can import it.
+            self._log.notice(
+                "Your code cannot be imported twice in one process, so each trial gets new "
+                "workers. That is slow. Move what may run only once into an installed package."
+            )
+
+    def _on_verdict_wanted(self, trial: Trial, validation: Event) -> None:
+        """One that is repeated, after a resume or the loss of a worker, is not judged again."""
+        proceeded = trial.record.verdicts.get(validation["step"])
+        if proceeded is not None:
+            verdict: Verdict = "continue" if proceeded else "stop"
+            self._record_validation(trial, validation, verdict)
+            self._give_verdict(trial, verdict)
+            return
+        self._search.report(trial, validation)
+        trial.validation = validation
+        self.trials.move(trial, Phase.WAITING)
+        if trial.in_search and self._planner.out_of_time():
+            trial.verdict = "stop"
+        if trial.verdict != "continue" or not trial.in_scheduler:
+            self._act_on_verdict(trial)
+
+    def _record_validation(self, trial: Trial, validation: Event, verdict: Verdict) -> None:
+        self._log.record(trial=trial.key, proceed=verdict != "stop", **validation)
+        if verdict == "stop":  # Its score is final, so the next trial can be drawn already.
+            self._search.conclude(trial)
+
+    def _give_verdict(self, trial: Trial, verdict: Verdict) -> None:
+        assert trial.slot is not None
+        slot = self.slots[trial.slot]
+        assert slot.work is not None
+        slot.work.last_progress = self._now
+        phase = Phase.RUNNING if verdict == "continue" else Phase.LEAVING
+        if trial.phase is not phase:
+            self.trials.move(trial, phase)
+        self._answer(slot, 0, verdict)
+
+    def _answer(self, slot: Slot, rank: int, verdict: Verdict) -> None:
+        assert slot.work is not None
+        trial = slot.work.trial
+        leave = trial.action == "train" and (self.is_interrupted or trial.record.stop_requested)
+        self._send(Answer(slot.number, rank, Reply(verdict, leave, slot.work.shared)))
+
+    def _on_rank_ended(self, slot: Slot, work: Work, rank: int, ending: WorkerMessage) -> None:
+        work.endings[rank] = ending
+        if len(work.endings) == slot.shape.workers:
+            self._on_work_ended(slot)
+        elif ending.state != "done" and work.give_up_at is None:
+            work.give_up_at = self._now + GRACE_SECONDS
+
+    def _on_work_ended(self, slot: Slot, exited: bool = False) -> None:
+        """Go by whatever the ranks have said by now."""
+        work = slot.work
+        assert work is not None
+        trial, endings = work.trial, list(work.endings.values())
+        alike = work.ended_alike(slot.shape.workers)
+        failed, done = work.first_ending("failed"), work.first_ending("done")
+        reusable = alike and not exited and not any(ending.needs_restart for ending in endings)
+        if failed and failed.failure:
+            self._vacate(slot, sound=reusable)
+            self._lifecycle.on_failed(trial, failed.failure, slot.shape.gpus)
+        elif done and alike:
+            self._vacate(slot, sound=reusable and not self._lifecycle.met_memory_cap(done.result))
+            self._measure_gpu_share(done.gpu_share)
+            self._lifecycle.on_done(trial, done.result)
+        elif work.first_ending("declined"):
+            self._vacate(slot, sound=False)
+            trial.declined = True
+            self._lifecycle.retry(trial)
+        else:
+            self._vacate(slot, sound=False)
+            limit, silence = self._scaling.timeout, self._now - work.last_progress
+            if work.delayed > limit / 2:  # Its ranks gave up on one that was waiting for us.
+                self._lifecycle.retry(trial)
+            else:
+                self._lifecycle.on_lost(trial, reason_for_loss(endings, silence, slot.shape, limit))
+
+    def _vacate(self, slot: Slot, *, sound: bool) -> None:
+        assert slot.work is not None
+        slot.work.trial.slot = None
+        slot.work = None
+        if not sound:
+            self.slots.release(slot, kill=True)
+
+    def _measure_gpu_share(self, share: float | None) -> None:
+        packing = self._sizing.packing
+        worth_new_slots = self._slots_needed() > 2
+        if packing and worth_new_slots and packing.measured(share):
+            text = (
+                f"A trial took {share:.0%} of its GPU's memory: up to {packing.together} on a card."
+            )
+            self._log.record("notice", text=text)
+
+
+_HANDLERS: dict[type, Callable[[Controller, Any], None]] = {
+    events.Tick: Controller._on_tick,
+    events.Delayed: Controller._on_delayed,
+    events.Interrupted: Controller._on_interrupted,
+    events.StopRequested: Controller._on_stop_requested,
+    events.TestRequested: Controller._on_test_requested,
+    events.ClusterMeasured: Controller._on_cluster_measured,
+    events.DataReady: Controller._on_data_ready,
+    events.DataFailed: Controller._on_data_failed,
+    Decided: Controller._on_decided,
+    SchedulerIdle: Controller._on_scheduler_idle,
+    SchedulerEnded: Controller._on_scheduler_ended,
+    SearcherCalled: Controller._on_searcher_called,
+    events.SlotGranted: Controller._on_slot_granted,
+    events.SlotExited: Controller._on_slot_exited,
+    events.WorkerSaid: Controller._on_worker_said,
+}

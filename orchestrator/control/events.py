@@ -1,0 +1,99 @@
+"""What the controller is told. A trial is named by its key, and a slot by its number."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from orchestrator.cluster.resources import Node, Shape
+from orchestrator.failure import Failure
+from orchestrator.search.messages import FromScheduler
+from orchestrator.worker.protocol import WorkerMessage
+
+
+@dataclass(frozen=True)
+class Tick:
+    """Time has passed."""
+
+
+@dataclass(frozen=True)
+class Delayed:
+    """The controller was kept from its work, as by a store that was away. No worker is to blame."""
+
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Interrupted:
+    """A signal, or `orchestrator stop`."""
+
+
+@dataclass(frozen=True)
+class StopRequested:
+    """`orchestrator stop --trial`."""
+
+    trial: str
+
+
+@dataclass(frozen=True)
+class TestRequested:
+    """The winner is to be scored on the test split."""
+
+    __test__ = False  # for pytest, which goes by the name
+    trial: str
+
+
+@dataclass(frozen=True)
+class ClusterMeasured:
+    nodes: Sequence[Node]
+    spare_a_cpu: bool = False
+    """Ray tasks of the user's are waiting for one."""
+
+
+@dataclass(frozen=True)
+class SlotGranted:
+    """Its resources are ours, and its workers are starting."""
+
+    slot: int
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class SlotExited:
+    slot: int
+    cause: str
+    outrun: bool = False
+    """Another job took its resources before it had workers."""
+
+
+@dataclass(frozen=True)
+class WorkerSaid:
+    slot: int
+    rank: int
+    message: WorkerMessage
+
+
+@dataclass(frozen=True)
+class DataReady:
+    trial: str | None
+    """None for the data that all trials have in common."""
+
+
+@dataclass(frozen=True)
+class DataFailed:
+    trial: str
+    failure: Failure
+
+
+Event = (
+    Tick
+    | Delayed
+    | Interrupted
+    | StopRequested
+    | TestRequested
+    | ClusterMeasured
+    | SlotGranted
+    | SlotExited
+    | WorkerSaid
+    | DataReady
+    | DataFailed
+    | FromScheduler
+)

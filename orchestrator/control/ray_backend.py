@@ -1,0 +1,197 @@
+"""Carrying out the controller's commands on a Ray cluster."""
+
+import logging
+import os
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import astuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import ray
+
+from orchestrator.cluster.capacity import alive_nodes, measure_cluster, on_this_node
+from orchestrator.cluster.channel import Placed
+from orchestrator.cluster.connect import Connection
+from orchestrator.cluster.mailbox import Letter
+from orchestrator.cluster.pool import Exited, Mail, Pool
+from orchestrator.cluster.setup import WorkerSetup
+from orchestrator.cluster.sharing import require_shared_storage
+from orchestrator.control import commands
+from orchestrator.control.context import JobContext
+from orchestrator.control.datasets import Datasets, Ready
+from orchestrator.control.events import ClusterMeasured, Event, SlotExited, SlotGranted, WorkerSaid
+from orchestrator.control.loop import Inbox
+from orchestrator.control.requests import Requests
+from orchestrator.control.sizing import Sizing
+from orchestrator.data.io import users_tasks
+from orchestrator.search.messages import ToScheduler
+from orchestrator.search.replay import Replay
+from orchestrator.worker.runners import runner_for
+
+if TYPE_CHECKING:
+    from orchestrator.search.tune.tuner import TunerThread
+
+logger = logging.getLogger(__name__)
+
+_MEASURE_SECONDS = 2
+_RESERVING_SECONDS = 0.05
+
+
+class RayBackend:
+    def __init__(self, job: JobContext, connection: Connection) -> None:
+        """Raises if the cluster cannot run the job."""
+        self._job, self._connection = job, connection
+        self.sizing = Sizing.plan(
+            job.experiment, job.journal.state, measure_cluster(connection.private)
+        )
+        if connection.most_slots:
+            self.sizing.concurrency = min(self.sizing.concurrency, connection.most_slots)
+        require_shared_storage(job.run, job.experiment)
+        self._announce()
+        self._inbox = Inbox()
+        scaling = job.experiment.scaling
+        self._pool = Pool(self._setup(), scaling.timeout, connection.private, self._inbox.post)
+        self._preparations: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        # A daemon, unlike an executor's thread, so that a signal need not wait for a large file.
+        threading.Thread(target=self._prepare_data, name="data", daemon=True).start()
+        self._datasets = Datasets(
+            job, "ray", self._preparations.put, lambda: self._inbox.post(None)
+        )
+        self._requests = Requests(job, self._datasets)
+        self._data_in_use: dict[int, Ready | None] = {}
+        self._tuner: TunerThread | None = None
+        self._measure_at = self._reserve_at = 0.0
+
+    def open_scheduler(self, replay: Replay) -> None:
+        from orchestrator.search.tune.tuner import TunerThread
+
+        job, mailbox = self._job, self._pool.mailbox
+        self._tuner = TunerThread(
+            job.experiment,
+            job.journal.state,
+            replay,
+            job.run,
+            mailbox,
+            on_this_node(),
+            self._inbox.post,
+        )
+
+    def now(self) -> float:
+        return time.time()
+
+    def host(self, loop: Callable[[], None]) -> None:
+        loop()
+
+    def receive(self, timeout: float) -> list[Event]:
+        self._connection.check()
+        events = self._requests.poll() + self._look_at_cluster()
+        for item in self._inbox.take(0 if events else timeout):
+            if event := self._event_of(item):
+                events.append(event)
+        return events
+
+    def execute(self, given: Sequence[commands.Command]) -> None:
+        letters: list[Letter] = []
+        for command in given:
+            if isinstance(command, commands.Answer):
+                letters.append((("reply", command.slot, command.rank), astuple(command.reply)))
+            elif isinstance(command, commands.StartTrial):
+                letters += self._letters_to_start(command)
+            elif isinstance(command, commands.PrepareData):
+                self._requests.prepare(command.trial)
+            elif isinstance(command, commands.RequestSlots):
+                self._pool.request(command.count, command.shape)
+            elif isinstance(command, commands.ReleaseSlot):
+                self._pool.release(command.slot, kill=command.kill)
+                self._data_in_use.pop(command.slot, None)
+            elif isinstance(command, ToScheduler):
+                assert self._tuner is not None
+                letters += self._tuner.send(command)
+        self._pool.send(letters)
+
+    def close(self) -> None:
+        self._datasets.close()
+        self._preparations.put(None)
+        self._connection.check()
+        try:
+            if self._tuner:
+                self._pool.send(self._tuner.end_trials())
+                self._tuner.join(self._handle_last_posts)
+        finally:
+            self._pool.close(self._handle_last_posts)
+
+    def _announce(self) -> None:
+        journal, sizing = self._job.journal, self.sizing
+        asked, fit = self._job.experiment.sweep.concurrency, sizing.fit_at_most
+        at_once = min(sizing.concurrency, journal.state.planned)
+        if asked != "auto" and at_once > fit and not sizing.packing:
+            journal.notice(
+                f"sweep.concurrency is lowered from {asked} to {fit}: the cluster holds no more."
+            )
+        most = min(at_once, fit)
+        many = f"Up to {most} trials at a time" if most > 1 else "Training"
+        journal.record("notice", text=f"{many} on {sizing.shape}.")
+
+    def _setup(self) -> WorkerSetup:
+        os.umask(umask := os.umask(0o022))
+        changes = self._connection.environment
+        return WorkerSetup(
+            directory=str(Path.cwd()),
+            import_path=[str(Path(entry).absolute()) for entry in sys.path],
+            launches=runner_for(self._job.experiment).own_process,
+            environment=changes or {},
+            umask=None if changes is None else umask,
+            fork_token=self._connection.fork_token,
+        )
+
+    def _prepare_data(self) -> None:
+        while task := self._preparations.get():
+            task()
+            del task  # or the last set would stay in the object store
+
+    def _look_at_cluster(self) -> list[Event]:
+        events: list[Event] = []
+        now = time.monotonic()
+        if now > self._measure_at:
+            self._measure_at = now + _MEASURE_SECONDS
+            events.append(ClusterMeasured(alive_nodes(), users_tasks.may_be_starved()))
+        if now > self._reserve_at:
+            self._reserve_at = now + _RESERVING_SECONDS
+            events += [SlotGranted(*granted) for granted in self._pool.start_granted()]
+        return events
+
+    def _event_of(self, item: Any) -> Event | None:
+        if isinstance(item, BaseException):
+            raise item
+        if isinstance(item, Mail):
+            if not isinstance(item.message, Placed):
+                return WorkerSaid(item.slot, item.rank, item.message)
+            self._pool.on_placed(item.slot, item.message.actor)
+        elif isinstance(item, Exited):
+            logger.info("Slot %d ended: %s", item.slot, item.cause)
+            outrun = not self._pool.is_placed(item.slot) and "startup timed out" in item.cause
+            return SlotExited(item.slot, item.cause, outrun)
+        elif item is not None and self._tuner:
+            event, letters = self._tuner.on_posted(item)
+            self._pool.send(letters)
+            return event
+        return None
+
+    def _handle_last_posts(self) -> None:
+        """Only a worker that is placed late still needs something done."""
+        for item in self._inbox.take(_RESERVING_SECONDS):
+            if isinstance(item, Mail):
+                self._event_of(item)
+
+    def _letters_to_start(self, command: commands.StartTrial) -> list[Letter]:
+        request, data = self._requests.build(command)
+        if data and data.reference is None:
+            data.reference = ray.put(data.prepared)
+        self._data_in_use[command.slot] = data
+        item = ray.cloudpickle.dumps(request), data and data.reference
+        ranks = range(self.sizing.shape.workers)
+        return [(("request", command.slot, rank), item) for rank in ranks]

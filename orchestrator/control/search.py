@@ -1,0 +1,93 @@
+"""The controller's dealings with the searcher and the scheduler."""
+
+from collections.abc import Callable
+
+from orchestrator.config.experiment import Experiment
+from orchestrator.control.commands import Command
+from orchestrator.control.trials import Trial
+from orchestrator.runs.state import Event, TrialState
+from orchestrator.search.asha import rungs_of
+from orchestrator.search.messages import Announce, EndSearch, Report, Retire
+from orchestrator.search.planner import Planner, may_pause
+from orchestrator.search.replay import Replay, Result, result_of
+from orchestrator.search.searchers import open_searcher
+
+
+class Search:
+    """The searcher is called here. The scheduler lives in the backend, and is sent commands."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        planner: Planner,
+        replay: Replay,
+        send: Callable[[Command], None],
+    ) -> None:
+        self._planner = planner
+        self._replay = replay
+        self._send = send
+        self.is_open = planner.state.kind == "sweep" and planner.searching()
+        self.may_pause = may_pause(experiment)
+        self._has_own_scheduler = experiment.sweep.scheduler != "asha"
+        self.rungs = _validations_to_wait_at(experiment)
+        self._searcher = open_searcher(experiment, planner, replay)
+
+    def draw_trial(self) -> TrialState | None:
+        """None if the search is over, or the searcher has nothing to suggest for now."""
+        if not self._planner.remaining_trials():
+            return None
+        draw = self._planner.first_draw(len(self._planner.state.searched))
+        if draw is None:
+            draw = self._searcher.suggest()
+        return None if draw is None else self._planner.add(draw)
+
+    def admit(self, trial: Trial, slots: int) -> None:
+        """Of single runs and confirming repeats neither of them hears."""
+        record = trial.record
+        if not all(record.verdicts.values()):
+            trial.verdict = "stop"  # It was killed on its way out, and the replay has told of it.
+        if not self.is_open or record.repeat or trial.verdict == "stop":
+            return
+        earlier = self._replay.results.get(trial.key, [])
+        for result in earlier:
+            self._searcher.on_result(record, result)
+        trial.last = earlier[-1] if earlier else {}
+        trial.in_search = trial.in_scheduler = True
+        self._send(Announce(trial.key, record.params, earlier, slots))
+
+    def report(self, trial: Trial, validation: Event) -> None:
+        trial.last = result_of(validation, trial.last)
+        if trial.in_scheduler:
+            self._send(Report(trial.key, trial.last))
+
+    def learn(self, trial: Trial, judged: Result | None) -> None:
+        """Tell the searcher of the result that was last reported."""
+        if trial.in_search:
+            self._searcher.on_result(trial.record, (judged or {}) | trial.last)
+
+    def conclude(self, trial: Trial, *, failed: bool = False) -> None:
+        """The trial will have no further result. Only the first call counts."""
+        if trial.in_search:
+            self._searcher.on_complete(trial.record, trial.last, failed)
+        if trial.in_scheduler:
+            self._send(Retire(trial.key, trial.last, failed))
+        trial.in_search = trial.in_scheduler = False
+
+    def call_hook(self, hook: str, trial: Trial) -> None:
+        if trial.in_search:
+            self._searcher.call_hook(hook, trial.record)
+
+    def close(self) -> None:
+        self.is_open = False
+        trials = self._planner.state.searched
+        if self._has_own_scheduler and all(trial.status == "completed" for trial in trials):
+            self._planner.notice("sweep.scheduler stopped no trial. Check its max_t or grace.")
+        self._send(EndSearch())
+
+
+def _validations_to_wait_at(experiment: Experiment) -> frozenset[int] | None:
+    """None stands for all. A callback may act on any result, and so must not fall behind."""
+    sweep = experiment.sweep
+    if sweep.scheduler != "asha" or sweep.callbacks or sweep.time_budget is not None:
+        return None
+    return rungs_of(sweep.asha) if sweep.asha else frozenset()

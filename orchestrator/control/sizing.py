@@ -1,0 +1,57 @@
+"""How many slots a job should have, and of what shape."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from orchestrator.cluster.resources import Capacity, Node, Shape, plan_shape, without_one_cpu
+from orchestrator.config.experiment import Experiment
+from orchestrator.control.packing import Packing
+from orchestrator.runs.state import JobState
+
+_MOST_PENDING = 4
+"""Slots asked of an autoscaler beyond what fits now."""
+
+
+class Sizing:
+    def __init__(
+        self, shape: Shape, concurrency: int, capacity: Capacity, packing: Packing | None = None
+    ) -> None:
+        self.shape = shape
+        self.concurrency = concurrency
+        self.packing = packing
+        self._capacity = capacity
+        self.measure(capacity.nodes, spare_a_cpu=False)
+
+    @classmethod
+    def plan(cls, experiment: Experiment, state: JobState, capacity: Capacity) -> "Sizing":
+        """Raises if no slot can ever fit."""
+        asked = experiment.sweep.concurrency if state.kind == "sweep" else 1
+        concurrency = state.planned if asked == "auto" else asked
+        # From the plan and not from what is left of it: the number of threads shapes the last
+        # bits of a result, so a resume must come to the same.
+        at_once = min(concurrency, state.planned)
+        shape = plan_shape(experiment.scaling, experiment.train.device, at_once, capacity)
+        if experiment.scaling.gpus_per_worker == "pack":
+            return cls(replace(shape, gpus=1), concurrency, capacity, Packing())
+        return cls(shape, concurrency, capacity)
+
+    def measure(self, nodes: Sequence[Node], spare_a_cpu: bool) -> None:
+        self._nodes = nodes
+        self._spare_a_cpu = spare_a_cpu
+        self.fit_now = self.shape.slots_on(nodes)
+        self.fit_at_most = self._capacity.most_slots(self.shape)
+
+    def repack(self, waiting: Iterable[str]) -> None:
+        """Give the next slot the share of a card that the waiting trials call for."""
+        if self.packing and (gpus := self.packing.gpus(waiting)) != self.shape.gpus:
+            self.shape = replace(self.shape, gpus=gpus)
+            self.measure(self._nodes, self._spare_a_cpu)
+
+    def size_for(self, trials: int) -> int:
+        if self._capacity.open_ended or self._capacity.possible:
+            room = max(self.fit_now, min(self.fit_at_most, self.fit_now + _MOST_PENDING), 1)
+        elif self._spare_a_cpu:
+            room = self.shape.slots_on(without_one_cpu(self._nodes))
+        else:
+            room = max(self.fit_now, 1)
+        return min(trials, self.concurrency, room)

@@ -1,0 +1,108 @@
+"""What the controller knows of its slots, and how the work on one has ended."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from orchestrator.cluster.resources import Shape
+from orchestrator.control.commands import Command, ReleaseSlot, RequestSlots
+from orchestrator.control.trials import Trial
+from orchestrator.worker.protocol import WorkerMessage
+
+GRACE_SECONDS = 3.0
+"""After one rank fails, how long the others have to fail too, before the slot counts as broken."""
+
+
+@dataclass
+class Work:
+    """One trial's use of a slot."""
+
+    trial: Trial
+    last_progress: float
+    endings: dict[int, WorkerMessage] = field(default_factory=dict)
+    """By rank."""
+    give_up_at: float | None = None
+    """When to stop waiting for the other ranks' endings."""
+    delayed: float = 0.0
+    """The longest that the controller has kept its workers waiting."""
+    shared: dict[str, Any] = field(default_factory=dict)
+    """What the ranks have told each other."""
+
+    def ended_alike(self, workers: int) -> bool:
+        """Ranks that did have made the same collective calls, so they can take another trial."""
+        ways = {(end.state, end.failure and end.failure.message) for end in self.endings.values()}
+        return len(self.endings) == workers and len(ways) == 1
+
+    def first_ending(self, state: str) -> WorkerMessage | None:
+        endings = (self.endings[rank] for rank in sorted(self.endings))
+        return next((ending for ending in endings if ending.state == state), None)
+
+
+@dataclass
+class Slot:
+    number: int
+    shape: Shape
+    ready_ranks: int = 0
+    work: Work | None = None
+
+    @property
+    def is_ready(self) -> bool:
+        return self.ready_ranks == self.shape.workers
+
+
+class Slots:
+    def __init__(self, send: Callable[[Command], None]) -> None:
+        self._send = send
+        self._slots: dict[int, Slot] = {}
+        self._requested: RequestSlots | None = None
+
+    def __iter__(self) -> Iterator[Slot]:
+        return iter(list(self._slots.values()))
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    def __getitem__(self, number: int) -> Slot:
+        return self._slots[number]
+
+    def get(self, number: int) -> Slot | None:
+        """None for one that has been released."""
+        return self._slots.get(number)
+
+    def add(self, number: int, shape: Shape) -> None:
+        self._slots[number] = Slot(number, shape)
+        self._requested = None
+
+    def idle(self, shape: Shape) -> Slot | None:
+        slots = self._slots.values()
+        return next((s for s in slots if not s.work and s.is_ready and s.shape == shape), None)
+
+    def resize(self, size: int, shape: Shape) -> None:
+        """Slots at work are never released. Of the others, those that are not ready go first."""
+        free = [slot for slot in self._slots.values() if not slot.work]
+        for slot in sorted(free, key=lambda slot: (slot.shape == shape, slot.ready_ranks)):
+            if slot.shape != shape or len(self) > size:
+                self.release(slot, kill=not slot.is_ready)
+        request = RequestSlots(max(0, size - len(self)), shape)
+        if request != self._requested:
+            self._requested = request
+            self._send(request)
+
+    def release(self, slot: Slot, *, kill: bool) -> None:
+        del self._slots[slot.number]
+        self._send(ReleaseSlot(slot.number, kill))
+
+
+def reason_for_loss(
+    endings: list[WorkerMessage], silence: float, shape: Shape, limit: float
+) -> str:
+    """`silence` is the seconds for which the slot had not reported, and `limit` its timeout."""
+    said = " ".join(ending.failure.message for ending in endings if ending.failure).lower()
+    waited = f"one worker kept the others waiting for {limit:g} s (scaling.timeout)"
+    if "lack of memory" in said:
+        return "its process was killed, perhaps for lack of memory"
+    if "timed out" in said or "timeout" in said:
+        return f"a collective timed out: {waited}"
+    if shape.gpus and shape.workers > 1 and silence >= limit:  # NCCL raises nothing, but aborts.
+        return f"a collective seems to have timed out, and NCCL ended its worker: {waited}"
+    return "a worker died, perhaps with its node or for lack of memory"

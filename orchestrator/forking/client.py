@@ -1,0 +1,195 @@
+"""Finding the fork server that suits an environment, and asking it for a process.
+
+As a file it is Ray's `py_executable`: `client.py TOKEN SCRIPT ARGUMENT...` stands for
+`python SCRIPT ARGUMENT...`. A fork runs the script, and ends when this process does. One of these
+stays beside each of Ray's processes, so it imports little.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import signal
+import socket
+import sys
+from collections.abc import Mapping, Sequence
+
+RAY_IMPORTS = (
+    "ray.train.torch",
+    "ray.tune",
+    "ray.data",
+    "ray.job_submission",
+    "ray.util.state",
+    "torch._dynamo",  # The first optimizer would import it.
+    "orchestrator.cluster.preload",
+)
+_TRIES = 3
+
+_READ_ON_IMPORT = (
+    *("PYTHON", "LD_", "DYLD_", "MALLOC_", "LANG", "LC_", "HOME", "RAY_", "ARROW_", "NPY_"),
+    *("OMP_", "MKL_", "OPENBLAS_", "KMP_", "ATEN_", "ONEDNN_", "DNNL_"),
+    *("CUDA_", "HIP_", "ROCR_", "HSA_", "PYTORCH_", "TORCH", "TRITON_"),
+)
+_READ_LATER = (
+    *("PYTHONUNBUFFERED", "PYTHONBREAKPOINT", "OMP_NUM_THREADS", "TORCHELASTIC_", "TORCH_HOME"),
+    *("KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "TORCHINDUCTOR_CACHE_DIR"),
+    *("RAY_JOB_ID", "RAY_RAYLET_PID", "RAY_CLIENT_MODE", "RAY_LD_PRELOAD_ON_WORKERS"),
+    *("RAY_TRAIN_", "RAY_WARN_BLOCKING_GET", "RAY_CHDIR_"),
+)
+"""Exceptions to those. Ray sets some for each process, and a fork applies the threads itself."""
+
+
+def address_for(token: str, environment: Mapping[str, str]) -> str:
+    """Of the one server for this token, interpreter, node and environment.
+
+    A variable that is read at start-up does not reach a fork, so it calls for another server.
+    """
+    variables = sorted(
+        (name, value)
+        for name, value in environment.items()
+        if value and name.startswith(_READ_ON_IMPORT) and not name.startswith(_READ_LATER)
+    )
+    digest = hashlib.sha256(repr([token, sys.executable, _place(), variables]).encode())
+    return f"{_folder()}/{digest.hexdigest()[:24]}"
+
+
+def _place() -> list[object]:
+    """Two nodes may share a machine and its /tmp. A fork stays within its server's limits."""
+    if sys.platform != "linux":
+        return []
+    found: list[object] = [sorted(os.sched_getaffinity(0))]
+    with contextlib.suppress(OSError):
+        found += [os.readlink(f"/proc/self/ns/{kind}") for kind in ("net", "mnt", "pid")]  # noqa: PTH115
+        with open("/proc/self/cgroup") as file:  # noqa: PTH123
+            found.append(file.read())
+    return found
+
+
+def _folder() -> str:
+    """This user's alone, since a request runs code. Not below TMPDIR, as the path must be short."""
+    folder = f"/tmp/orchestrator-forks-{os.getuid()}"
+    os.makedirs(folder, 0o700, exist_ok=True)  # noqa: PTH103
+    status = os.lstat(folder)
+    if status.st_uid != os.getuid() or status.st_mode & 0o077:
+        raise PermissionError(f"{folder} is open to other users. Remove it.")
+    return folder
+
+
+def connect(address: str) -> socket.socket | None:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.connect(address)
+    except (FileNotFoundError, ConnectionRefusedError):
+        connection.close()
+        return None
+    return connection
+
+
+def listen(address: str) -> socket.socket:
+    """The starter opens the server's socket, so that clients can queue up while it imports."""
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(address)  # noqa: PTH108
+    door = socket.socket(socket.AF_UNIX)
+    door.bind(address)
+    door.listen(1024)
+    return door
+
+
+def server_command(door: socket.socket, owner: int, imports: Sequence[str]) -> list[str]:
+    """`owner` is a pipe whose end also ends the server. With -1 it ends once it is idle."""
+    server = os.path.join(os.path.dirname(__file__), "server.py")  # noqa: PTH118, PTH120
+    return [sys.executable, "-P", "-u", server, str(door.fileno()), str(owner), *imports]
+
+
+class Fork:
+    """A process that the server has started. It is killed when the connection closes."""
+
+    def __init__(
+        self, connection: socket.socket, request: Mapping[str, object], streams: Sequence[int]
+    ) -> None:
+        """`streams` are its input, output and errors. The server answers once it has imported."""
+        self.connection = connection
+        socket.send_fds(connection, [b"."], streams)
+        connection.sendall(json.dumps(request).encode() + b"\n")
+
+    def receive(self) -> int:
+        """First the process's id, and then its exit code. Raises EOFError if the server is gone."""
+        content = self.connection.recv(4, socket.MSG_WAITALL)
+        if len(content) < 4:
+            raise EOFError
+        return int.from_bytes(content, signed=True)
+
+    def send_signal(self, number: int) -> None:
+        self.connection.sendall(bytes([number]))
+
+
+def _connect_or_start(address: str) -> socket.socket:
+    lock = os.open(os.path.dirname(address), os.O_RDONLY)  # noqa: PTH120
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if connection := connect(address):
+            return connection
+        with listen(address) as door:
+            _start_detached(server_command(door, -1, RAY_IMPORTS), door)
+            connection = connect(address)
+    finally:
+        os.close(lock)
+    assert connection is not None
+    return connection
+
+
+def _start_detached(command: list[str], door: socket.socket) -> None:
+    """Ray ends a worker's children with it, and the server has others to serve."""
+    if child := os.fork():
+        os.waitpid(child, 0)
+        return
+    try:
+        os.setsid()
+        if not os.fork():
+            nothing = os.open(os.devnull, os.O_RDWR)
+            for stream in (0, 1, 2):
+                os.dup2(nothing, stream)
+            door.set_inheritable(True)
+            os.execv(command[0], command)
+    finally:
+        os._exit(0)
+
+
+def _run_in_fork(token: str, words: list[str]) -> int | None:
+    """The exit code, or None if no server would start the script."""
+    os.umask(umask := os.umask(0o022))
+    request = {
+        "kind": "python",
+        "words": words,
+        "directory": os.getcwd(),  # noqa: PTH109
+        "environment": dict(os.environ),
+        "umask": umask,
+        "imports": RAY_IMPORTS,
+    }
+    for _ in range(_TRIES):  # A server may end for idleness just as it is asked.
+        try:
+            fork = Fork(_connect_or_start(address_for(token, os.environ)), request, (0, 1, 2))
+            pid = fork.receive()
+        except (OSError, EOFError):
+            continue
+        try:
+            return fork.receive()
+        except (OSError, EOFError):
+            with contextlib.suppress(OSError):
+                os.killpg(pid, signal.SIGKILL)
+            return 1
+    return None
+
+
+def main(token: str, *words: str) -> None:
+    """Without a token, or with options for the interpreter, the script starts as usual."""
+    forkable = token and sys.platform == "linux" and not words[0].startswith("-")
+    code = _run_in_fork(token, list(words)) if forkable else None
+    if code is None:
+        os.execv(sys.executable, [sys.executable, *words])
+    os._exit(code if code >= 0 else 128 - code)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,245 @@
+"""The fork server: `server.py SOCKET OWNER MODULE...`, the first two being descriptors.
+
+It imports libraries, never the user's code, and touches neither Ray's core nor CUDA. For each
+request it forks a warden, which forks the process that was asked for. The warden outlives a client
+that is killed, and then kills that process and all that it has started. The process itself could
+not be relied on for that, since it may hang while it holds the GIL.
+"""
+
+import atexit
+import contextlib
+import ctypes
+import gc
+import importlib
+import importlib.util
+import io
+import json
+import os
+import random
+import runpy
+import select
+import signal
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+Request = dict[str, Any]
+
+_IDLE_SECONDS = 5
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def serve(door: socket.socket, owner: int) -> Request | None:
+    """Returns a request in the process that is to carry it out, and None when the server ends."""
+    watched = [door.fileno()] if owner < 0 else [door.fileno(), owner]
+    wardens: set[int] = set()
+    last_busy = time.monotonic()
+    while True:
+        ready = select.select(watched, [], [], 1)[0]
+        wardens = {pid for pid in wardens if not os.waitpid(pid, os.WNOHANG)[0]}
+        if wardens or ready:
+            last_busy = time.monotonic()
+        if owner in ready or (owner < 0 and time.monotonic() - last_busy > _IDLE_SECONDS):
+            Path(door.getsockname()).unlink(missing_ok=True)
+            return None
+        if door.fileno() not in ready:
+            continue
+        with door.accept()[0] as connection:
+            try:
+                streams = socket.recv_fds(connection, 1, 3)[1]
+                request: Request = json.loads(connection.makefile("rb").readline())
+            except (OSError, ValueError):
+                continue  # The client has died.
+            preload(request["imports"])
+            if not (warden := os.fork()):
+                door.close()
+                if owner >= 0:
+                    os.close(owner)
+                _fork_and_guard(connection, streams)
+                return request
+            wardens.add(warden)
+            for stream in streams:
+                os.close(stream)
+
+
+def preload(modules: Iterable[str]) -> None:
+    """Elsewhere than on Linux, system libraries are not safe to use after a fork."""
+    missing = [name for name in modules if name not in sys.modules]
+    if not missing or sys.platform != "linux":
+        return
+    gc.disable()
+    before = dict(os.environ)
+    # Asking CUDA itself whether there is a GPU would leave it unusable after a fork.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    for name in missing:
+        if not name.startswith("orchestrator") or _finds_this_package():
+            with contextlib.suppress(Exception):  # A fork that needs it meets the error itself.
+                importlib.import_module(name)
+    os.environ.clear()
+    os.environ.update(before)
+    gc.freeze()  # A collection in a fork would copy every page that it looks at.
+    gc.enable()
+
+
+def _finds_this_package() -> bool:
+    """A job may run another copy than the one that is installed."""
+    found = importlib.util.find_spec("orchestrator")
+    return bool(found and found.origin and Path(found.origin).parent == Path(__file__).parents[1])
+
+
+def _fork_and_guard(connection: socket.socket, streams: list[int]) -> None:
+    """In the warden. Returns only in its child."""
+    os.setsid()
+    if sys.platform == "linux":  # A process that detaches itself then comes here, and not to init.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    child = os.fork()
+    if not child:
+        os.setsid()
+        for number, stream in enumerate(streams):
+            os.dup2(stream, number)
+    for stream in streams:
+        os.close(stream)
+    if not child:
+        return
+    try:
+        try:
+            connection.sendall(child.to_bytes(4, signed=True))
+            code = _wait(child, connection)
+        finally:
+            _kill_all(child)
+        connection.sendall(code.to_bytes(4, signed=True))
+    finally:
+        os._exit(0)
+
+
+def _wait(child: int, connection: socket.socket) -> int:
+    """Passes on the client's signals. Raises EOFError once the client has gone."""
+    woken, wake = socket.socketpair()
+    wake.setblocking(False)
+    signal.set_wakeup_fd(wake.fileno())
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    while True:
+        ended, status = os.waitpid(-1, os.WNOHANG)
+        if ended == child:
+            return os.waitstatus_to_exitcode(status)
+        if ended:
+            continue
+        if woken in select.select([connection, woken], [], [])[0]:
+            woken.recv(1024)
+        elif number := connection.recv(1):
+            with contextlib.suppress(ProcessLookupError, PermissionError):  # the second on macOS
+                os.killpg(child, number[0])
+        else:
+            raise EOFError
+
+
+def _kill_all(group: int) -> None:
+    with contextlib.suppress(OSError):
+        os.killpg(group, signal.SIGKILL)
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                for process in psutil.Process().children(recursive=True):
+                    with contextlib.suppress(psutil.Error):
+                        process.kill()
+                os.waitpid(-1, 0)
+
+
+def become(request: Request) -> int:
+    """Be what a new process with this request's words would be. Returns its exit code."""
+    words = request["words"]
+    os.chdir(request["directory"])
+    os.umask(request["umask"])
+    os.environ.clear()
+    os.environ.update(request["environment"])
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if request["kind"] == "command":
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        try:
+            os.execvp(words[0], words)
+        except OSError as error:
+            sys.exit(f"Cannot run {words[0]}: {error.strerror}.")
+    time.tzset()
+    tempfile.tempdir = None
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed()
+    sys.argv = words
+    folder = Path(words[0]).resolve().parent
+    sys.path[:] = [str(folder), *sys.path, *request.get("import_path", ())]
+    if request["kind"] == "trial":
+        _prepare_trial(request["seed"], folder)
+    return _run_script(words[0])
+
+
+def _prepare_trial(seed: int, folder: Path) -> None:
+    import numpy
+    import threadpoolctl
+    import torch
+
+    if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
+        torch.set_num_threads(int(threads))
+        threadpoolctl.threadpool_limits(int(threads), "blas")
+    random.seed(seed)
+    numpy.random.seed(seed)
+    torch.manual_seed(seed)
+    # In a new interpreter, the script's own profile.py would be found before the library's.
+    own = {file.stem for file in folder.glob("*.py")}
+    own |= {file.parent.name for file in folder.glob("*/__init__.py")}
+    own -= {"__main__", "orchestrator", *sys.builtin_module_names}
+    for name in [name for name in sys.modules if name.partition(".")[0] in own]:
+        del sys.modules[name]
+
+
+def _run_script(file: str) -> int:
+    try:
+        runpy.run_path(file, run_name="__main__")
+    except SystemExit as end:
+        if not isinstance(end.code, int | None):
+            print(end.code, file=sys.stderr)
+        return end.code if isinstance(end.code, int) else int(end.code is not None)
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename != file:
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
+        return 1
+    return 0
+
+
+def leave(codes: list[int]) -> None:
+    """The last exit handler, after the script's threads and its own handlers.
+
+    Python would go on to take torch apart, which costs as much as a small trial. That is needed
+    only to close a file that the script has left open.
+    """
+    gc.collect()
+    # Whatever the server had made is frozen, and so is not among these.
+    files = (each for each in gc.get_objects() if issubclass(type(each), io.IOBase))
+    with contextlib.suppress(Exception):
+        if codes and all(file.closed for file in files):
+            sys.stdout.flush()
+            sys.stderr.flush()
+            ctypes.CDLL(None).fflush(None)
+            os._exit(codes[0])
+
+
+def main(door: int, owner: int, modules: list[str]) -> None:
+    exit_codes: list[int] = []
+    atexit.register(leave, exit_codes)
+    preload(modules)
+    request = serve(socket.socket(fileno=door), owner)
+    if request is None:
+        os._exit(0)
+    exit_codes.append(become(request))
+    sys.exit(exit_codes[0])
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])

@@ -1,0 +1,67 @@
+"""Asynchronous successive halving: at each rung, only the best share of the trials goes on."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from orchestrator.config.sweep import AshaConfig
+from orchestrator.runs.state import costs_of, dominates
+from orchestrator.search.replay import Result
+
+_MOST_VALIDATIONS = 10**9
+
+
+def rungs_of(config: AshaConfig) -> frozenset[int]:
+    """The validations, counted from 1, at which a trial is judged."""
+    count = int(math.log(_MOST_VALIDATIONS / config.grace, config.reduction_factor)) + 1
+    return frozenset(math.ceil(config.grace * config.reduction_factor**k) for k in range(count))
+
+
+class Asha:
+    """It decides as Tune's `ASHAScheduler` does, by the first of the objectives.
+
+    With several, it spares a trial that no other at its rung dominates.
+    """
+
+    def __init__(
+        self,
+        config: AshaConfig,
+        objectives: Mapping[str, str],
+        history: Mapping[str, Sequence[Result]],
+    ) -> None:
+        """`history` has each trial's results from before a resume."""
+        self._rungs = rungs_of(config)
+        self._percentile = (1 - 1 / config.reduction_factor) * 100
+        self._objectives = dict(objectives)
+        self._judged: set[tuple[str, int]] = set()
+        self._rewards: defaultdict[int, list[float]] = defaultdict(list)
+        """For each rung. More is better."""
+        self._fronts: defaultdict[int, list[tuple[float, ...]]] = defaultdict(list)
+        for trial, results in history.items():
+            for result in results:
+                self.lets_continue(trial, result)
+
+    def lets_continue(self, trial: str, result: Result) -> bool:
+        """A result that it has seen before is not judged again, as the journal has its verdict."""
+        rung = result["training_iteration"]
+        if rung not in self._rungs or (trial, rung) in self._judged:
+            return True
+        self._judged.add((trial, rung))
+        costs = costs_of(result, self._objectives)
+        if math.isinf(costs[0]):  # It is left out, or it would spoil the cutoff.
+            return False
+        reward, earlier = -costs[0], self._rewards[rung]
+        good_enough = not earlier or reward >= float(np.percentile(earlier, self._percentile))
+        earlier.append(reward)
+        on_the_front = len(costs) > 1 and self._joins_front(rung, costs)
+        return good_enough or on_the_front
+
+    def _joins_front(self, rung: int, costs: tuple[float, ...]) -> bool:
+        front = self._fronts[rung]
+        if any(dominates(other, costs) for other in front):
+            return False
+        kept = [other for other in front if other != costs and not dominates(costs, other)]
+        self._fronts[rung] = [costs, *kept]
+        return True

@@ -1,0 +1,76 @@
+"""What the controller and a sweep's scheduler tell each other. A trial is named by its key."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.search.replay import Result
+from orchestrator.training.contract import Verdict
+
+
+@dataclass(frozen=True)
+class Announce:
+    """Make a trial known to the scheduler. Its `earlier` results are answered as if reported."""
+
+    trial: str
+    params: dict[str, Any]
+    earlier: Sequence[Result]
+    slots: int
+    """How many trials can run at once."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """Show the scheduler a validation. Answered by `Decided`."""
+
+    trial: str
+    result: Result
+
+
+@dataclass(frozen=True)
+class Retire:
+    """The scheduler will hear no more of a trial that it has not stopped itself."""
+
+    trial: str
+    last: Result
+    failed: bool
+
+
+@dataclass(frozen=True)
+class EndSearch:
+    """The scheduler will get no further trial."""
+
+
+ToScheduler = Announce | Report | Retire | EndSearch
+
+
+@dataclass(frozen=True)
+class Decided:
+    """The scheduler's word on a trial, after it has seen the validation at `step`."""
+
+    trial: str
+    verdict: Verdict
+    step: int | None
+    result: Result | None = None
+    """That validation, with whatever the scheduler has added to it for its searcher."""
+
+
+@dataclass(frozen=True)
+class SchedulerIdle:
+    """It has only paused trials, and goes on with none of them."""
+
+
+@dataclass(frozen=True)
+class SchedulerEnded:
+    """It has ended the whole search."""
+
+
+@dataclass(frozen=True)
+class SearcherCalled:
+    """BOHB's scheduler calls `on_pause` and `on_unpause` of its searcher."""
+
+    hook: str
+    trial: str
+
+
+FromScheduler = Decided | SchedulerIdle | SchedulerEnded | SearcherCalled

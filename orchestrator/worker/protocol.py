@@ -1,0 +1,100 @@
+"""All that the controller and the workers of a slot tell each other.
+
+A worker says that it is ready, and then gets one `TrialRequest` after another. While it works it
+sends `WorkerMessage`s and waits for a `Reply` to each. The last, which has a `state`, gets none.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+from orchestrator.errors import RunError
+from orchestrator.failure import Failure
+from orchestrator.storage import Folder
+from orchestrator.training.contract import Verdict
+
+if TYPE_CHECKING:
+    from orchestrator.config.experiment import Experiment
+    from orchestrator.data.prepare.prepared import Prepared
+
+Action = Literal["train", "test"]
+Earlier = Sequence[tuple[int, Mapping[str, float]]]
+"""The step and the metrics of each validation before a pause, a retry or a resume."""
+
+
+class Disconnected(RunError):
+    """No reply will come, as the controller has ended."""
+
+
+@dataclass(frozen=True)
+class TrialRequest:
+    """Work for every rank of one slot."""
+
+    action: Action
+    experiment: "Experiment"
+    folder: Folder
+    """The trial's own."""
+    run: Folder
+    data_key: str = ""
+    """Equal for the requests that have the same prepared data."""
+    earlier: Earlier = ()
+    rungs: frozenset[int] | None = frozenset()
+    """The validations, counted from 1, whose verdict the worker waits for. None stands for all."""
+    rivals: Mapping[str, Any] = field(default_factory=dict)
+    """With `test`: for each swept key whose effect is in doubt, another trial's value."""
+
+
+@dataclass(frozen=True)
+class Tested:
+    """What a request to `test` comes to."""
+
+    metrics: dict[str, float]
+    own_metrics: list[str] | None
+    """The names that the model defines otherwise than baselines do, if that is known."""
+
+
+@dataclass(frozen=True)
+class WorkerMessage:
+    events: list[dict[str, Any]] = field(default_factory=list)
+    """For the journal, in their order."""
+    wants_verdict: bool = False
+    """The last event is a validation, and the reply is to hold its verdict."""
+    active: bool = True
+    """Whether the trial has come any further since the last message."""
+    state: Literal["ready", "done", "failed", "cut off", "declined"] | None = None
+    """`cut off` is a failure of a collective, and so most likely the echo of another rank's.
+    `declined` is a request that only a new process can take."""
+    result: Any = None
+    """With `done`: an `Outcome`, or `Tested`."""
+    failure: Failure | None = None
+    needs_restart: bool = False
+    """The device or the process cannot be trusted with another trial."""
+    gpu_share: float | None = None
+    """With `done`: the most that the request held of its card's memory."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    """Its arrival also says that the worker's events are safe in the journal."""
+
+    verdict: Verdict = "continue"
+    interrupt: bool = False
+    shared: dict[str, Any] = field(default_factory=dict)
+    """As `Supervisor.shared`."""
+
+
+class Delivery(Protocol):
+    """A request as it reaches a worker. Opening it may import the user's code."""
+
+    def request(self) -> TrialRequest: ...
+
+    def data(self) -> "Prepared":
+        """Fetched anew for each trial, since the user's dataset and transform may keep state."""
+
+
+class Channel(Protocol):
+    """One rank's line to the controller."""
+
+    def ask(self, message: WorkerMessage) -> Reply: ...
+
+    def tell(self, message: WorkerMessage) -> None: ...

@@ -1,0 +1,153 @@
+"""What a trial runs: our loop, a function, or a script. Importing this loads no torch."""
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import Protocol
+
+from orchestrator.config.experiment import Experiment
+from orchestrator.config.program import kind_of
+from orchestrator.config.resolved import best_validation_by, objectives_of, ranking_of
+from orchestrator.errors import InputError
+from orchestrator.failure import Failure
+from orchestrator.programs.checks import check_program
+from orchestrator.programs.contract import Program, Supervisor
+from orchestrator.programs.running import directory_for, run_program
+from orchestrator.storage import Folder
+from orchestrator.training.contract import Outcome, TrialData
+from orchestrator.usercode.resolving import resolve
+from orchestrator.usercode.snapshot import locate_code
+from orchestrator.worker.checks import Scope, check_loop, users_code
+from orchestrator.worker.protocol import Earlier, Tested, TrialRequest
+
+
+class Runner(Protocol):
+    can_pause: bool
+    """It writes a checkpoint when it is told to, and goes on from that exactly."""
+    has_data: bool
+    """We prepare its data. So we also score its winner on the test split, and fit baselines."""
+    own_process: bool
+    """The user's code runs in a process of its own, which cannot change the worker."""
+
+    def check(self, experiment: Experiment, scope: Scope) -> None:
+        """Refuse what can be found wrong before a job starts."""
+
+    def import_code(self, experiment: Experiment) -> None:
+        """All of the user's that a trial will use in this process."""
+
+    def run(self, request: TrialRequest, data: TrialData | None, observer: Supervisor) -> Outcome:
+        """One attempt at a trial, on one rank."""
+
+    def finish(self, request: TrialRequest, data: TrialData | None, observer: Supervisor) -> Tested:
+        """What is left to do for the winner, on one rank."""
+
+
+def runner_for(experiment: Experiment) -> Runner:
+    if not experiment.run:
+        return LoopRunner()
+    return ProgramRunner(own_process=kind_of(experiment.run) != "function")
+
+
+def _import_references(experiment: Experiment) -> None:
+    for key, named in experiment._references():
+        resolve(named, key)
+
+
+class LoopRunner:
+    can_pause = True
+    has_data = True
+    own_process = False
+
+    def check(self, experiment: Experiment, scope: Scope) -> None:
+        check_loop(experiment, scope)
+
+    def import_code(self, experiment: Experiment) -> None:
+        _import_references(experiment)
+
+    def run(self, request: TrialRequest, data: TrialData | None, observer: Supervisor) -> Outcome:
+        from orchestrator.training.folds import cross_validate
+        from orchestrator.training.loop import CHECKPOINT_SPACING, Trainer
+
+        assert data is not None
+        experiment, folder, run = request.experiment, request.folder, request.run
+        if data.other_folds:
+            return cross_validate(experiment, data, folder, observer, run, CHECKPOINT_SPACING)
+        return Trainer(experiment, data, folder, observer, run, CHECKPOINT_SPACING).run()
+
+    def finish(self, request: TrialRequest, data: TrialData | None, observer: Supervisor) -> Tested:
+        from orchestrator.baselines.own_metrics import own_metrics
+        from orchestrator.inference import ensemble
+        from orchestrator.inference.sample_outputs import save_sample_outputs
+        from orchestrator.training.saved_model import score_test
+        from orchestrator.training.sensitivity import keys_without_effect, no_effect_notice
+        from orchestrator.usercode.isolation import NeedsFreshProcess
+
+        assert data is not None
+        experiment, folder = request.experiment, request.folder
+        try:
+            idle = keys_without_effect(experiment, data, locate_code(request.rivals, request.run))
+        except Exception as error:  # New workers then get the request, without this trial run.
+            print(Failure.of(error), file=sys.stderr)
+            raise NeedsFreshProcess from error
+        for key in idle:
+            observer.notice(no_effect_notice(key))
+        score = ensemble.score_test if data.other_folds else score_test
+        scores = score(experiment, data, folder)
+        if not (observer.rank or data.other_folds):  # No row is new to the mean of the folds.
+            try:
+                save_sample_outputs(experiment, data, folder)
+            except Exception as error:  # a picture for the report is not worth a failed job
+                print(Failure.of(error), file=sys.stderr)
+        try:
+            return Tested(scores, own_metrics(experiment, data, folder))
+        except Exception as error:  # nor is the comparison with baselines
+            print(Failure.of(error), file=sys.stderr)
+            return Tested(scores, None)
+
+
+class ProgramRunner:
+    """For code that trains by itself."""
+
+    can_pause = False
+    has_data = False
+
+    def __init__(self, own_process: bool) -> None:
+        self.own_process = own_process
+
+    def check(self, experiment: Experiment, scope: Scope) -> None:
+        if not scope.code:
+            return
+        if scope.new and experiment.workdir and not Path(experiment.workdir).is_dir():
+            raise InputError(f"workdir: there is no folder {experiment.workdir}.")
+        with users_code():
+            for variant in scope.variants(experiment, "params"):
+                check_program(variant.run, variant.params, variant.workdir)
+
+    def import_code(self, experiment: Experiment) -> None:
+        with contextlib.chdir(directory_for(experiment.run, experiment.workdir)):
+            _import_references(experiment)
+
+    def run(self, request: TrialRequest, data: TrialData | None, observer: Supervisor) -> Outcome:
+        return run_program(
+            program_of(request.experiment, request.folder, request.earlier), observer
+        )
+
+    def finish(self, request: TrialRequest, data: TrialData | None, observer: Supervisor) -> Tested:
+        return Tested({}, None)
+
+
+def program_of(experiment: Experiment, folder: Folder, earlier: Earlier = ()) -> Program:
+    objectives = objectives_of(experiment, "sweep")
+    metric, mode = best_validation_by(objectives) or ranking_of(experiment, "sweep")
+    return Program(
+        run=experiment.run,
+        params=experiment.params,
+        patterns=experiment.metrics,
+        workdir=experiment.workdir,
+        seed=experiment.seed,
+        metric=metric,
+        mode=mode,
+        folder=folder,
+        earlier=earlier,
+        other_metrics=[name for name in objectives if name != metric],
+    )
