@@ -60,10 +60,19 @@ class Experiment(Section):
     the place of `model`, `data`, `train`, `optimizer` and `schedule`."""
     params: dict[str, Any] = Field(default={})
     """What `run` is given."""
+    arguments: program.Style = "auto"
+    """How a script takes `params`. options: `--lr 0.1`; equals: `--lr=0.1`; hydra: `lr=0.1`.
+    auto asks the script."""
+    config_file: program.ConfigFile | None = None
+    """A YAML, JSON or TOML file. Each trial gets a copy with its `params` merged in, whose path
+    is `{trial.config}` in `run`."""
     metrics: dict[str, program.Pattern] = Field(default={})
     """For each metric a regular expression, whose matches in the output of `run` are reports."""
     workdir: str | None = None
     """Where `run` runs. By default the folder of the experiment file."""
+    shared: program.Shared = Field(default=[])
+    """Folders of the project that all trials have in common and may write to, such as data. They
+    are never copied."""
     model: ModelConfig = Field(default=_BESIDE_RUN, validate_default=True)
     data: DataConfig = Field(default=_BESIDE_RUN, validate_default=True)
     train: TrainConfig = Field(default_factory=TrainConfig)
@@ -87,7 +96,7 @@ class Experiment(Section):
             return given
         runs = given.get("run") is not None
         for key in program.OF_OUR_LOOP if runs else program.OF_A_PROGRAM:
-            if given.get(key):
+            if given.get(key) and (key, given[key]) != ("arguments", "auto"):
                 advice = "beside `run`. Put what your code takes under `params`"
                 raise ValueError(
                     f"{key} would have no effect {advice if runs else 'without `run`'}"

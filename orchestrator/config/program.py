@@ -5,13 +5,14 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, PlainSerializer, PlainValidator
+from pydantic import AfterValidator, BeforeValidator, PlainSerializer, PlainValidator
 
 from orchestrator.config.references import describe
 
 OF_OUR_LOOP = ("model", "data", "train", "optimizer", "schedule")
 """The sections whose place `run` takes."""
-OF_A_PROGRAM = ("run", "params", "metrics", "workdir")
+OF_A_PROGRAM = ("run", "params", "arguments", "config_file", "metrics", "workdir", "shared")
+CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 _SCRIPTS = (".py", ".sh", ".R", ".jl", ".js", ".lua", ".pl", ".rb")
 
 
@@ -67,9 +68,29 @@ def _pattern(text: str) -> str:
     return text
 
 
+def _config_file(path: str) -> str:
+    if not path.lower().endswith(CONFIG_SUFFIXES):
+        raise ValueError(f"{Path(path).name} should end in .yaml, .yml, .json or .toml")
+    return path
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _shared_folder(name: str) -> str:
+    folder = os.path.normpath(name)
+    if folder == ".":
+        raise ValueError("to have all trials run in one folder, write `workdir: .`")
+    return folder
+
+
 def _dump(value: Any) -> Any:
     return describe(value) if callable(value) else value
 
 
 Run = Annotated[Any, PlainValidator(_run), PlainSerializer(_dump, when_used="json")]
 Pattern = Annotated[str, AfterValidator(_pattern)]
+Style = Literal["auto", "options", "equals", "hydra"]
+ConfigFile = Annotated[str, AfterValidator(_config_file)]
+Shared = Annotated[list[Annotated[str, AfterValidator(_shared_folder)]], BeforeValidator(_as_list)]
