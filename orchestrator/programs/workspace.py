@@ -37,6 +37,12 @@ class Workspace:
             finally:
                 workspace.save()
 
+    def validated(self, best: bool, waiting: bool, at: float) -> None:
+        """The code is `waiting` for our answer, or else has printed its score at that time."""
+
+    def tick(self) -> None:
+        """Called often while the code runs."""
+
     def save_if_due(self) -> None:
         if not self._kept.limits_rewrites or time.monotonic() - self._saved_at >= _HOLD_SECONDS:
             self.save()

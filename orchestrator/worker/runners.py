@@ -32,7 +32,7 @@ class Runner(Protocol):
     def check(self, experiment: Experiment, scope: Scope) -> None:
         """Refuse what can be found wrong before a job starts."""
 
-    def import_code(self, experiment: Experiment) -> None:
+    def import_code(self, experiment: Experiment, run: Folder | None = None) -> None:
         """All of the user's that a trial will use in this process."""
 
     def run(self, request: TrialRequest, data: TrialData | None, observer: Supervisor) -> Outcome:
@@ -61,7 +61,7 @@ class LoopRunner:
     def check(self, experiment: Experiment, scope: Scope) -> None:
         check_loop(experiment, scope)
 
-    def import_code(self, experiment: Experiment) -> None:
+    def import_code(self, experiment: Experiment, run: Folder | None = None) -> None:
         _import_references(experiment)
 
     def run(self, request: TrialRequest, data: TrialData | None, observer: Supervisor) -> Outcome:
@@ -123,7 +123,7 @@ class ProgramRunner:
             for variant in scope.variants(experiment, "params"):
                 check_program(variant.run, variant.params, variant.workdir)
 
-    def import_code(self, experiment: Experiment) -> None:
+    def import_code(self, experiment: Experiment, run: Folder | None = None) -> None:
         with contextlib.chdir(directory_for(experiment.run, experiment.workdir)):
             _import_references(experiment)
 
