@@ -115,6 +115,16 @@ class SweepConfig(Section):
             raise ValueError(f"{name} takes no arguments here")
         return name
 
+    @field_validator("metric", mode="before")
+    @classmethod
+    def _chosen(cls, value: Any) -> Any:
+        if value is None:
+            raise ValueError(
+                "is not chosen yet. Name the score that ranks the trials, best one on validation "
+                "data, here or with the override sweep.metric=NAME"
+            )
+        return value
+
     @field_validator("metric", "mode")
     @classmethod
     def _one_or_several(cls, value: Any) -> Any:

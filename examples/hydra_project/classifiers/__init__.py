@@ -1,0 +1,1 @@
+"""The models that the config group `model` chooses from."""

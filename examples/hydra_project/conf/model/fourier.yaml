@@ -1,0 +1,2 @@
+_target_: classifiers.logistic.Fourier
+features: 64

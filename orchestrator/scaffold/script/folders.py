@@ -1,0 +1,107 @@
+"""Where a script is run, and the folders of data that its trials can share."""
+
+import ast
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from orchestrator.scaffold.script.source import Source, called_name, keyword, literal, text_of
+
+_USUAL_FOLDERS = ("data", "dataset", "datasets", "cache", ".cache")
+_OF_DATA = re.compile(r"data|cache|download|corpus", re.IGNORECASE)
+_OF_A_FOLDER = re.compile(r"dir|root|folder|path|home|cache", re.IGNORECASE)
+_OF_OUTPUT = re.compile(r"out|save|ckpt|checkpoint|log|result|run_?dir|model_?dir", re.IGNORECASE)
+_PATH = re.compile(r"[\w.][\w./ -]{0,200}")
+_WRITES = ("save", "savez", "savefig", "to_csv", "save_pretrained", "save_checkpoint")
+
+
+def working_folder(candidates: list[Path], texts: Iterable[Any]) -> Path:
+    """The first of those from which the most relative paths lead somewhere."""
+    paths = {path for text in texts if (path := _relative_path(text))}
+    return max(candidates, key=lambda folder: sum((folder / path).exists() for path in paths))
+
+
+def is_output(name: str) -> bool:
+    return bool(_OF_OUTPUT.search(name.replace("dropout", "")))
+
+
+def shared_folders(source: Source, values: Mapping[str, Any]) -> list[str]:
+    """Those that hold data or a cache, or will once the script has downloaded it."""
+    named = [*values.items(), *_named_texts(source)]
+    folders = [Path(name) for name in _USUAL_FOLDERS if (source.project / name).is_dir()]
+    folders += _downloads(source, dict(named))
+    outputs = [path for call in source.calls(*_WRITES) for path in _paths_in(call)]
+    outputs = [path for path in outputs if re.search("model|ckpt|best|checkpoint", path.name)]
+    for name, value in named:
+        if not (path := _relative_path(value)):
+            continue
+        if is_output(name.rpartition(".")[2]) and not _OF_DATA.search(name):
+            outputs.append(path)
+        elif _OF_DATA.search(name) and (source.project / path).exists():
+            folders.append(path if (source.project / path).is_dir() else path.parent)
+        elif _OF_DATA.search(name) and _OF_A_FOLDER.search(name.rpartition(".")[2]):
+            folders.append(path.parent if path.suffix else path)
+    folders += [Path(text) for text in source.words() if _is_made(text, source)]
+
+    # Code must stay as it was at the start, and each trial's results must be its own.
+    private = [*source.trees, *(source.project / path for path in outputs)]
+    folders = [
+        folder
+        for folder in folders
+        if folder.parts[:1] not in ((), ("..",))
+        and not any(path.is_relative_to(source.project / folder) for path in private)
+    ]
+    outermost = {str(f) for f in folders if not any(other in f.parents for other in folders)}
+    return sorted(outermost)
+
+
+def _relative_path(value: Any) -> Path | None:
+    """Also after the project's root, as in `${paths.root_dir}/data`."""
+    if not isinstance(value, str):
+        return None
+    text = re.sub(r"^\$\{[^}]*(root|cwd|work_dir)[^}]*\}/", "", value)
+    return Path(os.path.normpath(text)) if _PATH.fullmatch(text) else None
+
+
+def _named_texts(source: Source) -> Iterator[tuple[str, str]]:
+    """Texts that the code assigns to a name, or passes under one."""
+    for node in source.nodes:
+        match node:
+            case ast.Assign(targets=[target]) | ast.AnnAssign(target=target):
+                pairs = [(ast.unparse(target), node.value)]
+            case ast.keyword(arg=str(name)):
+                pairs = [(name, node.value)]
+            case ast.arguments():
+                names = [argument.arg for argument in node.args]
+                pairs = list(zip(names[::-1], node.defaults[::-1], strict=False))
+            case _:
+                continue
+        for name, value in pairs:
+            if isinstance(value, ast.Call) and called_name(value) == "Path" and value.args:
+                value = value.args[0]
+            if text := text_of(value):
+                yield name, text
+
+
+def _downloads(source: Source, named: Mapping[str, Any]) -> Iterator[Path]:
+    """As in `MNIST("mnist", download=True)`."""
+    for call in source.calls():
+        root = keyword(call, "root") or next(iter(call.args), None)
+        if root and keyword(call, "download"):
+            value = literal(root) or named.get(ast.unparse(root).rpartition(".")[2])
+            if path := _relative_path(value):
+                yield path
+
+
+def _is_made(text: str, source: Source) -> bool:
+    """Whether the code creates a folder of one of the usual names."""
+    if text.removeprefix("./").rstrip("/") not in _USUAL_FOLDERS:
+        return False
+    calls = source.calls("makedirs", "mkdir")
+    return any(Path(text) in _paths_in(call) for call in calls)
+
+
+def _paths_in(call: ast.Call) -> list[Path]:
+    return [path for node in ast.walk(call) if (path := _relative_path(text_of(node)))]
