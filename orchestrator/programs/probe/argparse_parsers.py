@@ -1,0 +1,147 @@
+"""argparse and what builds on it: HfArgumentParser, and LightningCLI's jsonargparse.
+
+argparse has no public way to list a parser's arguments, so this reads `_actions`.
+"""
+
+import argparse
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from orchestrator.programs.probe.forms import Form
+from orchestrator.programs.probe.option_parser import Option, OptionParser
+from orchestrator.programs.probe.parser import (
+    UNSEEN,
+    Choice,
+    Unknown,
+    plain_choices,
+)
+
+
+class Argparse(OptionParser):
+    name = "argparse"
+
+    def __init__(
+        self, parser: argparse.ArgumentParser, added: Sequence[str] = (), dropped: int = 0
+    ) -> None:
+        """The script puts the words `added` first, and keeps the first `dropped` for itself."""
+        super().__init__()
+        self._parser, self._added, self._dropped = parser, added, dropped
+
+    def select(self, fixed: Sequence[str], params: Mapping[str, Any]) -> None:
+        self.options, self.chosen, self.open_commands = [], [], []
+        parser: argparse.ArgumentParser | None = self._parser
+        while parser:
+            level, inner = len(self.chosen), None
+            for action in parser._actions:
+                if isinstance(action, argparse._SubParsersAction):
+                    names = list(action.choices)
+                    if command := self.pick_command(names, action.dest, fixed, params):
+                        inner = action.choices[command]
+                elif not isinstance(action, argparse._HelpAction | argparse._VersionAction):
+                    self.options += [replace(o, level=level) for o in self._options_of(action)]
+            parser = inner
+
+    def _options_of(self, action: argparse.Action) -> Iterator[Option]:
+        def convert(text: str) -> Any:
+            if isinstance(action.type, argparse.FileType):
+                return text
+            return action.type(text) if callable(action.type) else text
+
+        default = None if action.default is argparse.SUPPRESS else action.default
+        kind = type(action).__name__
+        option = Option(
+            flags=list(action.option_strings),
+            dest=action.dest,
+            default=default,
+            convert=convert,
+            opaque=type(action).__module__ != "argparse",
+            type=action.type.__name__ if action.type in (int, float, str, bool) else "",
+            choices=plain_choices(action.choices),
+            required=action.required and action.nargs not in ("*", argparse.REMAINDER),
+        )
+        if kind == "BooleanOptionalAction" or (kind == "ActionYesNo" and action.nargs == 0):
+            switch = replace(option, kind="switch", type="bool", opaque=False)
+            off = [flag for flag in option.flags if f"--{flag[5:]}" in option.flags]
+            on = [flag for flag in option.flags if flag not in off]
+            yield replace(switch, flags=on, constant=True)
+            yield replace(switch, flags=off, constant=False)
+        elif kind == "_CountAction":
+            yield replace(option, kind="count", type="int")
+        elif action.nargs == 0:
+            opaque = option.opaque or kind == "_AppendConstAction"
+            yield replace(option, kind="switch", constant=action.const, opaque=opaque)
+        else:
+            adds = isinstance(action, argparse._AppendAction)
+            several = action.nargs not in (None, "?")
+            repeats = adds and not (kind == "_ExtendAction" and several)
+            yield replace(option, several=several, repeats=repeats, keeps_default=adds)
+            if action.nargs == "?" and action.option_strings and action.const is not None:
+                yield replace(option, kind="switch", constant=action.const)
+
+    def parse(self, words: list[str]) -> Any:
+        # Some actions change the default itself.
+        defaults = [(a, copy.copy(a.default)) for a in self._parser._actions if _is_list(a.default)]
+        try:
+            return self._parser.parse_known_args([*self._added, *words[self._dropped :]])[0]
+        finally:
+            for action, default in defaults:
+                action.default = default
+
+    def read(self, parsed: Any, dest: str) -> Any:
+        return getattr(parsed, dest, UNSEEN)
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list)
+
+
+class Jsonargparse(Argparse):
+    """Its options read YAML, and those of a class that is yet to be named are not declared."""
+
+    name = "jsonargparse"
+
+    def _options_of(self, action: argparse.Action) -> Iterator[Option]:
+        is_help = action.dest.endswith(".help") or action.dest == argparse.SUPPRESS
+        if not is_help and action.dest not in ("print_config", "print_shtab"):
+            yield from super()._options_of(action)
+
+    def takes_whole(self, name: str) -> bool:
+        is_group = any(option.dest.startswith(f"{name}.") for option in self.options)
+        return not is_group and self._holder(name) is None and bool(self.named(name))
+
+    def _holder(self, name: str) -> Option | None:
+        """The option for a class or a mapping, below which a dotted name lies."""
+        dests = [option.dest for option in self.options]
+        for option in self.options:
+            below = f"{option.dest}."
+            if name.startswith(below) and not any(dest.startswith(below) for dest in dests):
+                return option
+        return None
+
+    def choose(self, name: str, value: Any, style: str) -> Choice:
+        named = self.named(name)
+        option = named[0] if named else self._holder(name)
+        if option is None:
+            raise Unknown
+        if option.kind != "value":
+            return super().choose(name, value, style)
+        flag = option.flag if named else f"--{name}"
+        layout: Any = "joined" if style == "equals" else "apart"
+        if option.several and named:
+            layout = "spread"
+        form = self.placed(Form(flag, layout, "json"), option)
+        dest = ".".join([*self.chosen[: option.level], option.dest if named else name])
+        return Choice(form, dest, value)
+
+    def parse(self, words: list[str]) -> Any:
+        return self._parser.parse_args([*self._added, *words[self._dropped :]])
+
+    def read(self, parsed: Any, dest: str) -> Any:
+        for step in dest.split("."):
+            held = parsed if isinstance(parsed, dict) else getattr(parsed, "__dict__", {})
+            if step not in held and "init_args" in held:
+                held = vars(held["init_args"])
+            parsed = held.get(step, UNSEEN)
+        return parsed

@@ -1,0 +1,143 @@
+"""Asking a script's own parser, in a process that ends before the script trains."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from orchestrator.programs.probe.parser import Declared
+from orchestrator.usercode.imports import needed_files
+
+OWN_SECONDS = 8.0
+"""How long a script may work before it parses, not counting its imports."""
+MOST_SECONDS = 180.0
+
+_START = (
+    "import sys; sys.path[0] = sys.argv[1]; from orchestrator.programs.probe.main import main; "
+    "del sys.path[0]; main(sys.argv[2])"
+)
+_LAUNCHERS = ("torchrun", "accelerate", "deepspeed")
+_SIGN_OF_A_PARSER = re.compile(
+    r"(?<![sS])[pP]ars|click|typer|hydra|omegaconf|cli\b|CLI|globals\(|exec\(|(args|opts|options)\("
+    r"|import\b.*\bmain\b|\.main\("
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    """The Python code that gets the arguments of a command."""
+
+    interpreter: str
+    script: str | None
+    module: str | None
+    start: int
+    """Where its arguments begin among the command's words."""
+
+    @property
+    def name(self) -> str:
+        return Path(self.script).name if self.script else str(self.module)
+
+    def sources(self) -> list[str]:
+        files = needed_files(Path(self.script)) if self.script else []
+        return [file.read_text(errors="replace") for file in files]
+
+
+@dataclass(frozen=True)
+class Description:
+    parser: str | None = None
+    """argparse, click, jsonargparse, hydra, omegaconf, or globals for nanoGPT's way."""
+    options: list[Declared] = field(default_factory=list)
+    commands: list[str] = field(default_factory=list)
+    """The subcommands of which one has yet to be chosen."""
+    problem: str | None = None
+
+
+def target_of(words: Sequence[str]) -> Target | None:
+    first = Path(words[0]).name
+    if first.endswith(".py"):
+        return Target(sys.executable, words[0], None, 1)
+    is_python = bool(re.fullmatch(r"python[\d.]*", first))
+    if not is_python and first not in _LAUNCHERS:
+        return None
+    interpreter = words[0] if is_python else sys.executable
+    for place, word in enumerate(words):
+        if word.endswith(".py") and Path(word).is_file():
+            return Target(interpreter, word, None, place + 1)
+        if word == "-m" and words[place + 1 :] and not words[place + 1].startswith("torch."):
+            return Target(interpreter, None, words[place + 1], place + 2)
+    return None
+
+
+def describe_script(words: Sequence[str], directory: str) -> Description:
+    """What the script takes after these words, which are its path and any subcommand."""
+    if (target := target_of(words)) is None:
+        return Description()
+    answer = ask(target, words[target.start :], directory, [directory])
+    options = [Declared(**option) for option in answer.get("options", ())]
+    return Description(answer["parser"], options, answer.get("commands", []), answer.get("problem"))
+
+
+def ask(
+    target: Target,
+    fixed: Sequence[str],
+    directory: str,
+    guarded: Sequence[str],
+    cases: Sequence[Mapping[str, Any]] = (),
+    style: str = "auto",
+) -> dict[str, Any]:
+    """The answer of `probe.main`. The script may change nothing in the folders `guarded`."""
+    if target.script and not any(map(_SIGN_OF_A_PARSER.search, target.sources())):
+        return {"parser": None}
+    request = {
+        "script": target.script,
+        "module": target.module,
+        "fixed": list(fixed),
+        "cases": cases,
+        "style": style,
+        "guarded": [os.path.realpath(folder) for folder in guarded],
+        "seconds": OWN_SECONDS,
+        "parent": os.getpid(),
+    }
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        Path(scratch, "request.json").write_text(json.dumps(request))
+        problem = _run(target.interpreter, scratch, directory)
+        try:
+            answer: dict[str, Any] = json.loads(Path(scratch, "answer.json").read_text())
+        except (OSError, ValueError):
+            return {"parser": None, "problem": problem}
+    return answer
+
+
+def _run(interpreter: str, scratch: str, directory: str) -> str:
+    """Returns what to say if there is no answer. Nothing that the script has started lives on."""
+    package_folder = str(Path(__file__).parents[2])
+    environment = os.environ | {"TMPDIR": scratch, "WANDB_MODE": "disabled"}
+    environment.pop("PYTHONSAFEPATH", None)
+    try:
+        process = subprocess.Popen(
+            [interpreter, "-B", "-c", _START, package_folder, scratch],
+            cwd=directory,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+    except OSError as error:
+        return f"{interpreter} cannot be run: {error.strerror}"
+    try:
+        return f"it ends with the code {process.wait(MOST_SECONDS)}"
+    except subprocess.TimeoutExpired:
+        return f"it has not come to its parser in {MOST_SECONDS:g} s"
+    finally:
+        with contextlib.suppress(OSError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
