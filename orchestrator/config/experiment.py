@@ -69,7 +69,9 @@ class Experiment(Section):
     metrics: dict[str, program.Pattern] = Field(default={})
     """For each metric a regular expression, whose matches in the output of `run` are reports."""
     workdir: str | None = None
-    """Where `run` runs. By default the folder of the experiment file."""
+    """A working directory that all trials have in common. By default each has its own."""
+    project: str | None = None
+    """The folder with the source and configs of `run`. By default that of the experiment file."""
     shared: program.Shared = Field(default=[])
     """Folders of the project that all trials have in common and may write to, such as data. They
     are never copied."""
@@ -88,6 +90,8 @@ class Experiment(Section):
     """The settings with their `${env:NAME}`, if they have any."""
     _variables: dict[str, str] = PrivateAttr(default_factory=dict)
     """The values of those, since a worker's environment need not have them."""
+    _spelling: Any = PrivateAttr(default=None)
+    """How the script's parser takes each parameter, once the checks of a job have asked it."""
 
     @model_validator(mode="before")
     @classmethod
@@ -165,7 +169,7 @@ class Experiment(Section):
         overridden = any(key.startswith(("model", "data.tokenizer")) for key, _ in changes)
         settings = model_data.with_folders(settings, [base, Path.cwd()][:: -1 if overridden else 1])
         if settings.get("run") is not None:
-            settings.setdefault("workdir", str(base))
+            settings.setdefault("project", str(base))
         experiment = cls._expanded(settings)
         space = overriding.apply(written, changes, None).get("sweep", {}).get("space", {})
         choices = {key: kinds["choice"] for key, kinds in space.items() if "choice" in kinds}
@@ -199,6 +203,7 @@ class Experiment(Section):
         touched = {tree.split(key)[0] for key in values}
         kept = {name: getattr(self, name) for name in self.model_fields_set - touched}
         copy = self._checked(changed | kept)
+        copy._spelling = self._spelling
         if self._written:
             written = {key: self._as_chosen(key, value) for key, value in values.items()}
             copy._written = tree.assign_all(self._written, written)

@@ -69,7 +69,7 @@ def _anchor_text(key: str, text: str, base: Path) -> str:
         return _SQLITE + _absolute(text.removeprefix(_SQLITE), base)
     if is_uri(text) or is_model_argument(key):
         return text
-    if key in ("workdir", "config_file") or (key == "run" and _names_a_file(text, base)):
+    if key in ("workdir", "project", "config_file") or (key == "run" and _names_a_file(text, base)):
         return _absolute(text, base)
     place, _, name = text.rpartition(":")
     if file := source_file(text):
