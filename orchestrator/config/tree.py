@@ -57,10 +57,17 @@ def _assign(tree: Mapping[str, Any], steps: list[str], value: Any, free: bool = 
     first, *rest = steps
     if not rest:
         return {**tree, first: value}
+    if free and first != "params" and _is_kept_dotted(tree, steps):
+        return {**tree, ".".join(steps): value}
     inner = tree.get(first) if free else expand(first, tree.get(first))
     if not free and first in _HAVE_A_SHORT_FORM and (isinstance(inner, str) or callable(inner)):
         inner = {"path" if first == "init_from" else "name": inner}
     return {**tree, first: _assign(inner if isinstance(inner, Mapping) else {}, rest, value, free)}
+
+
+def _is_kept_dotted(params: Mapping[str, Any], steps: list[str]) -> bool:
+    """It may be written so, or lie below a value that has to stay, as `optim: adam` for Hydra."""
+    return ".".join(steps) in params or not isinstance(params.get(steps[0]), Mapping | None)
 
 
 def assign_all(tree: Mapping[str, Any], values: Mapping[str, Any]) -> Tree:

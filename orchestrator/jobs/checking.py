@@ -24,9 +24,8 @@ def check_experiment(experiment: Experiment, verbose: bool = False) -> Iterator[
     """Paragraphs for the user, each as soon as it is known. `verbose` adds the settings."""
     tracking_uri(experiment.tracking)
     if "sweep" in experiment.model_fields_set and experiment.sweep.space and validates(experiment):
-        preflight(experiment, "sweep")
-    complete = with_swept_arguments(experiment)
-    preflight(complete, "train")
+        experiment = preflight(experiment, "sweep")
+    complete = preflight(with_swept_arguments(experiment), "train")
     if verbose:
         yield resolved_text(experiment)
     yield _check_program(complete) if experiment.run else _check_model(complete, experiment)

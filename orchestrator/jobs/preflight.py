@@ -5,6 +5,7 @@ from orchestrator.config.experiment import Experiment
 from orchestrator.config.resolved import objectives_of
 from orchestrator.errors import InputError
 from orchestrator.jobs.directions import with_directions
+from orchestrator.programs.checks import check_delivery
 from orchestrator.runs.journal import FORMAT
 from orchestrator.search.comparable import refuse_other_targets, refuse_unlike_settings
 from orchestrator.search.start_from import read_start
@@ -23,7 +24,8 @@ def preflight(
     format: int = FORMAT,
     new: bool = True,
 ) -> Experiment:
-    """Returns the experiment to run, which has the directions that its metrics' classes give.
+    """Returns the experiment to run, which has the directions that its metrics' classes give, and
+    knows how its script takes each parameter.
 
     `data` and `code` say whether this machine can read the inputs and import the model.
     `format` is that of the job's journal.
@@ -36,7 +38,14 @@ def preflight(
             # A misspelt name has no direction either.
             check_metrics(experiment, kind)
         raise
-    _check_job(experiment, Scope(kind, data, code, format, new))
+    scope = Scope(kind, data, code, format, new)
+    _check_job(experiment, scope)
+    if experiment.run and code:
+        complete = effect.with_swept_arguments(experiment) if kind == "sweep" else experiment
+        variants = scope.variants(complete, "params")
+        spelling = check_delivery(experiment, variants, refuses=format >= 3)
+        experiment = experiment.model_copy()
+        experiment._spelling = spelling
     return experiment
 
 

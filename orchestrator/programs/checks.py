@@ -2,20 +2,32 @@
 
 import ast
 import contextlib
+import json
 import shutil
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config import lossless
+from orchestrator.config import lossless, tree
+from orchestrator.config.experiment import Experiment
 from orchestrator.config.program import is_script, kind_of, words_of
 from orchestrator.config.space import refuse_range
 from orchestrator.errors import InputError, suggest
-from orchestrator.programs.command_line import PLACEHOLDER, check_placeholders
-from orchestrator.programs.options import as_declared, calls_in, declared_as, options_of
+from orchestrator.programs import config_file
+from orchestrator.programs.command_line import (
+    ARGS,
+    CONFIG,
+    PLACEHOLDER,
+    case_of,
+    check_placeholders,
+    template_of,
+    with_trial,
+)
+from orchestrator.programs.invocation import among_its_neighbours, config_params, config_text
 from orchestrator.programs.running import directory_for
+from orchestrator.programs.spelling import Question, Spelling, settle
 from orchestrator.training.arguments import check_arguments
-from orchestrator.usercode.imports import needed_files
 from orchestrator.usercode.resolving import resolve
 
 
@@ -33,9 +45,7 @@ def check_program(run: Any, params: Mapping[str, Any], workdir: str | None) -> N
         _check_script(Path(first))
     elif not (PLACEHOLDER.search(first) or is_script(first) or shutil.which(first)):
         raise InputError(f"run: there is no program {first}, or it may not be executed.")
-    if kind_of(run) == "script" and isinstance(run, str):
-        _check_options(Path(first), params)
-    else:
+    if ARGS in words or ARGS not in template_of(run):
         check_placeholders(words, params)
 
 
@@ -49,22 +59,83 @@ def _check_script(script: Path) -> None:
         raise InputError(f"run: {script}, line {error.lineno}: {error.msg}.") from None
 
 
-def _check_options(script: Path, params: Mapping[str, Any]) -> None:
-    """Only where the script's own parser is sure to be all that takes its arguments."""
-    calls = list(calls_in(needed_files(script)))
-    names = [name for name, _ in calls]
-    options = options_of(needed_files(script))
-    handed_on = any(
-        ast.unparse(argument).endswith("parser") for _, call in calls for argument in call.args
-    )
-    is_plain = names.count("ArgumentParser") == 1 and names.count("add_argument") == len(options)
-    if not is_plain or handed_on or "parse_args" not in names or "parse_known_args" in names:
-        return
-    if any(keyword.arg == "parents" for _, call in calls for keyword in call.keywords):
-        return
-    known = [flag.lstrip("-") for option in options for flag in option.flags]
-    for name in as_declared(params, options):
-        if not declared_as(name, options):
-            raise InputError(
-                f"params.{name}: {script.name} has no --{name}. {suggest(name, known)}"
-            )
+def check_delivery(
+    experiment: Experiment, variants: Sequence[Experiment], refuses: bool
+) -> Spelling | None:
+    """Whether the `params` of these variants arrive. Returns how trials are to write them."""
+    _check_keys(experiment)
+    if kind_of(experiment.run) == "function":
+        return None
+    all_params = list(_with_new_values(variants))
+    if experiment.config_file:
+        _check_config(experiment, all_params)
+    known: Spelling | None = experiment._spelling
+    if ARGS not in template_of(experiment.run):
+        return Spelling()
+    if known and all(map(known.covers, all_params)):
+        return known
+    home = experiment.workdir or experiment.project
+    directory = directory_for(experiment.run, home)
+    return _ask_parser(experiment, all_params, directory, [directory], refuses)
+
+
+def _ask_parser(
+    experiment: Experiment,
+    all_params: Sequence[Mapping[str, Any]],
+    directory: str,
+    guarded: Sequence[str],
+    refuses: bool,
+) -> Spelling:
+    with contextlib.ExitStack() as stack:
+        files = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        cases, configured = [], set[str]()
+        for given in all_params:
+            params, config = with_trial(dict(given), files, experiment.seed), None
+            if experiment.config_file:
+                original = Path(experiment.config_file)
+                text = config_text(experiment.run, params, original)
+                config = stack.enter_context(among_its_neighbours(original, text))
+                own = config_params(experiment.run, params, config_file.read_config(original))
+                configured |= {*own, *tree.flatten(own)}
+            cases.append(case_of(experiment.run, params, files, experiment.seed, config))
+        style = experiment.arguments
+        return settle(Question(cases, style, directory, guarded, configured, refuses))
+
+
+def _check_keys(experiment: Experiment) -> None:
+    """`arguments` and `config_file` each need their placeholder."""
+    template = template_of(experiment.run)
+    has_config = any(CONFIG in word for word in template)
+    if experiment.arguments != "auto" and ARGS not in template:
+        why = f'`run` has no "{ARGS}"' if template else "a function takes keyword arguments"
+        raise InputError(f"arguments would have no effect: {why}.")
+    if experiment.config_file and not has_config:
+        name = Path(template[0]).name if template else "train.py"
+        raise InputError(
+            f'config_file would have no effect: `run` has no "{CONFIG}". Write it like '
+            f'run: [{name}, --config, "{CONFIG}"].'
+        )
+    if has_config and not experiment.config_file:
+        raise InputError(f'run: "{CONFIG}" needs `config_file`, the file that is to be copied.')
+
+
+def _check_config(experiment: Experiment, all_params: Sequence[Mapping[str, Any]]) -> None:
+    file = Path(experiment.config_file or "")
+    content = config_file.read_config(file)
+    swept = [key.removeprefix("params.") for key in experiment.sweep.space]
+    for params in all_params:
+        own = config_params(experiment.run, params, content)
+        for name in config_file.lacking_keys(content, own):
+            config_file.refuse_lacking_key(file, content, name, swept)
+        config_file.merged_text(file, own)
+
+
+def _with_new_values(variants: Sequence[Experiment]) -> Iterator[Mapping[str, Any]]:
+    """The `params` of enough of them to have every value of every key."""
+    seen: set[tuple[str, str]] = set()
+    for place, variant in enumerate(variants):
+        params = lossless.plain(variant.params, str)
+        values = {(name, json.dumps(value)) for name, value in tree.flatten(params).items()}
+        if place == 0 or not values <= seen:
+            yield params
+        seen |= values

@@ -10,10 +10,12 @@ from typing import Any
 
 from orchestrator.config import program, tree
 from orchestrator.errors import InputError, suggest
-from orchestrator.programs.options import Option, as_declared, declared_as, options_of
+from orchestrator.programs.probe.forms import arranged
+from orchestrator.programs.spelling import Case, Question, settle
 from orchestrator.usercode.imports import needed_files
 
 PLACEHOLDER = re.compile(r"\{([^\W\d][\w.-]*)\}")
+ARGS, CONFIG = "{trial.args}", "{trial.config}"
 
 
 def with_trial(params: Any, folder: Path, seed: int) -> Any:
@@ -25,17 +27,56 @@ def with_trial(params: Any, folder: Path, seed: int) -> Any:
     return seed if params == "{trial.seed}" else params.replace("{trial.folder}", str(folder))
 
 
-def command_line(run: Any, params: Mapping[str, Any], folder: Path, seed: int) -> list[str]:
-    words, flat = program.words_of(run), tree.flatten(params)
+def template_of(run: Any) -> list[str]:
+    """A script by itself is given all `params`."""
     if isinstance(run, str) and program.kind_of(run) == "script":
-        options = options_of(needed_files(Path(run)))
-        return [run, *_as_options(as_declared(params, options), options)]
-    values = {**params, **flat, "trial.folder": str(folder), "trial.seed": seed}
+        return [run, ARGS]
+    return program.words_of(run)
+
+
+def case_of(
+    run: Any, params: Mapping[str, Any], folder: Path, seed: int, config: Path | None
+) -> Case:
+    """The words with their placeholders filled in, and the `params` for `{trial.args}`."""
+    template = template_of(run)
+    values = {**params, **tree.flatten(params), "trial.folder": str(folder), "trial.seed": seed}
+    if config:
+        values["trial.config"] = str(config)
 
     def filled(found: re.Match[str]) -> str:
         return _as_word(values[found[1]]) if found[1] in values else found[0]
 
-    return [PLACEHOLDER.sub(filled, word) for word in words]
+    words = [PLACEHOLDER.sub(filled, word) for word in template]
+    if isinstance(run, str):
+        words[0] = run
+    if ARGS not in template:
+        return Case(words, {}, [])
+    place = template.index(ARGS)
+    return Case(words[:place], without(params, placeholders_in(template)), words[place + 1 :])
+
+
+def command_line(run: Any, params: Mapping[str, Any], folder: Path, seed: int) -> list[str]:
+    case = case_of(run, params, folder, seed, None)
+    spelling = settle(Question([case], "auto", str(Path(case.before[0]).parent), []))
+    return arranged(case.before, spelling.placed(case.params), case.after)
+
+
+def placeholders_in(words: Sequence[str]) -> set[str]:
+    return {name for word in words for name in PLACEHOLDER.findall(word)}
+
+
+def without(params: Mapping[str, Any], names: set[str], prefix: str = "") -> dict[str, Any]:
+    """`names` are dotted."""
+    kept = {}
+    for key, value in params.items():
+        name = f"{prefix}{key}"
+        if name in names:
+            continue
+        if not (isinstance(value, dict) and value):
+            kept[key] = value
+        elif inner := without(value, names, f"{name}."):
+            kept[key] = inner
+    return kept
 
 
 def with_interpreter(words: Sequence[str]) -> list[str]:
@@ -48,17 +89,26 @@ def with_interpreter(words: Sequence[str]) -> list[str]:
 
 def check_placeholders(words: Sequence[str], params: Mapping[str, Any]) -> None:
     flat = tree.flatten(params)
-    known = [*params, *flat, "trial.folder", "trial.seed"]
+    known = [*params, *flat, "trial.folder", "trial.seed", "trial.args", "trial.config"]
     for word in words:
         # Inside other text, braces may belong to the program's own language.
         alone = re.fullmatch(rf"(?:[\w.-]+=)?{PLACEHOLDER.pattern}", word)
         if alone and alone[1] not in known:
             raise InputError(f"run: `params` has no {alone[1]!r}. {suggest(alone[1], known)}")
-    used = {name for word in words for name in PLACEHOLDER.findall(word)}
+        if ARGS in word and word != ARGS:
+            raise InputError(
+                f'run: "{ARGS}" stands for several words, so it must be one by itself.'
+            )
+    if words.count(ARGS) > 1 or words[0] == ARGS:
+        raise InputError(f'run: "{ARGS}" belongs once in the list, after the program.')
+    used = placeholders_in(words)
+    if used & {"trial.args", "trial.config"}:
+        return
     unused = [name for name in flat if not {name, name.partition(".")[0]} & used]
     if unused and not _may_read_params(words):
         raise InputError(
-            f'params.{unused[0]} would have no effect: `run` has no "{{{unused[0]}}}".'
+            f'params.{unused[0]} would have no effect: `run` has neither "{{{unused[0]}}}" nor '
+            f'"{ARGS}".'
         )
 
 
@@ -68,39 +118,6 @@ def _may_read_params(words: Sequence[str]) -> bool:
     return "-m" in words or any(
         "orchestrator" in text and "params" in text for text in (*sources, *words[1:])
     )
-
-
-def _as_options(params: Mapping[str, Any], options: Sequence[Option]) -> list[str]:
-    """Each in the spelling and the form that the script declares, as far as that can be seen."""
-    words: list[str] = []
-    for name, value in params.items():
-        declared = declared_as(name, options)
-        flag, option = declared[0] if declared else (f"--{name}", None)
-        if value is None or not flag.startswith("-"):
-            continue
-        stores = {o.action: own for own, o in declared if o.dest == name.replace("-", "_")}
-        if isinstance(value, bool) and "store_false" in stores:
-            # The value is what the script is to find, not whether the flag is given.
-            words += filter(None, [stores.get("store_true" if value else "store_false")])
-        elif isinstance(value, bool):
-            words += _as_switch(flag, value, option)
-        elif isinstance(value, list) and option and option.several:
-            words += [flag, *map(_as_word, value)]
-        else:
-            word = _as_word(value)
-            words += [f"{flag}={word}"] if word.startswith("-") else [flag, word]
-    # First, so that an option with several values does not take them.
-    positional = [o.name for o in options if o.name == o.flags[0] and o.name in params]
-    return [*(_as_word(params[name]) for name in dict.fromkeys(positional)), *words]
-
-
-def _as_switch(flag: str, value: bool, option: Option | None) -> list[str]:
-    if option is None or option.action.startswith("store_") or option.action == "count":
-        return [flag] * value
-    if option.action == "BooleanOptionalAction":
-        return [flag if value else f"--no-{flag[2:]}"]
-    # To `type=bool` any text but none is true.
-    return [flag, "" if option.type == "bool" and not value else str(value)]
 
 
 def _as_word(value: Any) -> str:
