@@ -1,6 +1,7 @@
 """What a sweep's scores say of whether each swept key has an effect."""
 
-from collections import defaultdict
+import itertools
+from collections.abc import Set
 from typing import Any
 
 from orchestrator.config.effect import goes_to_users_code
@@ -8,21 +9,33 @@ from orchestrator.config.experiment import Experiment
 from orchestrator.runs.state import JobState, TrialState
 
 Curve = list[tuple[str, int, float]]
+_TELLING_VALUES = 4
 
 
 def keys_that_changed_no_score(state: JobState) -> list[str]:
-    """Trials that differ in it have the same curves, and none that differ in it alone do not."""
+    """Trials that differ in them have the same curves, as do all that differ in nothing else."""
     curves = _curves(state)
-    twins: defaultdict[Any, list[TrialState]] = defaultdict(list)
-    for key, curve in curves.items():
-        twins[tuple(point for point in curve if point[1] == curve[0][1])].append(state.trials[key])
-    suspects: set[str] = set()
-    for trials in twins.values():
-        longest = max(trials, key=lambda trial: len(curves[trial.key]))
-        for trial in (trial for trial in trials if _agree(trial, longest, curves)):
-            shared = trial.draw.keys() & longest.draw.keys()
-            suspects |= {key for key in shared if trial.draw[key] != longest.draw[key]}
-    return sorted(key for key in suspects if not _shown_to_matter(state, key, curves))
+    # In this order a curve is followed by those that equal it or go on from it.
+    order = sorted(curves, key=lambda name: (state.trials[name].total_steps or 0, curves[name]))
+    suspects: set[frozenset[str]] = set()
+    for one, other in itertools.pairwise(state.trials[name] for name in order):
+        if _agree(one, other, curves) and not _may_tie_by_chance(one, curves[one.key]):
+            shared = one.draw.keys() & other.draw.keys()
+            suspects.add(frozenset(key for key in shared if one.draw[key] != other.draw[key]))
+    idle: set[str] = set()
+    for keys in suspects:
+        if not keys <= idle and not _shown_to_matter(state, keys, curves):
+            idle |= keys
+    return sorted(idle)
+
+
+def _may_tie_by_chance(trial: TrialState, curve: Curve) -> bool:
+    """An accuracy or a rounded loss has few values, and poor trials often begin with the same."""
+    if trial.status != "stopped":
+        return False
+    if any("loss" in metric and value != round(value, 4) for metric, _, value in curve):
+        return False
+    return len({value for _, _, value in curve}) < _TELLING_VALUES
 
 
 def untried_rivals(state: JobState, experiment: Experiment, winner: TrialState) -> dict[str, Any]:
@@ -31,7 +44,7 @@ def untried_rivals(state: JobState, experiment: Experiment, winner: TrialState) 
     curves = _curves(state) if keys else {}
     idle = keys_that_changed_no_score(state) if keys else []
     rivals: dict[str, Any] = {}
-    for key in (k for k in keys if k not in idle and not _shown_to_matter(state, k, curves)):
+    for key in (k for k in keys if k not in idle and not _shown_to_matter(state, {k}, curves)):
         others = [d[key] for name in curves if key in (d := state.trials[name].draw)]
         furthest = max(others, key=lambda value: abs(value - winner.draw[key]), default=None)
         if furthest not in (None, winner.draw[key]):
@@ -60,10 +73,11 @@ def _agree(one: TrialState, other: TrialState, curves: dict[str, Curve]) -> bool
     return same_plan and curves[shorter.key] == curves[longer.key][:length]
 
 
-def _shown_to_matter(state: JobState, key: str, curves: dict[str, Curve]) -> bool:
+def _shown_to_matter(state: JobState, keys: Set[str], curves: dict[str, Curve]) -> bool:
+    """Whether two trials that differ in no other key have different curves."""
     first: dict[str, TrialState] = {}
     for trial in (state.trials[name] for name in curves):
-        others = repr({name: value for name, value in trial.draw.items() if name != key})
+        others = repr({name: value for name, value in trial.draw.items() if name not in keys})
         if not _agree(first.setdefault(others, trial), trial, curves):
             return True
     return False
