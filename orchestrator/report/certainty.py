@@ -7,8 +7,8 @@ from statistics import NormalDist
 from orchestrator.checkpoint.model_folder import members, read_description
 from orchestrator.errors import InputError
 from orchestrator.report.job import JobView
-from orchestrator.report.summary import show
 from orchestrator.runs import layout
+from orchestrator.runs.display import show
 from orchestrator.runs.state import TrialState
 
 _Z = NormalDist().inv_cdf(0.975)

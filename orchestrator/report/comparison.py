@@ -15,7 +15,9 @@ from orchestrator.config.experiment import Experiment
 from orchestrator.config.resolved import resolved
 from orchestrator.redact import masked
 from orchestrator.report.job import JobView
-from orchestrator.report.summary import clock, held_out_names, near, plain, show, tally
+from orchestrator.report.summary import clock, held_out_names, near, tally
+from orchestrator.report.text import plain
+from orchestrator.runs.display import show
 from orchestrator.runs.journal import current_state
 from orchestrator.runs.state import repeat_seed
 from orchestrator.storage import Folder

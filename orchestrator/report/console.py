@@ -9,7 +9,10 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from orchestrator.report.summary import clock, leaderboard, pairs, plain, scores, tally
+from orchestrator.report.leaderboard import leaderboard
+from orchestrator.report.summary import clock, pairs, scores, tally
+from orchestrator.report.text import plain
+from orchestrator.runs.result import all_metrics
 from orchestrator.runs.state import Event, JobState, TrialState
 
 _REFRESH_SECONDS = 0.25
@@ -87,7 +90,7 @@ class Progress:
 
     def _report_end(self, trial: TrialState) -> None:
         if self._state.kind == "sweep" and not self._live:
-            score = scores(trial.metrics, self._state.metric)
+            score = scores(all_metrics(self._state, trial), self._state.metric)
             what = f"Trial {trial.key} {trial.status} at step {trial.steps}"
             self._line(f"{what}  {score}  {pairs(trial.params)}")
         elif self._state.kind == "train" and trial.reason and trial.status == "completed":

@@ -88,7 +88,7 @@ def trial_curves(job: JobView) -> list[Chart]:
     names = [name for name in wanted if name in series][:_MOST_METRICS]
     if len({rate for _, rate in series.get("lr", {}).get("train", ())}) > 1:
         names.append("lr")
-    return [_metric_chart(name, series[name], trial) for name in names]
+    return [_metric_chart(name, series[name], trial, job.unit) for name in names]
 
 
 def _split_and_name(metric: str, deciding: str) -> tuple[str, str]:
@@ -98,12 +98,12 @@ def _split_and_name(metric: str, deciding: str) -> tuple[str, str]:
     return found[1] if found[1] in ("train", "test") else "val", found[2]
 
 
-def _metric_chart(name: str, splits: dict[str, list[Pair]], trial: TrialState) -> Chart:
+def _metric_chart(name: str, splits: dict[str, list[Pair]], trial: TrialState, unit: str) -> Chart:
     steps, values = zip(*(pair for pairs in splits.values() for pair in pairs), strict=True)
     y = Axis.of_scores("", values, "min") if name == "loss" else Axis.over("", values)
-    chart = Chart(Axis.over("update", (0, *steps), whole=True), y, caption=name)
+    chart = Chart(Axis.over(unit, (0, *steps), whole=True), y, caption=name)
     if trial.best_step is not None:
-        chart.upright(trial.best_step, f"The best model, at update {trial.best_step}")
+        chart.upright(trial.best_step, f"The best model, at {unit} {trial.best_step}")
     for split, pairs in sorted(splits.items()):
         chart.line(pairs, split, f"{split}/{name}")
         if len(pairs) == 1:

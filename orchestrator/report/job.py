@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from orchestrator.config.sweep import SweepConfig
-from orchestrator.report.summary import show
 from orchestrator.runs import layout
+from orchestrator.runs.display import show
+from orchestrator.runs.result import all_metrics
 from orchestrator.runs.state import JobState, TrialState
 from orchestrator.storage import Folder
 
@@ -18,6 +19,11 @@ class JobView:
     @property
     def is_sweep(self) -> bool:
         return self.state.kind == "sweep"
+
+    @property
+    def unit(self) -> str:
+        """What a step is called. Code that trains by itself may count anything."""
+        return "step" if self.state.runs_program else "update"
 
     @cached_property
     def sweep(self) -> SweepConfig:
@@ -48,8 +54,8 @@ class JobView:
 
     @cached_property
     def scores(self) -> dict[str, float]:
-        """Of the best trial's best validation, and of its test."""
-        return self.best.metrics | self.state.tested.get(self.best.key, {}) if self.best else {}
+        """Of the best trial's best validation, and all that it reported besides."""
+        return all_metrics(self.state, self.best) if self.best else {}
 
     def folder(self, trial: TrialState) -> Folder:
         return layout.trial_folder(self.run, self.state.kind, trial.key)

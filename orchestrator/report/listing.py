@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len
 
-from orchestrator.report.summary import near, plain, show
+from orchestrator.report.summary import near
+from orchestrator.report.text import plain
+from orchestrator.runs.display import show
 from orchestrator.runs.listing import Entry
 from orchestrator.storage import Folder
 

@@ -11,8 +11,8 @@ from orchestrator.config.experiment import Experiment
 from orchestrator.config.space import Dimension
 from orchestrator.errors import InputError
 from orchestrator.report.job import JobView
-from orchestrator.report.summary import show
 from orchestrator.runs import layout
+from orchestrator.runs.display import show
 from orchestrator.runs.editable import write_editable
 from orchestrator.runs.state import TrialState
 

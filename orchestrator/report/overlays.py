@@ -6,7 +6,7 @@ from orchestrator.report.axes import Axis
 from orchestrator.report.chart import Chart, Pair
 from orchestrator.report.comparison import Comparison
 from orchestrator.report.job import JobView
-from orchestrator.report.summary import show
+from orchestrator.runs.display import show
 
 _MOST_CHARTS = 9
 

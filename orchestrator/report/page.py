@@ -20,9 +20,10 @@ from orchestrator.report.job import JobView
 from orchestrator.report.outputs import outputs
 from orchestrator.report.overlays import overlaid_curves
 from orchestrator.report.pictures import pictures
-from orchestrator.report.summary import clock, show, tally
+from orchestrator.report.summary import clock, tally
 from orchestrator.report.winner import command
 from orchestrator.runs import layout
+from orchestrator.runs.display import show
 from orchestrator.runs.state import JobState
 from orchestrator.storage import Folder
 

@@ -8,7 +8,7 @@ from orchestrator.redact import redact
 from orchestrator.report.axes import Axis
 from orchestrator.report.chart import Chart
 from orchestrator.report.job import JobView
-from orchestrator.report.summary import show
+from orchestrator.runs.display import show
 
 _LABEL_LETTERS = 42
 """What fits below the narrowest chart."""

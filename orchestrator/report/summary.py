@@ -1,6 +1,5 @@
 """A job in words and tables. Users' text goes into `Text`, so it is never read as markup."""
 
-import json
 import re
 import shlex
 from collections import Counter
@@ -13,29 +12,18 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestrator.programs.output import TAIL_LINES
-from orchestrator.redact import redact
 from orchestrator.report.baselines import comparison
+from orchestrator.report.leaderboard import leaderboard
+from orchestrator.report.text import plain
 from orchestrator.runs import layout
-from orchestrator.runs.result import result_of
+from orchestrator.runs.display import show
+from orchestrator.runs.result import all_metrics
 from orchestrator.runs.state import ENDED, JobState
 from orchestrator.storage import Folder
 from orchestrator.tracking.uri import default_uri
 
-_STYLES = {"running": "cyan", "completed": "green", "stopped": "dim", "pending": "dim"}
 _HELD_OUT = re.compile(r"(val|valid|validation|eval|test)[/_]")
 _NO_SCORE = re.compile(r"/rows$|_runtime$|_per_second$")
-
-
-def plain(text: str, style: str = "") -> Text:
-    """Without the control characters that would steer a terminal."""
-    shown = "".join(c if c.isprintable() or c == "\n" else " " for c in redact(text))
-    return Text(shown, style)
-
-
-def show(value: Any) -> str:
-    if isinstance(value, float):
-        return str(int(value)) if value.is_integer() and abs(value) < 1e9 else f"{value:.4g}"
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def pairs(values: Mapping[str, Any]) -> str:
@@ -74,35 +62,13 @@ def tally(state: JobState) -> str:
     return f"{done}: {', '.join(parts)}{confirming}" if parts else done
 
 
-def leaderboard(state: JobState, rows: int) -> Table:
-    """The best trials, and whichever are running."""
-    ranked = state.ranked()
-    placed = {trial.key for trial in ranked}
-    order = ranked + [trial for trial in state.trials.values() if trial.key not in placed]
-    running = [trial for trial in order[rows:] if trial.status == "running"][:rows]
-    keys = list(dict.fromkeys(key for trial in order[:rows] + running for key in trial.params))
-    has_accuracy = any("val/accuracy" in trial.metrics for trial in ranked[:1])
-    metrics = list(dict.fromkeys([*state.objectives, *["val/accuracy"] * has_accuracy]))
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for name in ["trial", "status", "steps", *metrics]:
-        table.add_column(plain(name), justify="left" if name == "status" else "right", no_wrap=True)
-    for key in keys:
-        table.add_column(plain(key.rpartition(".")[2]), overflow="fold")
-    for trial in order[:rows] + running:
-        cells = [show(trial.metrics[m]) if m in trial.metrics else "" for m in metrics]
-        cells += [show(trial.params.get(key, "")) for key in keys]
-        status = Text(trial.status, _STYLES.get(trial.status, "red"))
-        table.add_row(trial.key, status, str(trial.steps), *map(plain, cells))
-    return table
-
-
 def summary(state: JobState, run: Folder) -> RenderableType:
     """How the job stands, who leads, and what to type next."""
     title = f"{state.name}: {state.status} after {clock(state.seconds)}, {tally(state)}"
     parts: list[RenderableType] = [plain(title, "bold")]
     if state.kind == "sweep" and state.trials:
         parts += ["", leaderboard(state, 10)]
-    parts.append(plain("\n".join(["", *_confirmation(state), *_winner(state, run)])))
+    parts.append(plain("\n".join(["", *_confirmation(state), *_winner(state)])))
     return Group(*parts, *_baselines(state), plain("\n".join(["", *_next_steps(state, run)])))
 
 
@@ -143,13 +109,16 @@ def _confirmation(state: JobState) -> list[str]:
     return [*lines, ""]
 
 
-def _winner(state: JobState, run: Folder) -> list[str]:
-    best = result_of(state, run).best
-    if best is None:
+def _winner(state: JobState) -> list[str]:
+    best = state.best
+    if best is None or best.best_step is None:
         return ["No trial has all its folds." if state.ranked() else "No trial has a score."]
     word = "Winner" if state.status == "finished" else "Best so far"
-    who = f"{word}: trial {best.trial}" if state.kind == "sweep" else "Best model:"
-    lines = [f"{who} at step {best.step}", f"  {scores(best.metrics, state.metric)}"]
+    who = f"{word}: trial {best.number}" if state.kind == "sweep" else "Best model:"
+    lines = [
+        f"{who} at step {best.best_step}",
+        f"  {scores(all_metrics(state, best), state.metric)}",
+    ]
     lines += [f"  {key}: {show(value)}" for key, value in best.params.items()]
     if len(state.objectives) > 1:
         lines.append(f"Pareto front: trial {', '.join(trial.key for trial in state.pareto())}")

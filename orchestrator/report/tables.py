@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from orchestrator.redact import redact
 from orchestrator.report.job import JobView
-from orchestrator.report.summary import held_out_names, show
+from orchestrator.report.summary import held_out_names
+from orchestrator.runs.display import show
 from orchestrator.runs.state import TrialState
 
 _MOST_METRICS = 4

@@ -2,18 +2,25 @@
 
 import dataclasses
 import json
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import InitVar, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.redact import redact
 from orchestrator.runs.baselines import Baselines, baselines_of
+from orchestrator.runs.display import MOST_ROWS, as_html, show
+from orchestrator.runs.history import History, history_of
 from orchestrator.runs.state import JobState, TrialState
 from orchestrator.storage import Folder
 
 if TYPE_CHECKING:
     import pandas
+    from matplotlib.figure import Figure
 
 FORMAT = 1
+_OWN_COLUMNS = ("trial", "status", "steps", "seconds")
+_USAGE = ("train/rows_per_s", "train/memory_mb", "train/device_memory_mb", "train/device_peak_mb")
 
 
 @dataclass(frozen=True)
@@ -31,12 +38,16 @@ class Trial:
     steps: int
     params: dict[str, Any]
     metrics: dict[str, float]
-    """Those of its best validation."""
+    """Those of its best validation, and the last value of every other that it reported."""
     mlflow_run_id: str | None
     error: str | None
+    seconds: float = field(default=0.0, compare=False)
+    """For which it ran, over all its attempts."""
+    usage: dict[str, float] = field(default_factory=dict, compare=False)
+    """Our loop's last speed and memory. Unlike `metrics`, they differ when a run is repeated."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Result:
     """What `train`, `sweep`, `resume` and `status` return."""
 
@@ -53,6 +64,18 @@ class Result:
     """With several metrics: the trials that no other beats in all of them, by the first metric."""
     baselines: Baselines | None = None
     """For a table or a series: simple models on the best model's split."""
+    seconds: float = field(default=0.0, compare=False)
+    """For which the job has run, over all its resumes."""
+    _history: InitVar[History | None] = None
+    """No field, since it is no part of `result.json`."""
+
+    def __post_init__(self, _history: History | None) -> None:
+        object.__setattr__(self, "_history", _history or History({}, {self.metric: self.mode}, []))
+
+    @property
+    def _reported(self) -> History:
+        history: History = vars(self)["_history"]
+        return history
 
     def to_dict(self) -> dict[str, Any]:
         """The content of `result.json`. JSON has no NaN, so such a metric is null."""
@@ -61,16 +84,59 @@ class Result:
             for optional in ("error", "confirmation", "pareto", "baselines"):
                 if entry.get(optional) is None:
                     entry.pop(optional, None)
+        for entry in document["trials"]:
+            if not entry["usage"]:
+                del entry["usage"]
         return dict(json.loads(json.dumps(document), parse_constant=lambda _: None))
 
     def to_pandas(self) -> "pandas.DataFrame":
-        """One row per trial, with a column for each parameter and metric."""
+        """One row per trial. A metric with the name of another column gets `metrics.` before it."""
         import pandas
 
-        return pandas.DataFrame(
-            {"trial": t.trial, "status": t.status, "steps": t.steps, **t.params, **t.metrics}
-            for t in self.trials
-        )
+        keys = list(dict.fromkeys(key for trial in self.trials for key in trial.params))
+        reported = [trial.metrics | trial.usage for trial in self.trials]
+        names = list(dict.fromkeys(name for metrics in reported for name in metrics))
+        columns = {name: [getattr(trial, name) for trial in self.trials] for name in _OWN_COLUMNS}
+        for key in keys:
+            columns[key] = [trial.params.get(key, math.nan) for trial in self.trials]
+        for name in names:
+            column = name
+            while column in columns or (column != name and column in names):
+                column = f"metrics.{column}"
+            columns[column] = [metrics.get(name, math.nan) for metrics in reported]
+        return pandas.DataFrame(columns)
+
+    def history(self) -> "pandas.DataFrame":
+        """One row per reported value, with the columns `trial`, `step`, `metric` and `value`."""
+        return self._reported.to_pandas()
+
+    def plot(self, metrics: str | Sequence[str] | None = None) -> "Figure":
+        """The learning curves of these metrics; by default of the losses and validation scores."""
+        from orchestrator.runs.figure import learning_curves
+
+        names = [metrics] if isinstance(metrics, str) else metrics
+        return learning_curves(self._reported, names, self.best.trial if self.best else None)
+
+    def __repr__(self) -> str:
+        return f"<Result of {self.folder}: {self._headline()}>"
+
+    def _repr_html_(self) -> str:
+        trials = {trial.trial: trial for trial in self.trials}
+        winner = [self.best.trial] if self.best else []
+        order = list(dict.fromkeys([*winner, *self._reported.ranking, *trials]))
+        rows = [vars(trials[number]) for number in order[:MOST_ROWS] if number in trials]
+        lines = [self.folder, self._headline()]
+        if self.error:
+            lines.append(self.error.strip().rpartition("\n")[2])
+        return as_html(lines, rows, len(trials), self._reported.objectives)
+
+    def _headline(self) -> str:
+        count = "1 trial" if len(self.trials) == 1 else f"{len(self.trials):,} trials"
+        if not self.best or self.metric not in self.best.metrics:
+            return f"{self.status}, {count}, no score"
+        score = f"{self.metric}={show(self.best.metrics[self.metric])}"
+        place = f"trial {self.best.trial}, step {self.best.step}"
+        return f"{self.status}, {count}, best {score} ({place})"
 
 
 def result_of(state: JobState, run: Folder) -> Result:
@@ -81,21 +147,58 @@ def result_of(state: JobState, run: Folder) -> Result:
         metric=state.metric,
         mode=state.mode,
         best=_best(state),
-        trials=[_trial(trial) for trial in state.searched],
+        trials=[_trial(state, trial) for trial in state.searched],
         mlflow={"tracking_uri": redact(uri), "run_id": state.mlflow_run_id} if uri else None,
         confirmation=state.confirmation,
         error=state.error,
         pareto=[t.number for t in state.pareto()] if len(state.objectives) > 1 else None,
         baselines=baselines_of(state),
+        seconds=round(state.seconds, 3),
+        _history=history_of(state),
     )
 
 
-def _trial(t: TrialState) -> Trial:
-    return Trial(t.number, t.status, t.steps, t.params, t.metrics, t.mlflow_run_id, t.error)
+def all_metrics(state: JobState, trial: TrialState) -> dict[str, float]:
+    """Those of its best validation and its test, and the last value of every other."""
+    metrics = trial.metrics | state.tested.get(trial.key, {})
+    for name, value in trial.last_reported.items():
+        if name not in metrics and math.isfinite(value) and _may_be_added(state, name):
+            metrics[name] = _best_of_fold(state, trial, name) if state.folds else value
+    return metrics
+
+
+def _may_be_added(state: JobState, name: str) -> bool:
+    """A score that the best validation lacks was not finite there, and no other stands in."""
+    if name in state.objectives:
+        return False
+    return state.runs_program or not (name.startswith("val/") or name in _USAGE)
+
+
+def _best_of_fold(state: JobState, trial: TrialState, name: str) -> float:
+    """For a name such as `fold2/val/loss`, the score that went into the mean."""
+    mode = state.objectives.get(name.partition("/")[2])
+    if not (mode and name.startswith("fold")):
+        return trial.last_reported[name]
+    scores = [point.value for point in trial.points if point.metric == name]
+    return min(scores) if mode == "min" else max(scores)
+
+
+def _trial(state: JobState, trial: TrialState) -> Trial:
+    last = {} if state.runs_program else trial.last_reported
+    return Trial(
+        trial=trial.number,
+        status=trial.status,
+        steps=trial.steps,
+        params=trial.params,
+        metrics=all_metrics(state, trial),
+        mlflow_run_id=trial.mlflow_run_id,
+        error=trial.error,
+        seconds=round(trial.seconds, 3),
+        usage={name: last[name] for name in _USAGE if name in last},
+    )
 
 
 def _best(state: JobState) -> Best | None:
     if (trial := state.best) is None or trial.best_step is None:
         return None
-    metrics = trial.metrics | state.tested.get(trial.key, {})
-    return Best(trial.number, trial.best_step, trial.params, metrics)
+    return Best(trial.number, trial.best_step, trial.params, all_metrics(state, trial))

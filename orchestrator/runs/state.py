@@ -41,7 +41,13 @@ class TrialState:
     status: str = "pending"
     steps: int = 0
     total_steps: int | None = None
+    seconds: float = 0.0
+    """Spent on a slot, over all its attempts, until it was last heard of."""
     points: list[Point] = field(default_factory=list)
+    redone: list[Point] = field(default_factory=list)
+    """Reported for a step that `points` had come to already, as after a retry."""
+    last_reported: dict[str, float] = field(default_factory=dict)
+    """The last value of each metric, but for the scores on our test split."""
     verdicts: dict[int, bool] = field(default_factory=dict)
     """For the step of each validation, whether the trial was let go on."""
     best_step: int | None = None
@@ -66,6 +72,7 @@ class TrialState:
     """Which of the job's sets of baselines has its data and its way of scoring."""
     _latest: dict[str, int] = field(default_factory=dict)
     _reopened_from: str | None = None
+    _heard_at: float = 0.0
 
     @property
     def key(self) -> str:
@@ -93,6 +100,13 @@ class TrialState:
             if step > self._latest.get(name, -1):
                 self._latest[name] = step
                 self.points.append(Point(name, value, step, time))
+            else:
+                self.redone.append(Point(name, value, step, time))
+
+    def count_time(self, now: float) -> None:
+        if self.status == "running" and now > self._heard_at:
+            self.seconds += now - self._heard_at
+        self._heard_at = now
 
 
 @dataclass(frozen=True)
@@ -322,6 +336,7 @@ class JobState:
 
     def _on_leased(self, event: Event) -> None:
         trial = self.trials[event["trial"]]
+        trial.count_time(event["time"])
         trial.status, trial.reason, trial.error, trial.ended = "running", None, None, None
         trial.checkpointed, trial._reopened_from = False, None
         trial.attempts += 1
@@ -333,7 +348,10 @@ class JobState:
         trial.steps, trial.total_steps = event["step"], event["total_steps"]
 
     def _on_logged(self, event: Event) -> None:
-        self.trials[event["trial"]].add_points(event["metrics"], event["step"], event["time"])
+        trial = self.trials[event["trial"]]
+        trial.count_time(event["time"])
+        trial.add_points(event["metrics"], event["step"], event["time"])
+        trial.last_reported |= event["metrics"]
 
     def _on_validated(self, event: Event) -> None:
         self._on_logged(event)
@@ -352,12 +370,14 @@ class JobState:
 
     def _on_paused(self, event: Event) -> None:
         trial = self.trials[event["trial"]]
+        trial.count_time(event["time"])
         trial.status, trial.reason = "pending", event["reason"]
         trial.losses += event["lost"]
         trial.steps, trial.checkpointed = event.get("steps", trial.steps), "steps" in event
 
     def _on_ended(self, event: Event) -> None:
         trial = self.trials[event["trial"]]
+        trial.count_time(event["time"])
         trial.status, trial.ended, trial.reason = event["status"], event["time"], event["reason"]
         trial.steps, trial.best_step = event["steps"], event["best_step"]
         trial.metrics = event["metrics"] or trial.metrics
@@ -365,6 +385,7 @@ class JobState:
 
     def _on_failed(self, event: Event) -> None:
         trial = self.trials[event["trial"]]
+        trial.count_time(event["time"])
         trial.status, trial.ended = "failed", event["time"]
         trial.error, trial.cause = event["error"], event["cause"]
         self.unfinished.pop(trial.key, None)

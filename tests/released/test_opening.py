@@ -32,6 +32,17 @@ def test_status_is_what_it_was(stored, name):
 
 
 @each_run
+def test_the_history_has_each_validation_once(stored, name):
+    result = orchestrator.status(f"runs/{name}")
+    history = result.history()
+    assert not history.duplicated(["trial", "step", "metric"]).any()
+    lowest = history[history["metric"] == "val/loss"].groupby("trial")["value"].min()
+    trials = [trial for trial in recorded("status")[name]["trials"] if trial["metrics"]]
+    assert dict(lowest) == {trial["trial"]: trial["metrics"]["val/loss"] for trial in trials}
+    assert 0 < result.to_pandas()["seconds"].max() <= result.seconds
+
+
+@each_run
 def test_the_report_is_written_again(stored, name):
     page = stored / "runs" / name / "report.html"
     page.unlink(missing_ok=True)

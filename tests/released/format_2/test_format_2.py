@@ -50,6 +50,10 @@ def test_the_status_and_the_report_are_what_they_were(stored, name):
     found = json.loads(command("status", f"runs/{name}", "--json"))
     del expected["mlflow"]
     assert_matches(found, expected, tolerance=0)
+    history, best = orchestrator.status(f"runs/{name}").history(), expected["best"]
+    points = history.set_index(["trial", "step", "metric"])["value"]
+    assert points.index.is_unique
+    assert points[best["trial"], best["step"], "val/loss"] == best["metrics"]["val/loss"]
     page = stored / "runs" / name / "report.html"
     page.unlink(missing_ok=True)
     command("report", f"runs/{name}")
