@@ -68,6 +68,7 @@ class Listener:
             last = self._closing.is_set()
             with self._noting_errors():
                 busy = self._hear(read(), last)  # first, since it was printed before the call
+                self.workspace.tick()
             if not last:
                 self.reports.heed_others()
                 if called:
@@ -77,10 +78,11 @@ class Listener:
                 tick()
 
     def _hear(self, content: bytes, last: bool) -> bool:
+        read_at = time.time()
         if content:
             self.supervisor.alive()
         for metrics in self.output.add(content, last=last):
-            self._report(metrics, None, False)
+            self._report(metrics, None, False, read_at)
         return bool(content)
 
     def _answer(self, connection: socket.socket) -> None:
@@ -94,10 +96,18 @@ class Listener:
                 answer = {"stop": self.told}
             connection.sendall(json.dumps(answer, default=repr).encode() + b"\n")
 
-    def _report(self, metrics: dict[str, Any], step: int | None, automatic: bool) -> None:
+    def _report(
+        self,
+        metrics: dict[str, Any],
+        step: int | None,
+        automatic: bool,
+        printed_at: float | None = None,
+    ) -> None:
         if metrics.keys() & {"", self.program.metric}:
             self.workspace.save_if_due()
-        self.reports.add(metrics, step, automatic=automatic)
+        best = self.reports.add(metrics, step, automatic=automatic)
+        if best is not None:
+            self.workspace.validated(best, printed_at is None, printed_at or time.time())
 
     @contextlib.contextmanager
     def _noting_errors(self) -> Iterator[None]:

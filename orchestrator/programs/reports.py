@@ -44,24 +44,27 @@ class Reports:
         *,
         automatic: bool = False,
         last: bool = False,
-    ) -> None:
-        """A library's callback is `automatic`. No verdict cuts a trial short at its `last`."""
+    ) -> bool | None:
+        """A library's callback is `automatic`. No verdict cuts a trial short at its `last`.
+
+        For a validation, returns whether it is the best so far.
+        """
         metric = self._program.metric
         values = {name or metric: value for name, value in given.items() if value is not None}
         self._supervisor.alive()
         if self.ending in ("stopped", "diverged") or (automatic and self._reports_itself):
-            return
+            return None
         self._reports_itself |= metric in values and not automatic
         self._names |= dict.fromkeys(values)
         if self._supervisor.rank:
             self._follow(metric in values)
-            return
+            return None
         if not automatic and (others := [name for name in given if given[name] is None]):
             self._no_numbers.update(others)
             self._supervisor.notice(f"{', '.join(others)}: what is no number is not recorded.")
         if metric in values:
             self._validate(values, self._next_step(step, values[metric]), last)
-            return
+            return self._best == self._steps[metric]
         for name, value in values.items():
             if name in self._program.other_metrics:
                 self._others[name] = value
@@ -69,6 +72,7 @@ class Reports:
             if math.isfinite(value):
                 self._logged[self._steps[name]][name] = value
                 self._supervisor.logged(self._steps[name], {name: value})
+        return None
 
     def heed_others(self) -> None:
         """The job may be interrupted, or another rank may have ended the trial."""
