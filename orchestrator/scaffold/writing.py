@@ -9,6 +9,9 @@ from orchestrator.config import paths, tree, yaml_io
 
 _REMARKS = {
     "params": "given to the code, unless they are swept",
+    "config_file": "each trial gets a copy, with its `params` merged in",
+    "project": "the script's relative paths start here",
+    "shared": "all trials have these folders in common; what they write elsewhere is their own",
     "metrics": "each match in the output is a report",
     "model": "or your own torch module, as my_model.py:Net",
     "model.pretrained": "a hub name or a folder. `init … model=tabm` reads a table, and no text",
@@ -25,8 +28,8 @@ _REMARKS = {
 def as_yaml(settings: tree.Tree, output: Path) -> str:
     """For the file `output`, from which its paths then start."""
     settings = _relative("", settings, Path(os.path.normpath(Path.cwd() / output)).parent)
-    if settings.get("workdir") == ".":
-        del settings["workdir"]
+    if settings.get("project") == ".":
+        del settings["project"]
     sections = ("\n".join(_lines(key, key, value)) for key, value in settings.items())
     return "\n\n".join(sections) + "\n"
 
@@ -53,6 +56,10 @@ def _lines(key: str, name: str, value: Any) -> Iterator[str]:
         yield start + remark
         for inner, item in value.items():
             yield from (f"  {line}" for line in _lines(f"{key}.{inner}", inner, item))
+    elif key.startswith("metrics.") and isinstance(value, str) and value.isprintable():
+        # Between single quotes a pattern's backslashes need no doubling.
+        quoted = value.replace("'", "''")
+        yield f"{start} '{quoted}'"
     else:
         text = yaml_io.dump(value, inline=True).replace("\n", "\n      ")
         yield f"{start} {text}{remark}"
