@@ -13,7 +13,7 @@ from orchestrator.errors import InputError
 from orchestrator.programs.checks import check_program
 from orchestrator.scaffold.script.folders import shared_folders, working_folder
 from orchestrator.scaffold.script.scores import Scores, scores_of
-from orchestrator.scaffold.script.source import Source, text_of
+from orchestrator.scaffold.script.source import Source, keyword, text_of
 from orchestrator.scaffold.script.space import space_for
 from orchestrator.scaffold.script.styles import Style, style_of
 from orchestrator.scaffold.writing import as_yaml
@@ -57,7 +57,9 @@ def _examine(script: Path, folders: list[Path], config: str | None) -> tuple[Sou
     """The paths in the script and in its settings tell in which of the folders it is run."""
     folders = [folder for folder in folders if folder.is_dir()] or folders
     source = Source(script, folders[0])
-    texts = [text_of(node) for node in source.nodes]
+    # Hydra's config_path starts at the script, wherever that is run.
+    of_hydra = {keyword(call, "config_path") for call in source.calls("main")}
+    texts = [text_of(node) for node in source.nodes if node not in of_hydra]
     source.project = working_folder(folders, texts)
     style = style_of(source, Path(config).absolute() if config else None)
     source.project = working_folder(folders, [*texts, *style.values.values()])

@@ -151,7 +151,7 @@ def test_globals_get_the_config_whose_data_is_prepared():
     assert (written["arguments"], written["shared"]) == ("equals", ["data"])
     assert written["sweep"]["space"] == {"params.learning_rate": AROUND_A_TENTH}
     best = result_of("train", "params.learning_rate=0.25").best
-    assert (best.metrics["val/loss"], best.best_step) == (2.25, 500)
+    assert (best.metrics["val/loss"], best.step) == (2.25, 500)
 
 
 CLICK = """

@@ -55,6 +55,11 @@ def guess(tmp_path, code):
         ('log.info(f"val loss {v}")\nlog.info(f"best val loss {t}")', {"val/loss": ["0.25"]}),
         ('print(f"Validation loss at epoch {e}: {v}")', {"val/loss": ["0.25"]} | STEP),
         ('print(f"Val loss after {e} epochs: {v}")', {"val/loss": ["0.25"]}),
+        ('print(f"Resuming from epoch {e}")\nprint(f"val loss {v}")', {"val/loss": ["0.25"]}),
+        (
+            'for _ in [1]:\n for i in [1]:\n  print(f"step {i} val loss {v}")',
+            {"val/loss": ["0.25"]},
+        ),
         ('print(f"loss weight: {t}")\nprint(f"val loss {v}")', {"val/loss": ["0.25"]}),
         (
             'print(f"iter {e}: loss {t}, time {a}ms")\nprint(f"step {e}: val loss {v}")',

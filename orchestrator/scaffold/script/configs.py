@@ -9,7 +9,7 @@ from typing import Any
 from orchestrator.config import tree
 from orchestrator.errors import InputError
 from orchestrator.programs.config_file import read_config
-from orchestrator.scaffold.script.source import Source
+from orchestrator.scaffold.script.source import Source, text_of
 from orchestrator.scaffold.script.space import has_rate
 
 SUFFIXES = (".yaml", ".yml", ".json", ".toml")
@@ -44,6 +44,12 @@ def existing(source: Source, name: object) -> Path | None:
         return None
     paths = [Path(os.path.normpath(folder / name)) for folder in source.folders]
     return next(filter(os.path.isfile, paths), None)
+
+
+def named_in(source: Source) -> Path | None:
+    files = [file for node in source.nodes if (file := existing(source, text_of(node)))]
+    readable = dict(_readable(files))
+    return max(readable, key=lambda file: has_rate(readable[file]), default=None)
 
 
 def likeliest(source: Source, wanted: set[str]) -> Path | None:

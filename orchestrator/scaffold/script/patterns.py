@@ -72,6 +72,8 @@ def count_for(score: Printed, lines: list[Line]) -> Printed | None:
         above = lines[: lines.index(score.line)]
         beside = [line for line in above if line.function == score.line.function]
         headings = [count for line in beside for count in _counts_in(line)]
+        # "Resuming from epoch 3" is no heading.
+        headings = [count for count in headings if _is_heading(count)]
         counts = headings if len(headings) == 1 else []
     return counts[0] if counts else None
 
@@ -90,6 +92,11 @@ def pattern_for(value: Printed, known: list[Printed], lines: list[Line]) -> str 
 
 def counts_in(lines: list[Line]) -> list[Printed]:
     return [count for line in lines for count in _counts_in(line)]
+
+
+def _is_heading(count: Printed) -> bool:
+    words = _words(count.line.text.partition(VALUE)[0])
+    return set(words) <= {count.name, "start", "starting", "train", "training"}
 
 
 def _counts_in(line: Line) -> list[Printed]:

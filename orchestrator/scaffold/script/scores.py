@@ -1,6 +1,7 @@
 """Which scores a script has, and which of them should rank the trials."""
 
 import ast
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -76,10 +77,26 @@ def _printed_scores(source: Source) -> Scores:
         if score.name in found or (adds_little and any(map(split_in, found))):
             continue
         if pattern := patterns.pattern_for(score, printed, lines):
-            if not found and (count := patterns.count_for(score, lines)):
+            count = None if found else patterns.count_for(score, lines)
+            if count and not _starts_again(count, source):
                 step = patterns.pattern_for(count, patterns.counts_in(lines), lines)
             found[score.name] = pattern
     return Scores(list(found), {"step": step, **found} if step else found)
+
+
+def _starts_again(count: patterns.Printed, source: Source) -> bool:
+    """Whether it counts the batches of an epoch. A count that goes back would mean a new fit."""
+    if count.name in ("epoch", "ep"):
+        return False
+    loops = [node for node in source.nodes if isinstance(node, ast.For)]
+    printed = set(re.findall(r"\w+", count.line.values[count.place]))
+    for loop in loops:
+        goes_through_data = re.search("enumerate|len\\(", ast.unparse(loop.iter))
+        is_inner = any(isinstance(outer, ast.For | ast.While) for outer in source.enclosing(loop))
+        variables = set(re.findall(r"\w+", ast.unparse(loop.target)))
+        if printed & variables and (is_inner or goes_through_data):
+            return True
+    return False
 
 
 def _unfitness(name: str) -> tuple[int, ...]:

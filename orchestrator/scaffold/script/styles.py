@@ -12,7 +12,7 @@ from orchestrator.programs.probe.parser import Declared
 from orchestrator.programs.probing import Description, describe_script
 from orchestrator.scaffold.script import configs
 from orchestrator.scaffold.script.folders import is_output
-from orchestrator.scaffold.script.source import Source, called_name, literal, text_of
+from orchestrator.scaffold.script.source import Source, called_name, literal
 from orchestrator.scaffold.script.space import has_rate
 
 _ARGUMENTS, _CONFIG = "{trial.args}", "{trial.config}"
@@ -41,12 +41,14 @@ def style_of(source: Source, config: Path | None) -> Style:
     words = [str(source.script)]
     description = describe_script(words, str(source.project))
     if description.commands:
-        words.append(next((n for n in ("fit", "train") if n in description.commands), ""))
-        words[-1] = words[-1] or description.commands[0]
+        training = [name for name in description.commands if name.startswith(("fit", "train"))]
+        words.append((training or description.commands)[0])
         description = describe_script(words, str(source.project))
 
     if description.parser == "hydra":
         return _hydra(words, description)
+    if description.parser == "omegaconf":
+        return _omegaconf(source)
     if description.parser == "globals":
         return _globals(source, description)
     if description.parser == "jsonargparse" and source.imports("LightningCLI"):
@@ -94,7 +96,12 @@ def _parser(source: Source, words: list[Any], description: Description) -> Style
     params |= {o.name: _required_value(o, source) for o in description.options if o.required}
     style = Style({"run": _run(words)}, values, params)
     if description.problem and not description.parser:
-        style.notes.append(f"No options were found. {description.problem}")
+        style.notes.append(f"The script's options could not be read: {description.problem}")
+    elif not values and (config := configs.named_in(source)):
+        style.notes.append(
+            f"The script names {config.name} itself. To sweep that file, let the script take its "
+            "path as --config, and run init again."
+        )
     return style
 
 
@@ -121,6 +128,13 @@ def _hydra(words: list[str], description: Description) -> Style:
                 f"A config group can be swept too:   params.{group.name}: {{choice: [{choices}]}}"
             )
     return style
+
+
+def _omegaconf(source: Source) -> Style:
+    """The script merges `lr=0.1` into a config that it loads."""
+    config = configs.named_in(source) or configs.likeliest(source, source.words())
+    values = configs.values_in(config) if config else {}
+    return Style({"run": str(source.script), "arguments": "hydra"}, values)
 
 
 def _globals(source: Source, description: Description) -> Style:
@@ -199,8 +213,7 @@ def _with_config(
         config = config or configs.existing(source, option.default)
     elif not description.options and _reads_a_named_config(source):
         flags = [flag for flag in ("--config", "--cfg", "-c") if flag in source.words()][:1]
-        texts = (configs.existing(source, text_of(node)) for node in source.nodes)
-        config = config or next(filter(None, texts), None)
+        config = config or configs.named_in(source)
     else:
         return None
 
