@@ -65,7 +65,7 @@ def list_shipped() -> None:
 
     from orchestrator.data.io.builtin import BUILTIN
     from orchestrator.report.console import open_console
-    from orchestrator.report.summary import plain
+    from orchestrator.report.text import plain
 
     console = open_console(sys.stdout)
     console.print(f"Models\n  {', '.join(SHIPPED_MODELS)}", highlight=False)
