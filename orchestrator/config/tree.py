@@ -57,7 +57,7 @@ def _assign(tree: Mapping[str, Any], steps: list[str], value: Any, free: bool = 
     first, *rest = steps
     if not rest:
         return {**tree, first: value}
-    if free and first != "params" and _is_kept_dotted(tree, steps):
+    if free and _is_kept_dotted(tree, steps):
         return {**tree, ".".join(steps): value}
     inner = tree.get(first) if free else expand(first, tree.get(first))
     if not free and first in _HAVE_A_SHORT_FORM and (isinstance(inner, str) or callable(inner)):

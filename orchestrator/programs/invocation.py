@@ -124,7 +124,7 @@ def among_its_neighbours(original: Path, text: str) -> Iterator[Path]:
 
 def _shown_config(text: str, kept: Path | None) -> str:
     lines = text.splitlines()
-    shown = "".join(f"  {line}\n" for line in lines[:_MOST_CONFIG_LINES])
+    shown = "".join(f"  | {line}\n" for line in lines[:_MOST_CONFIG_LINES])
     if len(lines) > _MOST_CONFIG_LINES:
-        shown += f"  and {len(lines) - _MOST_CONFIG_LINES} more lines\n"
+        shown += f"  | and {len(lines) - _MOST_CONFIG_LINES} more lines\n"
     return f"Config: {kept or ''}\n{shown}"

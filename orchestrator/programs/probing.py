@@ -27,7 +27,7 @@ _START = (
 _LAUNCHERS = ("torchrun", "accelerate", "deepspeed")
 _SIGN_OF_A_PARSER = re.compile(
     r"(?<![sS])[pP]ars|click|typer|hydra|omegaconf|cli\b|CLI|globals\(|exec\(|(args|opts|options)\("
-    r"|import\b.*\bmain\b|\.main\("
+    r"|import\b.*\b(main|args|opts?|options|flags|cfg)\b|\.main\("
 )
 
 
@@ -92,8 +92,9 @@ def ask(
     guarded: Sequence[str],
     cases: Sequence[Mapping[str, Any]] = (),
     style: str = "auto",
+    own: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """The answer of `probe.main`. The script may change nothing in the folders `guarded`."""
+    """The answer of `probe.main`. In the folders `guarded`, the script may change only `own`."""
     if target.script and not any(map(_SIGN_OF_A_PARSER.search, target.sources())):
         return {"parser": None}
     request = {
@@ -107,6 +108,8 @@ def ask(
         "parent": os.getpid(),
     }
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        caches = os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")
+        request["open"] = [os.path.realpath(folder) for folder in (scratch, caches, *own)]
         Path(scratch, "request.json").write_text(json.dumps(request))
         problem = _run(target.interpreter, scratch, directory)
         try:

@@ -131,6 +131,8 @@ def _by_convention(question: Question, target: Target | None, problem: str | Non
     program = target.name if target else question.cases[0].before[0].rpartition("/")[2]
     for case in question.cases:
         for name, value in tree.flatten(case.params).items():
+            if value is False and target and _looks_for_the_flag(target, name):
+                continue
             if (value is None or value is False) and name not in question.configured:
                 why = f", as {problem}" if problem else ""
                 raise InputError(
@@ -143,6 +145,12 @@ def _by_convention(question: Question, target: Target | None, problem: str | Non
 
 def _reads_its_params(target: Target) -> bool:
     return any(map(_READS_ITS_PARAMS.search, target.sources()))
+
+
+def _looks_for_the_flag(target: Target, name: str) -> bool:
+    """As `"--amp" in sys.argv` does."""
+    test = re.compile(rf"""--{re.escape(name)}["'] (not )?in """)
+    return any(map(test.search, target.sources()))
 
 
 def _unknown(name: str, target: Target, parser: str, found: Mapping[str, Any]) -> str:

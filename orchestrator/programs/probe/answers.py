@@ -2,8 +2,9 @@
 
 import contextlib
 import io
+import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from orchestrator.programs.probe.forms import arranged, conventional_form
@@ -49,6 +50,8 @@ def tried(parser: Parser, case: Mapping[str, Any], style: str) -> Answer:
                     chosen[name] = _choose(parser, name, value, style), value
             except Unknown:
                 answer["unknown"].append([name, value])
+            except Refused as refusal:
+                answer.setdefault("refusal", [name, str(refusal)])
             else:
                 answer["forms"].append([name, value, asdict(chosen[name][0].form)])
         name = None
@@ -60,10 +63,11 @@ def tried(parser: Parser, case: Mapping[str, Any], style: str) -> Answer:
             parsed = parser.parse(list(answer["words"]))
         for name, (choice, _) in chosen.items():  # noqa: B007  (a refusal names it)
             found = parser.read(parsed, choice.dest)
-            if not has_arrived(found, choice.expected):
+            is_other_text = choice.verbatim and found is not UNSEEN and found != choice.expected
+            if is_other_text or not has_arrived(found, choice.expected):
                 raise Refused(f"it would arrive as {found!r}")
     except Refused as refusal:
-        answer["refusal"] = [name, str(refusal)]
+        answer.setdefault("refusal", [name, str(refusal)])
     return answer
 
 
@@ -71,7 +75,8 @@ def _choose(parser: Parser, name: str, value: Any, style: str) -> Choice:
     if style == "hydra" and parser.name not in ("hydra", "globals"):
         if parser.takes_whole(name):  # One of the script's own options, beside the overrides.
             return parser.choose(name, value, "options")
-        return Choice(conventional_form(name, value, style), name, UNSEEN)
+        last = replace(conventional_form(name, value, style), order=(sys.maxsize, 0))
+        return Choice(last, name, UNSEEN)
     return parser.choose(name, value, style)
 
 

@@ -14,6 +14,7 @@ from orchestrator.programs.probe.option_parser import Option, OptionParser
 from orchestrator.programs.probe.parser import (
     UNSEEN,
     Choice,
+    Refused,
     Unknown,
     plain_choices,
 )
@@ -23,11 +24,19 @@ class Argparse(OptionParser):
     name = "argparse"
 
     def __init__(
-        self, parser: argparse.ArgumentParser, added: Sequence[str] = (), dropped: int = 0
+        self,
+        parser: argparse.ArgumentParser,
+        added: Sequence[str],
+        dropped: int,
+        takes_all: bool = True,
     ) -> None:
-        """The script puts the words `added` first, and keeps the first `dropped` for itself."""
+        """The script puts the words `added` first, and keeps the first `dropped` for itself.
+
+        With `takes_all`, a word that is left over is an error.
+        """
         super().__init__()
         self._parser, self._added, self._dropped = parser, added, dropped
+        self._takes_all = takes_all
 
     def select(self, fixed: Sequence[str], params: Mapping[str, Any]) -> None:
         self.options, self.chosen, self.open_commands = [], [], []
@@ -84,10 +93,13 @@ class Argparse(OptionParser):
         # Some actions change the default itself.
         defaults = [(a, copy.copy(a.default)) for a in self._parser._actions if _is_list(a.default)]
         try:
-            return self._parser.parse_known_args([*self._added, *words[self._dropped :]])[0]
+            parsed, rest = self._parser.parse_known_args([*self._added, *words[self._dropped :]])
         finally:
             for action, default in defaults:
                 action.default = default
+        if rest and self._takes_all:
+            raise Refused(f"unrecognized arguments: {' '.join(rest)}")
+        return parsed
 
     def read(self, parsed: Any, dest: str) -> Any:
         return getattr(parsed, dest, UNSEEN)
@@ -105,7 +117,9 @@ class Jsonargparse(Argparse):
     def _options_of(self, action: argparse.Action) -> Iterator[Option]:
         is_help = action.dest.endswith(".help") or action.dest == argparse.SUPPRESS
         if not is_help and action.dest not in ("print_config", "print_shtab"):
-            yield from super()._options_of(action)
+            for option in super()._options_of(action):
+                # `--sizes+` adds to a list.
+                yield replace(option, flags=[f for f in option.flags if not f.endswith("+")])
 
     def takes_whole(self, name: str) -> bool:
         is_group = any(option.dest.startswith(f"{name}.") for option in self.options)

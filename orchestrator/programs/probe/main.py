@@ -36,6 +36,7 @@ _PREPARING = {"importlib", "argparse", "jsonargparse", "hydra", "click", "typer"
 """The time that is spent in these does not count as the script's own."""
 _SAMPLE_SECONDS = 0.1
 _CHANGES_ITS_FIRST = {"os.remove", "os.rmdir", "os.mkdir", "os.truncate", "shutil.rmtree"}
+_TAKES_A_DESCRIPTOR = {"os.remove", "os.rmdir"}
 _CHANGES_ITS_SECOND = {"os.symlink", "os.link"}
 
 
@@ -104,7 +105,8 @@ class Probe:
         if _library_of(outside) == "hydra" or is_inner or not _are_ours(words):
             return
         strict = any(_leaves_nothing_over(caller, parser) for caller in callers)
-        self._ask(Argparse(parser, *_difference(words)), strict, parser.add_help)
+        takes_all = strict and not self._stages
+        self._ask(Argparse(parser, *_difference(words), takes_all), strict, parser.add_help)
         if words is not None:
             with contextlib.suppress(TypeError):
                 words[:] = sys.argv[1:]
@@ -157,6 +159,8 @@ class Probe:
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         """The script gets no further than its first change to the user's files."""
+        if event in _TAKES_A_DESCRIPTOR and arguments[-1] not in (None, -1):
+            return  # A part of `rmtree`, whose folder has been looked at.
         if event == "open":
             paths = arguments[:1] if arguments[2] & (os.O_WRONLY | os.O_RDWR) else ()
         elif event in _CHANGES_ITS_FIRST:
@@ -171,7 +175,7 @@ class Probe:
             if isinstance(path, int) or (event == "os.mkdir" and os.path.isdir(path)):  # noqa: PTH112
                 continue
             real = Path(os.fsdecode(path)).resolve()
-            if real.is_relative_to(self._answer_file.parent) or real.is_relative_to(sys.prefix):
+            if any(real.is_relative_to(folder) for folder in self._request["open"]):
                 continue
             if any(real.is_relative_to(folder) for folder in self._request["guarded"]):
                 self._end(f"it writes {real} before it has parsed its arguments")

@@ -224,7 +224,8 @@ def _written(option: Option, flag: str, value: Any, style: str) -> Choice:
     is_text = any(isinstance(each, str) for each in found)
     has_no_text = any(item is None or isinstance(item, bool) for item in items)
     expected = UNSEEN if option.opaque or (is_text and has_no_text) else value
-    return Choice(Form(flag, layout, notation, skipped), option.dest, expected)
+    verbatim = isinstance(expected, str) and found == [value] and layout in ("apart", "joined")
+    return Choice(Form(flag, layout, notation, skipped), option.dest, expected, verbatim)
 
 
 def _notation(option: Option, items: list[Any]) -> tuple[str, list[Any]]:

@@ -45,6 +45,8 @@ class Choice:
     form: Form
     dest: str
     expected: Any
+    verbatim: bool = False
+    """Whether that is a text which nothing converts."""
 
 
 class Parser(Protocol):
