@@ -1,6 +1,7 @@
 """An exception as text that can cross processes and be read by the user."""
 
 import errno
+import re
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,11 @@ _CAUSES: Any = ((InputError, "input"), (StorageError, "storage"), (OrchestratorE
 def printable(text: str) -> str:
     """Without secrets, and without the lone surrogates that no stream or file takes."""
     return without_secrets(text).encode(errors="backslashreplace").decode()
+
+
+def without_command(error: str) -> str:
+    """Trials that fail in the same way still differ in the command and the config shown first."""
+    return re.sub(r"\ACommand: .*\n(Config: .*\n(  \| .*\n)*)?", "", error)
 
 
 @dataclass(frozen=True)

@@ -257,7 +257,25 @@ def test_dataclasses_of_transformers(project):
     assert project.loss({"lowercase": False, "widths": [4, 2]}) == 6
 
 
-def test_jsonargparse_as_lightning_s_cli_sets_it_up(project):
+def test_lightning_s_cli(project):
+    project.write(
+        "train.py",
+        """
+        import lightning
+        from lightning.pytorch.cli import LightningCLI
+
+        class Net(lightning.LightningModule):
+            def __init__(self, residual: bool = True):
+                super().__init__()
+                print("loss", 1 + residual)
+
+        LightningCLI(Net, trainer_defaults={"logger": False}, run=False)
+        """,
+    )
+    assert project.loss({"model": {"residual": False}, "trainer": {"max_epochs": 1}}) == 1
+
+
+def test_jsonargparse_with_subcommands_and_subclasses(project):
     project.write(
         "train.py",
         """
