@@ -17,7 +17,7 @@ _SET_BY_OPENING = (
 _RESULTS = (
     *("trials", "searched", "unfinished", "data", "notices", "seconds", "_exhausted"),
     *("confirmation", "winner", "best_copy", "tested", "own_metrics", "baselines"),
-    "mlflow_run_id",
+    *("mlflow_run_id", "several_fits"),
 )
 
 
@@ -180,6 +180,8 @@ class JobState:
     """Kept apart, so that planning takes no longer as a sweep grows."""
     data: dict[str, Event] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
+    several_fits: bool = False
+    """Whether the code has folds or stages, so that a stopped trial has only part of a score."""
     confirmation: Event | None = None
     winner: str | None = None
     best_copy: BestCopy | None = None
@@ -233,7 +235,8 @@ class JobState:
         return [trial for trial in self.ranked() if not self._lacks_folds(trial)]
 
     def _lacks_folds(self, trial: TrialState) -> bool:
-        return bool(self.folds) and self.kind == "sweep" and trial.status != "completed"
+        has_parts = bool(self.folds) or self.several_fits
+        return has_parts and self.kind == "sweep" and trial.status != "completed"
 
     def pareto(self) -> list[TrialState]:
         """The contenders that no other beats in one objective without being worse in any."""
@@ -381,6 +384,8 @@ class JobState:
         trial.status, trial.ended, trial.reason = event["status"], event["time"], event["reason"]
         trial.steps, trial.best_step = event["steps"], event["best_step"]
         trial.metrics = event["metrics"] or trial.metrics
+        if trial.status == "completed" and event.get("fits", 1) > 1:
+            self.several_fits = True
         self.unfinished.pop(trial.key, None)
 
     def _on_failed(self, event: Event) -> None:
