@@ -26,6 +26,10 @@ def here(tmp_path, monkeypatch, empty_mlflow_store):
     return tmp_path
 
 
+def without_ray(command):
+    return [*command, "--in-process"] if command[0] in ("train", "sweep", "resume") else command
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     for target, anchor in re.findall(r"\]\(([^):#]*)(?:#([\w-]+))?\)", page.read_text()):
@@ -54,8 +58,6 @@ def test_the_tutorial_leads_from_a_table_to_an_exported_model(here):
         assert Path(file).exists()
 
 
-@pytest.mark.ray
-@pytest.mark.usefixtures("ray_cluster")
 def test_the_readme_leads_from_a_table_to_right_predictions(here):
     for file, seed in {"churn.csv": 0, "holdout.csv": 2}.items():
         customers(300, seed).rename(columns={"churn": "churned"}).to_csv(file, index=False)
@@ -63,7 +65,7 @@ def test_the_readme_leads_from_a_table_to_right_predictions(here):
     new.drop(columns="churn").to_csv("new.csv", index=False)
     for command in commands("README.md"):
         if command[0] != "export" and "runs/script" not in command:  # The tutorial's test has them.
-            assert run(command) == 0, command
+            assert run(without_ray(command)) == 0, command
     assert (pandas.read_csv("predictions.csv")["prediction"] == new["churn"]).mean() > 0.85
 
 
@@ -72,12 +74,10 @@ def test_the_readmes_commands_are_among_the_tutorials():
     assert len(shown) == 5 and all(command in commands("docs/tutorial.md") for command in shown)
 
 
-@pytest.mark.ray
-@pytest.mark.usefixtures("ray_cluster")
 def test_the_example_projects_learn(here):
     shutil.copytree(ROOT / "examples", here / "examples")
     for command in commands("docs/own-models.md"):
-        assert run(command) == 0, command
+        assert run(without_ray(command)) == 0, command
     [swept], [trained] = (here.glob(f"runs/{name}-*") for name in ("plain-module", "custom-task"))
     assert orchestrator.status(swept).best.metrics["test/auc"] > 0.95
     metrics = orchestrator.status(trained).best.metrics

@@ -14,8 +14,6 @@ from orchestrator.storage import Folder
 from orchestrator.usercode.resolving import resolve
 from tests.jobs.project import grid, weights
 
-pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("ray_cluster")]
-
 MEDDLER = """
 import errno, os, pathlib, torch
 from net import Net
@@ -48,6 +46,8 @@ def meddler(project):
     return {"name": "meddler.py:Meddler"}
 
 
+@pytest.mark.ray
+@pytest.mark.usefixtures("ray_cluster")
 def test_each_trial_finds_its_worker_as_the_first_did(project, meddler, tmp_path):
     deeds = [None, "flags", None, "surrogate", None, "hook", None]
     experiment = project.experiment(model=meddler, sweep=grid("model.deed", deeds), tracking=False)
@@ -64,7 +64,9 @@ def test_transforms_of_one_name_are_told_apart(project, tmp_path):
         (project.folder / f"{name}.py").write_text(f"def augment(x): return x * {factor}")
     sweep = grid("data.transform", ["weak.py:augment", "strong.py:augment"])
     experiment = project.experiment(sweep=sweep, optimizer={"lr": 0.05}, tracking=False)
-    weak, strong = orchestrator.sweep(experiment, tmp_path / "run", quiet=True).trials
+    weak, strong = orchestrator.sweep(
+        experiment, tmp_path / "run", quiet=True, in_process=True
+    ).trials
     assert weak.metrics["val/accuracy"] > 0.7 > 0.5 > strong.metrics["val/accuracy"]
 
 
@@ -74,7 +76,8 @@ def test_a_swept_argument_that_the_model_passes_over_is_named(project, meddler, 
     sweep = {"trials": 5, "concurrency": 1, "space": space}
     model = meddler | {"unused": 0.5}
     file = project.write(model=model, sweep=sweep, train={"callbacks": []}, tracking=False)
-    for command in (["check", str(file)], ["sweep", str(file), "--out", str(tmp_path / "run")]):
+    sweeping = ["sweep", str(file), "--in-process", "--out", str(tmp_path / "run")]
+    for command in (["check", str(file)], sweeping):
         assert run(command) == 0
         warnings = [line for line in capsys.readouterr().out.splitlines() if "is swept" in line]
         assert len(warnings) == 1 and "model.unused" in warnings[0], warnings
@@ -84,17 +87,20 @@ def test_a_disk_that_is_full_for_one_trial_interrupts_the_sweep(project, meddler
     space = {"model.deed": {"choice": [None, "disk"]}, "optimizer.lr": {"choice": [1e-3, 0.05]}}
     sweep = {"search": "grid", "concurrency": 1, "space": space}
     file = str(project.write(model=meddler, sweep=sweep, tracking=False))
-    assert run(["sweep", file, "--out", str(tmp_path / "unbroken")]) == 0
+    assert run(["sweep", file, "--out", str(tmp_path / "unbroken"), "--in-process"]) == 0
     (project.folder / "full").touch()
     capsys.readouterr()
     folder = tmp_path / "run"
-    assert run(["sweep", file, "--out", str(folder)]) == 1
+    assert run(["sweep", file, "--out", str(folder), "--in-process"]) == 1
     [line] = capsys.readouterr().err.splitlines()
     assert "No space left" in line and "free some space, then resume" in line
     assert orchestrator.status(folder).status == "interrupted"
     (project.folder / "full").unlink()
     (folder / "experiment.yaml").write_text("")
-    resumed, unbroken = orchestrator.resume(folder), orchestrator.status(tmp_path / "unbroken")
+    resumed, unbroken = (
+        orchestrator.resume(folder, in_process=True),
+        orchestrator.status(tmp_path / "unbroken"),
+    )
     assert "experiment.yaml was empty" in capsys.readouterr().out
     assert (resumed.trials, resumed.best) == (unbroken.trials, unbroken.best)
     good = weights(folder / "best")
@@ -103,13 +109,15 @@ def test_a_disk_that_is_full_for_one_trial_interrupts_the_sweep(project, meddler
     own = folder / f"trials/{resumed.best.trial}/best/model.safetensors"
     for damaged in (good[:100], good[:-4] + bytes(4)):
         own.write_bytes(damaged)
-        assert orchestrator.resume(folder, quiet=True).status == "finished"
+        assert orchestrator.resume(folder, quiet=True, in_process=True).status == "finished"
         assert weights(folder / "best") == good
     shutil.rmtree(folder / "best")
     with pytest.raises(RunError, match="is damaged"):
-        orchestrator.resume(folder, quiet=True)
+        orchestrator.resume(folder, quiet=True, in_process=True)
 
 
+@pytest.mark.ray
+@pytest.mark.usefixtures("ray_cluster")
 def test_secrets_are_stored_nowhere_and_must_be_given_again(
     project, meddler, tmp_path, monkeypatch
 ):
@@ -157,7 +165,7 @@ def test_swept_data_is_let_go(project, tmp_path, monkeypatch):
     monkeypatch.setattr(Datasets, "get", counting)
     sweep = grid("data.features", [["a"], ["b"], ["c"], ["a", "b"], ["a", "c"]])
     experiment = project.experiment(sweep=sweep, train={"epochs": 1}, tracking=False)
-    result = orchestrator.sweep(experiment, tmp_path / "run", quiet=True)
+    result = orchestrator.sweep(experiment, tmp_path / "run", quiet=True, in_process=True)
     assert len({trial.metrics["val/loss"] for trial in result.trials}) == 5
     assert max(held) == 3
 
@@ -175,6 +183,8 @@ def Fickle(data, width):
 """
 
 
+@pytest.mark.ray
+@pytest.mark.usefixtures("ray_cluster")
 def test_a_rank_that_raises_while_a_swept_key_is_tried_holds_up_no_other(project, tmp_path):
     (project.folder / "fickle.py").write_text(FICKLE)
     space = {"model.width": {"choice": [4, 32]}, "optimizer.lr": {"loguniform": [1e-6, 0.1]}}
@@ -188,6 +198,8 @@ def test_a_rank_that_raises_while_a_swept_key_is_tried_holds_up_no_other(project
     assert "not again" in (tmp_path / "run" / "orchestrator.log").read_text()
 
 
+@pytest.mark.ray
+@pytest.mark.usefixtures("ray_cluster")
 def test_a_file_that_the_model_opens_at_import_vanishes(project, tmp_path, capsys):
     (project.folder / "width").write_text("8")
     (project.folder / "opens.py").write_text(

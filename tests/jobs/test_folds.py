@@ -1,6 +1,10 @@
 """Cross-validated runs and sweeps, and the mean of their models."""
 
 import json
+import math
+import os
+import signal
+import threading
 
 import mlflow.pyfunc
 import numpy as np
@@ -14,7 +18,6 @@ from orchestrator.data.prepare.cache import prepare
 from orchestrator.storage import Folder
 from orchestrator.training.folds import cross_validate
 from tests.jobs.project import Project, weights
-from tests.search.test_tuner import diary
 from tests.training.helpers import Recorder
 
 
@@ -62,24 +65,28 @@ def test_a_stop_at_the_end_of_a_fold_holds_when_the_trial_is_run_again(project, 
     assert not (tmp_path / "folds/fold2").exists()
 
 
-@pytest.mark.ray
-@pytest.mark.usefixtures("ray_cluster")
 def test_poor_trials_skip_folds_and_an_interrupted_search_ends_alike(project, tmp_path):
     space = {"optimizer.lr": {"loguniform": [1e-4, 0.3]}}
     space["optimizer.name"] = {"choice": ["adamw", "sgd"]}
     space["optimizer.momentum"] = {"uniform": [0.5, 0.9], "when": {"optimizer.name": "sgd"}}
 
-    def experiment(**more):
-        sweep = {"search": "bayes", "space": space, "trials": 16, "concurrency": 1} | more
-        train = {"epochs": 2, "batch_size": 64}
-        return project.experiment(sweep=sweep, data={"folds": 3}, train=train, tracking=False)
+    def interrupt():
+        project.wait_for_pause()
+        os.kill(os.getpid(), signal.SIGTERM)
+        project.let_go()
 
-    whole = orchestrator.sweep(experiment(), tmp_path / "whole", quiet=True)
-    late = sum(trial.steps for trial in whole.trials[:13]) // 3 + 1
-    with pytest.raises(KeyboardInterrupt):
-        cut = experiment(callbacks=diary(project, signal_at=late))
-        orchestrator.sweep(cut, tmp_path / "cut", quiet=True)
-    resumed = orchestrator.resume(tmp_path / "cut", quiet=True)
+    settings = {"sweep": {"search": "bayes", "space": space, "trials": 16}, "tracking": False}
+    settings |= {"data": {"folds": 3}, "train": {"epochs": 2, "batch_size": 64}}
+    here = {"quiet": True, "in_process": True}
+    whole = orchestrator.sweep(project.experiment(**settings), tmp_path / "whole", **here)
+    (project.folder / "starts").unlink()
+    earlier_folds = sum(math.ceil(trial.steps / 6) for trial in whole.trials[:13])
+    cut = project.experiment(pause_at=2, pause_in=earlier_folds, **settings)
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt) as raised:
+        orchestrator.sweep(cut, tmp_path / "cut", **here)
+    assert len(raised.value.result.trials) >= 14
+    resumed = orchestrator.resume(tmp_path / "cut", **here)
 
     stories = [[(t.params, t.status, t.steps) for t in own.trials] for own in (whole, resumed)]
     assert stories[0] == stories[1]

@@ -21,8 +21,6 @@ import orchestrator
 from tests.jobs.project import Project, assert_nothing_left, weights
 from tests.waiting import free_port
 
-pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("ray_cluster")]
-
 HARD = {
     "train": {"epochs": 6, "precision": "bf16", "ema_decay": 0.9, "log_every": 1},
     "optimizer": {"lr": 0.02},
@@ -75,6 +73,8 @@ def kill(processes):
             process.kill()
 
 
+@pytest.mark.ray
+@pytest.mark.usefixtures("ray_cluster")
 def test_a_killed_worker_is_replaced(project, tmp_path, unbroken, capsys):
     def strike():
         project.wait_for_pause()
@@ -88,6 +88,8 @@ def test_a_killed_worker_is_replaced(project, tmp_path, unbroken, capsys):
     assert_nothing_left()
 
 
+@pytest.mark.ray
+@pytest.mark.usefixtures("ray_cluster")
 def test_a_killed_fsdp_worker_is_replaced_and_the_weights_are_the_same(project, tmp_path):
     def strike():
         project.wait_for_pause()
@@ -104,6 +106,8 @@ def test_a_killed_fsdp_worker_is_replaced_and_the_weights_are_the_same(project, 
     assert len(orchestrator.load(tmp_path / "run").predict(project.folder / "test.csv")) == 41
 
 
+@pytest.mark.ray
+@pytest.mark.usefixtures("ray_cluster")
 def test_what_a_kill_leaves_is_moved_and_resumed(project, tmp_path, unbroken):
     """A kill leaves the folder and the store as they are at that moment."""
     moved, seen, kept = (
@@ -146,6 +150,8 @@ def test_what_a_kill_leaves_is_moved_and_resumed(project, tmp_path, unbroken):
     assert len(orchestrator.load(moved).predict(project.folder / "test.csv")) == 41
 
 
+@pytest.mark.ray
+@pytest.mark.usefixtures("ray_cluster")
 def test_a_private_ray_is_quiet_local_and_checkpoints_on_sigint(project, tmp_path):
     temp = tmp_path / ("deep" * 20)
     (temp / "ray").mkdir(parents=True)
@@ -185,6 +191,8 @@ def test_a_private_ray_is_quiet_local_and_checkpoints_on_sigint(project, tmp_pat
     torch.testing.assert_close(resumed, whole, rtol=0, atol=1e-5)
 
 
+@pytest.mark.ray
+@pytest.mark.usefixtures("ray_cluster")
 def test_a_killed_serial_sweep_ends_as_an_unbroken_one(project, tmp_path):
     space = {"optimizer.lr": {"loguniform": [1e-4, 0.3]}}
     sweep = {"trials": 10, "concurrency": 1, "search": "tpe", "space": space}
@@ -211,6 +219,8 @@ def test_a_killed_serial_sweep_ends_as_an_unbroken_one(project, tmp_path):
     assert "RUNNING" not in {run.info.status for run in project.runs()}
 
 
+@pytest.mark.ray
+@pytest.mark.usefixtures("ray_cluster")
 def test_a_dataset_of_ids_and_masks_resumes_exactly_after_sigterm(project, tmp_path):
     def interrupt():
         project.wait_for_pause()
@@ -247,7 +257,9 @@ with Signals() as signals:
 def test_the_memory_cap_leaves_a_checkpoint_to_resume_from(project, tmp_path):
     experiment = project.experiment(train={"max_memory_mb": 1, "memory_check_every": 3})
     with pytest.raises(orchestrator.RunError) as raised:
-        orchestrator.train(experiment, tmp_path / "run", quiet=True)
+        orchestrator.train(experiment, tmp_path / "run", quiet=True, in_process=True)
     assert (raised.value.result.status, raised.value.result.trials[0].steps) == ("interrupted", 3)
-    result = orchestrator.resume(tmp_path / "run", ["train.max_memory_mb=1e6"], quiet=True)
+    result = orchestrator.resume(
+        tmp_path / "run", ["train.max_memory_mb=1e6"], quiet=True, in_process=True
+    )
     assert (result.status, [start["step"] for start in project.starts()]) == ("finished", [0, 3])

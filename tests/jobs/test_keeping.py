@@ -407,8 +407,6 @@ def fit(x, wandb_key):
 """
 
 
-@pytest.mark.ray
-@pytest.mark.usefixtures("ray_cluster")
 def test_a_sweep_starts_over_and_is_extended_with_its_swept_keys_masked(empty_mlflow_store):
     keys = ["0f3a9c1d5e7b2a4c", "6d8e0f1a3b5c7d9e"]
     space = {"params.x": {"choice": [1, 2]}, "params.wandb_key": {"choice": keys}}
@@ -416,7 +414,7 @@ def test_a_sweep_starts_over_and_is_extended_with_its_swept_keys_masked(empty_ml
     shutil.copy(empty_mlflow_store, "mlflow.db")
     write_script(run="fit.py:fit", sweep=sweep, tracking={"uri": "sqlite:///mlflow.db"})
     Path("fit.py").write_text(SWEPT)
-    command = ["sweep", "e.yaml", "--out", "run", "--resume"]
+    command = ["sweep", "e.yaml", "--out", "run", "--resume", "--in-process"]
     assert run(command) == 1
     edit("fit.py", 'raise ValueError("a bug")', "")
     edit("fit.py", "0.125", "8")
@@ -426,7 +424,7 @@ def test_a_sweep_starts_over_and_is_extended_with_its_swept_keys_masked(empty_ml
     assert contents("run/set-aside/1/trials/0/files") == {"model-1.pt": b"old code"}
     Path("run/best/notes.txt").write_text("mine")
     again = f"sweep.space.params.wandb_key={{choice: {keys}}}"
-    assert run(["resume", "run", "sweep.trials=4", again]) == 0
+    assert run(["resume", "run", "sweep.trials=4", again, "--in-process"]) == 0
     scores = [trial.metrics["val/loss"] for trial in orchestrator.status("run").trials]
     assert sorted(scores) == [6, 6, 7, 7]
     assert contents("run/best") == {"model-2.pt": b"new code", "notes.txt": b"mine"}

@@ -107,13 +107,11 @@ def test_a_stopped_run_keeps_its_best_model_and_stays_stopped(project, tmp_path,
     assert weights(out / "best") == before
 
 
-@pytest.mark.ray
-@pytest.mark.usefixtures("ray_cluster")
 def test_a_sweep_goes_on_without_the_stopped_trial(script, meanwhile):
     said = meanwhile(lambda folder: stop_trial(folder, 0))
     sweep = "sweep={search: grid, asha: false, concurrency: 1, space: {params.x: {choice: [1, 4]}}}"
     for _ in range(2):  # The second finds the job finished.
-        assert run(["sweep", "e.yaml", sweep, "--out", "run", "--resume"]) == 0
+        assert run(["sweep", "e.yaml", sweep, "--out", "run", "--resume", "--in-process"]) == 0
         trials = orchestrator.status("run").trials
         assert [(t.status, t.steps) for t in trials] == [("stopped", 1), ("completed", 2)]
     assert said.result() == "Trial 0 is stopped, at step 1."

@@ -1,4 +1,4 @@
-"""Whole jobs on the shared cluster. Each pays for starting its slots, so each checks a lot."""
+"""Whole jobs. One on the shared cluster pays for starting its slots, so it checks a lot."""
 
 import json
 import os
@@ -18,9 +18,9 @@ from orchestrator.cli.main import run
 from tests.jobs.project import Project, assert_nothing_left, grid, weights
 from tests.waiting import wait_for
 
-pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("ray_cluster")]
 
-
+@pytest.mark.ray
+@pytest.mark.usefixtures("ray_cluster")
 def test_a_users_project_on_two_workers(tmp_path, empty_mlflow_store, monkeypatch, capsys):
     project = Project(tmp_path / "mes données" / ("long" * 40), empty_mlflow_store)
     (project.folder / "models").mkdir()
@@ -68,6 +68,8 @@ def test_a_users_project_on_two_workers(tmp_path, empty_mlflow_store, monkeypatc
     assert_nothing_left()
 
 
+@pytest.mark.ray
+@pytest.mark.usefixtures("ray_cluster")
 def test_one_slot_serves_good_and_bad_trials(project, tmp_path, capsys):
     def model(**arguments):
         return {"name": "net.py:Net", **arguments}
@@ -103,7 +105,7 @@ def test_the_best_validation_wins_and_asha_stops_the_poor(project, tmp_path):
         sweep=grid("model.losses", curves, asha=True),
         tracking=False,
     )
-    result = orchestrator.sweep(experiment, tmp_path / "run", quiet=True)
+    result = orchestrator.sweep(experiment, tmp_path / "run", quiet=True, in_process=True)
     endings = [(trial.status, trial.steps) for trial in result.trials]
     assert endings == [("completed", 150), ("completed", 150), ("stopped", 1)]
     assert (result.best.trial, result.best.step) == (0, 2)
@@ -115,7 +117,7 @@ def test_the_best_validation_wins_and_asha_stops_the_poor(project, tmp_path):
 
 def test_a_run_without_validation_keeps_its_last_model_and_tests_it(project, tmp_path, capsys):
     file = project.write(data={"validation": 0, "test": "test.csv"})
-    assert run(["train", str(file), "--out", str(tmp_path / "run")]) == 0
+    assert run(["train", str(file), "--out", str(tmp_path / "run"), "--in-process"]) == 0
     result = orchestrator.status(tmp_path / "run")
     assert (result.status, result.best.step) == ("finished", 21)
     assert weights(tmp_path / "run" / "best") == weights(tmp_path / "run" / "last")
@@ -125,6 +127,8 @@ def test_a_run_without_validation_keeps_its_last_model_and_tests_it(project, tmp
     assert "test/loss" in (tmp_path / "run" / "report.html").read_text()
 
 
+@pytest.mark.ray
+@pytest.mark.usefixtures("ray_cluster")
 def test_a_rank_that_raises_alone_fails_its_trial_as_all_would(project, tmp_path, capsys):
     sweep = grid("model.fault", ["raise", "raise on rank 1"])
     file = project.write(sweep=sweep, scaling={"workers": 2}, tracking=False)
@@ -137,6 +141,8 @@ def test_a_rank_that_raises_alone_fails_its_trial_as_all_would(project, tmp_path
     assert_nothing_left()
 
 
+@pytest.mark.ray
+@pytest.mark.usefixtures("ray_cluster")
 @pytest.mark.usefixtures("real_slots")
 def test_ranks_that_raise_or_hang(project, tmp_path, capsys):
     faults = ["raise", "hang on rank 1"]
@@ -156,6 +162,8 @@ def test_ranks_that_raise_or_hang(project, tmp_path, capsys):
     assert_nothing_left()
 
 
+@pytest.mark.ray
+@pytest.mark.usefixtures("ray_cluster")
 @pytest.mark.usefixtures("real_slots")
 def test_a_signal_while_the_slot_waits_for_cpus(project, tmp_path):
     taken = ray.util.placement_group([{"CPU": 2}])
@@ -175,6 +183,8 @@ def test_a_signal_while_the_slot_waits_for_cpus(project, tmp_path):
     assert_nothing_left()
 
 
+@pytest.mark.ray
+@pytest.mark.usefixtures("ray_cluster")
 def test_too_much_asked_of_the_cluster_leaves_the_folder_free(project, tmp_path, capsys):
     arguments = ["train", str(project.write()), "--out", str(tmp_path / "run")]
     for override, needs in [("workers=8", "8 CPUs"), ("gpus_per_worker=1", "1 GPU")]:
@@ -193,7 +203,9 @@ def test_a_class_and_a_frame_from_python_swept_confirmed_and_extended(project, t
     settings = {"model": Local, "data": {"train": frame, "target": "kind"}, "sweep": sweep}
     settings |= {"optimizer": {"lr": 0.1}, "train": {"epochs": 4}, "tracking": False}
 
-    first = orchestrator.sweep(orchestrator.Experiment.from_dict(settings), tmp_path / "run")
+    first = orchestrator.sweep(
+        orchestrator.Experiment.from_dict(settings), tmp_path / "run", in_process=True
+    )
 
     ranking = first.confirmation["ranking"]
     assert ([entry["trial"] for entry in ranking], first.confirmation["tied_with"]) == ([1, 0], [])
@@ -202,9 +214,11 @@ def test_a_class_and_a_frame_from_python_swept_confirmed_and_extended(project, t
     models = (tmp_path / "run" / "trials").glob("1*/best/model.json")
     assert len({json.dumps(json.loads(m.read_text())["preprocessing"]) for m in models}) == 1
     with pytest.raises(orchestrator.InputError, match="model=Class"):
-        orchestrator.resume(tmp_path / "run")
+        orchestrator.resume(tmp_path / "run", in_process=True)
 
-    longer = orchestrator.resume(tmp_path / "run", ["sweep.trials=3"], model=Local, data=frame)
+    longer = orchestrator.resume(
+        tmp_path / "run", ["sweep.trials=3"], model=Local, data=frame, in_process=True
+    )
 
     assert longer.trials[:2] == first.trials
     assert [entry["trial"] for entry in longer.confirmation["ranking"]] == [1, 2]

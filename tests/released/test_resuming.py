@@ -11,8 +11,6 @@ import orchestrator
 from tests.released.observations import command, outcome
 from tests.released.recorded import assert_matches, assert_tpe_goes_on, recorded
 
-pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("ray_cluster")]
-
 _TABLES = ("experiments", "experiment_tags", "runs", "params", "tags", "metrics", "latest_metrics")
 
 
@@ -76,9 +74,12 @@ def assert_tracked(client, result, before, found):
 
 
 def test_a_killed_run_with_its_own_code_and_an_ema(stored, store):
-    assert resume(stored / "runs/killed_run", store, "data.test=new_customers.csv") == {0: 12}
+    folder = stored / "runs/killed_run"
+    assert resume(folder, store, "data.test=new_customers.csv", "--in-process") == {0: 12}
 
 
+@pytest.mark.ray
+@pytest.mark.usefixtures("ray_cluster")
 def test_a_killed_tpe_sweep_whose_prepared_data_is_gone(stored, store):
     shutil.rmtree(stored / "runs/.orchestrator-cache")
     victim = recorded("status")["killed_sweep"]["trials"][-1]["trial"]
@@ -87,5 +88,5 @@ def test_a_killed_tpe_sweep_whose_prepared_data_is_gone(stored, store):
 
 def test_a_finished_sweep_is_extended(stored, store):
     folder = stored / "runs/finished_sweep"
-    resume(folder, store, "data.test=new_customers.csv", "sweep.trials=10")
+    resume(folder, store, "data.test=new_customers.csv", "sweep.trials=10", "--in-process")
     assert len(orchestrator.status(folder).trials) == 10

@@ -89,8 +89,6 @@ def test_asha_spares_a_trial_that_leads_in_any_metric():
     assert verdicts == [True, False, True, False]
 
 
-@pytest.mark.ray
-@pytest.mark.usefixtures("ray_cluster")
 def test_a_front_a_wider_space_and_the_sweep_that_follows(project, tmp_path):
     space = {"optimizer.lr": {"loguniform": [1e-5, 1e-3]}, "model.hidden_size": {"choice": [4, 32]}}
     given = [{"optimizer.lr": 1e-3, "model.hidden_size": 32}, {"model.hidden_size": 4}]
@@ -98,7 +96,7 @@ def test_a_front_a_wider_space_and_the_sweep_that_follows(project, tmp_path):
     sweep |= {"metric": ["val/loss", "model/parameters"]}
     file = project.write(model={"name": "mlp", "num_layers": 1}, sweep=sweep)
 
-    assert run(["sweep", str(file), "--out", str(tmp_path / "a")]) == 0
+    assert run(["sweep", str(file), "--out", str(tmp_path / "a"), "--in-process"]) == 0
 
     result = json.loads((tmp_path / "a/result.json").read_text())
     trials = result["trials"]
@@ -113,7 +111,10 @@ def test_a_front_a_wider_space_and_the_sweep_that_follows(project, tmp_path):
     following = Experiment.from_file(tmp_path / "a/next.yaml")
     assert following.sweep.space["optimizer.lr"].bounds == (1e-5, 0.01)
 
-    assert run(["sweep", str(tmp_path / "a/next.yaml"), "--out", str(tmp_path / "b")]) == 0
+    assert (
+        run(["sweep", str(tmp_path / "a/next.yaml"), "--out", str(tmp_path / "b"), "--in-process"])
+        == 0
+    )
 
     assert orchestrator.status(tmp_path / "b").trials[0].params == given[0]
 

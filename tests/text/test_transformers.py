@@ -228,8 +228,6 @@ def test_an_encoder_is_no_language_model(bert, tmp_path):
         trained(settings(bert, reviews()[["review"]]), tmp_path)
 
 
-@pytest.mark.ray
-@pytest.mark.usefixtures("ray_cluster")
 def test_commands_take_a_csv_of_texts_to_a_served_classifier(
     bert, tmp_path, monkeypatch, empty_mlflow_store
 ):
@@ -240,7 +238,7 @@ def test_commands_take_a_csv_of_texts_to_a_served_classifier(
     NEW[["review"]].to_csv("new.csv", index=False)
     for line in (
         "init reviews.csv --target label model.pretrained=bert train.epochs=12",
-        f"sweep experiment.yaml --out run sweep.trials=3 sweep.concurrency=1 tracking.uri={uri}",
+        f"sweep experiment.yaml --out run --in-process sweep.trials=3 tracking.uri={uri}",
         "predict run new.csv -o out.csv",
         "export run --format mlflow -o served",
     ):

@@ -88,25 +88,25 @@ def test_another_model_does_not_pass_for_the_moved_base(stored, part, capsys):
     assert f"{part} differs" in " ".join(capsys.readouterr().err.split())
 
 
-@pytest.mark.ray
-@pytest.mark.usefixtures("ray_cluster")
-@pytest.mark.parametrize("name", SWEEPS)
-def test_a_killed_sweep_ends_as_the_unbroken_one_did(stored, name):
-    trials = resume(name)["trials"]
+@pytest.mark.parametrize("name", [pytest.param("bayes", marks=pytest.mark.ray), "tpe"])
+def test_a_killed_sweep_ends_as_the_unbroken_one_did(stored, name, request):
+    if request.node.get_closest_marker("ray"):
+        request.getfixturevalue("ray_cluster")
+        trials = resume(name)["trials"]
+    else:
+        trials = resume(name, "--in-process")["trials"]
     victim = STATUS[f"killed_{name}"]["trials"][-1]["trial"]
     assert trials[victim]["curves"]["resumed_at"] == [[5, 5]]
 
 
-@pytest.mark.ray
-@pytest.mark.usefixtures("ray_cluster")
 def test_a_finished_script_sweep_keeps_its_winner_and_is_extended(stored):
     before = STATUS["script"]
-    command("resume", "runs/script", "tracking=false", f"workdir={stored}")
+    command("resume", "runs/script", "tracking=false", f"workdir={stored}", "--in-process")
     assert (
         float(Path("runs/script/best/model.txt").read_text())
         == (before["best"]["params"]["params.lr"])
     )
-    command("resume", "runs/script", "sweep.trials=8")
+    command("resume", "runs/script", "sweep.trials=8", "--in-process")
     result = orchestrator.status("runs/script").to_dict()
     assert_matches(result["trials"][:4], before["trials"], tolerance=0)
     rates = [trial["params"]["params.lr"] for trial in result["trials"]]
