@@ -9,6 +9,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
+from orchestrator.failure import without_command
 from orchestrator.report.leaderboard import leaderboard
 from orchestrator.report.summary import clock, pairs, scores, tally
 from orchestrator.report.text import plain
@@ -100,7 +101,7 @@ class Progress:
         error = trial.error or ""
         if self._state.kind == "train" and trial.cause != "code":
             return  # it becomes the job's own error
-        first = self._errors.setdefault(error, trial.key)
+        first = self._errors.setdefault(without_command(error), trial.key)
         if first != trial.key:
             self.say(f"Trial {trial.key} failed in the same way as trial {first}.", "red")
             return

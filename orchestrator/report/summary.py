@@ -11,6 +11,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from orchestrator.failure import without_command
 from orchestrator.programs.output import TAIL_LINES
 from orchestrator.report.baselines import comparison
 from orchestrator.report.leaderboard import leaderboard
@@ -77,16 +78,17 @@ def problems(state: JobState, run: Folder) -> list[Text]:
     met: dict[str, list[str]] = {}
     for trial in state.trials.values():
         if text := trial.error or (trial.status in ("diverged", "pending") and trial.reason):
-            met.setdefault(text, []).append(trial.key)
+            met.setdefault(without_command(text), []).append(trial.key)
     found = []
     for text, keys in met.items():
+        text = state.trials[keys[0]].error or text
         folder, log = layout.trial_folder(run, state.kind, keys[0]), layout.output_log()
         # An error of the code has the end of its output in it already.
         if state.trials[keys[0]].cause in ("input", "machine") and folder.exists(log):
             tail = folder.read(log)[-4000:].decode(errors="replace").splitlines()[-TAIL_LINES:]
             text = "\n".join([*tail, text])
         found.append(f"Trial {', '.join(keys)}:\n{text}\n")
-    if state.error and state.error not in met:
+    if state.error and without_command(state.error) not in met:
         found.append(f"{state.error}\n")
     return [plain(text, "red") for text in found]
 

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from orchestrator.failure import without_command
 from orchestrator.redact import redact
 from orchestrator.report.job import JobView
 from orchestrator.report.summary import held_out_names
@@ -73,7 +74,7 @@ def troubles(job: JobView) -> list[Trouble]:
     for trial in job.state.trials.values():
         if met := _trouble(trial):
             what, text = met
-            kind = (what, re.sub(r"\d+", "0", text))
+            kind = (what, re.sub(r"\d+", "0", without_command(text)))
             found.setdefault(kind, Trouble(what, _shortened(text))).trials.append(trial.key)
     return sorted(found.values(), key=lambda trouble: -len(trouble.trials))
 

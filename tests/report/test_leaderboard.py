@@ -61,3 +61,15 @@ def test_keys_are_told_apart_and_one_that_does_not_fit_hides_no_other(sweep_of):
     assert head.split()[4:] == ["g.lr", "d.lr", "same"]
     assert first.split()[4:] == ["1", "a", "b", "1"]
     assert note == "1 more key is in result.json."
+
+
+def test_failures_that_differ_only_in_their_commands_are_shown_once(tmp_path, capsys):
+    journal = open_journal(tmp_path, experiment_of())
+    for number, name in enumerate(["relu", "gelu"]):
+        begin_trial(journal, number)
+        error = f"Command: fit.py --act {name}\nValueError: no data"
+        journal.record("failed", trial=str(number), error=error, cause="code")
+    journal.close()
+    assert run(["status", str(tmp_path)]) == run(["report", str(tmp_path)]) == 0
+    for shown in (capsys.readouterr().out, (tmp_path / "report.html").read_text()):
+        assert shown.count("no data") == shown.count("--act relu") == 1
