@@ -288,6 +288,7 @@ def test_jsonargparse_with_subcommands_and_subclasses(project):
             ): ...
 
         fit = jsonargparse.ArgumentParser()
+        fit.add_argument("--config", action="config")
         fit.add_class_arguments(Net, "model")
         fit.add_subclass_arguments(Net, "teacher", required=False)
         parser = jsonargparse.ArgumentParser()
@@ -299,7 +300,8 @@ def test_jsonargparse_with_subcommands_and_subclasses(project):
     command = ["train.py", "fit", "{trial.args}"]
     model = {"residual": False, "norm": None, "lr": 1e-5, "widths": [4, 2], "weights": {"a": 1}}
     params = {"model": model, "teacher": {"class_path": "Net", "init_args": {"residual": False}}}
-    assert project.received(params, run=command) == [model, False]
+    project.write("c.yaml", "model: {lr: 3}")
+    assert project.received(params | {"config": "c.yaml"}, run=command) == [model, False]
     assert "'model.residual'?" in project.refusal({"model": {"residul": True}}, run=command)
     assert "params.model.lr" in project.refusal({"model": {"lr": None}}, run=command)
 

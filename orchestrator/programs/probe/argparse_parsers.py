@@ -118,8 +118,10 @@ class Jsonargparse(Argparse):
         is_help = action.dest.endswith(".help") or action.dest == argparse.SUPPRESS
         if not is_help and action.dest not in ("print_config", "print_shtab"):
             for option in super()._options_of(action):
-                # `--sizes+` adds to a list.
-                yield replace(option, flags=[f for f in option.flags if not f.endswith("+")])
+                # `--sizes+` adds to a list, and `--model:discard` forgets earlier arguments.
+                flags = [flag for flag in option.flags if not {"+", ":"} & set(flag)]
+                is_config = type(action).__name__ == "ActionConfigFile"
+                yield replace(option, flags=flags, comes_first=is_config)
 
     def takes_whole(self, name: str) -> bool:
         is_group = any(option.dest.startswith(f"{name}.") for option in self.options)
@@ -147,7 +149,7 @@ class Jsonargparse(Argparse):
             layout = "spread"
         form = self.placed(Form(flag, layout, "json"), option)
         dest = ".".join([*self.chosen[: option.level], option.dest if named else name])
-        return Choice(form, dest, value)
+        return Choice(form, dest, UNSEEN if option.comes_first else value)
 
     def parse(self, words: list[str]) -> Any:
         return self._parser.parse_args([*self._added, *words[self._dropped :]])

@@ -42,6 +42,8 @@ class Option:
     type: str = ""
     choices: list[Any] | None = None
     required: bool = False
+    comes_first: bool = False
+    """Whether it names a config, which would undo the options before it."""
     level: int = 0
     """The number of subcommands that precede it."""
 
@@ -132,6 +134,8 @@ class OptionParser:
         """Positional arguments come first, so that no option with several values takes them."""
         if option.kind == "command":
             place = _LAST
+        elif option.comes_first:
+            place = _AFTER_POSITIONALS - 1
         else:
             place = _AFTER_POSITIONALS if option.flags else self.options.index(option)
         ahead_of = self.chosen[option.level] if option.level < len(self.chosen) else None
