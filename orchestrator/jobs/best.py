@@ -6,6 +6,7 @@ from typing import Any
 
 from orchestrator.checkpoint.model_folder import DESCRIPTION, WEIGHTS, whole_description
 from orchestrator.errors import RunError, some
+from orchestrator.programs.best_versions import files_of_winner
 from orchestrator.runs import layout
 from orchestrator.runs.journal import Journal
 from orchestrator.runs.set_aside import SetAside
@@ -58,14 +59,13 @@ def _copy_files(winner: TrialState, run: Folder, journal: Journal) -> None:
     if not (copied and copied.is_of(winner)):
         _replace(winner, run, journal)
         return
-    source, target = _own_folder(winner.key, run, journal.state), run / layout.BEST
-    absent = [name for name in source.files_and_links() if not target.has_entry(name)]
-    source.copy_together(absent, target)
+    source, target = _own_files(winner.key, run, journal.state), run / layout.BEST
+    _copy(source, [name for name in source if not target.has_entry(name)], target)
 
 
 def _copy_model(winner: TrialState, run: Folder, journal: Journal) -> None:
     """Only a whole model is copied, and never over a whole copy of itself."""
-    source, state = _own_folder(winner.key, run, journal.state), journal.state
+    source, state = layout.trial_folder(run, "sweep", winner.key) / layout.BEST, journal.state
     own, held = whole_description(source), whole_description(run / layout.BEST)
     if held and _has_score_of(held, winner, state.metric):
         if not own:
@@ -84,9 +84,19 @@ def _has_score_of(model: dict[str, Any], trial: TrialState, metric: str) -> bool
     return (model["step"], model["metrics"].get(metric)) == (trial.best_step, trial.score(metric))
 
 
-def _own_folder(key: str, run: Folder, state: JobState) -> Folder:
-    name = layout.FILES if state.runs_program else layout.BEST
-    return layout.trial_folder(run, state.kind, key) / name
+def _own_files(key: str, run: Folder, state: JobState) -> dict[str, Folder]:
+    """What `best/` is to hold if this trial wins, and the folder in which each file lies."""
+    trial = layout.trial_folder(run, state.kind, key)
+    return files_of_winner(trial) if state.runs_program else _files_in(trial / layout.BEST)
+
+
+def _files_in(folder: Folder) -> dict[str, Folder]:
+    return dict.fromkeys(folder.files_and_links(), folder)
+
+
+def _copy(files: dict[str, Folder], names: list[str], target: Folder) -> None:
+    for folder in dict.fromkeys(files[name] for name in names):
+        folder.copy_together([name for name in names if files[name] == folder], target)
 
 
 def _replace(winner: TrialState, run: Folder, journal: Journal) -> None:
@@ -95,11 +105,11 @@ def _replace(winner: TrialState, run: Folder, journal: Journal) -> None:
     A file that leaves is set aside, unless the earlier winner's folder has the very same.
     """
     earlier = journal.state.best_copy
-    source, target = _own_folder(winner.key, run, journal.state), run / layout.BEST
+    source, target = _own_files(winner.key, run, journal.state), run / layout.BEST
     wanted = _checksums(source)
-    present = _checksums(target)
+    present = _checksums(_files_in(target))
     put_there = earlier.files if earlier else {}
-    elsewhere = _checksums(_own_folder(earlier.trial, run, journal.state)) if earlier else {}
+    elsewhere = _checksums(_own_files(earlier.trial, run, journal.state)) if earlier else {}
     same_trial = earlier is not None and earlier.trial == winner.key
 
     last_copies, stale = [], []
@@ -123,13 +133,13 @@ def _replace(winner: TrialState, run: Folder, journal: Journal) -> None:
     _remove_emptied_folders(target, [*last_copies, *stale])
     if target.local:
         target.local.mkdir(exist_ok=True)
-    source.copy_together([name for name in wanted if present.get(name) != wanted[name]], target)
+    _copy(source, [name for name in wanted if present.get(name) != wanted[name]], target)
     target.sync()
     journal.record("copied", trial=winner.key, files=list(wanted.items()))
 
 
-def _checksums(folder: Folder) -> dict[str, str]:
-    return {name: folder.checksum(name) for name in folder.files_and_links()}
+def _checksums(files: dict[str, Folder]) -> dict[str, str]:
+    return {name: folder.checksum(name) for name, folder in files.items()}
 
 
 def _remove_emptied_folders(folder: Folder, removed: list[str]) -> None:

@@ -15,6 +15,7 @@ from orchestrator.config.experiment import Experiment
 from orchestrator.config.program import words_of
 from orchestrator.config.references import SHIPPED_MODELS, WithArguments, describe, source_file
 from orchestrator.errors import InputError
+from orchestrator.programs.placement import as_frozen
 from orchestrator.runs import journal as journals
 from orchestrator.runs import layout
 from orchestrator.runs.journal import Journal
@@ -22,6 +23,14 @@ from orchestrator.runs.set_aside import SetAside
 from orchestrator.runs.state import JobState
 from orchestrator.storage import Folder
 from orchestrator.usercode.digests import digest_of, is_users
+from orchestrator.usercode.frozen_project import (
+    WITHHELD,
+    FrozenProject,
+    freeze,
+    read_frozen,
+    survey,
+)
+from orchestrator.usercode.project_files import is_code
 from orchestrator.usercode.resolving import resolve
 from orchestrator.usercode.snapshot import edited_sources, files_of, locate_code, snapshot_code
 
@@ -35,10 +44,14 @@ class CodePlan:
     edited_files: tuple[str, ...] = ()
     """The sources that are taken as they are now."""
     starts_over: bool = False
+    is_frozen: bool = False
+    """The run holds the whole project. `located` is then for checks, as workers copy their own."""
 
 
 def plan_code(state: JobState, experiment: Experiment, run: Folder) -> CodePlan:
     """Refuses changed code of which the run has no copy to go on with."""
+    if project := read_frozen(experiment, run):
+        return _plan_project(state, experiment, project, run)
     edited = edited_sources(run)
     sweep = experiment.sweep
     trained = files_of(dict(experiment) | {"sweep": sweep.space})
@@ -52,14 +65,49 @@ def plan_code(state: JobState, experiment: Experiment, run: Folder) -> CodePlan:
     else:
         taken = []
     located = locate_code(experiment, run, but=taken)
+    changed = _objects_to_take(state, located)
+    retrains = any(Path(file).resolve() not in searching for file in taken)
+    return CodePlan(located, tuple(taken), retrains or bool(changed))
+
+
+def _plan_project(
+    state: JobState, experiment: Experiment, project: FrozenProject, run: Folder
+) -> CodePlan:
+    edited: list[str] = []
+    if _may_start_over(state) and Path(project.path(project.home)).is_dir():
+        now = survey(experiment, run)
+        added = {*map(now.path, [*now.files, *now.in_place])}
+        added -= {*map(project.path, [*project.files, *project.in_place])}
+        edited = [*project.edited(), *sorted(filter(is_code, added))]
+    located = experiment if edited else as_frozen(experiment, project, run)
+    starts_over = bool(_objects_to_take(state, located) or edited)
+    return CodePlan(located, tuple(edited), starts_over, is_frozen=True)
+
+
+def _objects_to_take(state: JobState, located: Experiment) -> list[str]:
     changed = _changed_objects(state, located)
-    if changed and not may_start_over:
+    if changed and not _may_start_over(state):
         raise InputError(
             f"{changed[0]} is not the code that this job began with, so their results would not "
             "belong together. Give it as it was, or start a new run."
         )
-    retrains = any(Path(file).resolve() not in searching for file in taken)
-    return CodePlan(located, tuple(taken), retrains or bool(changed))
+    return changed
+
+
+def store_code(experiment: Experiment, run: Folder) -> list[str]:
+    """For a new job. Returns notices."""
+    if not experiment.run:
+        snapshot_code(experiment, run)
+        return []
+    notices = freeze(experiment, run).notices
+    sweep = experiment.sweep
+    snapshot_code([sweep.search, sweep.scheduler, sweep.callbacks], run)
+    return notices
+
+
+def edited_code(experiment: Experiment, run: Folder) -> list[str]:
+    project = read_frozen(experiment, run)
+    return list(dict.fromkeys([*edited_sources(run), *(project.edited() if project else ())]))
 
 
 def take_edits(plan: CodePlan, experiment: Experiment, journal: Journal, run: Folder) -> None:
@@ -67,7 +115,7 @@ def take_edits(plan: CodePlan, experiment: Experiment, journal: Journal, run: Fo
     if not (plan.edited_files or plan.starts_over):
         return
     aside, state = SetAside(run), journal.state
-    aside.copy([layout.CODE])
+    aside.copy([layout.CODE, WITHHELD])
     if plan.starts_over:
         aside.copy([journals.FOLDER, layout.EXPERIMENT])
         journal.record(
@@ -82,7 +130,10 @@ def take_edits(plan: CodePlan, experiment: Experiment, journal: Journal, run: Fo
             "The code has changed, so the job starts over. What the earlier code did is in "
             f"{aside.name}/."
         )
-    snapshot_code(experiment, run, only=plan.edited_files)
+    if plan.is_frozen:
+        store_code(experiment, run)
+    else:
+        snapshot_code(experiment, run, only=plan.edited_files)
 
 
 def refuse_other_objects(located: Experiment, given: Mapping[str, Any]) -> None:
@@ -157,7 +208,7 @@ def _results_of(state: JobState, experiment: Experiment) -> list[str]:
         return [*names, layout.TUNE] if experiment.sweep.callbacks else names
     if experiment.run:
         logs = [layout.output_log(rank) for rank in range(experiment.scaling.workers)]
-        return [layout.BEST, layout.FILES, *logs]
+        return list(dict.fromkeys([layout.BEST, *layout.OF_A_PROGRAM, *logs]))
     if state.folds:
         return [layout.BEST, layout.FOLDS]
     return [layout.BEST, "last", layout.CHECKPOINTS, "history.json", layout.ARTIFACTS]

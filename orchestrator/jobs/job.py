@@ -13,17 +13,24 @@ from orchestrator.config import lossless
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.resolved import objectives_of, plain_variables, ranking_of, resolved_text
 from orchestrator.control.datasets import cache_for
-from orchestrator.errors import InputError, Interrupted
+from orchestrator.errors import InputError, Interrupted, some
 from orchestrator.failure import Failure
 from orchestrator.jobs import best
 from orchestrator.jobs.background import repeating
-from orchestrator.jobs.code_changes import CodePlan, code_digests, take_edits
+from orchestrator.jobs.code_changes import (
+    CodePlan,
+    code_digests,
+    edited_code,
+    store_code,
+    take_edits,
+)
 from orchestrator.jobs.execution import Execution, verdict
 from orchestrator.jobs.lengthening import lengthening
 from orchestrator.jobs.recovery import discard_unrecorded_work
 from orchestrator.jobs.resuming import python_arguments
 from orchestrator.jobs.signals import Signals
 from orchestrator.jobs.variables import check_digits
+from orchestrator.programs.placement import remove_copies
 from orchestrator.redact import masked
 from orchestrator.report.console import Progress, open_console
 from orchestrator.report.page import write_report
@@ -38,7 +45,7 @@ from orchestrator.runs.state import JobState
 from orchestrator.search.start_from import read_start
 from orchestrator.storage import Folder
 from orchestrator.tracking.mirror import Mirror
-from orchestrator.usercode.snapshot import edited_sources, snapshot_code
+from orchestrator.usercode.frozen_project import WITHHELD, read_frozen
 
 logger = logging.getLogger(__name__)
 
@@ -79,15 +86,15 @@ class Job:
             try:
                 with repeating("Writing the report", self._refresh, _REPORT_SECONDS, _REPORT_SHARE):
                     tick = partial(self._tick, progress)
-                    execution = Execution(
-                        self._code.located, self._journal, self._run, signals, tick
-                    )
+                    experiment = self._experiment if self._code.is_frozen else self._code.located
+                    execution = Execution(experiment, self._journal, self._run, signals, tick)
                     execution.run(address, in_process, self._before_training)
                 error = verdict(self._state)
             except (Exception, KeyboardInterrupt) as raised:
                 logger.warning("The job ended with an exception.", exc_info=True)
                 error = raised
             progress.close()
+            remove_copies()
             if isinstance(error, KeyboardInterrupt):
                 signals.received = signals.received or signal.SIGINT
             try:
@@ -108,9 +115,10 @@ class Job:
 
     def _open(self) -> None:
         experiment, kind = self._experiment, self._state.kind
+        notices: list[str] = []
         if self._new:
             start = read_start(experiment) if kind == "sweep" else {}
-            snapshot_code(experiment, self._run)
+            notices = store_code(experiment, self._run)
             metric, mode = ranking_of(experiment, kind)
             self._journal.record(
                 "job",
@@ -145,10 +153,12 @@ class Job:
             self._journal.record("notice", text=longer)
         for text in self._state.damage:
             self._journal.notice(text)
-        for file in edited_sources(self._run):
-            if file not in self._code.edited_files:
-                text = f"{file} has changed. The job keeps to its own copy, in code/."
-                self._journal.record("notice", text=text)
+        edited = [] if self._new else edited_code(experiment, self._run)
+        if kept := [file for file in edited if file not in self._code.edited_files]:
+            have = "has" if len(kept) == 1 else "have"
+            notices.append(f"{some(kept)} {have} changed. The job keeps to its own copy, in code/.")
+        for text in notices:
+            self._journal.record("notice", text=text)
         for key in reopened:
             self._journal.record("reopened", trial=key)
         self._journal.sync()  # first, so that a kill leaves no settings without a job
@@ -269,7 +279,10 @@ class Job:
         if self._mirror:
             self._mirror.withdraw()
         self._journal.close()
+        project = read_frozen(self._experiment, self._run)
         for name in (journals.FOLDER, *layout.OURS):
             self._run.remove(name)
+        if project:
+            (self._run / WITHHELD).remove(project.copies)
         assert error is not None
         raise error

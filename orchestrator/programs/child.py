@@ -4,7 +4,6 @@ import contextlib
 import os
 import select
 import signal
-import socket
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -12,10 +11,10 @@ from pathlib import Path
 
 from orchestrator.errors import RunError
 from orchestrator.forking.client import Fork
-from orchestrator.programs.contract import Killed, Supervisor
+from orchestrator.programs import ranks
+from orchestrator.programs.contract import Killed
 from orchestrator.programs.listener import GRACE_SECONDS, POLL_SECONDS, Listener
 
-_PLACES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK")
 _SCRIPT_IMPORTS = ("threadpoolctl", "torch._dynamo")  # The first optimizer would import that.
 _MOST_READS = 64
 
@@ -28,7 +27,7 @@ def run_child(words: Sequence[str], script: bool, directory: str, listener: List
     supervisor = listener.supervisor
     os.umask(umask := os.umask(0o022))
     with _pipe() as (reading, writing), listener.listening(lambda: _read(reading)) as own:
-        environment = _environment(supervisor) | own
+        environment = _environment(listener, directory) | own
         request = {
             "kind": "trial" if script else "command",
             "words": list(words),
@@ -36,6 +35,7 @@ def run_child(words: Sequence[str], script: bool, directory: str, listener: List
             "environment": environment,
             "umask": umask,
             "seed": listener.program.seed,
+            "own_path": listener.program.placement.import_path,
             "import_path": sys.path,
             "imports": _SCRIPT_IMPORTS if script else (),
         }
@@ -100,18 +100,11 @@ def _read(descriptor: int) -> bytes:
     return b"".join(pieces)
 
 
-def _environment(supervisor: Supervisor) -> dict[str, str]:
+def _environment(listener: Listener, directory: str) -> dict[str, str]:
     """With torchrun's variables only for several workers: many scripts take them for a GPU job."""
-    environment = os.environ | {"PYTHONUNBUFFERED": "1"}
-    if not supervisor.distributed:
-        return {name: value for name, value in environment.items() if name not in _PLACES}
-    if not supervisor.rank:
-        with socket.socket() as unused:
-            unused.bind(("", 0))
-            supervisor.sync_ranks(rendezvous=[supervisor.host, unused.getsockname()[1]])
-    while "rendezvous" not in supervisor.sync_ranks():
-        time.sleep(POLL_SECONDS)
-    host, port = supervisor.shared["rendezvous"]
-    places = {name: os.environ.get(name, "1" if "SIZE" in name else "0") for name in _PLACES}
-    places |= {"GROUP_RANK": places["NODE_RANK"], "TORCHELASTIC_RUN_ID": f"trial-{port}"}
-    return environment | places | {"MASTER_ADDR": host, "MASTER_PORT": str(port)}
+    environment = os.environ | {"PYTHONUNBUFFERED": "1", "PWD": directory}
+    if own := listener.program.placement.import_path:
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [*own, os.getenv("PYTHONPATH")]))
+    if listener.supervisor.distributed:
+        return environment | ranks.torchrun_variables(listener.supervisor)
+    return {name: value for name, value in environment.items() if name not in ranks.PLACES}

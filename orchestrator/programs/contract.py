@@ -6,6 +6,7 @@ from typing import Any
 
 from orchestrator.errors import InputError, RunError
 from orchestrator.forking.owner import Forker
+from orchestrator.programs.placement import Placement
 from orchestrator.storage import Folder
 from orchestrator.training.contract import Observer, Outcome
 
@@ -15,7 +16,7 @@ class Program:
     run: Any
     params: Mapping[str, Any]
     patterns: Mapping[str, str]
-    workdir: str | None
+    placement: Placement
     seed: int
     metric: str
     mode: str

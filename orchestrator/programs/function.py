@@ -14,7 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator import environment, trial
+from orchestrator.programs import ranks
 from orchestrator.programs.child import ProcessFailed
+from orchestrator.programs.contract import Supervisor
 from orchestrator.programs.listener import GRACE_SECONDS, Listener
 
 _after_write: list[Callable[[], None]] = []
@@ -51,16 +53,16 @@ def call(function: Callable[[], Any], directory: str, listener: Listener) -> Non
         give_up_at = listener.ending_since + GRACE_SECONDS * (2 if listener.told else 1)
         if time.monotonic() > give_up_at:
             supervisor.needs_restart = True
-            listener.workspace.save()
+            listener.workspace.close()
             supervisor.abandon(reports.error or reports.outcome())
 
     _seed(listener.program.seed)
     returned, failure = None, None
     with (
-        _group_of_one() if supervisor.distributed else contextlib.nullcontext(),
         _captured(stop_if_due) as read,
         listener.listening(read, give_up_if_overdue) as own,
         environment.variables(**own),
+        environment.variables(PWD=directory),
         contextlib.chdir(directory),
     ):
         trial._known = {own[trial._ADDRESS]: listener.facts}
@@ -97,7 +99,7 @@ def script_as_function(words: Sequence[str]) -> Callable[[], None]:
 
 
 @contextlib.contextmanager
-def _group_of_one() -> Iterator[None]:
+def group_of_one() -> Iterator[None]:
     """For `check` and `--in-process`. A worker has its process group already."""
     import torch.distributed as dist
 
@@ -105,8 +107,25 @@ def _group_of_one() -> Iterator[None]:
         if not dist.is_initialized():
             scratch = stack.enter_context(tempfile.TemporaryDirectory())
             dist.init_process_group("gloo", f"file://{scratch}/store", rank=0, world_size=1)
-            stack.callback(lambda: dist.is_initialized() and dist.destroy_process_group())
+            stack.callback(_leave_group)
+            stack.enter_context(environment.variables(**ranks.own_places()))
         yield
+
+
+@contextlib.contextmanager
+def as_under_torchrun(supervisor: Supervisor) -> Iterator[None]:
+    """For a script in this process, which makes its process group itself."""
+    with environment.variables(**ranks.torchrun_variables(supervisor)):
+        try:
+            yield
+        finally:
+            _leave_group()
+
+
+def _leave_group() -> None:
+    dist = sys.modules.get("torch.distributed")
+    if dist and dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def _seed(seed: int) -> None:

@@ -8,16 +8,17 @@ from functools import partial
 from pathlib import Path
 
 from orchestrator.config import lossless
-from orchestrator.config.program import is_script, kind_of, words_of
-from orchestrator.config.references import source_file
+from orchestrator.config.program import kind_of
 from orchestrator.errors import OrchestratorError
 from orchestrator.failure import Failure
-from orchestrator.programs import function
+from orchestrator.programs import function, ranks
 from orchestrator.programs.child import ProcessFailed, run_child
 from orchestrator.programs.command_line import command_line, with_interpreter, with_trial
 from orchestrator.programs.contract import Program, Supervisor
 from orchestrator.programs.listener import Listener
 from orchestrator.programs.output import Output
+from orchestrator.programs.placement import directory_for as directory_for
+from orchestrator.programs.placement import entered
 from orchestrator.programs.reports import Reports
 from orchestrator.programs.workspace import Workspace
 from orchestrator.runs.logfile import lasting_stream
@@ -26,8 +27,12 @@ from orchestrator.usercode.resolving import resolve
 
 
 def run_program(program: Program, supervisor: Supervisor) -> Outcome:
+    placement = program.placement
     with contextlib.ExitStack() as stack:
-        workspace = stack.enter_context(Workspace.of(program.folder, supervisor.rank))
+        workspace = stack.enter_context(Workspace.of(program.folder, supervisor.rank, placement))
+        directory = placement.directory
+        if placement.own_copy:
+            directory = stack.enter_context(ranks.common_directory(directory, supervisor))
         params = {
             k: copy.deepcopy(v) if lossless.is_plain(v) else v for k, v in program.params.items()
         }
@@ -35,9 +40,9 @@ def run_program(program: Program, supervisor: Supervisor) -> Outcome:
         shown = stack.enter_context(lasting_stream(sys.stdout)) if supervisor.echoes else None
         echo = partial(print, end="", file=shown, flush=True) if shown else None
         output = Output(workspace.log, {} if supervisor.rank else program.patterns, echo)
-        reports = Reports(program, supervisor, kept_files=any(workspace.files.iterdir()))
+        reports = Reports(program, supervisor, kept_files=workspace.has_earlier_files)
         try:
-            _run(Listener(program, supervisor, workspace, reports, output))
+            _run(Listener(program, supervisor, workspace, reports, output), directory)
         except OrchestratorError:
             raise
         except (Exception, SystemExit) as error:
@@ -47,31 +52,37 @@ def run_program(program: Program, supervisor: Supervisor) -> Outcome:
             vars(error)["failure"] = failure
             raise
         reports.finish()
+        workspace.is_final = reports.ending != "interrupted"
         return reports.outcome()
 
 
-def directory_for(run: object, workdir: str | None) -> str:
-    """On a node that lacks `workdir`, the folder of the code."""
-    file = source_file(run) or next((Path(w) for w in words_of(run) if is_script(w)), None)
-    places = (workdir and Path(workdir), file and file.parent, Path.cwd())
-    return str(next(place for place in places if place and place.is_dir()))
-
-
-def _run(listener: Listener) -> None:
-    program, kind = listener.program, kind_of(listener.program.run)
-    directory = directory_for(program.run, program.workdir)
-    if program.workdir and Path(program.workdir) != Path(directory):
-        listener.supervisor.notice(
-            f"There is no workdir {program.workdir}. The code runs beside its copy."
-        )
+def _run(listener: Listener, directory: str) -> None:
+    program, supervisor = listener.program, listener.supervisor
+    kind, workdir = kind_of(program.run), program.placement.experiment.workdir
+    if workdir and Path(workdir) != Path(directory):
+        supervisor.notice(f"There is no workdir {workdir}. The code runs beside its copy.")
     if kind == "function":
-        with contextlib.chdir(directory):
-            main = resolve(program.run, "run")
-        function.call(partial(main, **program.params), directory, listener)
+        _run_function(listener, directory)
         return
     words = command_line(program.run, program.params, listener.workspace.files, program.seed)
-    if kind == "script" and listener.supervisor.echoes:
-        function.call(function.script_as_function(words), directory, listener)
+    if kind == "script" and supervisor.echoes:
+        _run_script_here(words, listener, directory)
     else:
         script = kind == "script"
         run_child(words if script else with_interpreter(words), script, directory, listener)
+
+
+def _run_function(listener: Listener, directory: str) -> None:
+    program, distributed = listener.program, listener.supervisor.distributed
+    with entered(program.placement), ranks.places_hidden(not distributed):
+        main = resolve(program.run, "run")
+        with function.group_of_one() if distributed else contextlib.nullcontext():
+            function.call(partial(main, **program.params), directory, listener)
+
+
+def _run_script_here(words: list[str], listener: Listener, directory: str) -> None:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(entered(listener.program.placement))
+        if listener.supervisor.distributed:
+            stack.enter_context(function.as_under_torchrun(listener.supervisor))
+        function.call(function.script_as_function(words), directory, listener)

@@ -1,12 +1,17 @@
-"""A trial's `trial.folder` and log, on a local disk even where the run folder is not."""
+"""A trial's files and its log, on a local disk even where the run folder is not."""
 
 import contextlib
+import stat
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+from orchestrator.programs.best_versions import BestVersions, Files
+from orchestrator.programs.file_copies import remove, stamps_below
+from orchestrator.programs.placement import Placement
 from orchestrator.runs import layout
 from orchestrator.storage import Folder
 
@@ -15,33 +20,74 @@ _HOLD_SECONDS = 3.0
 
 
 class Workspace:
-    def __init__(self, kept: Folder, root: Path, rank: int) -> None:
-        self._kept, self._root = kept, root
+    def __init__(self, kept: Folder, root: Path, rank: int, placement: Placement) -> None:
+        self._kept, self._root, self._copy = kept, root, placement.own_copy
         self.files, self.log = root / layout.FILES, root / layout.output_log(rank)
         self.files.mkdir(parents=True, exist_ok=True)
         if not kept.local:
-            names = [f"{layout.FILES}/{name}" for name in (kept / layout.FILES).files()]
-            for name in [*names, *[self.log.name] * kept.exists(self.log.name)]:
-                (root / name).parent.mkdir(parents=True, exist_ok=True)
-                kept.patiently(partial(_copy, kept, Folder(str(root)), name))
+            self._download()
         self.log.touch()
         self._saved, self._saved_at = self._stamps(), time.monotonic()
+        self._written = root / layout.WRITTEN_FILES
+        self._brought_back = self._copy.bring_back(self._written) if self._copy and not rank else []
+        keeps_versions = placement.is_frozen and not rank
+        self._versions = BestVersions(root, self._own_files) if keeps_versions else None
+        self._closing = threading.Lock()
+        self.is_final = False
+        """Set once the trial has come to an end, and so will not run again."""
 
     @classmethod
     @contextlib.contextmanager
-    def of(cls, kept: Folder, rank: int) -> Iterator["Workspace"]:
+    def of(cls, kept: Folder, rank: int, placement: Placement) -> Iterator["Workspace"]:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            workspace = cls(kept, kept.local or Path(scratch), rank)
+            workspace = cls(kept, kept.local or Path(scratch), rank, placement)
             try:
                 yield workspace
             finally:
-                workspace.save()
+                workspace.close()
+
+    @property
+    def has_earlier_files(self) -> bool:
+        return bool(self._brought_back) or any(self.files.iterdir())
 
     def validated(self, best: bool, waiting: bool, at: float) -> None:
         """The code is `waiting` for our answer, or else has printed its score at that time."""
+        if self._versions:
+            self._versions.validated(best, waiting, at)
 
     def tick(self) -> None:
         """Called often while the code runs."""
+        if self._versions:
+            self._versions.tick()
+
+    def close(self) -> None:
+        """Move what the code has written to the run folder, and free the working directory."""
+        with self._closing:
+            versions, copy = self._versions, self._copy
+            self._versions = self._copy = None
+            if versions:
+                versions.finish(self.is_final)
+            if copy:
+                for name in set(self._brought_back).difference(copy.written()):
+                    remove(self._written / name)
+                copy.reset(keep_in=self._written)
+            self.save()
+
+    def _own_files(self) -> Files:
+        found = self._copy.written() if self._copy else {}
+        for path, stamp in stamps_below(str(self.files)).items():
+            if stat.S_ISREG(stamp.mode) or stat.S_ISLNK(stamp.mode):
+                found[path.removeprefix(f"{self.files}/")] = path, stamp
+        return found
+
+    def _download(self) -> None:
+        kept = self._kept
+        names = [name for name in (self.log.name, layout.AT_BEST_INDEX) if kept.exists(name)]
+        for part in (layout.FILES, layout.WRITTEN_FILES, layout.AT_BEST):
+            names += [f"{part}/{name}" for name in (kept / part).files()]
+        for name in names:
+            (self._root / name).parent.mkdir(parents=True, exist_ok=True)
+            kept.patiently(partial(_copy, kept, Folder(str(self._root)), name))
 
     def save_if_due(self) -> None:
         if not self._kept.limits_rewrites or time.monotonic() - self._saved_at >= _HOLD_SECONDS:

@@ -19,6 +19,10 @@ PRETRAINED = "pretrained"
 TRIALS = "trials"
 FILES = "files"
 """In a trial's folder: `trial.folder`."""
+WRITTEN_FILES = "written"
+"""In a trial's folder: what the code has written in its working directory."""
+AT_BEST, AT_BEST_INDEX = "at-best", "at-best.json"
+"""In a trial's folder: its files as they were at the best report, and the names of all of them."""
 TUNE = "tune"
 """What Tune's loggers wrote, in a folder for each trial."""
 INPUTS = "inputs"
@@ -35,7 +39,8 @@ _OF_TRIALS = ("last", TRIALS, CHECKPOINTS, "history.json", SAMPLE_OUTPUTS)
 _OF_THE_JOB = (EXPERIMENT, RESULT, REPORT, WINNER, NEXT, WRITTEN, CODE, FROZEN, PRETRAINED)
 OURS = (*_OF_THE_JOB, BEST, *_OF_TRIALS)
 """What any job may write over."""
-OF_A_PROGRAM = (FILES, "output.log")
+_OF_THE_COMMAND = ("command.txt", *(f"trial-config.{s}" for s in ("yaml", "yml", "json", "toml")))
+OF_A_PROGRAM = (FILES, WRITTEN_FILES, AT_BEST, AT_BEST_INDEX, "output.log", *_OF_THE_COMMAND)
 
 
 def trial_folder(run: Folder, kind: str, key: str) -> Folder:

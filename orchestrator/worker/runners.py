@@ -1,18 +1,20 @@
 """What a trial runs: our loop, a function, or a script. Importing this loads no torch."""
 
-import contextlib
 import sys
 from pathlib import Path
 from typing import Protocol
 
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.program import kind_of
+from orchestrator.config.references import source_file
 from orchestrator.config.resolved import best_validation_by, objectives_of, ranking_of
 from orchestrator.errors import InputError
 from orchestrator.failure import Failure
 from orchestrator.programs.checks import check_program
 from orchestrator.programs.contract import Program, Supervisor
-from orchestrator.programs.running import directory_for, run_program
+from orchestrator.programs.placement import entered, place
+from orchestrator.programs.ranks import places_hidden
+from orchestrator.programs.running import run_program
 from orchestrator.storage import Folder
 from orchestrator.training.contract import Outcome, TrialData
 from orchestrator.usercode.resolving import resolve
@@ -119,31 +121,44 @@ class ProgramRunner:
             return
         if scope.new and experiment.workdir and not Path(experiment.workdir).is_dir():
             raise InputError(f"workdir: there is no folder {experiment.workdir}.")
+        if scope.new and experiment.project and not Path(experiment.project).is_dir():
+            raise InputError(f"project: there is no folder {experiment.project}.")
+        directory = experiment.workdir or experiment.project
+        if source_file(experiment.run) and not (self.own_process or experiment.workdir):
+            directory = place(experiment).directory  # Importing the function may write files.
         with users_code():
             for variant in scope.variants(experiment, "params"):
-                check_program(variant.run, variant.params, variant.workdir)
+                check_program(variant.run, variant.params, directory)
 
     def import_code(self, experiment: Experiment, run: Folder | None = None) -> None:
-        with contextlib.chdir(directory_for(experiment.run, experiment.workdir)):
-            _import_references(experiment)
+        placement = place(experiment, run)
+        if placement.own_copy:
+            placement.own_copy.reset()  # A rank of a failed trial may have been slow to leave.
+        with entered(placement), places_hidden(experiment.scaling.workers == 1):
+            _import_references(placement.experiment)
 
     def run(self, request: TrialRequest, data: TrialData | None, observer: Supervisor) -> Outcome:
         return run_program(
-            program_of(request.experiment, request.folder, request.earlier), observer
+            program_of(request.experiment, request.folder, request.earlier, request.run), observer
         )
 
     def finish(self, request: TrialRequest, data: TrialData | None, observer: Supervisor) -> Tested:
         return Tested({}, None)
 
 
-def program_of(experiment: Experiment, folder: Folder, earlier: Earlier = ()) -> Program:
+def program_of(
+    experiment: Experiment, folder: Folder, earlier: Earlier = (), run: Folder | None = None
+) -> Program:
+    """Without a `run` folder it runs in a copy of the project as that is now."""
+    placement = place(experiment, run)
+    experiment = placement.experiment
     objectives = objectives_of(experiment, "sweep")
     metric, mode = best_validation_by(objectives) or ranking_of(experiment, "sweep")
     return Program(
         run=experiment.run,
         params=experiment.params,
         patterns=experiment.metrics,
-        workdir=experiment.workdir,
+        placement=placement,
         seed=experiment.seed,
         metric=metric,
         mode=mode,

@@ -15,6 +15,7 @@ from typing import Any
 
 from orchestrator.checkpoint.model_folder import find_model
 from orchestrator.config import paths, tree
+from orchestrator.config.experiment import Experiment
 from orchestrator.config.program import is_script, words_of
 from orchestrator.config.references import source_file
 from orchestrator.environment import VERSION
@@ -23,6 +24,7 @@ from orchestrator.jobs.submission import interpreter
 from orchestrator.redact import VARIABLE
 from orchestrator.runs import journal, layout
 from orchestrator.storage import Folder, is_uri
+from orchestrator.usercode.frozen_project import home_of, survey
 from orchestrator.usercode.imports import needed_files
 from orchestrator.usercode.package_files import own_files
 
@@ -43,6 +45,8 @@ class Bundle:
         self._shared = [Folder.at(folder).local or Path(folder) for folder in shared]
         self._shared += map(Path, shared)  # on the cluster it may be no link
         self._files = own_files() | {"sitecustomize.py": Path(interpreter.__file__)}
+        self._folders: list[str] = []
+        """Those of the project, since its code may write into one that is empty."""
         self._inputs: dict[str, str] = {}
         self.reads_elsewhere = False
         """Some input is not shipped, but read where it lies."""
@@ -61,11 +65,16 @@ class Bundle:
                 self.imports_elsewhere |= bool(source_file(text))
                 self.reads_elsewhere |= key in paths.FILES
                 return text
+            if key in ("project", "workdir", "config_file") and not self._is_shared(text):
+                if key == "config_file":
+                    self._files[f"code{os.path.realpath(text)}"] = Path(text)
+                return f"code{os.path.realpath(text)}"
             if key == "run" and is_script(text) and not self._is_shared(text):
                 return self._take_code(key, Path(text), ":")[:-1]
             if key == "run" and text.startswith("/") and not source_file(text):
                 self.imports_elsewhere |= self._is_shared(text)
-                return text
+                name = f"code{os.path.realpath(text)}"
+                return f"./{name}" if name in self._files else text
             if file := source_file(text):
                 if not self._is_shared(text):
                     return self._take_code(key, file, text)
@@ -80,10 +89,30 @@ class Bundle:
                 self._inputs[text] = self._take_input(key, Path(text))
             return str(out / self._inputs[text])
 
-        if not self._is_shared(settings.get("workdir") or ""):  # The code runs beside its copy.
-            self.left_behind = _named_files(settings)
-            settings = {key: value for key, value in settings.items() if key != "workdir"}
         return dict(paths.map_texts("", settings, shipped))
+
+    def take_project(self, experiment: Experiment) -> None:
+        """What a run would keep a copy of. It comes before `take`."""
+        home = home_of(experiment)
+        if self._is_shared(home):
+            return
+        project = survey(experiment, runs_here=False)
+        self._files |= {
+            f"code{project.path(name)}": Path(project.path(name)) for name in project.files
+        }
+        self._folders = [home, *map(project.path, project.folders)]
+        if experiment.workdir:
+            self._folders.append(os.path.realpath(experiment.workdir))
+        if project.files:
+            largest = max(map(Path, map(project.path, project.files)), key=os.path.getsize)
+            self._check_size("project", largest, "the project")
+        if not self._is_shared(experiment.workdir or ""):
+            here = os.path.realpath(experiment.workdir or home)
+            named = _named_files(experiment, here)
+            absent = [
+                n for n in named if f"code{os.path.normpath(Path(here, n))}" not in self._files
+            ]
+            self.left_behind = absent
 
     def take_wheel(self, file: Path) -> str | None:
         """Returns its name in the archive, or None if the cluster has it."""
@@ -103,6 +132,8 @@ class Bundle:
             zipped.writestr(REQUEST, json.dumps(request))
             for name, text in _AS_IF_INSTALLED.items():
                 zipped.writestr(f"experiment_orchestrator-{VERSION}.dist-info/{name}", text)
+            for folder in dict.fromkeys(self._folders):
+                zipped.mkdir(f"code{folder}")
             for name, file in self._files.items():
                 zipped.write(file, name)
 
@@ -113,7 +144,8 @@ class Bundle:
         """Each file keeps its whole path, so that imports between them work as they do here."""
         if not file.is_file():
             raise InputError(f"{key}: there is no file {file}.")
-        self._files |= {f"code{path}": path for path in needed_files(file.resolve())}
+        if key != "run" or not self._folders:  # or else it has come with the project
+            self._files |= {f"code{path}": path for path in needed_files(file.resolve())}
         return f"code{file.resolve()}:{reference.rpartition(':')[2]}"
 
     def _take_input(self, key: str, path: Path) -> str:
@@ -144,9 +176,8 @@ class Bundle:
             )
 
 
-def _named_files(settings: tree.Tree) -> list[str]:
-    words = [*words_of(settings.get("run")), *tree.flatten(settings.get("params", {})).values()]
-    here = settings.get("workdir") or "."
+def _named_files(experiment: Experiment, here: str) -> list[str]:
+    words = [*words_of(experiment.run), *tree.flatten(experiment.params).values()]
     relative = (word for word in words if isinstance(word, str) and word.strip("./"))
     # os.path takes any text, however long.
     return [w for w in relative if w[0] != "/" and os.path.exists(f"{here}/{w}")]  # noqa: PTH110

@@ -59,6 +59,8 @@ def _start_request(
     submission: Submission, experiment: Experiment, bundle: Bundle
 ) -> dict[str, Any]:
     out = _lasting(submission.out, "--out")
+    if experiment.run:
+        bundle.take_project(experiment)
     settings = bundle.take(experiment._json(), out)
     if experiment.tracking and experiment.tracking.uri:
         tracking_uri(experiment.tracking)

@@ -1,0 +1,172 @@
+"""Keeping a trial's files as they were at its best report."""
+
+import contextlib
+import json
+import math
+import re
+import stat
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from orchestrator.programs.file_copies import Stamp, copy_file, copy_link, remove
+from orchestrator.runs import layout
+from orchestrator.storage import Folder, drafting
+
+Files = dict[str, tuple[str, Stamp]]
+"""The path and the stamp of each file, by its name."""
+_COMPARED_BYTES = 4096
+
+
+def series_of(name: str) -> str:
+    """Equal for versions of one file, such as `ckpt_3.pt` and `ckpt_10.pt`."""
+    return re.sub(r"\d+(\.\d+)?", "#", name)
+
+
+def files_of_winner(trial: Folder) -> dict[str, Folder]:
+    """Where each file for `best/` lies: as at the best report, or else as the trial has left it.
+
+    Later members of a series, such as the checkpoints of later epochs, are left out.
+    """
+    found: dict[str, Folder] = {}
+    for folder in (trial / layout.WRITTEN_FILES, trial / layout.FILES):
+        found |= dict.fromkeys(folder.files_and_links(), folder)
+    if not trial.exists(layout.AT_BEST_INDEX):
+        return found
+    at_best = set(trial.read_json(layout.AT_BEST_INDEX))
+    series = set(map(series_of, at_best))
+    found = {n: own for n, own in found.items() if n in at_best or series_of(n) not in series}
+    copies = trial / layout.AT_BEST
+    return found | {name: copies for name in copies.files_and_links() if name in at_best}
+
+
+class BestVersions:
+    """Code that prints its score does not wait, and may save just before or just after that.
+
+    So its files are watched for a while, and of each the version nearest in time is kept.
+    """
+
+    def __init__(self, trial: Path, files: Callable[[], Files]) -> None:
+        self._copies, self._index = trial / layout.AT_BEST, trial / layout.AT_BEST_INDEX
+        self._files = files
+        self._kept: dict[str, Stamp] = {}
+        self._printed_at: float | None = None
+        """When the best score was printed, for as long as a nearer version may come."""
+        self._is_new_best = self._has_moved_on = False
+        self._rested_at = self._look_at = 0.0
+
+    def validated(self, best: bool, waiting: bool, at: float) -> None:
+        if best and waiting:
+            self._printed_at = None
+            self._take_all(self._files())
+        elif best:
+            self._printed_at, self._is_new_best, self._has_moved_on = at, True, False
+            self._look_at = 0.0
+            self._look()
+        else:
+            self._look()
+            self._has_moved_on = True
+
+    def tick(self) -> None:
+        if time.monotonic() >= self._look_at:
+            self._look()
+
+    def _look(self) -> None:
+        if self._printed_at is None or (began := time.monotonic()) < self._rested_at:
+            return
+        files = self._files()
+        # Looking takes a while in a large project, and must leave time for listening.
+        self._rested_at = began + 2 * (time.monotonic() - began)
+        self._consider(files)
+        self._look_at = began + min(1, max(0, time.time() - self._printed_at) / 10)
+        if self._has_moved_on and self._kept and self._is_settled():
+            self._printed_at = None
+
+    def finish(self, is_final: bool) -> None:
+        """If the trial will not run again, a file that has not changed since needs no copy."""
+        files = self._files()
+        if self._printed_at is not None:
+            self._consider(files)
+        for name, stamp in self._kept.items():
+            if is_final and name in files and files[name][1] == stamp:
+                remove(self._copies / name)
+
+    def _consider(self, files: Files) -> None:
+        if self._is_new_best:
+            self._is_new_best = False
+            self._take_all(files)
+            return
+        nearest: dict[str, float] = {}
+        for name, stamp in self._kept.items():
+            series = series_of(name)
+            nearest[series] = min(nearest.get(series, math.inf), self._distance(stamp))
+        newer = [name for name, (_, stamp) in files.items() if self._kept.get(name) != stamp]
+        taken = []
+        for name in sorted(newer, key=lambda name: files[name][1].modified):
+            path, stamp = files[name]
+            series = series_of(name)
+            if self._distance(stamp) < nearest.get(series, math.inf) or self._goes_on(name, path):
+                self._take(name, path, stamp)
+                nearest[series] = self._distance(stamp)
+                taken.append(series)
+        # Code that keeps only its best checkpoint has deleted the one before.
+        for name in [n for n in self._kept if n not in files and series_of(n) in taken]:
+            self._drop(name)
+        if taken:
+            self._write_index()
+
+    def _distance(self, stamp: Stamp) -> float:
+        assert self._printed_at is not None
+        return abs(stamp.modified - self._printed_at)
+
+    def _is_settled(self) -> bool:
+        assert self._printed_at is not None
+        return time.time() - self._printed_at > max(map(self._distance, self._kept.values()))
+
+    def _goes_on(self, name: str, path: str) -> bool:
+        """Whether the version that was kept was still being written."""
+        if self._has_moved_on or name not in self._kept:
+            return False
+        try:
+            with (self._copies / name).open("rb") as kept, Path(path).open("rb") as current:
+                size = kept.seek(0, 2)
+                for start in (0, max(0, size - _COMPARED_BYTES)):
+                    kept.seek(start)
+                    current.seek(start)
+                    part = kept.read(_COMPARED_BYTES)
+                    if part != current.read(len(part)):
+                        return False
+                return current.seek(0, 2) > min(size, self._kept[name].size)
+        except OSError:
+            return False
+
+    def _take_all(self, files: Files) -> None:
+        if not self._kept:
+            remove(self._copies)  # of an earlier attempt
+        for name in self._kept.keys() - files.keys():
+            self._drop(name)
+        for name, (path, stamp) in files.items():
+            if self._kept.get(name) != stamp:
+                self._take(name, path, stamp)
+        if self._kept or self._index.exists():
+            self._write_index()
+
+    def _take(self, name: str, path: str, stamp: Stamp) -> None:
+        target = self._copies / name
+        with contextlib.suppress(FileNotFoundError):  # The code has deleted or renamed it.
+            draft = self._copies.with_name(f".{layout.AT_BEST}.tmp")
+            remove(draft)
+            (copy_link if stat.S_ISLNK(stamp.mode) else copy_file)(Path(path), draft)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            draft.replace(target)
+            self._kept[name] = stamp
+
+    def _drop(self, name: str) -> None:
+        remove(self._copies / name)
+        del self._kept[name]
+
+    def _write_index(self) -> None:
+        content = json.dumps(sorted(self._kept))
+        if not self._index.exists() or self._index.read_text() != content:
+            with drafting(self._index) as draft:
+                draft.write_text(content)

@@ -1,0 +1,100 @@
+"""Where a trial's code lies and runs: in this process's copy of the project, or in `workdir`."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.experiment import Experiment
+from orchestrator.config.program import is_script, words_of
+from orchestrator.config.references import source_file
+from orchestrator.programs.project_copy import ProjectCopy, remove_abandoned_copies
+from orchestrator.storage import Folder
+from orchestrator.usercode.frozen_project import FrozenProject, read_frozen, survey
+
+_copies: dict[Folder | None, ProjectCopy] = {}
+"""At most one, by the run that it is for. A slot keeps it from trial to trial."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    experiment: Experiment
+    """With the paths of the code and the config that are to be used."""
+    directory: str
+    own_copy: ProjectCopy | None = None
+    """The copy that `directory` is in, unless all trials run in one folder."""
+    import_path: tuple[str, ...] = ()
+    """The copy's folders for those of the project that are on Python's path."""
+    is_frozen: bool = True
+    """False for a job of format 1 or 2, which keeps neither its project nor versions of files."""
+
+
+def place(experiment: Experiment, run: Folder | None = None) -> Placement:
+    """Without a run, in a new copy of the project as it is now."""
+    project = read_frozen(experiment, run) if run else survey(experiment)
+    common = directory_for(experiment.run, experiment.workdir or experiment.project)
+    if project is None:
+        return Placement(experiment, common, is_frozen=False)
+    if experiment.workdir and project.is_intact():
+        return Placement(experiment, common)
+    copy = _copy_of(project, experiment, run, private=not experiment.workdir)
+    located = _located(experiment, copy)
+    import_path = tuple(own for entry in sys.path if (own := copy.locate(entry)) != entry)
+    if experiment.workdir:
+        return Placement(located, directory_for(located.run, experiment.workdir), None, import_path)
+    return Placement(located, copy.directory, copy, import_path)
+
+
+def as_frozen(experiment: Experiment, project: FrozenProject, run: Folder) -> Experiment:
+    """For the checks before a resume, which must see the source that the trials will."""
+    if project.is_intact():
+        return experiment
+    copy = ProjectCopy(project, experiment, run, private=False)
+    return _located(experiment, copy).model_copy(update={"project": copy.directory})
+
+
+def remove_copies() -> None:
+    """This process's, and those of workers on this machine that have ended."""
+    while _copies:
+        _copies.popitem()[1].close()
+    remove_abandoned_copies()
+
+
+def directory_for(run: object, workdir: str | None) -> str:
+    """On a node that lacks `workdir`, the folder of the code."""
+    file = source_file(run) or next((Path(w) for w in words_of(run) if is_script(w)), None)
+    places = (workdir and Path(workdir), file and file.parent, Path.cwd())
+    return str(next(place for place in places if place and place.is_dir()))
+
+
+@contextlib.contextmanager
+def entered(placement: Placement) -> Iterator[None]:
+    """For code that runs in this process."""
+    sys.path[:0] = placement.import_path
+    try:
+        with contextlib.chdir(placement.directory):
+            yield
+    finally:
+        sys.path[:] = [entry for entry in sys.path if entry not in placement.import_path]
+
+
+def _copy_of(
+    project: FrozenProject, experiment: Experiment, run: Folder | None, private: bool
+) -> ProjectCopy:
+    copy = _copies.get(run) if run else None
+    if not (copy and copy.project == project and Path(copy.directory).is_dir()):
+        remove_copies()
+        copy = _copies[run] = ProjectCopy(project, experiment, run, private)
+    return copy
+
+
+def _located(experiment: Experiment, copy: ProjectCopy) -> Experiment:
+    run: Any = experiment.run
+    if words := words_of(run):
+        run = copy.locate(run) if isinstance(run, str) else [copy.locate(word) for word in words]
+    elif file := source_file(run):
+        run = f"{copy.locate(str(file))}:{run.rpartition(':')[2]}"
+    config = experiment.config_file and copy.locate(experiment.config_file)
+    return experiment.model_copy(update={"run": run, "config_file": config})

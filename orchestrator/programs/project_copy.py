@@ -1,0 +1,205 @@
+"""A slot's own copy of the project, which one trial after another has as its working directory.
+
+It lies at the project's whole path below a scratch folder, and the folders above it hold links to
+their real content, so that `../data` resolves. Files are real copies, since a write would pass
+through a link to the original. Between trials only what has changed is put back.
+"""
+
+import atexit
+import contextlib
+import fcntl
+import os
+import shutil
+import stat
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from orchestrator.config.experiment import Experiment
+from orchestrator.programs.file_copies import Stamp, copy_file, copy_link, remove, stamps_below
+from orchestrator.storage import Folder
+from orchestrator.usercode import project_files
+from orchestrator.usercode.frozen_project import FrozenProject, linked_paths, shared_folders
+
+PARENT = "_parent_"
+"""Stands for `..` in the name of a file that a trial has written."""
+_LOCK = "lock"
+
+Kind = Literal["folder", "file", "link", "frozen"]
+
+
+class ProjectCopy:
+    """Without `private`, all but the source is linked, for code that does not run in the copy."""
+
+    def __init__(
+        self,
+        project: FrozenProject,
+        experiment: Experiment,
+        run: Folder | None,
+        private: bool,
+    ) -> None:
+        self.project, self._run, self._private = project, run, private
+        remove_abandoned_copies()
+        self._scratch = Path(tempfile.mkdtemp(prefix=project_files.SCRATCH_PREFIX)).resolve()
+        self._lock = (self._scratch / f"{_LOCK}.new").open("w")
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        (self._scratch / f"{_LOCK}.new").rename(self._scratch / _LOCK)
+        self._owner = os.getpid()
+        atexit.register(self.close)
+        self._top = str(self._scratch / "at")
+        self.directory = self._top + project.path(project.home)
+        self._frozen = {project.path(name): name for name in project.files}
+        self._executable = set(project.executable)
+        self._plan = self._planned(experiment)
+        Path(self._top).mkdir()
+        for path in self._plan:
+            self._make(path)
+        self._fresh = stamps_below(self._top)
+
+    def close(self) -> None:
+        if os.getpid() == self._owner:  # and no fork of the user's code
+            atexit.unregister(self.close)
+            shutil.rmtree(self._scratch, ignore_errors=True)
+            self._lock.close()
+
+    def locate(self, path: str) -> str:
+        """Where a file or a folder of the project is in this copy. Other paths stay."""
+        if path in self.project.named:
+            return self._top + self.project.path(self.project.named[path])
+        if not path.startswith("/") or "\0" in path:
+            return path
+        real = os.path.realpath(path)
+        if not any(Path(real).is_relative_to(self.project.path(t)) for t in self.project.trees):
+            return path
+        inside = self._top + real
+        return inside if os.path.realpath(inside) == inside else path
+
+    def written(self) -> dict[str, tuple[str, Stamp]]:
+        """The path and the stamp of each new or changed file, by its name for the run folder."""
+        return self._written(stamps_below(self._top))
+
+    def _path_of(self, name: str) -> Path:
+        parts = (".." if part == PARENT else part for part in name.split("/"))
+        return Path(os.path.normpath(Path(self.directory, *parts)))
+
+    def bring_back(self, kept: Path) -> list[str]:
+        """What an earlier attempt has written, but for the project's source. Returns the names."""
+        names = []
+        for name in Folder(str(kept)).files_and_links():
+            target = self._path_of(name)
+            is_inside = os.path.realpath(target.parent).startswith(self._top)
+            if is_inside and str(target).removeprefix(self._top) not in self._frozen:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                remove(target)
+                (copy_link if (kept / name).is_symlink() else copy_file)(kept / name, target)
+                names.append(name)
+        return names
+
+    def reset(self, keep_in: Path | None = None) -> None:
+        """Put everything back as it was. What was written moves to the folder `keep_in`."""
+        now = stamps_below(self._top)
+        if now == self._fresh:
+            return
+        changed = sorted(path for path, stamp in now.items() if self._fresh.get(path) != stamp)
+        for path in changed:
+            if stat.S_ISDIR(now[path].mode):
+                Path(path).chmod(0o700)
+        if keep_in:
+            for name, (path, _) in self._written(now).items():
+                self._move(Path(path), keep_in / name)
+        for path in changed:
+            remove(path)
+        for path in self._plan:
+            if not os.path.lexists(self._top + path):
+                self._make(path)
+        self._fresh = stamps_below(self._top)
+
+    def _move(self, file: Path, target: Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        remove(target)
+        if file.is_symlink():
+            copy_link(file, target)
+        else:
+            shutil.move(file, target)
+
+    def _written(self, now: dict[str, Stamp]) -> dict[str, tuple[str, Stamp]]:
+        found = {}
+        for path, stamp in now.items():
+            is_file = stat.S_ISREG(stamp.mode) or stat.S_ISLNK(stamp.mode)
+            if is_file and self._fresh.get(path) != stamp:
+                parts = os.path.relpath(path, self.directory).split("/")
+                found["/".join(PARENT if part == ".." else part for part in parts)] = path, stamp
+        return found
+
+    def _planned(self, experiment: Experiment) -> dict[str, Kind]:
+        """What stands for each original path, with every folder before its content."""
+        project = self.project
+        trees = [project.path(tree) for tree in project.trees]
+        shared = [folder for folder in shared_folders(experiment) if self._private]
+        for folder in shared:
+            with contextlib.suppress(OSError):  # The code will say so, if it needs the folder.
+                Path(folder).mkdir(parents=True, exist_ok=True)
+        plan: dict[str, Kind] = {}
+        known = {project.path(name) for name in project.in_place} | self._frozen.keys()
+        if self._private:
+            plan |= dict.fromkeys(map(project.path, project.folders), "folder")
+            linked = linked_paths(experiment, self._run)
+            for tree in trees:
+                plan |= {entry.path: entry.kind for entry in project_files.walk(tree, linked)}
+            # Source that has been added since the start is no part of this job.
+            for path in [p for p in plan if plan[p] == "file" and p not in known]:
+                if project_files.is_code(path):
+                    del plan[path]
+        plan |= dict.fromkeys(self._frozen, "frozen")
+        plan |= dict.fromkeys(shared, "link")
+        walked = {path for path, kind in plan.items() if kind == "folder"}
+        walked |= set(trees) if self._private else set()
+        holders = {path.rpartition("/")[0] for path in (*self._frozen, *shared)}
+        holders |= {*trees, project.path(project.home)}
+        holders |= {str(parent) for folder in holders for parent in Path(folder).parents}
+        for folder in holders - set(shared):
+            plan[folder] = "folder"
+            if folder not in walked:
+                plan = dict.fromkeys(_content_of(folder or "/"), "link") | plan
+        below_shared = tuple(f"{folder}/" for folder in shared)
+        return {p: plan[p] for p in sorted(plan) if p.strip("/") and not p.startswith(below_shared)}
+
+    def _make(self, path: str) -> None:
+        kind, target = self._plan[path], Path(self._top + path)
+        if kind == "folder":
+            target.mkdir()
+        elif kind == "link":
+            # The user's link from one place in the project to another stays inside the copy.
+            real = os.path.realpath(path)
+            is_inner = real != path and self._plan.get(real) == "folder"
+            is_inner &= real.startswith(f"{self.project.root}/")
+            target.symlink_to(self._top + real if is_inner else path)
+        elif kind == "file":
+            with contextlib.suppress(FileNotFoundError):  # It has gone meanwhile.
+                copy_file(path, target)
+        else:
+            name = self._frozen[path]
+            target.write_bytes(self.project.read(name, self._run))
+            if name in self._executable:
+                target.chmod(0o755)
+            earlier = time.time() - 10  # so that a write shows even where the clock is coarse
+            os.utime(target, (earlier, earlier))
+
+
+def _content_of(folder: str) -> Iterator[str]:
+    with contextlib.suppress(OSError), os.scandir(folder) as items:
+        for item in items:
+            is_ours = item.name.startswith(project_files.SCRATCH_PREFIX)
+            if item.name != project_files.BYTECODE and not is_ours:
+                yield item.path
+
+
+def remove_abandoned_copies() -> None:
+    """A worker is usually killed, and so cannot remove its own."""
+    for lock in Path(tempfile.gettempdir()).glob(f"{project_files.SCRATCH_PREFIX}*/{_LOCK}"):
+        with contextlib.suppress(OSError), lock.open("r+") as file:
+            if not lock.parent.is_symlink() and lock.parent.stat().st_uid == os.getuid():
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(lock.parent, ignore_errors=True)

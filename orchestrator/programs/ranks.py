@@ -1,0 +1,92 @@
+"""What the ranks of a trial agree on: torchrun's variables, and their working directory."""
+
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from orchestrator.programs.contract import Supervisor
+
+PLACES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK")
+"""The variables that a worker has of itself."""
+_POLL_SECONDS = 0.02
+_LEAVING_SECONDS = 11
+"""By then the other ranks of a trial that is over have been killed."""
+
+
+def own_places() -> dict[str, str]:
+    return {name: os.environ.get(name, "1" if "SIZE" in name else "0") for name in PLACES}
+
+
+def torchrun_variables(supervisor: Supervisor) -> dict[str, str]:
+    """With a new port for each trial."""
+    places = own_places()
+    news: dict[str, Any] = {f"node of {supervisor.rank}": places["NODE_RANK"]}
+    if not supervisor.rank:
+        with socket.socket() as unused:
+            unused.bind(("", 0))
+            news["rendezvous"] = [supervisor.host, unused.getsockname()[1]]
+    supervisor.sync_ranks(**news)
+    node_keys = [f"node of {rank}" for rank in range(supervisor.workers)]
+    shared = _wait_for(supervisor, node_keys)
+    host, port = shared.get("rendezvous", (supervisor.host, 0))
+    return places | {
+        "MASTER_ADDR": host,
+        "MASTER_PORT": str(port),
+        "GROUP_RANK": places["NODE_RANK"],
+        "GROUP_WORLD_SIZE": str(len({shared.get(key) for key in node_keys})),
+        "ROLE_NAME": "default",
+        "ROLE_RANK": places["RANK"],
+        "ROLE_WORLD_SIZE": places["WORLD_SIZE"],
+        "TORCHELASTIC_RUN_ID": f"trial-{port}",
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "TORCHELASTIC_MAX_RESTARTS": "0",
+        "TORCHELASTIC_USE_AGENT_STORE": "False",
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
+    }
+
+
+@contextlib.contextmanager
+def places_hidden(hidden: bool) -> Iterator[None]:
+    """Code that finds RANK takes itself for one of several processes."""
+    before = {name: os.environ.pop(name) for name in PLACES if hidden and name in os.environ}
+    try:
+        yield
+    finally:
+        os.environ.update(before)
+
+
+@contextlib.contextmanager
+def common_directory(own: str, supervisor: Supervisor) -> Iterator[str]:
+    """Ranks on rank 0's machine run in its directory, as one may read what another has written.
+
+    Rank 0 is the last to leave it.
+    """
+    if supervisor.workers == 1:
+        yield own
+    elif supervisor.rank:
+        first = _wait_for(supervisor, ["directory"]).get("directory", own)
+        try:
+            yield first if Path(first).is_dir() else own
+        finally:
+            supervisor.sync_ranks(**{f"{supervisor.rank} has left": True})
+    else:
+        supervisor.sync_ranks(directory=own)
+        yield own
+        others = [f"{rank} has left" for rank in range(1, supervisor.workers)]
+        _wait_for(supervisor, others, _LEAVING_SECONDS)
+
+
+def _wait_for(supervisor: Supervisor, keys: list[str], patience: float = 0) -> dict[str, Any]:
+    """Once the trial is over, for no more than `patience` seconds."""
+    give_up_at = None
+    while True:
+        shared = supervisor.sync_ranks()
+        if give_up_at is None and (shared.get("interrupt") or "over" in shared):
+            give_up_at = time.monotonic() + patience
+        if all(key in shared for key in keys) or (give_up_at and time.monotonic() >= give_up_at):
+            return shared
+        time.sleep(_POLL_SECONDS)

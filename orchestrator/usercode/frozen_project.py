@@ -1,0 +1,284 @@
+"""The source and configs of a project whose code trains by itself, as they were at a job's start.
+
+Paths are text here, since a project has thousands of files.
+"""
+
+import dataclasses
+import hashlib
+import os
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from pathlib import Path, PurePosixPath
+
+from orchestrator.config.experiment import Experiment
+from orchestrator.config.program import is_script, words_of
+from orchestrator.config.references import source_file
+from orchestrator.errors import InputError, RunError
+from orchestrator.storage import Folder
+from orchestrator.usercode import project_files
+from orchestrator.usercode.git_ignores import ignored_files
+from orchestrator.usercode.imports import needed_files
+from orchestrator.usercode.project_files import Entry
+from orchestrator.usercode.resolving import import_folders
+
+FORMAT = 1
+CODE, INDEX = "code", "index.json"
+WITHHELD = "withheld"
+"""Beside `code/`, and never sent to MLflow: a script or a `config_file` that git ignores."""
+
+LARGEST_SOURCE, MOST_SOURCE_BYTES, MOST_SOURCE_FILES = 2**20, 50 * 2**20, 10_000
+MOST_COPIED_BYTES, MOST_COPIED_FILES = 20 * 2**30, 100_000
+_MOST_TEXTS_IN_A_FOLDER = 100
+_NOTICEABLE_BYTES, _NOTICEABLE_FILES = 2**30, 20_000
+
+
+@dataclass(frozen=True)
+class FrozenProject:
+    root: str
+    """The folder that holds it all. Other paths are relative to this one."""
+    home: str
+    """The folder in which the code runs."""
+    trees: list[str]
+    """The folders that make up the project: `home`, and that of a script outside it."""
+    folders: list[str]
+    named: dict[str, str]
+    """The scripts and the config, by the paths that the settings have for them."""
+    files: dict[str, str]
+    """The digest of each file that the run has a copy of."""
+    executable: list[str]
+    withheld: list[str]
+    """Those of `files` that are not in `code/`."""
+    in_place: list[str]
+    """Source that was there, but of which the run has no copy."""
+    copies: str
+    """The name of the folder with the copies."""
+    notices: list[str] = field(default_factory=list, compare=False)
+
+    def path(self, name: str) -> str:
+        return os.path.normpath(f"{self.root}/{name}")
+
+    def read(self, name: str, run: Folder | None) -> bytes:
+        """From the original while that is unchanged, which spares a download."""
+        content = _content_of(self.path(name))
+        if run is None or (content is not None and _digest(content) == self.files[name]):
+            return content or b""
+        try:
+            return self.store_of(name, run).read(name)
+        except FileNotFoundError:
+            raise RunError(f"{name} has changed, and its copy in {run / CODE} is gone.") from None
+
+    def store_of(self, name: str, run: Folder) -> Folder:
+        return run / (WITHHELD if name in self.withheld else CODE) / self.copies
+
+    def edited(self) -> list[str]:
+        """The files that are still there, but differ from their copies."""
+        contents = ((name, _content_of(self.path(name))) for name in self.files)
+        return [self.path(n) for n, c in contents if c is not None and _digest(c) != self.files[n]]
+
+    def is_intact(self) -> bool:
+        return all(os.path.lexists(self.path(name)) for name in self.files) and not self.edited()
+
+
+def home_of(experiment: Experiment) -> str:
+    return os.path.realpath(experiment.project or experiment.workdir or Path.cwd())
+
+
+def shared_folders(experiment: Experiment) -> list[str]:
+    home = home_of(experiment)
+    return [os.path.normpath(Path(home, Path(name).expanduser())) for name in experiment.shared]
+
+
+def linked_paths(experiment: Experiment, run: Folder | None) -> set[str]:
+    """What is no part of the project, even where it lies in its folder."""
+    linked = set(shared_folders(experiment))
+    if run and run.local:
+        linked.add(str(run.local))
+        if str(run.local) == home_of(experiment):
+            ours = (CODE, WITHHELD, "journal", "trials", "best", "files", "written", "at-best")
+            linked |= {str(run.local / name) for name in (*ours, "result.json", "set-aside")}
+    return linked
+
+
+def survey(
+    experiment: Experiment, run: Folder | None = None, runs_here: bool = True
+) -> FrozenProject:
+    """The project as it is now. Refuses one that is too large for each slot to have a copy."""
+    home, linked = home_of(experiment), linked_paths(experiment, run)
+    scripts = {str(file): os.path.realpath(file) for file in _scripts_of(experiment)}
+    named = dict(scripts)
+    if experiment.config_file and Path(experiment.config_file).is_file():
+        named[experiment.config_file] = os.path.realpath(experiment.config_file)
+    needed = {str(file) for script in scripts.values() for file in needed_files(Path(script))}
+    needed |= set(named.values())
+    trees = _outermost([home, *(str(import_folders(Path(s))[0]) for s in scripts.values())])
+    root = os.path.commonpath([*trees, *(str(Path(file).parent) for file in needed)])
+
+    entries = {t: list(islice(project_files.walk(t, linked), MOST_COPIED_FILES)) for t in trees}
+    everything = [entry for own in entries.values() for entry in own]
+    sources = dict.fromkeys(sorted(needed))
+    for tree, own in entries.items():
+        sources |= dict.fromkeys(_sources_among(own, project_files.is_crowded(tree)))
+    private = _private(sources, entries)
+    files, over_limit = _digests(p for p in sources if p not in private or p in named.values())
+    notices = _check_size(everything, files, home) if runs_here and not experiment.workdir else []
+    if over_limit:
+        notices.append(
+            f"The project has more source than a run keeps, so {over_limit:,} files are read in "
+            "place, and trials may see edits to them. Name folders of data under `shared`."
+        )
+
+    def relative(paths: Iterable[str]) -> list[str]:
+        return [path.removeprefix(root).lstrip("/") or "." for path in paths]
+
+    present = [entry.path for entry in everything if project_files.is_code(entry.path)]
+    folders = [entry.path for entry in everything if entry.kind == "folder"]
+    return FrozenProject(
+        root=root,
+        home=relative([home])[0],
+        trees=relative(trees),
+        folders=relative(sorted(folders, key=lambda path: path.count("/"))[:1000]),
+        named=dict(zip(named, relative(named.values()), strict=True)),
+        files=dict(zip(relative(files), files.values(), strict=True)),
+        executable=relative(path for path in files if os.access(path, os.X_OK)),
+        withheld=relative(path for path in files if path in private),
+        in_place=relative(path for path in present if path not in files),
+        copies=f"project-{_digest(os.fsencode(root))[:8]}",
+        notices=notices,
+    )
+
+
+def freeze(experiment: Experiment, run: Folder) -> FrozenProject:
+    """Store the project with the run, in the place of any earlier copy."""
+    earlier, project = read_frozen(experiment, run), survey(experiment, run)
+
+    def store(name: str) -> str:
+        content = project.read(name, None)
+        project.store_of(name, run).write(name, content)
+        return _digest(content)
+
+    with ThreadPoolExecutor(1 if run.local else 16) as pool:
+        digests = dict(zip(project.files, pool.map(store, project.files), strict=True))
+    project = replace(project, files=digests)
+    index = {"format": FORMAT, "sources": [], "project": dataclasses.asdict(project)}
+    (run / CODE).write_json(INDEX, index)
+    for name in earlier.files if earlier else ():
+        assert earlier
+        if name not in digests or earlier.store_of(name, run) != project.store_of(name, run):
+            earlier.store_of(name, run).remove(name)
+    (run / CODE).sync()
+    return project
+
+
+def read_frozen(experiment: Experiment, run: Folder) -> FrozenProject | None:
+    """None for a job that keeps only its scripts and their imports, as those of format 2 do."""
+    code = run / CODE
+    if not (experiment.run and code.exists(INDEX)):
+        return None
+    if not (stored := code.read_versioned(INDEX, FORMAT).get("project")):
+        return None
+    project = FrozenProject(**stored)
+    if experiment.project and Path(experiment.project).is_dir():  # A resume may say that it moved.
+        home, below = Path(home_of(experiment)), PurePosixPath(project.home).parts
+        if not below or home.parts[-len(below) :] == below:
+            return replace(project, root=str([home, *home.parents][len(below)]))
+    return project
+
+
+def _scripts_of(experiment: Experiment) -> list[Path]:
+    words = words_of(experiment.run)
+    file = None if words else source_file(experiment.run)
+    if file and file.is_file():
+        return [file]
+    return [Path(word) for word in words if is_script(word) and "-packages/" not in word]
+
+
+def _outermost(folders: Collection[str]) -> list[str]:
+    """A folder in a crowded one stays, as that does not take in all that lies below it."""
+
+    def is_inside(folder: str, other: str) -> bool:
+        return folder.startswith(f"{other}/") and not project_files.is_crowded(other)
+
+    return sorted({f for f in folders if not any(is_inside(f, other) for other in folders)})
+
+
+def _sources_among(entries: list[Entry], crowded: bool) -> list[str]:
+    """The most surely needed first."""
+    small = [e.path for e in entries if e.kind == "file" and e.size <= LARGEST_SOURCE]
+    small.sort(key=lambda path: path.count("/"))
+    code = [p for p in small if project_files.is_code(p) or project_files.is_shell_script(p)]
+    texts = [] if crowded else [path for path in small if project_files.is_text(path)]
+    counts = Counter(path.rpartition("/")[0] for path in texts)
+    return code + [p for p in texts if counts[p.rpartition("/")[0]] <= _MOST_TEXTS_IN_A_FOLDER]
+
+
+def _private(sources: Collection[str], entries: dict[str, list[Entry]]) -> set[str]:
+    """Those that must not reach MLflow."""
+    groups = {tree: [p for p in sources if p.startswith(f"{tree}/")] for tree in entries}
+    for path in set(sources).difference(*groups.values()):
+        groups.setdefault(str(Path(path).parent), []).append(path)
+    private: set[str] = set()
+    for folder, paths in groups.items():
+        if not paths:
+            continue
+        gits = [entry.path for entry in entries.get(folder, ()) if entry.path.endswith("/.git")]
+        private |= ignored_files(folder, paths, [path.removesuffix("/.git") for path in gits])
+        for path in set(paths) - private:
+            names = [path.removeprefix(f"{folder}/")]
+            if Path(path).is_symlink():
+                names.append(Path(path).resolve().name)
+            is_key = project_files.holds_private_key(_content_of(path) or b"")
+            if is_key or any(map(project_files.has_secret_name, names)):
+                private.add(path)
+    return private
+
+
+def _digests(paths: Iterable[str]) -> tuple[dict[str, str], int]:
+    """As far as the limits allow. Also returns how many files were left."""
+    digests, size, left = {}, 0, 0
+    for path in paths:
+        if size > MOST_SOURCE_BYTES or len(digests) >= MOST_SOURCE_FILES:
+            left += 1
+        elif (content := _content_of(path)) is not None:
+            digests[path] = _digest(content)
+            size += len(content)
+    return digests, left
+
+
+def _check_size(entries: list[Entry], sources: Collection[str], home: str) -> list[str]:
+    """Returns a notice if it will take a while to give each slot a copy of the other files."""
+    others = [entry for entry in entries if entry.path not in sources]
+    size = sum(entry.size for entry in others)
+    if size < _NOTICEABLE_BYTES and len(others) < _NOTICEABLE_FILES:
+        return []
+    weights: Counter[str] = Counter()
+    for entry in others:
+        top = os.path.relpath(entry.path, home).partition("/")[0]
+        weights[top] += entry.size + _NOTICEABLE_BYTES // _NOTICEABLE_FILES
+    found = (
+        f"{size / 2**30:,.1f} GiB in {len(others):,} files besides its source, most of it in "
+        f"{weights.most_common(1)[0][0]}"
+    )
+    advice = "Name folders of data under `shared`, and they are linked instead."
+    room = min(MOST_COPIED_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 2)
+    if size > room or len(entries) >= MOST_COPIED_FILES:
+        raise InputError(
+            f"shared: {home} holds at least {found}. That is too much to copy for trials. {advice}"
+        )
+    return [f"The project holds {found}. Each slot first makes a copy of that. {advice}"]
+
+
+def _content_of(path: str) -> bytes | None:
+    try:
+        with open(path, "rb") as file:  # noqa: PTH123
+            return file.read()
+    except OSError:
+        return None
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]

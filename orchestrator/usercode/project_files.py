@@ -1,0 +1,131 @@
+"""What lies in the folder of a project whose code trains by itself, and what of that is source."""
+
+import os
+import re
+import tempfile
+from collections.abc import Collection, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+SCRATCH_PREFIX = "orchestrator-work-"
+BYTECODE = "__pycache__"
+
+_CODE_SUFFIXES = frozenset(
+    {".py", ".pyi", ".pyx", ".pxd", ".sh", ".bash", ".r", ".jl", ".js", ".lua", ".pl", ".rb"}
+    | {".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".rs", ".go", ".java", ".m", ".sql"}
+    | {".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".config", ".gin", ".hocon", ".args"}
+    | {".jsonnet", ".libsonnet", ".json5", ".jsonc", ".properties", ".prototxt", ".pbtxt"}
+    | {".j2", ".jinja", ".jinja2", ".tmpl", ".proto", ".lock"}
+)
+_TEXT_SUFFIXES = frozenset({".json", ".txt", ".md", ".xml"})
+"""These may be configs or data."""
+_CODE_NAMES = frozenset({"Makefile", "Dockerfile", "config", ".project-root", ".here"})
+
+_SECRET_NAME = re.compile(
+    r"(^|\.)env(rc)?($|\.(?!(py|pyi|ya?ml|toml|json|sh)$))|^\.env"
+    r"|\.(pem|key|p12|pfx|jks|ppk)$|^id_(rsa|dsa|ecdsa|ed25519)"
+    r"|(^|[._-])(secrets?|credentials?)(\.\w+)?$|^client_secret|^service[_-]?account.*\.json$"
+    r"|^kaggle\.json$|(^|[._-])(key|token|password|api_?keys?)\.(txt|json|ya?ml|toml|ini|cfg)$",
+    re.IGNORECASE,
+)
+_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY( BLOCK)?-----(\s|\\n)+[\w+/]")
+
+_TOOLS = frozenset({".git", ".hg", ".svn", ".dvc", ".tox", ".nox", ".pixi", "node_modules"})
+_TOOLS |= {".mypy_cache", ".ruff_cache", "__pypackages__", ".orchestrator-cache"}
+_MARKS = ("pyvenv.cfg", "conda-meta")
+_MOST_ENTRIES_AT_HOME, _MOST_BYTES_AT_HOME = 1000, 100 * 2**20
+
+
+class Entry(NamedTuple):
+    path: str
+    kind: Literal["folder", "file", "link"]
+    """A `link` is not the project's own, and is used where it lies."""
+    size: int = 0
+    """The bytes that a copy takes, which for a sparse file are fewer than its length."""
+
+
+def walk(folder: str, linked: Collection[str]) -> Iterator[Entry]:
+    """Everything below a folder, each folder before its content."""
+    try:
+        with os.scandir(folder) as found:
+            items = sorted(found, key=lambda item: item.name)
+    except OSError:
+        return
+    crowded = is_crowded(folder)
+    for item in items:
+        if item.name == BYTECODE or item.name.startswith(SCRATCH_PREFIX):
+            continue
+        entry = _entry_of(item, linked)
+        if entry.kind == "folder" and crowded and not _is_small(item, linked):
+            entry = Entry(item.path, "link")
+        yield entry
+        if entry.kind == "folder":
+            yield from walk(item.path, linked)
+
+
+def is_crowded(folder: str) -> bool:
+    """Whether it holds much else besides the project, as the home folder does."""
+    real = os.path.realpath
+    return Path(real(Path.home())).is_relative_to(folder) or folder == real(tempfile.gettempdir())
+
+
+def _entry_of(item: os.DirEntry[str], linked: Collection[str]) -> Entry:
+    link = Entry(item.path, "link")
+    if item.path in linked or item.name in _TOOLS or item.name.startswith("mlflow.db"):
+        return link
+    try:
+        if item.is_dir(follow_symlinks=False):
+            return link if _belongs_to_a_tool(item.path) else Entry(item.path, "folder")
+        if item.is_file() and os.access(item.path, os.R_OK):
+            status = item.stat()
+            return Entry(item.path, "file", min(status.st_size, status.st_blocks * 512))
+    except OSError:  # It has gone meanwhile.
+        pass
+    return link
+
+
+def _belongs_to_a_tool(folder: str) -> bool:
+    """A virtual environment, or a run of ours."""
+    is_run = os.path.lexists(f"{folder}/orchestrator.log") and os.path.lexists(f"{folder}/journal")
+    return is_run or any(os.path.lexists(f"{folder}/{mark}") for mark in _MARKS)
+
+
+def _is_small(item: os.DirEntry[str], linked: Collection[str]) -> bool:
+    if item.name.startswith("."):
+        return False
+    entries = list(islice(walk(item.path, linked), _MOST_ENTRIES_AT_HOME))
+    size = sum(entry.size for entry in entries)
+    return len(entries) < _MOST_ENTRIES_AT_HOME and size < _MOST_BYTES_AT_HOME
+
+
+def is_code(path: str) -> bool:
+    """By its name: source, or a config."""
+    return _suffix(path) in _CODE_SUFFIXES or path.rpartition("/")[2] in _CODE_NAMES
+
+
+def is_text(path: str) -> bool:
+    return _suffix(path) in _TEXT_SUFFIXES
+
+
+def is_shell_script(path: str) -> bool:
+    if _suffix(path):
+        return False
+    with Path(path).open("rb") as file:
+        return file.read(2) == b"#!"
+
+
+def has_secret_name(name: str) -> bool:
+    """Of a path below the project. Hidden files and folders count, as tools keep logins there."""
+    parts = name.split("/")
+    hidden = any(part.startswith(".") and part not in _CODE_NAMES for part in parts)
+    in_vault = any(part.lower() in ("secrets", "credentials") for part in parts[:-1])
+    return hidden or in_vault or bool(_SECRET_NAME.search(parts[-1]))
+
+
+def holds_private_key(content: bytes) -> bool:
+    return bool(_PRIVATE_KEY.search(content))
+
+
+def _suffix(path: str) -> str:
+    return os.path.splitext(path)[1].lower()  # noqa: PTH122  (a Path for each file is slow)
