@@ -99,15 +99,12 @@ def store_code(experiment: Experiment, run: Folder) -> list[str]:
     if not experiment.run:
         snapshot_code(experiment, run)
         return []
-    notices = freeze(experiment, run).notices
-    sweep = experiment.sweep
-    snapshot_code([sweep.search, sweep.scheduler, sweep.callbacks], run)
-    return notices
+    return freeze(experiment, run).notices
 
 
 def edited_code(experiment: Experiment, run: Folder) -> list[str]:
     project = read_frozen(experiment, run)
-    return list(dict.fromkeys([*edited_sources(run), *(project.edited() if project else ())]))
+    return project.edited() if project else edited_sources(run)
 
 
 def take_edits(plan: CodePlan, experiment: Experiment, journal: Journal, run: Folder) -> None:

@@ -32,16 +32,7 @@ _OF_A_TEXT_MODEL = ("model.pretrained", "data.tokenizer")
 """Each is a folder or a name on the hub."""
 
 _FREE = (
-    *(
-        "scaling",
-        "tracking",
-        "workdir",
-        "project",
-        "shared",
-        "project",
-        "shared",
-        "data.loader_workers",
-    ),
+    *("scaling", "tracking", "workdir", "project", "shared", "data.loader_workers"),
     *("train.device", "train.grad_accum_steps", "train.init_from.path"),
     *("sweep.trials", "sweep.concurrency", "sweep.time_budget", "sweep.confirm", "sweep.callbacks"),
     *("train.max_memory_mb", "train.memory_check_every", "train.memory_cleanup_every"),

@@ -25,7 +25,7 @@ from orchestrator.programs.command_line import (
     with_trial,
 )
 from orchestrator.programs.invocation import among_its_neighbours, config_params, config_text
-from orchestrator.programs.running import directory_for
+from orchestrator.programs.placement import directory_for, place_for_a_look
 from orchestrator.programs.spelling import Question, Spelling, settle
 from orchestrator.training.arguments import check_arguments
 from orchestrator.usercode.resolving import resolve
@@ -74,9 +74,9 @@ def check_delivery(
         return Spelling()
     if known and all(map(known.covers, all_params)):
         return known
-    home = experiment.workdir or experiment.project
-    directory = directory_for(experiment.run, home)
-    return _ask_parser(experiment, all_params, directory, [directory], refuses)
+    placed = place_for_a_look(experiment)
+    guarded = [folder for folder in (experiment.workdir, experiment.project) if folder]
+    return _ask_parser(placed.experiment, all_params, placed.directory, guarded, refuses)
 
 
 def _ask_parser(

@@ -10,8 +10,7 @@ from typing import Any
 
 from orchestrator.config import program, tree
 from orchestrator.errors import InputError, suggest
-from orchestrator.programs.probe.forms import arranged
-from orchestrator.programs.spelling import Case, Question, settle
+from orchestrator.programs.spelling import Case
 from orchestrator.usercode.imports import needed_files
 
 PLACEHOLDER = re.compile(r"\{([^\W\d][\w.-]*)\}")
@@ -53,12 +52,6 @@ def case_of(
         return Case(words, {}, [])
     place = template.index(ARGS)
     return Case(words[:place], without(params, placeholders_in(template)), words[place + 1 :])
-
-
-def command_line(run: Any, params: Mapping[str, Any], folder: Path, seed: int) -> list[str]:
-    case = case_of(run, params, folder, seed, None)
-    spelling = settle(Question([case], "auto", str(Path(case.before[0]).parent), []))
-    return arranged(case.before, spelling.placed(case.params), case.after)
 
 
 def placeholders_in(words: Sequence[str]) -> set[str]:

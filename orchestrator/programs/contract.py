@@ -6,6 +6,7 @@ from typing import Any
 
 from orchestrator.errors import InputError, RunError
 from orchestrator.forking.owner import Forker
+from orchestrator.programs.invocation import Arguments
 from orchestrator.programs.placement import Placement
 from orchestrator.storage import Folder
 from orchestrator.training.contract import Observer, Outcome
@@ -25,6 +26,7 @@ class Program:
     earlier: Sequence[tuple[int, Mapping[str, float]]] = ()
     """The step and the metrics of each validation before a retry or a resume."""
     other_metrics: Sequence[str] = ()
+    arguments: Arguments = field(default_factory=Arguments)
 
 
 class NeverReported(InputError):

@@ -3,14 +3,14 @@
 import contextlib
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.program import is_script, words_of
 from orchestrator.config.references import source_file
-from orchestrator.programs.project_copy import ProjectCopy, remove_abandoned_copies
+from orchestrator.programs.project_copy import Extent, ProjectCopy, remove_abandoned_copies
 from orchestrator.storage import Folder
 from orchestrator.usercode.frozen_project import FrozenProject, read_frozen, survey
 
@@ -34,24 +34,30 @@ class Placement:
 def place(experiment: Experiment, run: Folder | None = None) -> Placement:
     """Without a run, in a new copy of the project as it is now."""
     project = read_frozen(experiment, run) if run else survey(experiment)
-    common = directory_for(experiment.run, experiment.workdir or experiment.project)
     if project is None:
-        return Placement(experiment, common, is_frozen=False)
-    if experiment.workdir and project.is_intact():
-        return Placement(experiment, common)
-    copy = _copy_of(project, experiment, run, private=not experiment.workdir)
-    located = _located(experiment, copy)
-    import_path = tuple(own for entry in sys.path if (own := copy.locate(entry)) != entry)
+        return replace(_in_place(experiment), is_frozen=False)
+    if not experiment.workdir:
+        return _in_copy(experiment, _copy_of(project, experiment, run, "all"))
+    if project.is_intact():
+        return _in_place(experiment)
+    placed = _in_copy(experiment, _copy_of(project, experiment, run, "source"))
+    directory = directory_for(placed.experiment.run, experiment.workdir)
+    return replace(placed, directory=directory, own_copy=None)
+
+
+def place_for_a_look(experiment: Experiment) -> Placement:
+    """For importing the code, or asking for its options, which may write a file or two."""
     if experiment.workdir:
-        return Placement(located, directory_for(located.run, experiment.workdir), None, import_path)
-    return Placement(located, copy.directory, copy, import_path)
+        return _in_place(experiment)
+    project = survey(experiment, runs_here=False)
+    return _in_copy(experiment, _copy_of(project, experiment, None, "small files"))
 
 
 def as_frozen(experiment: Experiment, project: FrozenProject, run: Folder) -> Experiment:
     """For the checks before a resume, which must see the source that the trials will."""
     if project.is_intact():
         return experiment
-    copy = ProjectCopy(project, experiment, run, private=False)
+    copy = ProjectCopy(project, experiment, run, "source")
     return _located(experiment, copy).model_copy(update={"project": copy.directory})
 
 
@@ -80,13 +86,23 @@ def entered(placement: Placement) -> Iterator[None]:
         sys.path[:] = [entry for entry in sys.path if entry not in placement.import_path]
 
 
+def _in_place(experiment: Experiment) -> Placement:
+    folder = experiment.workdir or experiment.project
+    return Placement(experiment, directory_for(experiment.run, folder))
+
+
+def _in_copy(experiment: Experiment, copy: ProjectCopy) -> Placement:
+    import_path = tuple(own for entry in sys.path if (own := copy.locate(entry)) != entry)
+    return Placement(_located(experiment, copy), copy.directory, copy, import_path)
+
+
 def _copy_of(
-    project: FrozenProject, experiment: Experiment, run: Folder | None, private: bool
+    project: FrozenProject, experiment: Experiment, run: Folder | None, extent: Extent
 ) -> ProjectCopy:
     copy = _copies.get(run) if run else None
     if not (copy and copy.project == project and Path(copy.directory).is_dir()):
         remove_copies()
-        copy = _copies[run] = ProjectCopy(project, experiment, run, private)
+        copy = _copies[run] = ProjectCopy(project, experiment, run, extent)
     return copy
 
 

@@ -14,6 +14,7 @@ import stat
 import tempfile
 import time
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
@@ -22,25 +23,27 @@ from orchestrator.programs.file_copies import Stamp, copy_file, copy_link, remov
 from orchestrator.storage import Folder
 from orchestrator.usercode import project_files
 from orchestrator.usercode.frozen_project import FrozenProject, linked_paths, shared_folders
+from orchestrator.usercode.project_files import Entry
 
 PARENT = "_parent_"
 """Stands for `..` in the name of a file that a trial has written."""
 _LOCK = "lock"
 
 Kind = Literal["folder", "file", "link", "frozen"]
+Extent = Literal["source", "small files", "all"]
+"""What is copied. The rest is linked, and so a trial can only run in a copy of it `all`."""
+_SMALL_BYTES, _MOST_SMALL_FILES = 8 * 2**20, 20_000
 
 
 class ProjectCopy:
-    """Without `private`, all but the source is linked, for code that does not run in the copy."""
-
     def __init__(
         self,
         project: FrozenProject,
         experiment: Experiment,
         run: Folder | None,
-        private: bool,
+        extent: Extent,
     ) -> None:
-        self.project, self._run, self._private = project, run, private
+        self.project, self._run, self._extent = project, run, extent
         remove_abandoned_copies()
         self._scratch = Path(tempfile.mkdtemp(prefix=project_files.SCRATCH_PREFIX)).resolve()
         self._lock = (self._scratch / f"{_LOCK}.new").open("w")
@@ -135,19 +138,19 @@ class ProjectCopy:
 
     def _planned(self, experiment: Experiment) -> dict[str, Kind]:
         """What stands for each original path, with every folder before its content."""
-        project = self.project
+        project, is_walked = self.project, self._extent != "source"
         trees = [project.path(tree) for tree in project.trees]
-        shared = [folder for folder in shared_folders(experiment) if self._private]
+        shared = [folder for folder in shared_folders(experiment) if is_walked]
         for folder in shared:
             with contextlib.suppress(OSError):  # The code will say so, if it needs the folder.
                 Path(folder).mkdir(parents=True, exist_ok=True)
         plan: dict[str, Kind] = {}
         known = {project.path(name) for name in project.in_place} | self._frozen.keys()
-        if self._private:
+        if is_walked:
             plan |= dict.fromkeys(map(project.path, project.folders), "folder")
             linked = linked_paths(experiment, self._run)
             for tree in trees:
-                plan |= {entry.path: entry.kind for entry in project_files.walk(tree, linked)}
+                plan |= self._kinds(project_files.walk(tree, linked))
             # Source that has been added since the start is no part of this job.
             for path in [p for p in plan if plan[p] == "file" and p not in known]:
                 if project_files.is_code(path):
@@ -155,7 +158,7 @@ class ProjectCopy:
         plan |= dict.fromkeys(self._frozen, "frozen")
         plan |= dict.fromkeys(shared, "link")
         walked = {path for path, kind in plan.items() if kind == "folder"}
-        walked |= set(trees) if self._private else set()
+        walked |= set(trees) if is_walked else set()
         holders = {path.rpartition("/")[0] for path in (*self._frozen, *shared)}
         holders |= {*trees, project.path(project.home)}
         holders |= {str(parent) for folder in holders for parent in Path(folder).parents}
@@ -165,6 +168,12 @@ class ProjectCopy:
                 plan = dict.fromkeys(_content_of(folder or "/"), "link") | plan
         below_shared = tuple(f"{folder}/" for folder in shared)
         return {p: plan[p] for p in sorted(plan) if p.strip("/") and not p.startswith(below_shared)}
+
+    def _kinds(self, entries: Iterator[Entry]) -> dict[str, Kind]:
+        if self._extent == "all":
+            return {entry.path: entry.kind for entry in entries}
+        first = islice(entries, _MOST_SMALL_FILES)
+        return {entry.path: "link" if entry.size > _SMALL_BYTES else entry.kind for entry in first}
 
     def _make(self, path: str) -> None:
         kind, target = self._plan[path], Path(self._top + path)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,14 +11,14 @@ from pathlib import Path
 from orchestrator.config import lossless
 from orchestrator.config.program import kind_of
 from orchestrator.errors import OrchestratorError
-from orchestrator.failure import Failure
+from orchestrator.failure import Failure, printable
 from orchestrator.programs import function, ranks
 from orchestrator.programs.child import ProcessFailed, run_child
-from orchestrator.programs.command_line import command_line, with_interpreter, with_trial
+from orchestrator.programs.command_line import with_interpreter, with_trial
 from orchestrator.programs.contract import Program, Supervisor
+from orchestrator.programs.invocation import Invocation, invocation
 from orchestrator.programs.listener import Listener
 from orchestrator.programs.output import Output
-from orchestrator.programs.placement import directory_for as directory_for
 from orchestrator.programs.placement import entered
 from orchestrator.programs.reports import Reports
 from orchestrator.programs.workspace import Workspace
@@ -41,14 +42,18 @@ def run_program(program: Program, supervisor: Supervisor) -> Outcome:
         echo = partial(print, end="", file=shown, flush=True) if shown else None
         output = Output(workspace.log, {} if supervisor.rank else program.patterns, echo)
         reports = Reports(program, supervisor, kept_files=workspace.has_earlier_files)
+        call = Invocation([], "")
+        if kind_of(program.run) != "function":
+            call = stack.enter_context(_invoked(program, workspace, directory, supervisor.rank))
         try:
-            _run(Listener(program, supervisor, workspace, reports, output), directory)
+            _run(call.words, Listener(program, supervisor, workspace, reports, output), directory)
         except OrchestratorError:
             raise
         except (Exception, SystemExit) as error:
             failure = Failure(str(error)) if isinstance(error, ProcessFailed) else Failure.of(error)
-            if failure.cause == "code" and not shown:
-                failure = replace(failure, frames=output.tail + failure.frames)
+            if failure.cause == "code":
+                tail = "" if shown else output.tail
+                failure = replace(failure, frames=call.shown + tail + failure.frames)
             vars(error)["failure"] = failure
             raise
         reports.finish()
@@ -56,16 +61,32 @@ def run_program(program: Program, supervisor: Supervisor) -> Outcome:
         return reports.outcome()
 
 
-def _run(listener: Listener, directory: str) -> None:
+@contextlib.contextmanager
+def _invoked(
+    program: Program, workspace: Workspace, directory: str, rank: int
+) -> Iterator[Invocation]:
+    with invocation(
+        program.run,
+        program.params,
+        program.arguments,
+        directory=directory,
+        files=workspace.files,
+        seed=program.seed,
+        record=None if rank else workspace.log.parent,
+    ) as call:
+        with workspace.log.open("a", encoding="utf-8") as log:
+            log.write(printable(call.shown))
+        yield call
+
+
+def _run(words: list[str], listener: Listener, directory: str) -> None:
     program, supervisor = listener.program, listener.supervisor
     kind, workdir = kind_of(program.run), program.placement.experiment.workdir
     if workdir and Path(workdir) != Path(directory):
         supervisor.notice(f"There is no workdir {workdir}. The code runs beside its copy.")
     if kind == "function":
         _run_function(listener, directory)
-        return
-    words = command_line(program.run, program.params, listener.workspace.files, program.seed)
-    if kind == "script" and supervisor.echoes:
+    elif kind == "script" and supervisor.echoes:
         _run_script_here(words, listener, directory)
     else:
         script = kind == "script"

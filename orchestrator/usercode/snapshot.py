@@ -73,8 +73,7 @@ def snapshot_code(settings: object, run: Folder, only: Container[str] | None = N
     _replaced(settings, copy)
     if sources and settings:
         stored = [dataclasses.asdict(source) for source in sources.values()]
-        index = code.read_json(_INDEX) if code.exists(_INDEX) else {}
-        code.write_json(_INDEX, index | {"format": FORMAT, "sources": stored})
+        code.write_json(_INDEX, {"format": FORMAT, "sources": stored})
         code.sync()
 
 

@@ -12,7 +12,8 @@ from orchestrator.errors import InputError
 from orchestrator.failure import Failure
 from orchestrator.programs.checks import check_program
 from orchestrator.programs.contract import Program, Supervisor
-from orchestrator.programs.placement import entered, place
+from orchestrator.programs.invocation import Arguments
+from orchestrator.programs.placement import entered, place, place_for_a_look
 from orchestrator.programs.ranks import places_hidden
 from orchestrator.programs.running import run_program
 from orchestrator.storage import Folder
@@ -125,7 +126,7 @@ class ProgramRunner:
             raise InputError(f"project: there is no folder {experiment.project}.")
         directory = experiment.workdir or experiment.project
         if source_file(experiment.run) and not (self.own_process or experiment.workdir):
-            directory = place(experiment).directory  # Importing the function may write files.
+            directory = place_for_a_look(experiment).directory
         with users_code():
             for variant in scope.variants(experiment, "params"):
                 check_program(variant.run, variant.params, directory)
@@ -159,6 +160,7 @@ def program_of(
         params=experiment.params,
         patterns=experiment.metrics,
         placement=placement,
+        arguments=Arguments.of(experiment),
         seed=experiment.seed,
         metric=metric,
         mode=mode,
