@@ -132,6 +132,8 @@ class ProgramRunner:
                 check_program(variant.run, variant.params, directory)
 
     def import_code(self, experiment: Experiment, run: Folder | None = None) -> None:
+        if run is None:
+            return
         placement = place(experiment, run)
         if placement.own_copy:
             placement.own_copy.reset()  # A rank of a failed trial may have been slow to leave.

@@ -104,7 +104,10 @@ def test_matches_are_judged_in_order_and_those_after_a_stop_are_dropped(write, a
     experiment = write(PRINTING, KINDS[kind], metrics=LOSS | {"val/accuracy": r"acc (\S+)"})
     outcome, judge = attempt(experiment)
     assert list(judge.heard.values()) == [0.9, 8, 0.5, 0.7, 0.1, 0.05]
-    assert (attempt.folder / "output.log").read_text().startswith("loss 0.9, acc 0.1\nloss tensor")
+    logged = (attempt.folder / "output.log").read_text().splitlines()
+    if kind != "function":
+        assert logged.pop(0).startswith("Command: ")
+    assert logged[:2] == ["loss 0.9, acc 0.1", "loss tensor(0.5)"]
     outcome, judge = attempt(experiment, stop_at=1)
     assert judge.heard == {1: 0.9}
     assert (outcome.status, outcome.metrics) == ("stopped", {"val/loss": 0.9, "val/accuracy": 0.1})
@@ -138,9 +141,9 @@ def test_a_script_is_main_with_torch_loaded_and_ends_as_under_python(write, atte
     """
     scores = [attempt(write(source, metrics=LOSS, seed=seed))[1].heard[1] for seed in (0, 1, 0)]
     assert scores[0] == scores[2] != scores[1]
-    assert (write.folder / "said").read_text() == "hello"
-    assert (write.folder / "kept").read_text() == "late"
-    assert not list(write.folder.glob("left*"))
+    assert (attempt.folder / "written/said").read_text() == "hello"
+    assert (attempt.folder / "written/kept").read_text() == "late"
+    assert not list(attempt.folder.glob("written/left*"))
 
 
 HOSTILE = ['it\'s "$(touch pwned)" `x`; & | * {text}', "-1e-3", "", "two\nlines", "a.py:b"]
@@ -158,8 +161,8 @@ def test_a_parameter_is_one_argument_whatever_it_holds(write, attempt, text):
     """
     for run in (["./fit", "{text}"], "code.py"):
         attempt(write(source, run, params={"text": text}, metrics=LOSS))
-        assert (write.folder / "said").read_text() == f"1:{text}"
-        (write.folder / "said").unlink()
+        assert (attempt.folder / "written/said").read_text() == f"1:{text}"
+        (attempt.folder / "written/said").unlink()
 
 
 @pytest.mark.parametrize("on", [True, False])
@@ -183,15 +186,15 @@ def test_a_script_gets_its_options_as_it_declares_them(write, attempt, on):
     """
     params = {"sizes": [1, 2], "data": "d", "batch_size": 8, "flag": on, "either": on, "typed": on}
     params |= {"augment": on, "bias": on, "lr": 0.1, "more": {"a": [1]}}
-    attempt(write(source, params=params | {"left": None}, metrics=LOSS))
-    assert json.loads((write.folder / "said").read_text()) == params | {"left": 7}
+    attempt(write(source, params=params, metrics=LOSS))
+    assert json.loads((attempt.folder / "written/said").read_text()) == params | {"left": 7}
 
 
 def test_a_stopped_command_leaves_no_process(write, attempt, monkeypatch):
     monkeypatch.setattr("orchestrator.programs.listener.GRACE_SECONDS", 0.2)
     source = "#!/bin/sh\ntrap '' TERM\n(setsid sleep 600 & echo $! > pids)\necho $$ >> pids\n"
     outcome, _ = attempt(write(source + "echo loss 1\nsleep 600", "./fit", metrics=LOSS), stop_at=1)
-    pids = [int(pid) for pid in (write.folder / "pids").read_text().split()]
+    pids = [int(pid) for pid in (attempt.folder / "written/pids").read_text().split()]
     assert outcome.status == "stopped" and len(pids) == 2
     assert not any(map(psutil.pid_exists, pids))
 

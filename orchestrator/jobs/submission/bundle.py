@@ -35,7 +35,9 @@ _IF_ONLY_THERE = "If it exists only on the cluster, name its folder with --share
 _AS_IF_INSTALLED = {
     "METADATA": f"Metadata-Version: 2.1\nName: experiment-orchestrator\nVersion: {VERSION}\n",
     "entry_points.txt": "[lightning.pytorch.callbacks_factory]\n"
-    "orchestrator = orchestrator.integrations.lightning:callbacks\n",
+    "orchestrator = orchestrator.integrations.lightning:callbacks\n"
+    "[pytorch_lightning.callbacks_factory]\n"
+    "orchestrator = orchestrator.integrations.lightning:standalone_callbacks\n",
 }
 """So that Lightning finds its callback."""
 
@@ -97,22 +99,19 @@ class Bundle:
         if self._is_shared(home):
             return
         project = survey(experiment, runs_here=False)
-        self._files |= {
-            f"code{project.path(name)}": Path(project.path(name)) for name in project.files
-        }
+        files = [Path(project.path(name)) for name in project.files]
+        self._files |= {f"code{file}": file for file in files}
         self._folders = [home, *map(project.path, project.folders)]
         if experiment.workdir:
             self._folders.append(os.path.realpath(experiment.workdir))
-        if project.files:
-            largest = max(map(Path, map(project.path, project.files)), key=os.path.getsize)
+        if files:
+            largest = max(files, key=lambda file: file.stat().st_size)
             self._check_size("project", largest, "the project")
         if not self._is_shared(experiment.workdir or ""):
             here = os.path.realpath(experiment.workdir or home)
             named = _named_files(experiment, here)
-            absent = [
-                n for n in named if f"code{os.path.normpath(Path(here, n))}" not in self._files
-            ]
-            self.left_behind = absent
+            places = {name: f"code{os.path.normpath(Path(here, name))}" for name in named}
+            self.left_behind = [name for name in named if places[name] not in self._files]
 
     def take_wheel(self, file: Path) -> str | None:
         """Returns its name in the archive, or None if the cluster has it."""
