@@ -20,7 +20,7 @@ from orchestrator.storage import Folder
 from orchestrator.tracking.view import job_files
 from orchestrator.usercode import frozen_project
 
-GRID = {"search": "grid", "scheduler": "none", "space": {"params.x": {"choice": [3, 1, 2]}}}
+GRID = {"search": "grid", "asha": False, "space": {"params.x": {"choice": [3, 1, 2]}}}
 MAIN = """
 if __name__ == "__main__":
     main(int(sys.argv[1]))
@@ -113,7 +113,7 @@ def test_trials_and_resumes_see_the_project_as_it_was_at_the_start(project):
         Path(ORIGINAL, name).write_text("9")
     """.replace("ORIGINAL", repr(str(project.folder)))
     files = {"conf/cfg.yaml": "2", "configurator.py": "depth = 10", "nets/wide.py": "WIDTH = 100"}
-    space = {"params.x": {"choice": list(range(1000))}}
+    space = {"params.x": {"choice": list(range(9))}}
     project(body, KINDS["script"], files, sweep={"search": "random", "trials": 2, "space": space})
     assert list(project.sweep().values()) == [112] * 2
     (project.folder / "train.py").write_text("this is no Python")
