@@ -7,7 +7,7 @@ import json
 import os
 import socket
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,7 @@ def report(metrics: Mapping[str, Any] | float, step: int | None = None) -> None:
     _report(metrics, step, automatic=False)
 
 
-def _report(metrics: Any, step: Any, automatic: bool) -> None:
+def _report(metrics: Any, step: Any, automatic: bool, weights: Sequence[int] = ()) -> None:
     if _ADDRESS not in os.environ or _is_a_rank_of_its_own():
         return
     values = _numbers(metrics)
@@ -48,8 +48,14 @@ def _report(metrics: Any, step: Any, automatic: bool) -> None:
             f"{metrics!r:.80} and step={step!r}."
         )
     step = None if whole is None else int(whole)
-    if _ask({"metrics": values, "step": step, "automatic": automatic})["stop"]:
+    if _ask({"metrics": values, "step": step, "automatic": automatic, "weights": weights})["stop"]:
         raise _Stop(0)
+
+
+def _announce(phase: str, step: int | None = None, weights: Sequence[int] = ()) -> None:
+    """A library's trainer enters a phase: `sanity check`, `training` or `idle`."""
+    if _ADDRESS in os.environ and not _is_a_rank_of_its_own():
+        _ask({"phase": phase, "step": step, "weights": weights})
 
 
 def _is_a_rank_of_its_own() -> bool:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from orchestrator import trial
+from orchestrator.integrations.fingerprints import fingerprints
 
 
 def transformers_callback() -> Any:
@@ -13,10 +14,14 @@ def transformers_callback() -> Any:
         def __init__(self) -> None:
             self._waiting: dict[str, Any] = {}
             self._step, self._training = 0, False
-            self._validated: set[str] = set()
 
-        def on_train_begin(self, *arguments: Any, **more: Any) -> None:
+        def __reduce__(self) -> tuple[Any, ...]:
+            return transformers_callback, ()
+
+        def on_train_begin(self, args: Any, state: Any, control: Any, **more: Any) -> None:
             self._training = True
+            weights = fingerprints(more.get("model"), trained_only=False)
+            trial._announce("training", state.global_step, weights)
 
         def on_log(self, args: Any, state: Any, control: Any, **more: Any) -> None:
             logs = more.get("logs") or {}
@@ -25,24 +30,29 @@ def transformers_callback() -> Any:
 
         def on_evaluate(self, args: Any, state: Any, control: Any, **more: Any) -> None:
             """In training it waits for its checkpoint, and for the other evaluation sets."""
-            metrics, self._step = more["metrics"], state.global_step
-            if self._training:
-                self._validated.update(metrics)
-                self._waiting |= metrics
-            else:  # Under the names of the validations this may be the test set.
-                self._waiting |= {k: v for k, v in metrics.items() if k not in self._validated}
-                self._send()
+            self._waiting |= more["metrics"]
+            self._step = state.global_step
+            if not self._training:
+                self._send(more.get("model"))
+
+        def on_predict(
+            self, args: Any, state: Any, control: Any, metrics: Any, **more: Any
+        ) -> None:
+            self.on_evaluate(args, state, control, metrics=metrics, **more)
 
         def on_step_begin(self, *arguments: Any, **more: Any) -> None:
-            self._send()
+            self._send(more.get("model"))
 
-        def on_train_end(self, *arguments: Any, **more: Any) -> None:
+        def on_train_end(self, args: Any, state: Any, control: Any, **more: Any) -> None:
             self._training = False
-            self._send()
+            self._send(more.get("model"))
+            weights = fingerprints(more.get("model"), trained_only=True)
+            trial._announce("idle", state.global_step, weights)
 
-        def _send(self) -> None:
+        def _send(self, model: Any) -> None:
             metrics, self._waiting = self._waiting, {}
             if metrics:
-                trial._report(metrics, self._step, automatic=True)
+                weights = fingerprints(model, trained_only=True)
+                trial._report(metrics, self._step, automatic=True, weights=weights)
 
     return ReportCallback()

@@ -7,7 +7,7 @@ import socket
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,8 +66,8 @@ class Listener:
         while not last:
             called = select.select([door], [], [], 0 if busy else POLL_SECONDS)[0]
             last = self._closing.is_set()
-            with self._noting_errors():
-                busy = self._hear(read(), last)  # first, since it was printed before the call
+            with self._noting_errors():  # The output first, since it was printed before the call.
+                busy = self._hear(read(), bool(called), last)
                 self.workspace.tick()
             if not last:
                 self.reports.heed_others()
@@ -77,35 +77,59 @@ class Listener:
                     self.ending_since = time.monotonic()
                 tick()
 
-    def _hear(self, content: bytes, last: bool) -> bool:
-        read_at = time.time()
+    def returned(self, metrics: Mapping[str, float | None]) -> None:
+        """What a function returns is its last report."""
+        self._report(metrics, last=True)
+
+    def finish(self) -> None:
+        """After the code has ended without an error of its own."""
+        if means := self.reports.pending_mean_of_folds():
+            self._report(means, last=True)
+        self.reports.finish()
+
+    def _hear(self, content: bytes, called: bool, last: bool) -> bool:
         if content:
             self.supervisor.alive()
-        for metrics in self.output.add(content, last=last):
-            self._report(metrics, None, False, read_at)
+        for printed in self.output.add(content, settle=called, last=last):
+            if printed.step is not None:
+                self.reports.saw_step(printed.step)
+            if printed.metrics:
+                self._report(printed.metrics, printed_at=printed.at)
         return bool(content)
 
     def _answer(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError, ValueError):
-            answer = self.facts
-            if question := json.loads(connection.makefile("rb").readline()):
+            question = json.loads(connection.makefile("rb").readline())
+            answer = self.facts if not question else {}
+            if question:
                 with self._noting_errors():
-                    self._report(question["metrics"], question["step"], question["automatic"])
-                    self.reports.heed_others()
+                    self._take(question)
+            if "metrics" in question:
                 self.told = bool(self.reports.ending)
                 answer = {"stop": self.told}
             connection.sendall(json.dumps(answer, default=repr).encode() + b"\n")
 
+    def _take(self, question: dict[str, Any]) -> None:
+        step = question["step"]
+        if "phase" in question:
+            self.reports.on_library_phase(question["phase"], step, question["weights"])
+            return
+        self.reports.library.advance(step, question["weights"])
+        self._report(question["metrics"], step, automatic=question["automatic"])
+        self.reports.heed_others()
+
     def _report(
         self,
-        metrics: dict[str, Any],
-        step: int | None,
-        automatic: bool,
+        metrics: Mapping[str, float | str | None],
+        step: int | None = None,
+        *,
+        automatic: bool = False,
+        last: bool = False,
         printed_at: float | None = None,
     ) -> None:
         if metrics.keys() & {"", self.program.metric}:
             self.workspace.save_if_due()
-        best = self.reports.add(metrics, step, automatic=automatic)
+        best = self.reports.add(metrics, step, automatic=automatic, last=last)
         if best is not None:
             self.workspace.validated(best, printed_at is None, printed_at or time.time())
 

@@ -1,45 +1,54 @@
-"""A trial's reports: their steps, their verdicts, and the best of them."""
+"""A trial's reports: which of them count, their verdicts, and how the trial ends."""
 
 import math
 import time
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Literal
 
 from orchestrator.errors import InputError, suggest
 from orchestrator.programs.contract import NeverReported, Program, Supervisor
+from orchestrator.programs.curve import Curve, finite
+from orchestrator.programs.fits import LibraryFits, Phase
+from orchestrator.programs.patterns import STEP
 from orchestrator.training.contract import Outcome
 
 Ending = Literal["stopped", "diverged", "interrupted"]
 _POLL_SECONDS = 0.01
 
 
+@dataclass(frozen=True)
+class ProgramOutcome(Outcome):
+    fits: int = 1
+    """How many folds and stages had validations."""
+
+
 class Reports:
     """For one thread at a time. `kept_files` says that the code may go on from its own files."""
 
     def __init__(self, program: Program, supervisor: Supervisor, kept_files: bool) -> None:
-        self._program, self._supervisor, self._kept_files = program, supervisor, kept_files
+        self._program, self._supervisor = program, supervisor
         self.ending: Ending | None = None
         self.error: Exception | None = None
         """What went wrong on our side, while the code ran."""
+        self.library = LibraryFits()
+        self._curve = Curve(program, kept_files, supervisor.notice)
         self._reason: str | None = None
-        self._validations = {step: dict(metrics) for step, metrics in program.earlier}
-        self._best = self._find_best()
-        self._logged: defaultdict[int, dict[str, float]] = defaultdict(dict)
-        self._steps: dict[str, int] = {}
-        """The latest of each metric, in this attempt."""
-        self._others: dict[str, float] = {}
-        """The latest of the sweep's other metrics that came apart from a validation."""
         self._count = 0
+        """Of the reports with the sweep's metric, which every rank makes alike."""
         self._names: dict[str, None] = {}
-        self._no_numbers: set[str] = set()
+        self._no_numbers: dict[str, str | None] = {}
+        """With the text that a pattern captured."""
         self._reports_itself = program.metric in program.patterns
+        self._names_of_the_fit: set[str] = set()
+        if kept_files:
+            self._names_of_the_fit.update(*(metrics for _, metrics in program.earlier))
         if not supervisor.rank:
-            supervisor.started(max(self._validations, default=0) * kept_files, None)
+            supervisor.started(self._curve.last_step if kept_files else 0, None)
 
     def add(
         self,
-        given: Mapping[str, float | None],
+        given: Mapping[str, float | str | None],
         step: int | None = None,
         *,
         automatic: bool = False,
@@ -50,29 +59,51 @@ class Reports:
         For a validation, returns whether it is the best so far.
         """
         metric = self._program.metric
-        values = {name or metric: value for name, value in given.items() if value is not None}
         self._supervisor.alive()
-        if self.ending in ("stopped", "diverged") or (automatic and self._reports_itself):
+        if self.ending in ("stopped", "diverged") or self.library.phase == "sanity check":
             return None
-        self._reports_itself |= metric in values and not automatic
+        values = {
+            name or metric: value
+            for name, value in given.items()
+            if not (value is None or isinstance(value, str))
+        }
+        if automatic:
+            values = self._wanted_from_library(values)
+        else:
+            self._reports_itself |= metric in values
         self._names |= dict.fromkeys(values)
         if self._supervisor.rank:
             self._follow(metric in values)
             return None
-        if not automatic and (others := [name for name in given if given[name] is None]):
-            self._no_numbers.update(others)
-            self._supervisor.notice(f"{', '.join(others)}: what is no number is not recorded.")
+        if not automatic:
+            self._note_what_is_no_number(given)
+        is_after_fit = self.library.has_begun and self.library.phase == "idle"
         if metric in values:
-            self._validate(values, self._next_step(step, values[metric]), last)
-            return self._best == self._steps[metric]
+            return self._validate(values, step, closing=is_after_fit and not automatic, last=last)
+        if automatic and is_after_fit and self._count:
+            step = None  # A Trainer that is made for the test counts from 0.
         for name, value in values.items():
-            if name in self._program.other_metrics:
-                self._others[name] = value
-            self._steps[name] = self._steps.get(name, 0) + 1 if step is None else step
+            at = self._curve.add_other(name, value, step)
             if math.isfinite(value):
-                self._logged[self._steps[name]][name] = value
-                self._supervisor.logged(self._steps[name], {name: value})
+                self._supervisor.logged(at, {name: value})
         return None
+
+    def saw_step(self, step: int) -> None:
+        """The code has printed its count."""
+        self._curve.saw_step(step)
+
+    def on_library_phase(self, phase: Phase, step: int | None, weights: Collection[int]) -> None:
+        if phase != "training":
+            self.library.advance(step, weights)
+        elif start := self.library.begin(step or 0, weights):
+            self._curve.start_fit(start, counts_anew=not self._reports_itself)
+            if start != "baseline":
+                self._names_of_the_fit.clear()
+        self.library.phase = phase
+
+    def pending_mean_of_folds(self) -> dict[str, float]:
+        """The last report of code that has come to its end without summing up its folds."""
+        return {} if self.ending else self._curve.pending_mean_of_folds()
 
     def heed_others(self) -> None:
         """The job may be interrupted, or another rank may have ended the trial."""
@@ -92,35 +123,58 @@ class Reports:
         return not self.ending
 
     def outcome(self) -> Outcome:
-        best, status = self._best, self.ending or "completed"
-        metrics = (
-            {} if best is None else self._others | self._validations[best] | self._logged[best]
-        )
-        steps = max(self._validations, default=0)
-        return Outcome(status, steps, best, _finite(metrics), self._reason)
+        curve, status = self._curve, self.ending or "completed"
+        best_step, metrics = curve.score()
+        steps, fits = curve.last_step, curve.fits.count
+        return ProgramOutcome(status, steps, best_step, metrics, self._reason, fits)
 
     def finish(self) -> None:
         """After the code has ended without an error of its own."""
-        metric = self._program.metric
         if self.error:
             raise self.error
-        if self._supervisor.workers > 1 and not (self._supervisor.rank or self.ending):
-            self._supervisor.sync_ranks(passed=math.inf)
-        absent = [name for name in self._program.other_metrics if name not in self._names]
-        if (
-            self.ending
-            or self._supervisor.rank
-            or (self._validations and not (absent and self._count))
-        ):
+        if self.ending or self._supervisor.rank:
             return
-        metric = absent[0] if self._validations else metric
+        if self._supervisor.workers > 1:
+            self._supervisor.sync_ranks(passed=math.inf)
+        if not self._curve.validations:
+            raise self._never_reported(self._program.metric)
+        if not self._count:  # An earlier attempt has done it all.
+            return
+        for name in self._program.other_metrics:
+            if name not in self._names:
+                raise self._never_reported(name)
+        if STEP in self._program.patterns and self._curve.printed_step is None:
+            raise self._never_reported(STEP)
+
+    def _never_reported(self, metric: str) -> NeverReported:
+        pattern = self._program.patterns.get(metric)
+        if (text := self._no_numbers.get(metric)) is not None:
+            return NeverReported(
+                f"metrics.{metric}: '{pattern}' captured {text!r}, which is no number."
+            )
         if metric in self._no_numbers:
-            raise NeverReported(f"sweep.metric: what the code gave for {metric} was no number.")
-        if pattern := self._program.patterns.get(metric):
-            raise NeverReported(f"metrics.{metric}: '{pattern}' matched no line of the output.")
+            return NeverReported(f"sweep.metric: what the code gave for {metric} was no number.")
+        if pattern:
+            return NeverReported(f"metrics.{metric}: '{pattern}' matched no line of the output.")
         advice = "Give a pattern for it in `metrics`, call trial.report, or return it."
         hint = suggest(metric, self._names) if self._names else advice
-        raise NeverReported(f"sweep.metric: the code ended without reporting {metric}. {hint}")
+        return NeverReported(f"sweep.metric: the code ended without reporting {metric}. {hint}")
+
+    def _wanted_from_library(self, values: dict[str, float]) -> dict[str, float]:
+        if self.library.phase == "training":
+            self._names_of_the_fit.update(values)
+            return {} if self._reports_itself else values
+        # Under the names of the validations, an evaluation after the fit may be of the test set.
+        taken = set(self._names_of_the_fit)
+        if self._reports_itself:
+            taken |= {self._program.metric, *self._program.patterns}
+        return {name: value for name, value in values.items() if name not in taken}
+
+    def _note_what_is_no_number(self, given: Mapping[str, float | str | None]) -> None:
+        for name, value in given.items():
+            if (value is None or isinstance(value, str)) and name not in self._no_numbers:
+                self._no_numbers[name] = value
+                self._supervisor.notice(f"{name}: what is no number is not recorded.")
 
     def _follow(self, validates: bool) -> None:
         """Wait for rank 0's verdict, so that all ranks leave at the same report."""
@@ -134,63 +188,26 @@ class Reports:
             self.heed_others()
             time.sleep(_POLL_SECONDS)
 
-    def _next_step(self, given: int | None, score: float) -> int:
-        metric = self._program.metric
-        if given is None and self._kept_files and self._program.earlier:
-            return self._guessed_step(score)
-        if metric not in self._steps:
-            step = 1 if given is None else given
-            self._validations = {s: own for s, own in self._validations.items() if s < step}
-            self._best = self._find_best()
-            return step
-        if given is not None and given <= self._steps[metric]:
-            self._supervisor.notice("A report's step did not rise, and counts as the next one.")
-        return max(given or 0, self._steps[metric] + 1)
-
-    def _guessed_step(self, score: float) -> int:
-        """While the code repeats the scores that it had, it repeats those steps. None is lost."""
-        metric, earlier = self._program.metric, self._validations
-        possible = [self._steps[metric] + 1] if metric in self._steps else earlier
-        same = [step for step in possible if earlier.get(step, {}).get(metric) == score]
-        if not same and metric not in self._steps:
-            self._supervisor.notice(
-                "A trial that has files in trial.folder is taken to go on after its last report. "
-                "Give trial.report the step, to be sure."
-            )
-        return min(same) if same else next(reversed(earlier)) + 1
-
-    def _validate(self, values: Mapping[str, float], step: int, last: bool) -> None:
-        metric, supervisor = self._program.metric, self._supervisor
-        self._steps |= dict.fromkeys(values, step)
+    def _validate(
+        self, values: Mapping[str, float], given: int | None, closing: bool, last: bool
+    ) -> bool | None:
+        metric, supervisor, curve = self._program.metric, self._supervisor, self._curve
         if not math.isfinite(values[metric]):
             self.ending, self._reason = "diverged", f"{metric} was not finite."
             supervisor.sync_ranks(over=0)
-            return
-        others = {n: v for n, v in self._logged[step].items() if n in self._program.other_metrics}
-        # A value that is not finite must not give way to an earlier one.
-        self._validations[step] = self._others | others | dict(values)
-        if self._best == step:  # It has been reported again, perhaps with another score.
-            self._best = self._find_best()
-        elif self._best is None or self._cost(step) < self._cost(self._best):
-            self._best = step
-        verdict = supervisor.validated(step, _finite(self._validations[step]), self._best == step)
-        supervisor.send_soon()
+            return None
+        is_best, verdict = None, "continue"
+        step = curve.add_validation(values, given, closing=closing, last=last)
+        if step is not None:
+            is_best = curve.fits.best == step
+            verdict = supervisor.validated(step, finite(curve.validations[step]), is_best)
+            supervisor.send_soon()
         if verdict == "pause":
             raise InputError("sweep.scheduler pauses trials, which code under `run` cannot do.")
         self._count += 1
-        if verdict == "stop" and not last:
+        if verdict == "stop" and not last and curve.fits.summary is None:
             self.ending = "stopped"
             supervisor.sync_ranks(over=0)
         elif supervisor.workers > 1:
             supervisor.sync_ranks(passed=self._count)
-
-    def _cost(self, step: int) -> float:
-        score = self._validations[step][self._program.metric]
-        return score if self._program.mode == "min" else -score
-
-    def _find_best(self) -> int | None:
-        return min(self._validations, key=self._cost, default=None)
-
-
-def _finite(metrics: Mapping[str, float]) -> dict[str, float]:
-    return {name: value for name, value in metrics.items() if math.isfinite(value)}
+        return is_best
