@@ -211,6 +211,7 @@ def test_the_space_is_about_the_rate_and_what_the_script_has_switched_on():
     ("script", "values", "shared"),
     [
         ("MNIST('./mnist', download=True)", {}, ["mnist"]),
+        ("MNIST('../data', download=True); MNIST('.', download=True)", {}, ["../data"]),
         ("CIFAR10(root=args.where, download=True)", {"where": "sets/cifar"}, ["sets/cifar"]),
         ("load_dataset('glue', cache_dir='hf')", {}, ["hf"]),
         ("os.makedirs('cache')", {"dataset": "org/name", "out_dir": "out"}, ["cache"]),

@@ -46,13 +46,9 @@ def shared_folders(source: Source, values: Mapping[str, Any]) -> list[str]:
     folders += [Path(text) for text in source.words() if _is_made(text, source)]
 
     # Code must stay as it was at the start, and each trial's results must be its own.
-    private = [*source.trees, *(source.project / path for path in outputs)]
-    folders = [
-        folder
-        for folder in folders
-        if folder.parts[:1] not in ((), ("..",))
-        and not any(path.is_relative_to(source.project / folder) for path in private)
-    ]
+    private = [source.project, *source.trees, *(source.project / path for path in outputs)]
+    places = {folder: os.path.normpath(source.project / folder) for folder in folders}
+    folders = [f for f in folders if not any(path.is_relative_to(places[f]) for path in private)]
     outermost = {str(f) for f in folders if not any(other in f.parents for other in folders)}
     return sorted(outermost)
 
