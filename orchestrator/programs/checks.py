@@ -98,8 +98,8 @@ def _ask_parser(
                 own = config_params(experiment.run, params, config_file.read_config(original))
                 configured |= {*own, *tree.flatten(own)}
             cases.append(case_of(experiment.run, params, files, experiment.seed, config))
-        style = experiment.arguments
-        return settle(Question(cases, style, directory, guarded, configured, refuses))
+        style, distributed = experiment.arguments, experiment.scaling.workers > 1
+        return settle(Question(cases, style, directory, guarded, configured, refuses, distributed))
 
 
 def _check_keys(experiment: Experiment) -> None:

@@ -9,10 +9,12 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from orchestrator.config.experiment import Experiment
+from orchestrator.programs.placement import place_for_a_look
 from orchestrator.programs.probe.parser import Declared
 from orchestrator.usercode.imports import needed_files
 
@@ -25,6 +27,8 @@ _START = (
     "del sys.path[0]; main(sys.argv[2])"
 )
 _LAUNCHERS = ("torchrun", "accelerate", "deepspeed")
+_ONLY_RANK = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+_ONLY_RANK |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 _SIGN_OF_A_PARSER = re.compile(
     r"(?<![sS])[pP]ars|click|typer|hydra|omegaconf|cli\b|CLI|globals\(|exec\(|(args|opts|options)\("
     r"|import\b.*\b(main|args|opts?|options|flags|cfg)\b|\.main\("
@@ -40,6 +44,8 @@ class Target:
     module: str | None
     start: int
     """Where its arguments begin among the command's words."""
+    is_launched: bool = False
+    """Whether torchrun or the like starts it."""
 
     @property
     def name(self) -> str:
@@ -70,9 +76,9 @@ def target_of(words: Sequence[str]) -> Target | None:
     interpreter = words[0] if is_python else sys.executable
     for place, word in enumerate(words):
         if word.endswith(".py") and Path(word).is_file():
-            return Target(interpreter, word, None, place + 1)
+            return Target(interpreter, word, None, place + 1, not is_python)
         if word == "-m" and words[place + 1 :] and not words[place + 1].startswith("torch."):
-            return Target(interpreter, None, words[place + 1], place + 2)
+            return Target(interpreter, None, words[place + 1], place + 2, not is_python)
     return None
 
 
@@ -92,25 +98,43 @@ def ask(
     guarded: Sequence[str],
     cases: Sequence[Mapping[str, Any]] = (),
     style: str = "auto",
-    own: Sequence[str] = (),
+    distributed: bool = False,
 ) -> dict[str, Any]:
-    """The answer of `probe.main`. In the folders `guarded`, the script may change only `own`."""
+    """The answer of `probe.main`. The script may change nothing in the folders `guarded`.
+
+    One that is `distributed` may set up its process group before it parses.
+    """
     if target.script and not any(map(_SIGN_OF_A_PARSER.search, target.sources())):
         return {"parser": None}
     request = {
-        "script": target.script,
-        "module": target.module,
         "fixed": list(fixed),
         "cases": cases,
         "style": style,
         "guarded": [os.path.realpath(folder) for folder in guarded],
+        "environment": _ONLY_RANK if distributed or target.is_launched else {},
         "seconds": OWN_SECONDS,
         "parent": os.getpid(),
     }
+    answer = _answer(request, target, directory)
+    if answer.get("writes") and directory in guarded:
+        # A script that opens its log before it parses is asked again, in a copy of that folder.
+        settings = {"run": target.script or [target.interpreter], "project": directory}
+        placed = place_for_a_look(Experiment.model_validate(settings))
+        script = placed.experiment.run if target.script else None
+        return _answer(request, replace(target, script=script), placed.directory)
+    return answer
+
+
+def _answer(request: Mapping[str, Any], target: Target, directory: str) -> dict[str, Any]:
+    """`directory` is open to the script's writes unless it is guarded."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         caches = os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")
-        request["open"] = [os.path.realpath(folder) for folder in (scratch, caches, *own)]
-        Path(scratch, "request.json").write_text(json.dumps(request))
+        own = {
+            "script": target.script,
+            "module": target.module,
+            "open": [os.path.realpath(folder) for folder in (scratch, caches, directory)],
+        }
+        Path(scratch, "request.json").write_text(json.dumps({**request, **own}))
         problem = _run(target.interpreter, scratch, directory)
         try:
             answer: dict[str, Any] = json.loads(Path(scratch, "answer.json").read_text())

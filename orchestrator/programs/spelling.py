@@ -85,6 +85,7 @@ class Question:
     """The names that the script also finds in its config file."""
     refuses: bool = True
     """A job that began before its parser was asked leaves out what cannot be given."""
+    distributed: bool = False
 
 
 def settle(question: Question) -> Spelling:
@@ -98,7 +99,15 @@ def settle(question: Question) -> Spelling:
         for case in question.cases
     ]
     fixed = [*first.before[target.start :], *first.after]
-    answer = ask(target, fixed, question.directory, question.guarded, cases, question.style)
+    answer = ask(
+        target,
+        fixed,
+        question.directory,
+        question.guarded,
+        cases,
+        question.style,
+        question.distributed,
+    )
     if answer["parser"] == "omegaconf":
         return Spelling("hydra" if question.style == "auto" else question.style)
     if not answer["parser"]:

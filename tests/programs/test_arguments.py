@@ -443,6 +443,18 @@ def test_asking_leaves_no_process_and_changes_no_file(project, tmp_path, monkeyp
             assert psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
+@pytest.mark.parametrize("settings", [{}, {"workdir": "."}])
+def test_a_script_may_open_its_log_before_it_parses(project, settings):
+    project.write("train.py", "import os\nos.mkdir('logs')\nopen('logs/1', 'w')\n" + ARGPARSE)
+    assert "Did you mean 'depth'?" in project.refusal({"dept": 1}, **settings)
+    assert {path.name for path in project.folder.iterdir()} == {"e.yaml", "train.py"}
+
+
+def test_a_script_for_several_workers_is_asked_as_the_only_rank(project):
+    project.write("train.py", "import os\nos.environ['LOCAL_RANK']\n" + ARGPARSE)
+    assert "Did you mean 'depth'?" in project.refusal({"dept": 1}, scaling={"workers": 2})
+
+
 def test_a_job_asks_once_and_so_does_its_resume(project, tmp_path):
     project.write(
         "train.py",

@@ -77,6 +77,9 @@ def test_the_rest_of_a_yaml_file_reads_as_before(project):
     wanted["critic"]["inner"] = {"width": 3}
     wanted["classes"][1] = None
     assert yaml.full_load(merged_text(project.folder / "c.yaml", params)) == wanted
+    wanted = yaml.full_load(text)
+    wanted["base"] = {"lr": 1e-3, "inner": {"width": 5}}
+    assert yaml.full_load(merged_text(project.folder / "c.yaml", {"base.inner.width": 5})) == wanted
 
 
 @pytest.mark.parametrize(

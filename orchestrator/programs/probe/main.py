@@ -52,6 +52,7 @@ class Probe:
         script, module = self._request["script"], self._request["module"]
         sys.argv = _Argv([script or module, *self._request["fixed"], "--help"], self)
         sys.path.insert(0, str(Path(script).resolve().parent if script else Path.cwd()))
+        os.environ.update(self._request["environment"])
         threading.Thread(target=self._watch, daemon=True).start()
         sys.addaudithook(self._audit)
         sys.settrace(self._trace)
@@ -175,9 +176,11 @@ class Probe:
             if isinstance(path, int) or (event == "os.mkdir" and os.path.isdir(path)):  # noqa: PTH112
                 continue
             real = Path(os.fsdecode(path)).resolve()
-            if any(real.is_relative_to(folder) for folder in self._request["open"]):
-                continue
-            if any(real.is_relative_to(folder) for folder in self._request["guarded"]):
+            # The innermost decides, since a project may lie in a folder that is open, or around it.
+            folders = [*self._request["open"], *self._request["guarded"]]
+            around = [folder for folder in folders if real.is_relative_to(folder)]
+            if max(around, key=len, default=None) in self._request["guarded"]:
+                self._answer["writes"] = True
                 self._end(f"it writes {real} before it has parsed its arguments")
 
 
