@@ -271,6 +271,16 @@ fitter.fit(Net(*[trial.params["n"]] * 4), rows, row)
     assert torch.load(tmp_path / "run/trials/1/files/last.ckpt")["global_step"] == step
 
 
+def test_best_holds_lightnings_checkpoint_of_the_best_validation(write, tmp_path):
+    import torch
+
+    source = "trainer(3, enable_checkpointing=True).fit(Net(3, 1, 2), rows, row)"
+    experiment = write(LIGHTNING.format(package="lightning") + source, sweep=VAL_LOSS)
+    orchestrator.train(experiment, tmp_path / "run", quiet=True, in_process=True)
+    [checkpoint] = (tmp_path / "run/best").rglob("*.ckpt")
+    assert torch.load(checkpoint)["global_step"] == 4
+
+
 TRANSFORMERS = """
 import torch, orchestrator
 from transformers import Trainer, TrainingArguments

@@ -106,7 +106,7 @@ def left_behind(write):
 
 
 def test_a_killed_sweep_leaves_no_process_and_repeats_no_finished_trial(write, tmp_path):
-    write(WAITING, sweep=grid("params.number", [0, 1, 2]))
+    write(WAITING, workdir=".", sweep=grid("params.number", [0, 1, 2]))
     with command("sweep", write.file, "--out", tmp_path / "run", "--address=local") as (_, family):
         running = left_behind(write)
         kill(family())
@@ -121,14 +121,14 @@ def test_a_killed_sweep_leaves_no_process_and_repeats_no_finished_trial(write, t
 
 
 def test_a_trial_that_hangs_is_killed_and_goes_on_from_its_folder(write, tmp_path):
-    experiment = write(WAITING, params={"number": 1}, scaling={"timeout": 4})
+    experiment = write(WAITING, workdir=".", params={"number": 1}, scaling={"timeout": 4})
     result = orchestrator.train(experiment, tmp_path / "run", quiet=True)
     assert (write.folder / "steps").read_text() == "1.1 1.2 1.2 1.3 "
     assert (result.best.step, result.trials[0].steps) == (1, 3) and not left_behind(write)()
 
 
 def test_a_signal_interrupts_a_command_that_does_not_report(write, tmp_path):
-    write(WAITING, [sys.executable, "code.py"], params={"number": 1})
+    write(WAITING, [sys.executable, "code.py"], workdir=".", params={"number": 1})
     with command("train", write.file, "--out", tmp_path / "run", "--in-process") as (process, _):
         running = left_behind(write)
         process.send_signal(signal.SIGINT)
@@ -166,7 +166,7 @@ def test_several_workers_train_and_stop_together(write, tmp_path, request, targe
     if target == "code.py:main":
         request.getfixturevalue("real_slots")
     sweep = grid("params.loss", [1, 2, 3, -1], asha=True)
-    experiment = write(TOGETHER, target, sweep=sweep, scaling=ONE_CPU | {"workers": 2})
+    experiment = write(TOGETHER, target, workdir=".", sweep=sweep, scaling=ONE_CPU | {"workers": 2})
     *sound, failed = orchestrator.sweep(experiment, tmp_path / "run", quiet=True).trials
     found = [(t.status, t.steps, t.metrics["val/loss"]) for t in sound]
     assert found == [("completed", 3, 3), ("stopped", 1, 6), ("stopped", 1, 9)]
