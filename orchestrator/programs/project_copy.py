@@ -51,7 +51,7 @@ class ProjectCopy:
         (self._scratch / f"{_LOCK}.new").rename(self._scratch / _LOCK)
         self._owner = os.getpid()
         atexit.register(self.close)
-        self._top = str(self._scratch / "at")
+        self._top = str(self._scratch / project_files.MIRROR)
         self.directory = self._top + project.path(project.home)
         self._frozen = {project.path(name): name for name in project.files}
         self._executable = set(project.executable)
@@ -146,15 +146,18 @@ class ProjectCopy:
                 Path(folder).mkdir(parents=True, exist_ok=True)
         plan: dict[str, Kind] = {}
         known = {project.path(name) for name in project.in_place} | self._frozen.keys()
+        linked, inside_trees = linked_paths(experiment, self._run), tuple(f"{t}/" for t in trees)
         if is_walked:
             plan |= dict.fromkeys(map(project.path, project.folders), "folder")
-            linked = linked_paths(experiment, self._run)
             for tree in trees:
                 plan |= self._kinds(project_files.walk(tree, linked))
             # Source that has been added since the start is no part of this job.
             for path in [p for p in plan if plan[p] == "file" and p not in known]:
                 if project_files.is_code(path):
                     del plan[path]
+        if self._extent == "all":
+            beside = project_files.small_neighbours(project.path(project.home), linked)
+            plan = self._kinds(e for e in beside if not e.path.startswith(inside_trees)) | plan
         plan |= dict.fromkeys(self._frozen, "frozen")
         plan |= dict.fromkeys(shared, "link")
         walked = {path for path, kind in plan.items() if kind == "folder"}
@@ -166,8 +169,12 @@ class ProjectCopy:
             plan[folder] = "folder"
             if folder not in walked:
                 plan = dict.fromkeys(_content_of(folder or "/"), "link") | plan
-        below_shared = tuple(f"{folder}/" for folder in shared)
-        return {p: plan[p] for p in sorted(plan) if p.strip("/") and not p.startswith(below_shared)}
+        reachable: dict[str, Kind] = {"": "folder"}
+        for path in sorted(plan.keys() - {"", "/"}):
+            if reachable.get(path.rpartition("/")[0]) == "folder":  # Nothing is made below a link.
+                reachable[path] = plan[path]
+        del reachable[""]
+        return reachable
 
     def _kinds(self, entries: Iterator[Entry]) -> dict[str, Kind]:
         if self._extent == "all":

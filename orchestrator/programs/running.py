@@ -24,6 +24,7 @@ from orchestrator.programs.reports import Reports
 from orchestrator.programs.workspace import Workspace
 from orchestrator.runs.logfile import lasting_stream
 from orchestrator.training.contract import Outcome
+from orchestrator.usercode.project_files import as_original
 from orchestrator.usercode.resolving import resolve
 
 
@@ -53,7 +54,7 @@ def run_program(program: Program, supervisor: Supervisor) -> Outcome:
             failure = Failure(str(error)) if isinstance(error, ProcessFailed) else Failure.of(error)
             if failure.cause == "code":
                 tail = "" if shown else output.tail
-                failure = replace(failure, frames=call.shown + tail + failure.frames)
+                failure = replace(failure, frames=as_original(call.shown + tail + failure.frames))
             vars(error)["failure"] = failure
             raise
         reports.finish()

@@ -11,6 +11,7 @@ from orchestrator.config import tree
 from orchestrator.config.experiment import Experiment
 from orchestrator.errors import InputError
 from orchestrator.runs import layout
+from orchestrator.runs.result import all_metrics
 from orchestrator.runs.state import JobState, Point, TrialState, repeat_seed
 from orchestrator.storage import Folder
 
@@ -106,7 +107,7 @@ def _of_sweep(state: JobState, run: Folder) -> View:
     if state.winner and state.status != "running":
         best = state.trials[state.winner]
         tags |= {"best.trial": best.key} | {f"best.{k}": v for k, v in best.params.items()}
-        metrics = best.metrics | state.tested.get(best.key, {})
+        metrics = all_metrics(state, best)
         # At the number of trials, so that an extended sweep adds a point.
         points = [Point(m, v, len(state.trials), state.updated) for m, v in metrics.items()]
     params = partial(_params, {k: v for k, v in state.settings.items() if k != "tracking"})

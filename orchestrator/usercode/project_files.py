@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 SCRATCH_PREFIX = "orchestrator-work-"
+MIRROR = "at"
+"""In a scratch folder: what stands for the root of the file system."""
 BYTECODE = "__pycache__"
 
 _CODE_SUFFIXES = frozenset(
@@ -33,8 +35,10 @@ _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY( BLOCK)?-----(\s|\\n)
 
 _TOOLS = frozenset({".git", ".hg", ".svn", ".dvc", ".tox", ".nox", ".pixi", "node_modules"})
 _TOOLS |= {".mypy_cache", ".ruff_cache", "__pypackages__", ".orchestrator-cache"}
+_TOOLS |= {"mlruns", "mlartifacts"}
 _MARKS = ("pyvenv.cfg", "conda-meta")
-_MOST_ENTRIES_AT_HOME, _MOST_BYTES_AT_HOME = 1000, 100 * 2**20
+_SMALL_ENTRIES, _SMALL_BYTES = 1000, 100 * 2**20
+_MOST_NEIGHBOURS = 30
 
 
 class Entry(NamedTuple):
@@ -62,6 +66,31 @@ def walk(folder: str, linked: Collection[str]) -> Iterator[Entry]:
         yield entry
         if entry.kind == "folder":
             yield from walk(item.path, linked)
+
+
+def small_neighbours(folder: str, linked: Collection[str]) -> Iterator[Entry]:
+    """What lies beside a folder and is quickly copied, such as `../models`."""
+    parent = str(Path(folder).parent)
+    try:
+        with os.scandir(parent) as found:
+            items = list(islice(found, _MOST_NEIGHBOURS + 1))
+    except OSError:
+        return
+    if len(items) > _MOST_NEIGHBOURS or is_crowded(parent):
+        return
+    for item in items:
+        entry = _entry_of(item, linked)
+        if entry.kind == "file" and entry.size < _SMALL_BYTES:
+            yield entry
+        elif entry.kind == "folder" and item.path != folder and _is_small(item, linked):
+            yield entry
+            yield from walk(item.path, linked)
+
+
+def as_original(text: str) -> str:
+    """With the project's own paths in the place of those in a copy of it."""
+    scratch = re.escape(f"{os.path.realpath(tempfile.gettempdir())}/{SCRATCH_PREFIX}")
+    return re.sub(rf"{scratch}\w+/{MIRROR}(?=/)", "", text)
 
 
 def is_crowded(folder: str) -> bool:
@@ -94,9 +123,9 @@ def _belongs_to_a_tool(folder: str) -> bool:
 def _is_small(item: os.DirEntry[str], linked: Collection[str]) -> bool:
     if item.name.startswith("."):
         return False
-    entries = list(islice(walk(item.path, linked), _MOST_ENTRIES_AT_HOME))
+    entries = list(islice(walk(item.path, linked), _SMALL_ENTRIES))
     size = sum(entry.size for entry in entries)
-    return len(entries) < _MOST_ENTRIES_AT_HOME and size < _MOST_BYTES_AT_HOME
+    return len(entries) < _SMALL_ENTRIES and size < _SMALL_BYTES
 
 
 def is_code(path: str) -> bool:

@@ -14,6 +14,7 @@ import orchestrator
 from orchestrator import Experiment, InputError
 from orchestrator.cli.main import run as command
 from orchestrator.jobs.submission.bundle import Bundle
+from orchestrator.programs import workspace
 from orchestrator.programs.best_versions import BestVersions, files_of_winner
 from orchestrator.programs.file_copies import stamps_below
 from orchestrator.storage import Folder
@@ -82,6 +83,7 @@ def test_what_a_trial_writes_is_its_own_and_the_winners_ends_in_best(project, tm
         log.write(f",{x}")
     os.rename("old.bin", "new.bin")
     os.remove("cfg.yaml")
+    Path("../data/rows").write_text("mine")
     with open("cache/seen", "a") as seen:
         seen.write(str(x))
     print("loss", x)
@@ -98,6 +100,7 @@ def test_what_a_trial_writes_is_its_own_and_the_winners_ends_in_best(project, tm
         "out/ckpt.pt": "checkpoint 1",
         "log.csv": "0,1",
         "new.bin": "old",
+        "_parent_/data/rows": "mine",
     }
 
 
@@ -219,12 +222,18 @@ Path("final.pt").write_text("end")
 """
 
 
+def upload(source, target, name):
+    """The folder behind the test's bucket would want its subfolders made."""
+    target.write(name, source.read(name))
+
+
 @pytest.mark.parametrize("remote", [False, True])
-def test_best_has_the_files_as_they_were_at_the_best_report(project, request, remote):
+def test_best_has_the_files_as_they_were_at_the_best_report(project, request, monkeypatch, remote):
     experiment = project(EPOCHS, metrics={})
     out = project.run
     if remote:
-        out = request.getfixturevalue("bucket") / "run"
+        out = request.getfixturevalue("writable_bucket") / "run"
+        monkeypatch.setattr(workspace, "_copy", upload)
     location = "s3://bucket/run" if remote else out
     orchestrator.sweep(experiment, out=location, in_process=True, quiet=True)
     assert content(out / "best") == {
