@@ -79,7 +79,7 @@ def call(function: Callable[[], Any], directory: str, listener: Listener) -> Non
     if returned is not None and reports.ending == "interrupted" and not listener.told:
         reports.ending = None  # It has come to its end all the same.
     if not reports.ending and (metrics := trial._numbers(returned)):
-        reports.add(metrics, last=True)
+        listener.returned(metrics)
 
 
 def script_as_function(words: Sequence[str]) -> Callable[[], None]:

@@ -46,8 +46,9 @@ def run_program(program: Program, supervisor: Supervisor) -> Outcome:
         call = Invocation([], "")
         if kind_of(program.run) != "function":
             call = stack.enter_context(_invoked(program, workspace, directory, supervisor.rank))
+        listener = Listener(program, supervisor, workspace, reports, output)
         try:
-            _run(call.words, Listener(program, supervisor, workspace, reports, output), directory)
+            _run(call.words, listener, directory)
         except OrchestratorError:
             raise
         except (Exception, SystemExit) as error:
@@ -57,7 +58,7 @@ def run_program(program: Program, supervisor: Supervisor) -> Outcome:
                 failure = replace(failure, frames=as_original(call.shown + tail + failure.frames))
             vars(error)["failure"] = failure
             raise
-        reports.finish()
+        listener.finish()
         workspace.is_final = reports.ending != "interrupted"
         return reports.outcome()
 

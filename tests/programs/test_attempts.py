@@ -103,7 +103,7 @@ if __name__ == "__main__":
 def test_matches_are_judged_in_order_and_those_after_a_stop_are_dropped(write, attempt, kind):
     experiment = write(PRINTING, KINDS[kind], metrics=LOSS | {"val/accuracy": r"acc (\S+)"})
     outcome, judge = attempt(experiment)
-    assert list(judge.heard.values()) == [0.9, 8, 0.5, 0.7, 0.1, 0.05]
+    assert list(judge.heard.values()) == [0.9, 0.5, 0.7, 0.1, 0.05]
     logged = (attempt.folder / "output.log").read_text().splitlines()
     if kind != "function":
         assert logged.pop(0).startswith("Command: ")
@@ -213,7 +213,7 @@ def test_a_failure_shows_the_end_of_the_output_and_a_kill_may_be_tried_again(wri
     ("source", "settings", "words"),
     [
         ("print('Loss 1')", {"metrics": LOSS}, "metrics.val/loss: .* matched no line"),
-        ("print('loss is')", {"metrics": LOSS}, "gave for val/loss was no number"),
+        ("print('loss is')", {"metrics": LOSS}, "captured 'is', which is no number"),
         ("from orchestrator import trial\ntrial.report({'val_loss': 1})", {}, "mean 'val_loss'"),
     ],
 )
