@@ -89,6 +89,8 @@ def _optimism(job: JobView, best: TrialState) -> list[str]:
         return ["The test scores had no part in the choice."]
     if job.state.tested.get(best.key):
         return ["The test scores had no part in the choice, so they are the fair estimate."]
+    if job.state.runs_program and any(name.startswith("test") for name in job.scores):
+        return [f"{job.state.metric} chose this model, so that score flatters it."]
     if job.state.runs_program or any(name.startswith("val/") for name in best.metrics):
         return ["Validation scores chose this model, so they flatter it. A test split would not."]
     return ["There is no validation data, so nothing here says how it does on new rows."]

@@ -11,7 +11,7 @@ from rich.table import Table
 
 from orchestrator.failure import without_command
 from orchestrator.report.leaderboard import leaderboard
-from orchestrator.report.summary import clock, pairs, scores, tally
+from orchestrator.report.summary import clock, pairs, progress, scores, tally
 from orchestrator.report.text import plain
 from orchestrator.runs.result import all_metrics
 from orchestrator.runs.state import Event, JobState, TrialState
@@ -69,7 +69,9 @@ class Progress:
         elif kind == "ended" and trial:
             self._report_end(trial)
         elif kind == "validated" and self._state.kind == "train" and not self._live:
-            self._line(f"{tally(self._state)}  {scores(event['metrics'], self._state.metric)}")
+            # Events arrive in batches, so the trial may be past this one's step already.
+            step = progress(event["step"], trial.total_steps if trial else None)
+            self._line(f"{step}  {scores(event['metrics'], self._state.metric)}")
 
     def tick(self) -> None:
         waited = time.monotonic() - self._shown

@@ -48,13 +48,17 @@ def clock(seconds: float) -> str:
     return f"{minutes} min {rest} s" if minutes else f"{rest} s"
 
 
+def progress(step: int, total: int | None) -> str:
+    return f"step {step} of {total}" if total else f"step {step}"
+
+
 def tally(state: JobState) -> str:
     """Such as `7 of 16 trials: 2 completed, 5 stopped`, or `step 90 of 450`."""
     if state.kind == "train":
         trial = state.trials.get("0")
-        if not trial or not (trial.total_steps or trial.verdicts):
+        if not trial or not (trial.total_steps or trial.points):
             return "not begun" if not trial or not state.runs_program else "no report"
-        return f"step {trial.steps}" + f" of {trial.total_steps}" * bool(trial.total_steps)
+        return progress(trial.steps, trial.total_steps)
     counts = Counter(trial.status for trial in state.searched)
     parts = [f"{counts[status]} {status}" for status in (*ENDED, "running") if counts[status]]
     done = f"{sum(counts[status] for status in ENDED)} of {state.planned} trials"

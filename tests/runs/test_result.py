@@ -91,6 +91,23 @@ def test_what_a_script_prints_after_training_is_kept(tmp_path, monkeypatch, caps
     assert [value for _, value in curve(result, 0, "test/accuracy")] == [0.2]
 
 
+def test_a_scripts_own_steps_are_those_shown(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "fit.py").write_text(
+        "for i in range(0, 1001, 250):\n"
+        "    print(f'iter {i} val {abs(i - 500)}' if i % 500 == 0 else f'iter {i} train 7')\n"
+        "print('test 0.5')\n"
+    )
+    settings = {"run": "fit.py", "metrics": PATTERNS | {"step": r"iter (\d+)"}, "tracking": False}
+    (tmp_path / "e.yaml").write_text(json.dumps(settings))
+    assert run(["train", "e.yaml", "--in-process", "--out", "run"]) == 0
+    said, points = capsys.readouterr().out, [(0, 500), (500, 0), (1000, 500)]
+    assert all(f"step {step}  val/loss={loss}" in said for step, loss in points)
+    assert curve(orchestrator.status("run"), 0, "val/loss") == points
+    page = (tmp_path / "run/report.html").read_text()
+    assert "at step 500" in page and "at update" not in page and "A test split would" not in page
+
+
 @pytest.mark.parametrize("folds", [None, 2])
 def test_our_loop_has_a_column_for_all_that_it_logged(tmp_path, sidecars_in_thread, folds):
     rows = [f"{i % 7},{i * i % 11},{'ab'[i % 7 > 3]}" for i in range(60)]
