@@ -24,8 +24,20 @@ os.environ |= {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_dri
 os.environ |= {"RAY_idle_worker_killing_time_threshold_ms": "60000", "RAY_worker_niceness": "0"}
 
 
-def pytest_collection_finish():
+_FROZEN_MODULES = pytest.StashKey[int]()
+
+
+def pytest_collection_finish(session):
     gc.freeze()
+    session.stash[_FROZEN_MODULES] = len(sys.modules)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item):
+    """A sweep in this process collects after each trial, and need not walk through libraries."""
+    if len(sys.modules) > item.session.stash[_FROZEN_MODULES] + 100:
+        gc.collect()
+        pytest_collection_finish(item.session)
 
 
 def _group(item):

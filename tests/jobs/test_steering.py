@@ -166,7 +166,9 @@ def test_resume_never_ignores_what_differs(script, monkeypatch, capsys):
 
     monkeypatch.setenv("X", "3")
     given = ["--resume", "params.x=${env:X}", "params.password=hunter2"]
-    (script / "fit.py").write_text(SCRIPT.replace("parse_args()", "parse_known_args()[0]"))
+    (script / "fit.py").write_text(
+        SCRIPT.replace("\nx = ", '\nparser.add_argument("--password")\nx = ')
+    )
     assert train(*given) == 0
     capsys.readouterr()
     assert train(*given, "scaling.max_failures=7") == 0
