@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from orchestrator.config import lossless, tree
 from orchestrator.config.experiment import Experiment
+from orchestrator.config.program import is_script
 from orchestrator.programs import config_file
 from orchestrator.programs.command_line import (
     ARGS,
@@ -83,7 +84,12 @@ def invocation(
         if spelling is None:
             spelling = settle(Question([case], arguments.style, directory, [directory]))
         words = arranged(case.before, spelling.placed(case.params), case.after)
-        command = without_secrets(shlex.join(masked(words)))
+        # The trial's copy of the project does not last, so the record is relative to that.
+        inside = f"{directory}/"
+        relative = [
+            f"./{word[len(inside) :]}" if _is_code(word, inside) else word for word in words
+        ]
+        command = without_secrets(shlex.join(masked(relative)))
         if record:
             (record / COMMAND).write_text(f"{command}\n", "utf-8", "backslashreplace")
         yield Invocation(words, f"Command: {command}\n{shown_config}")
@@ -120,6 +126,10 @@ def among_its_neighbours(original: Path, text: str) -> Iterator[Path]:
                     with contextlib.suppress(FileExistsError):
                         (mirror / entry.name).symlink_to(entry)
         yield copy
+
+
+def _is_code(word: str, folder: str) -> bool:
+    return word.startswith(folder) and is_script(word)
 
 
 def _shown_config(text: str, kept: Path | None) -> str:

@@ -264,12 +264,14 @@ def test_lightning_s_cli(project):
         import lightning
         from lightning.pytorch.cli import LightningCLI
 
+        OLDER = {"load_from_checkpoint_support": False}  # That needs jsonargparse 4.
+
         class Net(lightning.LightningModule):
             def __init__(self, residual: bool = True):
                 super().__init__()
                 print("loss", 1 + residual)
 
-        LightningCLI(Net, trainer_defaults={"logger": False}, run=False)
+        LightningCLI(Net, trainer_defaults={"logger": False}, run=False, **OLDER)
         """,
     )
     assert project.loss({"model": {"residual": False}, "trainer": {"max_epochs": 1}}) == 1
@@ -478,7 +480,7 @@ def test_a_job_asks_once_and_so_does_its_resume(project, tmp_path):
 def test_a_failure_shows_the_command_without_its_secrets(project, capsys):
     project.write("train.py", "import sys\nsys.exit(3)")
     assert project.command("train", {"note": "a b", "api_key": "hunter2hunter2"}) == 1
-    words = "train.py --note 'a b' --api_key '***'"
+    words = "./train.py --note 'a b' --api_key '***'"
     kept = [(project.out / name).read_text() for name in ("command.txt", "output.log")]
     for text in [*kept, "".join(capsys.readouterr())]:
         assert "hunter2" not in text

@@ -93,9 +93,11 @@ def test_a_metric_whose_name_gives_no_direction_is_refused(write, tmp_path):
 
 def test_submit_knows_the_files_that_stay_behind(write):
     (write.folder / "config.yaml").touch()
-    experiment = write("", params={"config": "config.yaml", "name": "other", "empty": ""})
+    (write.folder / "weights.pt").touch()
+    params = {"config": "config.yaml", "start": "weights.pt", "name": "other", "empty": ""}
+    experiment = write("", params=params)
     (bundle := Bundle()).take(experiment._json(), Folder("/out"))
-    assert bundle.left_behind == ["config.yaml"]
+    assert bundle.left_behind == ["weights.pt"]
 
 
 def test_init_writes_a_file_that_check_accepts(tmp_path, monkeypatch, capsys):
