@@ -10,7 +10,6 @@ from typing import Any, Self
 
 from orchestrator.config import lossless, tree
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.program import is_script
 from orchestrator.programs import config_file
 from orchestrator.programs.command_line import (
     ARGS,
@@ -23,6 +22,7 @@ from orchestrator.programs.command_line import (
 from orchestrator.programs.probe.forms import arranged
 from orchestrator.programs.spelling import Question, Spelling, settle
 from orchestrator.redact import masked, without_secrets
+from orchestrator.usercode.project_files import as_original
 
 COMMAND = "command.txt"
 CONFIG_STEM = "trial-config"
@@ -84,12 +84,7 @@ def invocation(
         if spelling is None:
             spelling = settle(Question([case], arguments.style, directory, [directory]))
         words = arranged(case.before, spelling.placed(case.params), case.after)
-        # The trial's copy of the project does not last, so the record is relative to that.
-        inside = f"{directory}/"
-        relative = [
-            f"./{word[len(inside) :]}" if _is_code(word, inside) else word for word in words
-        ]
-        command = without_secrets(shlex.join(masked(relative)))
+        command = without_secrets(shlex.join(masked([as_original(word) for word in words])))
         if record:
             (record / COMMAND).write_text(f"{command}\n", "utf-8", "backslashreplace")
         yield Invocation(words, f"Command: {command}\n{shown_config}")
@@ -126,10 +121,6 @@ def among_its_neighbours(original: Path, text: str) -> Iterator[Path]:
                     with contextlib.suppress(FileExistsError):
                         (mirror / entry.name).symlink_to(entry)
         yield copy
-
-
-def _is_code(word: str, folder: str) -> bool:
-    return word.startswith(folder) and is_script(word)
 
 
 def _shown_config(text: str, kept: Path | None) -> str:

@@ -480,7 +480,7 @@ def test_a_job_asks_once_and_so_does_its_resume(project, tmp_path):
 def test_a_failure_shows_the_command_without_its_secrets(project, capsys):
     project.write("train.py", "import sys\nsys.exit(3)")
     assert project.command("train", {"note": "a b", "api_key": "hunter2hunter2"}) == 1
-    words = "./train.py --note 'a b' --api_key '***'"
+    words = f"{project.folder}/train.py --note 'a b' --api_key '***'"
     kept = [(project.out / name).read_text() for name in ("command.txt", "output.log")]
     for text in [*kept, "".join(capsys.readouterr())]:
         assert "hunter2" not in text

@@ -13,7 +13,6 @@ from orchestrator import Experiment, InputError
 from orchestrator.cli.main import run
 from orchestrator.config import yaml_io
 from orchestrator.jobs.submission.bundle import Bundle
-from orchestrator.storage import Folder
 from tests.inference.helpers import customers
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -96,7 +95,7 @@ def test_submit_knows_the_files_that_stay_behind(write):
     (write.folder / "weights.pt").touch()
     params = {"config": "config.yaml", "start": "weights.pt", "name": "other", "empty": ""}
     experiment = write("", params=params)
-    (bundle := Bundle()).take(experiment._json(), Folder("/out"))
+    (bundle := Bundle()).take_project(experiment)
     assert bundle.left_behind == ["weights.pt"]
 
 
