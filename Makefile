@@ -56,15 +56,14 @@ bench: install
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/steps.py
 	$(BIN)/python benchmarks/steps_on_ray.py
 	$(BIN)/python benchmarks/batches.py
-	$(BIN)/python benchmarks/driver.py
+	$(BIN)/python benchmarks/slots.py results
+	$(BIN)/python benchmarks/slots.py memory
 	$(BIN)/python benchmarks/own_code.py
 	$(BIN)/python benchmarks/loader.py
 	$(BIN)/python benchmarks/sharding.py
 	$(BIN)/python benchmarks/mlflow_writer.py
-	$(BIN)/python benchmarks/sweeps.py warm
-	$(BIN)/python benchmarks/sweeps.py trials
-	$(BIN)/python benchmarks/sweeps.py long
-	$(BIN)/python benchmarks/sweeps.py start
+	$(BIN)/python benchmarks/sweeps.py small
+	$(BIN)/python benchmarks/sweeps.py long --rounds 1
 
 bench-gpu: install
 	for precision in fp32 bf16 fp16; do \

@@ -42,22 +42,20 @@ def generate(folder: Path, gigabytes: float) -> None:
 def train(folder: Path, store_megabytes: int) -> None:
     """The driver."""
     import orchestrator
-    from orchestrator.cluster.connect import join
-    from orchestrator.cluster.private import private_ray
+    from orchestrator.cluster.connect import joined
+    from orchestrator.cluster.private import fork_server, private_ray
 
     data = {"train": str(folder / "rows"), "target": "label", "validation": 0.02}
     settings = {"epochs": 1, "batch_size": 1024, "log_every": 100}
     experiment = orchestrator.Experiment.from_dict(
         {"model": "mlp", "data": data, "train": settings, "tracking": False}
     )
-    import ray
-
-    with private_ray(object_store_memory=store_megabytes << 20) as address:
-        join(address)
-        try:
-            orchestrator.train(experiment, out=folder / "run")
-        finally:
-            ray.shutdown()
+    with (
+        fork_server() as server,
+        private_ray(object_store_memory=store_megabytes << 20) as head,
+        joined(head.address, server.token),
+    ):
+        orchestrator.train(experiment, out=folder / "run")
 
 
 def in_own_process(target: Any, *arguments: Any) -> Counter[str]:

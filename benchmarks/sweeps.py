@@ -1,10 +1,9 @@
-"""Whole sweeps of an MLP on the digits, as commands, beside Optuna and Ray's documented recipe.
+"""Whole sweeps of an MLP on the digits, as commands, beside plain Ray Tune and Optuna.
 
-    python benchmarks/sweeps.py start|warm|trials|long
+    python benchmarks/sweeps.py small|long [--rounds 3]
 
 The product has its defaults: MLflow, checkpoints and the report. Each command starts in a new
-folder, with no MLflow store and no prepared data. But for the cold ones, each follows
-`orchestrator up`. Prints one line of JSON last.
+folder, with no MLflow store and no prepared data. Prints one line of JSON last.
 """
 
 import argparse
@@ -22,7 +21,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
@@ -31,6 +29,12 @@ SPACE = {
     "optimizer.lr": {"loguniform": [1e-4, 1e-1]},
     "schedule": {"choice": ["constant", "cosine", "one_cycle"]},
     "train.precision": {"choice": ["fp32", "bf16"]},
+}
+OURS = {"cold": ["--address", "local"], "after_up": [], "in_process": ["--in-process"]}
+PEERS = {
+    "tune": ["plain_tune.py"],
+    "optuna": ["optuna_sweep.py"],
+    "optuna_two": ["optuna_sweep.py", "2"],
 }
 Figures = dict[str, Any]
 
@@ -53,28 +57,18 @@ def write_digits(folder: Path) -> int:
     return math.ceil(len(parts[0]) / 32)
 
 
-def timed(command: list[Any], folder: Path) -> tuple[float, str, list[int]]:
-    """Its seconds, its output, and the memory of its largest training worker every 5 s."""
-    memory = []
-    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
-        began = time.perf_counter()
-        process = subprocess.Popen([sys.executable, *command], cwd=folder, stdout=out, stderr=err)
-        while process.poll() is None:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(5)
-            with contextlib.suppress(psutil.Error, ValueError):
-                family = psutil.Process(process.pid).children(recursive=True)
-                workers = [p for p in family if "RayTrainWorker" in " ".join(p.cmdline())]
-                memory.append(max(worker.memory_info().rss for worker in workers))
-        seconds = time.perf_counter() - began
-        out.seek(0), err.seek(0)
-        if process.returncode:
-            sys.exit(f"{command} failed:\n{err.read()[-3000:]}")
-        return seconds, out.read(), memory
+def timed(command: list[Any], folder: Path) -> tuple[float, str]:
+    """Its seconds, and its output."""
+    began = time.perf_counter()
+    ended = subprocess.run([sys.executable, *command], cwd=folder, capture_output=True, text=True)
+    seconds = time.perf_counter() - began
+    if ended.returncode:
+        sys.exit(f"{command} failed:\n{ended.stderr[-3000:]}")
+    return seconds, ended.stdout
 
 
 @contextlib.contextmanager
-def spares(folder: Path) -> Iterator[None]:
+def ray_that_stays(folder: Path) -> Iterator[None]:
     timed(["-m", "orchestrator", "up"], folder)
     try:
         yield
@@ -82,89 +76,90 @@ def spares(folder: Path) -> Iterator[None]:
         timed(["-m", "orchestrator", "down"], folder)
 
 
-def compare(workload: Workload, warm: bool = True, **baselines: list[str]) -> dict[str, Figures]:
-    """The product's sweep, and then each baseline on the same trials and the same split."""
+def run_ours(workload: Workload, way: str) -> tuple[Figures, list[Figures]]:
+    """Its figures, and the hyperparameters of its trials."""
+    experiment = {
+        "model": {"name": "mlp", "hidden_size": workload.width, "num_layers": workload.layers},
+        "data": {"train": "train.csv", "validation": "validation.csv", "target": "digit"},
+        "train": {"epochs": workload.epochs},
+        "sweep": {"trials": workload.trials, "space": SPACE},
+    }
+    words = ["-m", "orchestrator", "sweep", "digits.yaml", "--json", *OURS[way]]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         epoch = write_digits(folder)
-        experiment = {
-            "model": {"name": "mlp", "hidden_size": workload.width, "num_layers": workload.layers},
-            "data": {"train": "train.csv", "validation": "validation.csv", "target": "digit"},
-            "train": {"epochs": workload.epochs},
-            "sweep": {"trials": workload.trials, "space": SPACE},
-        }
         (folder / "digits.yaml").write_text(json.dumps(experiment))
-        words = ["-m", "orchestrator", "sweep", "digits.yaml", "--json"]
-        with spares(folder) if warm else contextlib.nullcontext():
-            seconds, printed, memory = timed(words + ["--address", "local"] * (not warm), folder)
-        result = json.loads(printed)
-        found = {
-            "orchestrator": {
-                "seconds": seconds,
-                "best_loss": result["best"]["metrics"]["val/loss"],
-                "epochs": sum(trial["steps"] for trial in result["trials"]) // epoch,
-                "worker_mb": memory and [memory[len(memory) // 4] >> 20, memory[-1] >> 20],
-            }
-        }
-        plan = {"folder": scratch, "epochs": workload.epochs}
-        plan |= {"hidden": [workload.width] * workload.layers}
-        plan |= {"trials": [trial["params"] for trial in result["trials"]]}
+        with ray_that_stays(folder) if way == "after_up" else contextlib.nullcontext():
+            seconds, printed = timed(words, folder)
+    result = json.loads(printed)
+    figures = {
+        "seconds": seconds,
+        "best_loss": result["best"]["metrics"]["val/loss"],
+        "epochs": sum(trial["steps"] for trial in result["trials"]) // epoch,
+    }
+    return figures, [trial["params"] for trial in result["trials"]]
+
+
+def run_peer(workload: Workload, peer: str, trials: list[Figures]) -> Figures:
+    """On the same trials and the same split."""
+    script, *arguments = PEERS[peer]
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        write_digits(folder)
+        hidden = [workload.width] * workload.layers
+        plan = {"folder": scratch, "epochs": workload.epochs, "hidden": hidden, "trials": trials}
         (folder / "plan.json").write_text(json.dumps(plan))
-        for name, (script, *arguments) in baselines.items():
-            seconds, printed, _ = timed([BASELINES / script, "plan.json", *arguments], folder)
-            found[name] = {"seconds": seconds, **json.loads(printed.splitlines()[-1])}
-    print(workload, json.dumps(found), file=sys.stderr, flush=True)
-    return found
+        seconds, printed = timed([BASELINES / script, "plan.json", *arguments], folder)
+    return {"seconds": seconds, **json.loads(printed.splitlines()[-1])}
 
 
-def start() -> Figures:
-    """24 small trials. From cold, the target is 12 times as fast as Ray's recipe."""
-    runs = compare(Workload(24), warm=False, ray_recipe=["ray_recipe.py"])
-    return runs | {"speedup": runs["ray_recipe"]["seconds"] / runs["orchestrator"]["seconds"]}
-
-
-def warm(rounds: int = 2) -> Figures:
-    """The same after `up`: at most 2 times serial Optuna's command, and 0.4 times the cold one."""
-    runs = [compare(Workload(24), optuna=["optuna_sweep.py"]) for _ in range(rounds)]
-    colds = [compare(Workload(24), warm=False)["orchestrator"]["seconds"] for _ in range(rounds)]
-    ours, optuna = (statistics.median(run[name]["seconds"] for run in runs) for name in runs[0])
-    seconds = {"warm_s": ours, "cold_s": statistics.median(colds), "optuna_s": optuna}
-    return seconds | {"beside_optuna": ours / optuna, "beside_cold": ours / seconds["cold_s"]}
-
-
-def trials(most: int) -> Figures:
-    """One more trial should cost no more than Optuna's, and 1.2 times as much at `most`."""
-    runs = {count: compare(Workload(count), optuna=["optuna_sweep.py"]) for count in (24, 240)}
-    runs[most] = compare(Workload(most))
-
-    def marginal(name: str, count: int) -> float:
-        return (runs[count][name]["seconds"] - runs[24][name]["seconds"]) / (count - 24)
-
+def compare(workload: Workload, rounds: int, ways: list[str]) -> dict[str, Figures]:
+    """The medians, for each of our ways and each peer. They take turns."""
+    runs: dict[str, list[Figures]] = {name: [] for name in (*ways, *PEERS)}
+    for _ in range(rounds):
+        for way in ways:
+            figures, trials = run_ours(workload, way)
+            runs[way].append(figures)
+        for peer in PEERS:
+            runs[peer].append(run_peer(workload, peer, trials))
+    print(workload, json.dumps(runs), file=sys.stderr, flush=True)
     return {
-        **{str(count): figures for count, figures in runs.items()},
-        "one_more_trial_s": {name: marginal(name, 240) for name in runs[240]},
-        "cost_beside_optuna": marginal("orchestrator", 240) / marginal("optuna", 240),
-        "cost_at_most_beside_240": marginal("orchestrator", most) / marginal("orchestrator", 240),
+        name: {key: statistics.median(run[key] for run in found) for key in found[0]}
+        for name, found in runs.items()
     }
 
 
-def long(count: int) -> Figures:
-    """A sweep of 5 minutes or more for serial Optuna. The targets are speeds of 1.7 and 0.9."""
-    workload = Workload(count, width=512, layers=2, epochs=27)
-    runs = compare(workload, optuna=["optuna_sweep.py"], optuna_two=["optuna_sweep.py", "2"])
-    ours = runs["orchestrator"]["seconds"]
-    return runs | {f"speedup_over_{n}": runs[n]["seconds"] / ours for n in ("optuna", "optuna_two")}
+def ratios(runs: dict[str, Figures], ours: str, peer: str) -> Figures:
+    return {key: runs[ours][key] / runs[peer][key] for key in ("seconds", "epochs")}
+
+
+def small(rounds: int) -> Figures:
+    """The targets are times of 1 and 1.25 beside Tune, and 2 in process, with 0.8 of the epochs."""
+    few, many = (compare(Workload(count), rounds, list(OURS)) for count in (24, 240))
+    extra_seconds = {name: many[name]["seconds"] - few[name]["seconds"] for name in few}
+    return {
+        "24": few,
+        "240": many,
+        "one_more_trial_s": {name: seconds / (240 - 24) for name, seconds in extra_seconds.items()},
+        "24_beside_tune": ratios(few, "cold", "tune"),
+        "240_beside_tune": ratios(many, "cold", "tune"),
+        "24_in_process_beside_optuna": ratios(few, "in_process", "optuna"),
+    }
+
+
+def long(rounds: int) -> Figures:
+    """A sweep in which the training outweighs the start."""
+    runs = compare(Workload(160, width=512, layers=2, epochs=27), rounds, ["cold"])
+    return runs | {f"beside_{peer}": ratios(runs, "cold", peer) for peer in PEERS}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", choices=("start", "warm", "trials", "long"))
-    parser.add_argument("--long-trials", type=int, default=160, help="for Optuna's 5 minutes")
-    parser.add_argument("--most-trials", type=int, default=2400, help="to see the cost grow")
+    parser.add_argument("name", choices=("small", "long"))
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    benchmarks = {"start": start, "warm": warm, "trials": lambda: trials(options.most_trials)}
-    benchmarks["long"] = lambda: long(options.long_trials)
-    print(json.dumps(benchmarks[options.name]()))
+    benchmark = small if options.name == "small" else long
+    print(json.dumps(benchmark(options.rounds)))
 
 
 if __name__ == "__main__":

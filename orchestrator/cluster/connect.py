@@ -128,15 +128,24 @@ def joined(
     """Yields the token, if Ray's processes are to be forked."""
     forks = sys.platform == "linux" and not _has_own_interpreter()
     forking = {"py_executable": py_executable(token)} if forks else {}
+    is_lost = False
     try:
         join(address, {**(runtime_env or {}), **forking} or None)
         yield token if forks else None
+    except RayLost:
+        is_lost = True  # Leaving it would hang or crash, before the job's record is complete.
+        raise
     finally:
-        # Ray ends the process if another thread collects one of its objects meanwhile.
-        resume = gc.enable if gc.isenabled() else gc.disable
-        gc.disable()
-        ray.shutdown()
-        resume()
+        if not is_lost:
+            _leave()
+
+
+def _leave() -> None:
+    """Ray ends the process if another thread collects one of its objects meanwhile."""
+    resume = gc.enable if gc.isenabled() else gc.disable
+    gc.disable()
+    ray.shutdown()
+    resume()
 
 
 def _has_own_interpreter() -> bool:

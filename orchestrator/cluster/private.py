@@ -8,6 +8,7 @@ import contextlib
 import functools
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -97,7 +98,7 @@ def private_ray(meanwhile: Callable[[], object] = lambda: None, **options: int) 
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
-        process_group=0,  # Ctrl-C is for the job, which needs Ray for its checkpoints
+        start_new_session=True,  # Ctrl-C is for the job, which needs Ray for its checkpoints
     ) as head:
         assert head.stdin and head.stdout
         try:
@@ -114,14 +115,14 @@ def private_ray(meanwhile: Callable[[], object] = lambda: None, **options: int) 
 
 
 def _end(head: subprocess.Popen[str]) -> None:
-    """Nothing in it is worth keeping, and Ray's own shutdown takes over a second."""
-    if head.poll() is not None:
-        return
-    family = psutil.Process(head.pid).children(recursive=True)
-    head.kill()
-    for process in family:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
+    """Nothing in it is worth keeping, and Ray's own shutdown takes over a second.
+
+    Its processes are known by their session, since those of a raylet that has died are orphans.
+    """
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError):
+            if os.getsid(pid) == head.pid:
+                os.kill(pid, signal.SIGKILL)
 
 
 _SPELLINGS = {"127.0.0.1": "[::ffff:127.0.0.1]", "[::1]": "[0::1]"}

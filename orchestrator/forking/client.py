@@ -21,6 +21,9 @@ RAY_IMPORTS = (
     "ray.data",
     "ray.job_submission",
     "ray.util.state",
+    "pydantic.v1",  # Each of Ray's workers would import these two for its serializers.
+    "starlette.datastructures",
+    "threadpoolctl",
     "torch._dynamo",  # The first optimizer would import it.
     "orchestrator.cluster.preload",
 )

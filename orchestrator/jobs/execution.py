@@ -21,6 +21,7 @@ from orchestrator.jobs import best
 from orchestrator.jobs.baselines import Baselines
 from orchestrator.jobs.signals import Signals
 from orchestrator.jobs.stopping import StopRequests
+from orchestrator.report import importance
 from orchestrator.report.winner import write_winner
 from orchestrator.runs.journal import Journal, read_events
 from orchestrator.runs.state import ENDED, JobState, TrialState
@@ -66,6 +67,7 @@ class Execution:
                     before_training()
                     loop = self._loop(backend)
                     loop.run()
+                    importance.warm_up(len(self._state.searched))
                 winner = self._crown()
                 if self._signals.received and self._planner.outstanding():
                     raise KeyboardInterrupt

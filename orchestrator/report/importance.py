@@ -1,6 +1,8 @@
 """How much each parameter matters, by Optuna's PED-ANOVA, which needs no model to be fitted."""
 
+import importlib
 import logging
+import threading
 import warnings
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +21,12 @@ class Importance:
     note: str
     shares: dict[str, float] = field(default_factory=dict)
     """They add up to 1, and the largest comes first."""
+
+
+def warm_up(trials: int) -> None:
+    """Optuna loads scikit-learn with its evaluators. That can go on while a job winds down."""
+    if trials >= FEWEST_TRIALS:
+        threading.Thread(target=importlib.import_module, args=["optuna.importance"]).start()
 
 
 def importance(job: JobView) -> Importance:
