@@ -39,6 +39,8 @@ from orchestrator.worker.reporter import Reporter
 EPOCHS, EPOCH = 9, 50
 TRAINING = ("loss", "accuracy", "lr", "grad_norm", "memory_mb", "rows_per_s")
 FEW_SLOTS = 2
+EVERY_RESULT = {"time_budget": "24h"}
+"""With a budget, every result goes through the Tuner, and not only those at a rung."""
 
 # Each trial trains for an epoch, and then waits until the memory has been read.
 WAITING = """
@@ -110,7 +112,7 @@ def results_per_second(slots: int, trials: int, tracking: bool) -> float:
         space = {"params.quality": {"uniform": [0, 1]}}
         settings = {
             "run": never_called,
-            "sweep": {"trials": trials, "concurrency": slots, "space": space},
+            "sweep": {"trials": trials, "concurrency": slots, "space": space} | EVERY_RESULT,
             "tracking": {"uri": f"sqlite:///{scratch}/mlflow.db"} if tracking else False,
         }
         with contextlib.chdir(scratch):

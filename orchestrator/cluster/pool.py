@@ -1,6 +1,7 @@
 """A job's slots on Ray: getting their resources, starting and ending them, and their mail."""
 
 import itertools
+import os
 import pickle
 import threading
 import time
@@ -22,6 +23,8 @@ from orchestrator.errors import RunError
 from orchestrator.worker.protocol import WorkerMessage
 
 _CLOSE_SECONDS = 60
+_MOST_STARTING = max(4, os.cpu_count() or 1)
+"""Slots at once. Their helpers start on this machine, and a trainer's start has a time limit."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,7 @@ class Pool:
         placed = all(slot.workers for slot in self._slots.values())
         self._make_way(at_once=placed)
         if placed:  # Until then a new group might take the resources of a slot that is starting.
-            self._reserve(self._wanted)
+            self._reserve(min(self._wanted, _MOST_STARTING))
         return started
 
     def is_placed(self, number: int) -> bool:

@@ -8,7 +8,6 @@ import contextlib
 import functools
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,7 @@ from pathlib import Path
 
 import psutil
 
+from orchestrator.cluster import head
 from orchestrator.cluster.worker_variables import PRIVATE_RAY_VARIABLES
 from orchestrator.errors import RunError
 from orchestrator.forking.client import RAY_IMPORTS
@@ -25,15 +25,6 @@ from orchestrator.forking.owner import ForkServer
 
 _LONGEST_TEMP_DIR = 36
 """Ray puts sockets about 65 characters below it, and on a Mac their paths may have 103 at most."""
-
-_HEAD = """
-import json, sys, ray
-ray.init("local", include_dashboard=False, log_to_driver=False, logging_level="ERROR",
-         **json.loads(sys.argv[1]))
-print("address", ray.get_runtime_context().gcs_address, flush=True)
-sys.stdin.readline()
-ray.shutdown()
-"""
 
 
 def ray_temp_dir() -> Path:
@@ -93,36 +84,25 @@ def fork_server() -> Iterator[ForkServer]:
 def private_ray(meanwhile: Callable[[], object] = lambda: None, **options: int) -> Iterator[Head]:
     """`options` go to `ray.init`."""
     with subprocess.Popen(
-        [sys.executable, "-P", "-c", _HEAD, json.dumps(options)],
+        [sys.executable, "-P", head.__file__, json.dumps(options)],
         env=_environment(),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
         start_new_session=True,  # Ctrl-C is for the job, which needs Ray for its checkpoints
-    ) as head:
-        assert head.stdin and head.stdout
+    ) as process:
+        assert process.stdout
         try:
             meanwhile()
-            if not (said := next((s for s in head.stdout if s.startswith("address ")), None)):
+            if not (said := next((s for s in process.stdout if s.startswith("address ")), None)):
                 raise RunError(f"A private Ray could not be started. See {ray_temp_dir()}.")
             host, _, port = said.split()[1].rpartition(":")
             # For 127.0.0.1, spelt so, `ray.init` would try this machine's outward address.
-            family = psutil.Process(head.pid).children()
-            raylet = next(process for process in family if process.name() == "raylet")
+            family = psutil.Process(process.pid).children()
+            raylet = next(child for child in family if child.name() == "raylet")
             yield Head(f"{_SPELLINGS.get(host, host)}:{port}", raylet)
         finally:
-            _end(head)
-
-
-def _end(head: subprocess.Popen[str]) -> None:
-    """Nothing in it is worth keeping, and Ray's own shutdown takes over a second.
-
-    Its processes are known by their session, since those of a raylet that has died are orphans.
-    """
-    for pid in psutil.pids():
-        with contextlib.suppress(OSError):
-            if os.getsid(pid) == head.pid:
-                os.kill(pid, signal.SIGKILL)
+            head.kill_session(process.pid)
 
 
 _SPELLINGS = {"127.0.0.1": "[::ffff:127.0.0.1]", "[::1]": "[0::1]"}

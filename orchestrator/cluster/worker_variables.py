@@ -39,10 +39,12 @@ if [ -x {python} ] && [ -f {client} ] && [ -f {ray} ]; then
   exec {python} -I -S {client} {token} "$@"
 fi
 for word; do case $word in */lib/python*) own=${{word%/lib/python*}}/bin/python; break;; esac; done
+case $VIRTUAL_ENV in */runtime_resources/*) own=$VIRTUAL_ENV/bin/python;; esac
 [ -x "$own" ] || own=python3
 exec "$own" "$@"
 """
-"""A node on which things are installed elsewhere runs the Python that its own Ray belongs to."""
+"""A node on which things are installed elsewhere runs the Python that its own Ray belongs to, or
+that of the environment which Ray has made there for `submit --pip`."""
 
 
 def py_executable(token: str) -> str:

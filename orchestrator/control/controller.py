@@ -223,6 +223,8 @@ class Controller:
         self._log.notice(f"Stopping trial {trial.key}, as `orchestrator stop` asks.")
         if trial.phase in (*ON_A_SLOT, Phase.ORPHANED):
             return  # Its workers hear of it in their next reply.
+        if trial.phase is Phase.BACKLOG:
+            self._search.recall(trial)
         if self._lifecycle.can_end_as_it_stands(trial):
             self._lifecycle.end_as_it_stands(trial)
         elif trial.phase is Phase.PAUSED:
@@ -332,8 +334,7 @@ class Controller:
         elif kind == "shared":
             work.shared = with_news(work.shared, entry["news"])
         elif kind == "validated":  # The worker has gone on, so its verdict is "continue".
-            self._search.report(trial, entry)
-            self._search.learn(trial, None)
+            self._search.pass_by(trial, entry)
             self._record_validation(trial, entry, "continue")
         else:
             if kind == "started":

@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from orchestrator.data.prepare.prepared import Prepared
 
 _SHAPE = Shape(workers=1, cpus=1, gpus=0)
+_FORKER = Forker()
+"""Its server stays for the next job, and ends with this process."""
 
 
 @dataclass(frozen=True)
@@ -82,8 +84,9 @@ class LocalBackend:
         datasets = Datasets(job, "local", self._tasks.put, lambda: self._inbox.post(None))
         self._requests = Requests(job, datasets)
         self._scheduler: LocalScheduler | None = None
-        self._forker = Forker()
         self._worker: Worker | None = None
+        self._libraries: Any = None
+        """Those with threads of their own, which take long to find."""
         self._slot = 0
         self._events: list[Event] = []
         self._changed_by: WorkerMessage | None = None
@@ -150,7 +153,7 @@ class LocalBackend:
             raise errors[0]
 
     def close(self) -> None:
-        self._forker.close()
+        pass
 
     def _start(self, command: commands.StartTrial) -> None:
         if ending := self._changed_by:
@@ -161,6 +164,9 @@ class LocalBackend:
             if ending.state == "declined":
                 text += f" Importing your code again gave:\n{ending.failure}"
             raise RunError(text)
+        if self._job.journal.state.kind == "sweep":
+            # A searcher may use the global generators, so it runs only while the trial waits.
+            command = replace(command, rungs=None)
         request, data = self._requests.build(command)
         self._tasks.put(lambda: self._serve(request, data))
 
@@ -181,8 +187,10 @@ class LocalBackend:
 
     def _new_worker(self) -> Worker:
         distributed = self._job.experiment.scaling.workers > 1
-        place: dict[str, Any] = {"echoes": True, "distributed": distributed, "forker": self._forker}
+        place: dict[str, Any] = {"echoes": True, "distributed": distributed, "forker": _FORKER}
         if self._job.journal.state.kind != "sweep":
+            return Worker(self._channel, hosts_scripts=True, **place)
+        if self._runner.own_process:
             return Worker(self._channel, **place)
         forget_imported()  # by the checks before the job, so that each trial imports it anew
         return IsolatingWorker(self._channel, **place)
@@ -194,17 +202,24 @@ class LocalBackend:
         if scaling.cpus_per_worker == "auto" and self._job.journal.state.kind != "sweep":
             yield
             return
-        import torch
-
         count = scaling.cpus_per_worker
         if count == "auto":
             alone = scaling.model_copy(update={"workers": 1, "gpus_per_worker": 0})
             alone = alone.model_copy(update={"accelerator_type": None})
             count = plan_shape(alone, "cpu", 1, Capacity([{"CPU": _cores()}])).cpus
+        if self._runner.own_process and self._job.journal.state.kind == "sweep":
+            with variables(OMP_NUM_THREADS=str(count)):
+                yield
+            return
+        import threadpoolctl
+        import torch
+
         before = torch.get_num_threads()
         torch.set_num_threads(count)
         try:
-            yield
+            self._libraries = self._libraries or threadpoolctl.ThreadpoolController()
+            with self._libraries.limit(limits=count, user_api="blas"):
+                yield
         finally:
             torch.set_num_threads(before)
 

@@ -42,23 +42,35 @@ class Search:
         return None if draw is None else self._planner.add(draw)
 
     def admit(self, trial: Trial, slots: int) -> None:
-        """Of single runs and confirming repeats neither of them hears."""
+        """Neither the searcher nor the scheduler hears of single runs and confirming repeats."""
+        self.recall(trial)
+        if trial.in_search:
+            trial.in_scheduler = True
+            earlier = self._replay.results.get(trial.key, [])
+            self._send(Announce(trial.key, trial.record.params, earlier, slots))
+
+    def recall(self, trial: Trial) -> None:
+        """Tell the searcher of a trial's results from before a resume, so that it can conclude."""
         record = trial.record
         if not all(record.verdicts.values()):
             trial.verdict = "stop"  # It was killed on its way out, and the replay has told of it.
-        if not self.is_open or record.repeat or trial.verdict == "stop":
+        if not self.is_open or record.repeat or trial.verdict == "stop" or trial.in_search:
             return
-        earlier = self._replay.results.get(trial.key, [])
-        for result in earlier:
+        for result in self._replay.results.get(trial.key, []):
             self._searcher.on_result(record, result)
-        trial.last = earlier[-1] if earlier else {}
-        trial.in_search = trial.in_scheduler = True
-        self._send(Announce(trial.key, record.params, earlier, slots))
+            trial.last = result
+        trial.in_search = True
 
     def report(self, trial: Trial, validation: Event) -> None:
+        """One at which the worker waits."""
         trial.last = result_of(validation, trial.last)
         if trial.in_scheduler:
             self._send(Report(trial.key, trial.last))
+
+    def pass_by(self, trial: Trial, validation: Event) -> None:
+        """One between rungs is nothing to the scheduler, which could fall far behind on them."""
+        trial.last = result_of(validation, trial.last)
+        self.learn(trial, None)
 
     def learn(self, trial: Trial, judged: Result | None) -> None:
         """Tell the searcher of the result that was last reported."""

@@ -10,6 +10,7 @@ import fcntl
 import hashlib
 import json
 import os
+import resource
 import signal
 import socket
 import sys
@@ -39,8 +40,19 @@ _READ_LATER = (
     *("KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK", "TORCHINDUCTOR_CACHE_DIR"),
     *("RAY_JOB_ID", "RAY_RAYLET_PID", "RAY_CLIENT_MODE", "RAY_LD_PRELOAD_ON_WORKERS"),
     *("RAY_TRAIN_", "RAY_WARN_BLOCKING_GET", "RAY_CHDIR_"),
+    *("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_idle_worker_", "RAY_enable_worker_prestart"),
+    *(
+        "RAY_prestart_",
+        "RAY_worker_niceness",
+        "RAY_enable_metrics",
+        "RAY_task_events",
+        "RAY_event_",
+    ),
 )
-"""Exceptions to those. Ray sets some for each process, and a fork applies the threads itself."""
+"""Exceptions to those. Ray sets some for each process, and a fork applies the threads itself.
+
+The last two lines are the same for all of Ray's processes on a node, and a script lacks them.
+"""
 
 
 def address_for(token: str, environment: Mapping[str, str]) -> str:
@@ -54,7 +66,8 @@ def address_for(token: str, environment: Mapping[str, str]) -> str:
         if value and name.startswith(_READ_ON_IMPORT) and not name.startswith(_READ_LATER)
     )
     digest = hashlib.sha256(repr([token, sys.executable, _place(), variables]).encode())
-    return f"{_folder()}/{digest.hexdigest()[:24]}"
+    # Not below TMPDIR, as the path must be short. No other user can foresee the token.
+    return f"/tmp/orchestrator-forks-{token}/{digest.hexdigest()[:24]}"
 
 
 def _place() -> list[object]:
@@ -69,19 +82,24 @@ def _place() -> list[object]:
     return found
 
 
-def _folder() -> str:
-    """This user's alone, since a request runs code. Not below TMPDIR, as the path must be short."""
-    folder = f"/tmp/orchestrator-forks-{os.getuid()}"
+def _make_folder(address: str) -> str:
+    folder = os.path.dirname(address)  # noqa: PTH120
     os.makedirs(folder, 0o700, exist_ok=True)  # noqa: PTH103
+    _require_own(folder)
+    return folder
+
+
+def _require_own(folder: str) -> None:
+    """A request runs code, and holds the client's environment."""
     status = os.lstat(folder)
     if status.st_uid != os.getuid() or status.st_mode & 0o077:
-        raise PermissionError(f"{folder} is open to other users. Remove it.")
-    return folder
+        raise PermissionError(f"{folder} is open to other users.")
 
 
 def connect(address: str) -> socket.socket | None:
     connection = socket.socket(socket.AF_UNIX)
     try:
+        _require_own(os.path.dirname(address))  # noqa: PTH120
         connection.connect(address)
     except (FileNotFoundError, ConnectionRefusedError):
         connection.close()
@@ -91,6 +109,7 @@ def connect(address: str) -> socket.socket | None:
 
 def listen(address: str) -> socket.socket:
     """The starter opens the server's socket, so that clients can queue up while it imports."""
+    _make_folder(address)
     with contextlib.suppress(FileNotFoundError):
         os.unlink(address)  # noqa: PTH108
     door = socket.socket(socket.AF_UNIX)
@@ -113,6 +132,7 @@ class Fork:
     ) -> None:
         """`streams` are its input, output and errors. The server answers once it has imported."""
         self.connection = connection
+        request = {**request, "open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[0]}
         socket.send_fds(connection, [b"."], streams)
         connection.sendall(json.dumps(request).encode() + b"\n")
 
@@ -128,7 +148,7 @@ class Fork:
 
 
 def _connect_or_start(address: str) -> socket.socket:
-    lock = os.open(os.path.dirname(address), os.O_RDONLY)  # noqa: PTH120
+    lock = os.open(_make_folder(address), os.O_RDONLY)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if connection := connect(address):

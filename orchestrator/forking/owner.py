@@ -6,9 +6,9 @@ import socket
 import subprocess
 import uuid
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from orchestrator.forking import client
+from orchestrator.forking.server import remove_address
 
 
 class ForkServer:
@@ -34,7 +34,7 @@ class ForkServer:
         self._process.kill()
         self._process.wait()
         os.close(self._lifeline)
-        Path(self.address).unlink(missing_ok=True)
+        remove_address(self.address)
 
 
 class Forker:

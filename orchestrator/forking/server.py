@@ -16,6 +16,7 @@ import io
 import json
 import os
 import random
+import resource
 import runpy
 import select
 import signal
@@ -47,7 +48,7 @@ def serve(door: socket.socket, owner: int) -> Request | None:
         if wardens or ready:
             last_busy = time.monotonic()
         if owner in ready or (owner < 0 and time.monotonic() - last_busy > _IDLE_SECONDS):
-            Path(door.getsockname()).unlink(missing_ok=True)
+            remove_address(door.getsockname())
             return None
         if door.fileno() not in ready:
             continue
@@ -67,6 +68,12 @@ def serve(door: socket.socket, owner: int) -> Request | None:
             wardens.add(warden)
             for stream in streams:
                 os.close(stream)
+
+
+def remove_address(address: str) -> None:
+    Path(address).unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # Another server of the job is still there.
+        Path(address).parent.rmdir()
 
 
 def preload(modules: Iterable[str]) -> None:
@@ -157,6 +164,9 @@ def become(request: Request) -> int:
     words = request["words"]
     os.chdir(request["directory"])
     os.umask(request["umask"])
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError):  # Ray raises this limit for the processes that it starts.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (request["open_files"], most_files))
     os.environ.clear()
     os.environ.update(request["environment"])
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -172,7 +182,12 @@ def become(request: Request) -> int:
         numpy.random.seed()
     sys.argv = words
     folder = Path(words[0]).resolve().parent
-    sys.path[:] = [str(folder), *sys.path, *request.get("import_path", ())]
+    sys.path[:] = [
+        str(folder),
+        *request.get("own_path", ()),
+        *sys.path,
+        *request.get("import_path", ()),
+    ]
     if request["kind"] == "trial":
         _prepare_trial(request["seed"], folder)
     return _run_script(words[0])

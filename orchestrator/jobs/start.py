@@ -198,7 +198,8 @@ def _resume(
         )
         uri = resuming.continued_tracking_uri(state, experiment, run)
         code = plan_code(state, experiment, run)
-        preflight(code.located, state.kind, format=state.format, new=False)
+        checked = preflight(code.located, state.kind, format=state.format, new=False)
+        experiment._spelling = code.located._spelling = checked._spelling
         refuse_other_objects(code.located, spare_objects or {})
         resuming.refuse_changed_data(state, code.located)
         if not code.starts_over:

@@ -59,7 +59,9 @@ class Supervisor(Observer):
     needs_restart: bool = False
     """Set when this process must not serve another trial."""
     echoes: bool = False
-    """Whether the user watches: the code's output is shown, and a script runs in this process."""
+    """Whether this is the user's own process, in which the code's output is shown."""
+    hosts_scripts: bool = False
+    """Whether a script runs in this process, where a debugger reaches it."""
     forker: Forker = field(default_factory=Forker)
     """Starts scripts and commands. Whoever makes the supervisor closes it."""
 

@@ -1,4 +1,4 @@
-"""A function as a trial, on the calling thread. A script is one too, under `--in-process`."""
+"""A function as a trial, on the calling thread. A script is one too, under `train --in-process`."""
 
 import contextlib
 import io
@@ -49,6 +49,8 @@ def call(function: Callable[[], Any], directory: str, listener: Listener) -> Non
 
     def give_up_if_overdue() -> None:
         if listener.ending_since is None or supervisor.needs_restart:
+            return
+        if supervisor.echoes:  # No other worker could take over, so it is waited for.
             return
         give_up_at = listener.ending_since + GRACE_SECONDS * (2 if listener.told else 1)
         if time.monotonic() > give_up_at:

@@ -88,7 +88,7 @@ def _run(words: list[str], listener: Listener, directory: str) -> None:
         supervisor.notice(f"There is no workdir {workdir}. The code runs beside its copy.")
     if kind == "function":
         _run_function(listener, directory)
-    elif kind == "script" and supervisor.echoes:
+    elif kind == "script" and supervisor.hosts_scripts:
         _run_script_here(words, listener, directory)
     else:
         script = kind == "script"

@@ -12,13 +12,14 @@ Result = dict[str, Any]
 def result_of(event: Event, last: Result) -> Result:
     """Convert a validation event to a Tune result. `last` is the trial's previous one.
 
-    Its time is the worker's, and so leaves out any wait for a slot.
+    Its time is the worker's, and so leaves out any wait for a slot. A validation at step 0
+    comes before any training, and is no iteration.
     """
     seconds = event.get("seconds", 0)
     return {
         **event["metrics"],
         "step": event["step"],
-        "training_iteration": last.get("training_iteration", 0) + 1,
+        "training_iteration": last.get("training_iteration", 0) + (1 if event["step"] else 0),
         "time_this_iter_s": seconds,
         "time_total_s": last.get("time_total_s", 0) + seconds,
     }

@@ -1,9 +1,12 @@
 """Drawing trials with a searcher of Ray Tune, which knows each trial by our key."""
 
+import contextlib
 import itertools
-from collections.abc import Mapping
+import random
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from pydantic_core import to_jsonable_python
 from ray import tune
 
@@ -21,20 +24,44 @@ from orchestrator.search.searcher import Searcher
 _FINISHED = tune.search.Searcher.FINISHED
 
 
+class _OwnGenerators:
+    """Some searchers draw from the global generators, which a trial in this process reseeds."""
+
+    def __init__(self) -> None:
+        self._states = random.getstate(), np.random.get_state()
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        python, numpy = self._states
+        self._states = random.getstate(), np.random.get_state()
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
 class TuneSearcher(Searcher):
     def __init__(self, experiment: Experiment, planner: Planner, replay: Replay) -> None:
         state, sweep = planner.state, experiment.sweep
         self._planner, self._space = planner, sweep.space
-        self._inner: Any = build_searcher(sweep, experiment.seed, state.objectives, state.format)
+        self._generators = _OwnGenerators()
+        with self._generators.in_use():
+            self._inner: Any = build_searcher(
+                sweep, experiment.seed, state.objectives, state.format
+            )
         self._choices = {key: planner.choices(key) for key in self._space}
-        if (
-            sweep.search == "tpe"
-        ):  # Optuna takes no list or mapping for a choice, so it gets places.
+        if sweep.search == "tpe":
+            # Optuna takes no list or mapping for a choice, so it gets their places.
             for key, choices in self._choices.items():
                 self._choices[key] = choices and list(range(len(choices)))
         space = {key: _domain(self._space[key], self._choices[key]) for key in self._space}
         ranking = (state.metric, state.mode) if self._inner.metric is None else (None, None)
-        self._inner.set_search_properties(*ranking, space)
+        self._call("set_search_properties", *ranking, space)
         self._metric = MetricWatch(self._inner.metric, "sweep.search")
         self._open: set[str] = set()
         """The trials that it has suggested, and whose end it has yet to hear of."""
@@ -56,19 +83,23 @@ class TuneSearcher(Searcher):
 
     def on_result(self, trial: TrialState, result: Result) -> None:
         if self._metric.is_in(result) and trial.key in self._open:
-            self._inner.on_trial_result(trial.key, result)
+            self._call("on_trial_result", trial.key, result)
 
     def on_complete(self, trial: TrialState, last: Result, failed: bool) -> None:
         result = last if last and not failed and self._metric.is_in(last) else None
         if trial.key in self._open:
             self._open.remove(trial.key)
-            self._inner.on_trial_complete(trial.key, result=result, error=failed)
+            self._call("on_trial_complete", trial.key, result=result, error=failed)
         elif result:
             self._add_point(trial.draw, result)
 
     def call_hook(self, hook: str, trial: TrialState) -> None:
         if hasattr(self._inner, hook) and trial.key in self._open:
-            getattr(self._inner, hook)(trial.key)
+            self._call(hook, trial.key)
+
+    def _call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+        with self._generators.in_use():
+            return getattr(self._inner, method)(*arguments, **keywords)
 
     def _replay(self, replay: Replay) -> None:
         """Asked again for each earlier trial, a seeded searcher comes to the state that it had."""
@@ -89,14 +120,14 @@ class TuneSearcher(Searcher):
         if isinstance(suggestion, Mapping) and {**suggestion, **values} == suggestion:
             self._open.add(trial.key)
         else:
-            self._inner.on_trial_complete(trial.key, result=None, error=True)
+            self._call("on_trial_complete", trial.key, result=None, error=True)
 
     def _add_point(self, draw: Draw, result: Result) -> None:
         """Tune's searchers want every key. One that a trial lacked had no effect on it."""
         whole = RandomSearch(self._space, 0).for_all_keys(next(self._points)) | draw
         try:
             score = result[self._inner.metric or self._planner.state.metric]
-            self._inner.add_evaluated_point(self._values_of(whole), score)
+            self._call("add_evaluated_point", self._values_of(whole), score)
         except (NotImplementedError, TypeError, KeyError):
             self._planner.notice(
                 "sweep.search: the searcher takes no add_evaluated_point, so it goes on without "
@@ -105,7 +136,7 @@ class TuneSearcher(Searcher):
 
     def _suggestion(self, key: str) -> Any:
         """As JSON has it, since searchers make tuples of lists, and NumPy's numbers."""
-        return to_jsonable_python(self._inner.suggest(key), fallback=lambda value: value.item())
+        return to_jsonable_python(self._call("suggest", key), fallback=lambda value: value.item())
 
     def _values_of(self, draw: Draw) -> dict[str, Any]:
         values = {}

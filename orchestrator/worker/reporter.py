@@ -49,7 +49,8 @@ class Reporter(Supervisor):
         repeated = step in self._validated_steps
         self._validated_steps.add(step)
         verdict: Verdict = "continue"
-        if repeated or self._rungs is None or len(self._validated_steps) in self._rungs:
+        iteration = len(self._validated_steps) - (1 if 0 in self._validated_steps else 0)
+        if repeated or self._rungs is None or iteration in self._rungs:
             verdict = self._ask(event, wants_verdict=True).verdict
         else:
             self._events.append(event)

@@ -47,7 +47,7 @@ class Worker:
         request.experiment._learn_secrets()
         request = replace(request, experiment=locate_code(request.experiment, request.run))
         runner = runner_for(request.experiment)
-        runner.import_code(request.experiment)
+        runner.import_code(request.experiment, request.run)
         if not runner.has_data:
             return request, None
         # One set at a time, so that a sweep over data settings stays flat.

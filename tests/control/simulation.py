@@ -4,6 +4,7 @@ import math
 
 from orchestrator import Experiment
 from orchestrator.config.resolved import ranking_of
+from orchestrator.control.commands import Record
 from orchestrator.control.controller import Controller
 from orchestrator.control.loop import Loop
 from orchestrator.control.simulated_backend import SimulatedBackend
@@ -11,7 +12,7 @@ from orchestrator.control.trials import ON_A_SLOT, Phase
 from orchestrator.runs.journal import FORMAT
 from orchestrator.runs.recorder import Recorder
 from orchestrator.runs.state import ENDED, JobState
-from orchestrator.search.messages import Announce, Decided, Report
+from orchestrator.search.messages import Announce, Decided, Report, Retire
 from orchestrator.search.replay import Replay
 
 RATES = {"optimizer.lr": {"loguniform": [1e-4, 1]}}
@@ -51,9 +52,42 @@ class MemoryJournal(Recorder):
         self.unsynced = []
 
 
+class ListeningSearcher:
+    def __init__(self, inner, once):
+        self.inner, self.once = inner, once
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+    def on_result(self, trial, result):
+        self.once("the searcher learns", trial.key, result["step"])
+        self.inner.on_result(trial, result)
+
+    def on_complete(self, trial, last, failed):
+        self.once("the searcher concludes", trial.key)
+        self.inner.on_complete(trial, last, failed)
+
+
 class CheckedController(Controller):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.happened = set()
+        self._search._searcher = ListeningSearcher(self._search._searcher, self.once)
+
+    def once(self, *what):
+        assert what not in self.happened, f"Twice: {what}"
+        self.happened.add(what)
+
     def handle(self, event, now):
         commands = super().handle(event, now)
+        for command in commands:
+            if isinstance(command, Report):
+                self.once("the scheduler sees", command.trial, command.result["step"])
+            elif isinstance(command, Announce | Retire):
+                self.once(type(command), command.trial)
+            elif isinstance(command, Record) and command.entry["event"] == "validated":
+                record = self._state.trials[command.entry["trial"]]
+                self.once("an attempt records", record.key, record.attempts, command.entry["step"])
         assert now < LONGEST_SECONDS, "The job does not come to an end."
         at_work = {slot.work.trial.key: slot.number for slot in self.slots if slot.work}
         assert at_work == {trial.key: trial.slot for trial in self.trials.within(*ON_A_SLOT)}

@@ -10,6 +10,7 @@ from orchestrator.control import commands, events
 from orchestrator.control.simulated_backend import Workload
 from orchestrator.control.trials import TRANSITIONS, Phase
 from orchestrator.failure import Failure
+from orchestrator.search.messages import Report
 from orchestrator.worker.protocol import WorkerMessage
 from tests.control.simulation import Turn, bowl, sweep_of
 
@@ -170,3 +171,26 @@ def test_a_trial_that_was_drawn_in_time_does_not_start_once_the_time_is_spent():
     fifo = "ray.tune.schedulers.FIFOScheduler"
     turn = turn_of(trials=3, seconds=25, scheduler=fifo, time_budget=60)
     assert endings(turn.run()) == [("stopped", 3), ("stopped", 0)]
+
+
+def one_at_a_time():
+    from ray.tune.search import ConcurrencyLimiter
+    from ray.tune.search.optuna import OptunaSearch
+
+    return ConcurrencyLimiter(OptunaSearch(seed=0), max_concurrent=1)
+
+
+def test_the_searcher_hears_of_a_trial_that_is_stopped_just_after_a_resume():
+    experiment, kept = sweep_of(trials=3, search=f"{__name__}:one_at_a_time"), []
+    turn = Turn(experiment, kept, Workload(bowl))
+    turn.backend.after(0.025, lambda: turn.backend.post(events.Interrupted()))
+    assert [trial.status for trial in turn.run().searched] == ["pending"]
+    state = Turn(experiment, kept, Workload(bowl)).run(events.StopRequested("0"))
+    assert (state.searched[0].status, len(state.searched), state.unfinished) == ("stopped", 3, {})
+
+
+def test_the_scheduler_sees_only_the_results_that_it_can_act_on():
+    turn = turn_of(trials=1)
+    reports = spy(turn, Report)
+    turn.run()
+    assert [report.result["training_iteration"] for report in reports] == [1, 3]

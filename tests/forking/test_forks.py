@@ -6,12 +6,19 @@ import os
 import shlex
 import subprocess
 import sys
+import uuid
+from pathlib import Path
 
 import psutil
 import pytest
 
 from orchestrator.cluster.private import is_running
-from orchestrator.cluster.worker_variables import py_executable
+from orchestrator.cluster.worker_variables import (
+    PRIVATE_RAY_VARIABLES,
+    TRAIN_VARIABLES,
+    py_executable,
+)
+from orchestrator.environment import NO_GPUS
 from orchestrator.forking import client
 from orchestrator.forking.owner import ForkServer
 from tests.waiting import wait_for
@@ -61,6 +68,30 @@ def test_a_fork_is_as_a_new_process_and_never_has_stale_code(server, tmp_path):
     assert tell(tmp_path, "", 333, MOOD="calm") == expected | {"forked": False, "mine": 333}
 
 
+def test_a_fork_may_open_as_many_files_as_its_client(server, tmp_path):
+    (tmp_path / "limit.py").write_text("import os; print(os.sysconf('SC_OPEN_MAX'))")
+    lowered = f"bash -c 'ulimit -Sn 777; exec \"$@\"' bash {py_executable(server.token)}"
+    process = start(server.token, tmp_path / "limit.py", command=lambda _: lowered)
+    assert process.communicate()[0] == "777\n"
+
+
+def test_a_folder_that_others_can_enter_is_not_used(tmp_path):
+    token = uuid.uuid4().hex
+    folder = Path(client.address_for(token, {})).parent
+    folder.mkdir(0o755)
+    folder.chmod(0o755)
+    try:
+        assert not tell(tmp_path, token)["forked"]
+    finally:
+        folder.rmdir()
+
+
+def test_a_script_has_the_same_server_as_the_private_ray_that_runs_it():
+    assert client.address_for("token", PRIVATE_RAY_VARIABLES | TRAIN_VARIABLES) == (
+        client.address_for("token", NO_GPUS | {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"})
+    )
+
+
 def test_a_node_with_another_installation_starts_its_own_python(server, tmp_path):
     def elsewhere(token):
         return py_executable(token).replace(client.__file__, "/nowhere/client.py")
@@ -100,7 +131,7 @@ os.kill(os.getpid(), signal.SIGKILL)
 """
     said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
     address, pid = said.split()
-    wait_for(lambda: not os.path.exists(address), 10)  # noqa: PTH110
+    wait_for(lambda: not Path(address).parent.exists(), 10)
     with contextlib.suppress(psutil.NoSuchProcess):
         server = psutil.Process(int(pid))
         wait_for(lambda: not is_running(server), 10)

@@ -1,6 +1,7 @@
 """`sweep --in-process`."""
 
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -116,3 +117,56 @@ def test_a_class_that_needs_ray_is_refused_by_name(tmp_path, capsys, key, name):
     assert run([*words, "--out", str(tmp_path / "run")]) == 2
     assert f"sweep.{key}: ray.tune.{name} needs Ray" in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
+
+
+GLOBAL_DRAWS = """
+import random
+from ray.tune.search import Searcher
+
+class Searching(Searcher):
+    def __init__(self):
+        super().__init__("val/loss", "min")
+        random.seed(5)
+
+    def suggest(self, trial_id):
+        return {"params.x": random.random()}
+
+    def on_trial_complete(self, trial_id, result=None, error=False):
+        pass
+
+def main(x):
+    return {"val/loss": x, "drawn": random.random()}
+"""
+
+
+def test_a_searcher_and_the_trials_do_not_share_the_global_generator(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "own.py").write_text(GLOBAL_DRAWS)
+    sweep = {"trials": 4, "search": "own.py:Searching", "space": {"params.x": {"uniform": [0, 1]}}}
+    settings = {"run": "own.py:main", "seed": 3, "sweep": sweep, "tracking": False}
+    experiment = orchestrator.Experiment.from_dict(settings)
+    trials = orchestrator.sweep(experiment, "run", quiet=True, in_process=True).trials
+    searchers = random.Random(5)
+    assert [trial.params["params.x"] for trial in trials] == [searchers.random() for _ in range(4)]
+    assert {trial.metrics["drawn"] for trial in trials} == {random.Random(3).random()}
+
+
+ONCE_PER_PROCESS = """
+import argparse, multiprocessing, time
+multiprocessing.set_start_method("spawn")
+parser = argparse.ArgumentParser()
+parser.add_argument("--x", type=float)
+x = parser.parse_args().x
+print("loss", x, flush=True)
+time.sleep(600 if x > 1 else 0)
+"""
+
+
+def test_a_script_gets_a_process_for_each_trial_which_can_be_stopped(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "once.py").write_text(ONCE_PER_PROCESS)
+    settings = {"run": "once.py", "metrics": {"val/loss": r"loss (\S+)"}, "tracking": False}
+    settings["sweep"] = {"search": "grid", "space": {"params.x": {"choice": [1, 2, 0.5]}}}
+    experiment = orchestrator.Experiment.from_dict(settings)
+    trials = orchestrator.sweep(experiment, "run", quiet=True, in_process=True).trials
+    assert [trial.status for trial in trials] == ["completed", "stopped", "completed"]
