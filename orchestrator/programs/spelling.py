@@ -124,7 +124,7 @@ def settle(question: Question) -> Spelling:
             elif question.refuses:
                 raise InputError(_unknown(name, target, answer["parser"], found))
         if "refusal" in found and question.refuses and not is_in_doubt:
-            raise InputError(_refused(*found["refusal"], target, case, found))
+            raise InputError(_refused(target, case, found))
         for name, value, stored in found["forms"]:
             form = Form(**stored | {"order": tuple(stored["order"])})
             is_dropped = value is None and not question.refuses
@@ -171,17 +171,14 @@ def _unknown(name: str, target: Target, parser: str, found: Mapping[str, Any]) -
     return f"params.{name}: {target.name} has no --{name}. {hint}"
 
 
-def _refused(
-    name: str | None, reason: str, target: Target, case: Case, found: Mapping[str, Any]
-) -> str:
+def _refused(target: Target, case: Case, found: Mapping[str, Any]) -> str:
+    name, reason = found["refusal"]
     flat = {**tree.flatten(case.params), **case.params}
     if name is None and found["commands"]:
         return f"run: {target.name} says: {reason}. {_choose_a_command(target, found)}"
-    if name is None:  # The parser's own message may name the option, or else the value.
-        plain = reason.replace("-", "_")
-        named = (
-            n for n in flat if re.search(rf"(?<![^\W_]){re.escape(n)}\b".replace(r"\-", "_"), plain)
-        )
+    if name is None:  # The parser's own message may name the option.
+        words = set(re.findall(r"\w[\w.]*\w|\w", re.sub(r"(?<=\w)-", "_", reason)))
+        named = [key for key in flat if key.replace("-", "_") in words]
         name = max(named, key=len, default=None)
     if name is None:
         return f"params: {target.name} does not take its arguments: {reason}."

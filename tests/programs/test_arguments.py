@@ -7,7 +7,9 @@ import pytest
 
 import orchestrator
 from orchestrator.cli.main import run
+from orchestrator.jobs.preflight import preflight
 from orchestrator.programs import probing
+from orchestrator.programs.probe.forms import arranged
 from orchestrator.programs.probing import describe_script
 from tests.programs.delivery import project  # noqa: F401
 
@@ -455,6 +457,13 @@ def test_a_script_may_open_its_log_before_it_parses(project, settings):
 def test_a_script_for_several_workers_is_asked_as_the_only_rank(project):
     project.write("train.py", "import os\nos.environ['LOCAL_RANK']\n" + ARGPARSE)
     assert "Did you mean 'depth'?" in project.refusal({"dept": 1}, scaling={"workers": 2})
+
+
+def test_a_job_of_format_2_goes_on_without_what_never_arrived(project):
+    project.write("train.py", ARGPARSE)
+    params = {"depth": None, "norm": None, "batch_size": 2}
+    resumed = preflight(project.experiment(params), "train", format=2, new=False)
+    assert arranged([], resumed._spelling.placed(params), []) == ["--batch-size", "2"]
 
 
 def test_a_job_asks_once_and_so_does_its_resume(project, tmp_path):

@@ -82,7 +82,7 @@ class OptionParser:
             level = len(self.chosen)
             self.options.append(Option([], dest, "command", choices=list(names), level=level))
             command = params.get(dest)
-        if command not in names:
+        if command is None or command not in names:
             self.open_commands = list(names)
             return None
         self.chosen.append(command)
