@@ -8,21 +8,21 @@ from typing import Any
 
 from orchestrator.config.experiment import Experiment
 from orchestrator.control import events
-from orchestrator.control.commands import Answer, Command, PrepareData, Record, StartTrial
+from orchestrator.control.commands import Command, PrepareData, Record, StartTrial
 from orchestrator.control.lifecycle import Lifecycle
 from orchestrator.control.search import Search
 from orchestrator.control.sizing import Sizing
 from orchestrator.control.slots import GRACE_SECONDS, Slot, Slots, Work, reason_for_loss
 from orchestrator.control.trials import IN_LINE, ON_A_SLOT, Phase, Trial, Trials
+from orchestrator.control.verdicts import Verdicts
 from orchestrator.errors import OrchestratorError, RunError
 from orchestrator.programs.contract import with_news
 from orchestrator.runs.recorder import Recorder
 from orchestrator.runs.state import Event, JobState
 from orchestrator.search.messages import Decided, SchedulerEnded, SchedulerIdle, SearcherCalled
 from orchestrator.search.planner import Planner
-from orchestrator.search.replay import Replay, Result
-from orchestrator.training.contract import Verdict
-from orchestrator.worker.protocol import Reply, WorkerMessage
+from orchestrator.search.replay import Replay
+from orchestrator.worker.protocol import WorkerMessage
 from orchestrator.worker.runners import runner_for
 
 _PATIENCE_SECONDS = 60
@@ -36,7 +36,7 @@ class Controller:
     ) -> None:
         self._now = state.updated
         self._commands: list[Command] = []
-        self._log = Recorder(state, lambda: self._now, lambda entry: self._send(Record(entry)))
+        self._log = Recorder(state, self._clock, lambda entry: self._send(Record(entry)))
         self._state, self._sizing = state, sizing
         self._scaling, self._runner = experiment.scaling, runner_for(experiment)
         self._planner = Planner(experiment, self._log)
@@ -46,6 +46,15 @@ class Controller:
             self.trials.add(Trial(record))
         self._lifecycle = Lifecycle(
             experiment, self.trials, self._search, sizing.packing, self._log, self._send
+        )
+        self._verdicts = Verdicts(
+            self.trials,
+            self.slots,
+            self._search,
+            self._lifecycle,
+            self._log,
+            self._send,
+            self._clock,
         )
         self._has_data = self._added_unjudged = False
         self._failed_starts = 0
@@ -84,6 +93,9 @@ class Controller:
         commands, self._commands = self._commands, []
         return commands
 
+    def _clock(self) -> float:
+        return self._now
+
     def _send(self, command: Command) -> None:
         self._commands.append(command)
 
@@ -98,7 +110,7 @@ class Controller:
 
     def _admit_trials(self) -> None:
         if self.trials.count(Phase.PAUSED) and self._planner.out_of_time():
-            self._stop_all(self.trials.within(Phase.PAUSED))
+            self._verdicts.stop_all(self.trials.within(Phase.PAUSED))
         while self._has_room() and (trial := self._next_trial()):
             self._search.admit(trial, max(len(self.slots), 1))
             if trial.last:
@@ -164,11 +176,6 @@ class Controller:
         if not needed and self._runner.has_data and not self._state.winner:
             return int(any(trial.best_step is not None for trial in self._state.searched))
         return needed
-
-    def _stop_all(self, trials: list[Trial]) -> None:
-        for trial in trials:
-            trial.verdict = "stop"
-            self._act_on_verdict(trial)
 
     # The clock, the user, the cluster and the data.
 
@@ -249,39 +256,20 @@ class Controller:
     # The scheduler.
 
     def _on_decided(self, event: Decided) -> None:
-        trial = self.trials.get(event.trial)
-        if not trial or not trial.in_scheduler:
-            return
-        if event.verdict == "continue" and event.step != trial.last.get("step"):
-            return  # It has a later result still to see.
-        if trial.verdict != "stop":
-            trial.verdict = event.verdict
-        trial.in_scheduler = event.verdict != "stop"
-        self._act_on_verdict(trial, event.result)
-
-    def _act_on_verdict(self, trial: Trial, judged: Result | None = None) -> None:
-        """One that is running hears of its verdict at its next validation."""
-        if trial.validation:
-            validation, trial.validation = trial.validation, None
-            self._search.learn(trial, judged)
-            self._record_validation(trial, validation, trial.verdict)
-            if trial.phase is Phase.WAITING:
-                self._give_verdict(trial, trial.verdict)
-        if trial.phase not in (*ON_A_SLOT, Phase.BACKLOG, Phase.HELD):
-            self._lifecycle.route(trial)
+        self._verdicts.on_decided(event)
 
     def _on_scheduler_idle(self, event: SchedulerIdle) -> None:
         paused = self.trials.within(Phase.PAUSED)
         if paused and not self.trials.count(*_ACTIVE, Phase.LEAVING) and not self.is_interrupted:
             self._log.notice("The scheduler goes on with no paused trial, so they are stopped.")
-            self._stop_all(paused)
+            self._verdicts.stop_all(paused)
 
     def _on_scheduler_ended(self, event: SchedulerEnded) -> None:
         self._planner.end_search()
         searched = [trial for trial in self.trials if not trial.record.repeat]
         for trial in searched:
             trial.in_scheduler = False
-        self._stop_all(searched)
+        self._verdicts.stop_all(searched)
 
     def _on_searcher_called(self, event: SearcherCalled) -> None:
         if trial := self.trials.get(event.trial):
@@ -321,11 +309,11 @@ class Controller:
         for entry in plain:
             self._on_trial_event(work, entry)
         if message.wants_verdict:
-            self._on_verdict_wanted(work.trial, message.events[-1])
+            self._verdicts.on_wanted(work.trial, message.events[-1], self._planner.out_of_time())
         elif message.state:
             self._on_rank_ended(slot, work, event.rank, message)
         else:
-            self._answer(slot, event.rank, "continue")
+            self._verdicts.answer(slot, event.rank)
 
     def _on_trial_event(self, work: Work, entry: Event) -> None:
         trial, kind = work.trial, entry["event"]
@@ -333,9 +321,8 @@ class Controller:
             self._log.notice(entry["text"])
         elif kind == "shared":
             work.shared = with_news(work.shared, entry["news"])
-        elif kind == "validated":  # The worker has gone on, so its verdict is "continue".
-            self._search.pass_by(trial, entry)
-            self._record_validation(trial, entry, "continue")
+        elif kind == "validated":
+            self._verdicts.on_passed(trial, entry)
         else:
             if kind == "started":
                 self._on_trial_started(trial, entry["step"])
@@ -349,43 +336,6 @@ class Controller:
                 "Your code cannot be imported twice in one process, so each trial gets new "
                 "workers. That is slow. Move what may run only once into an installed package."
             )
-
-    def _on_verdict_wanted(self, trial: Trial, validation: Event) -> None:
-        """One that is repeated, after a resume or the loss of a worker, is not judged again."""
-        proceeded = trial.record.verdicts.get(validation["step"])
-        if proceeded is not None:
-            verdict: Verdict = "continue" if proceeded else "stop"
-            self._record_validation(trial, validation, verdict)
-            self._give_verdict(trial, verdict)
-            return
-        self._search.report(trial, validation)
-        trial.validation = validation
-        self.trials.move(trial, Phase.WAITING)
-        if trial.in_search and self._planner.out_of_time():
-            trial.verdict = "stop"
-        if trial.verdict != "continue" or not trial.in_scheduler:
-            self._act_on_verdict(trial)
-
-    def _record_validation(self, trial: Trial, validation: Event, verdict: Verdict) -> None:
-        self._log.record(trial=trial.key, proceed=verdict != "stop", **validation)
-        if verdict == "stop":  # Its score is final, so the next trial can be drawn already.
-            self._search.conclude(trial)
-
-    def _give_verdict(self, trial: Trial, verdict: Verdict) -> None:
-        assert trial.slot is not None
-        slot = self.slots[trial.slot]
-        assert slot.work is not None
-        slot.work.last_progress = self._now
-        phase = Phase.RUNNING if verdict == "continue" else Phase.LEAVING
-        if trial.phase is not phase:
-            self.trials.move(trial, phase)
-        self._answer(slot, 0, verdict)
-
-    def _answer(self, slot: Slot, rank: int, verdict: Verdict) -> None:
-        assert slot.work is not None
-        trial = slot.work.trial
-        leave = trial.action == "train" and (self.is_interrupted or trial.record.stop_requested)
-        self._send(Answer(slot.number, rank, Reply(verdict, leave, slot.work.shared)))
 
     def _on_rank_ended(self, slot: Slot, work: Work, rank: int, ending: WorkerMessage) -> None:
         work.endings[rank] = ending
