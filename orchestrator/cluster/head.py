@@ -5,6 +5,7 @@ It is run as a file, as the leader of a session, and so imports nothing of this 
 
 import contextlib
 import json
+import logging
 import os
 import signal
 import sys
@@ -26,9 +27,14 @@ def kill_session(leader: int) -> None:
 def main(options: str) -> None:
     import ray
 
-    quiet = {"include_dashboard": False, "log_to_driver": False, "logging_level": "ERROR"}
     try:
-        ray.init("local", **quiet, **json.loads(options))
+        ray.init(
+            "local",
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+            **json.loads(options),
+        )
         print("address", ray.get_runtime_context().gcs_address, flush=True)
         sys.stdin.readline()
     except BrokenPipeError:

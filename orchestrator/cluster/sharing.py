@@ -5,13 +5,15 @@ from orchestrator.config.references import source_file
 from orchestrator.data.io.engines import missing_on_other_nodes
 from orchestrator.errors import InputError
 from orchestrator.storage import Folder
+from orchestrator.worker.runners import runner_for
 
 
 def require_shared_storage(run: Folder, experiment: Experiment) -> None:
     """Any node may prepare data or write a checkpoint. URIs are taken to be reachable."""
+    sources = experiment.data.sources() if runner_for(experiment).has_data else {}
     keys = {
         source: f"data.{split}"
-        for split, source in ({} if experiment.run else experiment.data.sources()).items()
+        for split, source in sources.items()
         if isinstance(source, str) and source.startswith("/") and not source_file(source)
     }
     if run.local:

@@ -16,6 +16,7 @@ from orchestrator.config.train import LOSS_KEYS, TrainConfig
 from orchestrator.jobs.signals import Signals
 from orchestrator.runs.journal import Journal
 from orchestrator.runs.state import Event, TrialState
+from orchestrator.worker.runners import runner_for
 
 if TYPE_CHECKING:
     from orchestrator.baselines.fitting import Fitting
@@ -31,7 +32,7 @@ _SCORING_KEYS = {*LOSS_KEYS, "metrics"}
 
 def warm_up(experiment: Experiment) -> None:
     """For a job that is about to begin, if its settings are enough to tell that it has a table."""
-    if experiment.run or experiment.data.transform or experiment.data.collate:
+    if not runner_for(experiment).has_data or experiment.data.transform or experiment.data.collate:
         return
     if experiment.data.inferred_kind() == "table":
         process.warm_up()

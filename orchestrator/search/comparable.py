@@ -15,6 +15,7 @@ from orchestrator.config.references import describe
 from orchestrator.config.resolved import given_modes
 from orchestrator.errors import InputError
 from orchestrator.storage import Folder
+from orchestrator.worker.runners import runner_for
 
 _OF_THE_RANKING = ("train.metric", "train.mode")
 _LEAVE_THE_TARGETS = {
@@ -29,7 +30,7 @@ _BATCH_ROWS = 64
 
 def refuse_unlike_settings(experiment: Experiment) -> None:
     """What shows without the data, however the space sets it: by its key or with its section."""
-    if experiment.run:
+    if not runner_for(experiment).has_data:
         return
     trials = _trials(experiment, ("data", "train"))
     if keys := _differing(trials, _OF_THE_RANKING):

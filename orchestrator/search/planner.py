@@ -33,7 +33,7 @@ class Planner:
         """On the sweep's own seed, which is also the one that splits the data."""
         values = self._experiment.sweep.values_of(trial.draw) | self._unswept(trial.number)
         ranking = best_validation_by(self.state.objectives)
-        if self.state.kind == "sweep" and ranking and not self._experiment.run:
+        if self.state.kind == "sweep" and ranking and runner_for(self._experiment).has_data:
             values |= dict(zip(("train.metric", "train.mode"), ranking, strict=True))
         return self._experiment._with(values)
 
