@@ -21,7 +21,6 @@ class Steps:
     def start_again(self) -> None:
         """A new fit begins, with a count of its own."""
         self._lap += 1
-        self._offset(self._lap)
 
     def of_validation(self, given: int | None) -> int:
         previous = self.latest.get(self._metric)
@@ -45,9 +44,7 @@ class Steps:
 
     def _place(self, name: str, given: int, lap: int) -> int:
         self._given[name], self._laps[name] = given, lap
-        return self._offset(lap) + given
-
-    def _offset(self, lap: int) -> int:
         while len(self._offsets) <= lap:
-            self._offsets.append(max(self.latest.values(), default=0))
-        return self._offsets[lap]
+            highest = max(self.latest.values(), default=0)
+            self._offsets.append(highest + 1 if given == 0 else highest)
+        return self._offsets[lap] + given
