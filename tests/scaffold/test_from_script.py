@@ -12,6 +12,7 @@ import orchestrator
 from orchestrator.cli.main import run
 from orchestrator.config import yaml_io
 from orchestrator.scaffold.script.folders import shared_folders
+from orchestrator.scaffold.script.scores import scores_of
 from orchestrator.scaffold.script.source import Source
 from orchestrator.scaffold.script.space import space_for
 
@@ -173,14 +174,48 @@ def train(lr: float = 0.1):
     typer.echo(f"val loss {lr}")
 app()
 """
+ARGPARSE = """
+import argparse
+parser = argparse.ArgumentParser()
+parser.add_argument("--train-file", required=True, type=open)
+parser.add_argument("--lr", default="1e-1", type=float)
+print("val loss", parser.parse_args().lr)
+"""
 FUNCTION = "def main(lr=0.1):\n    return lr"
 
 
-@pytest.mark.parametrize("script", [CLICK, TYPER, FUNCTION], ids=["click", "typer", "function"])
+@pytest.mark.parametrize(
+    "script", [ARGPARSE, CLICK, TYPER, FUNCTION], ids=["argparse", "click", "typer", "function"]
+)
 def test_other_scripts_run_with_their_own_defaults(script):
-    write({"train.py": script})
+    write({"train.py": script, "data/train.csv": "x"})
     assert list(init()["sweep"]["space"].values()) == [AROUND_A_TENTH]
     assert result_of("train").best.metrics["val/loss"] == 0.1
+
+
+def test_lightning_cli_gets_its_subcommand_its_config_and_the_models_score():
+    model = """
+    import lightning
+    class Net(lightning.LightningModule):
+        def __init__(self, lr: float):
+            super().__init__()
+        def validation_step(self, batch):
+            self.log("train_loss", 1.0)
+            self.log("val_acc", 1.0)
+    """
+    write({"train.py": "from lightning.pytorch.cli import LightningCLI\nLightningCLI()"})
+    write({"net.py": model, "configs/a.yaml": "model: {class_path: net.Net, init_args: {lr: 0.1}}"})
+    written = init()
+    assert written["run"] == ["train.py", "fit", "--config", "configs/a.yaml", "{trial.args}"]
+    assert written["params"] == {"model": {"init_args": {"lr": 0.1}}}
+    assert written["sweep"]["space"] == {"params.model.init_args.lr": AROUND_A_TENTH}
+    assert written["sweep"]["metric"] == "val_acc"
+
+
+@pytest.mark.parametrize("name, metric", [("lightning", "val_loss"), ("transformers", "eval_loss")])
+def test_a_librarys_score_needs_no_pattern(name, metric):
+    scores = scores_of(Source(EXAMPLES / f"{name}_script/train.py", Path.cwd()))
+    assert (scores.metric, scores.patterns) == (metric, {})
 
 
 @pytest.mark.parametrize("split", ["train", "test"])

@@ -10,6 +10,7 @@ from typing import Any
 from orchestrator.scaffold.script.source import Source, called_name, keyword, literal, text_of
 
 _USUAL_FOLDERS = ("data", "dataset", "datasets", "cache", ".cache")
+_DATA_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet", ".npy", ".npz", ".h5")
 _OF_DATA = re.compile(r"data|cache|download|corpus", re.IGNORECASE)
 _OF_A_FOLDER = re.compile(r"dir|root|folder|path|home|cache", re.IGNORECASE)
 _OF_OUTPUT = re.compile(r"out|save|ckpt|checkpoint|log|result|run_?dir|model_?dir", re.IGNORECASE)
@@ -25,6 +26,19 @@ def working_folder(candidates: list[Path], texts: Iterable[Any]) -> Path:
 
 def is_output(name: str) -> bool:
     return bool(_OF_OUTPUT.search(name.replace("dropout", "")))
+
+
+def data_for(option: str, project: Path) -> str | None:
+    """For an option such as `data_dir` or `train_file`, if only one thing in the project fits."""
+    found = re.fullmatch(r"(data|train|val|test)[a-z]*[_-]?(\w*)", option)
+    if not found or found[2] not in ("", "dir", "root", "folder", "path", "file", "data", "csv"):
+        return None
+    if found[1] == "data" and found[2] not in ("file", "csv") and (project / "data").is_dir():
+        return "data"
+    name = "*" if found[1] == "data" else f"{found[1]}*"
+    files = [*project.glob(name), *project.glob(f"data/{name}")]
+    files = [file for file in files if file.suffix in _DATA_SUFFIXES]
+    return str(files[0].relative_to(project)) if len(files) == 1 else None
 
 
 def shared_folders(source: Source, values: Mapping[str, Any]) -> list[str]:

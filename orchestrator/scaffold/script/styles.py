@@ -1,6 +1,7 @@
 """How a script takes its settings: a parser, a config file, Hydra, LightningCLI or globals."""
 
 import ast
+import contextlib
 import os
 import re
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from orchestrator.errors import InputError
 from orchestrator.programs.probe.parser import Declared
 from orchestrator.programs.probing import Description, describe_script
 from orchestrator.scaffold.script import configs
-from orchestrator.scaffold.script.folders import is_output
+from orchestrator.scaffold.script.folders import data_for, is_output
 from orchestrator.scaffold.script.source import Source, called_name, literal
 from orchestrator.scaffold.script.space import has_rate
 
@@ -78,7 +79,12 @@ def _function(source: Source, main: ast.FunctionDef) -> Style:
 
 
 def _defaults(description: Description) -> dict[str, Any]:
-    return {option.name: option.default for option in description.options}
+    values = {option.name: option.default for option in description.options}
+    for option in description.options:
+        if option.type == "float" and isinstance(option.default, str):
+            with contextlib.suppress(ValueError):  # argparse converts default="1e-3".
+                values[option.name] = float(option.default)
+    return values
 
 
 def _run(words: list[Any]) -> Any:
@@ -113,14 +119,15 @@ def _required_value(option: Declared, source: Source) -> Any:
         return "train" if "train" in option.choices else option.choices[0]
     if is_output(option.name) and re.search("dir|folder|^out(put)?$", option.name):
         return "{trial.folder}"
-    is_data_folder = re.fullmatch(r"data(set)?([_-]?(dir|root|folder|path))?", option.name)
-    return "data" if is_data_folder and (source.project / "data").is_dir() else None
+    return data_for(option.name, source.project)
 
 
 def _hydra(words: list[str], description: Description) -> Style:
     values = _defaults(description)
     params = {o.name: None for o in description.options if o.required or o.default == "???"}
     style = Style({"run": _run(words), "arguments": "hydra"}, values, params)
+    if description.problem:
+        style.notes.append(f"The config could not be composed: {description.problem}")
     for group in description.options:
         if group.choices and len(group.choices) > 1 and not style.notes:
             choices = ", ".join(map(str, group.choices))
