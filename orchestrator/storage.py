@@ -12,6 +12,7 @@ import time
 import uuid
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
@@ -23,6 +24,7 @@ from orchestrator.errors import InputError, check_format
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 300
+_MANY_FILES = 64
 _LASTING = re.compile(r"ACCESS_DENIED|NO_SUCH|INVALID_ACCESS|SIGNATURE|Permission|status 40[034]")
 _EXPIRED = re.compile(r"ExpiredToken|token has expired")
 _reached: set[str] = set()
@@ -79,6 +81,12 @@ def _fsync(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def _fsync_if_readable(path: Path) -> None:
+    """A folder above may be one that we can enter but not read."""
+    with contextlib.suppress(PermissionError):
+        _fsync(path)
 
 
 def is_uri(location: str) -> bool:
@@ -333,10 +341,13 @@ class Folder:
         if not self.local or not self.local.is_dir():
             return
         files = [self.local / name for name in self.files_and_links()]
-        for path in [*files, *{file.parent for file in files} | {self.local}, self.local.parent]:
-            # A folder above may be one that we can enter but not read.
-            with contextlib.suppress(PermissionError):
-                _fsync(path)
+        folders = {file.parent for file in files} | {self.local}
+        if len(files) > _MANY_FILES:  # A disk then commits many of them at once.
+            with ThreadPoolExecutor(_MANY_FILES) as pool:
+                list(pool.map(_fsync_if_readable, files))
+            files = []
+        for path in [*files, *folders, self.local.parent]:
+            _fsync_if_readable(path)
 
     def read_json(self, name: str) -> Any:
         return json.loads(self.read(name))
