@@ -151,7 +151,7 @@ def test_a_script_in_this_process_sees_no_gpu_if_it_is_to_have_none(
 ):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     assert run(["train", "job.yaml", "--in-process", f"scaling.gpus_per_worker={gpus}"]) == 0
-    variables = json.loads((project / "seen.json").read_text())
+    variables = json.loads(next(project.glob("runs/*/best/seen.json")).read_text())
     assert [variables.get(name) for name in VISIBLE] == seen
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "0,1"
 
@@ -193,7 +193,7 @@ def test_on_a_mac_a_script_runs_with_no_gpu_and_none_of_our_settings(project):
     done = subprocess.run(command, env=given, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr
     assert "GPU each" not in done.stdout + done.stderr
-    variables = json.loads((project / "seen.json").read_text())
+    variables = json.loads(next(project.glob("runs/*/best/seen.json")).read_text())
     assert [variables[name] for name in VISIBLE] == ["", "", ""]
     ours = ("RAY_TRAIN_HEALTH", "RAY_TRAIN_ENABLE", "RAY_preload", "RAY_idle", "TUNE_", "MLFLOW_H")
     assert not [name for name in variables.keys() - given.keys() if name.startswith(ours)]

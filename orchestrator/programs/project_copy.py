@@ -168,7 +168,8 @@ class ProjectCopy:
         for folder in holders - set(shared):
             plan[folder] = "folder"
             if folder not in walked:
-                plan = dict.fromkeys(_content_of(folder or "/"), "link") | plan
+                for path in _content_of(folder or "/"):
+                    plan.setdefault(path, "link")
         reachable: dict[str, Kind] = {"": "folder"}
         for path in sorted(plan.keys() - {"", "/"}):
             if reachable.get(path.rpartition("/")[0]) == "folder":  # Nothing is made below a link.

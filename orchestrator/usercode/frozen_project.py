@@ -29,7 +29,7 @@ from orchestrator.usercode.resolving import import_folders
 FORMAT = 1
 CODE, INDEX = "code", "index.json"
 WITHHELD = "withheld"
-"""Beside `code/`, and never sent to MLflow: a script or a `config_file` that git ignores."""
+"""Beside `code/`, but not for MLflow: a config with a secret, or a script that git ignores."""
 
 LARGEST_SOURCE, MOST_SOURCE_BYTES, MOST_SOURCE_FILES = 2**20, 50 * 2**20, 10_000
 MOST_COPIED_BYTES, MOST_COPIED_FILES = 20 * 2**30, 100_000
@@ -145,7 +145,9 @@ def survey(
         named=dict(zip(named, relative(named.values()), strict=True)),
         files=dict(zip(relative(files), files.values(), strict=True)),
         executable=relative(path for path in files if os.access(path, os.X_OK)),
-        withheld=relative(path for path in files if path in private),
+        withheld=relative(
+            path for path in files if path in private or project_files.sets_a_secret(path)
+        ),
         in_place=relative(path for path in present if path not in files),
         copies=f"project-{_digest(os.fsencode(root))[:8]}",
         notices=notices,
@@ -232,6 +234,7 @@ def _private(sources: Collection[str], entries: dict[str, list[Entry]]) -> set[s
             if Path(path).is_symlink():
                 names.append(Path(path).resolve().name)
             is_key = project_files.holds_private_key(_content_of(path) or b"")
+            is_key = is_key or project_files.repeats_a_secret(path)
             if is_key or any(map(project_files.has_secret_name, names)):
                 private.add(path)
     return private
@@ -239,7 +242,8 @@ def _private(sources: Collection[str], entries: dict[str, list[Entry]]) -> set[s
 
 def _digests(paths: Iterable[str]) -> tuple[dict[str, str], int]:
     """As far as the limits allow. Also returns how many files were left."""
-    digests, size, left = {}, 0, 0
+    digests: dict[str, str] = {}
+    size = left = 0
     for path in paths:
         if size > MOST_SOURCE_BYTES or len(digests) >= MOST_SOURCE_FILES:
             left += 1

@@ -1,5 +1,6 @@
 """What lies in the folder of a project whose code trains by itself, and what of that is source."""
 
+import contextlib
 import os
 import re
 import tempfile
@@ -7,6 +8,8 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Literal, NamedTuple
+
+from orchestrator.redact import masked, redact, without_secrets
 
 SCRATCH_PREFIX = "orchestrator-work-"
 MIRROR = "at"
@@ -32,11 +35,16 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY( BLOCK)?-----(\s|\\n)+[\w+/]")
+_SETTINGS_SUFFIXES = frozenset({".yaml", ".yml", ".toml", ".json", ".ini", ".cfg", ".conf"})
+_SETTING = re.compile(r"""(?<![\w.-])([\w.-]{1,80})["']? ?[:=] *["']?([^\s"',#}\[{]+)""")
+_NO_VALUE = re.compile(r"null|none|true|false|~|\?\?\?|\$.*", re.IGNORECASE)
+_LONGEST_SETTINGS = 2**16
 
 _TOOLS = frozenset({".git", ".hg", ".svn", ".dvc", ".tox", ".nox", ".pixi", "node_modules"})
 _TOOLS |= {".mypy_cache", ".ruff_cache", "__pypackages__", ".orchestrator-cache"}
-_TOOLS |= {"mlruns", "mlartifacts"}
+_TOOLS |= {"mlruns", "mlartifacts", "mlflow-artifacts"}
 _MARKS = ("pyvenv.cfg", "conda-meta")
+_STORED_COPY = re.compile(r"/(code|withheld)/project-[0-9a-f]{8}$")
 _SMALL_ENTRIES, _SMALL_BYTES = 1000, 100 * 2**20
 _MOST_NEIGHBOURS = 30
 
@@ -115,7 +123,9 @@ def _entry_of(item: os.DirEntry[str], linked: Collection[str]) -> Entry:
 
 
 def _belongs_to_a_tool(folder: str) -> bool:
-    """A virtual environment, or a run of ours."""
+    """A virtual environment, a run of ours, or MLflow's copy of a run's code."""
+    if _STORED_COPY.search(folder):
+        return True
     is_run = os.path.lexists(f"{folder}/orchestrator.log") and os.path.lexists(f"{folder}/journal")
     return is_run or any(os.path.lexists(f"{folder}/{mark}") for mark in _MARKS)
 
@@ -154,6 +164,28 @@ def has_secret_name(name: str) -> bool:
 
 def holds_private_key(content: bytes) -> bool:
     return bool(_PRIVATE_KEY.search(content))
+
+
+def repeats_a_secret(path: str) -> bool:
+    """Whether a config holds a secret of the job's settings, as the experiment file itself may."""
+    text = _settings_text(path)
+    return without_secrets(text) != redact(text)
+
+
+def sets_a_secret(path: str) -> bool:
+    """Whether a config has a line such as `wandb_api_key: …`."""
+    settings = _SETTING.findall(_settings_text(path))
+    return any(
+        masked(value, key) != value for key, value in settings if not _NO_VALUE.fullmatch(value)
+    )
+
+
+def _settings_text(path: str) -> str:
+    if _suffix(path) not in _SETTINGS_SUFFIXES:
+        return ""
+    with contextlib.suppress(OSError), Path(path).open(errors="replace") as file:
+        return file.read(_LONGEST_SETTINGS)
+    return ""
 
 
 def _suffix(path: str) -> str:

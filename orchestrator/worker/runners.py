@@ -35,7 +35,7 @@ class Runner(Protocol):
     def check(self, experiment: Experiment, scope: Scope) -> None:
         """Refuse what can be found wrong before a job starts."""
 
-    def import_code(self, experiment: Experiment, run: Folder | None = None) -> None:
+    def import_code(self, experiment: Experiment, run: Folder) -> None:
         """All of the user's that a trial will use in this process."""
 
     def run(self, request: TrialRequest, data: TrialData | None, observer: Supervisor) -> Outcome:
@@ -64,7 +64,7 @@ class LoopRunner:
     def check(self, experiment: Experiment, scope: Scope) -> None:
         check_loop(experiment, scope)
 
-    def import_code(self, experiment: Experiment, run: Folder | None = None) -> None:
+    def import_code(self, experiment: Experiment, run: Folder) -> None:
         _import_references(experiment)
 
     def run(self, request: TrialRequest, data: TrialData | None, observer: Supervisor) -> Outcome:
@@ -131,9 +131,7 @@ class ProgramRunner:
             for variant in scope.variants(experiment, "params"):
                 check_program(variant.run, variant.params, directory)
 
-    def import_code(self, experiment: Experiment, run: Folder | None = None) -> None:
-        if run is None:
-            return
+    def import_code(self, experiment: Experiment, run: Folder) -> None:
         placement = place(experiment, run)
         if placement.own_copy:
             placement.own_copy.reset()  # A rank of a failed trial may have been slow to leave.

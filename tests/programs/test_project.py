@@ -193,6 +193,15 @@ def test_a_config_file_that_git_ignores_is_frozen_but_not_sent(project):
     assert not list((project.run / "code").rglob("mine.yaml"))
 
 
+def test_a_config_with_a_secret_is_frozen_but_not_sent(project):
+    files = {
+        "log.yaml": "wandb: {api_key: abc123}",
+        "net.yaml": "api_key: ${oc.env:KEY}\nkey: loss",
+    }
+    frozen = frozen_project.survey(project("pass", files=files))
+    assert frozen.withheld == ["log.yaml"] and files.keys() <= frozen.files.keys()
+
+
 def test_runs_environments_and_the_rest_of_a_home_folder_are_left_out(project, monkeypatch):
     files = {f"photos/{number}.yaml": "" for number in range(1001)}
     files |= {"env/pyvenv.cfg": "", "env/x.py": "", ".config/a.yaml": "", "conf/a.yaml": ""}
