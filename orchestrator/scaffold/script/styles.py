@@ -40,6 +40,8 @@ def style_of(source: Source, config: Path | None) -> Style:
     if main := _uncalled_function(source):
         return _function(source, main)
     words = [str(source.script)]
+    if any(_has_subcommands(call) for call in source.calls("LightningCLI")):
+        words.append("fit")  # This saves a second import of Lightning.
     description = describe_script(words, str(source.project))
     if description.commands:
         training = [name for name in description.commands if name.startswith(("fit", "train"))]
@@ -55,6 +57,10 @@ def style_of(source: Source, config: Path | None) -> Style:
     if description.parser == "jsonargparse" and source.imports("LightningCLI"):
         return _lightning_cli(source, words, description, config)
     return _with_config(source, words, description, config) or _parser(source, words, description)
+
+
+def _has_subcommands(cli: ast.Call) -> bool:
+    return all(given.arg not in ("run", "args", None) for given in cli.keywords)
 
 
 def _uncalled_function(source: Source) -> ast.FunctionDef | None:
@@ -215,11 +221,12 @@ def _with_config(
     source: Source, words: list[Any], description: Description, config: Path | None
 ) -> Style | None:
     option = next(filter(_takes_a_config, description.options), None)
+    flags: list[str]
     if option:
         flags = [] if option.positional else [max(option.flags, key=len)]
         config = config or configs.existing(source, option.default)
     elif not description.options and _reads_a_named_config(source):
-        flags = [flag for flag in ("--config", "--cfg", "-c") if flag in source.words()][:1]
+        flags = sorted(source.words() & {"--config", "--cfg", "-c"})[:1]
         config = config or configs.named_in(source)
     else:
         return None
