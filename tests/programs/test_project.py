@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -13,6 +14,8 @@ import pytest
 import orchestrator
 from orchestrator import Experiment, InputError
 from orchestrator.cli.main import run as command
+from orchestrator.config import lossless
+from orchestrator.jobs.submission import entry
 from orchestrator.jobs.submission.bundle import Bundle
 from orchestrator.programs import workspace
 from orchestrator.programs.best_versions import BestVersions, files_of_winner
@@ -147,6 +150,67 @@ def test_check_leaves_the_project_as_it_is(project):
     before = content(project.folder)
     assert not command(["check", str(project.folder / "e.yaml")])
     assert content(project.folder) == before
+
+
+def test_a_job_goes_on_when_its_project_is_gone(project):
+    project(
+        "Path('out/m').write_text('1')\nreturn int(open('c.yaml').read())",
+        files={"c.yaml": "4", "out/a.bin": ""},
+        metrics={},
+        sweep={"search": "random", "trials": 1, "space": {"params.x": {"randint": [0, 999]}}},
+    )
+    project.sweep()
+    shutil.rmtree(project.folder)
+    assert not command(["resume", str(project.run), "sweep.trials=2", "--in-process"])
+    assert list(project.scores().values()) == [4, 4]
+
+
+def test_code_is_frozen_under_an_explicit_workdir_too(project):
+    project(
+        "import helper\nPath('helper.py').write_text('A = 100')\nreturn helper.A",
+        files={"helper.py": "A = 1"},
+        metrics={},
+        workdir=".",
+    )
+    assert set(project.sweep().values()) == {1}
+
+
+def test_a_submitted_project_runs_without_its_original(project, tmp_path):
+    here = project(
+        "Path('out/m').write_text(str(x))\nreturn x+int(open('c.yaml').read())",
+        files={"c.yaml": "4", "out/a.bin": ""},
+        metrics={},
+    )
+    bundle = Bundle()
+    bundle.take_project(here)
+    settings = bundle.take(here._json(), Folder.at(project.run))
+    bundle.write(tmp_path / "j.zip", {})
+    zipfile.ZipFile(tmp_path / "j.zip").extractall(tmp_path / "j")
+    shutil.rmtree(project.folder)
+    there = entry._experiment(
+        {"settings": lossless.pack(settings), "choices": here._written_choices},
+        Folder.at(project.run),
+        tmp_path / "j",
+    )
+    orchestrator.sweep(there, out=project.run, in_process=True)
+    assert project.scores()[1] == 5 and content(project.run / "best") == {"out/m": "1"}
+
+
+def test_a_script_outside_the_project_takes_its_folder_along(project, tmp_path):
+    source = """
+    from pathlib import Path
+
+    def main(x):
+        Path(__file__).with_name("m.pt").write_text("1")
+        Path("n").write_text("2")
+        return int(Path(__file__).with_name("c.yaml").read_text())
+    """
+    fill(tmp_path, {"src/t.py": textwrap.dedent(source), "src/c.yaml": "3"})
+    project("pass", "../src/t.py:main", metrics={})
+    assert project.sweep()[1] == 3 and content(project.run / "best") == {
+        "_parent_/src/m.pt": "1",
+        "n": "2",
+    }
 
 
 PRIVATE = {
