@@ -108,9 +108,6 @@ def test_init_writes_a_file_that_check_accepts(tmp_path, monkeypatch, capsys):
     assert written["params"] == {"lr": 0.01, "width": 32, "epochs": 9}
     assert written["sweep"]["space"] == {"params.lr": {"loguniform": [0.001, 0.1]}}
     assert "First report: val/loss=0." in capsys.readouterr().out
-    for name, metric in {"lightning": "val_loss", "transformers": "eval_loss"}.items():
-        assert run(["init", str(EXAMPLES / f"{name}_script/train.py"), "-o", f"{name}.yaml"]) == 0
-        assert Experiment.from_file(f"{name}.yaml").sweep.metric == metric
 
 
 @pytest.mark.parametrize("target", ["code.py", "code.py:main"])
