@@ -57,11 +57,11 @@ initialization_commands:
 setup_commands:
   - >-
     pip install alembic==1.20.1 boto3 chardet==7.8.0 filelock==4.7.0 jinja2==3.1.6
-    loky==3.7.0 mlflow==3.18.2
+    loky==3.7.0 matplotlib==3.11.2 mlflow==3.18.2
     numpy==2.4.6 openpyxl==3.1.5 optuna==5.1.0 pandas==3.1.2 pillow==13.0.0 psutil==7.2.2
-    pyarrow==26.0.1 pydantic==2.14.4 'ray[train,tune,default]==2.61.0' requests==2.34.2
+    pyarrow==26.0.1 pydantic==2.14.4 'ray[train,tune,default]==2.61.0' regex==2026.12.32 requests==2.34.2
     rich==15.0.0 ruamel.yaml==0.19.1 safetensors==0.8.0 scikit-learn==1.9.1 scipy==1.17.1
-    sqlalchemy==2.1.10 threadpoolctl==3.8.0 torch==2.13.0 torchmetrics==1.9.0 typer==0.29.5
+    sqlalchemy==2.1.10 threadpoolctl==3.8.0 tomlkit==0.15.3 torch==2.13.0 torchmetrics==1.9.0 typer==0.29.5
     peft==0.22.0 transformers==5.27.1
 
 head_setup_commands: []
