@@ -2,14 +2,15 @@
 
     python benchmarks/project.py [--trials 40] [--gigabytes 5] [--in-process]
 
-The same sweep runs in a bare project and in the large one, whose data is `shared` or is not. Each
-runs with 2 trials and with `--trials` more, which tells a trial's cost from the job's.
+The same sweep runs in a bare project and in the large one, whose data is `shared` or is not. A
+trial's time runs from one script's start to the next one's, in one slot. The rest is the job's.
 Prints one line of JSON last.
 """
 
 import argparse
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -19,7 +20,9 @@ from pathlib import Path
 
 SCRIPT = """\
 import sys
+import time
 
+print("start", time.time())
 rate = float(sys.argv[1])
 open("model.pt", "w").write(str(rate))
 print("loss", rate)
@@ -29,7 +32,6 @@ run: [train.py, "{lr}"]
 metrics: {val/loss: 'loss (\\S+)'}
 sweep: {search: random, asha: false, concurrency: 1, space: {params.lr: {uniform: [0, 1]}}}
 """
-FEW_TRIALS = 2
 MOST_SECONDS, MOST_MEGABYTES = 0.2, 1
 
 
@@ -47,27 +49,27 @@ def write_project(folder: Path, source_files: int, gigabytes: float) -> None:
             shard.writelines([megabyte] * 100)
 
 
-def sweep(project: Path, trials: int, words: list[str]) -> tuple[float, float]:
-    """The command's seconds, and the megabytes of its run folder."""
+def megabytes(folder: Path) -> float:
+    return sum(path.lstat().st_blocks * 512 for path in folder.rglob("*")) / 10**6
+
+
+def costs(project: Path, trials: int, words: list[str]) -> dict[str, float]:
     run = project / "runs/sweep"
     command = [sys.executable, "-m", "orchestrator", "sweep", "e.yaml", f"sweep.trials={trials}"]
     began = time.perf_counter()
     subprocess.run([*command, *words, f"--out={run}"], cwd=project, capture_output=True, check=True)
     seconds = time.perf_counter() - began
-    megabytes = sum(path.lstat().st_blocks * 512 for path in run.rglob("*")) / 10**6
-    shutil.rmtree(run.parent)
-    return seconds, megabytes
-
-
-def costs(project: Path, trials: int, words: list[str]) -> dict[str, float]:
-    few_seconds, few_megabytes = sweep(project, FEW_TRIALS, words)
-    seconds, megabytes = sweep(project, FEW_TRIALS + trials, words)
-    return {
-        "trial_seconds": (seconds - few_seconds) / trials,
-        "trial_megabytes": (megabytes - few_megabytes) / trials,
-        "job_seconds": few_seconds,
-        "job_megabytes": few_megabytes,
+    logs = "".join(log.read_text() for log in run.glob("trials/*/output.log"))
+    starts = [float(start) for start in re.findall(r"^start (\S+)", logs, re.MULTILINE)]
+    trial_seconds = (max(starts) - min(starts)) / (len(starts) - 1)
+    found = {
+        "trial_seconds": trial_seconds,
+        "trial_megabytes": megabytes(run / "trials") / trials,
+        "job_seconds": seconds - trials * trial_seconds,
+        "job_megabytes": megabytes(run) - megabytes(run / "trials"),
     }
+    shutil.rmtree(run.parent)
+    return found
 
 
 def main() -> None:
@@ -82,6 +84,7 @@ def main() -> None:
         bare, large = Path(first, "project"), Path(second, "project")
         write_project(bare, 0, 0)
         write_project(large, 2000, options.gigabytes)
+        costs(bare, 2, [where])  # to warm the disk's cache
         base = costs(bare, options.trials, [where])
         for name, words in {"shared": ["shared=[data]", where], "not_shared": [where]}.items():
             own = costs(large, options.trials, words)
