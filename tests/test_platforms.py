@@ -129,7 +129,7 @@ def test_ray_259s_refusal_of_a_missing_token_is_understood(monkeypatch):
 
 
 def test_a_record_of_up_in_another_users_folder_is_not_used(head, monkeypatch):
-    standby.Standby.of_this_process(head, {}).publish()
+    standby.Standby.of_this_process(head, "token", 1, None, {}).publish()
     assert standby.Standby.running().address == head
     stranger = os.getuid() + 1
     standby.folder().rename(standby.folder().with_name(f"orchestrator-{stranger}"))
