@@ -26,7 +26,7 @@ from orchestrator.programs.command_line import (
 )
 from orchestrator.programs.invocation import among_its_neighbours, config_params, config_text
 from orchestrator.programs.placement import directory_for, place_for_a_look
-from orchestrator.programs.spelling import Question, Spelling, settle
+from orchestrator.programs.spelling import Question, Spelling, WritesBeforeParsing, settle
 from orchestrator.training.arguments import check_arguments
 from orchestrator.usercode.resolving import resolve
 
@@ -38,9 +38,13 @@ def check_program(run: Any, params: Mapping[str, Any], workdir: str | None) -> N
         with contextlib.chdir(directory_for(run, workdir)):
             check_arguments(resolve(run, "run"), params, "params")
         return
-    for name in (name for name, value in params.items() if not lossless.is_plain(value)):
-        raise InputError(f"params.{name} is a Python object, which only a function can be given.")
-    first, *_ = words = words_of(run)
+    for name, value in params.items():
+        if not lossless.is_plain(value):
+            raise InputError(
+                f"params.{name} is a Python object, which only a function can be given."
+            )
+    words = words_of(run)
+    first = words[0]
     if kind_of(run) == "script":
         _check_script(Path(first))
     elif not (PLACEHOLDER.search(first) or is_script(first) or shutil.which(first)):
@@ -74,18 +78,18 @@ def check_delivery(
         return Spelling()
     if known and all(map(known.covers, all_params)):
         return known
-    placed = place_for_a_look(experiment)
-    guarded = [folder for folder in (experiment.workdir, experiment.project) if folder]
-    return _ask_parser(placed.experiment, all_params, placed.directory, guarded, refuses)
+    try:
+        return _ask_parser(experiment, all_params, refuses)
+    except WritesBeforeParsing:
+        return _ask_parser(experiment.model_copy(update={"shared": []}), all_params, refuses)
 
 
 def _ask_parser(
-    experiment: Experiment,
-    all_params: Sequence[Mapping[str, Any]],
-    directory: str,
-    guarded: Sequence[str],
-    refuses: bool,
+    experiment: Experiment, all_params: Sequence[Mapping[str, Any]], refuses: bool
 ) -> Spelling:
+    guarded = [folder for folder in (experiment.workdir, experiment.project) if folder]
+    placed = place_for_a_look(experiment)
+    experiment = placed.experiment
     with contextlib.ExitStack() as stack:
         files = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         cases, configured = [], set[str]()
@@ -98,8 +102,17 @@ def _ask_parser(
                 own = config_params(experiment.run, params, config_file.read_config(original))
                 configured |= {*own, *tree.flatten(own)}
             cases.append(case_of(experiment.run, params, files, experiment.seed, config))
-        style, distributed = experiment.arguments, experiment.scaling.workers > 1
-        return settle(Question(cases, style, directory, guarded, configured, refuses, distributed))
+        question = Question(
+            cases,
+            experiment.arguments,
+            placed.directory,
+            guarded,
+            configured,
+            refuses,
+            distributed=experiment.scaling.workers > 1,
+            has_shared_folders=bool(experiment.shared),
+        )
+        return settle(question)
 
 
 def _check_keys(experiment: Experiment) -> None:

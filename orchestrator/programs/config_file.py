@@ -25,6 +25,9 @@ from orchestrator.redact import masked, without_secrets
 Steps = list[Any]
 """The keys and list indexes that lead to a value."""
 
+_COMMENT = re.compile(r"(?<!\S)#.*")
+_SETTING = re.compile(r"""((?<![\w.-])([\w.-]+)["']? *[:=] *["']?)([^\s"']+)""")
+
 
 class _Float(float):
     """It keeps its text, on which YAML 1.1 decides whether it is a number."""
@@ -83,7 +86,14 @@ def without_its_secrets(text: str, file: Path) -> str:
     secrets = list(_differences(content, masked(content)))
     for steps, mask in secrets:
         _assign(document, steps, _as_yaml(mask) if _is_yaml(file) else mask)
-    return without_secrets(_dump(document, file) if secrets else text)
+    if secrets:
+        text = _dump(document, file)
+    return without_secrets(_COMMENT.sub(_masked_comment, text))
+
+
+def _masked_comment(comment: re.Match[str]) -> str:
+    """A key that is not in use is often kept there."""
+    return _SETTING.sub(lambda found: found[1] + masked(found[3], found[2]), comment[0])
 
 
 def names_its_neighbours(file: Path) -> bool:

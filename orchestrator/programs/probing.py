@@ -20,6 +20,8 @@ from orchestrator.usercode.imports import needed_files
 
 OWN_SECONDS = 8.0
 """How long a script may work before it parses, not counting its imports."""
+SECONDS_BEFORE_A_SURE_PARSER = 60.0
+"""The same, for a script that itself calls `parse_args`, perhaps after loading its data."""
 MOST_SECONDS = 180.0
 
 _START = (
@@ -33,6 +35,7 @@ _SIGN_OF_A_PARSER = re.compile(
     r"(?<![sS])[pP]ars|click|typer|hydra|omegaconf|cli\b|CLI|globals\(|exec\(|(args|opts|options)\("
     r"|import\b.*\b(main|args|opts?|options|flags|cfg)\b|\.main\("
 )
+_PARSES_ITS_ARGUMENTS = re.compile(r"^[^#\n]*\.parse_(known_)?args\(\)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,10 @@ class Target:
     def sources(self) -> list[str]:
         files = needed_files(Path(self.script)) if self.script else []
         return [file.read_text(errors="replace") for file in files]
+
+    def seconds_to_parse(self) -> float:
+        source = Path(self.script).read_text(errors="replace") if self.script else ""
+        return SECONDS_BEFORE_A_SURE_PARSER if _PARSES_ITS_ARGUMENTS.search(source) else OWN_SECONDS
 
 
 @dataclass(frozen=True)
@@ -112,7 +119,7 @@ def ask(
         "style": style,
         "guarded": [os.path.realpath(folder) for folder in guarded],
         "environment": _ONLY_RANK if distributed or target.is_launched else {},
-        "seconds": OWN_SECONDS,
+        "seconds": target.seconds_to_parse(),
         "parent": os.getpid(),
     }
     answer = _answer(request, target, directory)

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from orchestrator.config import tree
@@ -11,6 +12,7 @@ from orchestrator.errors import InputError, some
 from orchestrator.programs.config_file import suggest_key
 from orchestrator.programs.probe.forms import Form, Placed, conventional_form
 from orchestrator.programs.probing import Target, ask, target_of
+from orchestrator.programs.unread_arguments import never_reads_arguments
 
 LEFT_OUT = Form("", "fixed")
 _READS_ITS_PARAMS = re.compile(r"\btrial\.params\b|orchestrator\.trial import .*\bparams\b")
@@ -52,8 +54,10 @@ class Spelling:
                 yield name, value
 
     def _exact_form(self, name: str, value: Any) -> Form | None:
-        text = json.dumps(value)
-        return next((f for f, tried in self.tried.get(name, ()) if json.dumps(tried) == text), None)
+        for form, tried in self.tried.get(name, ()):
+            if json.dumps(tried) == json.dumps(value):  # To `==`, 1 and true are the same.
+                return form
+        return None
 
     def _form_of(self, name: str, value: Any) -> Form | None:
         if form := self._exact_form(name, value):
@@ -86,6 +90,12 @@ class Question:
     refuses: bool = True
     """A job that began before its parser was asked leaves out what cannot be given."""
     distributed: bool = False
+    has_shared_folders: bool = False
+    """Whether `directory` links to folders of the user's that trials may write to."""
+
+
+class WritesBeforeParsing(Exception):
+    """The script may have been stopped at a shared folder, and can be asked without that link."""
 
 
 def settle(question: Question) -> Spelling:
@@ -110,8 +120,41 @@ def settle(question: Question) -> Spelling:
     )
     if answer["parser"] == "omegaconf":
         return Spelling("hydra" if question.style == "auto" else question.style)
-    if not answer["parser"]:
-        return _by_convention(question, target, answer.get("problem"))
+    if answer["parser"]:
+        return _as_answered(question, target, answer)
+    if answer.get("writes") and question.has_shared_folders:
+        raise WritesBeforeParsing
+    if question.refuses:
+        _refuse_if_unread(question, target, answer.get("parses_other_words", False))
+    return _by_convention(question, target, answer.get("problem"))
+
+
+def _refuse_if_unread(question: Question, target: Target, parses_other_words: bool) -> None:
+    """A key of which such a script knows nothing may be meant as a mere label of the trial."""
+    if not (target.script and never_reads_arguments(Path(target.script), parses_other_words)):
+        return
+    for case in question.cases:
+        for name in tree.flatten(case.params):
+            if parses_other_words:
+                why = "gives its parser other words than its arguments"
+            elif _sets_it_itself(target, name):
+                why = f"sets {name} itself, and does not read its arguments"
+            else:
+                continue
+            raise InputError(
+                f"params.{name} would have no effect: {target.name} {why}. "
+                "Have it call parse_args(), or read trial.params."
+            )
+
+
+def _sets_it_itself(target: Target, name: str) -> bool:
+    variable = re.escape(name.rpartition(".")[2].replace("-", "_"))
+    setting = re.compile(rf"""\b{variable}( *=(?!=)|["']:|: \w+ =)""", re.IGNORECASE)
+    return any(map(setting.search, target.sources()))
+
+
+def _as_answered(question: Question, target: Target, answer: Mapping[str, Any]) -> Spelling:
+    first = question.cases[0]
     spelling = Spelling(question.style)
     for place, (case, found) in enumerate(zip(question.cases, answer["cases"], strict=True)):
         # Which options a later parser adds may depend on the values, and it saw the first alone.

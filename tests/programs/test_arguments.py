@@ -454,6 +454,58 @@ def test_a_script_may_open_its_log_before_it_parses(project, settings):
     assert {path.name for path in project.folder.iterdir()} == {"e.yaml", "train.py"}
 
 
+def test_a_script_may_fill_a_shared_folder_before_it_parses(project):
+    project.write("data/rows.csv", "1")
+    project.write("train.py", "open('data/cache', 'w')\n" + ARGPARSE)
+    assert "Did you mean 'depth'?" in project.refusal({"dept": 1}, shared=["data"])
+    assert [path.name for path in (project.folder / "data").iterdir()] == ["rows.csv"]
+
+
+def test_a_script_may_load_its_data_before_it_parses(project, monkeypatch):
+    monkeypatch.setattr(probing, "OWN_SECONDS", 0.1)
+    project.write("train.py", "import time\ntime.sleep(0.5)\n" + ARGPARSE)
+    assert "Did you mean 'depth'?" in project.refusal({"dept": 1})
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import math\nlr = 0.1",
+        "from orchestrator import trial\nLR = 1\ntrial.report(LR)",
+        ARGPARSE.replace("parse_args()", "parse_args([])"),
+    ],
+)
+def test_a_script_that_cannot_see_its_arguments_is_refused(project, source):
+    project.write("train.py", source)
+    assert project.refusal({"lr": 0.5}).startswith("params.lr would have no effect: train.py")
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["import fire", "import sys\nsys.argv", "from orchestrator import trial as t\nt.params"],
+)
+def test_a_script_that_may_see_its_arguments_is_given_them(project, source):
+    project.write("train.py", f"lr = 0.1\n{source}")
+    spelling = project.checked({"lr": 0.5})._spelling
+    assert arranged([], spelling.placed({"lr": 0.5}), []) == ["--lr", "0.5"]
+
+
+def test_a_file_to_open_and_the_remaining_words_arrive(project):
+    project.write(
+        "train.py",
+        """
+        import argparse, json
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--log", type=argparse.FileType("w"))
+        parser.add_argument("opts", nargs=argparse.REMAINDER)
+        arguments = parser.parse_args()
+        print(json.dumps({"opts": arguments.opts, "log": arguments.log.name}))
+        """,
+    )
+    params = {"opts": ["SOLVER.LR", "0.1"], "log": "log.txt"}
+    assert project.received(params) == params
+
+
 def test_a_script_for_several_workers_is_asked_as_the_only_rank(project):
     project.write("train.py", "import os\nos.environ['LOCAL_RANK']\n" + ARGPARSE)
     assert "Did you mean 'depth'?" in project.refusal({"dept": 1}, scaling={"workers": 2})

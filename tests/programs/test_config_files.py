@@ -140,3 +140,10 @@ def test_a_failure_shows_the_config_and_only_the_script_sees_its_secrets(project
         *((project.out / n).read_text() for n in ("output.log", "trial-config.yaml")),
     ):
         assert "lr: 0.25" in text and "hunter" not in text
+
+
+def test_a_secret_in_a_comment_is_not_kept(project):
+    project.write("train.py", "import sys\nprint('loss', open(sys.argv[1]).read().count('hunter'))")
+    project.write("cfg.yaml", "lr: 1  # was: 2\n# password: hunter22\n")
+    assert project.loss(run=["train.py", "{trial.config}"], config_file="cfg.yaml") == 1
+    assert (project.out / "trial-config.yaml").read_text() == "lr: 1  # was: 2\n# password: ***\n"

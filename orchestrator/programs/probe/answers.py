@@ -15,6 +15,7 @@ from orchestrator.programs.probe.parser import (
     Refused,
     Unknown,
     has_arrived,
+    is_plain,
     leaves,
 )
 
@@ -63,7 +64,7 @@ def tried(parser: Parser, case: Mapping[str, Any], style: str) -> Answer:
             parsed = parser.parse(list(answer["words"]))
         for name, (choice, _) in chosen.items():  # noqa: B007  (a refusal names it)
             found = parser.read(parsed, choice.dest)
-            is_other_text = choice.verbatim and found is not UNSEEN and found != choice.expected
+            is_other_text = choice.verbatim and is_plain(found) and found != choice.expected
             if is_other_text or not has_arrived(found, choice.expected):
                 raise Refused(f"it would arrive as {found!r}")
     except Refused as refusal:

@@ -69,10 +69,11 @@ class Argparse(OptionParser):
             type=action.type.__name__ if action.type in (int, float, str, bool) else "",
             choices=plain_choices(action.choices),
             required=action.required and action.nargs not in ("*", argparse.REMAINDER),
+            comes_last=action.nargs == argparse.REMAINDER,
         )
         if kind == "BooleanOptionalAction" or (kind == "ActionYesNo" and action.nargs == 0):
             switch = replace(option, kind="switch", type="bool", opaque=False)
-            off = [flag for flag in option.flags if f"--{flag[5:]}" in option.flags]
+            off = [flag for flag in option.flags if f"--{flag[len('--no-') :]}" in option.flags]
             on = [flag for flag in option.flags if flag not in off]
             yield replace(switch, flags=on, constant=True)
             yield replace(switch, flags=off, constant=False)

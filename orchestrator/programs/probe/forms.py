@@ -78,13 +78,9 @@ def _json(value: Any) -> str:
 
 def _python(value: Any) -> str:
     """For `ast.literal_eval`, after a split at the equals sign."""
-    return (
-        repr(value).replace("=", r"\x3d").replace("inf", "1e999" if _is_infinite(value) else "inf")
-    )
-
-
-def _is_infinite(value: Any) -> bool:
-    return isinstance(value, float) and math.isinf(value)
+    if isinstance(value, float) and math.isinf(value):
+        return repr(value).replace("inf", "1e999")
+    return repr(value).replace("=", r"\x3d")
 
 
 def _hydra(value: Any) -> str:

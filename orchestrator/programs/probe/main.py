@@ -35,6 +35,7 @@ _WATCHED = frozenset(_TRAINING | _PARSING)
 _PREPARING = {"importlib", "argparse", "jsonargparse", "hydra", "click", "typer"}
 """The time that is spent in these does not count as the script's own."""
 _SAMPLE_SECONDS = 0.1
+_SECONDS_BETWEEN_PARSERS = 4.0
 _CHANGES_ITS_FIRST = {"os.remove", "os.rmdir", "os.mkdir", "os.truncate", "shutil.rmtree"}
 _TAKES_A_DESCRIPTOR = {"os.remove", "os.rmdir"}
 _CHANGES_ITS_SECOND = {"os.symlink", "os.link"}
@@ -103,7 +104,10 @@ class Probe:
         callers = list(_callers(frame))
         outside = next(caller for caller in callers if _library_of(caller) != "argparse")
         is_inner = any(caller.f_code.co_name == "_parse_known_args" for caller in callers)
-        if _library_of(outside) == "hydra" or is_inner or not _are_ours(words):
+        if _library_of(outside) == "hydra" or is_inner:
+            return
+        if not _are_ours(words):
+            self._answer["parses_other_words"] = True
             return
         strict = any(_leaves_nothing_over(caller, parser) for caller in callers)
         takes_all = strict and not self._stages
@@ -143,7 +147,7 @@ class Probe:
         if strict or not goes_on:
             self._end(None)
         self._answering = False
-        self._deadline_seconds = self._request["seconds"] / 2
+        self._deadline_seconds = min(self._request["seconds"], _SECONDS_BETWEEN_PARSERS)
         sys.settrace(self._trace)
 
     def _watch(self) -> None:
@@ -244,9 +248,11 @@ def _take_over(answer: Answer, earlier: Answer) -> None:
     unknown = {name for name, _ in answer["unknown"]}
     taken = [form for form in earlier["forms"] if form[0] in unknown]
     answer["forms"] += taken
-    answer["unknown"] = [pair for pair in answer["unknown"] if pair[0] not in (t[0] for t in taken)]
+    taken_names = {name for name, _, _ in taken}
+    answer["unknown"] = [pair for pair in answer["unknown"] if pair[0] not in taken_names]
     answer["known"] += earlier["known"]
-    if taken and answer.get("refusal", [True])[0] is None:  # It has been asked without those.
+    is_refused_as_a_whole = "refusal" in answer and answer["refusal"][0] is None
+    if taken and is_refused_as_a_whole:  # It has been asked without those.
         del answer["refusal"]
 
 

@@ -44,6 +44,8 @@ class Option:
     required: bool = False
     comes_first: bool = False
     """Whether it names a config, which would undo the options before it."""
+    comes_last: bool = False
+    """Whether it takes all the words that follow it."""
     level: int = 0
     """The number of subcommands that precede it."""
 
@@ -132,7 +134,7 @@ class OptionParser:
 
     def placed(self, form: Form, option: Option) -> Form:
         """Positional arguments come first, so that no option with several values takes them."""
-        if option.kind == "command":
+        if option.kind == "command" or option.comes_last:
             place = _LAST
         elif option.comes_first:
             place = _AFTER_POSITIONALS - 1
