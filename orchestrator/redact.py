@@ -76,6 +76,11 @@ def without_secrets(text: str) -> str:
     return redact(text)
 
 
+def has_known_secret(text: str) -> bool:
+    """Whether it repeats a secret of the settings."""
+    return any(secret in text for secret in _known if secret.strip("*"))
+
+
 def masked(settings: Any, key: str = "") -> Any:
     """Settings as they may be stored. A text is also a secret if its key or its option says so."""
     if isinstance(settings, Mapping):

@@ -50,6 +50,8 @@ class BestVersions:
         self._copies, self._index = trial / layout.AT_BEST, trial / layout.AT_BEST_INDEX
         self._files = files
         self._kept: dict[str, Stamp] = {}
+        self._torn: set[str] = set()
+        """Those of `_kept` that were copied in the midst of a save. Any later version is better."""
         self._printed_at: float | None = None
         """When the best score was printed, for as long as a nearer version may come."""
         self._is_new_best = self._has_moved_on = False
@@ -79,7 +81,7 @@ class BestVersions:
         self._rested_at = began + 2 * (time.monotonic() - began)
         self._consider(files)
         self._look_at = began + min(1, max(0, time.time() - self._printed_at) / 10)
-        if self._has_moved_on and self._kept and self._is_settled():
+        if self._has_moved_on and self._kept and not self._torn and self._is_settled():
             self._printed_at = None
 
     def finish(self, is_final: bool) -> None:
@@ -125,6 +127,8 @@ class BestVersions:
 
     def _goes_on(self, name: str, path: str) -> bool:
         """Whether the version that was kept was still being written."""
+        if name in self._torn:
+            return True
         if self._has_moved_on or name not in self._kept:
             return False
         try:
@@ -160,10 +164,15 @@ class BestVersions:
             target.parent.mkdir(parents=True, exist_ok=True)
             draft.replace(target)
             self._kept[name] = stamp
+            self._torn.discard(name)
+            after = Path(path).lstat()
+            if not stamp.size or (after.st_size, after.st_mtime) != (stamp.size, stamp.modified):
+                self._torn.add(name)
 
     def _drop(self, name: str) -> None:
         remove(self._copies / name)
         del self._kept[name]
+        self._torn.discard(name)
 
     def _write_index(self) -> None:
         content = json.dumps(sorted(self._kept))

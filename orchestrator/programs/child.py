@@ -26,7 +26,10 @@ class ProcessFailed(Exception):
 def run_child(words: Sequence[str], script: bool, directory: str, listener: Listener) -> None:
     supervisor = listener.supervisor
     os.umask(umask := os.umask(0o022))
-    with _pipe() as (reading, writing), listener.listening(lambda: _read(reading)) as own:
+    with (
+        _pipe() as (reading, writing),
+        listener.listening(lambda: _read(reading), pipe=reading) as own,
+    ):
         environment = _environment(listener, directory) | own
         request = {
             "kind": "trial" if script else "command",
@@ -36,7 +39,7 @@ def run_child(words: Sequence[str], script: bool, directory: str, listener: List
             "umask": umask,
             "seed": listener.program.seed,
             "own_path": listener.program.placement.import_path,
-            "import_path": sys.path,
+            "import_path": [*sys.path, *listener.program.placement.late_path],
             "imports": _SCRIPT_IMPORTS if script else (),
         }
         with supervisor.forker.connect(environment) as connection, Path(os.devnull).open() as empty:

@@ -42,14 +42,20 @@ class Listener:
 
     @contextlib.contextmanager
     def listening(
-        self, read: Callable[[], bytes], tick: Callable[[], None] = lambda: None
+        self,
+        read: Callable[[], bytes],
+        tick: Callable[[], None] = lambda: None,
+        pipe: int | None = None,
     ) -> Iterator[dict[str, str]]:
-        """Yields the code's variables. `read` gives the output so far, and does not wait."""
+        """Yields the code's variables. `read` gives the output so far, and does not wait.
+
+        If that comes through a `pipe`, a score is heard at once, before the next save if possible.
+        """
         # Not below TMPDIR, as a socket's path must be short.
         with tempfile.TemporaryDirectory(dir="/tmp") as own, socket.socket(socket.AF_UNIX) as door:
             door.bind(f"{own}/trial")
             door.listen()
-            thread = threading.Thread(target=self._run, args=(door, read, tick), daemon=True)
+            thread = threading.Thread(target=self._run, args=(door, read, tick, pipe), daemon=True)
             thread.start()
             try:
                 yield {trial._ADDRESS: f"{own}/trial", trial._WORKERS: str(self.supervisor.workers)}
@@ -60,14 +66,21 @@ class Listener:
                 thread.join()
 
     def _run(
-        self, door: socket.socket, read: Callable[[], bytes], tick: Callable[[], None]
+        self,
+        door: socket.socket,
+        read: Callable[[], bytes],
+        tick: Callable[[], None],
+        pipe: int | None,
     ) -> None:
+        watched = [door.fileno()]
+        if pipe is not None and self.program.patterns:
+            watched.append(pipe)
         last, busy = False, False
         while not last:
-            called = select.select([door], [], [], 0 if busy else POLL_SECONDS)[0]
+            called = door.fileno() in select.select(watched, [], [], 0 if busy else POLL_SECONDS)[0]
             last = self._closing.is_set()
             with self._noting_errors():  # The output first, since it was printed before the call.
-                busy = self._hear(read(), bool(called), last)
+                busy = self._hear(read(), called, last)
                 self.workspace.tick()
             if not last:
                 self.reports.heed_others()

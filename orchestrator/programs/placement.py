@@ -1,6 +1,7 @@
 """Where a trial's code lies and runs: in this process's copy of the project, or in `workdir`."""
 
 import contextlib
+import importlib.util
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -27,6 +28,8 @@ class Placement:
     """The copy that `directory` is in, unless all trials run in one folder."""
     import_path: tuple[str, ...] = ()
     """The copy's folders for those of the project that are on Python's path."""
+    late_path: tuple[str, ...] = ()
+    """For the end of Python's path: the copy's folders of packages with an editable install."""
     is_frozen: bool = True
     """False for a job of format 1 or 2, which keeps neither its project nor versions of files."""
 
@@ -50,7 +53,7 @@ def place_for_a_look(experiment: Experiment) -> Placement:
     if experiment.workdir:
         return _in_place(experiment)
     project = survey(experiment, runs_here=False)
-    return _in_copy(experiment, _copy_of(project, experiment, None, "small files"))
+    return _in_copy(experiment, _copy_of(project, experiment, None, "what is quick"))
 
 
 def as_frozen(experiment: Experiment, project: FrozenProject, run: Folder) -> Experiment:
@@ -78,12 +81,13 @@ def directory_for(run: object, workdir: str | None) -> str:
 @contextlib.contextmanager
 def entered(placement: Placement) -> Iterator[None]:
     """For code that runs in this process."""
-    sys.path[:0] = placement.import_path
+    added = {*placement.import_path, *placement.late_path}
+    sys.path[:] = [*placement.import_path, *sys.path, *placement.late_path]
     try:
         with contextlib.chdir(placement.directory):
             yield
     finally:
-        sys.path[:] = [entry for entry in sys.path if entry not in placement.import_path]
+        sys.path[:] = [entry for entry in sys.path if entry not in added]
 
 
 def _in_place(experiment: Experiment) -> Placement:
@@ -93,7 +97,24 @@ def _in_place(experiment: Experiment) -> Placement:
 
 def _in_copy(experiment: Experiment, copy: ProjectCopy) -> Placement:
     import_path = tuple(own for entry in sys.path if (own := copy.locate(entry)) != entry)
-    return Placement(_located(experiment, copy), copy.directory, copy, import_path)
+    late_path = tuple(map(copy.locate, _folders_of_editable_packages(copy.project)))
+    return Placement(_located(experiment, copy), copy.directory, copy, import_path, late_path)
+
+
+def _folders_of_editable_packages(project: FrozenProject) -> list[str]:
+    """pip may install one through an import hook, which is asked only after Python's path."""
+    folders = set()
+    for name in project.files:
+        if not name.endswith("/__init__.py"):
+            continue
+        file = Path(project.path(name))
+        package, folder = file.parent.name, file.parent.parent
+        if package.isidentifier() and not (folder / "__init__.py").exists():
+            with contextlib.suppress(ImportError, ValueError):
+                found = importlib.util.find_spec(package)
+                if found and found.origin and Path(found.origin).resolve() == file:
+                    folders.add(str(folder))
+    return sorted(folders)
 
 
 def _copy_of(

@@ -14,7 +14,6 @@ import stat
 import tempfile
 import time
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Literal
 
@@ -23,16 +22,15 @@ from orchestrator.programs.file_copies import Stamp, copy_file, copy_link, remov
 from orchestrator.storage import Folder
 from orchestrator.usercode import project_files
 from orchestrator.usercode.frozen_project import FrozenProject, linked_paths, shared_folders
-from orchestrator.usercode.project_files import Entry
+from orchestrator.usercode.project_size import NOTICEABLE_FILES, too_costly
 
 PARENT = "_parent_"
 """Stands for `..` in the name of a file that a trial has written."""
 _LOCK = "lock"
 
 Kind = Literal["folder", "file", "link", "frozen"]
-Extent = Literal["source", "small files", "all"]
+Extent = Literal["source", "what is quick", "all"]
 """What is copied. The rest is linked, and so a trial can only run in a copy of it `all`."""
-_SMALL_BYTES, _MOST_SMALL_FILES = 8 * 2**20, 20_000
 
 
 class ProjectCopy:
@@ -138,30 +136,21 @@ class ProjectCopy:
 
     def _planned(self, experiment: Experiment) -> dict[str, Kind]:
         """What stands for each original path, with every folder before its content."""
-        project, is_walked = self.project, self._extent != "source"
+        project = self.project
         trees = [project.path(tree) for tree in project.trees]
-        shared = [folder for folder in shared_folders(experiment) if is_walked]
-        for folder in shared:
-            with contextlib.suppress(OSError):  # The code will say so, if it needs the folder.
-                Path(folder).mkdir(parents=True, exist_ok=True)
         plan: dict[str, Kind] = {}
-        known = {project.path(name) for name in project.in_place} | self._frozen.keys()
-        linked, inside_trees = linked_paths(experiment, self._run), tuple(f"{t}/" for t in trees)
-        if is_walked:
-            plan |= dict.fromkeys(map(project.path, project.folders), "folder")
-            for tree in trees:
-                plan |= self._kinds(project_files.walk(tree, linked))
-            # Source that has been added since the start is no part of this job.
-            for path in [p for p in plan if plan[p] == "file" and p not in known]:
-                if project_files.is_code(path):
-                    del plan[path]
-        if self._extent == "all":
-            beside = project_files.small_neighbours(project.path(project.home), linked)
-            plan = self._kinds(e for e in beside if not e.path.startswith(inside_trees)) | plan
+        shared: list[str] = []
+        walked: set[str] = set()
+        if self._extent != "source":
+            shared = shared_folders(experiment)
+            for folder in shared:
+                with contextlib.suppress(OSError):  # The code will say so, if it needs the folder.
+                    Path(folder).mkdir(parents=True, exist_ok=True)
+            plan = self._present(trees, linked_paths(experiment, self._run))
+            walked = {*trees, *(path for path, kind in plan.items() if kind == "folder")}
         plan |= dict.fromkeys(self._frozen, "frozen")
         plan |= dict.fromkeys(shared, "link")
-        walked = {path for path, kind in plan.items() if kind == "folder"}
-        walked |= set(trees) if is_walked else set()
+
         holders = {path.rpartition("/")[0] for path in (*self._frozen, *shared)}
         holders |= {*trees, project.path(project.home)}
         holders |= {str(parent) for folder in holders for parent in Path(folder).parents}
@@ -170,18 +159,34 @@ class ProjectCopy:
             if folder not in walked:
                 for path in _content_of(folder or "/"):
                     plan.setdefault(path, "link")
-        reachable: dict[str, Kind] = {"": "folder"}
-        for path in sorted(plan.keys() - {"", "/"}):
-            if reachable.get(path.rpartition("/")[0]) == "folder":  # Nothing is made below a link.
-                reachable[path] = plan[path]
-        del reachable[""]
-        return reachable
+        return _without_what_is_below_links(plan)
 
-    def _kinds(self, entries: Iterator[Entry]) -> dict[str, Kind]:
+    def _present(self, trees: list[str], linked: set[str]) -> dict[str, Kind]:
+        """What lies in the project and beside it now, but for source that is new to the job."""
+        project = self.project
+        plan: dict[str, Kind] = {}
+        inside_trees = tuple(f"{tree}/" for tree in trees)
+        for entry in project_files.small_neighbours(project.path(project.home), linked):
+            if not entry.path.startswith(inside_trees):
+                plan[entry.path] = entry.kind
         if self._extent == "all":
-            return {entry.path: entry.kind for entry in entries}
-        first = islice(entries, _MOST_SMALL_FILES)
-        return {entry.path: "link" if entry.size > _SMALL_BYTES else entry.kind for entry in first}
+            plan |= dict.fromkeys(map(project.path, project.folders), "folder")
+        known = {*map(project.path, project.in_place), *self._frozen}
+        for tree in trees:
+            for path, kind in self._kinds_in(tree, linked).items():
+                if kind != "file" or path in known or not project_files.is_code(path):
+                    plan[path] = kind
+        return plan
+
+    def _kinds_in(self, tree: str, linked: set[str]) -> dict[str, Kind]:
+        if self._extent == "all":
+            return {entry.path: entry.kind for entry in project_files.walk(tree, linked)}
+        entries = project_files.walk(tree, linked, NOTICEABLE_FILES)
+        groups = project_files.by_top_level(entries, tree)
+        kinds: dict[str, Kind] = dict.fromkeys(too_costly(groups), "link")
+        for path in groups.keys() - kinds.keys():
+            kinds |= {entry.path: entry.kind for entry in groups[path]}
+        return kinds
 
     def _make(self, path: str) -> None:
         kind, target = self._plan[path], Path(self._top + path)
@@ -203,6 +208,15 @@ class ProjectCopy:
                 target.chmod(0o755)
             earlier = time.time() - 10  # so that a write shows even where the clock is coarse
             os.utime(target, (earlier, earlier))
+
+
+def _without_what_is_below_links(plan: dict[str, Kind]) -> dict[str, Kind]:
+    reachable: dict[str, Kind] = {}
+    for path in sorted(plan.keys() - {"", "/"}):
+        parent = path.rpartition("/")[0]
+        if not parent or reachable.get(parent) == "folder":
+            reachable[path] = plan[path]
+    return reachable
 
 
 def _content_of(folder: str) -> Iterator[str]:

@@ -6,35 +6,31 @@ Paths are text here, since a project has thousands of files.
 import dataclasses
 import hashlib
 import os
-import shutil
-import tempfile
 from collections import Counter
 from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from pathlib import Path, PurePosixPath
 
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.program import is_script, words_of
 from orchestrator.config.references import source_file
-from orchestrator.errors import InputError, RunError
+from orchestrator.errors import RunError
 from orchestrator.storage import Folder
 from orchestrator.usercode import project_files
 from orchestrator.usercode.git_ignores import ignored_files
 from orchestrator.usercode.imports import needed_files
 from orchestrator.usercode.project_files import Entry
+from orchestrator.usercode.project_size import MOST_FILES, check_size
 from orchestrator.usercode.resolving import import_folders
 
 FORMAT = 1
 CODE, INDEX = "code", "index.json"
 WITHHELD = "withheld"
-"""Beside `code/`, but not for MLflow: a config with a secret, or a script that git ignores."""
+"""Beside `code/`, but not for MLflow: a config with its own secret, or what git ignores."""
 
 LARGEST_SOURCE, MOST_SOURCE_BYTES, MOST_SOURCE_FILES = 2**20, 50 * 2**20, 10_000
-MOST_COPIED_BYTES, MOST_COPIED_FILES = 20 * 2**30, 100_000
 _MOST_TEXTS_IN_A_FOLDER = 100
-_NOTICEABLE_BYTES, _NOTICEABLE_FILES = 2**30, 20_000
 
 
 @dataclass(frozen=True)
@@ -77,8 +73,12 @@ class FrozenProject:
 
     def edited(self) -> list[str]:
         """The files that are still there, but differ from their copies."""
-        contents = ((name, _content_of(self.path(name))) for name in self.files)
-        return [self.path(n) for n, c in contents if c is not None and _digest(c) != self.files[n]]
+        edited = []
+        for name, digest in self.files.items():
+            content = _content_of(self.path(name))
+            if content is not None and _digest(content) != digest:
+                edited.append(self.path(name))
+        return edited
 
     def is_intact(self) -> bool:
         return all(os.path.lexists(self.path(name)) for name in self.files) and not self.edited()
@@ -118,14 +118,19 @@ def survey(
     trees = _outermost([home, *(str(import_folders(Path(s))[0]) for s in scripts.values())])
     root = os.path.commonpath([*trees, *(str(Path(file).parent) for file in needed)])
 
-    entries = {t: list(islice(project_files.walk(t, linked), MOST_COPIED_FILES)) for t in trees}
+    entries = {tree: list(project_files.walk(tree, linked, MOST_FILES)) for tree in trees}
     everything = [entry for own in entries.values() for entry in own]
     sources = dict.fromkeys(sorted(needed))
     for tree, own in entries.items():
         sources |= dict.fromkeys(_sources_among(own, project_files.is_crowded(tree)))
+    notices = []
+    if runs_here and not experiment.workdir:
+        notices = check_size(entries, sources, home, experiment.shared)
     private = _private(sources, entries)
-    files, over_limit = _digests(p for p in sources if p not in private or p in named.values())
-    notices = _check_size(everything, files, home) if runs_here and not experiment.workdir else []
+    # What the experiment names is kept all the same, unless that would store the job's secret.
+    named_configs = set(named.values()) - set(scripts.values())
+    unkept = (private - set(named.values())) | set(filter(_has_the_jobs_secret, named_configs))
+    files, over_limit = _digests(path for path in sources if path not in unkept)
     if over_limit:
         notices.append(
             f"The project has more source than a run keeps, so {over_limit:,} files are read in "
@@ -168,10 +173,10 @@ def freeze(experiment: Experiment, run: Folder) -> FrozenProject:
     project = replace(project, files=digests)
     index = {"format": FORMAT, "sources": [], "project": dataclasses.asdict(project)}
     (run / CODE).write_json(INDEX, index)
-    for name in earlier.files if earlier else ():
-        assert earlier
-        if name not in digests or earlier.store_of(name, run) != project.store_of(name, run):
-            earlier.store_of(name, run).remove(name)
+    if earlier:
+        for name in earlier.files:
+            if name not in digests or earlier.store_of(name, run) != project.store_of(name, run):
+                earlier.store_of(name, run).remove(name)
     (run / CODE).sync()
     return project
 
@@ -230,14 +235,24 @@ def _private(sources: Collection[str], entries: dict[str, list[Entry]]) -> set[s
         gits = [entry.path for entry in entries.get(folder, ()) if entry.path.endswith("/.git")]
         private |= ignored_files(folder, paths, [path.removesuffix("/.git") for path in gits])
         for path in set(paths) - private:
-            names = [path.removeprefix(f"{folder}/")]
-            if Path(path).is_symlink():
-                names.append(Path(path).resolve().name)
-            is_key = project_files.holds_private_key(_content_of(path) or b"")
-            is_key = is_key or project_files.repeats_a_secret(path)
-            if is_key or any(map(project_files.has_secret_name, names)):
+            if _is_secret(path, folder):
                 private.add(path)
     return private
+
+
+def _is_secret(path: str, folder: str) -> bool:
+    if project_files.has_secret_name(path.removeprefix(f"{folder}/")):
+        return True
+    if Path(path).is_symlink() and project_files.has_secret_name(Path(path).resolve().name):
+        return True
+    content = _content_of(path) or b""
+    if project_files.holds_private_key(content):
+        return True
+    return project_files.holds_a_secret_of_the_settings(path, content)
+
+
+def _has_the_jobs_secret(path: str) -> bool:
+    return project_files.holds_a_secret_of_the_settings(path, _content_of(path) or b"")
 
 
 def _digests(paths: Iterable[str]) -> tuple[dict[str, str], int]:
@@ -251,29 +266,6 @@ def _digests(paths: Iterable[str]) -> tuple[dict[str, str], int]:
             digests[path] = _digest(content)
             size += len(content)
     return digests, left
-
-
-def _check_size(entries: list[Entry], sources: Collection[str], home: str) -> list[str]:
-    """Returns a notice if it will take a while to give each slot a copy of the other files."""
-    others = [entry for entry in entries if entry.path not in sources]
-    size = sum(entry.size for entry in others)
-    if size < _NOTICEABLE_BYTES and len(others) < _NOTICEABLE_FILES:
-        return []
-    weights: Counter[str] = Counter()
-    for entry in others:
-        top = os.path.relpath(entry.path, home).partition("/")[0]
-        weights[top] += entry.size + _NOTICEABLE_BYTES // _NOTICEABLE_FILES
-    found = (
-        f"{size / 2**30:,.1f} GiB in {len(others):,} files besides its source, most of it in "
-        f"{weights.most_common(1)[0][0]}"
-    )
-    advice = "Name folders of data under `shared`, and they are linked instead."
-    room = min(MOST_COPIED_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 2)
-    if size > room or len(entries) >= MOST_COPIED_FILES:
-        raise InputError(
-            f"shared: {home} holds at least {found}. That is too much to copy for trials. {advice}"
-        )
-    return [f"The project holds {found}. Each slot first makes a copy of that. {advice}"]
 
 
 def _content_of(path: str) -> bytes | None:

@@ -4,12 +4,13 @@ import contextlib
 import os
 import re
 import tempfile
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from orchestrator.redact import masked, redact, without_secrets
+from orchestrator.redact import has_known_secret, masked
 
 SCRATCH_PREFIX = "orchestrator-work-"
 MIRROR = "at"
@@ -39,6 +40,7 @@ _SETTINGS_SUFFIXES = frozenset({".yaml", ".yml", ".toml", ".json", ".ini", ".cfg
 _SETTING = re.compile(r"""(?<![\w.-])([\w.-]{1,80})["']? ?[:=] *["']?([^\s"',#}\[{]+)""")
 _NO_VALUE = re.compile(r"null|none|true|false|~|\?\?\?|\$.*", re.IGNORECASE)
 _LONGEST_SETTINGS = 2**16
+_TOP_LEVEL_KEY = re.compile(r'(?:^|")(run|params|sweep|metrics|tracking)"? *:', re.MULTILINE)
 
 _TOOLS = frozenset({".git", ".hg", ".svn", ".dvc", ".tox", ".nox", ".pixi", "node_modules"})
 _TOOLS |= {".mypy_cache", ".ruff_cache", "__pypackages__", ".orchestrator-cache"}
@@ -57,8 +59,11 @@ class Entry(NamedTuple):
     """The bytes that a copy takes, which for a sparse file are fewer than its length."""
 
 
-def walk(folder: str, linked: Collection[str]) -> Iterator[Entry]:
-    """Everything below a folder, each folder before its content."""
+def walk(folder: str, linked: Collection[str], most_each: int | None = None) -> Iterator[Entry]:
+    """Everything below a folder, each folder before its content.
+
+    Of each of its own subfolders come at most `most_each` entries, so that data hides no source.
+    """
     try:
         with os.scandir(folder) as found:
             items = sorted(found, key=lambda item: item.name)
@@ -73,7 +78,16 @@ def walk(folder: str, linked: Collection[str]) -> Iterator[Entry]:
             entry = Entry(item.path, "link")
         yield entry
         if entry.kind == "folder":
-            yield from walk(item.path, linked)
+            yield from islice(walk(item.path, linked), most_each)
+
+
+def by_top_level(entries: Iterable[Entry], folder: str) -> dict[str, list[Entry]]:
+    """For each item of a folder, its own entry and those below it."""
+    groups = defaultdict(list)
+    for entry in entries:
+        name = entry.path.removeprefix(f"{folder}/").partition("/")[0]
+        groups[f"{folder}/{name}"].append(entry)
+    return groups
 
 
 def small_neighbours(folder: str, linked: Collection[str]) -> Iterator[Entry]:
@@ -166,10 +180,19 @@ def holds_private_key(content: bytes) -> bool:
     return bool(_PRIVATE_KEY.search(content))
 
 
-def repeats_a_secret(path: str) -> bool:
-    """Whether a config holds a secret of the job's settings, as the experiment file itself may."""
-    text = _settings_text(path)
-    return without_secrets(text) != redact(text)
+def holds_a_secret_of_the_settings(path: str, content: bytes) -> bool:
+    """An experiment file's own may be too short to look for, or may have been overridden.
+
+    Python source does not count: a password such as `postgres` is in it by chance.
+    """
+    if _suffix(path) == ".py":
+        return False
+    text = content.decode(errors="replace")
+    if has_known_secret(text):
+        return True
+    keys = set(_TOP_LEVEL_KEY.findall(_settings_text(path)))
+    is_experiment = "run" in keys and len(keys) > 1
+    return is_experiment and sets_a_secret(path)
 
 
 def sets_a_secret(path: str) -> bool:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 import zipfile
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 import pytest
@@ -22,7 +23,7 @@ from orchestrator.programs.best_versions import BestVersions, files_of_winner
 from orchestrator.programs.file_copies import stamps_below
 from orchestrator.storage import Folder
 from orchestrator.tracking.view import job_files
-from orchestrator.usercode import frozen_project
+from orchestrator.usercode import frozen_project, project_size
 
 GRID = {"search": "grid", "asha": False, "space": {"params.x": {"choice": [3, 1, 2]}}}
 MAIN = """
@@ -276,13 +277,87 @@ def test_runs_environments_and_the_rest_of_a_home_folder_are_left_out(project, m
 
 
 def test_more_data_than_can_be_copied_is_refused_unless_it_is_shared(project, monkeypatch):
-    monkeypatch.setattr(frozen_project, "_NOTICEABLE_BYTES", 1000)
-    monkeypatch.setattr(frozen_project, "MOST_COPIED_BYTES", 2000)
-    experiment = project("print('loss', x)", files={"data/rows.bin": "x" * 5000})
-    with pytest.raises(InputError, match=r"most of it in data\. .*`shared`"):
+    monkeypatch.setattr(project_size, "NOTICEABLE_BYTES", 1000)
+    monkeypatch.setattr(project_size, "MOST_BYTES", 20000)
+    experiment = project("print('loss', x)", files={"data/rows.bin": "x" * 50000}, shared=["cache"])
+    with pytest.raises(InputError, match=r"`shared: \[cache, data\]`"):
         orchestrator.sweep(experiment, out=project.run, in_process=True, quiet=True)
     assert not project.run.exists()
     assert project.sweep("shared=[data]") == {3: 3, 1: 1, 2: 2}
+
+
+def test_a_folder_of_many_files_hides_no_source(project, monkeypatch):
+    monkeypatch.setattr(frozen_project, "MOST_FILES", 5)
+    files = {f"data/{number}.jpg": "" for number in range(10)} | {"nets/deep/a.yaml": ""}
+    experiment = project("pass", files=files, workdir=".")
+    assert "nets/deep/a.yaml" in frozen_project.survey(experiment).files
+
+
+def test_importing_the_code_for_a_check_leaves_a_large_model_as_it_is(project, tmp_path):
+    source = """
+    for name in ("out/model.pt", "../old.pt"):
+        open(name, "w").write("new")
+
+    def main(x):
+        return x
+    """
+    files = {"train.py": textwrap.dedent(source), "out/model.pt": "x" * 10**7, "../old.pt": "old"}
+    project("pass", files=files, metrics={})
+    assert not command(["check", str(project.folder / "e.yaml")])
+    assert (project.folder / "out/model.pt").stat().st_size == 10**7
+    assert (tmp_path / "old.pt").read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "secret"),
+    [
+        ("api_key", "tulip-8431", "tulip-8431"),
+        ("password", "zq9x", "zq9x"),
+        ("database", "postgresql://me:crocus-77@db/x", "crocus-77"),
+    ],
+)
+def test_a_secret_of_the_experiment_is_in_no_file_of_the_run(project, key, value, secret):
+    files = {"c.yaml": f"x: 0\n{key}: none"}
+    if len(secret) > 5:
+        files = {"c.yaml": f"x: 0\n{key}: {value}", "go.sh": f"echo {secret}", "a.md": secret}
+    body = f"assert {secret[::-1]!r}[::-1] in open(sys.argv[2]).read()\nprint('loss', x)"
+    run = ["train.py", "{x}", "{trial.config}"]
+    project(body, run, files, params={key: value}, config_file="c.yaml")
+    assert project.sweep() == {3: 3, 1: 1, 2: 2}
+    stored = [file for file in project.run.rglob("*") if file.is_file()]
+    assert not [file for file in stored if secret.encode() in file.read_bytes()]
+
+
+def test_a_package_that_is_installed_through_an_import_hook_is_frozen(project, monkeypatch):
+    class Hook:
+        @staticmethod
+        def find_spec(name, path=None, target=None):
+            return PathFinder.find_spec(name, [str(project.folder)]) if name == "own_nets" else None
+
+    source = f"""
+    def main(x):
+        import own_nets
+        open({str(project.folder / "own_nets/__init__.py")!r}, "w").write("WIDTH = 100")
+        return own_nets.WIDTH + 10 * own_nets.__file__.startswith({str(project.folder)!r})
+    """
+    files = {"scripts/t.py": textwrap.dedent(source), "own_nets/__init__.py": "WIDTH = 1"}
+    project("pass", "scripts/t.py:main", files, metrics={})
+    monkeypatch.setattr(sys, "meta_path", [*sys.meta_path, Hook])
+    assert set(project.sweep().values()) == {1}
+
+
+def test_a_checkpoint_that_was_caught_empty_is_not_the_winners(tmp_path):
+    file = tmp_path / "files/model.pt"
+    fill(tmp_path, {"files/model.pt": ""})
+    versions = BestVersions(
+        tmp_path, lambda: {"model.pt": (str(file), stamps_below(str(file.parent))[str(file)])}
+    )
+    printed_at = file.stat().st_mtime
+    versions.validated(best=True, waiting=False, at=printed_at)
+    versions.validated(best=False, waiting=False, at=printed_at)
+    file.write_text("whole")
+    versions.finish(is_final=True)
+    assert files_of_winner(Folder.at(tmp_path))["model.pt"].read("model.pt") == b"whole"
 
 
 EPOCHS = """
