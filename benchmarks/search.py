@@ -27,7 +27,8 @@ from orchestrator.control.controller import Controller
 from orchestrator.control.loop import Loop
 from orchestrator.control.simulated_backend import SimulatedBackend, Workload
 from orchestrator.runs.journal import Journal
-from orchestrator.runs.state import JobState, TrialState
+from orchestrator.runs.state import JobState
+from orchestrator.runs.trial_state import TrialState
 from orchestrator.search.replay import Replay
 from orchestrator.search.samplers import Observation, RandomSearch
 from orchestrator.search.searchers import open_sampler

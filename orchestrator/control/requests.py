@@ -11,7 +11,8 @@ from orchestrator.control.datasets import Datasets, Ready
 from orchestrator.control.events import DataFailed, DataReady, Event
 from orchestrator.failure import Failure
 from orchestrator.runs import layout
-from orchestrator.runs.state import TrialState, repeat_seed
+from orchestrator.runs.state import repeat_seed
+from orchestrator.runs.trial_state import TrialState
 from orchestrator.search.idle_keys import untried_rivals
 from orchestrator.worker.protocol import TrialRequest
 from orchestrator.worker.runners import runner_for

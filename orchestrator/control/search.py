@@ -5,7 +5,8 @@ from collections.abc import Callable
 from orchestrator.config.experiment import Experiment
 from orchestrator.control.commands import Command
 from orchestrator.control.trials import Trial
-from orchestrator.runs.state import Event, TrialState
+from orchestrator.runs.state import Event
+from orchestrator.runs.trial_state import TrialState
 from orchestrator.search.asha import rungs_of
 from orchestrator.search.messages import Announce, EndSearch, Report, Retire
 from orchestrator.search.planner import Planner, may_pause

@@ -24,7 +24,8 @@ from orchestrator.control.events import (
 from orchestrator.control.local_scheduler import LocalScheduler
 from orchestrator.control.sizing import Sizing
 from orchestrator.failure import Failure
-from orchestrator.runs.state import JobState, TrialState
+from orchestrator.runs.state import JobState
+from orchestrator.runs.trial_state import TrialState
 from orchestrator.search.messages import ToScheduler
 from orchestrator.search.replay import Replay
 from orchestrator.training.contract import Outcome

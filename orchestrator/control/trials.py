@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 
-from orchestrator.runs.state import Event, TrialState
+from orchestrator.runs.state import Event
+from orchestrator.runs.trial_state import TrialState
 from orchestrator.search.replay import Result
 from orchestrator.training.contract import Verdict
 from orchestrator.worker.protocol import Action

@@ -15,7 +15,8 @@ from orchestrator.config.experiment import Experiment
 from orchestrator.config.train import LOSS_KEYS, TrainConfig
 from orchestrator.jobs.signals import Signals
 from orchestrator.runs.journal import Journal
-from orchestrator.runs.state import Event, TrialState
+from orchestrator.runs.state import Event
+from orchestrator.runs.trial_state import TrialState
 from orchestrator.worker.runners import runner_for
 
 if TYPE_CHECKING:

@@ -10,7 +10,8 @@ from orchestrator.programs.best_versions import files_of_winner
 from orchestrator.runs import layout
 from orchestrator.runs.journal import Journal
 from orchestrator.runs.set_aside import SetAside
-from orchestrator.runs.state import ENDED, JobState, TrialState
+from orchestrator.runs.state import ENDED, JobState
+from orchestrator.runs.trial_state import TrialState
 from orchestrator.storage import Folder
 
 

@@ -24,7 +24,8 @@ from orchestrator.jobs.stopping import StopRequests
 from orchestrator.report import importance
 from orchestrator.report.winner import write_winner
 from orchestrator.runs.journal import Journal, read_events
-from orchestrator.runs.state import ENDED, JobState, TrialState
+from orchestrator.runs.state import ENDED, JobState
+from orchestrator.runs.trial_state import TrialState
 from orchestrator.search.idle_keys import keys_that_changed_no_score
 from orchestrator.search.planner import Planner
 from orchestrator.search.replay import Replay

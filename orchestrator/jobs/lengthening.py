@@ -3,7 +3,8 @@
 from orchestrator.config.experiment import Experiment
 from orchestrator.errors import InputError
 from orchestrator.runs import layout
-from orchestrator.runs.state import JobState, TrialState
+from orchestrator.runs.state import JobState
+from orchestrator.runs.trial_state import TrialState
 from orchestrator.storage import Folder
 from orchestrator.training.plan import Plan
 

@@ -5,7 +5,8 @@ import re
 from orchestrator.checkpoint.model_folder import fold_name
 from orchestrator.runs import layout
 from orchestrator.runs.set_aside import SetAside
-from orchestrator.runs.state import JobState, TrialState
+from orchestrator.runs.state import JobState
+from orchestrator.runs.trial_state import TrialState
 from orchestrator.storage import Folder
 
 

@@ -9,7 +9,7 @@ from orchestrator.errors import InputError
 from orchestrator.report.job import JobView
 from orchestrator.runs import layout
 from orchestrator.runs.display import show
-from orchestrator.runs.state import TrialState
+from orchestrator.runs.trial_state import TrialState
 
 _Z = NormalDist().inv_cdf(0.975)
 

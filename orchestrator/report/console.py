@@ -14,7 +14,8 @@ from orchestrator.report.leaderboard import leaderboard
 from orchestrator.report.summary import clock, pairs, progress, scores, tally
 from orchestrator.report.text import plain
 from orchestrator.runs.result import all_metrics
-from orchestrator.runs.state import Event, JobState, TrialState
+from orchestrator.runs.state import Event, JobState
+from orchestrator.runs.trial_state import TrialState
 
 _REFRESH_SECONDS = 0.25
 _LINE_SECONDS = 15

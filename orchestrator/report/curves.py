@@ -9,7 +9,7 @@ from orchestrator.config.sweep import AshaConfig
 from orchestrator.report.axes import Axis
 from orchestrator.report.chart import Chart, Pair
 from orchestrator.report.job import JobView
-from orchestrator.runs.state import TrialState
+from orchestrator.runs.trial_state import TrialState
 
 _POINTS_IN_ALL = 60_000
 _MOST_METRICS = 5

@@ -7,7 +7,8 @@ from orchestrator.config.sweep import SweepConfig
 from orchestrator.runs import layout
 from orchestrator.runs.display import show
 from orchestrator.runs.result import all_metrics
-from orchestrator.runs.state import JobState, TrialState
+from orchestrator.runs.state import JobState
+from orchestrator.runs.trial_state import TrialState
 from orchestrator.storage import Folder
 
 

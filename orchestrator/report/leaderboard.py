@@ -10,7 +10,8 @@ from rich.text import Text
 
 from orchestrator.report.text import plain
 from orchestrator.runs.display import show
-from orchestrator.runs.state import JobState, TrialState
+from orchestrator.runs.state import JobState
+from orchestrator.runs.trial_state import TrialState
 
 _STYLES = {"running": "cyan", "completed": "green", "stopped": "dim", "pending": "dim"}
 _GAP = 2

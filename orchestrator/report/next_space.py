@@ -14,7 +14,7 @@ from orchestrator.report.job import JobView
 from orchestrator.runs import layout
 from orchestrator.runs.display import show
 from orchestrator.runs.editable import write_editable
-from orchestrator.runs.state import TrialState
+from orchestrator.runs.trial_state import TrialState
 
 EDGE = 0.05
 """The share of a range, at each end, that counts as its edge."""

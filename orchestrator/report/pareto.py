@@ -5,7 +5,7 @@ from typing import NamedTuple
 from orchestrator.report.axes import Axis
 from orchestrator.report.chart import Chart
 from orchestrator.report.job import JobView
-from orchestrator.runs.state import TrialState
+from orchestrator.runs.trial_state import TrialState
 
 
 class Front(NamedTuple):

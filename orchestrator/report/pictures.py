@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from orchestrator.report.job import JobView
-from orchestrator.runs.state import TrialState
+from orchestrator.runs.trial_state import TrialState
 
 MOST_BYTES = 2_000_000
 """Of all embedded files together."""

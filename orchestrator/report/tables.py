@@ -10,7 +10,7 @@ from orchestrator.redact import redact
 from orchestrator.report.job import JobView
 from orchestrator.report.summary import held_out_names
 from orchestrator.runs.display import show
-from orchestrator.runs.state import TrialState
+from orchestrator.runs.trial_state import TrialState
 
 _MOST_METRICS = 4
 _LONGEST_ERROR = 6000

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from orchestrator.runs.state import JobState, Point
+from orchestrator.runs.state import JobState
+from orchestrator.runs.trial_state import Point
 
 if TYPE_CHECKING:
     import pandas

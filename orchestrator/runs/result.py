@@ -11,7 +11,8 @@ from orchestrator.redact import redact
 from orchestrator.runs.baselines import Baselines, baselines_of
 from orchestrator.runs.display import MOST_ROWS, as_html, show
 from orchestrator.runs.history import History, history_of
-from orchestrator.runs.state import JobState, TrialState
+from orchestrator.runs.state import JobState
+from orchestrator.runs.trial_state import TrialState
 from orchestrator.storage import Folder
 
 if TYPE_CHECKING:

@@ -6,7 +6,8 @@ from typing import Any
 
 from orchestrator.config.effect import goes_to_users_code
 from orchestrator.config.experiment import Experiment
-from orchestrator.runs.state import JobState, TrialState
+from orchestrator.runs.state import JobState
+from orchestrator.runs.trial_state import TrialState
 
 Curve = list[tuple[str, int, float]]
 _TELLING_VALUES = 4

@@ -8,7 +8,8 @@ from orchestrator.config.experiment import Experiment
 from orchestrator.config.resolved import best_validation_by
 from orchestrator.config.space import Draw
 from orchestrator.runs.recorder import Recorder
-from orchestrator.runs.state import TrialState, repeat_seed, trial_key
+from orchestrator.runs.state import repeat_seed
+from orchestrator.runs.trial_state import TrialState, trial_key
 from orchestrator.search import confirm
 from orchestrator.search.samplers import RandomSearch
 from orchestrator.worker.runners import runner_for

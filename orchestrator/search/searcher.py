@@ -1,7 +1,7 @@
 """What the controller asks of whatever draws a sweep's trials."""
 
 from orchestrator.config.space import Draw
-from orchestrator.runs.state import TrialState
+from orchestrator.runs.trial_state import TrialState
 from orchestrator.search.replay import Result
 
 

@@ -12,7 +12,8 @@ from orchestrator.config.space import Dimension, Draw, fits
 from orchestrator.config.sweep import SWEEPABLE
 from orchestrator.errors import InputError, suggest
 from orchestrator.runs.journal import read_state
-from orchestrator.runs.state import JobState, TrialState
+from orchestrator.runs.state import JobState
+from orchestrator.runs.trial_state import TrialState
 from orchestrator.search.comparable import judged_alike
 from orchestrator.storage import Folder
 

@@ -14,7 +14,7 @@ from orchestrator.config import conditions
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.space import Dimension, Draw, fits
 from orchestrator.errors import RunError
-from orchestrator.runs.state import TrialState
+from orchestrator.runs.trial_state import TrialState
 from orchestrator.search.components import build_searcher
 from orchestrator.search.planner import Planner
 from orchestrator.search.replay import MetricWatch, Replay, Result

@@ -21,7 +21,7 @@ from orchestrator.environment import variables
 from orchestrator.errors import RunError
 from orchestrator.redact import MASK, redact
 from orchestrator.runs.permissions import make_private_store
-from orchestrator.runs.state import Point
+from orchestrator.runs.trial_state import Point
 from orchestrator.storage import Folder
 from orchestrator.tracking.databases import fill_if_empty
 from orchestrator.tracking.remote_sqlite import RemoteSqlite

@@ -12,7 +12,8 @@ from orchestrator.config.experiment import Experiment
 from orchestrator.errors import InputError
 from orchestrator.runs import layout
 from orchestrator.runs.result import all_metrics
-from orchestrator.runs.state import JobState, Point, TrialState, repeat_seed
+from orchestrator.runs.state import JobState, repeat_seed
+from orchestrator.runs.trial_state import Point, TrialState
 from orchestrator.storage import Folder
 
 STATUS_TAG = "orchestrator.status"
