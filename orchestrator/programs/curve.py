@@ -22,6 +22,8 @@ class Curve:
         self._step_is_new = False
         """Whether the code has printed a step since its last score."""
         self._step_went_back = False
+        self._lowest_step = math.inf
+        """That the code has named since its last validation."""
         self._steps = Steps(program.metric)
         self._scores_of_the_fit: dict[int, float] = {}
         """By the code's own step."""
@@ -39,6 +41,7 @@ class Curve:
 
     def saw_step(self, step: int) -> None:
         self._step_went_back |= step < (self.printed_step or 0)
+        self._lowest_step = min(self._lowest_step, step)
         self.printed_step, self._step_is_new = step, True
 
     def start_fit(self, start: Start, counts_anew: bool) -> None:
@@ -70,6 +73,8 @@ class Curve:
         if given is None and self._step_is_new and not last:
             given = self.printed_step
         went_back, self._step_went_back, self._step_is_new = self._step_went_back, False, False
+        if given is not None:
+            self._lowest_step = min(self._lowest_step, given)
         if given is None:
             closing |= self._steps.given(self._metric) is not None
         elif self._scores_of_the_fit.get(given) == score and not self._is_first_step(given):
@@ -77,6 +82,7 @@ class Curve:
         else:
             self._notice_a_new_count(given, went_back)
             self._scores_of_the_fit[given] = score
+        self._lowest_step = math.inf
         step = self._step_of(given, score)
         is_repeated = step in self.validations
         self._store(step, values)
@@ -114,10 +120,15 @@ class Curve:
             return
         if self.fits.is_starting:
             self._steps.start_again()
-        elif given < previous or went_back:
+        elif (given < previous or went_back) and not self._returns_to_a_checkpoint(given):
             self.start_fit("fold", counts_anew=True)
         else:
             self._notice("A report's step did not rise, and counts as the next one.")
+
+    def _returns_to_a_checkpoint(self, given: int) -> bool:
+        """As when the best epoch is scored again. A fold would have begun at the beginning."""
+        trained = [step for step in self._scores_of_the_fit if step > 0]
+        return given in trained and self._lowest_step > min(trained)
 
     def _step_of(self, given: int | None, score: float) -> int:
         if given is None and self._may_go_on:

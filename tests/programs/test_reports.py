@@ -101,6 +101,17 @@ def test_a_step_that_starts_again_begins_a_fold(train, first, each, end, score):
     assert end or trial.metrics["train/loss"] == 50
 
 
+def test_scoring_the_best_checkpoint_again_is_no_fold(train):
+    lines = [f"epoch {epoch} val loss {score}" for epoch, score in enumerate([9, 4.6, 6], 1)]
+    trial, _ = train(printing(*lines, "best: epoch 2 val loss 5"), metrics=COUNTED)
+    assert (trial.step, trial.metrics["val/loss"]) == (2, 4.6)
+
+
+def test_folds_may_begin_with_the_same_score(train):
+    lines = ["epoch 1 val loss 9", "epoch 2 val loss 8", "epoch 1 val loss 9", "epoch 2 val loss 2"]
+    assert train(printing(*lines), metrics=COUNTED)[0].metrics["val/loss"] == 5
+
+
 def test_folds_that_print_only_their_last_score_are_averaged(train):
     source = "for score in (8, 1, 6): print('epoch 1\\nepoch 2\\nval loss', score)"
     assert train(source, metrics=COUNTED)[0].metrics["val/loss"] == 5
