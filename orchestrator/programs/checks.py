@@ -24,6 +24,7 @@ from orchestrator.programs.command_line import (
     template_of,
     with_trial,
 )
+from orchestrator.programs.false_placeholders import check_false_placeholders
 from orchestrator.programs.invocation import among_its_neighbours, config_params, config_text
 from orchestrator.programs.placement import directory_for, place_for_a_look
 from orchestrator.programs.spelling import Question, Spelling, WritesBeforeParsing, settle
@@ -74,6 +75,8 @@ def check_delivery(
     if experiment.config_file:
         _check_config(experiment, all_params)
     known: Spelling | None = experiment._spelling
+    if refuses and known is None:
+        check_false_placeholders(experiment, all_params)
     if ARGS not in template_of(experiment.run):
         return Spelling()
     if known and all(map(known.covers, all_params)):

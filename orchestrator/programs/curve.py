@@ -21,7 +21,6 @@ class Curve:
         self.printed_step: int | None = None
         self._step_is_new = False
         """Whether the code has printed a step since its last score."""
-        self._step_went_back = False
         self._lowest_step = math.inf
         """That the code has named since its last validation."""
         self._steps = Steps(program.metric)
@@ -40,7 +39,6 @@ class Curve:
         return max(self.validations, default=0)
 
     def saw_step(self, step: int) -> None:
-        self._step_went_back |= step < (self.printed_step or 0)
         self._lowest_step = min(self._lowest_step, step)
         self.printed_step, self._step_is_new = step, True
 
@@ -72,7 +70,7 @@ class Curve:
         score = values[self._metric]
         if given is None and self._step_is_new and not last:
             given = self.printed_step
-        went_back, self._step_went_back, self._step_is_new = self._step_went_back, False, False
+        self._step_is_new = False
         if given is not None:
             self._lowest_step = min(self._lowest_step, given)
         if given is None:
@@ -80,7 +78,7 @@ class Curve:
         elif self._scores_of_the_fit.get(given) == score and not self._is_first_step(given):
             return None
         else:
-            self._notice_a_new_count(given, went_back)
+            self._notice_a_new_count(given)
             self._scores_of_the_fit[given] = score
         self._lowest_step = math.inf
         step = self._step_of(given, score)
@@ -114,13 +112,13 @@ class Curve:
         first = next(iter(self._scores_of_the_fit))
         return given == first == 0 and len(self._scores_of_the_fit) > 1
 
-    def _notice_a_new_count(self, given: int, went_back: bool) -> None:
+    def _notice_a_new_count(self, given: int) -> None:
         previous = self._steps.given(self._metric)
         if previous is None or given > previous:
             return
         if self.fits.is_starting:
             self._steps.start_again()
-        elif (given < previous or went_back) and not self._returns_to_a_checkpoint(given):
+        elif self._lowest_step < previous and not self._returns_to_a_checkpoint(given):
             self.start_fit("fold", counts_anew=True)
         else:
             self._notice("A report's step did not rise, and counts as the next one.")

@@ -490,6 +490,20 @@ def test_a_script_that_may_see_its_arguments_is_given_them(project, source):
     assert arranged([], spelling.placed({"lr": 0.5}), []) == ["--lr", "0.5"]
 
 
+@pytest.mark.parametrize("words", [["--typed={on}"], ["--depth", "{n}", "--typed", "{on}"]])
+def test_a_placeholder_s_false_may_not_become_true(project, words):
+    project.write("train.py", ARGPARSE)
+    run = ["train.py", *words, "{trial.args}"]
+    message = project.refusal({"n": 1}, {"on": {"choice": [True, False]}}, run=run)
+    assert message.startswith("params.on: train.py would take `--typed false` for true")
+
+
+def test_a_placeholder_s_false_arrives_where_the_script_reads_that_text(project):
+    project.write("train.py", ARGPARSE)
+    found = project.received({"on": False}, run=["train.py", "--more={on}", "--worded", "{on}"])
+    assert (found["more"], found["worded"]) == (False, "false")
+
+
 def test_a_file_to_open_and_the_remaining_words_arrive(project):
     project.write(
         "train.py",
