@@ -73,6 +73,16 @@ def copy_link(source: Path, target: Path) -> None:
     target.symlink_to(leads_to)
 
 
+def move(file: Path, target: Path) -> None:
+    """A file or a link, in the place of whatever is there."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    remove(target)
+    if file.is_symlink():
+        copy_link(file, target)
+    else:
+        shutil.move(file, target)
+
+
 def remove(path: str | Path) -> None:
     """Whatever is there. A link is not followed."""
     path = Path(path)

@@ -11,7 +11,8 @@ from typing import Any
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.program import is_script, words_of
 from orchestrator.config.references import source_file
-from orchestrator.programs.project_copy import Extent, ProjectCopy, remove_abandoned_copies
+from orchestrator.programs.project_copy import Extent, ProjectCopy
+from orchestrator.programs.scratch import remove_abandoned_copies
 from orchestrator.storage import Folder
 from orchestrator.usercode.frozen_project import FrozenProject, read_frozen, survey
 
@@ -67,7 +68,7 @@ def as_frozen(experiment: Experiment, project: FrozenProject, run: Folder) -> Ex
 def remove_copies() -> None:
     """This process's, and those of workers on this machine that have ended."""
     while _copies:
-        _copies.popitem()[1].close()
+        _copies.popitem()[1].scratch.close()
     remove_abandoned_copies()
 
 

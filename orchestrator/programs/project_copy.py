@@ -5,28 +5,28 @@ their real content, so that `../data` resolves. Files are real copies, since a w
 through a link to the original. Between trials only what has changed is put back.
 """
 
-import atexit
 import contextlib
-import fcntl
 import os
-import shutil
 import stat
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
 from orchestrator.config.experiment import Experiment
-from orchestrator.programs.file_copies import Stamp, copy_file, copy_link, remove, stamps_below
+from orchestrator.programs.file_copies import (
+    Stamp,
+    copy_file,
+    copy_link,
+    move,
+    remove,
+    stamps_below,
+)
+from orchestrator.programs.scratch import PARENT, Scratch, name_in_run
 from orchestrator.storage import Folder
 from orchestrator.usercode import project_files
 from orchestrator.usercode.frozen_project import FrozenProject, linked_paths, shared_folders
 from orchestrator.usercode.project_size import NOTICEABLE_FILES, too_costly
-
-PARENT = "_parent_"
-"""Stands for `..` in the name of a file that a trial has written."""
-_LOCK = "lock"
 
 Kind = Literal["folder", "file", "link", "frozen"]
 Extent = Literal["source", "what is quick", "all"]
@@ -42,14 +42,8 @@ class ProjectCopy:
         extent: Extent,
     ) -> None:
         self.project, self._run, self._extent = project, run, extent
-        remove_abandoned_copies()
-        self._scratch = Path(tempfile.mkdtemp(prefix=project_files.SCRATCH_PREFIX)).resolve()
-        self._lock = (self._scratch / f"{_LOCK}.new").open("w")
-        fcntl.flock(self._lock, fcntl.LOCK_EX)
-        (self._scratch / f"{_LOCK}.new").rename(self._scratch / _LOCK)
-        self._owner = os.getpid()
-        atexit.register(self.close)
-        self._top = str(self._scratch / project_files.MIRROR)
+        self.scratch = Scratch()
+        self._top = str(self.scratch.path / project_files.MIRROR)
         self.directory = self._top + project.path(project.home)
         self._frozen = {project.path(name): name for name in project.files}
         self._executable = set(project.executable)
@@ -58,12 +52,6 @@ class ProjectCopy:
         for path in self._plan:
             self._make(path)
         self._fresh = stamps_below(self._top)
-
-    def close(self) -> None:
-        if os.getpid() == self._owner:  # and no fork of the user's code
-            atexit.unregister(self.close)
-            shutil.rmtree(self._scratch, ignore_errors=True)
-            self._lock.close()
 
     def locate(self, path: str) -> str:
         """Where a file or a folder of the project is in this copy. Other paths stay."""
@@ -109,7 +97,7 @@ class ProjectCopy:
                 Path(path).chmod(0o700)
         if keep_in:
             for name, (path, _) in self._written(now).items():
-                self._move(Path(path), keep_in / name)
+                move(Path(path), keep_in / name)
         for path in changed:
             remove(path)
         for path in self._plan:
@@ -117,21 +105,12 @@ class ProjectCopy:
                 self._make(path)
         self._fresh = stamps_below(self._top)
 
-    def _move(self, file: Path, target: Path) -> None:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        remove(target)
-        if file.is_symlink():
-            copy_link(file, target)
-        else:
-            shutil.move(file, target)
-
     def _written(self, now: dict[str, Stamp]) -> dict[str, tuple[str, Stamp]]:
         found = {}
         for path, stamp in now.items():
             is_file = stat.S_ISREG(stamp.mode) or stat.S_ISLNK(stamp.mode)
             if is_file and self._fresh.get(path) != stamp:
-                parts = os.path.relpath(path, self.directory).split("/")
-                found["/".join(PARENT if part == ".." else part for part in parts)] = path, stamp
+                found[name_in_run(path, self.directory)] = path, stamp
         return found
 
     def _planned(self, experiment: Experiment) -> dict[str, Kind]:
@@ -225,12 +204,3 @@ def _content_of(folder: str) -> Iterator[str]:
             is_ours = item.name.startswith(project_files.SCRATCH_PREFIX)
             if item.name != project_files.BYTECODE and not is_ours:
                 yield item.path
-
-
-def remove_abandoned_copies() -> None:
-    """A worker is usually killed, and so cannot remove its own."""
-    for lock in Path(tempfile.gettempdir()).glob(f"{project_files.SCRATCH_PREFIX}*/{_LOCK}"):
-        with contextlib.suppress(OSError), lock.open("r+") as file:
-            if not lock.parent.is_symlink() and lock.parent.stat().st_uid == os.getuid():
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(lock.parent, ignore_errors=True)

@@ -12,6 +12,7 @@ from pathlib import Path
 from orchestrator.programs.best_versions import BestVersions, Files
 from orchestrator.programs.file_copies import remove, stamps_below
 from orchestrator.programs.placement import Placement
+from orchestrator.programs.scratch import rescue_killed_attempt
 from orchestrator.runs import layout
 from orchestrator.storage import Folder
 
@@ -29,7 +30,12 @@ class Workspace:
         self.log.touch()
         self._saved, self._saved_at = self._stamps(), time.monotonic()
         self._written = root / layout.WRITTEN_FILES
-        self._brought_back = self._copy.bring_back(self._written) if self._copy and not rank else []
+        self._brought_back: list[str] = []
+        if self._copy and not rank:
+            rescue_killed_attempt(self._written)
+            self._brought_back = self._copy.bring_back(self._written)
+            if kept.local:
+                self._copy.scratch.begin_attempt(self._copy.directory, self._written)
         keeps_versions = placement.is_frozen and not rank
         self._versions = BestVersions(root, self._own_files) if keeps_versions else None
         self._closing = threading.Lock()
@@ -70,6 +76,7 @@ class Workspace:
             if copy:
                 for name in set(self._brought_back).difference(copy.written()):
                     remove(self._written / name)
+                copy.scratch.end_attempt(self._written)
                 copy.reset(keep_in=self._written)
             self.save()
 

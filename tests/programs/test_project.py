@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import textwrap
 import zipfile
 from importlib.machinery import PathFinder
@@ -432,6 +433,27 @@ def test_a_resumed_trial_finds_what_it_had_written(project):
         orchestrator.train(experiment, out=project.run, in_process=True, quiet=True)
     orchestrator.resume(project.run, in_process=True, quiet=True)
     assert content(project.run / "best") == {"last.pt": "7"}
+
+
+def test_what_a_killed_job_had_written_is_found_by_its_resume(project, tmp_path, monkeypatch):
+    body = """
+    if not os.path.exists("last.pt"):
+        time.sleep(0.05)
+        Path("last.pt").write_text("7")
+        assert "KILL_ME" in os.environ
+        os.kill(os.getpid(), 9)
+    return int(Path("last.pt").read_text())
+    """
+    project(body, params={"x": 1}, metrics={}, files={"rows.bin": "rows"})
+    (temporary := tmp_path / "tmp").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    words = ["train", str(project.folder / "e.yaml"), "--out", str(project.run), "--in-process"]
+    environment = os.environ | {"TMPDIR": str(temporary), "KILL_ME": "1"}
+    killed = subprocess.run([sys.executable, "-m", "orchestrator", *words], env=environment)
+    assert killed.returncode == -9
+    assert not command(["resume", str(project.run), "--in-process"])
+    assert content(project.run / "best") == {"last.pt": "7"}
+    assert not list(temporary.glob("orchestrator-work-*"))
 
 
 def test_a_function_with_one_worker_is_not_taken_for_a_rank(project, monkeypatch):
