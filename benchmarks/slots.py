@@ -1,6 +1,6 @@
 """What many slots cost: the results a second that a driver takes, and the memory of each slot.
 
-    python benchmarks/slots.py results [--slots 64] [--trials 1200]
+    python benchmarks/slots.py results [--slots 64] [--trials 3000]
     python benchmarks/slots.py memory [--slots 32]
 
 For `results` the job is the product's own, with its Tuner, relays and journal, but each slot is a
@@ -172,7 +172,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=("results", "memory"))
     parser.add_argument("--slots", type=int)
-    parser.add_argument("--trials", type=int, default=1200)
+    parser.add_argument("--trials", type=int, default=3000)
     options = parser.parse_args()
     if options.name == "results":
         print(json.dumps(results(options.slots or 64, options.trials)))

@@ -16,6 +16,8 @@ from orchestrator.storage import Folder, drafting
 Files = dict[str, tuple[str, Stamp]]
 """The path and the stamp of each file, by its name."""
 _COMPARED_BYTES = 4096
+_CLOCK_SECONDS = 0.02
+"""The time of a file may be this much too early."""
 
 
 def series_of(name: str) -> str:
@@ -40,6 +42,46 @@ def files_of_winner(trial: Folder) -> dict[str, Folder]:
     return found | {name: copies for name in copies.files_and_links() if name in at_best}
 
 
+class LateSaves:
+    """Notices code that saves just after each report, whose best file is still to be written.
+
+    Such a file was not there at the first report, and is nearer the last report than this one.
+    """
+
+    def __init__(self) -> None:
+        self._began = time.time() - _CLOCK_SECONDS
+        self._reported_at: float | None = None
+        self._saved_early: set[str] = set()
+        self._due: set[str] | None = set()
+        """The series that belong to the best report, if that was the latest. None is for any."""
+
+    @property
+    def are_due(self) -> bool:
+        return self._due != set()
+
+    def covers(self, name: str) -> bool:
+        series = series_of(name)
+        return series not in self._saved_early and (self._due is None or series in self._due)
+
+    def on_report(self, files: Callable[[], Files], best: bool, at: float) -> None:
+        previous, self._reported_at = self._reported_at, at
+        self._due = set()
+        if previous is None:
+            self._saved_early = _series_where(files(), lambda saved: saved >= self._began)
+            self._due = None if best else set()
+        elif best:
+            found, first = files(), previous - _CLOCK_SECONDS
+            last = min((previous + at) / 2, at - _CLOCK_SECONDS)
+            just_after = _series_where(found, lambda saved: first <= saved <= last)
+            later = _series_where(found, lambda saved: saved > last)
+            self._due = just_after - later - self._saved_early
+
+
+def _series_where(files: Files, fits: Callable[[float], bool]) -> set[str]:
+    """`fits` is given the time at which a file was saved."""
+    return {series_of(name) for name, (_, stamp) in files.items() if fits(stamp.modified)}
+
+
 class BestVersions:
     """Code that prints its score does not wait, and may save just before or just after that.
 
@@ -56,8 +98,12 @@ class BestVersions:
         """When the best score was printed, for as long as a nearer version may come."""
         self._is_new_best = self._has_moved_on = False
         self._rested_at = self._look_at = 0.0
+        self._late_saves = LateSaves()
 
     def validated(self, best: bool, waiting: bool, at: float) -> None:
+        if waiting:
+            self._take_late_saves()
+            self._late_saves.on_report(self._files, best, at)
         if best and waiting:
             self._printed_at = None
             self._take_all(self._files())
@@ -73,6 +119,19 @@ class BestVersions:
         if time.monotonic() >= self._look_at:
             self._look()
 
+    def _take_late_saves(self) -> None:
+        if not self._late_saves.are_due:
+            return
+        late = {name: file for name, file in self._files().items() if self._late_saves.covers(name)}
+        newer = {name: file for name, file in late.items() if self._kept.get(name) != file[1]}
+        for name in [name for name in self._kept if name not in late]:
+            if series_of(name) in map(series_of, newer):
+                self._drop(name)
+        for name, (path, stamp) in newer.items():
+            self._take(name, path, stamp)
+        if newer:
+            self._write_index()
+
     def _look(self) -> None:
         if self._printed_at is None or (began := time.monotonic()) < self._rested_at:
             return
@@ -86,6 +145,7 @@ class BestVersions:
 
     def finish(self, is_final: bool) -> None:
         """If the trial will not run again, a file that has not changed since needs no copy."""
+        self._take_late_saves()
         files = self._files()
         if self._printed_at is not None:
             self._consider(files)

@@ -405,6 +405,20 @@ def test_for_a_printed_score_best_has_the_nearest_version(project, saves_first, 
     assert content(project.run / "best") == {"model.pt": str(best_epoch)}
 
 
+@pytest.mark.parametrize("best_epoch", [1, 2, 3])
+def test_code_that_saves_after_each_report_has_its_best_epoch_in_best(project, best_epoch):
+    body = f"""
+    from orchestrator import trial
+    for epoch in (1, 2, 3):
+        time.sleep(0.2)
+        trial.report({{"val/loss": abs(epoch - {best_epoch})}})
+        Path("model.pt").write_text(str(epoch))
+    """
+    project(body, metrics={})
+    project.sweep("sweep.space={params.x: {choice: [1]}}")
+    assert content(project.run / "best") == {"model.pt": str(best_epoch)}
+
+
 def test_a_checkpoint_that_takes_long_to_write_is_kept_whole(tmp_path):
     file = tmp_path / "files/model.pt"
     fill(tmp_path, {"files/model.pt": "first half"})

@@ -40,7 +40,7 @@ def test_a_script_is_swept_recorded_and_trained_again(tmp_path, empty_mlflow_sto
     result = orchestrator.sweep(experiment, tmp_path / "run", quiet=True)
     assert [(t.status, t.steps) for t in result.trials] == [("completed", 9), *[("stopped", 1)] * 2]
     alone = (tmp_path / "run/trials/0/output.log").read_text().splitlines()
-    printed = [float(line.split()[-1]) for line in alone]
+    printed = [float(line.split()[-1]) for line in alone if line.startswith("epoch ")]
     assert result.best.metrics == {"val/loss": min(printed)} and min(printed) < 0.1
     history = MlflowClient(uri).get_metric_history(result.trials[0].mlflow_run_id, "val/loss")
     assert [point.value for point in sorted(history, key=lambda point: point.step)] == printed
@@ -79,7 +79,8 @@ def test_a_gan_is_swept_by_median_stopping_and_confirmed_on_fresh_seeds(tmp_path
     result = orchestrator.sweep(example("gan", *settings), tmp_path, quiet=True)
     [first] = result.confirmation["ranking"]
     assert len(set(first["scores"])) == 2 and first["mean"] < 1
-    assert torch.load(tmp_path / "best/gan.pt")[0] == 4
+    assert torch.load(tmp_path / "best/gan.pt")[0] == result.best.step
+    assert torch.load(tmp_path / f"trials/{result.best.trial}/files/gan.pt")[0] == 4
 
 
 WAITING = """

@@ -234,7 +234,7 @@ def test_a_plugin_gets_the_record_and_our_timeout_but_the_script_does_not(
     before = set(os.environ)
     assert train() == 0
     assert runs_of(behind, "job")["a"].data.metrics["val/loss"] == 0.25
-    added = set(json.loads((project / "seen.json").read_text())) - before
+    added = set(json.loads((project / "runs/a/best/seen.json").read_text())) - before
     assert not [name for name in added if name.startswith("MLFLOW")]
 
 

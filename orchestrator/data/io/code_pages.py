@@ -12,7 +12,7 @@ _HEAD_START = 0.06
 """Of cp1252, in a file whose only letters beyond ASCII are lone accents."""
 
 
-def code_page_of(head: bytes) -> str:
+def code_page_of(head: bytes, format: int) -> str:
     """chardet is trained on prose. Shown a whole table, it misreads `España` and `£5`.
 
     A stored job has no record of this guess, and its columns and classes are spelled by it.
@@ -30,6 +30,13 @@ def code_page_of(head: bytes) -> str:
         compat_names=False,
     )
     scores = {"cp1252": 0.0} | {str(guess["encoding"]): guess["confidence"] for guess in guesses}
-    if not re.search(rb"[\x80-\xff]{3}", content):
+    lone_accents = not re.search(rb"[\x80-\xff]{3}", content)
+    if lone_accents or (format >= 3 and _has_garbled_signs(content)):
         scores["cp1252"] += _HEAD_START
     return max(scores, key=scores.__getitem__)
+
+
+def _has_garbled_signs(content: bytes) -> bool:
+    """A quote or a dash that was once misread is three bytes, amid English words."""
+    beyond_ascii = len(re.findall(rb"[\x80-\xff]", content))
+    return 3 * beyond_ascii < len(content) and not re.search(rb"[\x80-\xff]{4}", content)

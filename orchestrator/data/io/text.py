@@ -66,7 +66,7 @@ def _encoding(head: bytes, options: ReadOptions) -> str:
         return "utf-8" if found in (None, "ascii") else found
     if options.encoding and not options.encoding.lower().startswith("utf"):
         return options.encoding  # The training file's code page.
-    return code_page_of(head)
+    return code_page_of(head, options.format)
 
 
 @contextlib.contextmanager
