@@ -69,10 +69,10 @@ class Workspace:
     def close(self) -> None:
         """Move what the code has written to the run folder, and free the working directory."""
         with self._closing:
-            versions, copy = self._versions, self._copy
-            self._versions = self._copy = None
+            versions, self._versions = self._versions, None
             if versions:
                 versions.finish(self.is_final)
+            copy, self._copy = self._copy, None
             if copy:
                 for name in set(self._brought_back).difference(copy.written()):
                     remove(self._written / name)
