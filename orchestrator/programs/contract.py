@@ -70,8 +70,11 @@ class Supervisor(Observer):
         self.shared = with_news(self.shared, news)
         return self.shared
 
-    def send_soon(self) -> None:
-        """The code may write a checkpoint at any time, and will not report again what is in it."""
+    def flush(self) -> None:
+        """Returns once the reports so far are in the journal.
+
+        The code may write a checkpoint at any time, and will not report again what is in it.
+        """
 
     def alive(self) -> None:
         """The code has shown that it does not hang."""

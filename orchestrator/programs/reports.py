@@ -201,7 +201,7 @@ class Reports:
         if step is not None:
             is_best = curve.fits.best == step
             verdict = supervisor.validated(step, finite(curve.validations[step]), is_best)
-            supervisor.send_soon()
+            supervisor.flush()
         if verdict == "pause":
             raise InputError("sweep.scheduler pauses trials, which code under `run` cannot do.")
         self._count += 1

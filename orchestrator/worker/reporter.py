@@ -58,17 +58,15 @@ class Reporter(Supervisor):
         return verdict
 
     def checkpointing(self, step: int) -> None:
-        if self._events or self._sending.locked():
-            self._ask()
+        self.flush()
 
     def closing(self) -> None:
         if self._sending.locked() or any(event["event"] == "validated" for event in self._events):
             self._ask()
 
-    def send_soon(self) -> None:
-        if self._events:
-            self._pulse_at = 0.0
-            self._wake_pulse.set()
+    def flush(self) -> None:
+        if self._events or self._sending.locked():
+            self._ask()
 
     def artifact(self, name: str) -> None:
         self._events.append({"event": "artifact", "name": name})
@@ -107,7 +105,6 @@ class Reporter(Supervisor):
         with contextlib.suppress(Disconnected):
             while not self._over:
                 self._wake_pulse.wait(self._pulse_at - time.monotonic())
-                self._wake_pulse.clear()
                 if time.monotonic() >= self._pulse_at:  # Any other message puts it off.
                     self._ask()
 
