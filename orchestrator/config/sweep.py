@@ -10,7 +10,8 @@ from orchestrator.config import conditions, lossless
 from orchestrator.config.direction import Mode
 from orchestrator.config.program import OF_OUR_LOOP
 from orchestrator.config.references import is_reference
-from orchestrator.config.section import Count, Listed, Named, Real, Reference, Seconds, Section
+from orchestrator.config.schedulers import AshaConfig
+from orchestrator.config.section import Count, Listed, Named, Reference, Seconds, Section
 from orchestrator.config.space import Dimension
 from orchestrator.errors import suggest
 
@@ -25,13 +26,6 @@ DEFAULT_SPACE: dict[str, Any] = {
 
 def _name(component: Any) -> Any:
     return component.get("name", "") if isinstance(component, Mapping) else component
-
-
-class AshaConfig(Section):
-    grace: Count = 1
-    """Validations that every trial gets before it can stop."""
-    reduction_factor: Annotated[Real, Field(gt=1)] = 3
-    """About one trial in this many goes on at each rung."""
 
 
 class ConfirmConfig(Section):

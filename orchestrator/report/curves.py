@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from orchestrator.config.sweep import AshaConfig
+from orchestrator.config.schedulers import AshaConfig
 from orchestrator.report.axes import Axis
 from orchestrator.report.chart import Chart, Pair
 from orchestrator.report.job import JobView
