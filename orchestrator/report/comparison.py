@@ -14,12 +14,14 @@ from orchestrator.config.direction import infer_mode
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.resolved import resolved
 from orchestrator.redact import masked
+from orchestrator.report.held_out import held_out_names
 from orchestrator.report.job import JobView
-from orchestrator.report.summary import clock, held_out_names, near, tally
+from orchestrator.report.summary import clock, near, tally
 from orchestrator.report.text import plain
 from orchestrator.runs.display import show
 from orchestrator.runs.journal import current_state
 from orchestrator.runs.state import repeat_seed
+from orchestrator.runs.trial_state import TrialState
 from orchestrator.storage import Folder
 
 ABSENT = "–"
@@ -128,14 +130,19 @@ def _best_model(job: JobView) -> str:
     return f"trial {job.best.key}, " * job.is_sweep + f"step {job.best.best_step}"
 
 
-def _settings(job: JobView) -> tree.Tree:
+def settings_of(job: JobView, trial: TrialState | None) -> tree.Tree:
+    """Return the settings that a trial runs with, including defaults and without secrets."""
     experiment = Experiment._checked(job.state.settings)
-    if job.is_sweep and job.best:
-        experiment = experiment._with(job.best.params | job.sweep.values_of(job.best.draw))
-    settings = masked(resolved(experiment))
-    settings["seed"] = repeat_seed(experiment.seed, job.best.repeat if job.best else 0)
+    if job.is_sweep and trial:
+        experiment = experiment._with(trial.params | job.sweep.values_of(trial.draw))
+    settings: tree.Tree = masked(resolved(experiment))
+    settings["seed"] = repeat_seed(experiment.seed, trial.repeat if trial else 0)
     del settings["sweep"]
-    flat = tree.flatten(settings)
+    return settings
+
+
+def _settings(job: JobView) -> tree.Tree:
+    flat = tree.flatten(settings_of(job, job.best))
     if job.is_sweep and not job.best:  # No trial stands for it, so these have no one value.
         flat |= dict.fromkeys(job.sweep.space, "swept")
     return flat

@@ -10,7 +10,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from orchestrator.failure import without_command
-from orchestrator.report.leaderboard import leaderboard
+from orchestrator.report.console_leaderboard import console_leaderboard
 from orchestrator.report.summary import clock, pairs, progress, scores, tally
 from orchestrator.report.text import plain
 from orchestrator.runs.result import all_metrics
@@ -117,7 +117,9 @@ class Progress:
         left = self._time_left() if self._origin else "starting the workers"
         bar.add_row(ProgressBar(1, self._fraction(), width=20), plain(tally(state)), left)
         if state.kind == "sweep":
-            return Group("", leaderboard(state, 8), "", bar) if state.trials else Group("", bar)
+            if not state.trials:
+                return Group("", bar)
+            return Group("", console_leaderboard(state, 8), "", bar)
         latest = {p.metric: p.value for t in state.trials.values() for p in t.points[-100:]}
         loss = {"train/loss": latest["train/loss"]} if "train/loss" in latest else {}
         return Group("", plain(scores(loss | latest, "train/loss")), bar)

@@ -78,17 +78,38 @@ def trial_curves(job: JobView) -> list[Chart]:
     trial = job.best if job.is_sweep else next(iter(job.order), None)
     if trial is None:
         return []
-    series: dict[str, dict[str, list[Pair]]] = {}
-    for point in trial.points:
-        split, name = _split_and_name(point.metric, job.state.metric)
-        if split in ("train", "val") and math.isfinite(point.value):
-            series.setdefault(name, {}).setdefault(split, []).append((point.step, point.value))
+    series = {}
+    for name, splits in _series(trial, job.state.metric).items():
+        if named := {split: pairs for split, pairs in splits.items() if split}:
+            series[name] = named
     validated = [name for name in series if "val" in series[name] and name != "rows"]
     wanted = dict.fromkeys([_split_and_name(job.state.metric, "")[1], "loss", *validated])
     names = [name for name in wanted if name in series][:_MOST_METRICS]
     if len({rate for _, rate in series.get("lr", {}).get("train", ())}) > 1:
         names.append("lr")
     return [_metric_chart(name, series[name], trial, job.unit) for name in names]
+
+
+def all_curves(job: JobView, trial: TrialState) -> list[Chart]:
+    """Draw every metric of a trial but its test scores, with the deciding one first."""
+    series = _series(trial, job.state.metric)
+    deciding = _split_and_name(job.state.metric, "")[1]
+    validated = [name for name in series if "val" in series[name]]
+    charts = []
+    for name in dict.fromkeys([deciding, "loss", *validated, *series]):
+        if name in series and name != "rows":
+            charts.append(_metric_chart(name, series[name], trial, job.unit))
+    return charts
+
+
+def _series(trial: TrialState, deciding: str) -> dict[str, dict[str, list[Pair]]]:
+    """Group a trial's points by metric and split. A metric with no split has the split ""."""
+    series: dict[str, dict[str, list[Pair]]] = {}
+    for point in trial.points:
+        split, name = _split_and_name(point.metric, deciding)
+        if split != "test" and math.isfinite(point.value):
+            series.setdefault(name, {}).setdefault(split, []).append((point.step, point.value))
+    return series
 
 
 def _split_and_name(metric: str, deciding: str) -> tuple[str, str]:
@@ -105,9 +126,10 @@ def _metric_chart(name: str, splits: dict[str, list[Pair]], trial: TrialState, u
     if trial.best_step is not None:
         chart.upright(trial.best_step, f"The best model, at {unit} {trial.best_step}")
     for split, pairs in sorted(splits.items()):
-        chart.line(pairs, split, f"{split}/{name}")
+        style, tip = (split, f"{split}/{name}") if split else ("train", name)
+        chart.line(pairs, style, tip)
         if len(pairs) == 1:
-            chart.dot(*pairs[0], split, f"{split}/{name}")
+            chart.dot(*pairs[0], style, tip)
     return chart
 
 

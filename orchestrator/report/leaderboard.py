@@ -1,99 +1,68 @@
-"""The leading trials on a console, with as many columns as fit whole."""
+"""A job's trials by rank. The console, the report and the dashboard all draw this table."""
 
-from collections import Counter
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, NamedTuple
 
-from rich.console import Console, ConsoleOptions, RenderResult
-from rich.text import Text
-
-from orchestrator.report.text import plain
+from orchestrator.report.held_out import held_out
 from orchestrator.runs.display import show
 from orchestrator.runs.state import JobState
 from orchestrator.runs.trial_state import TrialState
 
-_STYLES = {"running": "cyan", "completed": "green", "stopped": "dim", "pending": "dim"}
-_GAP = 2
+_MOST_METRICS = 4
 
 
-class _Column:
-    def __init__(self, title: str, cells: Sequence[Text], align: Literal["left", "right"]) -> None:
-        self.lines = [_cell(title, "bold"), *cells]
-        self.width = max(line.cell_len for line in self.lines)
-        for line in self.lines:
-            line.align(align, self.width)
+class Cell(NamedTuple):
+    text: str
+    number: float | None = None
+    """What a numeric cell is sorted by, with all its digits."""
+
+
+class Row(NamedTuple):
+    trial: TrialState
+    rank: int | None
+    """None for a trial without a score, and for a run that confirms another."""
+    has_score: bool
+
+    def metric(self, name: str) -> Cell:
+        return _cell(self.trial.metrics.get(name, "") if self.has_score else "")
+
+    def param(self, key: str) -> Cell:
+        return _cell(self.trial.params.get(key, ""))
 
 
 @dataclass(frozen=True)
 class Leaderboard:
-    trial: _Column
-    progress: list[_Column]
-    """The status and the steps."""
-    metrics: list[_Column]
-    """The deciding one first."""
-    keys: list[_Column]
+    metrics: list[str]
+    """The objectives, and then a few other validation metrics."""
+    keys: list[str]
+    """The settings that the trials were given."""
+    rows: list[Row]
+    """The ranked trials first, and then the others in the order of their creation."""
 
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        shown = [self.trial, self.metrics[0]]
-        room = options.max_width - (self.trial.width + _GAP + self.metrics[0].width)
-        for column in [*self.progress, *self.metrics[1:], *self.keys]:
-            if _GAP + column.width <= room:
-                room -= _GAP + column.width
-                shown.append(column)
-        every = [self.trial, *self.progress, *self.metrics, *self.keys]
-        for cells in zip(*(column.lines for column in every if column in shown), strict=True):
-            line = Text(" " * _GAP).join(cells)
-            line.rstrip()
-            yield line
-        if hidden := sum(column not in shown for column in self.keys):
-            keys = "key is" if hidden == 1 else "keys are"
-            yield Text(f"{hidden} more {keys} in result.json.", "dim")
+    @property
+    def columns(self) -> list[str]:
+        return [*self.metrics, *self.keys]
+
+    def cells(self, row: Row) -> list[Cell]:
+        return [*map(row.metric, self.metrics), *map(row.param, self.keys)]
 
 
-def leaderboard(state: JobState, rows: int) -> Leaderboard:
-    """The best trials, and whichever are running."""
+def leaderboard(state: JobState) -> Leaderboard:
     ranked = state.ranked()
+    rows = [Row(trial, rank, True) for rank, trial in enumerate(ranked, 1)]
     placed = {trial.key for trial in ranked}
-    order = ranked + [trial for trial in state.trials.values() if trial.key not in placed]
-    running = [trial for trial in order[rows:] if trial.status == "running"][:rows]
-    trials = order[:rows] + running
-    metrics = list(state.objectives)
-    if ranked and "val/accuracy" in ranked[0].metrics and "val/accuracy" not in metrics:
-        metrics.append("val/accuracy")
-    statuses = [Text(trial.status, _STYLES.get(trial.status, "red")) for trial in trials]
-    return Leaderboard(
-        trial=_Column("trial", [Text(trial.key) for trial in trials], "right"),
-        progress=[
-            _Column("status", statuses, "left"),
-            _Column("steps", [Text(str(trial.steps)) for trial in trials], "right"),
-        ],
-        metrics=[
-            _Column(name, [_cell(show(trial.metrics.get(name, ""))) for trial in trials], "right")
-            for name in metrics
-        ],
-        keys=_key_columns(trials),
-    )
+    for key, trial in state.trials.items():
+        if key not in placed:
+            rows.append(Row(trial, None, trial.score(state.metric) is not None))
+
+    others = held_out(ranked[0].metrics, state.metric) if ranked else {}
+    metrics = list(dict.fromkeys([*state.objectives, *others]))
+    most = max(_MOST_METRICS, len(state.objectives))
+    keys = dict.fromkeys(key for trial in state.searched for key in trial.params)
+    return Leaderboard(metrics[:most], list(keys), rows)
 
 
-def _key_columns(trials: Sequence[TrialState]) -> list[_Column]:
-    """Keys in which the trials differ come first."""
-    keys = list(dict.fromkeys(key for trial in trials for key in trial.params))
-    values = {key: [show(trial.params.get(key, "")) for trial in trials] for key in keys}
-    titles = _titles(keys)
-    keys.sort(key=lambda key: len(set(values[key])) == 1)
-    return [_Column(titles[key], [_cell(value) for value in values[key]], "left") for key in keys]
-
-
-def _titles(keys: Sequence[str]) -> dict[str, str]:
-    """For each key its shortest ending that no other key has."""
-    endings = {}
-    for key in keys:
-        parts = key.split(".")
-        endings[key] = [".".join(parts[start:]) for start in reversed(range(len(parts)))]
-    uses = Counter(ending for own in endings.values() for ending in own)
-    return {key: next((end for end in endings[key] if uses[end] == 1), key) for key in keys}
-
-
-def _cell(text: str, style: str = "") -> Text:
-    return plain(text.replace("\n", " "), style)
+def _cell(value: Any) -> Cell:
+    numeric = type(value) in (int, float) and math.isfinite(value)
+    return Cell(show(value), value if numeric else None)

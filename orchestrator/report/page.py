@@ -15,8 +15,10 @@ from orchestrator.report import curves, next_space, parameters, pareto, tables
 from orchestrator.report.baselines import comparison
 from orchestrator.report.certainty import certainty
 from orchestrator.report.comparison import Comparison
+from orchestrator.report.held_out import held_out
 from orchestrator.report.importance import importance
 from orchestrator.report.job import JobView
+from orchestrator.report.leaderboard import leaderboard
 from orchestrator.report.outputs import outputs
 from orchestrator.report.overlays import overlaid_curves
 from orchestrator.report.pictures import pictures
@@ -40,7 +42,7 @@ def write_comparison(comparison: Comparison, file: Folder) -> None:
 
 def _rendered(template: str, contents: dict[str, Any]) -> bytes:
     # A file name that is not valid UTF-8 reaches Python with lone surrogates in it.
-    return _templates().get_template(template).render(contents).encode(errors="replace")
+    return templates().get_template(template).render(contents).encode(errors="replace")
 
 
 def _contents(job: JobView) -> dict[str, Any]:
@@ -49,7 +51,7 @@ def _contents(job: JobView) -> dict[str, Any]:
         "job": job,
         "state": state,
         "tally": tally(state),
-        "scores": tables.held_out(job.scores, state.metric),
+        "scores": held_out(job.scores, state.metric),
         "certainty": certainty(job),
         "baselines": comparison(state),
         "edges": next_space.edge_warnings(job),
@@ -58,7 +60,7 @@ def _contents(job: JobView) -> dict[str, Any]:
         "command": command(job),
         "curves": curves.sweep_curves(job),
         "savings": curves.savings(job),
-        "leaderboard": tables.leaderboard(job),
+        "leaderboard": leaderboard(state),
         "parameters": parameters.parameter_charts(job),
         "importance": importance(job),
         "history": curves.trial_curves(job),
@@ -70,7 +72,7 @@ def _contents(job: JobView) -> dict[str, Any]:
 
 
 @cache
-def _templates() -> jinja2.Environment:
+def templates() -> jinja2.Environment:
     loader = jinja2.PackageLoader(__package__)
     environment = jinja2.Environment(
         loader=loader,

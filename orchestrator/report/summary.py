@@ -1,6 +1,5 @@
 """A job in words and tables. Users' text goes into `Text`, so it is never read as markup."""
 
-import re
 import shlex
 from collections import Counter
 from collections.abc import Mapping
@@ -14,7 +13,8 @@ from rich.text import Text
 from orchestrator.failure import without_command
 from orchestrator.programs.output import TAIL_LINES
 from orchestrator.report.baselines import comparison
-from orchestrator.report.leaderboard import leaderboard
+from orchestrator.report.console_leaderboard import console_leaderboard
+from orchestrator.report.held_out import held_out_names
 from orchestrator.report.text import plain
 from orchestrator.runs import layout
 from orchestrator.runs.display import show
@@ -22,9 +22,6 @@ from orchestrator.runs.result import all_metrics
 from orchestrator.runs.state import ENDED, JobState
 from orchestrator.storage import Folder
 from orchestrator.tracking.uri import default_uri
-
-_HELD_OUT = re.compile(r"(val|valid|validation|eval|test)[/_]")
-_NO_SCORE = re.compile(r"/rows$|_runtime$|_per_second$")
 
 
 def pairs(values: Mapping[str, Any]) -> str:
@@ -35,10 +32,6 @@ def scores(metrics: Mapping[str, float], first: str) -> str:
     """Validation and test metrics, the deciding one first."""
     deciding = [name for name in (first, "train/loss") if name in metrics][:1]
     return pairs({name: metrics[name] for name in deciding + held_out_names(metrics)})
-
-
-def held_out_names(metrics: Mapping[str, float]) -> list[str]:
-    return [n for n in metrics if _HELD_OUT.match(n) and not _NO_SCORE.search(n)]
 
 
 def clock(seconds: float) -> str:
@@ -72,7 +65,7 @@ def summary(state: JobState, run: Folder) -> RenderableType:
     title = f"{state.name}: {state.status} after {clock(state.seconds)}, {tally(state)}"
     parts: list[RenderableType] = [plain(title, "bold")]
     if state.kind == "sweep" and state.trials:
-        parts += ["", leaderboard(state, 10)]
+        parts += ["", console_leaderboard(state, 10)]
     parts.append(plain("\n".join(["", *_confirmation(state), *_winner(state)])))
     return Group(*parts, *_baselines(state), plain("\n".join(["", *_next_steps(state, run)])))
 

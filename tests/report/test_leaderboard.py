@@ -6,7 +6,7 @@ import pytest
 from rich.console import Console
 
 from orchestrator.cli.main import run
-from orchestrator.report.leaderboard import leaderboard
+from orchestrator.report.console_leaderboard import console_leaderboard
 from tests.runs.record import begin_trial, end_trial, experiment_of, open_journal
 
 
@@ -25,7 +25,7 @@ def sweep_of(tmp_path):
 
 def lines_of(state, width):
     console = Console(file=io.StringIO(), width=width)
-    console.print(leaderboard(state, 10))
+    console.print(console_leaderboard(state, 10))
     return console.file.getvalue().splitlines()
 
 
