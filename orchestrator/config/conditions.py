@@ -46,7 +46,7 @@ def _check_one(where: str, space: Space, name: str, wanted: Any) -> None:
     if name not in space:
         raise ValueError(f"{where} names {name}, which is not swept. {suggest(name, space)}")
     parent = space[name]
-    if not parent.places or len(parent.places) > _MOST_VALUES:
+    if parent.size > _MOST_VALUES:
         raise ValueError(
             f"{where} names {name}, which must be a choice, or at most {_MOST_VALUES:,} integers"
         )
@@ -99,8 +99,7 @@ def branches(space: Space) -> Iterator[tuple[Draw, list[str]]]:
 
 def count(space: Space, keys: list[str]) -> float:
     """The combinations of some keys."""
-    ranges = [space[key].places for key in keys]
-    return math.prod(places.stop - places.start if places else math.inf for places in ranges)
+    return math.prod(space[key].size for key in keys)
 
 
 def size(space: Space) -> float:

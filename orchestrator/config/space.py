@@ -1,7 +1,7 @@
 """The syntax of the search space."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
@@ -25,7 +25,7 @@ def refuse_range(key: str, value: Any) -> None:
 
 
 def _has_one_kind(value: dict[Any, Any]) -> bool:
-    return len(value.keys() - {"when"}) == 1
+    return len(value.keys() - {"when", "retired"}) == 1
 
 
 class Dimension(Section):
@@ -43,6 +43,9 @@ class Dimension(Section):
     """The same, each order of magnitude equally likely."""
     when: dict[str, Any] | None = Field(default=None, min_length=1)
     """Other swept keys, each with a value or a list of values. Otherwise this one is not set."""
+    # The indices of the choices that a resume has removed. They stay in `choice`, since earlier
+    # draws are indices into it. Only the journal has this field, and so the manual does not.
+    retired: list[int] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -67,6 +70,8 @@ class Dimension(Section):
             )
         if self.lograndint and self.lograndint[0] < 1:
             raise ValueError(f"lograndint needs bounds from 1 on, not {list(self.lograndint)}")
+        if self.retired and not set(self.retired) < set(range(len(self.choice or ()))):
+            raise ValueError("has `retired`, which only a resume sets. Remove it")
         return self
 
     @model_serializer(mode="wrap")
@@ -90,11 +95,31 @@ class Dimension(Section):
         return bool(self.randint or self.lograndint)
 
     @property
-    def places(self) -> range | None:
-        """All that a draw can hold for it, unless that is a continuum."""
+    def places(self) -> Sequence[int] | None:
+        """All that a new draw can hold for it, unless that is a continuum."""
         if whole := self.randint or self.lograndint:
             return range(whole[0], whole[1] + 1)
-        return range(len(self.choice)) if self.choice else None
+        if not self.choice:
+            return None
+        places = range(len(self.choice))
+        return [place for place in places if place not in self.retired] if self.retired else places
+
+    @property
+    def size(self) -> float:
+        """The number of values that a new draw can have."""
+        if whole := self.randint or self.lograndint:
+            return whole[1] - whole[0] + 1
+        return len(self.places or ()) if self.choice else math.inf
+
+    @property
+    def offered(self) -> list[Any]:
+        """The choices that a new draw can have. A range has none."""
+        return [self.choice[place] for place in self.places or ()] if self.choice else []
+
+    def written_choices(self, at_first: list[Any] | None) -> list[Any]:
+        """`choice`, with those that the job began with spelled as the user wrote them."""
+        written = at_first or []
+        return [*written, *(self.choice or [])[len(written) :]]
 
     def value_at(self, place: float) -> Any:
         return self.choice[int(place)] if self.choice else place
@@ -102,7 +127,7 @@ class Dimension(Section):
     def place_of(self, value: Any, *, bounded: bool = True) -> float | None:
         """The inverse of `value_at`. None for a value that it does not have."""
         if self.choice:
-            equal = [i for i, choice in enumerate(self.choice) if _named(choice) == _named(value)]
+            equal = [i for i in self.places or () if named(self.choice[i]) == named(value)]
             alike = (i for i in equal if type(self.choice[i]) is type(value))  # 1 == True
             return next(alike, equal[0] if equal else None)
         assert self.bounds
@@ -121,10 +146,10 @@ class Dimension(Section):
         """
         if real := self.uniform or self.loguniform:
             return [*real, real[0] + (real[1] - real[0]) / math.pi]
-        return self.choice or list(self.bounds or ())
+        return self.offered or list(self.bounds or ())
 
 
-def _named(value: Any) -> Any:
+def named(value: Any) -> Any:
     """`sgd` and {name: sgd} are one setting."""
     return value["name"] if isinstance(value, dict) and value.keys() == {"name"} else value
 
@@ -133,5 +158,19 @@ Space = Mapping[str, Dimension]
 
 
 def fits(space: Space, draw: Draw) -> bool:
-    """Whether it lies within the bounds."""
-    return all(space[k].place_of(space[k].value_at(place)) is not None for k, place in draw.items())
+    """Whether a draw lies within the bounds, and has no choice that a resume has removed."""
+    for key, place in draw.items():
+        dimension = space[key]
+        if dimension.choice and place in (dimension.retired or ()):
+            return False
+        if dimension.bounds and dimension.place_of(place) is None:
+            return False
+    return True
+
+
+def without_retired(written: Mapping[str, Any]) -> dict[str, Any]:
+    """Convert a dimension as the journal has it to what a user would write for it."""
+    plain = dict(written)
+    if retired := plain.pop("retired", None):
+        plain["choice"] = [c for place, c in enumerate(plain["choice"]) if place not in retired]
+    return plain

@@ -3,14 +3,12 @@
 Like the other samplers it is a function of the seed, the trial's number and the scores so far.
 """
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import special, stats
 from threadpoolctl import ThreadpoolController
 
-from orchestrator.config import conditions
 from orchestrator.config.space import Draw, Space
 from orchestrator.search.gaussian_process import GaussianProcess
 from orchestrator.search.samplers import GridSearch, History, Observation
@@ -27,12 +25,13 @@ _MOST_DRAWS = 100
 
 
 class BayesSearch:
-    def __init__(self, space: Space, seed: int) -> None:
+    def __init__(self, space: Space, seed: int, allows_near_copies: bool = False) -> None:
         self._space, self._cube, self._seed = space, UnitCube(space), seed
+        self._allows_near_copies = allows_near_copies
         self._threads = ThreadpoolController()
 
     def suggest(self, number: int, history: History, running: Sequence[Draw] = ()) -> Draw:
-        """Never the settings of an earlier trial of this sweep."""
+        """Never suggests the settings of an earlier trial of this sweep, or a near copy."""
         known, generator = list(history), np.random.default_rng([self._seed, number])
         taken = [*(o.draw for o in known if not o.source), *running]
         known = [
@@ -41,22 +40,30 @@ class BayesSearch:
         learns = len(known) >= _RANDOM_TRIALS and generator.random() >= _RANDOM_SHARE
         scored = [o.draw for o in known if not o.source]
         unscored = [draw for draw in running if draw not in scored]
+        tried = self._cube.points_of(taken)
         # On matrices this small, threads that compete with the trials for cores cost much time.
         with self._threads.limit(limits=1, user_api="blas"):
-            promising = list(self._promising(known, unscored, generator)) if learns else []
+            promising = [self._promising(known, unscored, tried, generator)] if learns else []
         anywhere = generator.random((_MOST_DRAWS, len(self._space)))
-        draws = map(self._cube.draw_at, itertools.chain(promising, anywhere))
-        found = next((draw for draw in draws if draw not in taken), None)
-        return next(self._untried(taken)) if found is None else found
+        candidates = np.vstack([*promising, self._copies_last(anywhere, tried)])
+        for draw in map(self._cube.draw_at, candidates):
+            if draw not in taken:
+                return draw
+        return next(GridSearch(self._space).untried(taken))  # A finite space is nearly spent.
 
-    def _untried(self, taken: Sequence[Draw]) -> Iterator[Draw]:
-        """Of a finite space that is nearly spent."""
-        grid, seen = GridSearch(self._space), {frozenset(draw.items()) for draw in taken}
-        draws = (grid.suggest(n, ()) for n in range(int(conditions.size(self._space))))
-        return (draw for draw in draws if frozenset(draw.items()) not in seen)
+    def _copies_last(self, points: Points, tried: Points) -> Points:
+        """Move the near copies of tried points to the end, and otherwise keep the order."""
+        if self._allows_near_copies:
+            return points
+        copies = self._cube.near_copies(self._cube.settled(points), tried)
+        return points[np.argsort(copies, kind="stable")]
 
     def _promising(
-        self, known: Sequence[Observation], running: Sequence[Draw], generator: np.random.Generator
+        self,
+        known: Sequence[Observation],
+        running: Sequence[Draw],
+        tried: Points,
+        generator: np.random.Generator,
     ) -> Points:
         """The best first, by the lower confidence bound."""
         cube, costs = self._cube, _normal_ranks(known, generator)
@@ -90,7 +97,8 @@ class BayesSearch:
             candidates = cube.settled(
                 np.vstack([candidates, cube.near(centres, _CANDIDATES, spread, generator)])
             )
-            candidates = candidates[np.argsort(bound(candidates), kind="stable")[:_MOST_DRAWS]]
+            candidates = candidates[np.argsort(bound(candidates), kind="stable")]
+            candidates = self._copies_last(candidates, tried)[:_MOST_DRAWS]
             centres = candidates[:_LEADERS]
         return candidates
 

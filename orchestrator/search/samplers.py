@@ -3,7 +3,7 @@
 They keep no state, so a resumed or extended sweep suggests what an unbroken one would have.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -43,8 +43,8 @@ class RandomSearch:
 
 
 def _sample(dimension: Dimension, generator: np.random.Generator) -> float:
-    if dimension.choice:
-        return int(generator.integers(len(dimension.choice)))
+    if dimension.choice and (places := dimension.places):
+        return places[int(generator.integers(len(places)))]
     assert dimension.bounds
     low, high = dimension.bounds
     if dimension.uniform:
@@ -72,3 +72,11 @@ class GridSearch:
                 draw[key] = (self._space[key].places or ())[place]
             return conditions.pruned(self._space, draw)
         raise IndexError("The grid has no such point.")
+
+    def untried(self, tried: Iterable[Draw]) -> Iterator[Draw]:
+        """Yield the points that are not among `tried`, in the grid's order."""
+        seen = {frozenset(draw.items()) for draw in tried}
+        for number in range(int(conditions.size(self._space))):
+            draw = self.suggest(number, ())
+            if frozenset(draw.items()) not in seen:
+                yield draw

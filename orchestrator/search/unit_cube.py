@@ -5,12 +5,17 @@ from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.spatial.distance import cdist
 
 from orchestrator.config import conditions
 from orchestrator.config.space import Dimension, Draw, Space
 
 Points = NDArray[np.float64]
 """[points, keys]. NaN stands for a key that a point does not have."""
+
+_NEAR = 0.02
+"""The share of each range within which a point is a near copy of another."""
+_FAR = 1e9
 
 
 class _Axis:
@@ -19,15 +24,27 @@ class _Axis:
     def __init__(self, dimension: Dimension) -> None:
         choice, places = dimension.choice or [], dimension.places
         self.is_ordered = all(type(value) in (int, float) for value in choice)
-        self.order = np.argsort(choice) if choice and self.is_ordered else np.arange(len(choice))
+        self.is_fine = not choice and dimension.size > 1 / _NEAR
+        """Whether two different values can be so close that they are as good as equal."""
+        self.order = np.array(places if choice else [], int)
+        if self.is_ordered:
+            self.order = self.order[np.argsort(dimension.offered)]
+        self._ranks = np.empty(len(choice))
+        self._ranks[self.order] = np.arange(len(self.order))
+        for beyond, place in enumerate(dimension.retired or (), len(self.order)):
+            # The trials of a removed choice still inform, from where no new point can lie.
+            if self.is_ordered:
+                self._ranks[place] = sum(value < choice[place] for value in dimension.offered) - 0.5
+            else:
+                self._ranks[place] = beyond
         self._dimension, self._whole = dimension, bool(places)
-        self._bounds = dimension.bounds or (0, len(choice) - 1)
+        self._bounds = dimension.bounds or (0, len(self.order) - 1)
         low, high = self._bounds[0] - self._whole / 2, self._bounds[1] + self._whole / 2
         self._low, self._high = (math.log(low), math.log(high)) if dimension.is_log else (low, high)
 
     def shares(self, places: Points) -> Points:
         if self._dimension.choice:
-            ranks = np.argsort(self.order)[np.nan_to_num(places).astype(int)]
+            ranks = self._ranks[np.nan_to_num(places).astype(int)]
             places = np.where(np.isnan(places), np.nan, ranks)
         scaled = np.log(places) if self._dimension.is_log else places
         return (scaled - self._low) / (self._high - self._low)
@@ -45,6 +62,7 @@ class UnitCube:
 
     def points_of(self, draws: Sequence[Draw]) -> Points:
         places = np.array([[draw.get(key, np.nan) for key in self._space] for draw in draws], float)
+        places = places.reshape(len(draws), len(self._space))
         return np.column_stack([a.shares(places[:, i]) for i, a in enumerate(self._axes.values())])
 
     def draw_at(self, point: Points) -> Draw:
@@ -74,6 +92,21 @@ class UnitCube:
         points = points + ordered * spread * generator.standard_normal(points.shape)
         anew = np.isnan(points) | (~ordered & (generator.random(points.shape) < spread))
         return np.asarray(np.where(anew, generator.random(points.shape), points).clip(0, 1))
+
+    def near_copies(self, points: Points, taken: Points) -> NDArray[np.bool_]:
+        """For each point, whether one of `taken` has its choices and nearly its numbers.
+
+        Where trials crowd, less counts as near, so that they never block over half of the room.
+        """
+        fine = np.array([axis.is_fine for axis in self._axes.values()])
+        # Any difference in a choice, or in which keys a point has, becomes a vast distance.
+        scale = np.where(fine, 1, _FAR)
+        own, others = (np.nan_to_num(each * scale, nan=-_FAR) for each in (points, taken))
+        distances = cdist(own, others, "chebyshev")
+        rivals = np.maximum((distances <= 1).sum(1), 1)
+        ranges = np.maximum((fine & ~np.isnan(points)).sum(1), 1)
+        radius = np.minimum(_NEAR, 0.25 / rivals ** (1 / ranges))
+        return np.asarray(distances.min(1, initial=np.inf) < radius)
 
     def features(self, points: Points) -> Points:
         """A column for each choice without an order. A key that is absent lies in the middle."""

@@ -1,5 +1,6 @@
 """The Gaussian process against scikit-learn's, and the search on made-up scores."""
 
+import itertools
 import math
 
 import numpy as np
@@ -88,3 +89,27 @@ def test_a_grid_has_each_branch_once(tmp_path):
     expected = {("adamw", lr) for lr in (0.1, 1)}
     expected |= {("sgd", lr, momentum) for lr in (0.1, 1) for momentum in (0.5, 0.9)}
     assert sorted(tuple(t.params.values()) for t in state.searched) == sorted(expected)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "rate", [{"loguniform": [1e-4, 6e-3]}, {"uniform": [1e-3, 6e-3]}, {"lograndint": [10, 6000]}]
+)
+def test_no_trial_is_a_near_copy_though_the_best_value_lies_at_an_edge(rate, seed):
+    space = {"rate": Dimension(**rate), "schedule": Dimension(choice=["constant", "cosine"])}
+    search, history = BayesSearch(space, seed), []
+    for number in range(24):
+        draw = search.suggest(number, history)
+        history.append(Observation(draw, (draw["schedule"] - math.log(draw["rate"]),)))
+    best = sorted(o.draw["rate"] for o in history if o.draw["schedule"] == 0)
+    assert best[-1] > 0.85 * space["rate"].bounds[1]
+    assert min(higher / lower for lower, higher in itertools.pairwise(best)) > 1.008
+
+
+def test_a_running_trial_has_no_near_copy_and_a_crowded_range_still_has_room():
+    search, running = BayesSearch({"x": Dimension(uniform=(0, 1))}, seed=0), []
+    for number in range(200):
+        running.append(search.suggest(number, [], running))
+    values = [draw["x"] for draw in running]
+    assert np.diff(sorted(values[:12])).min() >= 0.02
+    assert np.diff(sorted(values)).min() >= 0.25 / 200
