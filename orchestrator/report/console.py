@@ -61,6 +61,8 @@ class Progress:
         kind, trial = event["event"], self._state.trials.get(event.get("trial") or "")
         if kind == "notice":
             self.say(event["text"])
+        elif kind == "waiting":
+            self._origin = None  # The wait says nothing of the job's pace.
         elif kind == "started":
             self._origin = self._origin or (time.monotonic(), self._fraction())
         elif kind == "paused" and trial and trial.reason:
@@ -115,6 +117,8 @@ class Progress:
     def _board(self) -> RenderableType:
         state, bar = self._state, Table.grid(padding=(0, 2))
         left = self._time_left() if self._origin else "starting the workers"
+        if state.is_queued:
+            left = "waiting"
         bar.add_row(ProgressBar(1, self._fraction(), width=20), plain(tally(state)), left)
         if state.kind == "sweep":
             if not state.trials:

@@ -63,7 +63,11 @@ def tally(state: JobState) -> str:
 def summary(state: JobState, run: Folder) -> RenderableType:
     """How the job stands, who leads, and what to type next."""
     title = f"{state.name}: {state.status} after {clock(state.seconds)}, {tally(state)}"
+    if state.status == "waiting":
+        title = f"{state.name}: waiting, {tally(state)}"
     parts: list[RenderableType] = [plain(title, "bold")]
+    if state.reason:
+        parts.append(plain(state.reason, "yellow"))
     if state.kind == "sweep" and state.trials:
         parts += ["", console_leaderboard(state, 10)]
     parts.append(plain("\n".join(["", *_confirmation(state), *_winner(state)])))
@@ -144,7 +148,7 @@ def _baselines(state: JobState) -> list[RenderableType]:
 
 def _next_steps(state: JobState, run: Folder) -> list[str]:
     folder = shlex.quote(near(run))
-    if state.status == "running":
+    if state.is_live:
         return [f"Folder: {near(run)}"]
     if state.status != "finished":
         then = (

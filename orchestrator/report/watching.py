@@ -35,6 +35,7 @@ def _while_running(run: Folder) -> Iterator[JobState]:
     """A resume holds the lock before its journal says so, and a job after that says it is over."""
     follower = Follower(run)
     while is_driven(run):
-        if (state := follower.catch_up()).status == "running":
+        state = follower.catch_up()
+        if state.is_live:
             yield state
         time.sleep(_PAUSE_SECONDS)

@@ -113,9 +113,9 @@ def current_state(run: Folder) -> JobState:
     """A job that its journal leaves running, but that no process drives, was killed."""
     follower = Follower(run)
     state = follower.catch_up()
-    if state.status == "running" and not is_driven(run):
+    if state.is_live and not is_driven(run):
         follower.catch_up()  # it may have ended just now
-        if state.status == "running":
+        if state.is_live:
             state.abandon("interrupted")
     return state
 

@@ -1,5 +1,6 @@
-"""The versions and the commit that a job ran with."""
+"""Whose a job is, and the versions and the commit that it ran with."""
 
+import getpass
 import os
 import platform
 import subprocess
@@ -12,6 +13,15 @@ from orchestrator.environment import VERSION
 
 COMMIT_VARIABLE = "ORCHESTRATOR_JOB_COMMIT"
 """Carries the commit to a submitted job, which has the code but not its repository."""
+OWNER_VARIABLE = "ORCHESTRATOR_OWNER"
+
+
+def owner() -> str:
+    """The user's name, unless the variable gives another, as it does in a submitted job."""
+    try:
+        return os.environ.get(OWNER_VARIABLE) or getpass.getuser()
+    except (KeyError, OSError):  # In a container the user may have no name.
+        return f"user {os.getuid()}"
 
 
 def provenance(experiment: Experiment) -> dict[str, str]:

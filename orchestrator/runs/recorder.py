@@ -27,6 +27,8 @@ class Recorder:
     @property
     def seconds(self) -> float:
         """For which the job has run until now, over all its resumes."""
+        if self.state.is_queued:
+            return self.state.seconds
         return self.state.seconds + max(0.0, self._clock() - self.state.updated)
 
     def record(self, event: str, **fields: Any) -> None:

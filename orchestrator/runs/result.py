@@ -67,6 +67,11 @@ class Result:
     """For a table or a series: simple models on the best model's split."""
     seconds: float = field(default=0.0, compare=False)
     """For which the job has run, over all its resumes."""
+    reason: str | None = field(default=None, compare=False)
+    """Why the job is `waiting`."""
+    owner: str | None = field(default=None, compare=False)
+    """Who last started or resumed it."""
+    priority: int = field(default=0, compare=False)
     _history: InitVar[History | None] = None
     """No field, since it is no part of `result.json`."""
 
@@ -82,7 +87,7 @@ class Result:
         """The content of `result.json`. JSON has no NaN, so such a metric is null."""
         document = {"format": FORMAT, **dataclasses.asdict(self)}
         for entry in (document, *document["trials"]):
-            for optional in ("error", "confirmation", "pareto", "baselines"):
+            for optional in ("error", "reason", "confirmation", "pareto", "baselines"):
                 if entry.get(optional) is None:
                     entry.pop(optional, None)
         for entry in document["trials"]:
@@ -155,6 +160,9 @@ def result_of(state: JobState, run: Folder) -> Result:
         pareto=[t.number for t in state.pareto()] if len(state.objectives) > 1 else None,
         baselines=baselines_of(state),
         seconds=round(state.seconds, 3),
+        reason=state.reason,
+        owner=state.owner,
+        priority=state.priority,
         _history=history_of(state),
     )
 

@@ -6,14 +6,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.config import lossless, variables
-from orchestrator.runs.trial_state import TrialState
+from orchestrator.runs.trial_state import Lease, TrialState
 
 Event = dict[str, Any]
 
 ENDED = ("completed", "stopped", "diverged", "failed")
+LIVE = ("waiting", "running")
+"""The statuses of a job that a process drives."""
 _SET_BY_OPENING = (
     *("settings", "folder", "planned", "status", "error"),
-    *("tracking_uri", "confirmation", "winner", "check_digits"),
+    *("tracking_uri", "confirmation", "winner", "check_digits", "owner", "priority"),
 )
 _RESULTS = (
     *("trials", "searched", "unfinished", "data", "notices", "seconds", "_exhausted"),
@@ -76,12 +78,21 @@ class JobState:
     """Both from `sweep.start_from`: what to try first, and the trials of earlier sweeps."""
     planned: int = 0
     status: str = "running"
+    reason: str | None = None
+    """Why it is `waiting`."""
+    is_queued: bool = False
+    """It is `waiting` for room on the cluster, and not just starting."""
+    owner: str | None = None
+    """Who last started or resumed it. Formats 1 and 2 do not say."""
+    priority: int = 0
+    slots: int = 0
+    """How many it holds."""
     error: str | None = None
     began: float = 0.0
     """When the job was first started."""
     updated: float = 0.0
     seconds: float = 0.0
-    """Spent running, over all resumes."""
+    """Spent running, over all resumes. Waiting for room on the cluster does not count."""
     trials: dict[str, TrialState] = field(default_factory=dict)
     searched: list[TrialState] = field(default_factory=list)
     """The trials without the repeats that confirm them."""
@@ -115,6 +126,10 @@ class JobState:
     _undo: Event | None = None
     _exhausted: int = 0
     """How many trials had been planned when a searcher or a scheduler ended the search."""
+
+    @property
+    def is_live(self) -> bool:
+        return self.status in LIVE
 
     @property
     def has_worked(self) -> bool:
@@ -173,7 +188,7 @@ class JobState:
 
     def apply(self, event: Event) -> None:
         handler: Callable[[Event], None] = getattr(self, f"_on_{event['event']}")
-        if event["event"] not in ("job", "opened", "mlflow", "damaged"):
+        if event["event"] not in ("job", "opened", "mlflow", "damaged") and not self.is_queued:
             self.seconds += max(0.0, event["time"] - self.updated)
         if event["event"] not in ("mlflow", "damaged"):
             self.updated = event["time"]
@@ -181,7 +196,8 @@ class JobState:
 
     def abandon(self, status: str) -> None:
         """Nothing is running any more."""
-        self.status = status
+        self.status, self.slots = status, 0
+        self.reason, self.is_queued = None, False
         for trial in self.unfinished.values():
             trial.status = "pending"
 
@@ -201,6 +217,7 @@ class JobState:
         self.abandon("running")
         self.settings = variables.fill(lossless.unpack(event["settings"]), event["values"])
         self.name = event["name"]
+        self.owner, self.priority = event.get("owner"), event.get("priority", 0)
         self.values |= event["values"]
         self.folder, self.check_digits = event["folder"], event["check_digits"]
         self.planned, self.error = event["planned"], None
@@ -213,7 +230,7 @@ class JobState:
     def _on_refused(self, event: Event) -> None:
         """A resume was refused before it did anything, and the job is as it was."""
         vars(self).update(self._undo or {})
-        self.abandon("interrupted" if self.status == "running" else self.status)
+        self.abandon("interrupted" if self.is_live else self.status)
         for trial in [trial for trial in self.unfinished.values() if trial._reopened_from]:
             trial.status, trial._reopened_from = str(trial._reopened_from), None
             del self.unfinished[trial.key]
@@ -225,6 +242,14 @@ class JobState:
             setattr(self, name, getattr(fresh, name))
         self.id, self.code_digests, self.began = event["id"], event["code_digests"], event["time"]
         self.planned, self._undo = event["planned"], None
+
+    def _on_waiting(self, event: Event) -> None:
+        self.status, self.reason, self.is_queued = "waiting", event["reason"], event["queued"]
+
+    def _on_slots(self, event: Event) -> None:
+        self.slots = event["count"]
+        if self.slots:
+            self.status, self.reason, self.is_queued = "running", None, False
 
     def _on_data(self, event: Event) -> None:
         self.data[event["fingerprint"]] = event
@@ -252,6 +277,7 @@ class JobState:
         trial.status, trial.reason, trial.error, trial.ended = "running", None, None, None
         trial.checkpointed, trial._reopened_from = False, None
         trial.attempts += 1
+        trial.leases.append(Lease(event.get("slot"), event["time"], event["time"]))
         self.tested.pop(trial.key, None)
         self._undo = None
 

@@ -25,6 +25,7 @@ _ALWAYS = (
 )
 
 _STATUS = {
+    "waiting": "RUNNING",
     "running": "RUNNING",
     "pending": "RUNNING",
     "finished": "FINISHED",
@@ -58,7 +59,7 @@ def view_of(state: JobState, run: Folder, key: str | None) -> View:
         return _of_sweep(state, run)
     view = _of_trial(state, run, state.trials[key])
     if state.kind == "train":
-        view.name, view.closing = run.name, state.status != "running"
+        view.name, view.closing = run.name, not state.is_live
         view.status, view.ended = _STATUS[state.status], state.updated
         view.tags |= _job_tags(state, run)
     return view
@@ -75,9 +76,10 @@ def job_files(run: Folder) -> list[tuple[Folder, str]]:
 
 
 def _of_trial(state: JobState, run: Folder, trial: TrialState) -> View:
-    cut_short = trial.status == "pending" and state.status != "running"
+    cut_short = trial.status == "pending" and not state.is_live
     status = "interrupted" if cut_short else trial.status
     tags = {STATUS_TAG: status, "orchestrator.note": trial.error or trial.reason}
+    tags |= _owner_tags(state)
     folder = layout.trial_folder(run, state.kind, trial.key)
     log = [layout.output_log()] if state.runs_program and trial.ended else []
     return View(
@@ -105,7 +107,7 @@ def _trial_params(state: JobState, trial: TrialState) -> dict[str, Any]:
 def _of_sweep(state: JobState, run: Folder) -> View:
     tags = _job_tags(state, run) | {STATUS_TAG: state.status}
     points = []
-    if state.winner and state.status != "running":
+    if state.winner and not state.is_live:
         best = state.trials[state.winner]
         tags |= {"best.trial": best.key} | {f"best.{k}": v for k, v in best.params.items()}
         metrics = all_metrics(state, best)
@@ -113,7 +115,7 @@ def _of_sweep(state: JobState, run: Folder) -> View:
         points = [Point(m, v, len(state.trials), state.updated) for m, v in metrics.items()]
     params = partial(_params, {k: v for k, v in state.settings.items() if k != "tracking"})
     status = _STATUS[state.status]
-    closing = state.status != "running"
+    closing = not state.is_live
     return View(run.name, state.began, state.updated, status, params, tags, points, closing=closing)
 
 
@@ -131,4 +133,9 @@ def _job_tags(state: JobState, run: Folder) -> dict[str, Any]:
     known = state.provenance | {"folder": str(run)}
     if state.data:
         known["data_fingerprint"] = next(iter(state.data.values()))["fingerprint"]
-    return {f"orchestrator.{name}": value for name, value in known.items()}
+    return {f"orchestrator.{name}": value for name, value in known.items()} | _owner_tags(state)
+
+
+def _owner_tags(state: JobState) -> dict[str, str]:
+    """MLflow shows its own tag as the user of a run."""
+    return {"mlflow.user": state.owner, "orchestrator.owner": state.owner} if state.owner else {}
