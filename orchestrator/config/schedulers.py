@@ -1,6 +1,6 @@
 """The settings of our own schedulers."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -12,3 +12,6 @@ class AshaConfig(Section):
     """Validations that every trial gets before it can stop."""
     reduction_factor: Annotated[Real, Field(gt=1)] = 3
     """About one trial in this many goes on at each rung."""
+    promote: bool | Literal["auto"] = "auto"
+    """Pause every trial at a rung and promote the best, in place of stopping the others. `auto`
+    does so if trials can pause and `search` is `bayes`, `random` or `grid`."""

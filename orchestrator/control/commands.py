@@ -38,6 +38,15 @@ class PrepareData:
 
 
 @dataclass(frozen=True)
+class DiscardFiles:
+    """Delete the checkpoints of a trial that is on no slot."""
+
+    trial: str
+    model_too: bool
+    """And its model and history, since it is about to train the very same again."""
+
+
+@dataclass(frozen=True)
 class StartTrial:
     slot: int
     trial: str
@@ -53,4 +62,13 @@ class Answer:
     reply: Reply
 
 
-Command = Record | RequestSlots | ReleaseSlot | PrepareData | StartTrial | Answer | ToScheduler
+Command = (
+    Record
+    | RequestSlots
+    | ReleaseSlot
+    | PrepareData
+    | DiscardFiles
+    | StartTrial
+    | Answer
+    | ToScheduler
+)

@@ -10,6 +10,7 @@ from orchestrator.config.experiment import Experiment
 from orchestrator.control import events
 from orchestrator.control.commands import Command, PrepareData, Record, StartTrial
 from orchestrator.control.lifecycle import Lifecycle
+from orchestrator.control.promotions import Promotions
 from orchestrator.control.search import Search
 from orchestrator.control.sizing import Sizing
 from orchestrator.control.slots import GRACE_SECONDS, Slot, Slots, Work, reason_for_loss
@@ -19,7 +20,15 @@ from orchestrator.errors import OrchestratorError, RunError
 from orchestrator.programs.contract import with_news
 from orchestrator.runs.recorder import Recorder
 from orchestrator.runs.state import Event, JobState
-from orchestrator.search.messages import Decided, SchedulerEnded, SchedulerIdle, SearcherCalled
+from orchestrator.search.messages import (
+    Decided,
+    Dismissed,
+    Promoted,
+    SchedulerEnded,
+    SchedulerIdle,
+    SearcherCalled,
+    Settled,
+)
 from orchestrator.search.planner import Planner
 from orchestrator.search.replay import Replay
 from orchestrator.worker.protocol import WorkerMessage
@@ -55,6 +64,15 @@ class Controller:
             self._log,
             self._send,
             self._clock,
+        )
+        self._promotions = Promotions(
+            experiment,
+            self.trials,
+            self._search,
+            self._lifecycle,
+            self._planner,
+            self._log,
+            self._send,
         )
         self._has_data = self._added_unjudged = False
         self._failed_starts = 0
@@ -109,6 +127,7 @@ class Controller:
         self.slots.resize(self._sizing.size_for(self._slots_needed()), self._sizing.shape)
 
     def _admit_trials(self) -> None:
+        self._promotions.advance()
         if self.trials.count(Phase.PAUSED) and self._planner.out_of_time():
             self._verdicts.stop_all(self.trials.within(Phase.PAUSED))
         while self._has_room() and (trial := self._next_trial()):
@@ -143,7 +162,7 @@ class Controller:
         return None
 
     def _has_searched_trials(self) -> bool:
-        if self._planner.remaining_trials():
+        if self._planner.remaining_trials() or self._promotions.is_open:
             return True
         return any(not t.record.repeat and t.phase is not Phase.HELD for t in self.trials)
 
@@ -157,7 +176,7 @@ class Controller:
                 self._lifecycle.end_as_it_stands(trial)
                 continue
             if trial.action == "train":
-                self._log.record("leased", trial=trial.key)
+                self._log.record("leased", trial=trial.key, slot=slot.number)
             slot.work = Work(trial, last_progress=self._now)
             trial.slot, trial.has_started = slot.number, True
             self.trials.move(trial, Phase.RUNNING)
@@ -191,6 +210,7 @@ class Controller:
                 self._vacate(slot, sound=False)
                 reason = f"it gave no sign of progress for {longest:g} s (scaling.timeout)"
                 self._lifecycle.on_lost(work.trial, reason)
+        self._promotions.watch_budget()
         self._explain_waiting()
 
     def _longest_silence(self) -> float | None:
@@ -257,6 +277,15 @@ class Controller:
 
     def _on_decided(self, event: Decided) -> None:
         self._verdicts.on_decided(event)
+
+    def _on_promoted(self, event: Promoted) -> None:
+        self._promotions.on_promoted(event.trial)
+
+    def _on_dismissed(self, event: Dismissed) -> None:
+        self._promotions.on_dismissed(event.trial)
+
+    def _on_settled(self, event: Settled) -> None:
+        self._promotions.on_settled()
 
     def _on_scheduler_idle(self, event: SchedulerIdle) -> None:
         paused = self.trials.within(Phase.PAUSED)
@@ -398,6 +427,9 @@ _HANDLERS: dict[type, Callable[[Controller, Any], None]] = {
     events.DataReady: Controller._on_data_ready,
     events.DataFailed: Controller._on_data_failed,
     Decided: Controller._on_decided,
+    Promoted: Controller._on_promoted,
+    Dismissed: Controller._on_dismissed,
+    Settled: Controller._on_settled,
     SchedulerIdle: Controller._on_scheduler_idle,
     SchedulerEnded: Controller._on_scheduler_ended,
     SearcherCalled: Controller._on_searcher_called,

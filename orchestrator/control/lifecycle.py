@@ -32,7 +32,7 @@ class Lifecycle:
         send: Callable[[Command], None],
     ) -> None:
         self._max_failures = experiment.scaling.max_failures
-        self._can_pause = runner_for(experiment).can_pause
+        self._has_model = runner_for(experiment).has_data
         self._trials, self._search, self._packing = trials, search, packing
         self._log, self._send = log, send
         self.signalled = False
@@ -63,7 +63,7 @@ class Lifecycle:
             return False
         checkpointed = record.checkpointed and record.steps >= max(record.verdicts, default=0)
         if record.stop_requested:
-            return checkpointed or not record.verdicts or not self._can_pause
+            return checkpointed or not record.verdicts or not self._has_model
         return checkpointed and trial.verdict == "stop"
 
     def end_as_it_stands(self, trial: Trial) -> None:

@@ -17,7 +17,6 @@ from orchestrator.control import commands
 from orchestrator.control.context import JobContext
 from orchestrator.control.datasets import Datasets, Ready
 from orchestrator.control.events import Event, SlotGranted, WorkerSaid
-from orchestrator.control.local_scheduler import LocalScheduler
 from orchestrator.control.loop import Inbox
 from orchestrator.control.requests import Requests
 from orchestrator.control.sizing import Sizing
@@ -26,6 +25,7 @@ from orchestrator.errors import RunError
 from orchestrator.forking.owner import Forker
 from orchestrator.search.messages import ToScheduler
 from orchestrator.search.replay import Replay
+from orchestrator.search.schedulers import Scheduler, open_scheduler
 from orchestrator.usercode.resolving import forget_imported
 from orchestrator.worker.protocol import Disconnected, Reply, TrialRequest, WorkerMessage
 from orchestrator.worker.runners import runner_for
@@ -83,7 +83,7 @@ class LocalBackend:
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         datasets = Datasets(job, "local", self._tasks.put, lambda: self._inbox.post(None))
         self._requests = Requests(job, datasets)
-        self._scheduler: LocalScheduler | None = None
+        self._scheduler: Scheduler | None = None
         self._worker: Worker | None = None
         self._libraries: Any = None
         """Those with threads of their own, which take long to find."""
@@ -93,9 +93,7 @@ class LocalBackend:
         """The ending of a trial that has left this process unfit for another."""
 
     def open_scheduler(self, replay: Replay) -> None:
-        self._scheduler = LocalScheduler(
-            self._job.experiment.sweep, self._job.journal.state, replay
-        )
+        self._scheduler = open_scheduler(self._job.experiment, self._job.journal.state, replay)
 
     def now(self) -> float:
         return time.time()
@@ -119,6 +117,8 @@ class LocalBackend:
                 self._start(command)
             elif isinstance(command, commands.PrepareData):
                 self._requests.prepare(command.trial)
+            elif isinstance(command, commands.DiscardFiles):
+                self._requests.discard(command)
             elif isinstance(command, ToScheduler):
                 assert self._scheduler is not None
                 self._events += self._scheduler.answer(command)

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from orchestrator.control.commands import Answer, Command, Record, StartTrial
+from orchestrator.control.commands import Answer, Command, DiscardFiles, Record, StartTrial
 from orchestrator.control.controller import Controller
 from orchestrator.control.events import Delayed, Event, Tick
 from orchestrator.control.sizing import Sizing
@@ -18,6 +18,8 @@ _DELAY_SECONDS = 2
 """A turn of the loop that takes longer than this has kept the workers waiting."""
 _HANDLING_SECONDS = 1
 _LEAST_WAIT = 0.001
+_AFTER_A_SYNC = (Answer, StartTrial, DiscardFiles)
+"""These change a trial's folder, which must never be ahead of the journal."""
 
 
 class Backend(Protocol):
@@ -113,6 +115,6 @@ class Loop:
             for command in commands:
                 if isinstance(command, Record):
                     self._journal.append(command.entry)
-        if sync or any(isinstance(command, Answer | StartTrial) for command in commands):
+        if sync or any(isinstance(command, _AFTER_A_SYNC) for command in commands):
             self._journal.sync()
         self._backend.execute([c for c in commands if not isinstance(c, Record)])

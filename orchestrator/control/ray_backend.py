@@ -90,8 +90,7 @@ class RayBackend:
         self._connection.check()
         events = self._requests.poll() + self._look_at_cluster()
         for item in self._inbox.take(0 if events else timeout):
-            if event := self._event_of(item):
-                events.append(event)
+            events += self._events_of(item)
         return events
 
     def execute(self, given: Sequence[commands.Command]) -> None:
@@ -103,6 +102,8 @@ class RayBackend:
                 letters += self._letters_to_start(command)
             elif isinstance(command, commands.PrepareData):
                 self._requests.prepare(command.trial)
+            elif isinstance(command, commands.DiscardFiles):
+                self._requests.discard(command)
             elif isinstance(command, commands.RequestSlots):
                 self._pool.request(command.count, command.shape)
             elif isinstance(command, commands.ReleaseSlot):
@@ -164,28 +165,28 @@ class RayBackend:
             events += [SlotGranted(*granted) for granted in self._pool.start_granted()]
         return events
 
-    def _event_of(self, item: Any) -> Event | None:
+    def _events_of(self, item: Any) -> Sequence[Event]:
         if isinstance(item, BaseException):
             raise item
         if isinstance(item, Mail):
             if not isinstance(item.message, Placed):
-                return WorkerSaid(item.slot, item.rank, item.message)
+                return [WorkerSaid(item.slot, item.rank, item.message)]
             self._pool.on_placed(item.slot, item.message.actor)
         elif isinstance(item, Exited):
             logger.info("Slot %d ended: %s", item.slot, item.cause)
             outrun = not self._pool.is_placed(item.slot) and "startup timed out" in item.cause
-            return SlotExited(item.slot, item.cause, outrun)
+            return [SlotExited(item.slot, item.cause, outrun)]
         elif item is not None and self._tuner:
-            event, letters = self._tuner.on_posted(item)
+            answers, letters = self._tuner.on_posted(item)
             self._pool.send(letters)
-            return event
-        return None
+            return answers
+        return []
 
     def _handle_last_posts(self) -> None:
         """Only a worker that is placed late still needs something done."""
         for item in self._inbox.take(_RESERVING_SECONDS):
             if isinstance(item, Mail):
-                self._event_of(item)
+                self._events_of(item)
 
     def _letters_to_start(self, command: commands.StartTrial) -> list[Letter]:
         request, data = self._requests.build(command)

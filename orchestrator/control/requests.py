@@ -5,7 +5,7 @@ from typing import Any
 from orchestrator.config.data import OBJECT_PREFIX
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.sweep import SweepConfig
-from orchestrator.control.commands import StartTrial
+from orchestrator.control.commands import DiscardFiles, StartTrial
 from orchestrator.control.context import JobContext
 from orchestrator.control.datasets import Datasets, Ready
 from orchestrator.control.events import DataFailed, DataReady, Event
@@ -37,6 +37,13 @@ class Requests:
 
     def prepare(self, trial: str | None) -> None:
         self._preparing[trial] = None
+
+    def discard(self, command: DiscardFiles) -> None:
+        folder = layout.trial_folder(self._run, self._state.kind, command.trial)
+        folder.remove(layout.CHECKPOINTS)
+        if command.model_too:
+            folder.remove("history.json")
+            folder.remove(layout.BEST)
 
     def poll(self) -> list[Event]:
         """Raises for a fault in the data that every trial needs, as that ends the job."""

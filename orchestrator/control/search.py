@@ -25,12 +25,15 @@ class Search:
         send: Callable[[Command], None],
     ) -> None:
         self._planner = planner
-        self._replay = replay
+        self.results = {trial: list(results) for trial, results in replay.results.items()}
+        """Each searched trial's, those from before a resume included."""
         self._send = send
         self.is_open = planner.state.kind == "sweep" and planner.searching()
         self.may_pause = may_pause(experiment)
         self._has_own_scheduler = experiment.sweep.scheduler != "asha"
         self.rungs = _validations_to_wait_at(experiment)
+        self._concluded: set[str] = set()
+        """The searcher hears no more of these, even if a promotion takes one up again."""
         self._searcher = open_searcher(experiment, planner, replay)
 
     def draw_trial(self) -> TrialState | None:
@@ -47,7 +50,7 @@ class Search:
         self.recall(trial)
         if trial.in_search:
             trial.in_scheduler = True
-            earlier = self._replay.results.get(trial.key, [])
+            earlier = list(self.results.get(trial.key, []))
             self._send(Announce(trial.key, trial.record.params, earlier, slots))
 
     def recall(self, trial: Trial) -> None:
@@ -57,30 +60,36 @@ class Search:
             trial.verdict = "stop"  # It was killed on its way out, and the replay has told of it.
         if not self.is_open or record.repeat or trial.verdict == "stop" or trial.in_search:
             return
-        for result in self._replay.results.get(trial.key, []):
-            self._searcher.on_result(record, result)
+        for result in self.results.get(trial.key, []):
+            if trial.key not in self._concluded:
+                self._searcher.on_result(record, result)
             trial.last = result
         trial.in_search = True
 
     def report(self, trial: Trial, validation: Event) -> None:
         """One at which the worker waits."""
-        trial.last = result_of(validation, trial.last)
+        self._add_result(trial, validation)
         if trial.in_scheduler:
             self._send(Report(trial.key, trial.last))
 
     def pass_by(self, trial: Trial, validation: Event) -> None:
         """One between rungs is nothing to the scheduler, which could fall far behind on them."""
-        trial.last = result_of(validation, trial.last)
+        self._add_result(trial, validation)
         self.learn(trial, None)
+
+    def _add_result(self, trial: Trial, validation: Event) -> None:
+        trial.last = result_of(validation, trial.last)
+        self.results.setdefault(trial.key, []).append(trial.last)
 
     def learn(self, trial: Trial, judged: Result | None) -> None:
         """Tell the searcher of the result that was last reported."""
-        if trial.in_search:
+        if trial.in_search and trial.key not in self._concluded:
             self._searcher.on_result(trial.record, (judged or {}) | trial.last)
 
     def conclude(self, trial: Trial, *, failed: bool = False) -> None:
         """The trial will have no further result. Only the first call counts."""
-        if trial.in_search:
+        if trial.in_search and trial.key not in self._concluded:
+            self._concluded.add(trial.key)
             self._searcher.on_complete(trial.record, trial.last, failed)
         if trial.in_scheduler:
             self._send(Retire(trial.key, trial.last, failed))

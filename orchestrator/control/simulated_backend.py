@@ -21,13 +21,13 @@ from orchestrator.control.events import (
     SlotGranted,
     WorkerSaid,
 )
-from orchestrator.control.local_scheduler import LocalScheduler
 from orchestrator.control.sizing import Sizing
 from orchestrator.failure import Failure
 from orchestrator.runs.state import JobState
 from orchestrator.runs.trial_state import TrialState
 from orchestrator.search.messages import ToScheduler
 from orchestrator.search.replay import Replay
+from orchestrator.search.schedulers import Scheduler, open_scheduler
 from orchestrator.training.contract import Outcome
 from orchestrator.worker.protocol import Reply, Tested, WorkerMessage
 
@@ -75,7 +75,7 @@ class SimulatedBackend:
         self._nodes = nodes
         self.sizing = Sizing.plan(experiment, state, Capacity(self._resources()))
         self.slots: dict[int, _Slot] = {}
-        self.scheduler: LocalScheduler | None = None
+        self.scheduler: Scheduler | None = None
         self._clock = self._verdicts_until = state.updated
         self._agenda: list[tuple[float, int, Callable[[], None]]] = []
         self._order, self._slot_numbers = itertools.count(), itertools.count()
@@ -110,9 +110,7 @@ class SimulatedBackend:
     # What makes it a backend.
 
     def open_scheduler(self, replay: Replay) -> None:
-        self.scheduler = self.scheduler or LocalScheduler(
-            self._experiment.sweep, self._state, replay
-        )
+        self.scheduler = self.scheduler or open_scheduler(self._experiment, self._state, replay)
 
     def now(self) -> float:
         return self._clock
@@ -139,6 +137,8 @@ class SimulatedBackend:
         for command in given:
             if isinstance(command, commands.PrepareData):
                 self.post(DataReady(command.trial))
+            elif isinstance(command, commands.DiscardFiles):
+                self._workload.checkpoints.pop(command.trial, None)
             elif isinstance(command, commands.RequestSlots):
                 self._request = command
             elif isinstance(command, commands.ReleaseSlot):
@@ -227,7 +227,8 @@ class SimulatedBackend:
         epoch = workload.checkpoints.get(trial.key, 0)
         events.append({"event": "started", "step": epoch * size, "total_steps": len(scores) * size})
         while epoch < len(scores):
-            yield workload.seconds(trial)
+            seconds = workload.seconds(trial)
+            yield seconds
             workload.epochs_trained += 1
             epoch += 1
             if scores[epoch - 1] is None:
@@ -235,6 +236,7 @@ class SimulatedBackend:
                 return self._outcome("diverged", scores[: epoch - 1], epoch, reason)
             best = self._best_epoch(scores[:epoch]) == epoch
             validation = {"event": "validated", "step": epoch * size, "best": best}
+            validation["seconds"] = seconds
             events.append(validation | {"metrics": {metric: scores[epoch - 1]}})
             waits = epoch * size in earlier or start.rungs is None or epoch in start.rungs
             sent, events[:] = list(events), []

@@ -8,6 +8,7 @@ from orchestrator.jobs.directions import with_directions
 from orchestrator.programs.checks import check_delivery
 from orchestrator.runs.journal import FORMAT
 from orchestrator.search.comparable import refuse_other_targets, refuse_unlike_settings
+from orchestrator.search.schedulers import check_promotion
 from orchestrator.search.start_from import read_start
 from orchestrator.worker.checks import Scope, check_metrics, require, users_code
 from orchestrator.worker.runners import runner_for
@@ -86,3 +87,4 @@ def _check_sweep(experiment: Experiment) -> None:
         f"{MOST_GRID_POINTS:,}. Cap it with sweep.trials, or use sweep.search: random.",
     )
     effect.refuse_idle_dimensions(experiment)
+    check_promotion(experiment)

@@ -18,6 +18,7 @@ class Upgrader:
 
     def __init__(self) -> None:
         self._kind = "train"
+        self._format = 1
         self._objectives: dict[str, str] = {}
         self._copied: str | None = None
         """The trial that is in `best/`, unless it has run since."""
@@ -57,6 +58,7 @@ class Upgrader:
         }
         event = absent | event
         self._kind, self._objectives = event["kind"], dict(event["objectives"])
+        self._format = event["format"]
         return event
 
     def _opened(self, event: Event) -> Event:
@@ -65,7 +67,18 @@ class Upgrader:
             filled = variables.fill(event["settings"], event["values"])
             event["name"] = str(filled.get("name", "experiment"))
         event["settings"] = upgraded_settings(event["settings"], self._kind, self._objectives)
+        if self._kind == "sweep" and self._format < 3:
+            event["settings"] = _with_first_search_defaults(event["settings"])
         return event
+
+
+def _with_first_search_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    """Sweeps of formats 1 and 2 drew at random by default, and their ASHA only stopped trials."""
+    sweep = {"search": "random"} | (settings.get("sweep") or {})
+    asha = sweep.get("asha", {})
+    if asha is not False and sweep.get("scheduler", "asha") == "asha":
+        sweep["asha"] = {"promote": False} | (asha if isinstance(asha, Mapping) else {})
+    return settings | {"sweep": sweep}
 
 
 def upgraded_settings(

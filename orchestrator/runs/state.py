@@ -271,6 +271,18 @@ class JobState:
         """The searcher has nothing more to suggest."""
         self._exhausted, self.planned = max(self._exhausted, self.planned), len(self.searched)
 
+    def _on_drawing_ended(self, event: Event) -> None:
+        """The time budget leaves no room for more trials, until a resume has a larger one."""
+        self.planned = len(self.searched)
+
+    def _on_promoted(self, event: Event) -> None:
+        trial = self.unfinished[event["trial"]] = self.trials[event["trial"]]
+        trial.promoted_at = max(trial.verdicts, default=None)
+        if trial.status in ENDED:
+            trial.status, trial.ended = "pending", None
+        if event["retrains"]:
+            trial.steps, trial.checkpointed = 0, False
+
     def _on_leased(self, event: Event) -> None:
         trial = self.trials[event["trial"]]
         trial.count_time(event["time"])

@@ -57,6 +57,8 @@ class TrialState:
     """Workers lost since the job was last started or resumed."""
     checkpointed: bool = False
     """It left its slot with a checkpoint, so its folder is not ahead of the journal."""
+    promoted_at: int | None = None
+    """The step of the validation from which it was last promoted."""
     stop_requested: bool = False
     """By `orchestrator stop`."""
     reason: str | None = None
@@ -74,6 +76,12 @@ class TrialState:
     @property
     def key(self) -> str:
         return trial_key(self.number, self.repeat)
+
+    @property
+    def was_dismissed(self) -> bool:
+        """It has ended while it was paused, so that a promotion can take it up again."""
+        was_paused = bool(self.verdicts) and all(self.verdicts.values())
+        return self.status == "stopped" and was_paused and not self.stop_requested
 
     def score(self, metric: str) -> float | None:
         """None for a trial that cannot win."""

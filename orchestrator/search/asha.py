@@ -19,8 +19,26 @@ def rungs_of(config: AshaConfig) -> frozenset[int]:
     return frozenset(math.ceil(config.grace * config.reduction_factor**k) for k in range(count))
 
 
+class ParetoFront:
+    """Of the costs added so far, those that no other dominates."""
+
+    def __init__(self) -> None:
+        self._members: list[tuple[float, ...]] = []
+
+    def dominates(self, costs: tuple[float, ...]) -> bool:
+        return any(dominates(member, costs) for member in self._members)
+
+    def add(self, costs: tuple[float, ...]) -> bool:
+        """Whether they have joined the front."""
+        if self.dominates(costs):
+            return False
+        kept = [other for other in self._members if other != costs and not dominates(costs, other)]
+        self._members = [costs, *kept]
+        return True
+
+
 class Asha:
-    """It decides as Tune's `ASHAScheduler` does, by the first of the objectives.
+    """The stopping rule. It decides as Tune's `ASHAScheduler` does, by the first of the objectives.
 
     With several, it spares a trial that no other at its rung dominates.
     """
@@ -38,7 +56,7 @@ class Asha:
         self._judged: set[tuple[str, int]] = set()
         self._rewards: defaultdict[int, list[float]] = defaultdict(list)
         """For each rung. More is better."""
-        self._fronts: defaultdict[int, list[tuple[float, ...]]] = defaultdict(list)
+        self._fronts: defaultdict[int, ParetoFront] = defaultdict(ParetoFront)
         for trial, results in history.items():
             for result in results:
                 self.lets_continue(trial, result)
@@ -55,13 +73,5 @@ class Asha:
         reward, earlier = -costs[0], self._rewards[rung]
         good_enough = not earlier or reward >= float(np.percentile(earlier, self._percentile))
         earlier.append(reward)
-        on_the_front = len(costs) > 1 and self._joins_front(rung, costs)
+        on_the_front = len(costs) > 1 and self._fronts[rung].add(costs)
         return good_enough or on_the_front
-
-    def _joins_front(self, rung: int, costs: tuple[float, ...]) -> bool:
-        front = self._fronts[rung]
-        if any(dominates(other, costs) for other in front):
-            return False
-        kept = [other for other in front if other != costs and not dominates(costs, other)]
-        self._fronts[rung] = [costs, *kept]
-        return True

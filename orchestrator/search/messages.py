@@ -38,10 +38,22 @@ class Retire:
 
 @dataclass(frozen=True)
 class EndSearch:
-    """The scheduler will get no further trial."""
+    """Every trial has ended, and the scheduler will get no other."""
 
 
-ToScheduler = Announce | Report | Retire | EndSearch
+@dataclass(frozen=True)
+class NoMoreTrials:
+    """All have been announced, so promotion may pick its leaders. Answered by `Settled`."""
+
+
+@dataclass(frozen=True)
+class Finish:
+    """The search is over. These trials go on to their end, and any other is to pause."""
+
+    trials: tuple[str, ...]
+
+
+ToScheduler = Announce | Report | Retire | EndSearch | NoMoreTrials | Finish
 
 
 @dataclass(frozen=True)
@@ -53,6 +65,25 @@ class Decided:
     step: int | None
     result: Result | None = None
     """That validation, with whatever the scheduler has added to it for its searcher."""
+
+
+@dataclass(frozen=True)
+class Promoted:
+    """The trial is to go on from its rung, even if it has been dismissed."""
+
+    trial: str
+
+
+@dataclass(frozen=True)
+class Dismissed:
+    """A paused trial is far from a promotion. It ends, and is announced anew if one comes."""
+
+    trial: str
+
+
+@dataclass(frozen=True)
+class Settled:
+    """No trial is training, and none will be promoted."""
 
 
 @dataclass(frozen=True)
@@ -73,4 +104,6 @@ class SearcherCalled:
     trial: str
 
 
-FromScheduler = Decided | SchedulerIdle | SchedulerEnded | SearcherCalled
+FromScheduler = (
+    Decided | Promoted | Dismissed | Settled | SchedulerIdle | SchedulerEnded | SearcherCalled
+)

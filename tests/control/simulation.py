@@ -84,7 +84,8 @@ class CheckedController(Controller):
             if isinstance(command, Report):
                 self.once("the scheduler sees", command.trial, command.result["step"])
             elif isinstance(command, Announce | Retire):
-                self.once(type(command), command.trial)
+                promoted_at = self._state.trials[command.trial].promoted_at
+                self.once(type(command), command.trial, promoted_at)
             elif isinstance(command, Record) and command.entry["event"] == "validated":
                 record = self._state.trials[command.entry["trial"]]
                 self.once("an attempt records", record.key, record.attempts, command.entry["step"])

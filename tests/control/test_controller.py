@@ -45,7 +45,7 @@ def test_the_manuals_table_of_phases_is_the_controllers():
 
 
 def test_64_trials_run_at_once_and_no_more():
-    turn = turn_of(nodes=100, trials=300, concurrency=64, search="bayes")
+    turn = turn_of(nodes=100, trials=300, concurrency=64, search="bayes", asha={"promote": False})
     turn.run()
     running, most = 0, 0
     for event in turn.journal.kept:

@@ -9,16 +9,20 @@ import pytest
 
 from orchestrator.control import events
 from orchestrator.control.simulated_backend import Workload
+from orchestrator.search import promotion
 from orchestrator.search.planner import Planner
 from tests.control.simulation import DriverKilled, TakesTurns, Turn, bowl, sweep_of
 
 TRIALS, EPOCHS, TIMEOUT = 6, 5, 1.5
 PAUSING = "ray.tune.schedulers.FIFOScheduler"
 """Only a name: `TakesTurns` stands in for it."""
+STOPPING, PROMOTING = {"grace": 1, "promote": False}, {"grace": 1, "promote": True}
 KINDS = {
-    "serial": {"concurrency": 1},
-    "serial and confirmed": {"concurrency": 1, "confirm": {"top": 2, "seeds": 2}},
-    "parallel": {},
+    "serial": {"concurrency": 1, "asha": STOPPING},
+    "serial and promoting": {"concurrency": 1, "asha": PROMOTING},
+    "serial and confirmed": {"concurrency": 1, "asha": STOPPING, "confirm": {"top": 2, "seeds": 2}},
+    "parallel": {"asha": STOPPING},
+    "parallel and promoting": {"asha": PROMOTING},
     "without a scheduler": {"asha": False},
     "pausing": {"scheduler": PAUSING},
 }
@@ -97,7 +101,8 @@ def assert_no_result_is_lost_or_doubled(turn):
     state, journal = turn.state, turn.journal.kept
     assert [trial.number for trial in state.searched] == list(range(TRIALS))
     endings = Counter(e["trial"] for e in journal if e["event"] in ("ended", "failed"))
-    assert endings == dict.fromkeys(state.trials, 1)
+    reopenings = Counter(e["trial"] for e in journal if e["event"] == "promoted" and e["retrains"])
+    assert endings == {key: 1 + reopenings[key] for key in state.trials}
     for trial in state.trials.values():
         points = [(point.step, point.value) for point in trial.points]
         if trial.stop_requested and trial.status == "stopped":
@@ -130,7 +135,8 @@ def assert_no_slot_leaks(turn):
 
 
 @pytest.mark.parametrize("hundred", range(10))
-def test_no_schedule_of_faults_changes_what_a_sweep_finds(hundred):
+def test_no_schedule_of_faults_changes_what_a_sweep_finds(hundred, monkeypatch):
+    monkeypatch.setattr(promotion, "MOST_PAUSED", 1)  # so that six trials see dismissals too
     for seed in range(100 * hundred, 100 * hundred + 100):
         print("The seed is", seed)
         kind, turn = play(seed)

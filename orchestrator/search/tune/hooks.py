@@ -12,14 +12,12 @@ from typing import Any
 from ray.tune.callback import Callback, CallbackList
 from ray.tune.experiment import Trial
 from ray.tune.schedulers import (
-    FIFOScheduler,
     HyperBandScheduler,
     MedianStoppingRule,
     TrialScheduler,
 )
 from ray.tune.search import Searcher
 
-from orchestrator.search.asha import Asha
 from orchestrator.search.components import cannot_pause
 from orchestrator.search.messages import SearcherCalled
 from orchestrator.search.replay import MetricWatch, Result, Step
@@ -62,20 +60,8 @@ class AnnouncedTrials(NotSaved, Searcher):
         self._trials.post(SearcherCalled("on_unpause", self._trials.keys[trial_id]))
 
 
-class AshaScheduler(FIFOScheduler):
-    """Our ASHA, as a scheduler of Tune."""
-
-    def __init__(self, asha: Asha, trials: TuneTrials) -> None:
-        super().__init__()
-        self._asha, self._trials = asha, trials
-
-    def on_trial_result(self, tune_controller: Any, trial: Trial, result: Result) -> str:
-        proceeds = self._asha.lets_continue(self._trials.key_of(trial), result)
-        return self.CONTINUE if proceeds else self.STOP
-
-
 class ReportingScheduler(NotSaved, TrialScheduler):
-    """Passes a scheduler's verdicts on to the controller. `past` is first replayed to it."""
+    """Passes on the verdicts of one of Tune's schedulers. `past` is first replayed to it."""
 
     def __init__(
         self, inner: TrialScheduler, trials: TuneTrials, metric: str, past: Sequence[Step]

@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self
 
 from ray.tune.experiment import Trial
 
-from orchestrator.search.messages import Announce, Decided, EndSearch, Retire
+from orchestrator.search.messages import Announce, Decided, EndSearch, Retire, ToScheduler
 from orchestrator.search.replay import Result
 from orchestrator.training.contract import Verdict
 
@@ -44,7 +44,14 @@ class Idle:
     messages: int
 
 
-ToTuner = Announce | Retire | EndSearch | Close
+@dataclass(frozen=True)
+class Awaited:
+    """A result is in the mailbox, and its worker waits for the verdict."""
+
+    trial: str
+
+
+ToTuner = ToScheduler | Awaited | Close
 
 
 class Post(Protocol):
@@ -81,6 +88,9 @@ class TuneTrials(NotSaved):
         """Whether each has failed."""
         self.judged: dict[str, Result] = {}
         """The latest result of each open trial, as the scheduler left it."""
+        self.awaited: set[str] = set()
+        self.on_message: Callable[[ToScheduler], None] = lambda message: None
+        """For a scheduler of ours, which hears all that does not come through a relay."""
         self.search_is_over = self.closing = False
         self._paused: set[str] = set()
         self._slots = 1
@@ -98,12 +108,17 @@ class TuneTrials(NotSaved):
             self._received += 1
             if isinstance(message, Announce):
                 self.announced.append(message)
+                self.retired.pop(message.trial, None)
                 self._slots = message.slots
             elif isinstance(message, Retire):
                 self.retired[message.trial] = message.failed
-            else:
+            elif isinstance(message, Awaited):
+                self.awaited.add(message.trial)
+            elif isinstance(message, EndSearch | Close):
                 self.search_is_over = True
                 self.closing = isinstance(message, Close)
+            if not isinstance(message, Awaited | Close):
+                self.on_message(message)
 
     @property
     def live(self) -> list[str]:
@@ -165,5 +180,5 @@ class TuneTrials(NotSaved):
     def report_idle(self) -> None:
         self._post(Idle(self._received))
 
-    def post(self, item: Any) -> None:
-        self._post(item)
+    def post(self, item: Any, wait: bool = False) -> None:
+        self._post(item, wait)

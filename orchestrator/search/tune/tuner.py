@@ -10,18 +10,18 @@ from typing import Any
 
 from ray import tune
 from ray.exceptions import RayError
-from ray.tune.schedulers import FIFOScheduler, TrialScheduler
+from ray.tune.schedulers import TrialScheduler
 
 from orchestrator import environment
 from orchestrator.config.experiment import Experiment
 from orchestrator.errors import RunError
 from orchestrator.runs import layout
 from orchestrator.runs.state import JobState
-from orchestrator.search.asha import Asha
 from orchestrator.search.components import build_callbacks, build_scheduler
 from orchestrator.search.messages import (
     Announce,
     Decided,
+    Dismissed,
     FromScheduler,
     Report,
     Retire,
@@ -31,15 +31,17 @@ from orchestrator.search.messages import (
 )
 from orchestrator.search.planner import may_pause
 from orchestrator.search.replay import Replay, Result
+from orchestrator.search.schedulers import open_scheduler
 from orchestrator.search.tune.hooks import (
     AnnouncedTrials,
-    AshaScheduler,
     Callbacks,
     ReportingScheduler,
 )
 from orchestrator.search.tune.relay import Relay
+from orchestrator.search.tune.scheduler import OwnScheduler
 from orchestrator.search.tune.trials import (
     Added,
+    Awaited,
     Close,
     Idle,
     Post,
@@ -121,7 +123,9 @@ class TunerThread:
 
     def send(self, command: ToScheduler) -> list[Letter]:
         """Returns what is to go to the mailbox."""
+        self._sent += 1
         if isinstance(command, Report):
+            self._messages.put(Awaited(command.trial))
             self._open[command.trial] = command.result
             letter = name_of(command.trial), command.result
             # HyperBand would halve a bracket too soon if it saw this before the next trial.
@@ -129,7 +133,6 @@ class TunerThread:
                 self._held.setdefault(command.trial, []).append(letter)
                 return []
             return [letter]
-        self._sent += 1
         self._messages.put(command)
         if isinstance(command, Announce):
             self._open[command.trial] = command.earlier[-1] if command.earlier else {}
@@ -143,20 +146,27 @@ class TunerThread:
         return []
 
     def on_posted(
-        self, item: Added | Idle | FromScheduler
-    ) -> tuple[FromScheduler | None, list[Letter]]:
+        self, item: Added | Idle | FromScheduler | list[FromScheduler]
+    ) -> tuple[list[FromScheduler], list[Letter]]:
         """What the controller is to hear of it, and what may now go to the mailbox."""
         if isinstance(item, Idle):
-            return SchedulerIdle() if item.messages == self._sent else None, []
+            return [SchedulerIdle()] if item.messages == self._sent else [], []
         if not isinstance(item, Added):
-            if isinstance(item, Decided) and item.verdict == "stop":
-                self._open.pop(item.trial, None)
-            return item, []
+            answers = item if isinstance(item, list) else [item]
+            self._forget_ended(answers)
+            return answers, []
         self._unknown_to_scheduler.remove(item.trial)
         if self._unknown_to_scheduler:
-            return None, []
+            return [], []
         held, self._held = self._held, {}
-        return None, [letter for letters in held.values() for letter in letters]
+        return [], [letter for letters in held.values() for letter in letters]
+
+    def _forget_ended(self, answers: list[FromScheduler]) -> None:
+        for answer in answers:
+            if isinstance(answer, Dismissed) or (
+                isinstance(answer, Decided) and answer.verdict == "stop"
+            ):
+                self._open.pop(answer.trial, None)
 
     def end_trials(self) -> list[Letter]:
         """Returns what is to go to the mailbox before `join` is called."""
@@ -191,7 +201,4 @@ def _scheduler(
     if sweep.scheduler != "asha":
         theirs = build_scheduler(sweep, state.objectives)
         return ReportingScheduler(theirs, trials, state.metric, replay.steps)
-    ours: TrialScheduler = FIFOScheduler()
-    if sweep.asha:
-        ours = AshaScheduler(Asha(sweep.asha, state.objectives, replay.results), trials)
-    return ReportingScheduler(ours, trials, state.metric, ())
+    return OwnScheduler(open_scheduler(experiment, state, replay), trials)
