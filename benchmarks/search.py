@@ -46,7 +46,10 @@ SPACE = {
 DIMENSIONS = SweepConfig.model_validate({"space": SPACE}).space
 EPOCHS = 51
 """The surrogate's first is the untrained model."""
-BUDGETS = (5, 10, 30)
+BUDGETS = (3, 5, 10, 30)
+"""In the epochs of whole trainings."""
+STOPPING = {"grace": 1, "promote": False}
+PROMOTION = {"grace": 1, "promote": True}
 Scores = Iterator[float]
 """The accuracy after each epoch that a search spends."""
 
@@ -68,20 +71,26 @@ class Task:
         return (self._best - found) / (self._best - self._median)
 
 
+def _name(key: str) -> str:
+    return key.partition(".")[2]
+
+
 class Spent(Exception):
     """The search has had all its epochs."""
 
 
-def ours(task: Task, seed: int, search: str, asha: bool = True, slots: int = 1) -> Scores:
+def ours(task: Task, seed: int, search: str, asha: dict | bool, slots: int = 1) -> Scores:
     """The product's own controller, on simulated slots whose epochs all take the same time."""
     sweep = {"search": search, "asha": asha, "trials": 10**6, "metric": "accuracy"}
-    sweep["space"] = {f"params.{key}": dimension for key, dimension in SPACE.items()}
-    experiment = Experiment.from_dict({"run": ["true"], "seed": seed, "sweep": sweep})
+    sweep["space"] = {f"model.{_name(key)}": dimension for key, dimension in SPACE.items()}
+    # As for our own loop, whose dismissed trials lose their checkpoints. No model is built.
+    unused = {"model": "torch.nn.Module", "data": {"train": "builtin:digits"}}
+    experiment = Experiment.from_dict({**unused, "seed": seed, "sweep": sweep})
     curves: dict[str, list[float]] = {}
     scores: list[float] = []
 
     def curve(trial: TrialState) -> list[float]:
-        curves[trial.key] = task.curve({key: trial.draw[f"params.{key}"] for key in SPACE})
+        curves[trial.key] = task.curve({key: trial.draw[f"model.{_name(key)}"] for key in SPACE})
         return curves[trial.key]
 
     def spend_an_epoch(trial: TrialState) -> float:
@@ -126,12 +135,16 @@ def optunas(task: Task, seed: int, pruner: Callable[[], optuna.pruners.BasePrune
             study.tell(trial, max(curve))
 
 
+DEFAULT = "bayes, promotion"
 SEARCHERS: dict[str, Callable[[Task, int], Scores]] = {
     "random, no ASHA": partial(ours, search="random", asha=False),
-    "random": partial(ours, search="random"),
-    "tpe": partial(ours, search="tpe"),
-    "bayes": partial(ours, search="bayes"),
-    "bayes, 8 at a time": partial(ours, search="bayes", slots=8),
+    "random, stopping": partial(ours, search="random", asha=STOPPING),
+    "random, promotion": partial(ours, search="random", asha=PROMOTION),
+    "tpe, stopping": partial(ours, search="tpe", asha=STOPPING),
+    "bayes, stopping": partial(ours, search="bayes", asha=STOPPING),
+    DEFAULT: partial(ours, search="bayes", asha=PROMOTION),
+    "bayes, stopping, 8 at a time": partial(ours, search="bayes", asha=STOPPING, slots=8),
+    "bayes, promotion, 8 at a time": partial(ours, search="bayes", asha=PROMOTION, slots=8),
     "Optuna, Hyperband": partial(
         optunas, pruner=partial(optuna.pruners.HyperbandPruner, 1, EPOCHS, 3)
     ),
@@ -157,7 +170,7 @@ def plot(regrets: dict[str, np.ndarray], file: Path) -> None:
     axes = figure.subplots()
     for name, runs in regrets.items():
         epochs = np.arange(EPOCHS, runs.shape[1] + 1, 10)
-        axes.plot(epochs, runs.mean(0)[epochs - 1], label=name, lw=2.5 if name == "bayes" else 1.2)
+        axes.plot(epochs, runs.mean(0)[epochs - 1], label=name, lw=2.5 if name == DEFAULT else 1.2)
     axes.set(xscale="log", xlabel=f"epochs (a whole training has {EPOCHS})", ylabel="mean regret")
     axes.grid(alpha=0.3)
     axes.legend(frameon=False)

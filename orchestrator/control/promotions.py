@@ -45,6 +45,8 @@ class Promotions:
         """Whether a trial may yet be promoted, even one that has ended."""
         self._dismissed: set[str] = set()
         """Each ends as soon as it has left its slot."""
+        self._unretired: set[str] = set()
+        """The scheduler has dismissed these, and so is not told how they end."""
         self._promoted: list[str] = []
         """Each goes on as soon as it can."""
         self._leaders: list[str] | None = None
@@ -59,6 +61,7 @@ class Promotions:
         if trial := self._trials.get(key):
             trial.in_scheduler = False
             self._dismissed.add(key)
+            self._unretired.add(key)
 
     def on_settled(self) -> None:
         if self._leaders is None:
@@ -125,8 +128,9 @@ class Promotions:
             if self._deletes_checkpoints:
                 self._send(DiscardFiles(key, model_too=True))
             self._trials.add(Trial(record))
-        else:  # It ended in another way after the scheduler had dismissed it.
+        elif key in self._unretired:  # It came to its end, or failed, as it was leaving its slot.
             self._send(Retire(key, {}, failed=False))
+        self._unretired.discard(key)
         return True
 
     def _finish_leaders(self) -> None:
