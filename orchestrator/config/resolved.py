@@ -6,6 +6,7 @@ from typing import Any
 from orchestrator.config import tree, variables, yaml_io
 from orchestrator.config.direction import Mode, infer_mode, required_mode
 from orchestrator.config.experiment import Experiment
+from orchestrator.config.space import without_retired
 from orchestrator.config.train import PARAMETERS
 from orchestrator.errors import InputError
 from orchestrator.redact import masked, names_a_secret
@@ -53,6 +54,8 @@ def resolved(experiment: Experiment) -> tree.Tree:
     if None in modes:  # which a single run can do without
         del settings["sweep"]["mode"]
     settings["sweep"]["trials"] = experiment.sweep.planned_trials
+    space = settings["sweep"]["space"]
+    settings["sweep"]["space"] = {key: without_retired(written) for key, written in space.items()}
     if "timeout" not in given.get("scaling", {}):  # One that is given also limits silence.
         del settings["scaling"]["timeout"]
     if experiment.run:

@@ -170,10 +170,14 @@ class SweepConfig(Section):
         """The settings that a draw stands for: it has a number, or the index of a choice."""
         return {key: self.space[key].value_at(place) for key, place in draw.items()}
 
-    def given_for(self, number: int) -> tuple[dict[str, Any], dict[str, Any]]:
-        """What `start_from` sets for a trial, by dotted keys: those that are swept, and others."""
-        entries = [entry for entry in self.start_from if isinstance(entry, Mapping)]
-        given = self._dotted(entries[number]) if number < len(entries) else {}
+    @property
+    def given(self) -> list[dict[str, Any]]:
+        """The entries of `start_from` that are settings, and not folders."""
+        return [entry for entry in self.start_from if not isinstance(entry, str)]
+
+    def given_for(self, entry: int) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Split one of `given`, by dotted keys, into the swept settings and the others."""
+        given = self._dotted(self.given[entry]) if entry < len(self.given) else {}
         swept = {key: value for key, value in given.items() if key in self.space}
         return swept, {key: value for key, value in given.items() if key not in swept}
 

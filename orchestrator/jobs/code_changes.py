@@ -15,6 +15,7 @@ from orchestrator.config.experiment import Experiment
 from orchestrator.config.program import words_of
 from orchestrator.config.references import SHIPPED_MODELS, WithArguments, describe, source_file
 from orchestrator.errors import InputError
+from orchestrator.jobs.search_changes import plan_search
 from orchestrator.programs.placement import as_frozen
 from orchestrator.runs import journal as journals
 from orchestrator.runs import layout
@@ -119,7 +120,7 @@ def take_edits(plan: CodePlan, experiment: Experiment, journal: Journal, run: Fo
             "restarted",
             id=uuid.uuid4().hex,
             code_digests=code_digests(plan.located),
-            planned=experiment.sweep.planned_trials if state.kind == "sweep" else 1,
+            planned=plan_search(state, experiment, starts_over=True).planned,
         )
         journal.sync()
         aside.move([*_results_of(state, experiment), layout.PRETRAINED])

@@ -12,6 +12,7 @@ from typing import Any
 from orchestrator.config import lossless
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.resolved import objectives_of, plain_variables, ranking_of, resolved_text
+from orchestrator.config.space import fits
 from orchestrator.control.datasets import cache_for
 from orchestrator.errors import InputError, Interrupted, some
 from orchestrator.failure import Failure
@@ -28,6 +29,7 @@ from orchestrator.jobs.execution import Execution, verdict
 from orchestrator.jobs.lengthening import lengthening
 from orchestrator.jobs.recovery import discard_unrecorded_work
 from orchestrator.jobs.resuming import python_arguments
+from orchestrator.jobs.search_changes import added_code, plan_search
 from orchestrator.jobs.signals import Signals
 from orchestrator.jobs.variables import check_digits
 from orchestrator.programs.placement import remove_copies
@@ -46,6 +48,7 @@ from orchestrator.search.start_from import read_start
 from orchestrator.storage import Folder
 from orchestrator.tracking.mirror import Mirror
 from orchestrator.usercode.frozen_project import WITHHELD, read_frozen
+from orchestrator.usercode.snapshot import snapshot_code
 
 logger = logging.getLogger(__name__)
 
@@ -134,7 +137,13 @@ class Job:
                 python_arguments=python_arguments(experiment),
                 code_digests=code_digests(experiment),
             )
-        reopened = [t.key for t in self._state.trials.values() if self._state.deserves_retry(t)]
+        search = plan_search(self._state, experiment)
+        notices += search.notices
+        if search.is_changed and (added := added_code(experiment, self._run)):
+            snapshot_code(experiment, self._run, only=added)
+        failed = [t for t in self._state.trials.values() if self._state.deserves_retry(t)]
+        # The space may have been narrowed so as to leave out what fails.
+        reopened = [trial.key for trial in failed if fits(experiment.sweep.space, trial.draw)]
         longer = lengthening(self._state, experiment, self._run)
         self._restoring = best.needs_restoring(self._state, self._run)
         if longer or self._restoring:
@@ -146,7 +155,9 @@ class Job:
             values=plain_variables(experiment),
             check_digits=check_digits(experiment, self._state.salt),
             folder=str(self._run),
-            planned=experiment.sweep.planned_trials if kind == "sweep" else 1,
+            planned=search.planned,
+            further_starts=search.further_starts,
+            inherited=search.inherited,
             tracking_uri=self._uri,
         )
         if longer:

@@ -10,6 +10,7 @@ from orchestrator.config.model_data import text_model_of
 from orchestrator.errors import InputError
 from orchestrator.runs import layout
 from orchestrator.runs.state import JobState
+from orchestrator.search.start_from import chosen_for
 from orchestrator.storage import Folder
 from orchestrator.training import pretrained_source
 
@@ -74,7 +75,7 @@ def _any_model(
         own = layout.trial_folder(run, state.kind, trial.key)
         for place in (own, own / layout.FOLDS / fold_name(0)):
             if (place / layout.BEST).exists(DESCRIPTION):
-                values = experiment.sweep.values_of(trial.draw) if state.kind == "sweep" else {}
+                values = chosen_for(experiment, state, trial)
                 return experiment._with(values), read_description(place / layout.BEST)
     return None
 

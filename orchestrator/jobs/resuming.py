@@ -16,11 +16,13 @@ from orchestrator.errors import InputError
 from orchestrator.jobs.code_changes import other_code
 from orchestrator.jobs.lengthening import LENGTHS
 from orchestrator.jobs.moved_pretrained import refuse_other_pretrained
+from orchestrator.jobs.search_changes import may_change_in_sweep, plan_search, with_earlier_search
 from orchestrator.redact import MASK, masked
 from orchestrator.runs import layout
 from orchestrator.runs.folders import relocated
 from orchestrator.runs.migrate import upgraded_settings
 from orchestrator.runs.state import JobState
+from orchestrator.search.start_from import chosen_for
 from orchestrator.storage import Folder
 from orchestrator.tracking.uri import tracking_uri, with_password
 from orchestrator.usercode.resolving import resolve
@@ -48,9 +50,15 @@ def continued_experiment(
     `objects` stand in for the classes and frames that the journal could only name.
     """
     before = Experiment._checked(state.settings)
-    settings = tree.assign_all(state.settings, _edits(before, state, run))
-    settings = paths.map_texts("", settings, lambda _, text: relocated(text, state.folder, run))
-    for key, value in overriding.parse(overrides):
+    edits, changes = _edits(before, state, run), overriding.parse(overrides)
+    settings = state.settings
+    if any(key.startswith(tree.SPACE) for key in [*edits, *dict(changes)]):
+        # The other keys stay, also where they are the default ones.
+        space = before._json(defaults=True)["sweep"]["space"]
+        settings = tree.assign(settings, "sweep.space", space)
+    settings = tree.assign_all(settings, edits)
+    settings = _relocated(settings, state, run)
+    for key, value in changes:
         if state.kind == "train" and key.startswith("sweep."):
             raise InputError(f"{key} would have no effect: {run} holds a single run, not a sweep.")
         settings = tree.assign(settings, key, paths.anchor(key, value, Path.cwd()))
@@ -58,9 +66,17 @@ def continued_experiment(
             anchored = tree.flatten(with_folders(settings, [Path.cwd()]))
             settings = tree.assign(settings, key, anchored.get(key, value))
     _refuse_masked(settings, state, run)
+    if state.kind == "sweep":
+        earlier = Experiment._checked(_relocated(state.settings, state, run))
+        settings = with_earlier_search(settings, earlier, run)
+        _refuse_masked(settings, state, run)
     _refuse_misfit(state, before, Experiment._expanded(settings))
     settings = tree.assign_all(settings, {**_python_objects(state), **objects})
     return Experiment._expanded(paths.map_texts("", settings, _from_main))
+
+
+def _relocated(settings: tree.Tree, state: JobState, run: Folder) -> tree.Tree:
+    return dict(paths.map_texts("", settings, lambda _, text: relocated(text, state.folder, run)))
 
 
 def restated_experiment(state: JobState, run: Folder, given: Experiment) -> Experiment:
@@ -68,7 +84,8 @@ def restated_experiment(state: JobState, run: Folder, given: Experiment) -> Expe
     before = Experiment._checked(state.settings)
     # As the journal has them, so that a variable with another number is seen as a change.
     settings = variables.fill(given._json(), plain_variables(given))
-    after = Experiment._expanded(upgraded_settings(settings, state.kind, state.objectives))
+    settings = upgraded_settings(settings, state.kind, state.objectives)
+    after = Experiment._expanded(settings)
     wanted = tree.flatten(resolved(after))
     lost = [key for key, value in _edits(before, state, run).items() if wanted.get(key) != value]
     if state.kind == "train" and not after.run:
@@ -78,16 +95,21 @@ def restated_experiment(state: JobState, run: Folder, given: Experiment) -> Expe
             f"{', '.join(lost)} was edited in {run / layout.EXPERIMENT}, and --resume would undo "
             "that. Give the same value here, or use `orchestrator resume`."
         )
+    if state.kind == "sweep":
+        after = Experiment._expanded(with_earlier_search(settings, before, run))
     _refuse_misfit(state, before, after)
     return after
 
 
 def _refuse_misfit(state: JobState, before: Experiment, after: Experiment) -> None:
     _refuse_changes(before, after, state.kind)
-    if state.kind == "sweep" and after.sweep.planned_trials < len(state.searched):
-        raise InputError(f"sweep.trials cannot go below the {len(state.searched)} already begun.")
-    budget = after.sweep.time_budget
-    if after.sweep.planned_trials > before.sweep.planned_trials and state.seconds > (budget or inf):
+    if state.kind != "sweep":
+        return
+    planned, begun = plan_search(state, after).planned, len(state.searched)
+    if planned < begun or after.sweep.trials < min(before.sweep.trials, begun):
+        raise InputError(f"sweep.trials cannot go below the {begun} already begun.")
+    is_larger = planned > plan_search(state, before).planned
+    if is_larger and state.seconds > (after.sweep.time_budget or inf):
         raise InputError("sweep.time_budget is spent, so no trial would start. Raise it as well.")
 
 
@@ -160,7 +182,7 @@ def refuse_changed_data(state: JobState, experiment: Experiment) -> None:
         from orchestrator.data.prepare.cache import fingerprint
 
         trial = state.trials.get(record["first_trial"])
-        values = experiment.sweep.values_of(trial.draw) if trial else {}
+        values = chosen_for(experiment, state, trial) if trial else {}
         variant = experiment._with(values)
         if fingerprint(variant, state.format) != known:
             sources = variant.data.model_dump(mode="json", include=set(variant.data.sources()))
@@ -215,7 +237,7 @@ def _refuse_changes(before: Experiment, after: Experiment, kind: str) -> None:
     refused = []
     for key, (old, new) in _differences(before, after).items():
         old, new = masked(old, key), masked(new, key)
-        if _is_given_again(key, old, new):
+        if _is_given_again(key, old, new) or may_change_in_sweep(key, old, new):
             continue
         ranks = after.run and key in ("sweep.metric", "sweep.mode")  # in a single run too
         of_one_run = kind == "train" and key.startswith(("sweep.", *LENGTHS)) and not ranks
@@ -225,6 +247,11 @@ def _refuse_changes(before: Experiment, after: Experiment, kind: str) -> None:
         raise InputError(
             f"A sweep cannot change {'; '.join(refused)}: its trials would not compare. Train its "
             f"{layout.WINNER} for longer, or start a new sweep with sweep.start_from."
+        )
+    if refused and kind == "sweep":
+        raise InputError(
+            f"A resumed job cannot change {'; '.join(refused)}: its results would not belong "
+            "together. Start a new sweep, with sweep.start_from to learn from this one."
         )
     if refused:
         raise InputError(

@@ -15,6 +15,7 @@ from orchestrator.jobs import baselines, resuming
 from orchestrator.jobs.code_changes import plan_code, refuse_other_objects
 from orchestrator.jobs.lengthening import lengthening
 from orchestrator.jobs.preflight import preflight
+from orchestrator.jobs.search_changes import plan_search, refuse_unsound_search
 from orchestrator.jobs.variables import refuse_changed_variables
 from orchestrator.runs import journal, layout, lock, permissions, stop_requests
 from orchestrator.runs.folders import claimed_folder, clear_false_start, refuse_taken
@@ -157,6 +158,7 @@ def resume(
 ) -> Result:
     """Go on with an interrupted job, or extend one with `sweep.trials=N` or `train.epochs=N`.
 
+    A sweep also takes other ranges or choices for its keys, and further `sweep.start_from`.
     A job that was given Python objects needs them again: `model` is the class, and `data` the
     training data or a mapping with `train`, `validation` and `test`. `run` is the function.
     """
@@ -205,6 +207,8 @@ def _resume(
         if not code.starts_over:
             resuming.refuse_changed_pretrained(state, experiment, run)
         lengthening(state, experiment, run)
+        search = plan_search(state, experiment)
+        refuse_unsound_search(search, state, code.located, run, code.starts_over)
         from orchestrator.jobs.job import Job
 
         return Job(experiment, run, state, uri, confirm, code).run(address, quiet, in_process)

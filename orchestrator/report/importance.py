@@ -58,7 +58,10 @@ def _ped_anova(
 ) -> dict[str, float]:
     import optuna
 
-    distributions = {key: _distribution(dimension) for key, dimension in space.items()}
+    distributions = {
+        key: _distribution(dimension, [draw[key] for draw, _ in results if key in draw])
+        for key, dimension in space.items()
+    }
     with log_level("optuna", logging.WARNING):
         study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
     study.add_trials(
@@ -72,11 +75,12 @@ def _ped_anova(
         return optuna.importance.get_param_importances(study, evaluator=evaluator)
 
 
-def _distribution(dimension: Dimension) -> Any:
+def _distribution(dimension: Dimension, drawn: list[float]) -> Any:
+    """It spans all that was drawn, since a resume may have narrowed the range."""
     from optuna import distributions
 
     if dimension.choice:
         return distributions.CategoricalDistribution(range(len(dimension.choice)))
     kind = distributions.IntDistribution if dimension.is_whole else distributions.FloatDistribution
-    low, high = dimension.extremes()[:2]
-    return kind(low, high, log=dimension.is_log)
+    values = [*dimension.extremes(), *drawn]
+    return kind(min(values), max(values), log=dimension.is_log)

@@ -8,7 +8,7 @@ from typing import Any
 
 from orchestrator.config import yaml_io
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.space import Dimension
+from orchestrator.config.space import Dimension, without_retired
 from orchestrator.errors import InputError
 from orchestrator.report.job import JobView
 from orchestrator.runs import layout
@@ -77,7 +77,7 @@ def _ranges(job: JobView) -> list[_Range]:
 
 
 def _bounds(dimension: Dimension) -> tuple[float, float] | None:
-    if choice := dimension.choice:
+    if choice := dimension.offered:
         numeric = all(type(value) in (int, float) for value in choice)
         return (min(choice), max(choice)) if numeric and len(set(choice)) > 2 else None
     return None if dimension.places and not dimension.places[2:] else dimension.bounds
@@ -86,7 +86,15 @@ def _bounds(dimension: Dimension) -> tuple[float, float] | None:
 def edge_warnings(job: JobView) -> list[str]:
     """Nothing is said of a lower bound of 0, or of two values, which are both edges."""
     found = []
-    for own in (own for own in _ranges(job) if own.edge):
+    for own in _ranges(job):
+        if own.of_winner and own.dimension.place_of(own.best[0]) is None:
+            found.append(
+                f"The best {own.key}, {show(own.best[0])}, is from before a resume took it out of "
+                "the search space."
+            )
+            continue
+        if not own.edge:
+            continue
         where = f"The best {own.key}, {show(own.best[0])}, lies at"
         if not own.winners_side:
             where = f"The {own.key} of most of the {len(own.best)} best trials lies near"
@@ -104,6 +112,7 @@ def write_next(job: JobView) -> str | None:
     settings, experiment = dict(job.state.settings), Experiment._checked(job.state.settings)
     space = {key: d.model_dump(mode="json") for key, d in job.sweep.space.items()}
     space |= settings.get("sweep", {}).get("space", {})
+    space = {key: without_retired(written) for key, written in space.items()}
     parents = {name for dimension in job.sweep.space.values() for name in dimension.when or ()}
     for own in (own for own in _ranges(job) if own.key not in parents):
         values = _next_values(own, narrows=len(job.ranked) >= _ENOUGH_TO_NARROW)
@@ -122,7 +131,9 @@ def write_next(job: JobView) -> str | None:
 
 def _next_values(own: _Range, narrows: bool) -> list[Any]:
     """Its choices or its bounds."""
-    if choice := own.dimension.choice:
+    if choice := own.dimension.offered:
+        if own.best[0] not in choice:  # A resume has removed it.
+            return sorted({*choice, own.best[0]})
         if not own.edge:
             return choice
         last, before = sorted(set(choice), reverse=own.edge == "upper")[:2]
@@ -134,10 +145,15 @@ def _next_values(own: _Range, narrows: bool) -> list[Any]:
         return sorted({*choice, value})
     shares = [own.share(value) for value in own.best]
     low, high = own.bounds
-    if own.edge == "lower" or (narrows and min(shares) > _NEAR):
-        low = _rounded(own, -_WIDER if own.edge == "lower" else min(shares) - _NEAR)
-    if own.edge == "upper" or (narrows and max(shares) < 1 - _NEAR):
-        high = _rounded(own, 1 + _WIDER if own.edge == "upper" else max(shares) + _NEAR)
+    # A share lies outside [0, 1] if a resume has narrowed the range since that trial.
+    if own.edge == "lower" or min(shares) < 0:
+        low = _rounded(own, min(-_WIDER, min(shares) - _NEAR))
+    elif narrows and min(shares) > _NEAR:
+        low = _rounded(own, min(shares) - _NEAR)
+    if own.edge == "upper" or max(shares) > 1:
+        high = _rounded(own, max(1 + _WIDER, max(shares) + _NEAR))
+    elif narrows and max(shares) < 1 - _NEAR:
+        high = _rounded(own, max(shares) + _NEAR)
     is_sound = low < high and low <= min(own.best) and max(own.best) <= high
     return [low, high] if is_sound else list(own.bounds)
 
@@ -152,7 +168,7 @@ def _rounded(own: _Range, share: float) -> float:
 
 def _within_reach(value: float, own: _Range) -> float:
     """What was positive stays so, and what was a fraction stays one."""
-    low, high = own.bounds
+    low, high = min(own.bounds[0], *own.best), max(own.bounds[1], *own.best)
     if value <= 0 <= low:
         return low / 2
     return min(value, (1 + high) / 2) if 0 <= low < high <= 1 else value

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from orchestrator.config.space import Dimension
 from orchestrator.redact import redact
 from orchestrator.report.axes import Axis
 from orchestrator.report.chart import Chart
@@ -26,21 +25,30 @@ def parameter_charts(job: JobView) -> list[Chart]:
     shown = [t for t in job.layered if t.key in scores or t.status == "diverged"]
     charts = []
     for key, dimension in job.sweep.space.items():
-        chart = Chart(_axis(job, key, dimension), y, caption=key)
-        for trial in (trial for trial in shown if key in trial.draw):
-            # Trials with the same choice are spread sideways, so that they hide each other less.
-            spread = (trial.number * _GOLDEN % 1 - 0.5) * 0.4 if dimension.choice else 0
+        trials = [trial for trial in shown if key in trial.draw]
+        choices = dimension.written_choices(job.state.written_choices.get(key))
+        order = _order_of(choices)
+        if choices:
+            x = Axis.of_names("", _labels([choices[place] for place in order]))
+        else:  # A resume may have narrowed the range.
+            values = [*dimension.extremes(), *(trial.draw[key] for trial in trials)]
+            x = Axis.over("", values, log=dimension.is_log, whole=dimension.is_whole)
+        chart = Chart(x, y, caption=key)
+        for trial in trials:
+            place = trial.draw[key]
+            if choices:  # Spread sideways, trials with the same choice hide each other less.
+                place = order.index(int(place)) + (trial.number * _GOLDEN % 1 - 0.5) * 0.4
             tip = f"{job.tip(trial)} at {show(trial.params[key])}"
-            chart.dot(trial.draw[key] + spread, scores.get(trial.key, worst), job.style(trial), tip)
+            chart.dot(place, scores.get(trial.key, worst), job.style(trial), tip)
         charts.append(chart)
     return charts
 
 
-def _axis(job: JobView, key: str, dimension: Dimension) -> Axis:
-    if dimension.choice:
-        choices = job.state.written_choices.get(key, dimension.choice)
-        return Axis.of_names("", _labels(choices))
-    return Axis.over("", dimension.extremes(), log=dimension.is_log, whole=dimension.is_whole)
+def _order_of(choices: list[Any]) -> list[int]:
+    """List the choices' indices from left to right. Numbers ascend, whenever they were added."""
+    if all(type(choice) in (int, float) for choice in choices):
+        return sorted(range(len(choices)), key=choices.__getitem__)
+    return list(range(len(choices)))
 
 
 def _labels(choices: list[Any]) -> list[str]:

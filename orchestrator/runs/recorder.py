@@ -8,7 +8,7 @@ from orchestrator.runs.state import Event, JobState
 
 _PROSE = ("text", "error", "reason")
 _NEVER_SECRET = (
-    *("metrics", "draw", "first_draws", "files"),
+    *("metrics", "draw", "first_draws", "further_starts", "files"),
     *("check_digits", "code_digests", "python_arguments"),
 )
 """Fields that may have a secret's key, but not its value."""

@@ -16,6 +16,7 @@ LIVE = ("waiting", "running")
 _SET_BY_OPENING = (
     *("settings", "folder", "planned", "status", "error"),
     *("tracking_uri", "confirmation", "winner", "check_digits", "owner", "priority"),
+    *("further_starts", "inherited"),
 )
 _RESULTS = (
     *("trials", "searched", "unfinished", "data", "notices", "seconds", "_exhausted"),
@@ -76,6 +77,9 @@ class JobState:
     first_draws: list[dict[str, float]] = field(default_factory=list)
     inherited: list[Event] = field(default_factory=list)
     """Both from `sweep.start_from`: what to try first, and the trials of earlier sweeps."""
+    further_starts: list[Event] = field(default_factory=list)
+    """What resumes have added to try: each a `draw`, the number of its `trial` unless an earlier
+    trial had it, and the index of its `entry` in `SweepConfig.given` if it has one."""
     planned: int = 0
     status: str = "running"
     reason: str | None = None
@@ -220,6 +224,8 @@ class JobState:
         self.owner, self.priority = event.get("owner"), event.get("priority", 0)
         self.values |= event["values"]
         self.folder, self.check_digits = event["folder"], event["check_digits"]
+        self.further_starts = self.further_starts + event.get("further_starts", [])
+        self.inherited = self.inherited + event.get("inherited", [])
         self.planned, self.error = event["planned"], None
         if self.planned <= self._exhausted:
             self.planned = len(self.searched)

@@ -6,12 +6,13 @@ from typing import Any
 from orchestrator.config import conditions
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.resolved import best_validation_by
-from orchestrator.config.space import Draw
+from orchestrator.config.space import Draw, fits
 from orchestrator.runs.recorder import Recorder
 from orchestrator.runs.state import repeat_seed
 from orchestrator.runs.trial_state import TrialState, trial_key
 from orchestrator.search import confirm
 from orchestrator.search.samplers import RandomSearch
+from orchestrator.search.start_from import chosen_for, start_draw, unswept_for
 from orchestrator.worker.runners import runner_for
 
 
@@ -32,14 +33,14 @@ class Planner:
 
     def experiment_for(self, trial: TrialState) -> Experiment:
         """On the sweep's own seed, which is also the one that splits the data."""
-        values = self._experiment.sweep.values_of(trial.draw) | self._unswept(trial.number)
+        values = chosen_for(self._experiment, self.state, trial)
         ranking = best_validation_by(self.state.objectives)
         if self.state.kind == "sweep" and ranking and runner_for(self._experiment).has_data:
             values |= dict(zip(("train.metric", "train.mode"), ranking, strict=True))
         return self._experiment._with(values)
 
     def _unswept(self, number: int) -> dict[str, Any]:
-        return self._experiment.sweep.given_for(number)[1] if self.state.kind == "sweep" else {}
+        return unswept_for(self._experiment, self.state, number)
 
     def seed_for(self, trial: TrialState) -> int:
         return repeat_seed(self._experiment.seed, trial.repeat)
@@ -65,14 +66,17 @@ class Planner:
 
     def choices(self, key: str) -> list[Any] | None:
         """Of a key of the search space, as the user wrote them."""
-        return self.state.written_choices.get(key) or self.space[key].choice
+        return self.space[key].written_choices(self.state.written_choices.get(key)) or None
 
     def first_draw(self, number: int) -> Draw | None:
         """What `sweep.start_from` has for a trial. Keys that it leaves open are drawn."""
-        if number >= len(self.state.first_draws):
+        given = start_draw(self.state, number)
+        if given is None or not fits(self.space, given):  # A resume has narrowed the space.
             return None
         drawn = RandomSearch(self.space, self._experiment.seed).for_all_keys(number)
-        draw = conditions.pruned(self.space, drawn | self.state.first_draws[number])
+        draw = conditions.pruned(self.space, drawn | given)
+        if number >= len(self.state.first_draws):  # A resume has added it, and checked it then.
+            return draw
         before = ((t.draw, self._unswept(t.number)) for t in self.state.searched[:number])
         return None if (draw, self._unswept(number)) in before else draw
 

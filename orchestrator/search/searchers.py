@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.space import Draw, Space
+from orchestrator.runs.journal import FORMAT
 from orchestrator.runs.state import ENDED, JobState
 from orchestrator.search.planner import Planner
 from orchestrator.search.replay import Replay
@@ -15,23 +16,35 @@ def open_searcher(experiment: Experiment, planner: Planner, replay: Replay) -> S
     sweep = experiment.sweep
     if planner.state.kind != "sweep" or not planner.searching():
         return Searcher()
-    if sweep.search in ("random", "grid", "bayes"):
-        return Sampling(
-            open_sampler(str(sweep.search), sweep.space, experiment.seed), planner.state
-        )
+    state = planner.state
+    if sweep.search == "grid":
+        return Grid(sweep.space, state)
+    if sweep.search in ("random", "bayes"):
+        sampler = open_sampler(str(sweep.search), sweep.space, experiment.seed, state.format)
+        return Sampling(sampler, state)
     from orchestrator.search.tune_searcher import TuneSearcher  # Only this one needs Tune.
 
     return TuneSearcher(experiment, planner, replay)
 
 
-def open_sampler(name: str, space: Space, seed: int) -> Sampler:
+def open_sampler(name: str, space: Space, seed: int, format: int = FORMAT) -> Sampler:
     if name == "grid":
         return GridSearch(space)
     if name == "bayes":
         from orchestrator.search.bayes import BayesSearch  # SciPy takes a second to import.
 
-        return BayesSearch(space, seed)
+        return BayesSearch(space, seed, allows_near_copies=format < 3)
     return RandomSearch(space, seed)
+
+
+class Grid(Searcher):
+    """Goes through the points that no trial has, as a resume may have changed the grid."""
+
+    def __init__(self, space: Space, state: JobState) -> None:
+        self._points = GridSearch(space).untried([trial.draw for trial in state.searched])
+
+    def suggest(self) -> Draw:
+        return next(self._points)
 
 
 class Sampling(Searcher):

@@ -20,12 +20,17 @@ from orchestrator.storage import Folder
 _KEY = "sweep.start_from"
 
 
-def read_start(experiment: Experiment) -> dict[str, list[Any]]:
-    """`JobState.first_draws` and `inherited`, so that a resume needs no earlier folder."""
-    entries, space = experiment.sweep.start_from, experiment.sweep.space
-    first = [_given_draw(experiment, n) for n in range(sum(isinstance(e, dict) for e in entries))]
+def read_start(experiment: Experiment, skip: int = 0) -> dict[str, list[Any]]:
+    """Return `JobState.first_draws` and `inherited`, so that a resume needs no earlier folder.
+
+    The first `skip` entries of `start_from` are left out, since the job has read them before.
+    """
+    sweep, space = experiment.sweep, experiment.sweep.space
+    folders = [entry for entry in sweep.start_from if isinstance(entry, str)]
+    read_folders = sum(isinstance(entry, str) for entry in sweep.start_from[:skip])
+    first = [_given_draw(experiment, n) for n in range(skip - read_folders, len(sweep.given))]
     inherited = []
-    for source, place in enumerate((e for e in entries if isinstance(e, str)), 1):
+    for source, place in enumerate(folders[read_folders:], read_folders + 1):
         earlier = _earlier_sweep(place, experiment)
         diverged = [trial for trial in earlier.searched if trial.status == "diverged"]
         draws = _translated(earlier, [*earlier.ranked(), *diverged], experiment)
@@ -33,7 +38,7 @@ def read_start(experiment: Experiment) -> dict[str, list[Any]]:
             raise InputError(f"{_KEY}: no trial of {place} has a score and values of sweep.space.")
         before = Experiment._checked(earlier.settings)
         for trial, draw in draws:
-            if not judged_alike(before._with(_chosen(before, trial)), experiment):
+            if not judged_alike(before._with(chosen_for(before, earlier, trial)), experiment):
                 continue
             scored = trial.metrics.keys() & given_modes(experiment, "sweep")
             metrics = {name: trial.metrics[name] for name in scored if trial not in diverged}
@@ -42,6 +47,31 @@ def read_start(experiment: Experiment) -> dict[str, list[Any]]:
         if (best := next(within, None)) and best not in first:
             first.append(best)
     return {"first_draws": first, "inherited": inherited}
+
+
+def start_draw(state: JobState, number: int) -> Draw | None:
+    """Return the part of a trial's draw that `start_from` fixes, or None if the trial is drawn."""
+    for start in state.further_starts:
+        if start["trial"] == number:
+            return dict(start["draw"])
+    return state.first_draws[number] if number < len(state.first_draws) else None
+
+
+def unswept_for(experiment: Experiment, state: JobState, number: int) -> dict[str, Any]:
+    """Return the settings outside the space that `start_from` gives a trial."""
+    if state.kind != "sweep":
+        return {}
+    further = {s["entry"]: s["trial"] for s in state.further_starts if s["entry"] is not None}
+    for entry, trial in further.items():
+        if trial == number:
+            return experiment.sweep.given_for(entry)[1]
+    # The entries that the job began with belong to its first trials.
+    return {} if number in further else experiment.sweep.given_for(number)[1]
+
+
+def chosen_for(experiment: Experiment, state: JobState, trial: TrialState) -> dict[str, Any]:
+    """Return all the settings in which a trial differs from its experiment."""
+    return experiment.sweep.values_of(trial.draw) | unswept_for(experiment, state, trial.number)
 
 
 def _given_draw(experiment: Experiment, number: int) -> Draw:
@@ -58,7 +88,7 @@ def _given_draw(experiment: Experiment, number: int) -> Draw:
     draw: Draw = {}
     for key, value in swept.items():
         if (place := space[key].place_of(value)) is None:
-            allowed = space[key].choice or list(space[key].bounds or ())
+            allowed = space[key].offered or list(space[key].bounds or ())
             raise InputError(f"{_KEY}: {key}={value!r} is not in its {space[key].kind}, {allowed}.")
         draw[key] = place
     for key in reversed(conditions.in_order(space)):
@@ -99,7 +129,7 @@ def _translated(
     held = [key for key, own in before.sweep.space.items() if own.choice and key not in space]
     fixed, exact, near = resolved(before), [], []
     for trial in trials:
-        chosen = _chosen(before, trial)
+        chosen = chosen_for(before, earlier, trial)
         # The defaults of a section that is chosen whole are not those of the file's.
         settings = tree.assign_all({k: v for k, v in fixed.items() if k not in chosen}, chosen)
         values = conditions.active(space, {key: _value(settings, chosen, key) for key in space})
@@ -114,18 +144,14 @@ def _translated(
     return exact or near
 
 
-def _chosen(sweep: Experiment, trial: TrialState) -> dict[str, Any]:
-    return sweep.sweep.values_of(trial.draw) | sweep.sweep.given_for(trial.number)[1]
-
-
 def _nearest(dimension: Dimension, value: Any) -> float | None:
     """Of choices that are numbers, by their ratio if all are positive."""
-    choices = dimension.choice or []
+    choices = dimension.offered
     if not choices or any(type(number) not in (int, float) for number in (value, *choices)):
         return None
     by_ratio = min(value, *choices) > 0
     distances = [abs(math.log(own / value) if by_ratio else own - value) for own in choices]
-    return distances.index(min(distances))
+    return dimension.place_of(choices[distances.index(min(distances))])
 
 
 def _value(settings: Any, chosen: Mapping[str, Any], key: str) -> Any:

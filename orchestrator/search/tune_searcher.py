@@ -67,7 +67,7 @@ class TuneSearcher(Searcher):
         """The trials that it has suggested, and whose end it has yet to hear of."""
         self._points = itertools.count()
         for earlier in state.inherited:
-            if fits(self._space, earlier["draw"]) and earlier["metrics"]:
+            if earlier["metrics"]:
                 self._add_point(earlier["draw"], earlier["metrics"])
         self._replay(replay)
 
@@ -124,6 +124,8 @@ class TuneSearcher(Searcher):
 
     def _add_point(self, draw: Draw, result: Result) -> None:
         """Tune's searchers want every key. One that a trial lacked had no effect on it."""
+        if not fits(self._space, draw):
+            return
         whole = RandomSearch(self._space, 0).for_all_keys(next(self._points)) | draw
         try:
             score = result[self._inner.metric or self._planner.state.metric]
@@ -160,7 +162,7 @@ class TuneSearcher(Searcher):
 
 def _domain(dimension: Dimension, choices: list[Any] | None) -> Any:
     if choices:
-        return tune.choice(choices)
+        return tune.choice([choices[place] for place in dimension.places or ()])
     if dimension.randint:
         return tune.randint(dimension.randint[0], dimension.randint[1] + 1)
     if dimension.lograndint:
@@ -171,8 +173,7 @@ def _domain(dimension: Dimension, choices: list[Any] | None) -> Any:
 
 def _drawn(key: str, value: Any, dimension: Dimension, choices: list[Any] | None) -> float:
     """A suggested value as the journal keeps it."""
-    if choices and value in choices:
-        equal = [index for index, choice in enumerate(choices) if choice == value]
+    if choices and (equal := [i for i in dimension.places or () if choices[i] == value]):
         return next((i for i in equal if type(choices[i]) is type(value)), equal[0])  # 1 == True
     if dimension.bounds and isinstance(value, int | float):
         (low, high), number = dimension.bounds, float(value)

@@ -9,6 +9,7 @@ from typing import Any
 from orchestrator.checkpoint.model_folder import frozen_files
 from orchestrator.config import tree
 from orchestrator.config.experiment import Experiment
+from orchestrator.config.space import without_retired
 from orchestrator.errors import InputError
 from orchestrator.runs import layout
 from orchestrator.runs.result import all_metrics
@@ -106,6 +107,12 @@ def _trial_params(state: JobState, trial: TrialState) -> dict[str, Any]:
 
 def _of_sweep(state: JobState, run: Folder) -> View:
     tags = _job_tags(state, run) | {STATUS_TAG: state.status}
+    # A resume may change the space, and a parameter cannot change in MLflow.
+    sweep = state.settings.get("sweep", {})
+    space = {key: without_retired(written) for key, written in sweep.get("space", {}).items()}
+    tags |= {f"{tree.SPACE}{key}": written for key, written in space.items()}
+    if sweep.get("start_from"):
+        tags["sweep.start_from"] = sweep["start_from"]
     points = []
     if state.winner and not state.is_live:
         best = state.trials[state.winner]
@@ -113,7 +120,10 @@ def _of_sweep(state: JobState, run: Folder) -> View:
         metrics = all_metrics(state, best)
         # At the number of trials, so that an extended sweep adds a point.
         points = [Point(m, v, len(state.trials), state.updated) for m, v in metrics.items()]
-    params = partial(_params, {k: v for k, v in state.settings.items() if k != "tracking"})
+    settings = {k: v for k, v in state.settings.items() if k != "tracking"}
+    if space:
+        settings = tree.assign(settings, "sweep.space", space)
+    params = partial(_params, settings)
     status = _STATUS[state.status]
     closing = not state.is_live
     return View(run.name, state.began, state.updated, status, params, tags, points, closing=closing)

@@ -77,6 +77,19 @@ def snapshot_code(settings: object, run: Folder, only: Container[str] | None = N
         code.sync()
 
 
+def uncopied_sources(settings: object, run: Folder) -> list[str]:
+    """List the source files that the settings name, and of which the run has no copy."""
+    found: list[str] = []
+
+    def note(reference: str, file: Path) -> str:
+        if file.is_file() and not _source_of(file, run) and str(file) not in found:
+            found.append(str(file))
+        return reference
+
+    _replaced(settings, note)
+    return found
+
+
 def files_of(settings: object) -> set[Path]:
     """The user's source files that the settings name, and those that these import."""
     if isinstance(settings, str):
