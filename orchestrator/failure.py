@@ -34,6 +34,8 @@ class Failure:
     cause: Literal["input", "code", "machine", "storage"] = "code"
     of_every_trial: bool = False
     """Other settings are not likely to fare better."""
+    ends_job: bool = False
+    """No trial can go on until the user has mended it."""
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
@@ -43,7 +45,8 @@ class Failure:
             error = StorageError.of(error, f"Cannot use {error.filename or 'the disk'}")
         for kind, cause in _CAUSES:
             if isinstance(error, kind):
-                return cls(printable(str(error)), "", cause, hasattr(error, "of_every_trial"))
+                reach = hasattr(error, "of_every_trial"), hasattr(error, "ends_job")
+                return cls(printable(str(error)), "", cause, *reach)
         stack = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in stack if not frame.filename.startswith(_NOT_THE_USERS)]
         message = "".join(traceback.format_exception_only(error)).strip()

@@ -33,11 +33,16 @@ class _Stop(SystemExit):
 
 
 def report(metrics: Mapping[str, Any] | float, step: int | None = None) -> None:
-    """One validation, if it holds the sweep's metric. Raises when the trial is to stop."""
+    """One validation, if it holds the sweep's metric. Raises when the trial is to stop.
+
+    When a `resumable` trial is to pause, the loop around this call raises before its next round.
+    """
     _report(metrics, step, automatic=False)
 
 
-def _report(metrics: Any, step: Any, automatic: bool, weights: Sequence[int] = ()) -> None:
+def _report(
+    metrics: Any, step: Any, automatic: bool, weights: Sequence[int] = (), ends_fit: bool = False
+) -> None:
     if _ADDRESS not in os.environ or _is_a_rank_of_its_own():
         return
     values = _numbers(metrics)
@@ -48,8 +53,19 @@ def _report(metrics: Any, step: Any, automatic: bool, weights: Sequence[int] = (
             f"{metrics!r:.80} and step={step!r}."
         )
     step = None if whole is None else int(whole)
-    if _ask({"metrics": values, "step": step, "automatic": automatic, "weights": weights})["stop"]:
+    question = {"metrics": values, "step": step, "weights": weights}
+    answer = _ask(question | {"automatic": automatic, "ends_fit": ends_fit})
+    if answer["stop"]:
         raise _Stop(0)
+    if answer["pause"] and not automatic:
+        from orchestrator import loop_end
+
+        loop_end.before_next_round(_leave)
+
+
+def _leave() -> None:
+    _ask({"leaving": True})
+    raise _Stop(0)
 
 
 def _announce(phase: str, step: int | None = None, weights: Sequence[int] = ()) -> None:

@@ -75,6 +75,9 @@ class Experiment(Section):
     shared: program.Shared = Field(default=[])
     """Folders of the project that all trials have in common and may write to, such as data. They
     are never copied."""
+    resumable: bool = False
+    """`run` saves a checkpoint in `trial.folder` at each validation, and goes on from it when it
+    starts again. So its trials may be paused."""
     model: ModelConfig = Field(default=_BESIDE_RUN, validate_default=True)
     data: DataConfig = Field(default=_BESIDE_RUN, validate_default=True)
     train: TrainConfig = Field(default_factory=TrainConfig)

@@ -13,7 +13,7 @@ OF_OUR_LOOP = ("model", "data", "train", "optimizer", "schedule")
 """The sections whose place `run` takes."""
 OF_A_PROGRAM = (
     *("run", "params", "arguments", "config_file", "metrics"),
-    *("workdir", "project", "shared"),
+    *("workdir", "project", "shared", "resumable"),
 )
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 _SCRIPTS = (".py", ".sh", ".R", ".jl", ".js", ".lua", ".pl", ".rb")

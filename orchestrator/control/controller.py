@@ -215,7 +215,7 @@ class Controller:
 
     def _longest_silence(self) -> float | None:
         """The ranks of our own loop notice in a collective that one of them hangs."""
-        in_step = self._runner.can_pause and self._scaling.workers > 1
+        in_step = self._runner.notices_hung_ranks and self._scaling.workers > 1
         return None if in_step else self._scaling.longest_silence
 
     def _explain_waiting(self) -> None:

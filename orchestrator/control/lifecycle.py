@@ -97,7 +97,7 @@ class Lifecycle:
         if trial.action == "test":
             self.error = failure.as_error("Scoring the test split failed:\n")
             self._trials.move(trial, Phase.ENDED)
-        elif failure.cause == "storage":
+        elif failure.cause == "storage" or failure.ends_job:
             self.error = failure.as_error()
             self.retry(trial)
         elif gpus and packing and packing.overflowed(trial.key, failure, gpus):

@@ -42,7 +42,7 @@ class Requests:
         folder = layout.trial_folder(self._run, self._state.kind, command.trial)
         folder.remove(layout.CHECKPOINTS)
         if command.model_too:
-            folder.remove("history.json")
+            folder.remove(layout.HISTORY)
             folder.remove(layout.BEST)
 
     def poll(self) -> list[Event]:

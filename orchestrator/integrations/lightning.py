@@ -52,7 +52,7 @@ class _Report:
         self._report_if_due(trainer, module)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
-        self._report_if_due(trainer, module)
+        self._report_if_due(trainer, module, ends_fit=True)
         if self._is_on_duty(trainer):
             trial._announce("idle", trainer.global_step, fingerprints(module, trained_only=True))
 
@@ -69,7 +69,7 @@ class _Report:
         if self._is_on_duty(trainer):
             trial._report(trainer.callback_metrics, trainer.global_step, automatic=True)
 
-    def _report_if_due(self, trainer: Any, module: Any) -> None:
+    def _report_if_due(self, trainer: Any, module: Any, ends_fit: bool = False) -> None:
         is_due, self._is_due = self._is_due, False
         if not (is_due and self._is_on_duty(trainer)):
             return
@@ -77,7 +77,7 @@ class _Report:
         new = {name: value for name, value in metrics.items() if value is not self._sent.get(name)}
         self._sent = metrics
         weights = fingerprints(module, trained_only=True)
-        trial._report(new, trainer.global_step, automatic=True, weights=weights)
+        trial._report(new, trainer.global_step, automatic=True, weights=weights, ends_fit=ends_fit)
 
     def _is_on_duty(self, trainer: Any) -> bool:
         """Each Trainer adds one of us to its list of callbacks, which a script may use again."""

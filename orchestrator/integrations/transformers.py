@@ -53,6 +53,12 @@ def transformers_callback() -> Any:
             metrics, self._waiting = self._waiting, {}
             if metrics:
                 weights = fingerprints(model, trained_only=True)
-                trial._report(metrics, self._step, automatic=True, weights=weights)
+                trial._report(
+                    metrics,
+                    self._step,
+                    automatic=True,
+                    weights=weights,
+                    ends_fit=not self._training,
+                )
 
     return ReportCallback()

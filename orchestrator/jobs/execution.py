@@ -108,7 +108,7 @@ class Execution:
         """The leader's files go to best/ even if the job has been interrupted."""
         state, journal, planner = self._state, self._journal, self._planner
         winner = planner.choose_winner()
-        if not winner or (self._runner.can_pause and best.is_being_replayed(winner, self._run)):
+        if not winner or (self._runner.has_data and best.is_being_replayed(winner, self._run)):
             return None
         best.fill_best(winner, self._run, journal)
         if state.kind == "sweep":

@@ -14,6 +14,7 @@ from orchestrator.forking.client import Fork
 from orchestrator.programs import ranks
 from orchestrator.programs.contract import Killed
 from orchestrator.programs.listener import GRACE_SECONDS, POLL_SECONDS, Listener
+from orchestrator.programs.pausing import RunningCode
 
 _SCRIPT_IMPORTS = ("threadpoolctl", "torch._dynamo")  # The first optimizer would import that.
 _MOST_READS = 64
@@ -50,6 +51,7 @@ def run_child(words: Sequence[str], script: bool, directory: str, listener: List
                 pid = fork.receive()
             except (EOFError, OSError):
                 raise RunError("The process that starts `run` has ended.") from None
+            listener.code = RunningCode(pid)
             code = _wait(fork, pid, listener)
     if code and listener.reports.is_own_failure():
         name = Path(words[0]).name

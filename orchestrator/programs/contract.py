@@ -27,6 +27,7 @@ class Program:
     """The step and the metrics of each validation before a retry or a resume."""
     other_metrics: Sequence[str] = ()
     arguments: Arguments = field(default_factory=Arguments)
+    resumable: bool = False
 
 
 class NeverReported(InputError):
@@ -55,7 +56,8 @@ class Supervisor(Observer):
     """At which the other ranks reach this one."""
     shared: dict[str, Any] = field(default_factory=dict)
     """What the ranks know of each other: the validations that rank 0 has `passed`, the rank by
-    whose doing the trial is `over`, the `rendezvous`, and whether the job is to `interrupt`."""
+    whose doing the trial is `over`, the validation after which it is `pausing`, the `rendezvous`,
+    and whether the job is to `interrupt`."""
     needs_restart: bool = False
     """Set when this process must not serve another trial."""
     echoes: bool = False

@@ -5,6 +5,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
+from orchestrator.programs.continuation import Continuation
 from orchestrator.programs.contract import Program
 from orchestrator.programs.fits import Fits, Start
 from orchestrator.programs.patterns import STEP
@@ -12,9 +13,14 @@ from orchestrator.programs.steps import Steps
 
 
 class Curve:
-    def __init__(self, program: Program, kept_files: bool, notice: Callable[[str], None]) -> None:
+    def __init__(
+        self, program: Program, kept_files: bool, notice: Callable[[str], None], was_paused: bool
+    ) -> None:
         self._program, self._metric, self._notice = program, program.metric, notice
-        self._may_go_on = kept_files and bool(program.earlier)
+        self._may_go_on = kept_files and bool(program.earlier) and not was_paused
+        self._continuation: Continuation | None = None
+        if was_paused and program.earlier:
+            self._continuation = Continuation(program, kept_files)
         self.validations = {step: dict(metrics) for step, metrics in program.earlier}
         self.fits = Fits(self._cost)
         self.fits.choose_among(self.validations)
@@ -23,7 +29,7 @@ class Curve:
         """Whether the code has printed a step since its last score."""
         self._lowest_step = math.inf
         """That the code has named since its last validation."""
-        self._steps = Steps(program.metric)
+        self._steps = Steps(program.metric, self.last_step if was_paused else 0)
         self._scores_of_the_fit: dict[int, float] = {}
         """By the code's own step."""
         self._logged: defaultdict[int, dict[str, float]] = defaultdict(dict)
@@ -37,6 +43,12 @@ class Curve:
     @property
     def last_step(self) -> int:
         return max(self.validations, default=0)
+
+    @property
+    def can_pause(self) -> bool:
+        """A later fit's steps could not be told from the first's, once the code starts again."""
+        is_in_doubt = self._continuation is not None and self._continuation.is_in_doubt
+        return self.fits.count == 1 and not is_in_doubt
 
     def saw_step(self, step: int) -> None:
         self._lowest_step = min(self._lowest_step, step)
@@ -71,6 +83,8 @@ class Curve:
         if given is None and self._step_is_new and not last:
             given = self.printed_step
         self._step_is_new = False
+        if self._continuation and not last and not self._goes_on(self._continuation, given, score):
+            return None
         if given is not None:
             self._lowest_step = min(self._lowest_step, given)
         if given is None:
@@ -106,6 +120,15 @@ class Curve:
         if best is None:  # It was cut short, and its files are those of the first fold's best.
             return self.fits.folds[0].best, self._mean_of_folds()
         return best, self._mean_of_folds() | self._metrics_at(best)
+
+    def _goes_on(self, continuation: Continuation, given: int | None, score: float) -> bool:
+        """False for a score from before any training, which the trial has long had."""
+        has_not_counted = given is None and STEP in self._program.patterns
+        if self._metric not in self._steps.latest and (given == 0 or has_not_counted):
+            continuation.saw_step_zero()
+            return False
+        continuation.check(given, score)
+        return True
 
     def _is_first_step(self, given: int) -> bool:
         """Every fold may begin with the same score, that of the untrained model."""

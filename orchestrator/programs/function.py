@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from orchestrator import environment, trial
+from orchestrator import environment, loop_end, trial
 from orchestrator.programs import ranks
 from orchestrator.programs.child import ProcessFailed
 from orchestrator.programs.contract import Supervisor
@@ -41,11 +41,23 @@ def call(function: Callable[[], Any], directory: str, listener: Listener) -> Non
     reports, supervisor, thread = listener.reports, listener.supervisor, threading.get_ident()
 
     def stop_if_due() -> None:
+        if threading.get_ident() != thread:
+            return
+        if listener.program.resumable and listener.program.patterns and not supervisor.rank:
+            listener.catch_up()
+            if reports.is_pausing and not reports.ending:
+                pause_after_print()
         # Several ranks may only leave together, at a report.
-        due = reports.ending and not listener.told and supervisor.workers == 1
-        if due and threading.get_ident() == thread:
+        if reports.ending and not listener.told and supervisor.workers == 1:
             listener.told = True
             raise trial._Stop(0)
+
+    def pause_after_print() -> None:
+        if listener.told_to_pause_at is None:
+            listener.told_to_pause_at = listener.validations
+            loop_end.before_next_round(trial._leave)
+        elif listener.validations > listener.told_to_pause_at:  # The loop is a library's.
+            trial._leave()
 
     def give_up_if_overdue() -> None:
         if listener.ending_since is None or supervisor.needs_restart:
@@ -72,6 +84,8 @@ def call(function: Callable[[], Any], directory: str, listener: Listener) -> Non
             returned = function()
         except (Exception, SystemExit) as error:
             failure = error if not isinstance(error, SystemExit) or error.code else None
+        finally:
+            loop_end.cancel()
     # Ranks that left at different places may have a collective under way.
     supervisor.needs_restart |= supervisor.workers > 1 and bool(
         failure or reports.ending == "interrupted"

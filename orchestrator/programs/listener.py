@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import os
 import select
+import signal
 import socket
 import tempfile
 import threading
@@ -14,12 +16,16 @@ from typing import Any
 from orchestrator import trial
 from orchestrator.programs.contract import Program, Supervisor
 from orchestrator.programs.output import Output
+from orchestrator.programs.pausing import RunningCode, Saves
 from orchestrator.programs.reports import Reports
 from orchestrator.programs.workspace import Workspace
 
 POLL_SECONDS = 0.02
 GRACE_SECONDS = 5.0
 """For code that is to end, before the next and harder way to end it."""
+_PAUSING_POLL_SECONDS = 0.003
+_LEAST_PATIENCE_SECONDS = 30.0
+"""For interrupted `resumable` code to come to a point at which it loses nothing."""
 
 
 @dataclass
@@ -33,7 +39,16 @@ class Listener:
     """Whether the code has heard that it is to stop."""
     ending_since: float | None = None
     """When it became clear that the trial is to end."""
+    code: RunningCode | None = None
+    """None for a function."""
+    validations: int = 0
+    told_to_pause_at: int | None = None
+    """The `validations` when the code took it upon itself to leave at the end of its round."""
     _closing: threading.Event = field(default_factory=threading.Event)
+
+    def __post_init__(self) -> None:
+        watches_saves = self.program.resumable and not self.supervisor.rank
+        self._saves = Saves(self.workspace.own_files) if watches_saves else None
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -55,7 +70,10 @@ class Listener:
         with tempfile.TemporaryDirectory(dir="/tmp") as own, socket.socket(socket.AF_UNIX) as door:
             door.bind(f"{own}/trial")
             door.listen()
-            thread = threading.Thread(target=self._run, args=(door, read, tick, pipe), daemon=True)
+            self._bell, ear = socket.socketpair()
+            thread = threading.Thread(
+                target=self._run, args=(door, ear, read, tick, pipe), daemon=True
+            )
             thread.start()
             try:
                 yield {trial._ADDRESS: f"{own}/trial", trial._WORKERS: str(self.supervisor.workers)}
@@ -64,31 +82,70 @@ class Listener:
                 with socket.socket(socket.AF_UNIX) as knock:
                     knock.connect(f"{own}/trial")
                 thread.join()
+                self._bell.close()
+
+    def catch_up(self) -> None:
+        """For a function's thread. Returns once all that it has printed has had its verdict."""
+        with contextlib.suppress(OSError):
+            self._bell.sendall(b"?")
+            self._bell.recv(1)
 
     def _run(
         self,
         door: socket.socket,
+        ear: socket.socket,
         read: Callable[[], bytes],
         tick: Callable[[], None],
         pipe: int | None,
     ) -> None:
-        watched = [door.fileno()]
+        watched = [door.fileno(), ear.fileno()]
         if pipe is not None and self.program.patterns:
             watched.append(pipe)
         last, busy = False, False
-        while not last:
-            called = door.fileno() in select.select(watched, [], [], 0 if busy else POLL_SECONDS)[0]
-            last = self._closing.is_set()
-            with self._noting_errors():  # The output first, since it was printed before the call.
-                busy = self._hear(read(), called, last)
-                self.workspace.tick()
-            if not last:
+        with ear:
+            while not last:
+                patience = _PAUSING_POLL_SECONDS if self.reports.is_pausing else POLL_SECONDS
+                ready = select.select(watched, [], [], 0 if busy else patience)[0]
+                called, last = door.fileno() in ready, self._closing.is_set()
+                with self._noting_errors():  # The output first, as it was printed before the call.
+                    busy = self._hear(read(), called, last)
+                    self.workspace.tick()
+                if last:
+                    return
                 self.reports.heed_others()
                 if called:
                     self._answer(door.accept()[0])
+                if ear.fileno() in ready:
+                    ear.sendall(ear.recv(1))
+                with self._noting_errors():
+                    self._pause_if_saved(read)
                 if self.reports.ending and self.ending_since is None:
                     self.ending_since = time.monotonic()
+                    self.told |= self.told_to_pause_at is not None
                 tick()
+
+    def _pause_if_saved(self, read: Callable[[], bytes]) -> None:
+        """End code that is to leave, and that no call of its own lets us tell so."""
+        reports, saves, code = self.reports, self._saves, self.code
+        if not saves or reports.ending:
+            return
+        if reports.interrupted_at is not None:
+            waited = time.monotonic() - reports.interrupted_at
+            is_overdue = waited > max(_LEAST_PATIENCE_SECONDS, 2 * saves.interval)
+            if is_overdue or (not code and waited > GRACE_SECONDS and saves.fit_last_report()):
+                reports.leave(has_saved=False)
+                return
+        is_due = reports.is_pausing or reports.interrupted_at is not None
+        if not (code and is_due and self.told_to_pause_at is None and saves.fit_last_report()):
+            return
+        with code.frozen():
+            self._hear(read(), called=False, last=False)
+            if reports.ending or not saves.fit_last_report():
+                return
+            if code.files_being_written().isdisjoint(map(os.path.realpath, saves.saved())):
+                code.send(signal.SIGTERM)
+                self.told = True
+                reports.leave(has_saved=True)
 
     def returned(self, metrics: Mapping[str, float | None]) -> None:
         """What a function returns is its last report."""
@@ -117,12 +174,15 @@ class Listener:
             if question:
                 with self._noting_errors():
                     self._take(question)
-            if "metrics" in question:
+            if "metrics" in question or "leaving" in question:
                 self.told = bool(self.reports.ending)
-                answer = {"stop": self.told}
+                answer = {"stop": self.told, "pause": self.told_to_pause_at is not None}
             connection.sendall(json.dumps(answer, default=repr).encode() + b"\n")
 
     def _take(self, question: dict[str, Any]) -> None:
+        if "leaving" in question:
+            self.reports.leave(has_saved=True)
+            return
         step = question["step"]
         if "phase" in question:
             self.reports.on_library_phase(question["phase"], step, question["weights"])
@@ -130,6 +190,17 @@ class Listener:
         self.reports.library.advance(step, question["weights"])
         self._report(question["metrics"], step, automatic=question["automatic"])
         self.reports.heed_others()
+        if self.reports.is_pausing:
+            self._pause_at_report(question["automatic"] and not question["ends_fit"])
+
+    def _pause_at_report(self, is_after_checkpoint: bool) -> None:
+        """A library's callback reports after the checkpoint. Other code finishes its round."""
+        told_at = self.told_to_pause_at
+        has_no_loop = told_at is not None and self.validations > told_at
+        if has_no_loop or (is_after_checkpoint and self.reports.library.phase == "training"):
+            self.reports.leave(has_saved=True)
+        elif told_at is None:
+            self.told_to_pause_at = self.validations
 
     def _report(
         self,
@@ -140,9 +211,15 @@ class Listener:
         last: bool = False,
         printed_at: float | None = None,
     ) -> None:
-        if metrics.keys() & {"", self.program.metric}:
-            self.workspace.save_if_due()
-        best = self.reports.add(metrics, step, automatic=automatic, last=last)
+        with contextlib.ExitStack() as stack:
+            if metrics.keys() & {"", self.program.metric}:
+                self.validations += 1
+                if self._saves:
+                    stack.enter_context(self._saves.reporting())
+                if self._saves and self.code and printed_at:  # It would run on past a pause.
+                    stack.enter_context(self.code.frozen())
+                self.workspace.save_if_due()
+            best = self.reports.add(metrics, step, automatic=automatic, last=last)
         if best is not None:
             self.workspace.validated(best, printed_at is None, printed_at or time.time())
 

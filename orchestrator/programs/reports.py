@@ -13,7 +13,8 @@ from orchestrator.programs.fits import LibraryFits, Phase
 from orchestrator.programs.patterns import STEP
 from orchestrator.training.contract import Outcome
 
-Ending = Literal["stopped", "diverged", "interrupted"]
+Ending = Literal["stopped", "diverged", "interrupted", "paused"]
+"""Code is `paused` when its files fit its last report, and `interrupted` wherever it may be."""
 _POLL_SECONDS = 0.01
 
 
@@ -26,14 +27,21 @@ class ProgramOutcome(Outcome):
 class Reports:
     """For one thread at a time. `kept_files` says that the code may go on from its own files."""
 
-    def __init__(self, program: Program, supervisor: Supervisor, kept_files: bool) -> None:
+    def __init__(
+        self, program: Program, supervisor: Supervisor, kept_files: bool, was_paused: bool = False
+    ) -> None:
         self._program, self._supervisor = program, supervisor
         self.ending: Ending | None = None
+        self.is_pausing = False
+        """The code is to leave once it has saved. Its reports count until then."""
+        self.interrupted_at: float | None = None
+        """When `resumable` code was found to be wanted off its slot."""
         self.error: Exception | None = None
         """What went wrong on our side, while the code ran."""
         self.library = LibraryFits()
-        self._curve = Curve(program, kept_files, supervisor.notice)
+        self._curve = Curve(program, kept_files, supervisor.notice, was_paused)
         self._reason: str | None = None
+        self._is_pause_due = False
         self._count = 0
         """Of the reports with the sweep's metric, which every rank makes alike."""
         self._names: dict[str, None] = {}
@@ -108,8 +116,22 @@ class Reports:
     def heed_others(self) -> None:
         """The job may be interrupted, or another rank may have ended the trial."""
         shared = self._supervisor.shared
-        if not self.ending and (shared.get("interrupt") or "over" in shared):
+        if self.ending:
+            return
+        if "over" in shared:
+            self.ending = "paused" if self.is_pausing else "interrupted"
+        elif shared.get("interrupt") and not self._program.resumable:
             self.ending = "interrupted"
+        elif shared.get("interrupt") and self.interrupted_at is None:
+            self.interrupted_at = time.monotonic()
+
+    def leave(self, has_saved: bool) -> None:
+        """End `resumable` code, whose files fit its last report if it `has_saved`."""
+        if self.ending:
+            return
+        self.ending = "paused" if has_saved and self._curve.fits.count == 1 else "interrupted"
+        if self._supervisor.workers > 1 and not self._supervisor.rank:
+            self._supervisor.sync_ranks(over=0)
 
     def fail(self, error: Exception) -> None:
         self.error, self.ending = self.error or error, "stopped"
@@ -123,7 +145,8 @@ class Reports:
         return not self.ending
 
     def outcome(self) -> Outcome:
-        curve, status = self._curve, self.ending or "completed"
+        curve = self._curve
+        status = "interrupted" if self.ending == "paused" else self.ending or "completed"
         best_step, metrics = curve.score()
         steps, fits = curve.last_step, curve.fits.count
         return ProgramOutcome(status, steps, best_step, metrics, self._reason, fits)
@@ -182,6 +205,7 @@ class Reports:
         while validates and not self.ending:
             shared = self._supervisor.sync_ranks()
             if shared.get("passed", 0) >= self._count:
+                self.is_pausing = shared.get("pausing", math.inf) <= self._count
                 return
             if "over" in shared:
                 self.ending = "stopped"
@@ -202,9 +226,17 @@ class Reports:
             is_best = curve.fits.best == step
             verdict = supervisor.validated(step, finite(curve.validations[step]), is_best)
             supervisor.flush()
-        if verdict == "pause":
-            raise InputError("sweep.scheduler pauses trials, which code under `run` cannot do.")
+        if verdict == "pause" and not self._program.resumable:
+            raise InputError("sweep.scheduler pauses trials, which needs `resumable: true`.")
         self._count += 1
+        if self._program.resumable:
+            self.heed_others()
+        self._is_pause_due |= verdict == "pause"
+        is_due = (self._is_pause_due and curve.can_pause) or self.interrupted_at is not None
+        if is_due and not (last or self.is_pausing):
+            self.is_pausing = True
+            if supervisor.workers > 1:
+                supervisor.sync_ranks(pausing=self._count)
         if verdict == "stop" and not last and curve.fits.summary is None:
             self.ending = "stopped"
             supervisor.sync_ranks(over=0)

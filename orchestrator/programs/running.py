@@ -42,7 +42,10 @@ def run_program(program: Program, supervisor: Supervisor) -> Outcome:
         shown = stack.enter_context(lasting_stream(sys.stdout)) if supervisor.echoes else None
         echo = partial(print, end="", file=shown, flush=True) if shown else None
         output = Output(workspace.log, {} if supervisor.rank else program.patterns, echo)
-        reports = Reports(program, supervisor, kept_files=workspace.has_earlier_files)
+        was_paused = workspace.was_paused and program.resumable
+        if workspace.was_paused:
+            workspace.mark_pause(False)
+        reports = Reports(program, supervisor, workspace.has_earlier_files, was_paused)
         call = Invocation([], "")
         if kind_of(program.run) != "function":
             call = stack.enter_context(_invoked(program, workspace, directory, supervisor.rank))
@@ -59,7 +62,9 @@ def run_program(program: Program, supervisor: Supervisor) -> Outcome:
             vars(error)["failure"] = failure
             raise
         listener.finish()
-        workspace.is_final = reports.ending != "interrupted"
+        workspace.is_final = reports.ending not in ("interrupted", "paused")
+        if reports.ending == "paused" and not supervisor.rank:
+            workspace.mark_pause(True)
         return reports.outcome()
 
 

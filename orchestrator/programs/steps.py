@@ -4,8 +4,9 @@
 class Steps:
     """Each time that the code's count starts again is a lap, which is put after the one before."""
 
-    def __init__(self, metric: str) -> None:
-        self._metric = metric
+    def __init__(self, metric: str, start: int = 0) -> None:
+        """`start` is the step that the code is known to go on from."""
+        self._metric, self._start = metric, start
         self.latest: dict[str, int] = {}
         """The journal's step of each metric, in this attempt."""
         self._given: dict[str, int] = {}
@@ -25,14 +26,14 @@ class Steps:
     def of_validation(self, given: int | None) -> int:
         previous = self.latest.get(self._metric)
         if given is None:
-            return 1 if previous is None else previous + 1
+            return self._start + 1 if previous is None else previous + 1
         step = self._place(self._metric, given, self._lap)
         return step if previous is None else max(step, previous + 1)
 
     def of_other(self, name: str, given: int | None) -> int:
         validated = self.latest.get(self._metric, 0)
         if given is None:
-            return max(self.latest.get(name, 0) + 1, validated)
+            return max(self.latest.get(name, self._start) + 1, validated)
         previous = self.given(name)
         lap = max(self._laps.get(name, 0), self._lap)
         if previous is not None and given < previous:

@@ -37,7 +37,10 @@ class Workspace:
             if kept.local:
                 self._copy.scratch.begin_attempt(self._copy.directory, self._written)
         keeps_versions = placement.is_frozen and not rank
-        self._versions = BestVersions(root, self._own_files) if keeps_versions else None
+        self._versions = BestVersions(root, self.own_files) if keeps_versions else None
+        self._pause_mark = root / layout.PAUSED
+        self.was_paused = not rank and self._pause_mark.exists()
+        """Whether the last attempt left files that fit its last report."""
         self._closing = threading.Lock()
         self.is_final = False
         """Set once the trial has come to an end, and so will not run again."""
@@ -61,6 +64,12 @@ class Workspace:
         if self._versions:
             self._versions.validated(best, waiting, at)
 
+    def mark_pause(self, is_paused: bool) -> None:
+        if is_paused:
+            self._pause_mark.touch()
+        else:
+            self._pause_mark.unlink(missing_ok=True)
+
     def tick(self) -> None:
         """Called often while the code runs."""
         if self._versions:
@@ -80,7 +89,7 @@ class Workspace:
                 copy.reset(keep_in=self._written)
             self.save()
 
-    def _own_files(self) -> Files:
+    def own_files(self) -> Files:
         found = self._copy.written() if self._copy else {}
         for path, stamp in stamps_below(str(self.files)).items():
             if stat.S_ISREG(stamp.mode) or stat.S_ISLNK(stamp.mode):
@@ -89,7 +98,8 @@ class Workspace:
 
     def _download(self) -> None:
         kept = self._kept
-        names = [name for name in (self.log.name, layout.AT_BEST_INDEX) if kept.exists(name)]
+        single_files = (self.log.name, layout.AT_BEST_INDEX, layout.PAUSED)
+        names = [name for name in single_files if kept.exists(name)]
         for part in (layout.FILES, layout.WRITTEN_FILES, layout.AT_BEST):
             names += [f"{part}/{name}" for name in (kept / part).files()]
         for name in names:

@@ -23,6 +23,8 @@ WRITTEN_FILES = "written"
 """In a trial's folder: what the code has written in its working directory."""
 AT_BEST, AT_BEST_INDEX = "at-best", "at-best.json"
 """In a trial's folder: its files as they were at the best report, and the names of all of them."""
+PAUSED = "paused"
+"""In a trial's folder: `resumable` code was ended when its files fitted its last report."""
 TUNE = "tune"
 """What Tune's loggers wrote, in a folder for each trial."""
 INPUTS = "inputs"
@@ -30,17 +32,19 @@ INPUTS = "inputs"
 SAMPLE_OUTPUTS, SAMPLE_OUTPUTS_FORMAT = "showcase.json", 1
 """In the winner's folder: some of its outputs, for the report."""
 CHECKPOINTS = "checkpoints"
+HISTORY = "history.json"
 ARTIFACTS = "artifacts"
 SET_ASIDE = "set-aside"
 """What would otherwise have been replaced or deleted. Nothing in it is ever written over."""
 WRITTEN = ".written"
 """A digest of each file that the user may edit, as the job wrote it."""
-_OF_TRIALS = ("last", TRIALS, CHECKPOINTS, "history.json", SAMPLE_OUTPUTS)
+_OF_TRIALS = ("last", TRIALS, CHECKPOINTS, HISTORY, SAMPLE_OUTPUTS)
 _OF_THE_JOB = (EXPERIMENT, RESULT, REPORT, WINNER, NEXT, WRITTEN, CODE, FROZEN, PRETRAINED)
 OURS = (*_OF_THE_JOB, BEST, *_OF_TRIALS)
 """What any job may write over."""
 _OF_THE_COMMAND = ("command.txt", *(f"trial-config.{s}" for s in ("yaml", "yml", "json", "toml")))
-OF_A_PROGRAM = (FILES, WRITTEN_FILES, AT_BEST, AT_BEST_INDEX, "output.log", *_OF_THE_COMMAND)
+_OF_ITS_FILES = (FILES, WRITTEN_FILES, AT_BEST, AT_BEST_INDEX, PAUSED)
+OF_A_PROGRAM = (*_OF_ITS_FILES, "output.log", *_OF_THE_COMMAND)
 
 
 def trial_folder(run: Folder, kind: str, key: str) -> Folder:

@@ -77,7 +77,7 @@ def build_callbacks(sweep: SweepConfig) -> list[Callback]:
 def cannot_pause(scheduler: object) -> InputError:
     return InputError(
         f"sweep.scheduler: {type(scheduler).__name__} pauses trials, and code under `run` can only "
-        "be stopped. Use ASHA, or another scheduler that only stops."
+        "be stopped. If yours goes on from a checkpoint in trial.folder, set `resumable: true`."
     )
 
 

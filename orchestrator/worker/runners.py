@@ -26,7 +26,9 @@ from orchestrator.worker.protocol import Earlier, Tested, TrialRequest
 
 class Runner(Protocol):
     can_pause: bool
-    """It writes a checkpoint when it is told to, and goes on from that exactly."""
+    """It leaves with a checkpoint when it is told to, and goes on from that."""
+    notices_hung_ranks: bool
+    """Its ranks find out in a collective that one of them hangs."""
     has_data: bool
     """We prepare its data. So we also score its winner on the test split, and fit baselines."""
     own_process: bool
@@ -48,7 +50,8 @@ class Runner(Protocol):
 def runner_for(experiment: Experiment) -> Runner:
     if not experiment.run:
         return LoopRunner()
-    return ProgramRunner(own_process=kind_of(experiment.run) != "function")
+    own_process = kind_of(experiment.run) != "function"
+    return ProgramRunner(own_process=own_process, can_pause=experiment.resumable)
 
 
 def _import_references(experiment: Experiment) -> None:
@@ -58,6 +61,7 @@ def _import_references(experiment: Experiment) -> None:
 
 class LoopRunner:
     can_pause = True
+    notices_hung_ranks = True
     has_data = True
     own_process = False
 
@@ -111,11 +115,12 @@ class LoopRunner:
 class ProgramRunner:
     """For code that trains by itself."""
 
-    can_pause = False
+    notices_hung_ranks = False
     has_data = False
 
-    def __init__(self, own_process: bool) -> None:
+    def __init__(self, own_process: bool, can_pause: bool) -> None:
         self.own_process = own_process
+        self.can_pause = can_pause
 
     def check(self, experiment: Experiment, scope: Scope) -> None:
         if not scope.code:
@@ -166,5 +171,6 @@ def program_of(
         mode=mode,
         folder=folder,
         earlier=earlier,
+        resumable=experiment.resumable,
         other_metrics=[name for name in objectives if name != metric],
     )
