@@ -30,7 +30,7 @@ T = TypeVar("T")
 _IDLE_SECONDS = 600
 _WATCH_SECONDS = 0.2
 _BEFORE_QUEUES_CLOSE = 20
-_INTERRUPTS = (signal.SIGINT, signal.SIGTERM)
+_INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _VARIABLES = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
@@ -56,7 +56,8 @@ class Sidecar:
         # With a safe path, no file in the working directory is taken for a module of Python's.
         with variables(PYTHONSAFEPATH="1"):
             # The trackers remove loky's semaphores after a kill, and would warn that they do.
-            with variables(PYTHONWARNINGS="ignore"):
+            # They ignore Ctrl-C by themselves, but not a hang-up.
+            with variables(PYTHONWARNINGS="ignore"), _interrupts_blocked():
                 multiprocessing.resource_tracker.ensure_running()
                 self._executor = loky.ProcessPoolExecutor(
                     1, initializer=_begin, initargs=(os.getpid(),), env=_VARIABLES

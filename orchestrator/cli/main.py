@@ -21,7 +21,7 @@ app = typer.Typer(
 )
 for command in (
     *(experiments.init, experiments.check, jobs.train, jobs.sweep, jobs.resume, jobs.stop),
-    *(results.runs, results.status, results.compare, results.report),
+    *(results.runs, results.status, results.logs, results.compare, results.report),
     *(models.evaluate, models.predict, models.export, remote.submit, results.ui),
     *(standby.up, standby.down),
 ):
@@ -34,7 +34,7 @@ app.add_typer(remote.job, name="job")
 def run(arguments: list[str]) -> int:
     """The exit code: 0 done, 1 failed, 2 bad input, 128 and the signal's number if interrupted."""
     try:
-        app(arguments, prog_name="orchestrator")
+        app(arguments, prog_name="orchestrator", obj=arguments)  # --detach runs them again
     except SystemExit as end:
         return end.code if isinstance(end.code, int) else 1
     except Exception as error:

@@ -59,6 +59,22 @@ def status(
         console.print(*problems(state, run), summary(state, run))
 
 
+def logs(
+    directory: Directory,
+    trial: Annotated[
+        str | None, typer.Option(metavar="N", help="The output of this trial of a sweep.")
+    ] = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Go on until the job, or the trial, ends.")
+    ] = False,
+) -> None:
+    """Print what a job or one of its trials has printed, also while it runs."""
+    from orchestrator.report.logs import read_log
+
+    for text in read_log(Folder.at(directory), trial, follow):
+        print(text, end="", flush=True)
+
+
 def compare(
     directories: Annotated[
         list[str], typer.Argument(metavar="DIR DIR...", help="Run folders or their URIs.")

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import signal
 import time
 import uuid
@@ -16,7 +17,7 @@ from orchestrator.config.space import fits
 from orchestrator.control.datasets import cache_for
 from orchestrator.errors import InputError, Interrupted, some
 from orchestrator.failure import Failure
-from orchestrator.jobs import best
+from orchestrator.jobs import best, detaching
 from orchestrator.jobs.background import repeating
 from orchestrator.jobs.code_changes import (
     CodePlan,
@@ -35,6 +36,7 @@ from orchestrator.jobs.variables import check_digits
 from orchestrator.programs.placement import remove_copies
 from orchestrator.redact import masked
 from orchestrator.report.console import Progress, open_console
+from orchestrator.report.displays import Displays
 from orchestrator.report.page import write_report
 from orchestrator.report.summary import summary
 from orchestrator.runs import journal as journals
@@ -56,6 +58,8 @@ _RESULT_SECONDS = 5
 _RESULT_SHARE = 0.01
 """The most of the driver's time that rewriting result.json may take, however many the trials."""
 _REPORT_SECONDS, _REPORT_SHARE = 5.0, 0.02
+_DETACH_SECONDS = 15
+"""How long `--detach` waits for the data to be prepared, in which that may still be refused."""
 
 
 class Job:
@@ -80,6 +84,7 @@ class Job:
         self._confirm = confirm
         self._mirror: Mirror | None = None
         self._result_due = self._reported = 0.0
+        self._detach_at = math.inf
 
     def run(self, address: str | None, quiet: bool, in_process: bool = False) -> Result:
         """Raises for every ending but `finished`, after the record is complete."""
@@ -93,6 +98,8 @@ class Job:
                     execution = Execution(experiment, self._journal, self._run, signals, tick)
                     execution.run(address, in_process, self._before_training)
                 error = verdict(self._state)
+                if not error:
+                    detaching.let_go(self._run)
             except (Exception, KeyboardInterrupt) as raised:
                 logger.warning("The job ended with an exception.", exc_info=True)
                 error = raised
@@ -107,11 +114,15 @@ class Job:
                     self._mirror.abandon()
 
     @contextlib.contextmanager
-    def _terminal(self, quiet: bool, shared: bool) -> Iterator[Progress]:
+    def _terminal(self, quiet: bool, shared: bool) -> Iterator[Displays]:
         """A terminal that is `shared` with the user's code gets no live display."""
         with (open_terminal if shared else quiet_terminal)(self._run, self._confirm) as streams:
-            out, err = (open_console(stream, quiet=quiet) for stream in streams)
-            progress = Progress(self._state, out, err, live=not shared)
+            out, err = (open_console(stream, quiet=quiet) for stream in (streams.out, streams.err))
+            log = open_console(streams.log)
+            progress = Displays(
+                Progress(self._state, out, err, live=not shared),
+                Progress(self._state, log, log, live=False),
+            )
             self._journal.listeners.append(progress.hear)
             with contextlib.closing(progress), contextlib.closing(self._journal):
                 yield progress
@@ -181,6 +192,7 @@ class Job:
 
     def _before_training(self) -> None:
         """A resume changes the folder only here, when the cluster can no longer refuse it."""
+        self._detach_at = time.monotonic() + _DETACH_SECONDS
         if not self._experiment.run:
             self._close_cache()
         if self._new:
@@ -210,9 +222,11 @@ class Job:
         if self._uri:
             self._mirror = Mirror(self._uri, self._journal, self._run)
 
-    def _tick(self, progress: Progress) -> None:
+    def _tick(self, progress: Displays) -> None:
         if self._mirror and (self._state.data or self._state.has_worked):
             self._mirror.poll()
+        if self._state.data or self._state.runs_program or time.monotonic() > self._detach_at:
+            detaching.let_go(self._run)
         progress.tick()
         if time.monotonic() > self._result_due:
             self._write_result()
@@ -234,13 +248,14 @@ class Job:
         self._result_due = began + max(_RESULT_SECONDS, (time.monotonic() - began) / _RESULT_SHARE)
         return result
 
-    def _close(self, error: BaseException | None, received: int | None, shown: Progress) -> Result:
+    def _close(self, error: BaseException | None, received: int | None, shown: Displays) -> Result:
         refused = isinstance(error, InputError) and not received
         # Code that trains by itself may have done much before it is found wanting.
         worked = self._state.runs_program and self._state.has_worked
         if (
             refused
             and self._new
+            and not detaching.has_let_go()  # Then the folder is the only place for the error.
             and not (worked or any(t.steps for t in self._state.trials.values()))
         ):
             self._withdraw(error)
@@ -273,6 +288,8 @@ class Job:
                 "yellow",
             )
         result = self._write_result()
+        if cause and detaching.has_let_go():
+            shown.say(f"Error: {cause}", "red")
         if not refused and not outage:
             shown.show(summary(self._state, self._run))
         if received:

@@ -1,13 +1,14 @@
-"""SIGINT and SIGTERM: the first asks for checkpoints, the second does not wait for them."""
+"""SIGINT, SIGTERM and SIGHUP: the first asks for checkpoints, the second does not wait for them."""
 
+import contextlib
 import os
 import signal
+import stat
 import sys
 import threading
 from types import FrameType
 from typing import Any, Self
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SHOW_CURSOR = b"\x1b[?25h\n"
 
 
@@ -21,12 +22,16 @@ class Signals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.getsignal(number) for number in _SIGNALS}
+            numbers = [signal.SIGINT, signal.SIGTERM]
+            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under `nohup`
+                numbers.append(signal.SIGHUP)
+            self._previous = {number: signal.getsignal(number) for number in numbers}
         self._terminal = next((os.dup(fd) for fd in (2, 1) if os.isatty(fd)), None)
         self.claim()
         return self
 
     def __exit__(self, *error: object) -> None:
+        _leave_lost_terminal()
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         if self._terminal is not None:
@@ -38,11 +43,26 @@ class Signals:
             signal.signal(number, self._handle)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGHUP:
+            _leave_lost_terminal()
         if self.received is None:
             self.received = number
             return
+        if number == signal.SIGHUP:
+            return  # The shell and the system each send one, and nobody is there to be impatient.
         if hasattr(sys, "ps1") or "IPython" in sys.modules:
             raise KeyboardInterrupt  # an interactive user keeps their process
         if self._terminal is not None:
-            os.write(self._terminal, _SHOW_CURSOR)
+            with contextlib.suppress(OSError):
+                os.write(self._terminal, _SHOW_CURSOR)
         os._exit(128 + number)  # no worse than a kill, which a resume makes good
+
+
+def _leave_lost_terminal() -> None:
+    """A terminal that has hung up is a device that is no terminal, and each write to it fails."""
+    for descriptor in (1, 2):
+        with contextlib.suppress(OSError):
+            if stat.S_ISCHR(os.fstat(descriptor).st_mode) and not os.isatty(descriptor):
+                nothing = os.open(os.devnull, os.O_WRONLY)
+                os.dup2(nothing, descriptor)
+                os.close(nothing)

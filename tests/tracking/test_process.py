@@ -99,7 +99,8 @@ def test_it_ends_with_a_driver_that_is_killed_and_a_resume_ends_the_run(project)
         driver.kill()
         wait_for(lambda: have_ended(children), 10)
         assert "leaked" not in driver.communicate(timeout=10)[0]
-    assert not (project / "runs/a/orchestrator.log").read_text()
+    logged = (project / "runs/a/orchestrator.log").read_text().splitlines()
+    assert all(line.startswith("step ") for line in logged)  # the job's own progress
     orchestrator.resume("runs/a", in_process=True, quiet=True)
     runs = runs_of(f"sqlite:///{project}/runs/mlflow.db", "job")
     assert [run.info.status for run in runs.values()] == ["FINISHED"]
