@@ -53,6 +53,11 @@ def usable_resources(node: Mapping[str, Any]) -> dict[str, float]:
     return resources
 
 
+def in_batch_job() -> bool:
+    """Whether Slurm, PBS or LSF runs this process."""
+    return any(name in os.environ for name in ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"))
+
+
 def is_posix() -> bool:
     """Whether the system has the file locks that a job needs. Windows has not."""
     try:

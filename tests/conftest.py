@@ -1,6 +1,9 @@
+import atexit
 import gc
 import os
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -12,6 +15,10 @@ from orchestrator import (
 
 # The test processes share the cores, and torch's threads stall when one of them has to wait.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# Jobs find a Ray to share through this folder, so each process of the suite has its own.
+os.environ["RAY_TMPDIR"] = tempfile.mkdtemp(prefix="t", dir="/tmp")
+atexit.register(shutil.rmtree, os.environ["RAY_TMPDIR"], ignore_errors=True)
 
 # Each full collection would walk through the million objects of torch, Ray and MLflow.
 gc.set_threshold(50_000)

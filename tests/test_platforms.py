@@ -11,7 +11,7 @@ import pytest
 
 from orchestrator import InputError
 from orchestrator.cli.main import run
-from orchestrator.cluster import connect, private, standby
+from orchestrator.cluster import connect, private
 from orchestrator.cluster.capacity import measure_cluster
 from orchestrator.cluster.resources import plan_shape
 from orchestrator.cluster.worker_variables import show_booked_gpus
@@ -126,15 +126,6 @@ def test_ray_259s_refusal_of_a_missing_token_is_understood(monkeypatch):
     monkeypatch.setattr("ray.init", refuse)
     with pytest.raises(InputError, match="wants its token"):
         connect.join("127.0.0.1:6379")
-
-
-def test_a_record_of_up_in_another_users_folder_is_not_used(head, monkeypatch):
-    standby.Standby.of_this_process(head, "token", 1, None, {}).publish()
-    assert standby.Standby.running().address == head
-    stranger = os.getuid() + 1
-    standby.folder().rename(standby.folder().with_name(f"orchestrator-{stranger}"))
-    monkeypatch.setattr(os, "getuid", lambda: stranger)
-    assert standby.Standby.running() is None
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Joining a Ray cluster, or starting a private one."""
+"""Joining a Ray cluster or the user's local Ray, or starting a private one."""
 
 import contextlib
 import gc
@@ -11,22 +11,21 @@ import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import psutil
 import ray
 from ray.exceptions import AuthenticationError
 
-from orchestrator.cluster import up
+from orchestrator.cluster import local_ray
 from orchestrator.cluster.private import fork_server, is_running, private_ray, ray_temp_dir
-from orchestrator.cluster.standby import Standby
-from orchestrator.cluster.worker_variables import py_executable, take_on
-from orchestrator.environment import variables
+from orchestrator.cluster.worker_variables import py_executable, setup_hook
+from orchestrator.environment import in_batch_job, variables
 from orchestrator.errors import InputError, RunError
 from orchestrator.storage import Folder
 
 _ADDRESS_FILE = "ray_current_cluster"
+_STARTING = "Starting a private Ray on this machine."
 
 
 @dataclass(frozen=True)
@@ -35,16 +34,14 @@ class Connection:
     """Whether the cluster listens on loopback alone."""
     fork_token: str | None = None
     """None where Ray's processes start as usual."""
-    environment: Mapping[str, str | None] | None = None
-    """What makes the environment of a Ray that was started earlier this job's."""
     raylet: psutil.Process | None = None
     """Of a private Ray."""
     most_slots: int | None = None
+    name: str = "The job's Ray"
 
     def check(self) -> None:
         if self.raylet and not is_running(self.raylet):
-            whose = "The job's Ray" if self.environment is None else "The Ray of `orchestrator up`"
-            raise RayLost(f"{whose} has ended, and the workers with it.")
+            raise RayLost(f"{self.name} has ended, and the workers with it.")
 
 
 class RayLost(RunError):
@@ -71,7 +68,7 @@ def connect(
         with joined(address, uuid.uuid4().hex) as token:
             yield Connection(private=False, fork_token=token)
         return
-    say("Starting a private Ray on this machine.")
+    say(_STARTING)
     with (
         fork_server() as server,
         private_ray(meanwhile) as head,
@@ -87,38 +84,55 @@ def connect_job(
     own_tasks: bool,
     meanwhile: Callable[[], object],
 ) -> Iterator[Connection]:
-    """As `connect`, but the Ray of `orchestrator up` comes before one that is not named.
-
-    `own_tasks` says that the user's code may start tasks, as a Ray Dataset does.
-    """
+    """As `connect`, but a local Ray is shared with the user's other jobs."""
     named = address or os.environ.get("RAY_ADDRESS") or ray.is_initialized()
-    with contextlib.ExitStack() as stack:
-        if not named and Standby.running() and (standby := _usable_standby(stack, say)):
-            say("Using the Ray of `orchestrator up`.")
-            changes = standby.changes()
-            hook = {"worker_process_setup_hook": _taking_on(str(Path.cwd()), changes)}
-            joining = joined(standby.address, standby.fork_token, hook if own_tasks else {})
-            token, raylet = stack.enter_context(joining), psutil.Process(standby.raylet)
-            yield Connection(True, token, changes, raylet, standby.slots)
+    if not (named or in_batch_job()):
+        running = local_ray.running()
+        is_up = any(other.kept and not other.mismatch() for other in running)
+        address = None if is_up else _choose(None, say)
+        if not address:
+            _say_which(running, say)
+            with _connect_shared(say, meanwhile) as connection:
+                yield connection
             return
     with connect(address, say, meanwhile) as connection:
         yield connection
 
 
-def _usable_standby(stack: contextlib.ExitStack, say: Callable[[str], None]) -> Standby | None:
-    stack.enter_context(up.job_lock())  # first, so that it does not end meanwhile
-    standby = Standby.running()
-    why = standby.mismatch() if standby and _answers(standby.address) else "it does not answer"
-    if why:
-        say(f"`orchestrator up` is not used, as {why}. `down` and `up` from here renew it.")
-    return None if why else standby
+def _say_which(running: list[local_ray.LocalRay], say: Callable[[str], None]) -> None:
+    suitable = [other for other in running if not other.mismatch()]
+    if suitable and suitable[0].kept:
+        say("Using the Ray of `orchestrator up`.")
+        return
+    if suitable:
+        say("Sharing the private Ray of your other jobs on this machine.")
+        return
+    for other in running:
+        why = other.mismatch()
+        if other.kept:
+            say(f"`orchestrator up` is not used, as {why}. Run `up` from here to renew it.")
+        elif other.jobs:
+            say(f"The Ray of your job in process {other.jobs[0]} is not shared, as {why}.")
+    say(_STARTING)
 
 
-def _taking_on(directory: str, changes: Mapping[str, str | None]) -> Callable[[], None]:
-    def hook() -> None:
-        take_on(directory, changes)
-
-    return hook
+@contextlib.contextmanager
+def _connect_shared(
+    say: Callable[[str], None], meanwhile: Callable[[], object]
+) -> Iterator[Connection]:
+    with contextlib.ExitStack() as stack:
+        try:
+            shared = stack.enter_context(local_ray.using("job", meanwhile))
+        except OSError as error:
+            say(f"Your other jobs cannot share this Ray: {error}")
+            connection = stack.enter_context(connect("local", lambda text: None, meanwhile))
+        else:
+            raylet = psutil.Process(shared.raylet)
+            hook = {"worker_process_setup_hook": setup_hook(shared.changes())}
+            token = stack.enter_context(joined(shared.address, shared.fork_token, hook))
+            name = "The Ray of `orchestrator up`" if shared.kept else Connection.name
+            connection = Connection(True, token, raylet, shared.slots, name)
+        yield connection
 
 
 @contextlib.contextmanager

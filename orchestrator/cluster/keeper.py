@@ -1,45 +1,129 @@
-"""The process behind `orchestrator up`: a private Ray and its fork server, which stay."""
+"""The process that holds a shared Ray and its fork server: `keeper SOCKET DIRECTORY`.
+
+Each connection makes one request, and gets a `LocalRay` for an answer.
+
+- `job` starts Ray if need be. The connection stays open for as long as the job uses it.
+- `up` does the same, and has the keeper stay between jobs. `down` undoes that.
+- `status` changes nothing.
+"""
 
 import contextlib
+import json
 import os
+import select
 import signal
 import socket
 import sys
+import threading
 import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
-from orchestrator.cluster import up
-from orchestrator.cluster.private import fork_server, private_ray
-from orchestrator.cluster.standby import Standby
+from orchestrator.cluster.local_ray import LocalRay
+from orchestrator.cluster.private import Head, fork_server, private_ray
+from orchestrator.errors import RunError
 from orchestrator.forking import client
 
-_POLL_SECONDS = 1
+IDLE_SECONDS = 3600
+_POLL_SECONDS = 0.2
 _AGENT_PORT = 52365
 
 
-def main(slots: int | None, idle_seconds: float) -> None:
-    def leave(*_: Any) -> None:
-        raise SystemExit
+class Keeper:
+    def __init__(self, door: socket.socket, stack: contextlib.ExitStack) -> None:
+        """Ray and the fork server end when `stack` is closed."""
+        self._door, self._stack = door, stack
+        self._environment = dict(os.environ)
+        self._server = stack.enter_context(fork_server())
+        self._starting = threading.Lock()
+        self._head: Head | None = None
+        self._traits: dict[str, str] = {}
+        self._visits: list[threading.Thread] = []
+        self._jobs: list[int] = []
+        self._kept = False
+        self._slots: int | None = None
+        self._last_used = time.monotonic()
 
-    signal.signal(signal.SIGTERM, leave)
-    environment = dict(os.environ)
-    with contextlib.ExitStack() as stack:
-        server = stack.enter_context(fork_server())
-        with _agent_port_taken():
-            head = stack.enter_context(private_ray())
-        _wait_for_imports(server.address)
-        record = Standby.of_this_process(
-            head.address, server.token, head.raylet.pid, slots, environment
+    def serve(self) -> None:
+        """Returns when nobody needs the Ray any more, or it has died."""
+        self._admit()  # The process that has started this one is waiting already.
+        while True:
+            has_visitor = select.select([self._door], [], [], _POLL_SECONDS)[0]
+            if not self._is_needed():
+                return
+            if has_visitor:
+                self._admit()
+
+    def _is_needed(self) -> bool:
+        if self._head and not self._head.is_running():
+            return False
+        self._visits = [visit for visit in self._visits if visit.is_alive()]
+        is_fresh = time.monotonic() - self._last_used < IDLE_SECONDS
+        return bool(self._visits) or (self._kept and is_fresh)
+
+    def _admit(self) -> None:
+        visit = threading.Thread(target=self._visit, args=[self._door.accept()[0]], daemon=True)
+        visit.start()
+        self._visits.append(visit)
+
+    def _visit(self, connection: socket.socket) -> None:
+        """Returns when the other end has closed the connection, or has died."""
+        with connection, connection.makefile("rb") as lines, contextlib.suppress(ConnectionError):
+            if not (line := lines.readline()):
+                return
+            message = json.loads(line)
+            with self._counting_job(message):
+                connection.sendall(json.dumps(self._answer(message)).encode() + b"\n")
+                lines.read()
+
+    @contextlib.contextmanager
+    def _counting_job(self, message: dict[str, Any]) -> Iterator[None]:
+        if message["request"] != "job":
+            yield
+            return
+        self._jobs.append(message["pid"])
+        try:
+            yield
+        finally:
+            self._jobs.remove(message["pid"])
+            self._last_used = time.monotonic()
+
+    def _answer(self, message: dict[str, Any]) -> dict[str, Any] | None:
+        request = message["request"]
+        if request in ("job", "up"):
+            try:
+                self._start_ray(message["traits"])
+            except RunError as error:
+                return {"error": f"{error} Its output is in {self._door.getsockname()}.log."}
+        if request == "up":
+            _wait_for_imports(self._server.address)
+            self._kept, self._slots, self._last_used = True, message["slots"], time.monotonic()
+        elif request == "down":
+            self._kept, self._slots = False, None
+        if not self._head:
+            return None
+        ray = LocalRay(
+            socket_path=self._door.getsockname(),
+            keeper=os.getpid(),
+            raylet=self._head.raylet.pid,
+            jobs=self._jobs,
+            address=self._head.address,
+            fork_token=self._server.token,
+            kept=self._kept,
+            slots=self._slots,
+            traits=self._traits,
+            environment=self._environment,
         )
-        record.publish()
-        stack.callback(record.withdraw)
-        print(up.READY, flush=True)
-        os.dup2(2, 1)
-        last_used = time.monotonic()
-        while time.monotonic() - last_used < idle_seconds and head.is_running():
-            time.sleep(_POLL_SECONDS)
-            if up.jobs_at_work():
-                last_used = time.monotonic()
+        return asdict(ray)
+
+    def _start_ray(self, traits: dict[str, str]) -> None:
+        with self._starting:
+            if not self._head:
+                self._traits = traits
+                with _agent_port_taken():
+                    self._head = self._stack.enter_context(private_ray())
 
 
 def _agent_port_taken() -> contextlib.AbstractContextManager[Any]:
@@ -58,5 +142,22 @@ def _wait_for_imports(address: str) -> None:
             connection.recv(1)
 
 
+def main(descriptor: int, directory: str) -> None:
+    if os.fork():  # So it is no child of the first job, and outlives a kill of that with its own.
+        os._exit(0)
+    os.chdir(directory)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    with contextlib.ExitStack() as stack, socket.socket(fileno=descriptor) as door:
+        door.set_inheritable(False)
+        log = Path(f"{door.getsockname()}.log")
+        try:
+            Keeper(door, stack).serve()
+            if log.exists() and not log.stat().st_size:
+                log.unlink()
+        finally:
+            # Before the door closes, as only then can another keeper take this name.
+            Path(door.getsockname()).unlink(missing_ok=True)
+
+
 if __name__ == "__main__":
-    main(int(sys.argv[1]) or None, float(sys.argv[2]))
+    main(int(sys.argv[1]), sys.argv[2])

@@ -1,4 +1,4 @@
-"""A Ray of the job's own, which listens on loopback only and ends with this process.
+"""A Ray that listens on loopback only, and ends with this process: a job's, or a keeper's.
 
 A child process starts it, because Ray reads from the environment, as it is imported, whether to
 listen on every interface.
@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 
 from orchestrator.cluster import head
-from orchestrator.cluster.worker_variables import PRIVATE_RAY_VARIABLES
+from orchestrator.cluster.worker_variables import PRIVATE_RAY_VARIABLES, TRAIN_VARIABLES
 from orchestrator.errors import RunError
 from orchestrator.forking.client import RAY_IMPORTS
 from orchestrator.forking.owner import ForkServer
@@ -37,9 +37,10 @@ def ray_temp_dir() -> Path:
 class Head:
     address: str
     raylet: psutil.Process
+    gcs_server: psutil.Process
 
     def is_running(self) -> bool:
-        return is_running(self.raylet)
+        return is_running(self.raylet) and is_running(self.gcs_server)
 
 
 def is_running(process: psutil.Process) -> bool:
@@ -51,7 +52,7 @@ def is_running(process: psutil.Process) -> bool:
 
 def _environment() -> dict[str, str]:
     """Of a private Ray's processes."""
-    environment = PRIVATE_RAY_VARIABLES | os.environ
+    environment = PRIVATE_RAY_VARIABLES | os.environ | TRAIN_VARIABLES
     environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     if len(bytes(ray_temp_dir())) > _LONGEST_TEMP_DIR:
         environment["RAY_TMPDIR"] = _short_temp_dir()
@@ -100,7 +101,8 @@ def private_ray(meanwhile: Callable[[], object] = lambda: None, **options: int) 
             # For 127.0.0.1, spelt so, `ray.init` would try this machine's outward address.
             family = psutil.Process(process.pid).children()
             raylet = next(child for child in family if child.name() == "raylet")
-            yield Head(f"{_SPELLINGS.get(host, host)}:{port}", raylet)
+            gcs_server = next(child for child in family if child.name() == "gcs_server")
+            yield Head(f"{_SPELLINGS.get(host, host)}:{port}", raylet, gcs_server)
         finally:
             head.kill_session(process.pid)
 

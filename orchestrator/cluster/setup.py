@@ -1,7 +1,6 @@
 """What the workers of a slot are told as they start."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 
@@ -11,9 +10,6 @@ class WorkerSetup:
     import_path: list[str]
     launches: bool = False
     """Its trials are scripts or commands, so it needs neither torch nor a process group."""
-    environment: Mapping[str, str | None] = field(default_factory=dict)
-    """Changes to the worker's variables. None removes one."""
-    umask: int | None = None
     fork_token: str | None = None
     """Of the job's fork servers, if Ray's processes come from those."""
     mailbox: Any = None

@@ -1,97 +1,51 @@
-"""Starting and ending the process that keeps a Ray ready."""
+"""`up` and `down`: having the shared Ray stay between jobs, and letting it go."""
 
 import contextlib
-import os
-import subprocess
-import sys
-from pathlib import Path
+import time
 
-import filelock
 import psutil
 
-from orchestrator.cluster import standby
-from orchestrator.cluster.standby import Standby
+from orchestrator.cluster import local_ray
+from orchestrator.cluster.local_ray import LocalRay
+from orchestrator.cluster.private import is_running
+from orchestrator.environment import in_batch_job
 from orchestrator.errors import RunError
 
-IDLE_SECONDS = 3600
-READY = "ready"
-_ENDING_SECONDS = 90
+_ENDING_SECONDS = 10
 
 
 def up(slots: int | None) -> str:
     """Returns when Ray is ready, with a sentence that says so."""
-    folder = standby.folder()
-    with filelock.FileLock(folder / "lock"):
-        if found := Standby.running():
-            if not found.mismatch() and slots in (None, found.slots):
-                return "It is up already."
-            _end(found)
-        words = ["-P", "-m", "orchestrator.cluster.keeper", str(slots or 0), str(IDLE_SECONDS)]
-        with (folder / "up.log").open("w") as log:
-            keeper = subprocess.Popen(
-                [sys.executable, *words],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                cwd=folder,
-                text=True,
-                start_new_session=True,
-            )
-        assert keeper.stdout
-        try:
-            with keeper.stdout:
-                said = next((line for line in keeper.stdout if line.startswith(READY)), None)
-        except KeyboardInterrupt:
-            _stop(keeper.pid)
-            raise
-    if not said:
-        raise RunError(f"Ray could not be started. See {folder / 'up.log'}.")
-    return "Ray is up. Jobs on this machine use it until `orchestrator down`."
+    if in_batch_job():
+        return "Nothing was started: under a batch system, each job has a Ray of its own."
+    for ray in _kept():
+        if ray.mismatch():
+            local_ray.tell(ray.socket_path, "down")  # It ends after its last job.
+        elif slots in (None, ray.slots):
+            return "It is up already."
+    try:
+        with local_ray.using("up", slots=slots):
+            return "Ray is up. Jobs on this machine use it until `orchestrator down`."
+    except PermissionError as error:
+        raise RunError(f"{error} Remove it, or set RAY_TMPDIR.") from None
 
 
 def down() -> bool:
     """Whether there was anything to end."""
-    with filelock.FileLock(standby.folder() / "lock"):
-        if found := Standby.running():
-            _end(found)
-    return found is not None
+    kept = _kept()
+    for ray in kept:
+        if ray.jobs:
+            raise RunError(
+                f"A job still uses it, in process {ray.jobs[0]}. Interrupt that, or wait for it."
+            )
+        with contextlib.suppress(psutil.NoSuchProcess):
+            keeper = psutil.Process(ray.keeper)
+            local_ray.tell(ray.socket_path, "down")
+            deadline = time.monotonic() + _ENDING_SECONDS  # A job may have come just now.
+            while is_running(keeper) and time.monotonic() < deadline:
+                time.sleep(0.05)
+    return bool(kept)
 
 
-def _end(found: Standby) -> None:
-    if busy := [file.stem for file in standby.folder().glob("*.job") if _is_held(str(file))]:
-        raise RunError(
-            f"A job still uses it, in process {busy[0]}. Interrupt that, or wait for it."
-        )
-    _stop(found.pid)
-    found.withdraw()
-
-
-def _stop(pid: int) -> None:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        keeper = psutil.Process(pid)
-        family = keeper.children(recursive=True)
-        keeper.terminate()
-        with contextlib.suppress(psutil.TimeoutExpired):
-            keeper.wait(_ENDING_SECONDS)
-        for process in (keeper, *family):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-
-
-def job_lock() -> filelock.BaseFileLock:
-    """Held by a job for as long as it uses that Ray."""
-    return filelock.FileLock(standby.folder() / f"{os.getpid()}.job")
-
-
-def jobs_at_work() -> bool:
-    return any(_is_held(str(file)) for file in standby.folder().glob("*.job"))
-
-
-def _is_held(file: str) -> bool:
-    try:
-        with filelock.FileLock(file, timeout=0):
-            if not psutil.pid_exists(int(Path(file).stem)):
-                Path(file).unlink(missing_ok=True)
-            return False
-    except filelock.Timeout:
-        return True
+def _kept() -> list[LocalRay]:
+    return [ray for ray in local_ray.running() if ray.kept]

@@ -10,8 +10,9 @@ import ray
 
 from orchestrator.cluster.channel import RayChannel
 from orchestrator.cluster.setup import WorkerSetup
-from orchestrator.cluster.worker_variables import forget_ray_settings, take_on
+from orchestrator.cluster.worker_variables import forget_ray_settings
 from orchestrator.forking.owner import Forker
+from orchestrator.forking.server import limit_threads
 from orchestrator.worker.protocol import WorkerMessage
 from orchestrator.worker.serving import IsolatingWorker, Worker
 
@@ -27,7 +28,7 @@ def serve(setup: WorkerSetup) -> None:
             os.environ["OMP_NUM_THREADS"] = str(setup.threads)
             worker = Worker(channel, **place)
         else:
-            _limit_threads(setup.threads)
+            limit_threads(setup.threads)
             worker = IsolatingWorker(channel, setup.has_gpu, **place)
         channel.tell(WorkerMessage(state="ready"))
         while delivery := channel.next_request():
@@ -36,18 +37,8 @@ def serve(setup: WorkerSetup) -> None:
 
 def _take_after_driver(setup: WorkerSetup) -> None:
     """Let the user's imports and relative paths mean here what they meant on the driver."""
-    take_on(setup.directory, setup.environment)
+    with contextlib.suppress(OSError):
+        os.chdir(setup.directory)
     forget_ray_settings()
-    if setup.umask is not None:
-        os.umask(setup.umask)
     importlib.invalidate_caches()
     sys.path += [entry for entry in setup.import_path if entry not in sys.path]
-
-
-def _limit_threads(count: int) -> None:
-    """In a fork the libraries were loaded before Ray set OMP_NUM_THREADS."""
-    import threadpoolctl
-    import torch
-
-    torch.set_num_threads(count)
-    threadpoolctl.threadpool_limits(count, "blas")

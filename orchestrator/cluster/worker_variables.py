@@ -5,7 +5,10 @@ import importlib.util
 import os
 import shlex
 import sys
-from collections.abc import Mapping
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
 
 from orchestrator.environment import NO_GPUS
 from orchestrator.forking import client
@@ -56,15 +59,27 @@ def py_executable(token: str) -> str:
     return f"sh -c {shlex.quote(script)} sh"
 
 
-def take_on(directory: str, environment: Mapping[str, str | None]) -> None:
-    """In a worker: the job's directory, and its changes to the environment. None removes one."""
-    with contextlib.suppress(OSError):
-        os.chdir(directory)
-    for name, value in environment.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
+def setup_hook(changes: Mapping[str, str | None]) -> Callable[[], None]:
+    """For Ray's `runtime_env`: gives each process of a job this one's directory and umask.
+
+    `changes` make the environment of a shared Ray this process's. None removes a variable.
+    """
+    directory = Path.cwd()
+    os.umask(umask := os.umask(0o022))
+
+    def take_after_driver() -> None:
+        with contextlib.suppress(OSError):
+            os.chdir(directory)
+        os.umask(umask)
+        for name, value in changes.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        time.tzset()
+        tempfile.tempdir = None
+
+    return take_after_driver
 
 
 def show_booked_gpus(has_gpu: bool) -> None:

@@ -23,6 +23,7 @@ from orchestrator.control.sizing import Sizing
 from orchestrator.environment import NO_GPUS, variables
 from orchestrator.errors import RunError
 from orchestrator.forking.owner import Forker
+from orchestrator.forking.server import limit_threads
 from orchestrator.search.messages import ToScheduler
 from orchestrator.search.replay import Replay
 from orchestrator.search.schedulers import Scheduler, open_scheduler
@@ -212,16 +213,11 @@ class LocalBackend:
                 yield
             return
         import threadpoolctl
-        import torch
+        import torch  # noqa: F401  (first, so that its libraries are found)
 
-        before = torch.get_num_threads()
-        torch.set_num_threads(count)
-        try:
-            self._libraries = self._libraries or threadpoolctl.ThreadpoolController()
-            with self._libraries.limit(limits=count, user_api="blas"):
-                yield
-        finally:
-            torch.set_num_threads(before)
+        self._libraries = self._libraries or threadpoolctl.ThreadpoolController()
+        with limit_threads(count, self._libraries):
+            yield
 
 
 def _cores() -> int:

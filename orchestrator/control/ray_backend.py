@@ -1,7 +1,6 @@
 """Carrying out the controller's commands on a Ray cluster."""
 
 import logging
-import os
 import queue
 import sys
 import threading
@@ -138,14 +137,10 @@ class RayBackend:
         journal.record("notice", text=f"{many} on {sizing.shape}.")
 
     def _setup(self) -> WorkerSetup:
-        os.umask(umask := os.umask(0o022))
-        changes = self._connection.environment
         return WorkerSetup(
             directory=str(Path.cwd()),
             import_path=[str(Path(entry).absolute()) for entry in sys.path],
             launches=runner_for(self._job.experiment).own_process,
-            environment=changes or {},
-            umask=None if changes is None else umask,
             fork_token=self._connection.fork_token,
         )
 

@@ -14,7 +14,7 @@ import resource
 import signal
 import socket
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 RAY_IMPORTS = (
     "ray.train.torch",
@@ -55,15 +55,17 @@ The last two lines are the same for all of Ray's processes on a node, and a scri
 """
 
 
+def is_read_on_import(variable: str) -> bool:
+    return variable.startswith(_READ_ON_IMPORT) and not variable.startswith(_READ_LATER)
+
+
 def address_for(token: str, environment: Mapping[str, str]) -> str:
     """Of the one server for this token, interpreter, node and environment.
 
     A variable that is read at start-up does not reach a fork, so it calls for another server.
     """
     variables = sorted(
-        (name, value)
-        for name, value in environment.items()
-        if value and name.startswith(_READ_ON_IMPORT) and not name.startswith(_READ_LATER)
+        (name, value) for name, value in environment.items() if value and is_read_on_import(name)
     )
     digest = hashlib.sha256(repr([token, sys.executable, _place(), variables]).encode())
     # Not below TMPDIR, as the path must be short. No other user can foresee the token.
@@ -74,12 +76,18 @@ def _place() -> list[object]:
     """Two nodes may share a machine and its /tmp. A fork stays within its server's limits."""
     if sys.platform != "linux":
         return []
-    found: list[object] = [sorted(os.sched_getaffinity(0))]
-    with contextlib.suppress(OSError):
-        found += [os.readlink(f"/proc/self/ns/{kind}") for kind in ("net", "mnt", "pid")]  # noqa: PTH115
-        with open("/proc/self/cgroup") as file:  # noqa: PTH123
-            found.append(file.read())
+    found: list[object] = [sorted(os.sched_getaffinity(0)), namespaces()]
+    with contextlib.suppress(OSError), open("/proc/self/cgroup") as file:  # noqa: PTH123
+        found.append(file.read())
     return found
+
+
+def namespaces() -> list[str]:
+    """Processes that differ in these see other files, ports or processes, as in containers."""
+    try:
+        return [os.readlink(f"/proc/self/ns/{kind}") for kind in ("net", "mnt", "pid")]  # noqa: PTH115
+    except OSError:
+        return []
 
 
 def _make_folder(address: str) -> str:
@@ -147,23 +155,25 @@ class Fork:
         self.connection.sendall(bytes([number]))
 
 
-def _connect_or_start(address: str) -> socket.socket:
+def connect_or_start(address: str, start: Callable[[socket.socket], None]) -> socket.socket:
+    """Of several that find no server at once, one calls `start` with the socket to listen on."""
     lock = os.open(_make_folder(address), os.O_RDONLY)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if connection := connect(address):
             return connection
         with listen(address) as door:
-            _start_detached(server_command(door, -1, RAY_IMPORTS), door)
             connection = connect(address)
+            start(door)
     finally:
         os.close(lock)
     assert connection is not None
     return connection
 
 
-def _start_detached(command: list[str], door: socket.socket) -> None:
-    """Ray ends a worker's children with it, and the server has others to serve."""
+def _start_server(door: socket.socket) -> None:
+    """Detached, since Ray ends a worker's children with it, and the server has others to serve."""
+    command = server_command(door, -1, RAY_IMPORTS)
     if child := os.fork():
         os.waitpid(child, 0)
         return
@@ -192,7 +202,8 @@ def _run_in_fork(token: str, words: list[str]) -> int | None:
     }
     for _ in range(_TRIES):  # A server may end for idleness just as it is asked.
         try:
-            fork = Fork(_connect_or_start(address_for(token, os.environ)), request, (0, 1, 2))
+            connection = connect_or_start(address_for(token, os.environ), _start_server)
+            fork = Fork(connection, request, (0, 1, 2))
             pid = fork.receive()
         except (OSError, EOFError):
             continue

@@ -193,14 +193,28 @@ def become(request: Request) -> int:
     return _run_script(words[0])
 
 
-def _prepare_trial(seed: int, folder: Path) -> None:
-    import numpy
+def limit_threads(count: int, libraries: Any = None) -> contextlib.ExitStack:
+    """Limit torch and BLAS, which are loaded already. Closing the result undoes it.
+
+    `libraries` is a `ThreadpoolController`, which takes long to make.
+    """
     import threadpoolctl
     import torch
 
+    undo = contextlib.ExitStack()
+    undo.callback(torch.set_num_threads, torch.get_num_threads())
+    torch.set_num_threads(count)
+    libraries = libraries or threadpoolctl.ThreadpoolController()
+    undo.enter_context(libraries.limit(limits=count, user_api="blas"))
+    return undo
+
+
+def _prepare_trial(seed: int, folder: Path) -> None:
+    import numpy
+    import torch
+
     if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
-        torch.set_num_threads(int(threads))
-        threadpoolctl.threadpool_limits(int(threads), "blas")
+        limit_threads(int(threads))
     random.seed(seed)
     numpy.random.seed(seed)
     torch.manual_seed(seed)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
-from orchestrator.cluster.standby import early_fork_server
+from orchestrator.cluster.local_ray import early_fork_server
 from orchestrator.config import overrides as overriding
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.references import describe

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from orchestrator.config.tracking import TrackingConfig
+from orchestrator.environment import in_batch_job
 from orchestrator.errors import InputError
 from orchestrator.redact import MASK, learn, redact
 from orchestrator.runs import layout
@@ -13,7 +14,6 @@ from orchestrator.storage import Folder
 
 SQLITE = "sqlite:///"
 
-_BATCH_JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
 _SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+(?=:)")
 _HOST_AND_PORT = re.compile(r"[\w.-]+:\d+(/.*)?")
 
@@ -31,8 +31,7 @@ def tracking_uri(
     uri = tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")
     if not uri:
         # Batch jobs run on several machines at once, and SQLite's locks may not hold among those.
-        in_batch_job = any(name in os.environ for name in _BATCH_JOB_VARIABLES)
-        return layout.own_store(run) if run and in_batch_job else default_uri()
+        return layout.own_store(run) if run and in_batch_job() else default_uri()
     origin = "tracking.uri" if tracking.uri else "MLFLOW_TRACKING_URI"
     if _HOST_AND_PORT.fullmatch(uri):
         raise InputError(f"{origin} is {uri}, which lacks its scheme. Write http://{uri}.")

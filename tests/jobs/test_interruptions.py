@@ -18,6 +18,7 @@ import torch
 from safetensors.torch import load_file
 
 import orchestrator
+from orchestrator.cluster import local_ray
 from tests.jobs.project import Project, assert_nothing_left, weights
 from tests.waiting import free_port
 
@@ -59,8 +60,15 @@ def command(*arguments, launcher=(), **environment):
         text=True,
     )
     root = psutil.Process(process.pid)
+
+    def tree():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(os, "environ", os.environ | environment)
+            keepers = [psutil.Process(ray.keeper) for ray in local_ray.running()]
+        return [each for top in (root, *keepers) for each in (top, *top.children(recursive=True))]
+
     try:
-        yield process, lambda: [root, *root.children(recursive=True)]
+        yield process, tree
     finally:
         if process.poll() is None:
             kill([root, *root.children(recursive=True)])
