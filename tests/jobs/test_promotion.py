@@ -73,7 +73,8 @@ def test_a_promoted_trial_has_the_weights_of_an_unbroken_one_also_if_it_was_retr
     for number, trial in enumerate(result.trials):
         own = folder / "trials" / str(number)
         assert any(own.glob("checkpoints/*")) == (trial.status == "completed")
-        assert json.loads((own / "best/model.json").read_text())["step"] == trial.best_step
+        model = json.loads((own / "best/model.json").read_text())
+        assert model["metrics"]["val/loss"] == trial.metrics["val/loss"]
         if trial.status == "completed":
             assert weights(own / "last") == weights(tmp_path / f"unbroken/trials/{own.name}/last")
 
