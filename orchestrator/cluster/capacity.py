@@ -19,7 +19,12 @@ _MOST_NODES = 1000
 
 
 def alive_nodes() -> list[Node]:
-    return [usable_resources(node) for node in ray.nodes() if node["Alive"]]
+    return list(nodes_by_id().values())
+
+
+def nodes_by_id() -> dict[str, Node]:
+    """Those that are alive."""
+    return {node["NodeID"]: usable_resources(node) for node in ray.nodes() if node["Alive"]}
 
 
 def session_folder() -> Path:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from orchestrator.config.scaling import ScalingConfig
 from orchestrator.errors import InputError
@@ -13,6 +14,14 @@ MOST_ON_A_CARD = 8
 """Processes take turns on a GPU, so more gain little."""
 MOST_THREADS = 8
 """For `cpus_per_worker: auto`. Small models get slower, not faster, with more."""
+
+
+class Place(NamedTuple):
+    """Where a worker is, by Ray's ids."""
+
+    node: str
+    card: str | None = None
+    """None without a GPU, and until the worker has started."""
 
 
 @dataclass(frozen=True)

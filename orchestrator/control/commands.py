@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.cluster.resources import Shape
+from orchestrator.control.queueing.claims import Demand
 from orchestrator.search.messages import ToScheduler
 from orchestrator.worker.protocol import Action, Reply
 
@@ -21,6 +22,8 @@ class RequestSlots:
 
     count: int
     shape: Shape
+    nodes: frozenset[str] = frozenset()
+    """Where they are to be. Empty for anywhere."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,7 @@ class Answer:
 
 Command = (
     Record
+    | Demand
     | RequestSlots
     | ReleaseSlot
     | PrepareData

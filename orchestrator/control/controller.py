@@ -9,8 +9,10 @@ from typing import Any
 from orchestrator.config.experiment import Experiment
 from orchestrator.control import events
 from orchestrator.control.commands import Command, PrepareData, Record, StartTrial
+from orchestrator.control.giving_way import GivingWay
 from orchestrator.control.lifecycle import Lifecycle
 from orchestrator.control.promotions import Promotions
+from orchestrator.control.queueing.claims import Grant
 from orchestrator.control.search import Search
 from orchestrator.control.sizing import Sizing
 from orchestrator.control.slots import GRACE_SECONDS, Slot, Slots, Work, reason_for_loss
@@ -34,7 +36,6 @@ from orchestrator.search.replay import Replay
 from orchestrator.worker.protocol import WorkerMessage
 from orchestrator.worker.runners import runner_for
 
-_PATIENCE_SECONDS = 60
 _ACTIVE = (*IN_LINE, Phase.RUNNING, Phase.WAITING, Phase.ORPHANED)
 """The phases in which a trial has a claim on a slot."""
 
@@ -74,9 +75,11 @@ class Controller:
             self._log,
             self._send,
         )
+        self._giving_way = GivingWay(
+            self.slots, sizing, self._runner.can_pause, self._log, self._send, self._clock
+        )
         self._has_data = self._added_unjudged = False
         self._failed_starts = 0
-        self._slotless_since: float | None = None
         self._send(PrepareData(None))
 
     @property
@@ -123,8 +126,9 @@ class Controller:
         if self._has_data:
             self._admit_trials()
         self._sizing.repack(trial.key for trial in self.trials.within(*IN_LINE))
+        self._giving_way.vacate()
         self._start_trials()
-        self.slots.resize(self._sizing.size_for(self._slots_needed()), self._sizing.shape)
+        self._giving_way.resize(self._slots_needed(), self.trials.count(Phase.PAUSED))
 
     def _admit_trials(self) -> None:
         self._promotions.advance()
@@ -211,23 +215,13 @@ class Controller:
                 reason = f"it gave no sign of progress for {longest:g} s (scaling.timeout)"
                 self._lifecycle.on_lost(work.trial, reason)
         self._promotions.watch_budget()
-        self._explain_waiting()
+        needed = 0 if self.is_interrupted else self._slots_needed()
+        self._giving_way.on_tick(needed, self.trials.count(Phase.PAUSED))
 
     def _longest_silence(self) -> float | None:
         """The ranks of our own loop notice in a collective that one of them hangs."""
         in_step = self._runner.notices_hung_ranks and self._scaling.workers > 1
         return None if in_step else self._scaling.longest_silence
-
-    def _explain_waiting(self) -> None:
-        shape = self._sizing.shape
-        if len(self.slots) or self.is_interrupted or not self._slots_needed():
-            self._slotless_since = None
-        elif not self._sizing.fit_now:
-            self._log.notice(f"Waiting for the cluster to grow by nodes for {shape}.")
-        elif self._slotless_since is None:
-            self._slotless_since = self._now
-        elif self._now - self._slotless_since > _PATIENCE_SECONDS:
-            self._log.notice(f"Still waiting for {shape}. The cluster may be busy.")
 
     def _on_delayed(self, event: events.Delayed) -> None:
         for slot in self.slots:
@@ -262,6 +256,9 @@ class Controller:
 
     def _on_cluster_measured(self, event: events.ClusterMeasured) -> None:
         self._sizing.measure(event.nodes, event.spare_a_cpu)
+
+    def _on_grant(self, event: Grant) -> None:
+        self._giving_way.on_grant(event)
 
     def _on_data_ready(self, event: events.DataReady) -> None:
         if event.trial is None:
@@ -424,6 +421,7 @@ _HANDLERS: dict[type, Callable[[Controller, Any], None]] = {
     events.StopRequested: Controller._on_stop_requested,
     events.TestRequested: Controller._on_test_requested,
     events.ClusterMeasured: Controller._on_cluster_measured,
+    Grant: Controller._on_grant,
     events.DataReady: Controller._on_data_ready,
     events.DataFailed: Controller._on_data_failed,
     Decided: Controller._on_decided,

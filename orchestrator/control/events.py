@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from orchestrator.cluster.resources import Node, Shape
+from orchestrator.control.queueing.claims import Grant
 from orchestrator.failure import Failure
 from orchestrator.search.messages import FromScheduler
 from orchestrator.worker.protocol import WorkerMessage
@@ -90,6 +91,7 @@ Event = (
     | StopRequested
     | TestRequested
     | ClusterMeasured
+    | Grant
     | SlotGranted
     | SlotExited
     | WorkerSaid

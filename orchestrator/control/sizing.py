@@ -6,6 +6,7 @@ from dataclasses import replace
 from orchestrator.cluster.resources import Capacity, Node, Shape, plan_shape, without_one_cpu
 from orchestrator.config.experiment import Experiment
 from orchestrator.control.packing import Packing
+from orchestrator.control.queueing.claims import EVERYTHING
 from orchestrator.runs.state import JobState
 
 _MOST_PENDING = 4
@@ -19,6 +20,9 @@ class Sizing:
         self.shape = shape
         self.concurrency = concurrency
         self.packing = packing
+        self.first_grant = EVERYTHING
+        """It holds until the cluster's queue has answered."""
+        self.can_grow = capacity.open_ended or bool(capacity.possible)
         self._capacity = capacity
         self.measure(capacity.nodes, spare_a_cpu=False)
 
@@ -37,7 +41,7 @@ class Sizing:
 
     def measure(self, nodes: Sequence[Node], spare_a_cpu: bool) -> None:
         self._nodes = nodes
-        self._spare_a_cpu = spare_a_cpu
+        self.spare_a_cpu = spare_a_cpu
         self.fit_now = self.shape.slots_on(nodes)
         self.fit_at_most = self._capacity.most_slots(self.shape)
 
@@ -45,13 +49,17 @@ class Sizing:
         """Give the next slot the share of a card that the waiting trials call for."""
         if self.packing and (gpus := self.packing.gpus(waiting)) != self.shape.gpus:
             self.shape = replace(self.shape, gpus=gpus)
-            self.measure(self._nodes, self._spare_a_cpu)
+            self.measure(self._nodes, self.spare_a_cpu)
+
+    def most_for(self, trials: int) -> int:
+        """The slots that so many trials could use if the job had the cluster to itself."""
+        room = max(self.fit_now, 1)
+        if self.can_grow:
+            room = max(room, min(self.fit_at_most, self.fit_now + _MOST_PENDING))
+        return min(trials, self.concurrency, room)
 
     def size_for(self, trials: int) -> int:
-        if self._capacity.open_ended or self._capacity.possible:
-            room = max(self.fit_now, min(self.fit_at_most, self.fit_now + _MOST_PENDING), 1)
-        elif self._spare_a_cpu:
-            room = self.shape.slots_on(without_one_cpu(self._nodes))
-        else:
-            room = max(self.fit_now, 1)
-        return min(trials, self.concurrency, room)
+        most = self.most_for(trials)
+        if self.spare_a_cpu and not self.can_grow:
+            return min(most, self.shape.slots_on(without_one_cpu(self._nodes)))
+        return most

@@ -27,6 +27,8 @@ class Work:
     """The longest that the controller has kept its workers waiting."""
     shared: dict[str, Any] = field(default_factory=dict)
     """What the ranks have told each other."""
+    gives_way: bool = False
+    """The trial is to write a checkpoint and leave, since another job has a right to the slot."""
 
     def ended_alike(self, workers: int) -> bool:
         """Ranks that did have made the same collective calls, so they can take another trial."""
@@ -77,13 +79,13 @@ class Slots:
         slots = self._slots.values()
         return next((s for s in slots if not s.work and s.is_ready and s.shape == shape), None)
 
-    def resize(self, size: int, shape: Shape) -> None:
+    def resize(self, size: int, shape: Shape, nodes: frozenset[str]) -> None:
         """Slots at work are never released. Of the others, those that are not ready go first."""
         free = [slot for slot in self._slots.values() if not slot.work]
         for slot in sorted(free, key=lambda slot: (slot.shape == shape, slot.ready_ranks)):
             if slot.shape != shape or len(self) > size:
                 self.release(slot, kill=not slot.is_ready)
-        request = RequestSlots(max(0, size - len(self)), shape)
+        request = RequestSlots(max(0, size - len(self)), shape, nodes)
         if request != self._requested:
             self._requested = request
             self._send(request)

@@ -73,7 +73,7 @@ class Verdicts:
         assert slot.work is not None
         trial = slot.work.trial
         called_off = self._lifecycle.is_interrupted or trial.record.stop_requested
-        leave = trial.action == "train" and called_off
+        leave = trial.action == "train" and (called_off or slot.work.gives_way)
         self._send(Answer(slot.number, rank, Reply(verdict, leave, slot.work.shared)))
 
     def _act(self, trial: Trial, judged: Result | None = None) -> None:

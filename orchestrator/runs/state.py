@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.config import lossless, variables
-from orchestrator.runs.trial_state import Lease, TrialState
+from orchestrator.runs.trial_state import TrialState
 
 Event = dict[str, Any]
 
@@ -295,7 +295,6 @@ class JobState:
         trial.status, trial.reason, trial.error, trial.ended = "running", None, None, None
         trial.checkpointed, trial._reopened_from = False, None
         trial.attempts += 1
-        trial.leases.append(Lease(event.get("slot"), event["time"], event["time"]))
         self.tested.pop(trial.key, None)
         self._undo = None
 

@@ -14,17 +14,6 @@ class Point(NamedTuple):
 
 
 @dataclass
-class Lease:
-    """One stay of a trial on a slot."""
-
-    slot: int | None
-    """Each start or resume of a job numbers its slots anew. Formats 1 and 2 do not say."""
-    began: float
-    ended: float
-    """Until it has left: when it was last heard of."""
-
-
-@dataclass
 class TrialState:
     number: int
     repeat: int
@@ -52,7 +41,6 @@ class TrialState:
     artifacts: list[str] = field(default_factory=list)
     attempts: int = 0
     """How often it has been given to a slot."""
-    leases: list[Lease] = field(default_factory=list)
     losses: int = 0
     """Workers lost since the job was last started or resumed."""
     checkpointed: bool = False
@@ -111,7 +99,6 @@ class TrialState:
     def count_time(self, now: float) -> None:
         if self.status == "running" and now > self._heard_at:
             self.seconds += now - self._heard_at
-            self.leases[-1].ended = now
         self._heard_at = now
 
 

@@ -1,0 +1,101 @@
+"""The named actor that holds a cluster's claims, and answers each with a grant."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from orchestrator.cluster.capacity import nodes_by_id, on_this_node
+from orchestrator.cluster.resources import Node
+from orchestrator.control.queueing.claims import Claim, Grant
+from orchestrator.control.queueing.policy import decide
+
+NAME, NAMESPACE = "queue", "orchestrator"
+RENEW_SECONDS = 0.5
+EXPIRY_SECONDS = 8.0
+SETTLING_SECONDS = 1.0
+"""After its first answer, a new queue has heard of every job within this time."""
+_MEASURE_SECONDS = 1.0
+_REST = 4
+"""After a decision the queue makes none for this many times as long, and only answers."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A job, as `orchestrator queue` lists it."""
+
+    folder: str
+    status: str
+    owner: str
+    priority: int
+    slots: int
+    wanted: int
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class _Member:
+    claim: Claim
+    entry: Entry
+    heard_at: float
+
+
+class Queue:
+    """It keeps nothing that the jobs do not tell it again, so a new one can take its place."""
+
+    def __init__(self) -> None:
+        self._members: dict[str, _Member] = {}
+        self._grants: dict[str, Grant] = {}
+        self._nodes: dict[str, Node] = {}
+        self._started_at = time.monotonic()
+        self._measure_at = self._decide_at = 0.0
+
+    def renew(self, job: str, claim: Claim, entry: Entry) -> Grant | None:
+        """None until a decision has taken the job into account."""
+        now = time.monotonic()
+        self._members[job] = _Member(claim, entry, now)
+        if now >= self._measure_at:
+            self._nodes, self._measure_at = nodes_by_id(), now + _MEASURE_SECONDS
+        if now >= self._decide_at:
+            began = time.monotonic()
+            self._drop_expired()
+            claims = {name: member.claim for name, member in self._members.items()}
+            self._grants = decide(claims, self._nodes)
+            self._decide_at = began + (1 + _REST) * (time.monotonic() - began)
+        return self._grants.get(job)
+
+    def withdraw(self, job: str) -> None:
+        self._members.pop(job, None)
+
+    def entries(self) -> list[Entry] | None:
+        """None while it may not have heard of every job."""
+        if time.monotonic() < self._started_at + SETTLING_SECONDS:
+            return None
+        self._drop_expired()
+        return [member.entry for member in self._members.values()]
+
+    def _drop_expired(self) -> None:
+        oldest = time.monotonic() - EXPIRY_SECONDS
+        self._members = {job: m for job, m in self._members.items() if m.heard_at >= oldest}
+
+
+def find_queue() -> Any:
+    """The actor's handle, or None."""
+    try:
+        return ray.get_actor(NAME, NAMESPACE)
+    except ValueError:
+        return None
+
+
+def start_queue() -> Any:
+    """The handle, or None if another job was quicker.
+
+    The actor ends with the job that starts it, so nothing stays behind on a cluster.
+    """
+    actor: Any = ray.remote(Queue)
+    options = {"num_cpus": 0, "resources": on_this_node(), "enable_task_events": False}
+    try:
+        return actor.options(name=NAME, namespace=NAMESPACE, **options).remote()
+    except ValueError:
+        return None

@@ -1,0 +1,64 @@
+"""What a job tells the queue, and what it is answered.
+
+A claim is whole in itself and holds durations, not times. So a new queue needs no history, and
+the clocks of the nodes need not agree.
+"""
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from orchestrator.cluster.resources import Place, Shape
+
+
+@dataclass(frozen=True)
+class HeldSlot:
+    number: int
+    shape: Shape
+    seconds: float = 0.0
+    """Since its workers became ready."""
+    is_idle: bool = False
+    is_leaving: bool = False
+    """Its trial has been told to write a checkpoint and leave."""
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The part of a claim that the job's controller knows."""
+
+    shape: Shape
+    wanted: int
+    """Slots, with those that it holds."""
+    held: Sequence[HeldSlot] = ()
+    can_pause: bool = True
+    can_grow: bool = False
+    """The cluster has an autoscaler."""
+    unchanged_for: float = 0.0
+    """Seconds since the number of its slots last changed, or else since it came."""
+    served: float = 0.0
+    """The seconds for which it had held any slot before that."""
+
+
+@dataclass(frozen=True)
+class Claim:
+    owner: str
+    priority: int
+    demand: Demand
+    places: Mapping[int, Sequence[Place]]
+    """For each held slot, where its workers are."""
+
+
+@dataclass(frozen=True)
+class Grant:
+    slots: int
+    """How many it may hold or ask Ray for."""
+    leave: frozenset[int] = frozenset()
+    """The slots that it is to give back."""
+    nodes: frozenset[str] = frozenset()
+    """Where its new slots are to be. Empty for anywhere."""
+    reason: str | None = None
+    """Why it has no slot."""
+
+
+EVERYTHING = Grant(sys.maxsize)
+"""For a job that has the cluster to itself."""
