@@ -6,7 +6,7 @@ Like the other samplers it is a function of the seed, the trial's number and the
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
 from threadpoolctl import ThreadpoolController
 
 from orchestrator.config.space import Draw, Space
@@ -103,10 +103,17 @@ class BayesSearch:
         return candidates
 
 
+def _ranks(values: Points) -> Points:
+    """Rank from 1 on. Ties share their mean rank, as in `scipy.stats`, which is slow to import."""
+    ordered = np.sort(values)
+    below, up_to = np.searchsorted(ordered, values), np.searchsorted(ordered, values, "right")
+    return np.asarray((below + 1 + up_to) / 2)
+
+
 def _normal_ranks(known: Sequence[Observation], generator: np.random.Generator) -> Points:
     """Several metrics are weighed anew for each suggestion, so that all of the front is tried."""
-    ranks = stats.rankdata([o.costs for o in known], axis=0)
+    ranks = np.column_stack([_ranks(costs) for costs in np.transpose([o.costs for o in known])])
     if ranks.shape[1] > 1:
         weighted = ranks * generator.dirichlet(np.ones(ranks.shape[1]))
-        ranks = stats.rankdata(weighted.max(1) + 0.05 * weighted.sum(1))
+        ranks = _ranks(weighted.max(1) + 0.05 * weighted.sum(1))
     return np.asarray(special.ndtri((ranks.ravel() - 0.5) / len(known)))
