@@ -26,7 +26,7 @@ from orchestrator.config.sweep import SweepConfig
 from orchestrator.control.controller import Controller
 from orchestrator.control.loop import Loop
 from orchestrator.control.simulated_backend import SimulatedBackend, Workload
-from orchestrator.runs.journal import Journal
+from orchestrator.runs.journal import FORMAT, Journal
 from orchestrator.runs.state import JobState
 from orchestrator.runs.trial_state import TrialState
 from orchestrator.search.replay import Replay
@@ -99,7 +99,8 @@ def ours(task: Task, seed: int, search: str, asha: dict | bool, slots: int = 1) 
             raise Spent
         return 0.001
 
-    state = JobState(kind="sweep", metric="accuracy", mode="max", objectives={"accuracy": "max"})
+    state = JobState(format=FORMAT, kind="sweep", metric="accuracy", mode="max")
+    state.objectives = {"accuracy": "max"}
     state.planned, replay = experiment.sweep.trials, Replay(state, [])
     backend = SimulatedBackend(experiment, state, Workload(curve, spend_an_epoch), slots)
     backend.open_scheduler(replay)
