@@ -297,16 +297,20 @@ class Folder:
 
         return self.patiently(download)
 
+    def read_start(self, name: str, count: int) -> bytes:
+        """The first `count` bytes of a file, or all of a shorter one."""
+
+        def download() -> bytes:
+            with self._open_seekable(name) as file:
+                return bytes(file.read(count))
+
+        return self.patiently(download)
+
     def read_end(self, name: str, count: int) -> bytes:
         """The last `count` bytes of a file, or all of a shorter one."""
 
         def download() -> bytes:
-            if self.local:
-                opened = (self.local / name).open("rb")
-            else:
-                filesystem, path = self.arrow(name)
-                opened = filesystem.open_input_file(path)
-            with opened as file:
+            with self._open_seekable(name) as file:
                 file.seek(max(0, file.seek(0, os.SEEK_END) - count))
                 return bytes(file.read())
 
@@ -387,6 +391,12 @@ class Folder:
     @property
     def _root(self) -> str:
         return urlsplit(self.location)._replace(path="").geturl() if not self.local else ""
+
+    def _open_seekable(self, name: str) -> Any:
+        if self.local:
+            return (self.local / name).open("rb")
+        filesystem, path = self.arrow(name)
+        return filesystem.open_input_file(path)
 
     def _entries(self, recursive: bool) -> list[Any]:
         from pyarrow import fs

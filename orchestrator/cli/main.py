@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from orchestrator.cli import experiments, jobs, models, remote, results, standby
+from orchestrator.cli import dashboard, experiments, jobs, models, remote, results, standby
 from orchestrator.errors import InputError
 from orchestrator.failure import Failure
 from orchestrator.redact import redact
@@ -22,7 +22,14 @@ app = typer.Typer(
 for command in (
     *(experiments.init, experiments.check, jobs.train, jobs.sweep, jobs.resume, jobs.stop),
     *(results.runs, results.status, results.logs, results.compare, results.report),
-    *(models.evaluate, models.predict, models.export, remote.submit, results.ui),
+    *(
+        models.evaluate,
+        models.predict,
+        models.export,
+        remote.submit,
+        dashboard.dashboard,
+        results.ui,
+    ),
     *(standby.up, standby.down),
 ):
     app.command()(command)

@@ -63,7 +63,7 @@ def stop_job(run: Folder) -> str:
     return "The job is interrupted. `orchestrator resume` goes on with it."
 
 
-def stop_trial(run: Folder, number: int) -> str:
+def stop_trial(run: Folder, number: int | str) -> str:
     """As `stop_job`."""
     state, key = current_state(run), str(number)
     if key not in state.trials:

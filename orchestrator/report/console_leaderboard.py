@@ -59,7 +59,7 @@ def console_leaderboard(state: JobState, most: int) -> ConsoleLeaderboard:
     metrics = list(state.objectives)
     if rows and rows[0].metric("val/accuracy").text and "val/accuracy" not in metrics:
         metrics.append("val/accuracy")
-    statuses = [Text(trial.status, _STYLES.get(trial.status, "red")) for trial in trials]
+    statuses = [Text(trial.shown_status, _STYLES.get(trial.status, "red")) for trial in trials]
     return ConsoleLeaderboard(
         trial=_Column("trial", [Text(trial.key) for trial in trials], "right"),
         progress=[

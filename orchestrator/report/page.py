@@ -86,9 +86,13 @@ def templates() -> jinja2.Environment:
     environment.filters["parts"] = _parts
     style, script = (loader.get_source(environment, name)[0] for name in ("style.css", "sort.js"))
     # The page's security policy lets this one script run, by its hash, and nothing be fetched.
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    environment.globals |= {"style": style, "script": script, "digest": digest}
+    environment.globals |= {"style": style, "script": script, "digest": script_digest(script)}
     return environment
+
+
+def script_digest(script: str) -> str:
+    """Hash a script as a Content-Security-Policy names it."""
+    return base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
 
 
 def _without_passwords(value: Any) -> Any:

@@ -1,13 +1,17 @@
 """Finding the runs under a folder, and how each stands, without reading every journal whole."""
 
+import contextlib
 import json
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from orchestrator.errors import OrchestratorError
+from orchestrator.errors import OrchestratorError, RunError
 from orchestrator.redact import redact
 from orchestrator.runs import journal, layout, result, segments
+from orchestrator.runs.state import Event, JobState
 from orchestrator.storage import Folder
 
 DEPTH = 4
@@ -27,6 +31,11 @@ class Entry:
     score: float | None = None
     error: str | None = None
     """Why a damaged folder cannot be read."""
+    owner: str | None = None
+    trials: int | None = None
+    seconds: float | None = None
+    updated: float | None = None
+    """When the job last recorded anything."""
 
     def to_dict(self) -> dict[str, Any]:
         known = {"status": self.status, "metric": self.metric, "score": self.score}
@@ -34,59 +43,107 @@ class Entry:
         return {"folder": redact(str(self.run)), **known, **error}
 
 
-def list_runs(root: Folder) -> list[Entry]:
-    """By folder. Hidden folders are passed over, and so is what lies inside a run."""
+def stored_entry(run: Folder) -> Entry | None:
+    """Describe a run by its `result.json`, unless its journal does not end with that outcome."""
+    try:
+        document = run.read_versioned(layout.RESULT, result.FORMAT)
+        last = _last_event(run)
+        if last["event"] != "closed" or last["status"] != document["status"]:
+            return None
+        metric, best = document["metric"], document["best"]
+        return Entry(
+            run,
+            document["status"],
+            metric,
+            score=best["metrics"].get(metric) if best else None,
+            owner=document.get("owner"),
+            trials=len(document["trials"]),
+            seconds=document.get("seconds"),
+            updated=last["time"],
+        )
+    except (OSError, *_MALFORMED):
+        return None
+
+
+def entry_of_state(run: Folder, state: JobState) -> Entry:
+    best = result.result_of(state, run).best
+    return Entry(
+        run,
+        state.status,
+        state.metric,
+        score=best.metrics.get(state.metric) if best else None,
+        owner=state.owner,
+        trials=len(state.searched),
+        seconds=state.seconds,
+        updated=state.updated,
+    )
+
+
+def read_entry(run: Folder) -> Entry:
+    return stored_entry(run) or entry_of_state(run, journal.current_state(run))
+
+
+@contextlib.contextmanager
+def reading_run() -> Iterator[None]:
+    """Turn every way in which a run folder can be unreadable into an `OrchestratorError`."""
+    try:
+        yield
+    except OrchestratorError:
+        raise
+    except OSError as error:
+        raise RunError(str(error)) from None
+    except _MALFORMED as error:
+        raise RunError(f"Its journal is not this package's: {error!r}") from None
+
+
+def list_runs(
+    root: Folder,
+    describe: Callable[[Folder], Entry] = read_entry,
+    may_enter: Callable[[Folder], bool] = lambda folder: True,
+) -> list[Entry]:
+    """List them by folder. Hidden folders are passed over, and so is what lies inside a run."""
     found: list[Entry] = []
     level, seen = [root], {root}
-    with ThreadPoolExecutor(1 if root.local else _THREADS) as threads:
+    visit = partial(_visit, describe=describe)
+    with ThreadPoolExecutor(_THREADS) as threads:
         for _ in range(DEPTH + 1):
             below: list[Folder] = []
-            for visited in threads.map(_visit, level):
-                found += [visited] if isinstance(visited, Entry) else []
-                below += [] if isinstance(visited, Entry) else visited
+            for visited in map(visit, level) if root.local else threads.map(visit, level):
+                if isinstance(visited, Entry):
+                    found.append(visited)
+                else:
+                    below += visited
             # A link such as runs/latest leads to a folder that may be known already.
-            level = [f for f in dict.fromkeys(Folder.at(str(f)) for f in below) if f not in seen]
+            resolved = dict.fromkeys(Folder.at(str(folder)) for folder in below)
+            level = [folder for folder in resolved if folder not in seen and may_enter(folder)]
             seen.update(level)
     return sorted(found, key=lambda entry: str(entry.run))
 
 
-def _visit(folder: Folder) -> Entry | list[Folder]:
-    """The run that it holds, or else the folders in it."""
+def _visit(folder: Folder, describe: Callable[[Folder], Entry]) -> Entry | list[Folder]:
+    """Return the run that a folder holds, or else the folders in it."""
     try:
-        inside = folder.folders()
-        if journal.FOLDER in inside and journal.holds_run(folder):
-            return _entry(folder)
-        if folder.exists(layout.LOG) and folder.exists(layout.RESULT):
-            return Entry(folder, "damaged", error=f"Its {journal.FOLDER}/ is missing or empty.")
-        return [folder / name for name in inside if not name.startswith(".")]
-    except (OrchestratorError, OSError) as error:
+        with reading_run():
+            # On a disk it is quicker to ask for the journal than to look at every entry.
+            inside = None if folder.local else folder.folders()
+            if (inside is None or journal.FOLDER in inside) and journal.holds_run(folder):
+                return describe(folder)
+            if folder.exists(layout.LOG) and folder.exists(layout.RESULT):
+                raise RunError(f"Its {journal.FOLDER}/ is missing or empty.")
+            names = folder.folders() if inside is None else inside
+            return [folder / name for name in names if not name.startswith(".")]
+    except OrchestratorError as error:
         return Entry(folder, "damaged", error=str(error))
-    except _MALFORMED as error:
-        return Entry(folder, "damaged", error=f"Its journal is not this package's: {error!r}")
 
 
-def _entry(run: Folder) -> Entry:
-    """`result.json` is believed if the journal ends with that outcome. Else the journal is read."""
-    try:
-        stored = _described(run, run.read_versioned(layout.RESULT, result.FORMAT))
-        if stored.status == _closing_status(run):
-            return stored
-    except (OSError, *_MALFORMED):
-        pass
-    return _described(run, result.result_of(journal.current_state(run), run).to_dict())
-
-
-def _described(run: Folder, document: dict[str, Any]) -> Entry:
-    metric, best = document["metric"], document["best"]
-    return Entry(run, document["status"], metric, best["metrics"].get(metric) if best else None)
-
-
-def _closing_status(run: Folder) -> str | None:
+def _last_event(run: Folder) -> Event:
     folder = run / journal.FOLDER
     end = folder.read_end(segments.names(folder)[-1], _END_BYTES)
-    lines = end.splitlines()[len(end) == _END_BYTES :]  # the first may be cut
-    # MLflow's record is completed after the job has been closed.
-    events = [
-        event for event in json.loads(b"[%s]" % b",".join(lines)) if event["event"] != "mlflow"
-    ]
-    return str(events[-1]["status"]) if events[-1]["event"] == "closed" else None
+    lines = end.splitlines()
+    if len(end) == _END_BYTES:
+        del lines[0]  # It may be cut.
+    for line in reversed(lines):
+        event: Event = json.loads(line)
+        if event["event"] != "mlflow":  # MLflow's record is completed after the job is closed.
+            return event
+    raise LookupError("The journal does not end with an event of the job.")

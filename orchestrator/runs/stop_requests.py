@@ -5,23 +5,24 @@ A request is an empty file. The job deletes it once it has acted on it.
 
 from orchestrator.storage import Folder
 
-_FOLDER, _JOB, _TRIAL = ".stop", "job", "trial-"
+FOLDER = ".stop"
+_JOB, _TRIAL = "job", "trial-"
 
 
 def ask(run: Folder, trial: str | None) -> None:
     """For one trial, or with None for the whole job."""
-    (run / _FOLDER).write(_name(trial), b"")
+    (run / FOLDER).write(_name(trial), b"")
 
 
 def pending(run: Folder) -> list[str | None]:
     """Trials first, so that they are stopped even if the job is about to end."""
-    names = (run / _FOLDER).names()
+    names = (run / FOLDER).names()
     trials = [name.removeprefix(_TRIAL) for name in names if name.startswith(_TRIAL)]
     return [*trials, *[None] * (_JOB in names)]
 
 
 def remove(run: Folder, trial: str | None) -> None:
-    (run / _FOLDER).remove(_name(trial))
+    (run / FOLDER).remove(_name(trial))
 
 
 def clear(run: Folder) -> None:

@@ -66,6 +66,11 @@ class TrialState:
         return trial_key(self.number, self.repeat)
 
     @property
+    def shown_status(self) -> str:
+        """Its status, but `paused` if it has left its slot with a checkpoint to go on from."""
+        return "paused" if self.status == "pending" and self.checkpointed else self.status
+
+    @property
     def was_dismissed(self) -> bool:
         """It has ended while it was paused, so that a promotion can take it up again."""
         was_paused = bool(self.verdicts) and all(self.verdicts.values())

@@ -2,26 +2,21 @@
 
 import json
 import re
-import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from orchestrator.report.comparison import Comparison
 from orchestrator.report.page import write_comparison, write_report
+from tests.chromium import HOSTILE, needs_chromium, offline_browser
 from tests.report.jobs import SPACE, bowl, play
 
-CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="There is no chromium on PATH.")
-
-HOSTILE = """</title></pre>"'><img src=x onerror=alert(1)><script>alert(2)</script>{{ 7*7 }}&lt;"""
+pytestmark = needs_chromium
 
 
 @pytest.fixture(scope="module")
 def browser():
-    with sync_playwright() as playwright:
-        offline = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=offline)
+    with offline_browser() as browser:
+        yield browser
 
 
 @pytest.fixture
