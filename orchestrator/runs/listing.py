@@ -142,8 +142,6 @@ def _last_event(run: Folder) -> Event:
     lines = end.splitlines()
     if len(end) == _END_BYTES:
         del lines[0]  # It may be cut.
-    for line in reversed(lines):
-        event: Event = json.loads(line)
-        if event["event"] != "mlflow":  # MLflow's record is completed after the job is closed.
-            return event
-    raise LookupError("The journal does not end with an event of the job.")
+    events: list[Event] = json.loads(b"[%s]" % b",".join(lines))
+    # MLflow's record is completed after the job has been closed.
+    return [event for event in events if event["event"] != "mlflow"][-1]
