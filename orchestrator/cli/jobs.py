@@ -10,6 +10,7 @@ import typer
 
 import orchestrator
 from orchestrator.cli.arguments import Address, Directory, ExperimentName, Json, Out, Overrides
+from orchestrator.cli.detach import Detach, go_to_background
 from orchestrator.errors import Interrupted
 from orchestrator.runs.result import Result
 from orchestrator.storage import Folder
@@ -23,6 +24,7 @@ Resume = Annotated[
 
 
 def train(
+    context: typer.Context,
     experiment: ExperimentName,
     overrides: Overrides = None,
     out: Out = None,
@@ -30,12 +32,16 @@ def train(
     as_json: Json = False,
     in_process: InProcess = False,
     resume: Resume = False,
+    detach: Detach = False,
 ) -> None:
     """Train once. The search space is ignored."""
+    if detach:
+        go_to_background(context, as_json)
     _start("train", experiment, overrides, out, address, as_json, resume, in_process)
 
 
 def sweep(
+    context: typer.Context,
     experiment: ExperimentName,
     overrides: Overrides = None,
     out: Out = None,
@@ -43,19 +49,26 @@ def sweep(
     as_json: Json = False,
     in_process: InProcess = False,
     resume: Resume = False,
+    detach: Detach = False,
 ) -> None:
     """Search for the best settings, stopping poor trials early."""
+    if detach:
+        go_to_background(context, as_json)
     _start("sweep", experiment, overrides, out, address, as_json, resume, in_process)
 
 
 def resume(
+    context: typer.Context,
     directory: Directory,
     overrides: Overrides = None,
     address: Address = None,
     as_json: Json = False,
     in_process: InProcess = False,
+    detach: Detach = False,
 ) -> None:
     """Go on with an interrupted job, or extend a sweep with sweep.trials=N."""
+    if detach:
+        go_to_background(context, as_json)
     _run(
         lambda: orchestrator.resume(
             directory, overrides or [], address=address, in_process=in_process

@@ -1,5 +1,6 @@
 """What a trial runs: our loop, a function, or a script. Importing this loads no torch."""
 
+import contextlib
 import sys
 from pathlib import Path
 from typing import Protocol
@@ -16,6 +17,8 @@ from orchestrator.programs.invocation import Arguments
 from orchestrator.programs.placement import entered, place, place_for_a_look
 from orchestrator.programs.ranks import places_hidden
 from orchestrator.programs.running import run_program
+from orchestrator.runs import layout
+from orchestrator.runs.logfile import keeping_prints
 from orchestrator.storage import Folder
 from orchestrator.training.contract import Outcome, TrialData
 from orchestrator.usercode.resolving import resolve
@@ -77,9 +80,12 @@ class LoopRunner:
 
         assert data is not None
         experiment, folder, run = request.experiment, request.folder, request.run
-        if data.other_folds:
-            return cross_validate(experiment, data, folder, observer, run, CHECKPOINT_SPACING)
-        return Trainer(experiment, data, folder, observer, run, CHECKPOINT_SPACING).run()
+        with contextlib.ExitStack() as stack:
+            if folder != run:  # What a single run prints is in the job's log.
+                stack.enter_context(keeping_prints(folder, layout.output_log(observer.rank)))
+            if data.other_folds:
+                return cross_validate(experiment, data, folder, observer, run, CHECKPOINT_SPACING)
+            return Trainer(experiment, data, folder, observer, run, CHECKPOINT_SPACING).run()
 
     def finish(self, request: TrialRequest, data: TrialData | None, observer: Supervisor) -> Tested:
         from orchestrator.baselines.own_metrics import own_metrics
