@@ -19,7 +19,7 @@ params: dict[str, Any]
 folder: Path
 """A local folder that is kept with the run, and is there again after a retry or a resume."""
 seed: int
-"""The experiment's, or a fresh one for each repeat of `sweep.confirm`."""
+"""The experiment's, or a fresh one for each repeat of `sweep.seeds` or `sweep.confirm`."""
 
 _ADDRESS = "ORCHESTRATOR_TRIAL"
 """The variable with the socket at which the trial's worker listens."""

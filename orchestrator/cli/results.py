@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from pathlib import PurePath
 from typing import Annotated
 
 import typer
@@ -73,6 +74,46 @@ def logs(
 
     for text in read_log(Folder.at(directory), trial, follow):
         print(text, end="", flush=True)
+
+
+def table(
+    directory: Directory,
+    output: Annotated[
+        str | None,
+        typer.Option("--output", "-o", metavar="FILE", help="A .csv, .md or .tex file to write."),
+    ] = None,
+    best: Annotated[
+        bool, typer.Option("--best", help="Only the best configuration of each variant.")
+    ] = False,
+    metrics: Annotated[
+        list[str] | None,
+        typer.Option("--metric", metavar="NAME", help="Only this metric. May be repeated."),
+    ] = None,
+) -> None:
+    """Show each configuration's mean and standard deviation over its seeds or folds."""
+    from orchestrator.report.ablation import ablation
+    from orchestrator.report.console import open_console
+    from orchestrator.report.table_formats import FORMATS, as_lines
+    from orchestrator.report.text import plain
+
+    suffix = PurePath(output or "").suffix.lower()
+    if output is not None and suffix not in FORMATS:
+        raise InputError(f"-o {output}: end its name in .csv, .md or .tex.")
+    state = current_state(Folder.at(directory))
+    if not state.searched:
+        raise InputError(f"The job in {redact(directory)} has no trial yet.")
+    found = ablation(state, best=best, metrics=metrics or (), everything=suffix == ".csv")
+    if output is None:
+        console = open_console(sys.stdout)
+        console.print(plain("\n".join(as_lines(found, console.width))))
+        return
+    file = Folder.at(output)
+    require_ours(file, FORMATS[suffix].mark, "an earlier table")
+    try:
+        file.parent.write(file.name, FORMATS[suffix].write(found).encode(errors="replace"))
+    except OSError as error:
+        raise InputError(f"Cannot write {file}: {error.strerror or error}.") from None
+    print(plain("\n".join([*found.notes, f"Wrote {file}"])).plain)
 
 
 def compare(

@@ -33,8 +33,24 @@ def with_swept_arguments(experiment: S) -> S:
     return experiment._with({key: drawn[key] for key in keys if key in drawn})
 
 
+def with_variant(experiment: S, name: str) -> S:
+    """Return one of `sweep.variants` as an experiment of its own."""
+    try:
+        variant = experiment._with(experiment.sweep.variant_values(name))
+    except InputError as error:
+        raise InputError(f"sweep.variants.{name}: {error}") from None
+    return variant.model_copy(update={"sweep": experiment.sweep.of_variant(name)})
+
+
 def variants(experiment: S, section: str) -> Iterator[S]:
-    """The experiment under the search space's extreme values for one section."""
+    """Yield the experiment, or each of `sweep.variants`, at the space's extremes for a section."""
+    if not experiment.sweep.variants:
+        yield from _extremes(experiment, section)
+    for name in experiment.sweep.variants:
+        yield from _extremes(with_variant(experiment, name), section)
+
+
+def _extremes(experiment: S, section: str) -> Iterator[S]:
     space = experiment.sweep.space
     options = {k: d.extremes() for k, d in space.items() if k.partition(".")[0] == section}
     for key in reversed(conditions.in_order(space)):  # and the values that its conditions need

@@ -42,6 +42,7 @@ from orchestrator.config.shipped import find_experiment
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.config.tracking import TrackingConfig
 from orchestrator.config.train import TrainConfig
+from orchestrator.config.variants import dotted
 from orchestrator.errors import InputError
 from orchestrator.redact import learn, with_options_joined
 
@@ -214,7 +215,12 @@ class Experiment(Section):
         return copy
 
     def _as_chosen(self, key: str, value: Any) -> Any:
-        """A value of the search space as it was written."""
+        """Return a value of the search space or of a variant as it was written."""
+        variants = self._written.get("sweep", {}).get("variants") or {}
+        for name, own in variants.items():
+            used = dotted(self.sweep.variants.get(str(name), {}))
+            if key in used and used[key] is value:
+                return dotted(own)[key]
         written = self._written.get("sweep", {}).get("space", {}).get(key, {}).get("choice", [])
         choices = (self.sweep.space[key].choice or []) if written else []
         return next((w for w, c in zip(written, choices, strict=True) if c is value), value)
@@ -263,6 +269,8 @@ class Experiment(Section):
         for key, written in settings.get("sweep", {}).get("space", {}).items():
             if key.startswith(("model", "params")) and "choice" in written:
                 written["choice"] = lossless.plain(self.sweep.space[key].choice, describe)
+        if self.sweep.variants:
+            settings["sweep"]["variants"] = lossless.plain(self.sweep.variants, describe)
         return dict(variables.as_written(settings, self._written))
 
 

@@ -29,7 +29,12 @@ def apply(settings: tree.Tree, changes: list[tuple[str, Any]], base: Path | None
     """`settings` with the changes made, their paths taken from `base` if there is one."""
     swept = [value for key, value in changes if key.startswith(tree.SPACE)]
     sweep = settings.get("sweep", {})
-    if swept and isinstance(sweep, Mapping) and "space" not in sweep:
+    adds_variants = any(f"{key}.".startswith(tree.VARIANTS) and v is not None for key, v in changes)
+    if adds_variants:
+        settings = tree.without(settings, "sweep.asha")
+    if isinstance(sweep, Mapping) and (adds_variants or sweep.get("variants")):
+        settings = tree.assign(settings, "sweep.space", sweep.get("space", {}))
+    elif swept and isinstance(sweep, Mapping) and "space" not in sweep:
         # As in a file, a key of the user's own takes the place of the default space.
         adds = any(value is not None for value in swept)
         settings = tree.assign(settings, "sweep.space", {} if adds else DEFAULT_SPACE)

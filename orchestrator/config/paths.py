@@ -8,7 +8,7 @@ from typing import Any
 
 from orchestrator.config.program import is_script
 from orchestrator.config.references import source_file
-from orchestrator.config.tree import SPACE
+from orchestrator.config.tree import SPACE, VARIANTS
 from orchestrator.redact import is_masked, with_options_joined
 from orchestrator.storage import is_uri
 
@@ -32,7 +32,11 @@ def anchor(key: str, value: Any, base: Path) -> Any:
 
 def map_texts(key: str, value: Any, change: Callable[[str, str], Any]) -> Any:
     """With `change(key, text)` for each text. A value for another key counts as that key."""
+    if key.startswith(VARIANTS):
+        key = key.removeprefix(VARIANTS).partition(".")[2]
     if isinstance(value, Mapping):
+        if f"{key}." == VARIANTS:
+            return {name: map_texts("", variant, change) for name, variant in value.items()}
         if key.startswith(SPACE):
             keys = {"choice": key.removeprefix(SPACE), "when": ""}
             return {k: map_texts(keys.get(k, key), v, change) for k, v in value.items()}

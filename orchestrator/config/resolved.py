@@ -53,7 +53,7 @@ def resolved(experiment: Experiment) -> tree.Tree:
         settings["sweep"][key] = values if len(values) > 1 else values[0]
     if None in modes:  # which a single run can do without
         del settings["sweep"]["mode"]
-    settings["sweep"]["trials"] = experiment.sweep.planned_trials
+    settings["sweep"]["trials"] = experiment.sweep.trials_per_variant
     space = settings["sweep"]["space"]
     settings["sweep"]["space"] = {key: without_retired(written) for key, written in space.items()}
     if "timeout" not in given.get("scaling", {}):  # One that is given also limits silence.
@@ -62,7 +62,7 @@ def resolved(experiment: Experiment) -> tree.Tree:
         return settings
     # These defaults depend on another key, so they must stay unset where that one is swept.
     for section, key, decisive in _DEPENDENT:
-        if key not in given.get(section, {}) and decisive in experiment.sweep.space:
+        if key not in given.get(section, {}) and decisive in experiment.sweep.varied_keys:
             del settings[section][key]
     for section in ("data", "schedule"):
         kept = {key for key, value in given.get(section, {}).items() if value == []}

@@ -13,6 +13,7 @@ from orchestrator.config.references import is_reference
 from orchestrator.config.schedulers import AshaConfig
 from orchestrator.config.section import Count, Listed, Named, Reference, Seconds, Section
 from orchestrator.config.space import Dimension
+from orchestrator.config.variants import dotted, space_beside
 from orchestrator.errors import suggest
 
 SWEEPABLE = (*OF_OUR_LOOP, "params")
@@ -26,6 +27,19 @@ DEFAULT_SPACE: dict[str, Any] = {
 
 def _name(component: Any) -> Any:
     return component.get("name", "") if isinstance(component, Mapping) else component
+
+
+def _require_sweepable(key: str, verb: str) -> None:
+    if key == "seed":
+        raise ValueError(
+            f"seed cannot be {verb}: the luckiest would win. Set sweep.seeds, which trains each "
+            "configuration on several seeds and gives their mean"
+        )
+    if (section := key.partition(".")[0]) not in SWEEPABLE:
+        raise ValueError(
+            f"{key} cannot be {verb}: a key starts with one of {', '.join(SWEEPABLE)}"
+            + ("" if section == "scaling" else f". {suggest(section, SWEEPABLE)}")
+        )
 
 
 class ConfirmConfig(Section):
@@ -57,7 +71,7 @@ class ComponentConfig(Named):
 
 class SweepConfig(Section):
     trials: Count = 24
-    """How many settings to try. Caps a grid only if given."""
+    """How many settings to try, for each variant. Caps a grid only if given."""
     metric: str | Annotated[list[str], Field(min_length=1)] = "val/loss"
     """What ranks the trials. Follows `train.metric` if that is set. Several give a Pareto front."""
     mode: Mode | list[Mode] = "min"
@@ -79,10 +93,16 @@ class SweepConfig(Section):
     """After this long, such as `2h`, no trial starts and the others stop."""
     confirm: ConfirmConfig | None = None
     """Train the best settings again on fresh seeds, and rank by the mean."""
+    seeds: Count = 1
+    """Train each configuration on this many seeds, and rank by the mean. Above 1, `asha` is off
+    unless it is given."""
+    variants: dict[str, dict[str, Any]] = Field(default={})
+    """Named configurations, each with the dotted keys that it changes. All train to their end and
+    are scored on the test split."""
     space: dict[str, Dimension] = Field(
         default_factory=lambda: {k: Dimension(**v) for k, v in DEFAULT_SPACE.items()},
         description="Dotted keys and their values. By default rate, schedule and precision, or "
-        "none with `run`.",
+        "none with `run` or `variants`.",
     )
 
     @model_validator(mode="before")
@@ -93,6 +113,50 @@ class SweepConfig(Section):
         if given.get("asha", False) is not False:
             raise ValueError("sweep.asha would have no effect beside sweep.scheduler. Remove it")
         return {**given, "asha": False}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _whole_runs_by_default(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        if given.get("variants"):
+            return {"asha": False, "space": {}, **given}
+        return given if given.get("seeds", 1) in (1, "1") else {"asha": False, **given}
+
+    @field_validator("variants", mode="before")
+    @classmethod
+    def _named(cls, value: Any) -> Any:
+        """YAML reads the name 64 as a number, and a name with nothing under it as null."""
+        if not isinstance(value, Mapping):
+            return {} if value is None else value
+        named = {str(name): {} if own is None else own for name, own in value.items()}
+        if len(named) < len(value) or not all(name.strip() for name in named):
+            raise ValueError("each variant needs a name of its own")
+        return named
+
+    @field_validator("variants")
+    @classmethod
+    def _may_vary(cls, variants: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        for name, settings in variants.items():
+            for key in dotted(settings):
+                _require_sweepable(key, f"set by the variant {name}")
+        return variants
+
+    @model_validator(mode="after")
+    def _means_are_of_whole_runs(self) -> Self:
+        if self.seeds > 1 and self.confirm:
+            raise ValueError(
+                "sweep.seeds repeats every configuration, and sweep.confirm only the best. "
+                "Remove one of them"
+            )
+        if self.seeds > 1 and _name(dict(self)["scheduler"]) == "pbt":
+            raise ValueError("sweep.seeds cannot repeat a trial whose settings pbt changes")
+        if self.variants and (self.asha or self.scheduler != "asha"):
+            key = "sweep.asha" if self.scheduler == "asha" else "sweep.scheduler"
+            raise ValueError(f"{key} would have no effect: all variants train to their end")
+        if self.variants and self.start_from:
+            raise ValueError("sweep.start_from cannot be used with sweep.variants. Remove one")
+        return self
 
     @field_validator("search", "scheduler", mode="before")
     @classmethod
@@ -140,11 +204,7 @@ class SweepConfig(Section):
     @classmethod
     def _sweepable(cls, space: dict[str, Dimension]) -> dict[str, Dimension]:
         for key in space:
-            if (section := key.partition(".")[0]) not in SWEEPABLE:
-                raise ValueError(
-                    f"{key} cannot be swept: a key starts with one of {', '.join(SWEEPABLE)}"
-                    + ("" if section in ("scaling", "seed") else f". {suggest(section, SWEEPABLE)}")
-                )
+            _require_sweepable(key, "swept")
         conditions.check(space)
         return space
 
@@ -175,6 +235,20 @@ class SweepConfig(Section):
         """The entries of `start_from` that are settings, and not folders."""
         return [entry for entry in self.start_from if not isinstance(entry, str)]
 
+    def variant_values(self, name: str | None) -> dict[str, Any]:
+        """Return what a variant sets, by dotted keys. A trial of no variant has None."""
+        return {} if name is None else dotted(self.variants[name])
+
+    def of_variant(self, name: str) -> Self:
+        """Return the sweep that searches one variant. A key that it sets is not searched."""
+        space = space_beside(self.space, self.variant_values(name))
+        return self.model_copy(update={"space": space, "variants": {}})
+
+    @property
+    def varied_keys(self) -> list[str]:
+        """The keys of the space and of the variants."""
+        return [*self.space, *(key for name in self.variants for key in self.variant_values(name))]
+
     def given_for(self, entry: int) -> tuple[dict[str, Any], dict[str, Any]]:
         """Split one of `given`, by dotted keys, into the swept settings and the others."""
         given = self._dotted(self.given[entry]) if entry < len(self.given) else {}
@@ -201,7 +275,17 @@ class SweepConfig(Section):
         return bool(self.callbacks) or self.scheduler != "asha" or not isinstance(self.search, str)
 
     @property
+    def trials_per_variant(self) -> int:
+        counts = [self.of_variant(name).planned_trials for name in self.variants]
+        return max(counts) if counts else self.planned_trials
+
+    @property
     def planned_trials(self) -> int:
+        """The configurations of all variants, without their runs on further seeds."""
+        if self.variants:
+            return sum(self.of_variant(name).planned_trials for name in self.variants)
+        if not self.space:
+            return 1
         if self.search not in ("grid", "bayes"):
             return self.trials
         is_capped = self.search == "bayes" or "trials" in self.model_fields_set

@@ -14,6 +14,7 @@ CARRIED = {"optimizer": "lr", "schedule": "warmup_steps"}
 """What outlives the replacement of its section, so that it can be set or swept on its own."""
 
 SPACE = "sweep.space."
+VARIANTS = "sweep.variants."
 _HAVE_A_SHORT_FORM = (
     "init_from",
     "loss",
@@ -28,7 +29,9 @@ _HAVE_A_SHORT_FORM = (
 
 
 def split(key: str) -> list[str]:
-    """The steps of a dotted key. A key of the search space is one step, dots and all."""
+    """Split a dotted key. A key of the search space or of a variant is one step, dots and all."""
+    if key.startswith(VARIANTS):
+        return ["sweep", "variants", *key.removeprefix(VARIANTS).split(".", 1)]
     if key.startswith(SPACE):
         return ["sweep", "space", key.removeprefix(SPACE)]
     return key.split(".")

@@ -127,7 +127,7 @@ class RayBackend:
     def _announce(self) -> None:
         journal, sizing = self._job.journal, self.sizing
         asked, fit = self._job.experiment.sweep.concurrency, sizing.fit_at_most
-        at_once = min(sizing.concurrency, journal.state.planned)
+        at_once = min(sizing.concurrency, journal.state.planned * journal.state.seeds)
         if asked != "auto" and at_once > fit and not sizing.packing:
             journal.notice(
                 f"sweep.concurrency is lowered from {asked} to {fit}: the cluster holds no more."

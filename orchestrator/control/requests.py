@@ -26,7 +26,7 @@ class Requests:
         self._planner, self._state = job.planner, job.journal.state
         self._run, self._datasets = job.run, datasets
         self._has_data = runner_for(experiment).has_data
-        swept = experiment.sweep.space if self._state.kind == "sweep" else {}
+        swept = experiment.sweep.varied_keys if self._state.kind == "sweep" else []
         self._data_varies = any(key.startswith(_SHAPE_THE_DATA) for key in swept)
         objectives = self._state.objectives
         ranking = {"metric": list(objectives), "mode": list(objectives.values()), "space": {}}

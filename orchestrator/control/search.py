@@ -38,6 +38,8 @@ class Search:
 
     def draw_trial(self) -> TrialState | None:
         """None if the search is over, or the searcher has nothing to suggest for now."""
+        if repeat := self._planner.add_repeat():  # A configuration's seeds come before the next.
+            return repeat
         if not self._planner.remaining_trials():
             return None
         draw = self._planner.first_draw(len(self._planner.state.searched))

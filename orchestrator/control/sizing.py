@@ -30,10 +30,11 @@ class Sizing:
     def plan(cls, experiment: Experiment, state: JobState, capacity: Capacity) -> "Sizing":
         """Raises if no slot can ever fit."""
         asked = experiment.sweep.concurrency if state.kind == "sweep" else 1
-        concurrency = state.planned if asked == "auto" else asked
+        runs = state.planned * state.seeds
+        concurrency = runs if asked == "auto" else asked
         # From the plan and not from what is left of it: the number of threads shapes the last
         # bits of a result, so a resume must come to the same.
-        at_once = min(concurrency, state.planned)
+        at_once = min(concurrency, runs)
         shape = plan_shape(experiment.scaling, experiment.train.device, at_once, capacity)
         if experiment.scaling.gpus_per_worker == "pack":
             return cls(replace(shape, gpus=1), concurrency, capacity, Packing())

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from orchestrator.config.effect import with_swept_arguments
+from orchestrator.config.effect import with_swept_arguments, with_variant
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.resolved import resolved_text
 from orchestrator.errors import RunError
@@ -24,12 +24,16 @@ from orchestrator.worker.runners import program_of
 def check_experiment(experiment: Experiment, verbose: bool = False) -> Iterator[str]:
     """Paragraphs for the user, each as soon as it is known. `verbose` adds the settings."""
     tracking_uri(experiment.tracking)
-    if "sweep" in experiment.model_fields_set and experiment.sweep.space and validates(experiment):
-        experiment = preflight(experiment, "sweep")
-    complete = preflight(with_swept_arguments(experiment), "train")
-    if verbose:
-        yield resolved_text(experiment)
-    yield _check_program(complete) if experiment.run else _check_model(complete, experiment)
+    sweep = experiment.sweep
+    if "sweep" in experiment.model_fields_set and (sweep.space or sweep.variants):
+        experiment = preflight(experiment, "sweep") if validates(experiment) else experiment
+    variants = {f"Variant {name}:\n": with_variant(experiment, name) for name in sweep.variants}
+    for place, (heading, own) in enumerate((variants or {"": experiment}).items()):
+        complete = preflight(with_swept_arguments(own), "train")
+        if verbose and place == 0:
+            yield resolved_text(experiment)
+        found = _check_program(complete) if own.run else _check_model(complete, own)
+        yield plain(heading).plain + found
 
 
 def _check_model(complete: Experiment, experiment: Experiment) -> str:

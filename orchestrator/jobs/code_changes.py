@@ -55,7 +55,7 @@ def plan_code(state: JobState, experiment: Experiment, run: Folder) -> CodePlan:
         return _plan_project(state, experiment, project, run)
     edited = edited_sources(run)
     sweep = experiment.sweep
-    trained = files_of(dict(experiment) | {"sweep": sweep.space})
+    trained = files_of(dict(experiment) | {"sweep": [sweep.space, sweep.variants]})
     components = [sweep.search, sweep.scheduler, sweep.callbacks]
     searching = files_of([c for c in components if not files_of(c) & trained])
     may_start_over = _may_start_over(state)
@@ -180,6 +180,12 @@ def _named_code(experiment: Experiment) -> Iterator[tuple[str, Any]]:
             model = choice.get("name") if isinstance(choice, Mapping) else choice
             if callable(model) or ":" in str(model):
                 yield f"sweep.space.{key}", model
+    for name in experiment.sweep.variants:
+        values = experiment.sweep.variant_values(name)
+        chosen = values.get("model.name", values.get("model"))
+        model = chosen.get("name") if isinstance(chosen, Mapping) else chosen
+        if callable(model) or ":" in str(model):
+            yield f"sweep.variants.{name}.model", model
 
 
 def _changed_objects(state: JobState, located: Experiment) -> list[str]:

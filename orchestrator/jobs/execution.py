@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from orchestrator import environment
+from orchestrator.checkpoint.model_folder import whole_description
 from orchestrator.config.data import is_function
 from orchestrator.config.experiment import Experiment
 from orchestrator.control.context import JobContext
@@ -23,6 +24,7 @@ from orchestrator.jobs.signals import Signals
 from orchestrator.jobs.stopping import StopRequests
 from orchestrator.report import importance
 from orchestrator.report.winner import write_winner
+from orchestrator.runs import layout
 from orchestrator.runs.journal import Journal, read_events
 from orchestrator.runs.state import ENDED, JobState
 from orchestrator.runs.trial_state import TrialState
@@ -72,12 +74,12 @@ class Execution:
                 winner = self._crown()
                 if self._signals.received and self._planner.outstanding():
                     raise KeyboardInterrupt
-                if winner and self._needs_test(winner):
+                if winner and (untested := self._untested(winner)):
                     loop = loop or self._loop(
                         stack.enter_context(self._backend(address, in_process))
                     )
-                    loop.run(TestRequested(winner.key))
-                    if winner.key not in self._state.tested:
+                    loop.run(*map(TestRequested, untested))
+                    if not self._state.tested.keys() >= set(untested):
                         raise KeyboardInterrupt
             if winner and winner.key in self._state.tested:  # Baselines need no cluster.
                 won = self._planner.experiment_for(winner)
@@ -121,6 +123,11 @@ class Execution:
                 f"Trial {winner.key} has won although it was stopped, so best/ lacks what your "
                 "code saves at its end. Train winner.yaml to run it whole."
             )
+        if state.kind == "sweep" and "params.seed" in planner.space:
+            journal.notice(
+                "Warning: params.seed is swept, so the winner is the luckiest run. sweep.seeds "
+                "trains each configuration on several seeds, and ranks by the mean."
+            )
         for key in keys_that_changed_no_score(state):
             journal.notice(
                 f"Warning: {key} is swept, but trials that differ in it have the very same "
@@ -128,9 +135,20 @@ class Execution:
             )
         return winner
 
-    def _needs_test(self, winner: TrialState) -> bool:
-        tested = winner.key in self._state.tested
-        return self._runner.has_data and not tested and not self._planner.outstanding()
+    def _untested(self, winner: TrialState) -> list[str]:
+        """Return the runs that have yet to be scored on the test split, the winner first."""
+        if not self._runner.has_data or self._planner.outstanding():
+            return []
+        keys = []
+        for run in [winner, *self._planner.runs_to_test(winner)]:
+            if run.key in self._state.tested:
+                continue
+            model = layout.trial_folder(self._run, self._state.kind, run.key) / layout.BEST
+            if run is winner or whole_description(model):
+                keys.append(run.key)
+            else:
+                self._journal.notice(f"Trial {run.key} is not tested: {model} is damaged or gone.")
+        return keys
 
     @contextlib.contextmanager
     def _backend(self, address: str | None, in_process: bool) -> Iterator[Backend]:

@@ -5,6 +5,7 @@ from orchestrator.config.experiment import Experiment
 from orchestrator.config.resolved import objectives_of
 from orchestrator.errors import InputError
 from orchestrator.jobs.directions import with_directions
+from orchestrator.jobs.variant_checks import check_each_variant
 from orchestrator.programs.checks import check_delivery
 from orchestrator.runs.journal import FORMAT
 from orchestrator.search.comparable import refuse_other_targets, refuse_unlike_settings
@@ -58,16 +59,23 @@ def _check_job(experiment: Experiment, scope: Scope) -> None:
             read_start(experiment)
         if new:
             refuse_unlike_settings(experiment)
+        check_each_variant(experiment, lambda variant: _check_trials(variant, scope))
+        if new and data and code and runner_for(experiment).has_data:
+            refuse_other_targets(effect.with_swept_arguments(experiment))
+    else:
+        _check_trials(experiment, scope)
+
+
+def _check_trials(experiment: Experiment, scope: Scope) -> None:
+    if scope.kind == "sweep":
         experiment = effect.with_swept_arguments(experiment)
     runner = runner_for(experiment)
     runner.check(experiment, scope)
-    if kind == "sweep" and code:
+    if scope.kind == "sweep" and scope.code:
         with users_code():
             _check_components(experiment)
-    if runner.has_data and data and code:
-        check_metrics(scope.variants(experiment, "model")[0], kind)
-        if new and kind == "sweep":
-            refuse_other_targets(experiment)
+    if runner.has_data and scope.data and scope.code:
+        check_metrics(scope.variants(experiment, "model")[0], scope.kind)
 
 
 def _check_components(experiment: Experiment) -> None:
@@ -79,8 +87,16 @@ def _check_components(experiment: Experiment) -> None:
 
 
 def _check_sweep(experiment: Experiment) -> None:
-    space = experiment.sweep.space
-    require(bool(space), "sweep.space is empty, so there is nothing to search. Use `train`.")
+    sweep = experiment.sweep
+    require(
+        bool(sweep.space or sweep.variants or sweep.seeds > 1),
+        "sweep.space is empty, so there is nothing to search. Use `train`.",
+    )
+    require(
+        bool(sweep.space) or "trials" not in sweep.model_fields_set or sweep.trials == 1,
+        "sweep.trials would have no effect without a sweep.space. sweep.seeds sets how often each "
+        "configuration is trained.",
+    )
     require(
         experiment.sweep.search != "grid" or experiment.sweep.planned_trials <= MOST_GRID_POINTS,
         f"sweep.space: the grid has {experiment.sweep.planned_trials:,} points, and the limit is "

@@ -37,6 +37,7 @@ _FREE = (
     *("scaling", "tracking", "workdir", "project", "shared", "data.loader_workers"),
     *("train.device", "train.grad_accum_steps", "train.init_from.path"),
     *("sweep.trials", "sweep.concurrency", "sweep.time_budget", "sweep.confirm", "sweep.callbacks"),
+    "sweep.seeds",
     *("train.max_memory_mb", "train.memory_check_every", "train.memory_cleanup_every"),
     *("train.save_every", "train.keep_checkpoints"),
 )
@@ -102,6 +103,8 @@ def restated_experiment(state: JobState, run: Folder, given: Experiment) -> Expe
 
 
 def _refuse_misfit(state: JobState, before: Experiment, after: Experiment) -> None:
+    if state.kind == "sweep":
+        _refuse_other_seeds(before, after)
     _refuse_changes(before, after, state.kind)
     if state.kind != "sweep":
         return
@@ -111,6 +114,16 @@ def _refuse_misfit(state: JobState, before: Experiment, after: Experiment) -> No
     is_larger = planned > plan_search(state, before).planned
     if is_larger and state.seconds > (after.sweep.time_budget or inf):
         raise InputError("sweep.time_budget is spent, so no trial would start. Raise it as well.")
+
+
+def _refuse_other_seeds(before: Experiment, after: Experiment) -> None:
+    if after.sweep.seeds < before.sweep.seeds:
+        raise InputError(f"sweep.seeds cannot go below the {before.sweep.seeds} that it has.")
+    if after.sweep.seeds > before.sweep.seeds and before.sweep.asha and not after.sweep.asha:
+        raise InputError(
+            "sweep.seeds would switch off the early stopping that this sweep began with. Set "
+            "sweep.confirm to train its best trials on further seeds."
+        )
 
 
 def may_change(key: str) -> bool:

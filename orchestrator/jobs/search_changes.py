@@ -121,6 +121,8 @@ def _planned_trials(state: JobState, experiment: Experiment) -> int:
     """A search that spends a finite space has run its trials outside that space on top."""
     sweep = experiment.sweep
     planned = sweep.planned_trials
+    if sweep.variants:
+        return planned
     if sweep.search not in ("grid", "bayes") or planned != conditions.size(sweep.space):
         return planned
     if outside := sum(not fits(sweep.space, trial.draw) for trial in state.searched):
@@ -145,6 +147,11 @@ def _plan_space(plan: SearchPlan, state: JobState, before: Experiment, after: Ex
         shown = yaml_io.dump(without_retired(new[key]), inline=True).strip()
         plan.notices.append(f"From trial {len(state.searched)} on, {key} is drawn from {shown}.")
     outside = [t.key for t in state.searched if not fits(after.sweep.space, t.draw)]
+    if plan.changed_keys and outside and after.sweep.variants:
+        raise InputError(
+            f"{tree.SPACE}{plan.changed_keys[0]} can only be widened beside sweep.variants, so "
+            f"that each variant has the same search. It leaves out trial {some(outside)}."
+        )
     if plan.changed_keys and outside:
         plan.notices.append(f"Trials outside the new space are kept, and can win: {some(outside)}.")
 

@@ -6,9 +6,11 @@ from statistics import NormalDist
 
 from orchestrator.checkpoint.model_folder import members, read_description
 from orchestrator.errors import InputError
+from orchestrator.report.ablation import notes
 from orchestrator.report.job import JobView
 from orchestrator.runs import layout
 from orchestrator.runs.display import show
+from orchestrator.runs.result import groups_of
 from orchestrator.runs.trial_state import TrialState
 
 _Z = NormalDist().inv_cdf(0.975)
@@ -18,8 +20,12 @@ def certainty(job: JobView) -> list[str]:
     """Sentences, the weightiest first."""
     if not job.best:
         return []
-    confirmation = job.state.confirmation
-    ranking = _confirmed(job) if confirmation else _unconfirmed(job, job.best)
+    if job.state.compares_means:
+        ranking = notes(job.state, groups_of(job.state))
+    elif job.state.confirmation:
+        ranking = _confirmed(job)
+    else:
+        ranking = _unconfirmed(job, job.best)
     sampling = [] if _is_grouped(job, job.best) else _sampling(job.best.metrics)
     return [*ranking, *sampling, *_optimism(job, job.best)]
 

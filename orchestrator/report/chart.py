@@ -33,14 +33,24 @@ class Chart:
     caption: str = ""
     lines: list[Line] = field(default_factory=list)
     dots: list[Dot] = field(default_factory=list)
+    bands: list[Line] = field(default_factory=list)
+    """Each is an outline to fill, and lies below all lines."""
 
     def line(self, pairs: Sequence[Pair], style: str, tip: str = "", most: int = 400) -> None:
         """Through about `most` of the points, the last among them."""
         if len(pairs) > 1:
-            kept = [*pairs[: -1 : math.ceil(len(pairs) / most)], pairs[-1]]
-            places = ((self.x.place(x), 100 - self.y.place(y)) for x, y in kept)
-            points = " ".join(f"{x * 10:.0f},{y * 10:.0f}" for x, y in places)
-            self.lines.append(Line(points, style, tip))
+            self.lines.append(Line(self._points(pairs, most), style, tip))
+
+    def band(self, ranges: Sequence[tuple[float, float, float]], style: str, tip: str) -> None:
+        """Fill between the low and the high end at each x. At a single x it is a bar."""
+        lower = self._points([(x, low) for x, low, _ in ranges])
+        upper = self._points([(x, high) for x, _, high in reversed(ranges)])
+        self.bands.append(Line(f"{lower} {upper}", style, tip))
+
+    def _points(self, pairs: Sequence[Pair], most: int = 400) -> str:
+        kept = [*pairs[: -1 : math.ceil(len(pairs) / most)], pairs[-1]]
+        places = ((self.x.place(x), 100 - self.y.place(y)) for x, y in kept)
+        return " ".join(f"{x * 10:.0f},{y * 10:.0f}" for x, y in places)
 
     def upright(self, x: float, tip: str) -> None:
         place = round(self.x.place(x) * 10)

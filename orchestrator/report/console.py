@@ -97,7 +97,8 @@ class Progress:
     def _report_end(self, trial: TrialState) -> None:
         if self._state.kind == "sweep" and not self._live:
             score = scores(all_metrics(self._state, trial), self._state.metric)
-            what = f"Trial {trial.key} {trial.status} at step {trial.steps}"
+            variant = f" ({trial.variant})" if trial.variant else ""
+            what = f"Trial {trial.key}{variant} {trial.status} at step {trial.steps}"
             self._line(f"{what}  {score}  {pairs(trial.params)}")
         elif self._state.kind == "train" and trial.reason and trial.status == "completed":
             self.say(trial.reason)
@@ -131,7 +132,7 @@ class Progress:
     def _fraction(self) -> float:
         state = self._state
         missing = sum(1 - t.steps / (t.total_steps or math.inf) for t in state.unfinished.values())
-        return (len(state.trials) - missing) / max(state.planned, len(state.trials))
+        return (len(state.trials) - missing) / max(state.planned * state.seeds, len(state.trials))
 
     def _time_left(self) -> str:
         """At the pace since this process saw its first trial start."""

@@ -33,7 +33,7 @@ def importance(job: JobView) -> Importance:
     """From the ranks of the trials that have ended. One that diverged ranks last."""
     sign, metric = 1 if job.state.mode == "min" else -1, job.state.metric
     scored = [t for t in job.ranked if t.status in ("completed", "stopped")]
-    costs = [sign * trial.metrics[metric] for trial in scored]
+    costs = [sign * job.state.mean_metrics(trial)[metric] for trial in scored]
     ranks = {cost: rank for rank, cost in enumerate(sorted(set(costs)))}
     results = [(t.draw, ranks[cost]) for t, cost in zip(scored, costs, strict=True)]
     results += [(t.draw, len(ranks)) for t in job.order if t.status == "diverged"]

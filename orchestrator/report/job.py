@@ -66,4 +66,5 @@ class JobView:
 
     def tip(self, trial: TrialState) -> str:
         score = trial.score(self.state.metric)
-        return f"Trial {trial.key}, {trial.status}" + ("" if score is None else f": {show(score)}")
+        name = f"Trial {trial.key} ({trial.variant})" if trial.variant else f"Trial {trial.key}"
+        return f"{name}, {trial.status}" + ("" if score is None else f": {show(score)}")

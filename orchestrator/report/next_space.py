@@ -70,9 +70,9 @@ def _ranges(job: JobView) -> list[_Range]:
         leaders += [trial for trial in job.state.pareto() if trial not in leaders]
     found = []
     for key, dimension in job.sweep.space.items():
-        values = [trial.params[key] for trial in leaders if key in trial.params]
+        values = [trial.params[key] for trial in leaders if key in trial.draw]
         if values and (bounds := _bounds(dimension)):
-            found.append(_Range(key, dimension, bounds, values, key in job.best.params))
+            found.append(_Range(key, dimension, bounds, values, key in job.best.draw))
     return found
 
 
@@ -107,7 +107,7 @@ def edge_warnings(job: JobView) -> list[str]:
 
 def write_next(job: JobView) -> str | None:
     """Writes `next.yaml` for a sweep that has a winner, and returns its space as YAML."""
-    if not (job.is_sweep and job.state.winner):
+    if not (job.is_sweep and job.state.winner and job.sweep.space):
         return None
     settings, experiment = dict(job.state.settings), Experiment._checked(job.state.settings)
     space = {key: d.model_dump(mode="json") for key, d in job.sweep.space.items()}
@@ -122,7 +122,7 @@ def write_next(job: JobView) -> str | None:
                 experiment._with(chosen | {own.key: value})
             space[own.key] = space[own.key] | {own.dimension.kind: values}
     sweep = settings.get("sweep", {}) | {"space": space}
-    if job.sweep.search != "grid":
+    if job.sweep.search != "grid" and not job.sweep.variants:
         sweep["start_from"] = ["." if job.run.local else str(job.run)]
     text = yaml_io.dump(settings | {"sweep": sweep})
     write_editable(job.run, layout.NEXT, (_HEADING + text).encode(errors="replace"))

@@ -19,7 +19,7 @@ def parameter_charts(job: JobView) -> list[Chart]:
     metric, mode = job.state.metric, job.state.mode
     if not job.ranked:
         return []
-    scores = {trial.key: trial.metrics[metric] for trial in job.ranked}
+    scores = {trial.key: job.state.mean_metrics(trial)[metric] for trial in job.ranked}
     y = Axis.of_scores(metric, scores.values(), mode)
     worst = math.inf if mode == "min" else -math.inf
     shown = [t for t in job.layered if t.key in scores or t.status == "diverged"]

@@ -18,11 +18,10 @@ def front(job: JobView) -> Front | None:
     first, *others = job.state.objectives
     if not others or not (trials := job.state.pareto()):
         return None
+    scores = {trial.key: job.state.mean_metrics(trial) for trial in job.ranked}
     charts = []
     for name in others:
-        places = {
-            t.key: (t.metrics[name], t.metrics[first]) for t in job.ranked if name in t.metrics
-        }
+        places = {key: (own[name], own[first]) for key, own in scores.items() if name in own}
         if not places:
             continue
         xs, ys = zip(*places.values(), strict=True)

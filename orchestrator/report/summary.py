@@ -1,6 +1,7 @@
 """A job in words and tables. Users' text goes into `Text`, so it is never read as markup."""
 
 import shlex
+import shutil
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,9 +13,11 @@ from rich.text import Text
 
 from orchestrator.failure import without_command
 from orchestrator.programs.output import TAIL_LINES
+from orchestrator.report.ablation import overview
 from orchestrator.report.baselines import comparison
 from orchestrator.report.console_leaderboard import console_leaderboard
 from orchestrator.report.held_out import held_out_names
+from orchestrator.report.table_formats import as_lines
 from orchestrator.report.text import plain
 from orchestrator.runs import layout
 from orchestrator.runs.display import show
@@ -56,7 +59,8 @@ def tally(state: JobState) -> str:
     parts = [f"{counts[status]} {status}" for status in (*ENDED, "running") if counts[status]]
     done = f"{sum(counts[status] for status in ENDED)} of {state.planned} trials"
     repeats = [trial.status in ENDED for trial in state.trials.values() if trial.repeat]
-    confirming = f"; {sum(repeats)} confirming runs" if repeats else ""
+    runs = "runs on further seeds" if state.seeds > 1 else "confirming runs"
+    confirming = f"; {sum(repeats)} {runs}" if repeats else ""
     return f"{done}: {', '.join(parts)}{confirming}" if parts else done
 
 
@@ -68,8 +72,12 @@ def summary(state: JobState, run: Folder) -> RenderableType:
     parts: list[RenderableType] = [plain(title, "bold")]
     if state.reason:
         parts.append(plain(state.reason, "yellow"))
-    if state.kind == "sweep" and state.trials:
+    ablation = overview(state)
+    if state.kind == "sweep" and state.trials and not (ablation and state.status == "finished"):
         parts += ["", console_leaderboard(state, 10)]
+    if ablation:
+        lines = as_lines(ablation, width=shutil.get_terminal_size((200, 0)).columns)
+        parts += ["", plain("\n".join(lines))]
     parts.append(plain("\n".join(["", *_confirmation(state), *_winner(state)])))
     return Group(*parts, *_baselines(state), plain("\n".join(["", *_next_steps(state, run)])))
 
@@ -95,7 +103,7 @@ def problems(state: JobState, run: Folder) -> list[Text]:
 
 
 def _confirmation(state: JobState) -> list[str]:
-    if not state.confirmation:
+    if not state.confirmation or state.variants:
         return []
     ranking = state.confirmation["ranking"]
     lines = [f"{state.metric} on fresh seeds (mean ± standard deviation):"]
@@ -118,8 +126,10 @@ def _winner(state: JobState) -> list[str]:
         return ["No trial has all its folds." if state.ranked() else "No trial has a score."]
     word = "Winner" if state.status == "finished" else "Best so far"
     who = f"{word}: trial {best.number}" if state.kind == "sweep" else "Best model:"
+    if best.variant:
+        who += f" ({best.variant})"
     lines = [
-        f"{who} at step {best.best_step}",
+        f"{who} at step {best.best_step}" + (" of its first seed" if state.seeds > 1 else ""),
         f"  {scores(all_metrics(state, best), state.metric)}",
     ]
     lines += [f"  {key}: {show(value)}" for key, value in best.params.items()]
@@ -164,6 +174,8 @@ def _next_steps(state: JobState, run: Folder) -> list[str]:
         own = failed and layout.trial_folder(run, state.kind, failed[0]) / layout.output_log()
         return [f"Log:  {near(own or run / layout.LOG)}", f"Next: {then}"]
     lines = [f"Report: {near(run / layout.REPORT)}"]
+    if state.compares_means:
+        lines.append(f"Table:  orchestrator table {folder} -o table.tex")
     if state.runs_program:
         return [*lines, f"Files:  {near(run / layout.BEST)}"]
     lines.append(f"Model:  {near(run / layout.BEST)}")

@@ -43,7 +43,7 @@ class CurvesFigure(Figure):  # type: ignore[misc]
 
 def learning_curves(history: History, metrics: Sequence[str] | None, best: int | None) -> Figure:
     """A panel for each metric. The leading trials have colours and names, and the rest are grey."""
-    curves: dict[str, dict[int, Curve]] = {}
+    curves: dict[str, dict[int | str, Curve]] = {}
     for number, reported in history.trials.items():
         for metric, curve in reported.curves().items():
             curves.setdefault(metric, {})[number] = curve
@@ -70,7 +70,7 @@ def learning_curves(history: History, metrics: Sequence[str] | None, best: int |
     return figure
 
 
-def _usual_metrics(history: History, curves: Mapping[str, Mapping[int, Curve]]) -> list[str]:
+def _usual_metrics(history: History, curves: Mapping[str, Mapping[int | str, Curve]]) -> list[str]:
     """Those that rank, and then the losses and validation scores that have a course to show."""
     changing = [
         metric
@@ -81,10 +81,10 @@ def _usual_metrics(history: History, curves: Mapping[str, Mapping[int, Curve]]) 
     return list(dict.fromkeys([*history.objectives, *(telling or changing)]))[:_MOST_PANELS]
 
 
-def _styles(trials: Sequence[int]) -> dict[int, dict[str, Any]]:
+def _styles(trials: Sequence[int | str]) -> dict[int | str, dict[str, Any]]:
     """For trials in the order of their rank."""
     faintness = max(0.08, min(0.6, 3 / math.sqrt(len(trials) or 1)))
-    styles: dict[int, dict[str, Any]] = {}
+    styles: dict[int | str, dict[str, Any]] = {}
     for rank, number in enumerate(trials):
         if rank < _NAMED_TRIALS:
             width = 1.2 if rank else 2.2
@@ -94,7 +94,7 @@ def _styles(trials: Sequence[int]) -> dict[int, dict[str, Any]]:
     return styles
 
 
-def _legend(styles: Mapping[int, Mapping[str, Any]], best: int | None) -> list[Line2D]:
+def _legend(styles: Mapping[int | str, Mapping[str, Any]], best: int | None) -> list[Line2D]:
     handles = []
     for number in list(styles)[:_NAMED_TRIALS]:
         label = f"trial {number} (best)" if number == best else f"trial {number}"
@@ -109,8 +109,8 @@ def _draw_panel(
     axes: "Axes",
     metric: str,
     mode: str | None,
-    curves: Mapping[int, Curve],
-    styles: Mapping[int, Mapping[str, Any]],
+    curves: Mapping[int | str, Curve],
+    styles: Mapping[int | str, Mapping[str, Any]],
 ) -> None:
     axes.set_xlabel("step")
     label = "\n".join(textwrap.wrap(metric, 36, max_lines=3, placeholder="…"))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from orchestrator.runs.state import JobState
-from orchestrator.runs.trial_state import Point
+from orchestrator.runs.trial_state import Point, TrialState
 
 if TYPE_CHECKING:
     import pandas
@@ -46,7 +46,7 @@ def _is_lost(point: Point, latest_redone: Point | None) -> bool:
 
 @dataclass(frozen=True)
 class History:
-    trials: Mapping[int, Reported]
+    trials: Mapping[int | str, Reported]
     objectives: Mapping[str, str]
     ranking: Sequence[int]
     """The trials that have a score, best first."""
@@ -58,9 +58,9 @@ class History:
         steps: list[int] = []
         metrics: list[str] = []
         values: list[float] = []
-        for number, reported in self.trials.items():
+        for place, reported in enumerate(self.trials.values()):
             for metric, curve in reported.curves().items():
-                trials += [number] * len(curve)
+                trials += [place] * len(curve)
                 steps += curve.keys()
                 metrics += [metric] * len(curve)
                 values += curve.values()
@@ -72,13 +72,23 @@ class History:
                 "value": pandas.Series(values, dtype="float64"),
             }
         )
-        return frame.sort_values(["trial", "step"], kind="stable", ignore_index=True)
+        frame = frame.sort_values(["trial", "step"], kind="stable", ignore_index=True)
+        if trials:  # So far it has their places, since numbers and names do not sort together.
+            frame["trial"] = pandas.Series(list(self.trials)).to_numpy()[frame["trial"]]
+        return frame
+
+
+def listed_trials(state: JobState) -> list[TrialState]:
+    """Return the trials of a result: those of the search, each with its runs of `sweep.seeds`."""
+    if state.seeds == 1:
+        return state.searched
+    return [run for first in state.searched for run in state.runs_of(first)]
 
 
 def history_of(state: JobState) -> History:
     # A resumed trial tells each finished fold's best score again, at that fold's last step.
     trials = {
-        trial.number: Reported(trial.points, () if state.folds else trial.redone)
-        for trial in state.searched
+        trial.name: Reported(trial.points, () if state.folds else trial.redone)
+        for trial in listed_trials(state)
     }
     return History(trials, state.objectives, [trial.number for trial in state.ranked()])

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.redact import redact
 from orchestrator.runs.baselines import Baselines, baselines_of
 from orchestrator.runs.display import MOST_ROWS, as_html, show
-from orchestrator.runs.history import History, history_of
-from orchestrator.runs.state import JobState
+from orchestrator.runs.groups import Group, group_of, spread, with_ties
+from orchestrator.runs.history import History, history_of, listed_trials
+from orchestrator.runs.state import JobState, repeat_seed
 from orchestrator.runs.trial_state import TrialState
 from orchestrator.storage import Folder
 
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 _OWN_COLUMNS = ("trial", "status", "steps", "seconds")
+_OPTIONAL = ("error", "reason", "confirmation", "pareto", "baselines", "groups", "repeats")
+_OF_A_REPEAT = ("configuration", "variant", "seed", "fold")
 _USAGE = ("train/rows_per_s", "train/memory_mb", "train/device_memory_mb", "train/device_peak_mb")
 
 
@@ -30,11 +33,14 @@ class Best:
     step: int
     params: dict[str, Any]
     metrics: dict[str, float]
+    """Those of the model in `best/`. Means over seeds are in `groups`."""
+    variant: str | None = None
 
 
 @dataclass(frozen=True)
 class Trial:
-    trial: int
+    trial: int | str
+    """A number, or for a repeat of trial 3 a name such as `3-seed1` or `3-fold2`."""
     status: str
     steps: int
     params: dict[str, Any]
@@ -46,6 +52,12 @@ class Trial:
     """For which it ran, over all its attempts."""
     usage: dict[str, float] = field(default_factory=dict, compare=False)
     """Our loop's last speed and memory. Unlike `metrics`, they differ when a run is repeated."""
+    configuration: int | None = None
+    """The number of the first trial with its settings. This and the next three are given where
+    a job has variants, seeds or folds."""
+    variant: str | None = None
+    seed: int | None = None
+    fold: int | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,6 +84,10 @@ class Result:
     owner: str | None = field(default=None, compare=False)
     """Who last started or resumed it."""
     priority: int = field(default=0, compare=False)
+    groups: list[Group] | None = None
+    """With variants, seeds, `confirm` or folds: the means of each configuration."""
+    repeats: list[Trial] | None = None
+    """The runs of `confirm`, and the folds of each trial."""
     _history: InitVar[History | None] = None
     """No field, since it is no part of `result.json`."""
 
@@ -86,25 +102,30 @@ class Result:
     def to_dict(self) -> dict[str, Any]:
         """The content of `result.json`. JSON has no NaN, so such a metric is null."""
         document = {"format": FORMAT, **dataclasses.asdict(self)}
-        for entry in (document, *document["trials"]):
-            for optional in ("error", "reason", "confirmation", "pareto", "baselines"):
+        runs = [*document["trials"], *(document["repeats"] or ())]
+        for entry in (document, document["best"] or {}, *runs):
+            for optional in (*_OPTIONAL, *_OF_A_REPEAT):
                 if entry.get(optional) is None:
                     entry.pop(optional, None)
-        for entry in document["trials"]:
+        for entry in runs:
             if not entry["usage"]:
                 del entry["usage"]
         return dict(json.loads(json.dumps(document), parse_constant=lambda _: None))
 
     def to_pandas(self) -> "pandas.DataFrame":
-        """One row per trial. A metric with the name of another column gets `metrics.` before it."""
+        """One row per run. A metric with the name of another column gets `metrics.` before it."""
         import pandas
 
-        keys = list(dict.fromkeys(key for trial in self.trials for key in trial.params))
-        reported = [trial.metrics | trial.usage for trial in self.trials]
+        runs = [*self.trials, *(self.repeats or ())]
+        keys = list(dict.fromkeys(key for run in runs for key in run.params))
+        reported = [run.metrics | run.usage for run in runs]
         names = list(dict.fromkeys(name for metrics in reported for name in metrics))
-        columns = {name: [getattr(trial, name) for trial in self.trials] for name in _OWN_COLUMNS}
+        columns = {name: [getattr(run, name) for run in runs] for name in _OWN_COLUMNS}
+        for name in _OF_A_REPEAT:
+            if any(getattr(run, name) is not None for run in runs):
+                columns[name] = [getattr(run, name) for run in runs]
         for key in keys:
-            columns[key] = [trial.params.get(key, math.nan) for trial in self.trials]
+            columns[key] = [run.params.get(key, math.nan) for run in runs]
         for name in names:
             column = name
             while column in columns or (column != name and column in names):
@@ -147,13 +168,17 @@ class Result:
 
 def result_of(state: JobState, run: Folder) -> Result:
     uri = state.tracking_uri
+    runs = {key: _trial(state, trial) for key, trial in state.trials.items()}
+    listed = {trial.key: runs[trial.key] for trial in listed_trials(state)}
+    repeats = [run for key, run in runs.items() if key not in listed]
+    repeats += [fold for key, run in runs.items() for fold in _folds(state, state.trials[key], run)]
     return Result(
         folder=redact(str(run)),
         status=state.status,
         metric=state.metric,
         mode=state.mode,
         best=_best(state),
-        trials=[_trial(state, trial) for trial in state.searched],
+        trials=list(listed.values()),
         mlflow={"tracking_uri": redact(uri), "run_id": state.mlflow_run_id} if uri else None,
         confirmation=state.confirmation,
         error=state.error,
@@ -163,8 +188,61 @@ def result_of(state: JobState, run: Folder) -> Result:
         reason=state.reason,
         owner=state.owner,
         priority=state.priority,
+        groups=with_ties(state, groups_of(state)) if _has_groups(state) else None,
+        repeats=repeats or None,
         _history=history_of(state),
     )
+
+
+def groups_of(state: JobState) -> list[Group]:
+    """Return a group for each configuration, in the order in which they were drawn."""
+    groups = []
+    for first in state.searched:
+        runs = [_trial(state, run) for run in state.runs_of(first)]
+        if state.folds and state.seeds == 1 and len(runs) == 1 and first.status == "completed":
+            group = group_of(state, first, _folds(state, first, runs[0]))
+            for name, value in runs[0].metrics.items():  # Such as the test of all folds' models.
+                if name not in group.metrics and not name.startswith("fold"):
+                    group.metrics[name] = spread([value])
+        else:
+            group = group_of(state, first, runs)
+        groups.append(group)
+    return groups
+
+
+def _has_seeds(state: JobState) -> bool:
+    return state.compares_means or len(state.trials) > len(state.searched)
+
+
+def _has_groups(state: JobState) -> bool:
+    return _has_seeds(state) or bool(state.folds)
+
+
+def _folds(state: JobState, trial: TrialState, whole: Trial) -> list[Trial]:
+    """Return a run for each fold that the trial has validated."""
+    if not state.folds:
+        return []
+    last_steps = {point.metric: point.step for point in trial.points}
+    folds: list[Trial] = []
+    for number in range(1, state.folds + 1):
+        prefix = f"fold{number}/"
+        if prefix + state.metric not in last_steps:
+            break
+        own = [name for name in whole.metrics if name.startswith(prefix)]
+        # A fold reports the deciding metric as it goes, and its others when it has ended.
+        has_ended = len(own) > 1 or f"fold{number + 1}/{state.metric}" in last_steps
+        fold = dataclasses.replace(
+            whole,
+            trial=f"{trial.key}-fold{number}",
+            status="completed" if has_ended else trial.status,
+            steps=last_steps[prefix + state.metric] - sum(fold.steps for fold in folds),
+            metrics={name.removeprefix(prefix): whole.metrics[name] for name in own},
+            seconds=math.nan,
+            usage={},
+            fold=number,
+        )
+        folds.append(fold)
+    return folds
 
 
 def all_metrics(state: JobState, trial: TrialState) -> dict[str, float]:
@@ -194,8 +272,9 @@ def _best_of_fold(state: JobState, trial: TrialState, name: str) -> float:
 
 def _trial(state: JobState, trial: TrialState) -> Trial:
     last = {} if state.runs_program else trial.last_reported
+    seed = repeat_seed(int(state.settings.get("seed", 0)), trial.repeat)
     return Trial(
-        trial=trial.number,
+        trial=trial.name,
         status=trial.status,
         steps=trial.steps,
         params=trial.params,
@@ -204,10 +283,15 @@ def _trial(state: JobState, trial: TrialState) -> Trial:
         error=trial.error,
         seconds=round(trial.seconds, 3),
         usage={name: last[name] for name in _USAGE if name in last},
+        configuration=trial.number if _has_groups(state) else None,
+        variant=trial.variant,
+        seed=seed if _has_seeds(state) else None,
     )
 
 
 def _best(state: JobState) -> Best | None:
     if (trial := state.best) is None or trial.best_step is None:
         return None
-    return Best(trial.number, trial.best_step, trial.params, all_metrics(state, trial))
+    return Best(
+        trial.number, trial.best_step, trial.params, all_metrics(state, trial), trial.variant
+    )

@@ -1,12 +1,13 @@
 """What is known of a job: the journal's events, folded."""
 
 import math
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.config import lossless, variables
-from orchestrator.runs.trial_state import TrialState
+from orchestrator.runs.trial_state import TrialState, trial_key
 
 Event = dict[str, Any]
 
@@ -99,7 +100,7 @@ class JobState:
     """Spent running, over all resumes. Waiting for room on the cluster does not count."""
     trials: dict[str, TrialState] = field(default_factory=dict)
     searched: list[TrialState] = field(default_factory=list)
-    """The trials without the repeats that confirm them."""
+    """The trials without their repeats on further seeds."""
     unfinished: dict[str, TrialState] = field(default_factory=dict)
     """Kept apart, so that planning takes no longer as a sweep grows."""
     data: dict[str, Event] = field(default_factory=dict)
@@ -150,13 +151,63 @@ class JobState:
         folds: int | None = (self.settings.get("data") or {}).get("folds")
         return folds
 
+    @property
+    def seeds(self) -> int:
+        """On how many seeds each configuration is trained."""
+        return int(self._sweep.get("seeds", 1))
+
+    @property
+    def variants(self) -> dict[str, dict[str, Any]]:
+        return self._sweep.get("variants") or {}
+
+    @property
+    def compares_means(self) -> bool:
+        """Whether it is a sweep with `seeds` or `variants`."""
+        return self.seeds > 1 or bool(self.variants)
+
+    @property
+    def _sweep(self) -> dict[str, Any]:
+        return self.settings.get("sweep", {}) if self.kind == "sweep" else {}
+
+    def runs_of(self, first: TrialState) -> list[TrialState]:
+        """Return the runs whose mean is a configuration's score.
+
+        After `confirm` these are the fresh seeds alone: the first run was picked for its luck.
+        """
+        repeats: list[TrialState] = []
+        while repeat := self.trials.get(trial_key(first.number, len(repeats) + 1)):
+            repeats.append(repeat)
+        return repeats if repeats and self.seeds == 1 else [first, *repeats]
+
+    def mean_metrics(self, first: TrialState) -> dict[str, float]:
+        """Return what ranks a searched trial: with `seeds`, the means of its completed runs."""
+        whole = self._whole_runs(first) if self.seeds > 1 else []
+        if not whole:
+            return first.metrics
+        names = [name for name in whole[0].metrics if all(name in run.metrics for run in whole)]
+        return {name: statistics.mean(run.metrics[name] for run in whole) for name in names}
+
+    def _whole_runs(self, first: TrialState) -> list[TrialState]:
+        runs = self.runs_of(first) if self.seeds > 1 else [first]
+        return [r for r in runs if r.status == "completed" and r.score(self.metric) is not None]
+
+    def _missing_runs(self, first: TrialState) -> int:
+        """A mean of the runs that survived flatters, so it ranks below those of all seeds."""
+        if not (self.variants or (self.seeds > 1 and len(self.trials) > len(self.searched))):
+            return 0
+        return self.seeds - len(self._whole_runs(first))
+
     def costs(self, metrics: Mapping[str, float]) -> tuple[float, ...]:
         return costs_of(metrics, self.objectives)
 
     def ranked(self) -> list[TrialState]:
         """The search's trials that have a score, best first; the earlier wins a tie."""
         scored = [t for t in self.searched if t.score(self.metric) is not None]
-        return sorted(scored, key=lambda t: (self._lacks_folds(t), self.costs(t.metrics)))
+        return sorted(scored, key=self._rank)
+
+    def _rank(self, trial: TrialState) -> tuple[bool, int, tuple[float, ...]]:
+        costs = self.costs(self.mean_metrics(trial))
+        return self._lacks_folds(trial), self._missing_runs(trial), costs
 
     def contenders(self) -> list[TrialState]:
         """Of those, the ones that can win."""
@@ -170,7 +221,9 @@ class JobState:
         """The contenders that no other beats in one objective without being worse in any."""
         front: list[tuple[TrialState, tuple[float, ...]]] = []
         for trial in self.contenders():  # in an order in which none dominates an earlier one
-            own = self.costs(trial.metrics)
+            if front and self._missing_runs(trial) > self._missing_runs(front[0][0]):
+                break
+            own = self.costs(self.mean_metrics(trial))
             if not any(dominates(other, own) for _, other in front):
                 front.append((trial, own))
         return [trial for trial, _ in front]
@@ -269,6 +322,7 @@ class JobState:
     def _on_trial(self, event: Event) -> None:
         fields = [event[name] for name in ("number", "repeat", "draw", "params", "time")]
         trial = TrialState(*fields)
+        trial.variant = event.get("variant")
         self.trials[trial.key] = self.unfinished[trial.key] = trial
         if not trial.repeat:
             self.searched.append(trial)

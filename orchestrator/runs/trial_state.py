@@ -23,6 +23,8 @@ class TrialState:
     params: dict[str, Any]
     """The values that the draw stands for, as the user wrote them."""
     created: float
+    variant: str | None = None
+    """Its name in `sweep.variants`."""
     status: str = "pending"
     steps: int = 0
     total_steps: int | None = None
@@ -75,6 +77,11 @@ class TrialState:
         """It has ended while it was paused, so that a promotion can take it up again."""
         was_paused = bool(self.verdicts) and all(self.verdicts.values())
         return self.status == "stopped" and was_paused and not self.stop_requested
+
+    @property
+    def name(self) -> int | str:
+        """What a result calls it: its number, or the key of a run on a further seed."""
+        return self.key if self.repeat else self.number
 
     def score(self, metric: str) -> float | None:
         """None for a trial that cannot win."""

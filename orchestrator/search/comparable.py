@@ -109,7 +109,10 @@ def _with_split_seed(experiment: Experiment) -> Experiment:
 
 
 def _trials(experiment: Experiment, sections: Sequence[str]) -> list[Experiment]:
-    """The space's extremes for those sections, and what `sweep.start_from` sets beside it."""
+    """The space's extremes for those sections, and what variants and `start_from` set."""
+    if experiment.sweep.variants:
+        variants = (effect.with_variant(experiment, name) for name in experiment.sweep.variants)
+        return [trial for variant in variants for trial in _trials(variant, sections)]
     space = experiment.sweep.space
     swept = [key for key in space if key.partition(".")[0] in sections]
     # The file's own value for a swept key is that of no trial.
@@ -136,10 +139,14 @@ def _setting(experiment: Experiment, key: str) -> Any:
 
 def _loss_arguments(experiment: Experiment) -> list[str]:
     """Swept arguments of the model whose names say that they are about its loss."""
+    sweep = experiment.sweep
+    varied = [key for key, dimension in sweep.space.items() if len(dimension.extremes()) > 1]
+    if len(sweep.variants) > 1:
+        varied += [key for name in sweep.variants for key in sweep.variant_values(name)]
     return [
         key
-        for key, dimension in experiment.sweep.space.items()
-        if key.startswith("model.") and len(dimension.extremes()) > 1
+        for key in varied
+        if key.startswith("model.")
         if _LOSS_WORDS & set(key.removeprefix("model.").split("_"))
     ]
 

@@ -1,11 +1,10 @@
 """Ranking the leading settings by their runs on fresh seeds."""
 
 import math
-import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-SIGNIFICANCE = 0.05
+from orchestrator.runs.groups import differ, spread
 
 
 def rank(scores: Mapping[int, Sequence[float | None]], mode: str) -> dict[str, Any]:
@@ -24,20 +23,8 @@ def rank(scores: Mapping[int, Sequence[float | None]], mode: str) -> dict[str, A
 
 
 def _entry(trial: int, runs: Sequence[float | None]) -> dict[str, Any]:
-    whole = [score for score in runs if score is not None]
-    known = len(whole) == len(runs)
-    return {
-        "trial": trial,
-        "scores": list(runs),
-        "mean": statistics.fmean(whole) if known else None,
-        "std": statistics.stdev(whole) if known else None,
-    }
+    return {"trial": trial, "scores": list(runs), **spread(runs)}
 
 
-def _differ(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
-    from scipy.stats import ttest_ind_from_stats
-
-    if not a["std"] and not b["std"]:
-        return bool(a["mean"] != b["mean"])
-    samples = [value for e in (a, b) for value in (e["mean"], e["std"], len(e["scores"]))]
-    return bool(ttest_ind_from_stats(*samples, equal_var=False).pvalue < SIGNIFICANCE)
+def _differ(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    return differ(one, len(one["scores"]), other, len(other["scores"]))

@@ -1,12 +1,14 @@
 """Which trials a job has, and who has won. It needs no cluster."""
 
 import math
+from collections import Counter
 from typing import Any
 
 from orchestrator.config import conditions
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.resolved import best_validation_by
 from orchestrator.config.space import Draw, fits
+from orchestrator.config.variants import dotted
 from orchestrator.runs.recorder import Recorder
 from orchestrator.runs.state import repeat_seed
 from orchestrator.runs.trial_state import TrialState, trial_key
@@ -30,6 +32,11 @@ class Planner:
         self.space, self.notice = sweep.space, journal.notice
         self._confirm = sweep.confirm if sweeping else None
         self._budget = sweep.time_budget if sweeping else None
+        self._seeds = sweep.seeds if sweeping else 1
+        self._has_scheduler = bool(sweep.asha) or sweep.scheduler != "asha"
+        variants = sweep.variants if sweeping else {}
+        self._planned = {name: sweep.of_variant(name).planned_trials for name in variants}
+        """The number of configurations of each variant."""
 
     def experiment_for(self, trial: TrialState) -> Experiment:
         """On the sweep's own seed, which is also the one that splits the data."""
@@ -80,12 +87,25 @@ class Planner:
         before = ((t.draw, self._unswept(t.number)) for t in self.state.searched[:number])
         return None if (draw, self._unswept(number)) in before else draw
 
+    def next_variant(self) -> str | None:
+        """Return the next trial's variant. They take turns, so a time budget is fair to all."""
+        if not self._planned:
+            return None
+        drawn = Counter(trial.variant for trial in self.state.searched)
+        unfilled = [name for name, planned in self._planned.items() if drawn[name] < planned]
+        return min(unfilled or self._planned, key=lambda name: drawn[name])
+
     def add(self, draw: Draw, origin: TrialState | None = None, repeat: int = 0) -> TrialState:
         """The search's next trial, or else a repeat of `origin`."""
         number = origin.number if origin else len(self.state.searched)
         params = {k: c[int(draw[k])] if (c := self.choices(k)) else draw[k] for k in draw}
         params |= self._unswept(number)
-        self._journal.record("trial", number=number, repeat=repeat, draw=draw, params=params)
+        variant = origin.variant if origin else self.next_variant()
+        if variant is not None:  # The state's settings have no secret and no Python object.
+            params |= dotted(self.state.variants[variant])
+        self._journal.record(
+            "trial", number=number, repeat=repeat, draw=draw, params=params, variant=variant
+        )
         return self.state.trials[trial_key(number, repeat)]
 
     def end_search(self) -> None:
@@ -96,7 +116,24 @@ class Planner:
 
     @property
     def most_repeats(self) -> int:
-        return self._confirm.top * self._confirm.seeds if self._confirm else 0
+        """How many slots the runs on further seeds can use, while the search is open."""
+        if self._confirm:
+            return self._confirm.top * self._confirm.seeds * max(len(self._planned), 1)
+        if self._seeds == 1:
+            return 0
+        if self._has_scheduler:
+            return self._seeds - 1
+        return self.remaining_trials() * (self._seeds - 1) + self.outstanding()
+
+    def add_repeat(self) -> TrialState | None:
+        """Add the next run of `sweep.seeds`, if a configuration is ready for one.
+
+        A scheduler judges first seeds alone, so under one the others wait for the search's end.
+        """
+        if self._seeds == 1 or self._has_scheduler or not (missing := self._missing_repeats()):
+            return None
+        origin, repeat = missing[0]
+        return self.add(origin.draw, origin, repeat)
 
     def add_unjudged(self) -> list[TrialState]:
         """The new trials that need no scheduler: a single run, or the repeats after a search."""
@@ -125,6 +162,16 @@ class Planner:
         # ASHA cut its own run short, so take one that went to the end.
         return min(runs[origin.number], key=self._cost)
 
+    def runs_to_test(self, winner: TrialState) -> list[TrialState]:
+        """Return the others to score on the test split: every run of a variant or of the winner."""
+        if self._planned:
+            runs = list(self.state.trials.values())
+        elif self.state.format >= 3:
+            runs = self.state.runs_of(self.state.trials[trial_key(winner.number)])
+        else:
+            runs = []
+        return [run for run in runs if run.status == "completed" and run is not winner]
+
     def _cost(self, trial: TrialState) -> float:
         score = trial.score(self.state.metric)
         if score is None:
@@ -132,20 +179,30 @@ class Planner:
         return score if self.state.mode == "min" else -score
 
     def _leaders(self) -> list[TrialState]:
-        """The best distinct settings, to be confirmed once the search is over."""
+        """Return each variant's best distinct settings, to confirm once the search is over."""
         if not self._confirm or self.searching():
             return []
-        distinct: dict[str, TrialState] = {}
+        by_variant: dict[str | None, dict[str, TrialState]] = {}
         for trial in self.state.contenders():
-            distinct.setdefault(repr((trial.draw, self._unswept(trial.number))), trial)
-        return list(distinct.values())[: self._confirm.top]
+            distinct = by_variant.setdefault(trial.variant, {})
+            if len(distinct) < self._confirm.top:
+                distinct.setdefault(repr((trial.draw, self._unswept(trial.number))), trial)
+        return [trial for distinct in by_variant.values() for trial in distinct.values()]
 
-    def _seeds(self) -> range:
-        return range(1, self._confirm.seeds + 1 if self._confirm else 1)
+    def _to_repeat(self) -> list[TrialState]:
+        """Where trials may be cut short, only one that has come to its end gets further seeds."""
+        if self._seeds == 1:
+            return self._leaders()
+        if self._has_scheduler or self._budget:
+            return [trial for trial in self.state.searched if trial.status == "completed"]
+        return self.state.searched
+
+    def _repeat_numbers(self) -> range:
+        return range(1, self._confirm.seeds + 1 if self._confirm else self._seeds)
 
     def _repeats(self, origin: TrialState) -> list[TrialState]:
-        return [self.state.trials[trial_key(origin.number, repeat)] for repeat in self._seeds()]
+        return [self.state.trials[trial_key(origin.number, r)] for r in self._repeat_numbers()]
 
     def _missing_repeats(self) -> list[tuple[TrialState, int]]:
-        wanted = [(origin, repeat) for origin in self._leaders() for repeat in self._seeds()]
+        wanted = [(origin, r) for origin in self._to_repeat() for r in self._repeat_numbers()]
         return [(o, r) for o, r in wanted if trial_key(o.number, r) not in self.state.trials]

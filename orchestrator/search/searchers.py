@@ -1,30 +1,44 @@
 """Choosing a sweep's searcher, and drawing with our own samplers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from orchestrator.config.effect import with_variant
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.space import Draw, Space
 from orchestrator.runs.journal import FORMAT
 from orchestrator.runs.state import ENDED, JobState
+from orchestrator.runs.trial_state import TrialState
 from orchestrator.search.planner import Planner
-from orchestrator.search.replay import Replay
+from orchestrator.search.replay import Replay, Result
 from orchestrator.search.samplers import GridSearch, Observation, RandomSearch, Sampler
 from orchestrator.search.searcher import Searcher
 
 
 def open_searcher(experiment: Experiment, planner: Planner, replay: Replay) -> Searcher:
-    sweep = experiment.sweep
     if planner.state.kind != "sweep" or not planner.searching():
         return Searcher()
-    state = planner.state
+    if not experiment.sweep.variants:
+        return _open_one(experiment, planner, replay, None)
+    searchers: dict[str | None, Searcher] = {}
+    for name in experiment.sweep.variants:
+        searchers[name] = _open_one(with_variant(experiment, name), planner, replay, name)
+    return EachVariant(searchers, planner)
+
+
+def _open_one(
+    experiment: Experiment, planner: Planner, replay: Replay, variant: str | None
+) -> Searcher:
+    sweep, state = experiment.sweep, planner.state
+    if not sweep.space:
+        return Searcher()
     if sweep.search == "grid":
-        return Grid(sweep.space, state)
+        return Grid(sweep.space, state, variant)
     if sweep.search in ("random", "bayes"):
         sampler = open_sampler(str(sweep.search), sweep.space, experiment.seed, state.format)
-        return Sampling(sampler, state)
+        return Sampling(sampler, state, variant)
     from orchestrator.search.tune_searcher import TuneSearcher  # Only this one needs Tune.
 
-    return TuneSearcher(experiment, planner, replay)
+    return TuneSearcher(experiment, planner, replay, variant)
 
 
 def open_sampler(name: str, space: Space, seed: int, format: int = FORMAT) -> Sampler:
@@ -37,11 +51,31 @@ def open_sampler(name: str, space: Space, seed: int, format: int = FORMAT) -> Sa
     return RandomSearch(space, seed)
 
 
+class EachVariant(Searcher):
+    """Gives each variant a searcher of its own, which knows only that variant's trials."""
+
+    def __init__(self, searchers: Mapping[str | None, Searcher], planner: Planner) -> None:
+        self._searchers, self._planner = searchers, planner
+
+    def suggest(self) -> Draw | None:
+        return self._searchers[self._planner.next_variant()].suggest()
+
+    def on_result(self, trial: TrialState, result: Result) -> None:
+        self._searchers[trial.variant].on_result(trial, result)
+
+    def on_complete(self, trial: TrialState, last: Result, failed: bool) -> None:
+        self._searchers[trial.variant].on_complete(trial, last, failed)
+
+    def call_hook(self, hook: str, trial: TrialState) -> None:
+        self._searchers[trial.variant].call_hook(hook, trial)
+
+
 class Grid(Searcher):
     """Goes through the points that no trial has, as a resume may have changed the grid."""
 
-    def __init__(self, space: Space, state: JobState) -> None:
-        self._points = GridSearch(space).untried([trial.draw for trial in state.searched])
+    def __init__(self, space: Space, state: JobState, variant: str | None = None) -> None:
+        tried = [trial.draw for trial in state.searched if trial.variant == variant]
+        self._points = GridSearch(space).untried(tried)
 
     def suggest(self) -> Draw:
         return next(self._points)
@@ -50,16 +84,22 @@ class Grid(Searcher):
 class Sampling(Searcher):
     """For our own samplers, which learn all that they need from the job's state."""
 
-    def __init__(self, sampler: Sampler, state: JobState) -> None:
+    def __init__(self, sampler: Sampler, state: JobState, variant: str | None = None) -> None:
         self._sampler = sampler
         self._state = state
+        self._variant = variant
 
     def suggest(self) -> Draw:
-        return self._sampler.suggest(len(self._state.searched), self._history(), self._running())
+        return self._sampler.suggest(len(self._trials()), self._history(), self._running())
+
+    def _trials(self) -> list[TrialState]:
+        if self._variant is None:
+            return self._state.searched
+        return [trial for trial in self._state.searched if trial.variant == self._variant]
 
     def _running(self) -> Sequence[Draw]:
         """One that has been told to stop has its score, and is only leaving its slot."""
-        unfinished = self._state.unfinished.values()
+        unfinished = (t for t in self._state.unfinished.values() if t.variant == self._variant)
         return [trial.draw for trial in unfinished if all(trial.verdicts.values())]
 
     def _history(self) -> Iterator[Observation]:
@@ -67,7 +107,7 @@ class Sampling(Searcher):
         for earlier in state.inherited:
             costs = state.costs(earlier["metrics"])
             yield Observation(earlier["draw"], costs, source=earlier["source"])
-        for trial in state.searched:
+        for trial in self._trials():
             if trial.status in ENDED or trial.verdicts:
-                metrics = {} if trial.score(state.metric) is None else trial.metrics
+                metrics = {} if trial.score(state.metric) is None else state.mean_metrics(trial)
                 yield Observation(trial.draw, state.costs(metrics), trial.status)

@@ -40,8 +40,9 @@ def read_start(experiment: Experiment, skip: int = 0) -> dict[str, list[Any]]:
         for trial, draw in draws:
             if not judged_alike(before._with(chosen_for(before, earlier, trial)), experiment):
                 continue
-            scored = trial.metrics.keys() & given_modes(experiment, "sweep")
-            metrics = {name: trial.metrics[name] for name in scored if trial not in diverged}
+            means = earlier.mean_metrics(trial)
+            scored = means.keys() & given_modes(experiment, "sweep")
+            metrics = {name: means[name] for name in scored if trial not in diverged}
             inherited.append({"draw": draw, "metrics": metrics, "source": source})
         within = (d for t, d in draws if t not in diverged and d and fits(space, d))
         if (best := next(within, None)) and best not in first:
@@ -71,7 +72,8 @@ def unswept_for(experiment: Experiment, state: JobState, number: int) -> dict[st
 
 def chosen_for(experiment: Experiment, state: JobState, trial: TrialState) -> dict[str, Any]:
     """Return all the settings in which a trial differs from its experiment."""
-    return experiment.sweep.values_of(trial.draw) | unswept_for(experiment, state, trial.number)
+    sweep, unswept = experiment.sweep, unswept_for(experiment, state, trial.number)
+    return sweep.values_of(trial.draw) | unswept | sweep.variant_values(trial.variant)
 
 
 def _given_draw(experiment: Experiment, number: int) -> Draw:

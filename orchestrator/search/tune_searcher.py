@@ -46,7 +46,10 @@ class _OwnGenerators:
 
 
 class TuneSearcher(Searcher):
-    def __init__(self, experiment: Experiment, planner: Planner, replay: Replay) -> None:
+    def __init__(
+        self, experiment: Experiment, planner: Planner, replay: Replay, variant: str | None = None
+    ) -> None:
+        self._variant = variant
         state, sweep = planner.state, experiment.sweep
         self._planner, self._space = planner, sweep.space
         self._generators = _OwnGenerators()
@@ -105,6 +108,8 @@ class TuneSearcher(Searcher):
         """Asked again for each earlier trial, a seeded searcher comes to the state that it had."""
         for step in replay.steps:
             trial = self._planner.state.trials[step.trial]
+            if trial.variant != self._variant:
+                continue
             if step.what == "result":
                 self.on_result(trial, step.result)
             elif step.what != "drawn":

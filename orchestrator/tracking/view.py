@@ -12,7 +12,8 @@ from orchestrator.config.experiment import Experiment
 from orchestrator.config.space import without_retired
 from orchestrator.errors import InputError
 from orchestrator.runs import layout
-from orchestrator.runs.result import all_metrics
+from orchestrator.runs.groups import leading
+from orchestrator.runs.result import all_metrics, groups_of
 from orchestrator.runs.state import JobState, repeat_seed
 from orchestrator.runs.trial_state import Point, TrialState
 from orchestrator.storage import Folder
@@ -81,10 +82,12 @@ def _of_trial(state: JobState, run: Folder, trial: TrialState) -> View:
     status = "interrupted" if cut_short else trial.status
     tags = {STATUS_TAG: status, "orchestrator.note": trial.error or trial.reason}
     tags |= _owner_tags(state)
+    if state.compares_means or trial.repeat:
+        tags["orchestrator.configuration"] = str(trial.number)
     folder = layout.trial_folder(run, state.kind, trial.key)
     log = [layout.output_log()] if state.runs_program and trial.ended else []
     return View(
-        name=f"trial-{trial.key}",
+        name=f"{trial.variant}-trial-{trial.key}" if trial.variant else f"trial-{trial.key}",
         began=trial.created,
         ended=trial.ended or state.updated,
         status=_STATUS[status],
@@ -98,6 +101,8 @@ def _of_trial(state: JobState, run: Folder, trial: TrialState) -> View:
 def _trial_params(state: JobState, trial: TrialState) -> dict[str, Any]:
     settings = {k: v for k, v in state.settings.items() if k not in ("sweep", "tracking")}
     params = _params(tree.assign_all(settings, trial.params)) | trial.params
+    if trial.variant:
+        params["variant"] = trial.variant
     if trial.repeat:
         params["seed"] = repeat_seed(settings.get("seed", 0), trial.repeat)
         if type(params.get("params.seed")) is int:
@@ -117,7 +122,9 @@ def _of_sweep(state: JobState, run: Folder) -> View:
     if state.winner and not state.is_live:
         best = state.trials[state.winner]
         tags |= {"best.trial": best.key} | {f"best.{k}": v for k, v in best.params.items()}
-        metrics = all_metrics(state, best)
+        if best.variant:
+            tags["best.variant"] = best.variant
+        metrics = all_metrics(state, best) | _means(state)
         # At the number of trials, so that an extended sweep adds a point.
         points = [Point(m, v, len(state.trials), state.updated) for m, v in metrics.items()]
     settings = {k: v for k, v in state.settings.items() if k != "tracking"}
@@ -127,6 +134,21 @@ def _of_sweep(state: JobState, run: Folder) -> View:
     status = _STATUS[state.status]
     closing = not state.is_live
     return View(run.name, state.began, state.updated, status, params, tags, points, closing=closing)
+
+
+def _means(state: JobState) -> dict[str, float]:
+    """Name the means and deviations of each variant, or else those of the best configuration."""
+    if state.status != "finished" or not (state.compares_means or state.confirmation):
+        return {}
+    groups = leading(state, groups_of(state))
+    named = {group.name: group for group in groups} if state.variants else {"best": groups[0]}
+    return {
+        f"{name}/{metric}/{part}": value
+        for name, group in named.items()
+        for metric, spread in group.metrics.items()
+        for part, value in spread.items()
+        if value is not None
+    }
 
 
 def _params(settings: tree.Tree) -> dict[str, Any]:

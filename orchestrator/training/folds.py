@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from orchestrator.checkpoint.model_folder import (
     DESCRIPTION,
@@ -46,6 +47,7 @@ def cross_validate(
         outcome = earlier or Trainer(experiment, fold, place, heard, job or folder, spacing).run()
         if outcome.status != "completed":
             return heard.cut_short(outcome)
+        group.lead(partial(heard.log_other_metrics, outcome))
         done = [*done, outcome]
         if (verdict := group.lead(heard.last_verdict)) != "continue" and places[len(done) :]:
             return replace(_mean(done), status="stopped" if verdict == "stop" else "interrupted")
@@ -133,6 +135,11 @@ class _Fold(Observer):
     def last_verdict(self) -> Verdict:
         """The loop ends a fold as completed, whatever is said of its last validation."""
         return self._verdict
+
+    def log_other_metrics(self, outcome: Outcome) -> None:
+        """Log the rest of a finished fold's best validation, under the fold's name."""
+        others = {name: value for name, value in outcome.metrics.items() if name != self.metric}
+        self.logged(outcome.steps, {f"{self.place.name}/{n}": v for n, v in others.items()})
 
     def cut_short(self, outcome: Outcome) -> Outcome:
         so_far = _mean(self.done) if self.done else outcome

@@ -118,7 +118,10 @@ def test_our_loop_has_a_column_for_all_that_it_logged(tmp_path, sidecars_in_thre
     settings = {"data": data, "train": {"epochs": 4}, "optimizer": {"lr": 0.5}}
     experiment = experiment_of(**settings, tracking=False)
     result = orchestrator.train(experiment, tmp_path / "run", quiet=True, in_process=True)
-    [row], history = result.to_pandas().to_dict("records"), result.history()
+    [row, *fold_rows], history = result.to_pandas().to_dict("records"), result.history()
+    assert [own["val/loss"] for own in fold_rows] == [
+        row[f"fold{number}/val/loss"] for number in range(1, (folds or 0) + 1)
+    ]
     assert {"test/accuracy", "train/rows_per_s"} <= set(history["metric"]) <= set(row)
     assert row["test/loss"] == result.best.metrics["test/loss"]
     assert "train/rows_per_s" not in result.trials[0].metrics
