@@ -21,7 +21,7 @@ app = typer.Typer(
 )
 for command in (
     *(experiments.init, experiments.check, jobs.train, jobs.sweep, jobs.resume, jobs.stop),
-    *(results.runs, results.status, results.logs, results.compare, results.report),
+    *(results.runs, results.status, results.logs, results.table, results.compare, results.report),
     *(
         models.evaluate,
         models.predict,

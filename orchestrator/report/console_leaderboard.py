@@ -76,7 +76,7 @@ def console_leaderboard(state: JobState, most: int) -> ConsoleLeaderboard:
 
 def _key_columns(all_keys: Sequence[str], rows: Sequence[Row]) -> list[_Column]:
     """Keys in which the trials differ come first."""
-    keys = [key for key in all_keys if any(key in row.trial.params for row in rows)]
+    keys = [key for key in all_keys if any(row.param(key).text for row in rows)]
     values = {key: [row.param(key).text for row in rows] for key in keys}
     titles = _titles(keys)
     keys.sort(key=lambda key: len(set(values[key])) == 1)

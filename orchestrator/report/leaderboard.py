@@ -10,6 +10,7 @@ from orchestrator.runs.state import JobState
 from orchestrator.runs.trial_state import TrialState
 
 _MOST_METRICS = 4
+_VARIANT = "variant"
 
 
 class Cell(NamedTuple):
@@ -22,13 +23,14 @@ class Row(NamedTuple):
     trial: TrialState
     rank: int | None
     """None for a trial without a score, and for a run that confirms another."""
-    has_score: bool
+    metrics: dict[str, float]
+    """Those that rank it, which are means with `sweep.seeds`. Empty if it has no score."""
 
     def metric(self, name: str) -> Cell:
-        return _cell(self.trial.metrics.get(name, "") if self.has_score else "")
+        return _cell(self.metrics.get(name, ""))
 
     def param(self, key: str) -> Cell:
-        return _cell(self.trial.params.get(key, ""))
+        return _cell(self.trial.variant if key == _VARIANT else self.trial.params.get(key, ""))
 
 
 @dataclass(frozen=True)
@@ -50,17 +52,18 @@ class Leaderboard:
 
 def leaderboard(state: JobState) -> Leaderboard:
     ranked = state.ranked()
-    rows = [Row(trial, rank, True) for rank, trial in enumerate(ranked, 1)]
+    rows = [Row(trial, rank, state.mean_metrics(trial)) for rank, trial in enumerate(ranked, 1)]
     placed = {trial.key for trial in ranked}
     for key, trial in state.trials.items():
         if key not in placed:
-            rows.append(Row(trial, None, trial.score(state.metric) is not None))
+            has_score = trial.score(state.metric) is not None
+            rows.append(Row(trial, None, trial.metrics if has_score else {}))
 
     others = held_out(ranked[0].metrics, state.metric) if ranked else {}
     metrics = list(dict.fromkeys([*state.objectives, *others]))
     most = max(_MOST_METRICS, len(state.objectives))
-    keys = dict.fromkeys(key for trial in state.searched for key in trial.params)
-    return Leaderboard(metrics[:most], list(keys), rows)
+    keys = list(dict.fromkeys(key for trial in state.searched for key in trial.params))
+    return Leaderboard(metrics[:most], [_VARIANT, *keys] if state.variants else keys, rows)
 
 
 def _cell(value: Any) -> Cell:

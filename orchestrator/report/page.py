@@ -12,6 +12,8 @@ import jinja2
 from orchestrator.config import yaml_io
 from orchestrator.redact import redact
 from orchestrator.report import curves, next_space, parameters, pareto, tables
+from orchestrator.report.ablation import overview
+from orchestrator.report.bands import bands
 from orchestrator.report.baselines import comparison
 from orchestrator.report.certainty import certainty
 from orchestrator.report.comparison import Comparison
@@ -47,7 +49,10 @@ def _rendered(template: str, contents: dict[str, Any]) -> bytes:
 
 def _contents(job: JobView) -> dict[str, Any]:
     state = job.state
+    ablation = overview(state)
     return {
+        "ablation": ablation,
+        "bands": bands(job, ablation),
         "job": job,
         "state": state,
         "tally": tally(state),
