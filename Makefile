@@ -62,6 +62,7 @@ bench: install
 	$(BIN)/python benchmarks/loader.py
 	$(BIN)/python benchmarks/sharding.py
 	$(BIN)/python benchmarks/mlflow_writer.py
+	$(BIN)/python benchmarks/dashboard.py
 	$(BIN)/python benchmarks/sweeps.py small
 	$(BIN)/python benchmarks/sweeps.py long --rounds 1
 

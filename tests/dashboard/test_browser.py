@@ -18,7 +18,7 @@ ENDLESS = """
 import itertools, time
 from orchestrator import trial
 for step in itertools.count(1):
-    print(f"<b>step {step} of trial {trial.number}", flush=True)
+    print(f"<b>step {step} of many", flush=True)
     trial.report({"val/loss": 1 / step})
     time.sleep(0.1)
 """
@@ -92,7 +92,7 @@ def test_a_trial_and_then_its_job_are_stopped(tmp_path, visit):
             page = visit(tmp_path / "runs")
             page.locator("#queue").get_by_role("link", name="job").click()
             page.locator("#running").get_by_role("link", name="trial 0").click()
-            expect(page.locator("#log")).to_contain_text("<b>step 3 of trial 0")
+            expect(page.locator("#log")).to_contain_text("<b>step 3 of many")
             expect(page.locator("#settings")).to_contain_text("lr: 0.")
             page.get_by_role("button", name="Stop trial").click()
             page.get_by_role("button", name="Cancel").click()
