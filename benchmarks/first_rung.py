@@ -92,7 +92,7 @@ def default_sweep(curves: Curves, seed: int, grace: str, slots: int) -> tuple[Po
     """Return the sweep's pick, and the number of epochs that it has trained."""
     epochs = max(len(curve) for curve in curves.values())
     settings = {"model": "mlp", "data": {"train": "builtin:digits"}, "train": {"epochs": epochs}}
-    changes = [f"seed={seed}", f"sweep.asha.grace={grace}", "sweep.search=bayes"]
+    changes = [f"seed={seed}", f"sweep.asha.grace={grace}"]
     experiment = Experiment.from_dict(settings, changes)
     state = JobState(kind="sweep", format=FORMAT, planned=experiment.sweep.trials)
     workload = Workload(lambda trial: curves[nearest_point(trial.draw)], lambda trial: 0.001)

@@ -8,8 +8,9 @@ from orchestrator.config.section import Count, Real, Section
 
 
 class AshaConfig(Section):
-    grace: Count = 1
-    """Validations that every trial gets before it can stop."""
+    grace: Count | Literal["auto"] = "auto"
+    """Validations that every trial gets before it is judged. `auto` is a fifth of a trial's, and
+    at most `train.patience`; with `run` it is 3."""
     reduction_factor: Annotated[Real, Field(gt=1)] = 3
     """About one trial in this many goes on at each rung."""
     promote: bool | Literal["auto"] = "auto"

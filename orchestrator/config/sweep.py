@@ -76,7 +76,7 @@ class SweepConfig(Section):
     """What ranks the trials. Follows `train.metric` if that is set. Several give a Pareto front."""
     mode: Mode | list[Mode] = "min"
     """One for each metric. By default it follows from the name, and an unknown name needs it."""
-    search: Literal["random", "bayes", "tpe", "grid"] | ComponentConfig = "random"
+    search: Literal["random", "bayes", "tpe", "grid"] | ComponentConfig = "bayes"
     """`bayes` and `tpe` learn from the trials; `grid` tries every combination. Or a searcher of
     Tune."""
     start_from: Annotated[list[str | dict[str, Any]], Listed] = Field(default=[])

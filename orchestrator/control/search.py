@@ -5,9 +5,10 @@ from collections.abc import Callable
 from orchestrator.config.experiment import Experiment
 from orchestrator.control.commands import Command
 from orchestrator.control.trials import Trial
-from orchestrator.runs.state import Event
+from orchestrator.runs.state import Event, JobState
 from orchestrator.runs.trial_state import TrialState
 from orchestrator.search.asha import rungs_of
+from orchestrator.search.first_rung import asha_of
 from orchestrator.search.messages import Announce, EndSearch, Report, Retire
 from orchestrator.search.planner import Planner, may_pause
 from orchestrator.search.replay import Replay, Result, result_of
@@ -31,7 +32,7 @@ class Search:
         self.is_open = planner.state.kind == "sweep" and planner.searching()
         self.may_pause = may_pause(experiment)
         self._has_own_scheduler = experiment.sweep.scheduler != "asha"
-        self.rungs = _validations_to_wait_at(experiment)
+        self.rungs = _validations_to_wait_at(experiment, planner.state)
         self._concluded: set[str] = set()
         """The searcher hears no more of these, even if a promotion takes one up again."""
         self._searcher = open_searcher(experiment, planner, replay)
@@ -109,9 +110,10 @@ class Search:
         self._send(EndSearch())
 
 
-def _validations_to_wait_at(experiment: Experiment) -> frozenset[int] | None:
+def _validations_to_wait_at(experiment: Experiment, state: JobState) -> frozenset[int] | None:
     """None stands for all. A callback may act on any result, and so must not fall behind."""
     sweep = experiment.sweep
     if sweep.scheduler != "asha" or sweep.callbacks or sweep.time_budget is not None:
         return None
-    return rungs_of(sweep.asha) if sweep.asha else frozenset()
+    asha = asha_of(experiment, state) if state.kind == "sweep" else None
+    return rungs_of(asha) if asha else frozenset()

@@ -5,7 +5,7 @@ import importlib
 import signal
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from orchestrator import environment
 from orchestrator.checkpoint.model_folder import whole_description
@@ -20,6 +20,7 @@ from orchestrator.control.loop import Backend, Loop
 from orchestrator.errors import InputError, OrchestratorError, RunError
 from orchestrator.jobs import best
 from orchestrator.jobs.baselines import Baselines
+from orchestrator.jobs.first_rung import record_first_rung
 from orchestrator.jobs.signals import Signals
 from orchestrator.jobs.stopping import StopRequests
 from orchestrator.report import importance
@@ -68,6 +69,8 @@ class Execution:
                 if self._planner.outstanding():
                     backend = stack.enter_context(self._backend(address, in_process))
                     before_training()
+                    if self._state.kind == "sweep":
+                        self._choose_first_rung(in_process)
                     loop = self._loop(backend)
                     loop.run()
                     importance.warm_up(len(self._state.searched))
@@ -85,6 +88,15 @@ class Execution:
                 won = self._planner.experiment_for(winner)
                 prepare = partial(prepare_for, self._journal, self._run, won, "local")
                 self._baselines.finish(winner, won, prepare, self._tick_without_trials)
+
+    def _choose_first_rung(self, in_process: bool) -> None:
+        def tick() -> None:
+            self._tick_without_trials()
+            if self._signals.received:
+                raise KeyboardInterrupt
+
+        engine: Literal["local", "ray"] = "local" if in_process else "ray"
+        record_first_rung(self._experiment, self._journal, self._run, engine, tick)
 
     def _loop(self, backend: Backend) -> Loop:
         self._journal.sync()

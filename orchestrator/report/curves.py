@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from orchestrator.config.schedulers import AshaConfig
 from orchestrator.report.axes import Axis
 from orchestrator.report.chart import Chart, Pair
 from orchestrator.report.job import JobView
@@ -63,7 +62,7 @@ def sweep_curves(job: JobView) -> Chart | None:
         Axis.over("validation", (1, longest), whole=True),
         Axis.of_scores(metric, scores, job.state.mode),
     )
-    for rung in _rungs(job.sweep.asha, longest) if job.sweep.asha else ():
+    for rung in _rungs(job, longest):
         chart.upright(rung, f"ASHA compares trials at validation {rung}")
     most = min(400, max(10, _POINTS_IN_ALL // len(curves)))
     for trial, curve in curves:
@@ -142,7 +141,12 @@ def _by_validation(trial: TrialState, metric: str) -> list[Pair]:
     ]
 
 
-def _rungs(asha: AshaConfig, longest: float) -> list[int]:
-    count = math.log(longest / asha.grace) / math.log(asha.reduction_factor)
-    rungs = {math.ceil(asha.grace * asha.reduction_factor**k) for k in range(math.ceil(count))}
+def _rungs(job: JobView, longest: float) -> list[int]:
+    if not (asha := job.sweep.asha):
+        return []
+    grace = job.state.grace if asha.grace == "auto" else asha.grace
+    if grace is None:
+        return []
+    count = math.log(longest / grace) / math.log(asha.reduction_factor)
+    rungs = {math.ceil(grace * asha.reduction_factor**k) for k in range(math.ceil(count))}
     return sorted(rung for rung in rungs if rung < longest)

@@ -66,18 +66,22 @@ class Upgrader:
         if "name" not in event:
             filled = variables.fill(event["settings"], event["values"])
             event["name"] = str(filled.get("name", "experiment"))
-        event["settings"] = upgraded_settings(event["settings"], self._kind, self._objectives)
-        if self._kind == "sweep" and self._format < 3:
-            event["settings"] = _with_first_search_defaults(event["settings"])
+        settings = with_search_defaults(event["settings"], self._kind, self._format)
+        event["settings"] = upgraded_settings(settings, self._kind, self._objectives)
         return event
 
 
-def _with_first_search_defaults(settings: dict[str, Any]) -> dict[str, Any]:
-    """Sweeps of formats 1 and 2 drew at random by default, and their ASHA only stopped trials."""
+def with_search_defaults(settings: dict[str, Any], kind: str, format: int) -> dict[str, Any]:
+    """Spell out the defaults that a sweep of format 1 or 2 began with.
+
+    It drew at random, and its ASHA only stopped trials, from their first validation on.
+    """
+    if kind != "sweep" or format >= 3:
+        return settings
     sweep = {"search": "random"} | (settings.get("sweep") or {})
     asha = sweep.get("asha", {})
     if asha is not False and sweep.get("scheduler", "asha") == "asha":
-        sweep["asha"] = {"promote": False} | (asha if isinstance(asha, Mapping) else {})
+        sweep["asha"] = {"grace": 1, "promote": False} | (asha if isinstance(asha, dict) else {})
     return settings | {"sweep": sweep}
 
 

@@ -22,7 +22,7 @@ _SET_BY_OPENING = (
 _RESULTS = (
     *("trials", "searched", "unfinished", "data", "notices", "seconds", "_exhausted"),
     *("confirmation", "winner", "best_copy", "tested", "own_metrics", "baselines"),
-    *("mlflow_run_id", "several_fits"),
+    *("mlflow_run_id", "several_fits", "grace"),
 )
 
 
@@ -82,6 +82,8 @@ class JobState:
     """What resumes have added to try: each a `draw`, the number of its `trial` unless an earlier
     trial had it, and the index of its `entry` in `SweepConfig.given` if it has one."""
     planned: int = 0
+    grace: int | None = None
+    """What the job has chosen for `sweep.asha.grace: auto`."""
     status: str = "running"
     reason: str | None = None
     """Why it is `waiting`."""
@@ -326,6 +328,9 @@ class JobState:
         self.trials[trial.key] = self.unfinished[trial.key] = trial
         if not trial.repeat:
             self.searched.append(trial)
+
+    def _on_first_rung(self, event: Event) -> None:
+        self.grace = event["grace"]
 
     def _on_exhausted(self, event: Event) -> None:
         """The searcher has nothing more to suggest."""

@@ -15,6 +15,7 @@ _MOST_VALIDATIONS = 10**9
 
 def rungs_of(config: AshaConfig) -> frozenset[int]:
     """The validations, counted from 1, at which a trial is judged."""
+    assert config.grace != "auto", "first_rung.asha_of gives the number"
     count = int(math.log(_MOST_VALIDATIONS / config.grace, config.reduction_factor)) + 1
     return frozenset(math.ceil(config.grace * config.reduction_factor**k) for k in range(count))
 

@@ -6,6 +6,7 @@ from orchestrator.config.experiment import Experiment
 from orchestrator.errors import InputError
 from orchestrator.runs.state import JobState
 from orchestrator.search.asha import Asha
+from orchestrator.search.first_rung import asha_of
 from orchestrator.search.messages import Announce, Decided, FromScheduler, Report, ToScheduler
 from orchestrator.search.promotion import Promotion
 from orchestrator.search.replay import Replay
@@ -21,7 +22,7 @@ class Scheduler(Protocol):
 
 def open_scheduler(experiment: Experiment, state: JobState, replay: Replay) -> Scheduler:
     """It reads the job's state only here, so that another thread may then use it."""
-    config = experiment.sweep.asha
+    config = asha_of(experiment, state)
     if not config:
         return Stopping(None)
     if promotes(experiment):
