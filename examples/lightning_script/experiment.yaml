@@ -2,6 +2,7 @@ name: lightning
 run: train.py
 params: {checkpoints: "{trial.folder}"}
 sweep:
+  asha: {grace: 1}    # The script validates only a few times.
   trials: 4
   metric: val_loss
   space:

@@ -57,7 +57,7 @@ def test_64_trials_run_at_once_and_no_more():
 @pytest.mark.parametrize(
     ("sweep", "first_rungs"),
     [
-        ({}, [1, 3, 9]),
+        ({}, [2, 6, 18]),
         ({"asha": {"grace": 2, "reduction_factor": 2}}, [2, 4, 8]),
         ({"asha": False}, []),
     ],
@@ -190,7 +190,7 @@ def test_the_searcher_hears_of_a_trial_that_is_stopped_just_after_a_resume():
 
 
 def test_the_scheduler_sees_only_the_results_that_it_can_act_on():
-    turn = turn_of(trials=1)
+    turn = turn_of(trials=1, asha={"grace": 1})
     reports = spy(turn, Report)
     turn.run()
     assert [report.result["training_iteration"] for report in reports] == [1, 3]

@@ -99,7 +99,7 @@ def test_a_script_is_swept_and_stopped(tmp_path, monkeypatch):
         "import sys\nfrom orchestrator import trial\nfor epoch in (1, 2, 3):\n"
         "    trial.report({'val/loss': float(sys.argv[2]) / epoch})\n"
     )
-    sweep = grid("params.x", [3, 6, 1.5], asha=True)
+    sweep = grid("params.x", [3, 6, 1.5], asha={"grace": 1})
     experiment = orchestrator.Experiment.from_dict(
         {"run": "fit.py", "sweep": sweep, "tracking": False}
     )
@@ -167,6 +167,7 @@ def test_a_script_gets_a_process_for_each_trial_which_can_be_stopped(tmp_path, m
     (tmp_path / "once.py").write_text(ONCE_PER_PROCESS)
     settings = {"run": "once.py", "metrics": {"val/loss": r"loss (\S+)"}, "tracking": False}
     settings["sweep"] = {"search": "grid", "space": {"params.x": {"choice": [1, 2, 0.5]}}}
+    settings["sweep"]["asha"] = {"grace": 1}
     experiment = orchestrator.Experiment.from_dict(settings)
     trials = orchestrator.sweep(experiment, "run", quiet=True, in_process=True).trials
     assert [trial.status for trial in trials] == ["completed", "stopped", "completed"]

@@ -102,7 +102,7 @@ def test_the_best_validation_wins_and_asha_stops_the_poor(project, tmp_path):
     experiment = project.experiment(
         model="net.py:Scripted",
         train={"epochs": 150, "batch_size": 160},
-        sweep=grid("model.losses", curves, asha=True),
+        sweep=grid("model.losses", curves, asha={"grace": 1}),
         tracking=False,
     )
     result = orchestrator.sweep(experiment, tmp_path / "run", quiet=True, in_process=True)

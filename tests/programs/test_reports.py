@@ -119,7 +119,7 @@ def test_folds_that_print_only_their_last_score_are_averaged(train):
 
 def sweep(write, tmp_path, source):
     space = {"params.n": {"choice": [0, 1]}}
-    experiment = write(source, sweep={"search": "grid", "space": space})
+    experiment = write(source, sweep={"search": "grid", "asha": {"grace": 1}, "space": space})
     return orchestrator.sweep(experiment, tmp_path / "run", quiet=True, in_process=True)
 
 
@@ -276,6 +276,7 @@ fitter = trainer(callbacks=[saving], enable_checkpointing=True, val_check_interv
 fitter.fit(Net(*[trial.params["n"]] * 4), rows, row)
 """
     settings = VAL_LOSS | {"search": "grid", "space": {"params.n": {"choice": [0, 1]}}}
+    settings["asha"] = {"grace": 1}
     experiment = write(LIGHTNING.format(package="lightning") + source, sweep=settings)
     result = orchestrator.sweep(experiment, tmp_path / "run", quiet=True, in_process=True)
     assert (result.trials[1].status, result.trials[1].steps) == ("stopped", step)

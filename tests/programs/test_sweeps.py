@@ -38,7 +38,7 @@ def test_a_script_is_swept_recorded_and_trained_again(tmp_path, empty_mlflow_sto
     uri = f"sqlite:///{shutil.copy(empty_mlflow_store, tmp_path)}"
     experiment = example("script", *rates(0.03, 1e-5, 1e-6), f"tracking={{uri: '{uri}'}}")
     result = orchestrator.sweep(experiment, tmp_path / "run", quiet=True)
-    assert [(t.status, t.steps) for t in result.trials] == [("completed", 9), *[("stopped", 1)] * 2]
+    assert [(t.status, t.steps) for t in result.trials] == [("completed", 9), *[("stopped", 3)] * 2]
     alone = (tmp_path / "run/trials/0/output.log").read_text().splitlines()
     printed = [float(line.split()[-1]) for line in alone if line.startswith("epoch ")]
     assert result.best.metrics == {"val/loss": min(printed)} and min(printed) < 0.1
@@ -166,7 +166,7 @@ if __name__ == "__main__":
 def test_several_workers_train_and_stop_together(write, tmp_path, request, target):
     if target == "code.py:main":
         request.getfixturevalue("real_slots")
-    sweep = grid("params.loss", [1, 2, 3, -1], asha=True)
+    sweep = grid("params.loss", [1, 2, 3, -1], asha={"grace": 1})
     experiment = write(TOGETHER, target, workdir=".", sweep=sweep, scaling=ONE_CPU | {"workers": 2})
     *sound, failed = orchestrator.sweep(experiment, tmp_path / "run", quiet=True).trials
     found = [(t.status, t.steps, t.metrics["val/loss"]) for t in sound]

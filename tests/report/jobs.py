@@ -26,7 +26,9 @@ def bowl(trial):
 
 def play(path, curve=bowl, kind="sweep", settings=None, status="finished", **sweep):
     """`curve` gives a trial's scores, or else the text of its error. A NaN is a divergence."""
-    experiment = experiment_of(**(settings or {}), sweep={"space": SPACE, **sweep})
+    experiment = experiment_of(
+        **(settings or {}), sweep={"space": SPACE, "search": "random", **sweep}
+    )
     journal = open_journal(path, experiment, kind)
 
     def scores(trial):

@@ -132,7 +132,7 @@ def test_init_names_a_printed_score_for_what_it_is(tmp_path, monkeypatch):
 @pytest.mark.parametrize("second", [{"val/fid": math.nan}, {"val/fid": -math.inf}, {}])
 def test_a_second_metric_without_a_value_spares_no_trial(second):
     objectives = {"val/accuracy": "max", "val/fid": "min"}
-    asha, verdicts = Asha(AshaConfig(), objectives, {}), []
+    asha, verdicts = Asha(AshaConfig(grace=1), objectives, {}), []
     for number, scores in enumerate([{"val/accuracy": 0.9, "val/fid": 5}, second]):
         result = {"val/accuracy": 0.1, "training_iteration": 1} | scores
         verdicts.append(asha.lets_continue(str(number), result))

@@ -82,7 +82,7 @@ def test_folds_take_the_place_of_validation_only_as_an_override():
 
 def test_asha_spares_a_trial_that_leads_in_any_metric():
     objectives = {"val/accuracy": "max", "model/parameters": "min"}
-    asha, verdicts = Asha(AshaConfig(), objectives, {}), []
+    asha, verdicts = Asha(AshaConfig(grace=1), objectives, {}), []
     for number, scores in enumerate([(0.9, 100), (0.8, 200), (0.1, 10), (0.05, 50)]):
         result = dict(zip(objectives, scores, strict=True), training_iteration=1)
         verdicts.append(asha.lets_continue(str(number), result))

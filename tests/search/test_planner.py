@@ -14,6 +14,7 @@ from tests.runs.record import experiment_of, open_journal
 from tests.search.offline import Killed, Offline
 
 RATES = {"optimizer.lr": {"loguniform": [1e-4, 1]}}
+STOPPING = {"grace": 1, "promote": False}
 
 
 def bowl(trial):
@@ -22,7 +23,7 @@ def bowl(trial):
 
 
 def play(path, curve, die_after=math.inf, seed=0, seconds=0.001, **sweep):
-    experiment = experiment_of(seed=seed, sweep={"space": RATES, **sweep})
+    experiment = experiment_of(seed=seed, sweep={"space": RATES, "search": "random", **sweep})
     with contextlib.closing(open_journal(path, experiment)) as journal, contextlib.suppress(Killed):
         return journal.state, Offline(
             experiment, journal, Folder.at(path), curve, 1, die_after, seconds
@@ -35,7 +36,7 @@ def story(state):
 
 
 def test_asha_stops_the_trials_that_the_algorithm_says(tmp_path):
-    state, _ = play(tmp_path, bowl, trials=30)
+    state, _ = play(tmp_path, bowl, trials=30, asha=STOPPING)
     rungs, expected = {1: [], 3: []}, []
     for trial in state.searched:
         stop = 9
@@ -61,7 +62,7 @@ def test_grace_and_switching_asha_off(tmp_path):
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
 def test_a_score_that_is_no_number_neither_wins_nor_spoils_the_cutoff(tmp_path, bad):
     curves = [[bad] * 3, [0.2] * 3, [0.9] * 3, [0.1] * 3]
-    state, winner = play(tmp_path, lambda trial: curves[trial.number], trials=4)
+    state, winner = play(tmp_path, lambda trial: curves[trial.number], trials=4, asha={"grace": 1})
     assert [trial.steps for trial in state.searched] == [1, 3, 1, 3]
     assert winner.number == 3
 
@@ -82,9 +83,10 @@ def test_a_killed_sweep_goes_on_as_the_unbroken_one(tmp_path, search, die_after)
 
 @pytest.mark.parametrize("search", ["random", "tpe", "bayes"])
 def test_an_extended_sweep_equals_one_that_was_that_long(tmp_path, search):
-    play(tmp_path / "a", bowl, trials=11, search=search)
-    extended, _ = play(tmp_path / "a", bowl, trials=14, search=search)
-    assert story(extended) == story(play(tmp_path / "b", bowl, trials=14, search=search)[0])
+    sweep = {"search": search, "asha": STOPPING}
+    play(tmp_path / "a", bowl, trials=11, **sweep)
+    extended, _ = play(tmp_path / "a", bowl, trials=14, **sweep)
+    assert story(extended) == story(play(tmp_path / "b", bowl, trials=14, **sweep)[0])
     assert len({trial.params["optimizer.lr"] for trial in extended.searched}) == 14
 
 

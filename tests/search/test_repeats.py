@@ -42,7 +42,7 @@ def test_the_mean_wins_and_no_run_is_cut_short(tmp_path):
 
 @pytest.mark.parametrize("promote", [False, True])
 def test_with_asha_only_trials_that_reach_their_end_get_more_seeds(tmp_path, promote):
-    state, winner = play(tmp_path, noisy, trials=12, seeds=3, asha={"promote": promote})
+    state, winner = play(tmp_path, noisy, trials=12, seeds=3, asha={"grace": 1, "promote": promote})
     groups = result_of(state, Folder.at(tmp_path)).groups
     assert {(g.status, len(g.trials)) for g in groups} == {("completed", 3), ("stopped", 1)}
     for group in (group for group in groups if group.status == "completed"):
