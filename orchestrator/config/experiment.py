@@ -42,7 +42,7 @@ from orchestrator.config.shipped import find_experiment
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.config.tracking import TrackingConfig
 from orchestrator.config.train import TrainConfig
-from orchestrator.config.variants import dotted
+from orchestrator.config.variants import dotted, with_names_as_text
 from orchestrator.errors import InputError
 from orchestrator.redact import learn, with_options_joined
 
@@ -168,13 +168,13 @@ class Experiment(Section):
     def _load(cls, written: tree.Tree, base: Path, overrides: Iterable[str]) -> Self:
         # A section with nothing under its heading reads as null.
         written = {k: v for k, v in written.items() if v is not None or k not in cls.model_fields}
-        changes = overriding.parse(overrides)
+        written, changes = with_names_as_text(written), overriding.parse(overrides)
         settings = overriding.apply(paths.anchor("", written, base), changes, Path.cwd())
         overridden = any(key.startswith(("model", "data.tokenizer")) for key, _ in changes)
         settings = model_data.with_folders(settings, [base, Path.cwd()][:: -1 if overridden else 1])
         if settings.get("run") is not None:
             settings.setdefault("project", str(base))
-        experiment = cls._expanded(settings)
+        experiment = cls._expanded(with_names_as_text(settings))
         space = overriding.apply(written, changes, None).get("sweep", {}).get("space", {})
         choices = {key: kinds["choice"] for key, kinds in space.items() if "choice" in kinds}
         experiment._written_choices = to_jsonable_python(choices, fallback=describe)
@@ -218,7 +218,7 @@ class Experiment(Section):
         """Return a value of the search space or of a variant as it was written."""
         variants = self._written.get("sweep", {}).get("variants") or {}
         for name, own in variants.items():
-            used = dotted(self.sweep.variants.get(str(name), {}))
+            used = dotted(self.sweep.variants.get(name, {}))
             if key in used and used[key] is value:
                 return dotted(own)[key]
         written = self._written.get("sweep", {}).get("space", {}).get(key, {}).get("choice", [])

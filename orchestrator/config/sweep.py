@@ -126,13 +126,12 @@ class SweepConfig(Section):
     @field_validator("variants", mode="before")
     @classmethod
     def _named(cls, value: Any) -> Any:
-        """YAML reads the name 64 as a number, and a name with nothing under it as null."""
+        """YAML reads a name with nothing under it as null."""
         if not isinstance(value, Mapping):
             return {} if value is None else value
-        named = {str(name): {} if own is None else own for name, own in value.items()}
-        if len(named) < len(value) or not all(name.strip() for name in named):
-            raise ValueError("each variant needs a name of its own")
-        return named
+        if not all(isinstance(name, str) and name.strip() for name in value):
+            raise ValueError("each variant needs a name of its own, as text")
+        return {name: {} if own is None else own for name, own in value.items()}
 
     @field_validator("variants")
     @classmethod

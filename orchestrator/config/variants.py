@@ -5,6 +5,7 @@ from typing import Any
 
 from orchestrator.config import conditions, tree
 from orchestrator.config.space import Dimension, Space
+from orchestrator.errors import InputError
 
 
 def dotted(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -29,6 +30,18 @@ def _opened(key: str, value: Any) -> dict[str, Any]:
     for name, inner in value.items():
         values |= _opened(f"{key}.{name}", inner)
     return values
+
+
+def with_names_as_text(settings: tree.Tree) -> tree.Tree:
+    """YAML reads a variant's name such as 64 or 0.5 as a number."""
+    sweep = settings.get("sweep")
+    variants = sweep.get("variants") if isinstance(sweep, Mapping) else None
+    if not isinstance(variants, Mapping):
+        return settings
+    named = {str(name): own for name, own in variants.items()}
+    if len(named) < len(variants):
+        raise InputError("sweep.variants: each variant needs a name of its own.")
+    return tree.assign(settings, "sweep.variants", named)
 
 
 def space_beside(space: Space, values: Mapping[str, Any]) -> dict[str, Dimension]:

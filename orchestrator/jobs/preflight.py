@@ -94,8 +94,8 @@ def _check_sweep(experiment: Experiment) -> None:
     )
     require(
         bool(sweep.space) or "trials" not in sweep.model_fields_set or sweep.trials == 1,
-        "sweep.trials would have no effect without a sweep.space. sweep.seeds sets how often each "
-        "configuration is trained.",
+        "sweep.trials would have no effect without a sweep.space. Remove it, or set it to 1: "
+        "sweep.seeds says how often each configuration is trained.",
     )
     require(
         experiment.sweep.search != "grid" or experiment.sweep.planned_trials <= MOST_GRID_POINTS,

@@ -85,7 +85,9 @@ def notes(state: JobState, groups: Sequence[Group]) -> list[str]:
     compared = leading(state, groups)
     repeated = [g for g in compared if len(state.runs_of(state.trials[str(g.configuration)])) > 1]
     if repeated:
-        found = _unresolved(state, groups) + _unseeded(state, repeated)
+        found = _unseeded(state, repeated) or _unresolved(state, groups)
+    elif state.seeds > 1:
+        found = ["No configuration has a run on a further seed."]
     elif state.folds:
         found = [f"The deviation is over {state.folds} folds, on one seed."]
     else:
@@ -94,11 +96,14 @@ def notes(state: JobState, groups: Sequence[Group]) -> list[str]:
         found.insert(0, "The job is not finished, so runs and test scores may be missing.")
     if state.variants:
         found += _identical(state, compared)
+    names = {group.name for group in groups}
+    if absent := [name for name in state.variants if name not in names]:
+        found.append(f"No run has begun for {some(absent)}.")
     if len(groups) > len(compared):
         found.append("Variants are compared by their best configurations.")
     if partial := [g.name for g in groups if g.status != "completed" and len(g.trials) > 1]:
-        names = some(list(dict.fromkeys(partial)))
-        found.append(f"{names}: not every run completed, and only those that did are in the mean.")
+        listed = some(dict.fromkeys(partial))
+        found.append(f"{listed}: not every run completed, and only those that did are in the mean.")
     if any(group.status == "stopped" and len(group.trials) == 1 for group in groups):
         found.append("A run that was stopped had less time to improve, and ranks below whole ones.")
     return found
@@ -126,7 +131,10 @@ def _unseeded(state: JobState, repeated: Sequence[Group]) -> list[str]:
     deviations = {group.metrics.get(state.metric, {}).get("std") for group in repeated}
     if not state.runs_program or deviations - {None} != {0}:
         return []
-    return ["All seeds gave the very same score. Seed the code with trial.seed."]
+    return [
+        "All seeds gave the very same score, so they show nothing. Seed the code with trial.seed, "
+        "or give its option a value as params.seed."
+    ]
 
 
 def _identical(state: JobState, variants: Sequence[Group]) -> list[str]:
