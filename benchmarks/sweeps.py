@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import json
 import math
+import os
 import statistics
 import subprocess
 import sys
@@ -30,7 +31,7 @@ SPACE = {
     "schedule": {"choice": ["constant", "cosine", "one_cycle"]},
     "train.precision": {"choice": ["fp32", "bf16"]},
 }
-OURS = {"cold": ["--address", "local"], "after_up": [], "in_process": ["--in-process"]}
+OURS = {"cold": [], "after_up": [], "in_process": ["--in-process"]}
 PEERS = {
     "tune": ["plain_tune.py"],
     "optuna": ["optuna_sweep.py"],
@@ -159,7 +160,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     benchmark = small if options.name == "small" else long
-    print(json.dumps(benchmark(options.rounds)))
+    # A folder of its own, so that no job joins a Ray that was running before.
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        os.environ["RAY_TMPDIR"] = folder
+        print(json.dumps(benchmark(options.rounds)))
 
 
 if __name__ == "__main__":

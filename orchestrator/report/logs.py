@@ -13,6 +13,8 @@ from orchestrator.runs.state import ENDED, JobState
 from orchestrator.storage import Folder
 
 _OF_A_FURTHER_RANK = re.compile(r"output-rank(\d+)\.log")
+_OF_RAYS_CLEANER = "(PlacementGroupCleaner pid="
+"""On a Ray without a dashboard, this actor of Ray Train warns of that every few seconds."""
 _TERMINAL_CONTROL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -100,8 +102,8 @@ def _as_text(file: Folder, content: bytes) -> str:
     rank = _OF_A_FURTHER_RANK.fullmatch(file.name)
     prefix = f"[rank {rank[1]}] " if rank else ""
     lines = content.decode(errors="replace").removesuffix("\n").split("\n") if content else []
-    final = (line.rstrip("\r").rpartition("\r")[2] for line in lines)
-    return "".join(f"{prefix}{_TERMINAL_CONTROL.sub('', line)}\n" for line in final)
+    final = (_TERMINAL_CONTROL.sub("", line.rstrip("\r").rpartition("\r")[2]) for line in lines)
+    return "".join(f"{prefix}{line}\n" for line in final if not line.startswith(_OF_RAYS_CLEANER))
 
 
 def _journal_lines(state: JobState, key: str | None) -> list[str]:
