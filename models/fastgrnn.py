@@ -11,7 +11,6 @@ from orchestrator import DataInfo, InputError, Prediction, Step, Task
 from orchestrator.task import Batch
 
 from .checks import check_counts, check_fraction
-from .fastgrnn_cell import run_cell
 from .shapes import check_labelled, output_shape, zero_padding
 
 RESELECT_EVERY = 15
@@ -43,6 +42,7 @@ class FastGRNN(Task):
         self.w = _factors("w_rank", data.input_shape[-1], hidden_size, w_rank)
         # A table row meets only the zero state, so U could never learn.
         recurs = len(data.input_shape) == 2
+        self.unrolled_steps = data.input_shape[0] if recurs else 1  # for `train.compile: auto`
         self.u = _factors("u_rank", hidden_size, hidden_size, u_rank) if recurs else None
         self.biases = nn.Parameter(torch.ones(2, hidden_size))  # of the gate and the candidate
         self.zeta = nn.Parameter(torch.tensor(1.0))
@@ -66,10 +66,27 @@ class FastGRNN(Task):
             recurrent = functools.reduce(torch.matmul, self.u)
         steps = zero_padding(inputs, lengths).transpose(0, 1)  # [time, rows, features]
         projected = functools.reduce(torch.matmul, self.w, steps.contiguous())
-        states = run_cell(projected, recurrent, self.biases, self.zeta.sigmoid(), self.nu.sigmoid())
+        with torch.autocast(inputs.device.type, enabled=False):
+            states = self._states(projected.to(self.biases.dtype), recurrent.to(self.biases.dtype))
         if lengths is None:
             return states[-1]
-        return states.gather(0, lengths.long()[None, :, None].expand(1, -1, self.model_size))[0]
+        last = lengths.long()[None, :, None].expand(1, -1, self.model_size)
+        return torch.stack(states).gather(0, last)[0]
+
+    def _states(self, projected: Tensor, recurrent: Tensor) -> list[Tensor]:
+        """The zero state and each after it, given W·x as [time, rows, hidden], and Uᵀ."""
+        gate_bias, candidate_bias = self.biases.unbind()
+        zeta = self.zeta.sigmoid()
+        ceiling = zeta + self.nu.sigmoid()
+        states = [projected.new_zeros(projected.shape[1:])]
+        for step in projected.unbind():
+            mixed = torch.addmm(step, states[-1], recurrent)
+            gate = torch.sigmoid(mixed + gate_bias)
+            candidate = torch.tanh(mixed + candidate_bias)
+            # (ζ(1−z) + ν)·h̃ + z·h = (ζ+ν)·h̃ + z·(h − ζ·h̃)
+            kept = torch.addcmul(states[-1], zeta, candidate, value=-1)
+            states.append(torch.addcmul(ceiling * candidate, gate, kept))
+        return states
 
     def matrices(self) -> list[Tensor]:
         """W and U, or their low-rank factors: what `sparsity` thins out."""

@@ -156,8 +156,12 @@ class ModelWriter:
             **described,
         )
 
-    def describe_task(self, saved_arguments: Mapping[str, Any], frozen: Mapping[str, str]) -> None:
+    def describe_task(
+        self, saved_arguments: Mapping[str, Any], frozen: Mapping[str, str], compiled: bool = False
+    ) -> None:
         """What is known only once the task is built. `frozen` is what the weights leave out."""
+        if compiled:
+            self._shared = f"{self._shared},\n{_lines(compiled=True)}"
         parts = {"saved_arguments": dict(saved_arguments), "frozen": dict(frozen)}
         if parts := {key: value for key, value in parts.items() if value}:
             self._format, self._shared = FORMAT_WITH_PARTS, f"{self._shared},\n{_lines(**parts)}"

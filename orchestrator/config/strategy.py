@@ -30,7 +30,7 @@ def refuse_conflicts(experiment: Settings) -> None:
         "`run`, which shares its model by itself": experiment.run,
         "train.precision: fp16. Use bf16": train.precision == "fp16",
         "train.ema_decay": train.ema_decay,
-        "train.compile": train.compile,
+        "train.compile": train.compile not in (False, "auto"),
         "train.device: mps": train.device == "mps",
         f"optimizer.name: {optimizer}, which may need whole matrices. Use one of torch's "
         f"{', '.join(sorted(_ELEMENTWISE))}": not (optimizer in BUILT_IN_OPTIMIZERS or of_torch),

@@ -97,8 +97,9 @@ class TrainConfig(Section):
     """How many to keep, or `all`. With 0 the best model is still saved."""
     gradient_checkpointing: Count | None = None
     """Recompute activations, in segments of this many layers."""
-    compile: bool | Literal["cuda_graphs"] = False
-    """true trains through `torch.compile`. `cuda_graphs` replays each update as one CUDA graph."""
+    compile: bool | Literal["auto", "cuda_graphs"] = "auto"
+    """true compiles the update. `auto` does so on a CPU, for our models and trees of stock layers,
+    if the planned work repays it. `cuda_graphs` replays each update as one CUDA graph."""
     deterministic: bool = False
     """Use only kernels that give the same bits each time, as an exact resume on a GPU needs."""
     loss: Loss | LossConfig | None = None

@@ -20,7 +20,7 @@ from orchestrator.jobs.search_changes import may_change_in_sweep, plan_search, w
 from orchestrator.redact import MASK, masked
 from orchestrator.runs import layout
 from orchestrator.runs.folders import relocated
-from orchestrator.runs.migrate import upgraded_settings, with_search_defaults
+from orchestrator.runs.migrate import upgraded_settings, with_first_defaults
 from orchestrator.runs.state import JobState
 from orchestrator.search.start_from import chosen_for
 from orchestrator.storage import Folder
@@ -85,7 +85,7 @@ def restated_experiment(state: JobState, run: Folder, given: Experiment) -> Expe
     before = Experiment._checked(state.settings)
     # As the journal has them, so that a variable with another number is seen as a change.
     settings = variables.fill(given._json(), plain_variables(given))
-    settings = with_search_defaults(settings, state.kind, state.format)
+    settings = with_first_defaults(settings, state.kind, state.format)
     settings = upgraded_settings(settings, state.kind, state.objectives)
     after = Experiment._expanded(settings)
     wanted = tree.flatten(resolved(after))
@@ -239,7 +239,7 @@ def _edits(before: Experiment, state: JobState, run: Folder) -> tree.Tree:
         edited = Experiment._checked(written)
     except InputError as error:
         raise InputError(f"{file}: {error} Delete it to go on with the job's settings.") from None
-    if (upgraded := with_search_defaults(written, state.kind, state.format)) != written:
+    if (upgraded := with_first_defaults(written, state.kind, state.format)) != written:
         edited = Experiment._checked(upgraded)
     present = tree.flatten(resolved(edited))
     return {key: present[key] for key in _differences(before, edited) if key in present}

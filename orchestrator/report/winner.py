@@ -2,6 +2,7 @@
 
 import shlex
 
+from orchestrator.checkpoint.model_folder import fold_name, whole_description
 from orchestrator.config import yaml_io
 from orchestrator.config.effect import sections
 from orchestrator.config.experiment import Experiment
@@ -23,12 +24,19 @@ def write_winner(experiment: Experiment, run: Folder) -> None:
         settings["sweep"] = dict(
             zip(("metric", "mode"), ranking_of(experiment, "sweep"), strict=True)
         )
+    elif experiment.train.compile == "auto":  # A single run might choose otherwise than the sweep.
+        settings["train"]["compile"] = _was_compiled(run / layout.BEST)
     # A setting that mattered only to other trials would now be refused as having no effect.
     for section in sections(experiment):
         for key in getattr(experiment, section).idle_keys():
             settings[section].pop(key, None)
     heading = "# The settings that won the sweep. Run them with `orchestrator train`.\n"
     write_editable(run, layout.WINNER, (heading + yaml_io.dump(masked(settings))).encode())
+
+
+def _was_compiled(best: Folder) -> bool:
+    model = whole_description(best) or whole_description(best / fold_name(0))
+    return bool(model and model.get("compiled"))
 
 
 def command(job: JobView) -> str | None:

@@ -66,17 +66,22 @@ class Upgrader:
         if "name" not in event:
             filled = variables.fill(event["settings"], event["values"])
             event["name"] = str(filled.get("name", "experiment"))
-        settings = with_search_defaults(event["settings"], self._kind, self._format)
+        settings = with_first_defaults(event["settings"], self._kind, self._format)
         event["settings"] = upgraded_settings(settings, self._kind, self._objectives)
         return event
 
 
-def with_search_defaults(settings: dict[str, Any], kind: str, format: int) -> dict[str, Any]:
-    """Spell out the defaults that a sweep of format 1 or 2 began with.
+def with_first_defaults(settings: dict[str, Any], kind: str, format: int) -> dict[str, Any]:
+    """Spell out the defaults that a job of format 1 or 2 began with.
 
-    It drew at random, and its ASHA only stopped trials, from their first validation on.
+    It compiled nothing. A sweep drew at random, and its ASHA only stopped trials, from their first
+    validation on.
     """
-    if kind != "sweep" or format >= 3:
+    if format >= 3:
+        return settings
+    if settings.get("run") is None:
+        settings = settings | {"train": {"compile": False} | (settings.get("train") or {})}
+    if kind != "sweep":
         return settings
     sweep = {"search": "random"} | (settings.get("sweep") or {})
     asha = sweep.get("asha", {})

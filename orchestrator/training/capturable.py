@@ -1,73 +1,69 @@
-"""Whether a step does the same on the host each time. A CUDA graph repeats only the GPU's part."""
+"""Watching a step for what a compiled graph or a CUDA graph could not repeat."""
 
 import contextlib
 import dataclasses
-import operator
 import random
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import chain
 from pathlib import Path
-from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from orchestrator.task import Position, Task
+from orchestrator.training.model_state import ModelState
 
 _FIELDS = frozenset(field.name for field in dataclasses.fields(Position))
-_DEEPEST = 3
 _PLAIN = (int, float, complex, str, slice, torch.dtype, type(None))
+_DATA = vars(torch._C.TensorBase)["data"]
+_READING = frozenset(
+    {"item", "tolist", "numpy", "data_ptr", "__array__", "__repr__", "__format__", "__contains__"}
+    | {"__bool__", "__float__", "__int__", "__index__", "equal", "allclose", "is_nonzero"}
+)
 
 
 class Attributes:
-    """The layers' attributes and the optimizer's settings, which a graph holds as they were."""
+    """The model's state and the optimizer's settings, which a CUDA graph holds as they were."""
 
     def __init__(self, task: Task, optimizer: Optimizer) -> None:
         self._task, self._optimizer = task, optimizer
-        self._views: list[Any] = []
-        seen = {id(task), id(task.position)}
-        for value in vars(task).values():
-            self._follow(value, seen, _DEEPEST)
-        self._views.append(optimizer.state.values())
-        self._parameters = list(task.parameters())
-        self._objects, self._values = self._now()
-
-    def _follow(self, value: Any, seen: set[int], depth: int) -> None:
-        """Into layers, and some way into the containers and plain objects that they hold."""
-        if id(value) in seen or isinstance(value, Tensor | type | ModuleType | FunctionType):
-            return
-        seen.add(id(value))
-        depth = _DEEPEST + 1 if isinstance(value, nn.Module) else depth
-        held = value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", None)
-        if depth and held is not None:
-            self._views.append(view := held.values() if isinstance(held, dict) else held)
-            for member in view:
-                self._follow(member, seen, depth - 1)
+        self._state = ModelState(task, optimizer)
+        self._addresses = list(map(Tensor.data_ptr, self._state.tensors))
+        self._settings = self._optimizer_settings()
+        self.obstacle = self._state.obstacle
+        """Why a change might go unseen, if so."""
 
     def changed(self) -> bool:
-        objects, values = self._now()
-        same = len(objects) == len(self._objects) and all(map(operator.is_, objects, self._objects))
-        return not same or values != self._values
+        if self._optimizer_settings() != self._settings:
+            return True
+        if self._state.is_untouched():
+            return False
+        state = ModelState(self._task, self._optimizer)
+        if not state.equals(self._state) or state.obstacle != self.obstacle:
+            return True
+        self._state = state
+        return list(map(Tensor.data_ptr, state.tensors)) != self._addresses
 
-    def _now(self) -> tuple[list[Any], list[Any]]:
-        objects = [value for name, value in vars(self._task).items() if name != "position"]
-        objects += chain.from_iterable(self._views)
-        objects += [v for g in self._optimizer.param_groups for k, v in g.items() if k != "lr"]
-        return objects, [(p.data_ptr(), p.requires_grad) for p in self._parameters]
+    def _optimizer_settings(self) -> list[Any]:
+        settings = []
+        for group in self._optimizer.param_groups:
+            for key, value in group.items():
+                if key not in ("lr", "params"):
+                    settings.append(id(value) if isinstance(value, Tensor) else value)
+        return settings
 
 
 class Watch(TorchFunctionMode):
     """One update, with a note of each call into torch that its forward passes make."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, on_cpu: bool = False) -> None:
         super().__init__()
-        self._task = task
+        self._task, self._on_cpu = task, on_cpu
         self.calls: list[Any] = []
         self.obstacle: str | None = None
         """What the update did that a graph cannot."""
@@ -108,12 +104,17 @@ class Watch(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        self.calls.append((func.__name__, self._outline([args, list((kwargs or {}).values())])))
+        name = getattr(func, "__name__", "")
+        if name == "__set__" and getattr(func, "__self__", None) is _DATA:
+            self._note("the model assigns to the `data` of a tensor")
+        if self._on_cpu and name in _READING:  # On a GPU, the wait shows it.
+            self._note("the model reads the value of a tensor in Python")
+        self.calls.append((name, self._outline([args, list((kwargs or {}).values())])))
         return func(*args, **(kwargs or {}))
 
     def _outline(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            if value.is_cpu:
+            if value.is_cpu and not self._on_cpu:
                 self._note("the model computes with tensors on the CPU")
             return value.shape, value.dtype
         if isinstance(value, list | tuple):

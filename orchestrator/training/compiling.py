@@ -1,58 +1,296 @@
-"""`train.compile`. Only the training step is compiled: the model and its names stay plain."""
+"""`train.compile`: how each update of a run is carried out.
 
-from collections.abc import Callable
+Whether an update is compiled follows from the settings, the checkpoint and the batch, and never
+from what this process has run before. So a run that is paused or resumed gets the same bits.
+"""
+
+import enum
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.train import LOSS_KEYS, TrainConfig
+from orchestrator.config.train import LOSS_KEYS
 from orchestrator.datainfo import DataInfo
 from orchestrator.task import Batch, Step, Task
+from orchestrator.training import compile_choice, inductor
+from orchestrator.training.batches import MicroBatcher, rows_of
 from orchestrator.training.build import own_module
+from orchestrator.training.compiled_step import (
+    CHANGES_ITSELF,
+    CompiledGradient,
+    CompiledUpdate,
+    CompiledValidation,
+)
+from orchestrator.training.contract import TrialData, share
+from orchestrator.training.cuda_graphs import BatchStep, GraphedStep
 from orchestrator.training.determinism import has_recurrent_dropout
-from orchestrator.training.device_step import DeviceStep
+from orchestrator.training.device_step import DeviceStep, Stepped
+from orchestrator.training.devices import device_of
 from orchestrator.training.distributed import ProcessGroup
+from orchestrator.training.inductor import NotCompiled
+from orchestrator.training.model_state import ModelState, is_shipped
+from orchestrator.training.module_task import ModuleTask
+from orchestrator.training.optimizer_formulas import has_formula, has_state
+from orchestrator.training.plan import Plan
+from orchestrator.training.scalars import on_host
+
+_SHORT_EPOCH = 50
+"""In an epoch of at most so many updates, the short last batch is worth a graph of its own."""
+_UPDATES_PER_VALIDATION_BATCH = 20
+"""With more, validation takes too little of the time to be worth a graph."""
+
+
+class Method(enum.Enum):
+    EAGER = enum.auto()
+    TRACED = enum.auto()
+    """Our own trace, on a CPU: see `compiled_step`."""
+    DYNAMO = enum.auto()
+    """`torch.compile` of the task's step, where the device or the settings rule out a trace."""
+    CUDA_GRAPHS = enum.auto()
+
+
+class Compiler:
+    """Runs one worker's updates in the way that `train.compile` asks for, or else eagerly."""
+
+    def __init__(
+        self,
+        task: Task,
+        device_step: DeviceStep,
+        experiment: Experiment,
+        data: TrialData,
+        group: ProcessGroup,
+        notice: Callable[[str], None],
+        in_sweep: bool,
+    ) -> None:
+        self._task, self._device_step, self._group = task, device_step, group
+        self._experiment, self._train, self._data = experiment, experiment.train, data
+        self._notice, self._device = notice, device_of(task)
+        self._plan = Plan.of(self._train, len(data.train))
+        self._micro_batches = MicroBatcher(
+            self._train.batch_size, self._train.grad_accum_steps, group
+        )
+        self._full_rows = len(share(self._train.batch_size, group.rank, group.size))
+        self.chosen = bool(self._train.compile)
+        """What `auto` came to. A resumed run keeps the choice of its checkpoint."""
+        if self._train.compile == "auto":
+            self.chosen = self._choose(in_sweep)
+        self._gave_up = self._predates_tracing = False
+        self._method: Method | None = None
+        """Settled at the first update, after the checkpoint and the callbacks' `on_start`."""
+        self._update: CompiledUpdate | None = None
+        self._gradient: CompiledGradient | None = None
+        self._validation: CompiledValidation | None = None
+        self._validates = self._validation_pays()
+        self._graphed: GraphedStep | None = None
+        self.model_step: Callable[[Batch], Step] = task.step
+        """The task's step, perhaps under `torch.compile`."""
+        self._is_worth_a_kernel = False
+        """Of the batch in hand."""
+
+    @property
+    def uses_dynamo(self) -> bool:
+        return self._method is Method.DYNAMO
+
+    def state_dict(self) -> dict[str, bool]:
+        return {"chosen": self.chosen, "gave_up": self._gave_up, "dynamo": self._predates_tracing}
+
+    def load_state_dict(self, state: Mapping[str, bool] | None) -> None:
+        """A checkpoint of format 1 or 2 has none. Its run was eager, or used `torch.compile`."""
+        state = state or {"chosen": False, "gave_up": False, "dynamo": True}
+        self._gave_up, self._predates_tracing = state["gave_up"], state["dynamo"]
+        if self._train.compile == "auto":
+            self.chosen = state["chosen"]
+
+    def run(self, eager: BatchStep, batch: Batch, is_first: bool) -> Stepped:
+        """One device step. `eager` calls `compiled_gradient` and `model_step`."""
+        if self._method is None:
+            self._begin(batch)
+        if self._graphed:
+            return self._graphed(eager, batch)
+        if self._method is not Method.TRACED:
+            return eager(batch, nullcontext)
+        if is_first:
+            return self._run_first(eager, batch)
+        self._is_worth_a_kernel = self._is_worth_compiling(rows_of(batch))
+        try:
+            if self._update is None and self._gradient is None:
+                self._choose_kernels()
+            if self._update and self._is_worth_a_kernel:
+                return self._update(batch)
+        except NotCompiled as reason:
+            self._give_up(str(reason))
+        return eager(batch, nullcontext)
+
+    def compiled_gradient(self, micro_batch: Batch) -> Step | None:
+        """The task's step with its backward pass done, if that much is compiled."""
+        if self._gradient is None or not self._is_worth_a_kernel or rows_of(micro_batch) < 2:
+            return None
+        try:
+            return self._gradient(micro_batch)
+        except NotCompiled as reason:
+            self._give_up(str(reason))
+            return None
+
+    def compiled_validation(self, task: Task, batch: Batch) -> Step | None:
+        """The step of `task` in eval mode, if that is compiled. A short batch never is."""
+        if self._method is not Method.TRACED or not self._validates:
+            return None
+        if rows_of(batch) != -(-self._full_rows // self._train.grad_accum_steps):
+            return None
+        try:
+            if self._validation is None:
+                if isinstance(task, ModuleTask):
+                    task.loss_kind(batch)
+                self._validation = CompiledValidation(task)
+            return self._validation(batch)
+        except NotCompiled:
+            self._validates = False
+            return None
+
+    def _choose(self, in_sweep: bool) -> bool:
+        task = self._task
+        if not (self._can_trace() and compile_choice.is_ours_or_stock(task)):
+            return False
+        if not compile_choice.repays_compiling(self._experiment, self._data, task, in_sweep):
+            return False
+        state = ModelState(task)
+        if state.obstacle or state.has_users_code or "position" in state.names:
+            return False
+        return self._has_compiler()
+
+    def _can_trace(self) -> bool:
+        """As far as the device and the settings tell."""
+        train = self._train
+        if not on_host(self._device) or self._experiment.scaling.strategy == "fsdp":
+            return False
+        if train.precision == "fp16" or train.gradient_checkpointing or self._task.couples_rows:
+            return False
+        return _has_fixed_shapes(self._experiment, self._data.info)
+
+    def _has_compiler(self) -> bool:
+        if self._device.type != "cpu" or inductor.compiler():
+            return True
+        self._notice("train.compile: training is eager, as there is no C++ compiler.")
+        return False
+
+    def _begin(self, batch: Batch) -> None:
+        self._method = self._settle_method()
+        if self._method is Method.CUDA_GRAPHS:
+            self._graphed = GraphedStep(self._task, self._device_step, self._device, self._notice)
+        elif self._method is Method.DYNAMO:
+            self.model_step = _with_dynamo(
+                self._task, self._experiment, self._data.info, not self._predates_tracing
+            )
+        elif self._method is Method.TRACED:
+            if isinstance(self._task, ModuleTask) and rows_of(batch) > 1:
+                self._task.loss_kind(self._micro_batches(batch)[0][0])  # which a trace cannot find
+            if self._train.compile == "auto":
+                self._notice(
+                    "train.compile: the update is compiled, since the planned work repays that. "
+                    "It takes some seconds, once for each shape of model on this machine."
+                )
+
+    def _settle_method(self) -> Method:
+        if not self.chosen or self._gave_up:
+            return Method.EAGER
+        if self._train.compile == "cuda_graphs":
+            obstacle = self._obstacle_to_cuda_graphs()
+            if obstacle is None:
+                return Method.CUDA_GRAPHS
+        if not self._has_compiler():
+            return Method.EAGER
+        if self._train.compile == "auto":  # It may have been resumed on another device.
+            return Method.TRACED if self._can_trace() else Method.EAGER
+        if self._train.compile == "cuda_graphs":
+            self._notice(
+                "train.compile: the model is compiled, but runs without CUDA graphs, "
+                f"as {obstacle}."
+            )
+        if self._predates_tracing or not self._can_trace() or self._is_made_for_dynamo():
+            return Method.DYNAMO
+        return Method.TRACED
+
+    def _is_made_for_dynamo(self) -> bool:
+        """Our models that no trace can hold keep those parts from `torch.compile` themselves."""
+        if not is_shipped(type(self._task).__module__):
+            return False
+        state = ModelState(self._task)
+        return bool(state.obstacle) or "position" in state.names
+
+    def _obstacle_to_cuda_graphs(self) -> str | None:
+        if self._device.type != "cuda":
+            return "this worker has no CUDA device"
+        if self._group.size > 1:
+            return "scaling.workers is above 1"
+        if self._train.gradient_checkpointing:
+            return "train.gradient_checkpointing is set"
+        if has_recurrent_dropout(self._task):
+            return "a recurrent layer has dropout"
+        if not self._device_step.optimizer_step.on_device:
+            return "that takes a fused adamw, adam or sgd"
+        return None
+
+    def _run_first(self, eager: BatchStep, batch: Batch) -> Stepped:
+        """A run's first update is eager. It makes the optimizer's state, and checks the model."""
+        before = ModelState(self._task)
+        stepped = eager(batch, nullcontext)
+        if before.obstacle:
+            self._give_up(before.obstacle)
+        elif not before.is_untouched() and not before.equals(ModelState(self._task)):
+            self._give_up(CHANGES_ITSELF)
+        return stepped
+
+    def _choose_kernels(self) -> None:
+        task, device_step = self._task, self._device_step
+        is_whole = self._group.size == 1 and self._train.grad_accum_steps == 1
+        if not (is_whole and has_formula(device_step.optimizer)):
+            self._gradient = CompiledGradient(task, device_step.precision)
+        elif has_state(device_step.optimizer):  # It has none while no batch has had a label.
+            has_own_hook = type(task).after_update is not Task.after_update
+            is_seen = has_own_hook and not is_shipped(type(task).__module__)
+            self._update = CompiledUpdate(task, device_step, is_seen or bool(self._train.callbacks))
+
+    def _is_worth_compiling(self, rows: int) -> bool:
+        if rows < 2:  # Batch norm has a rule of its own for a single row.
+            return False
+        return rows == self._full_rows or self._plan.epoch <= _SHORT_EPOCH
+
+    def _validation_pays(self) -> bool:
+        batches = len(self._data.validation or ()) // self._train.batch_size
+        return batches > 1 and batches * _UPDATES_PER_VALIDATION_BATCH >= self._plan.eval_every
+
+    def _give_up(self, reason: str) -> None:
+        self._notice(f"train.compile: the model trains eagerly, as {reason}.")
+        self._method, self._gave_up = Method.EAGER, True
+        self._update = self._gradient = self._validation = None
+
+
+def _has_fixed_shapes(experiment: Experiment, info: DataInfo) -> bool:
+    return info.kind != "text" and not experiment.data.collate
+
 
 _SHAPING = {"batch_size", "grad_accum_steps", "gradient_checkpointing", "freeze", "distill"}
-_SHAPING |= {"label_smoothing"}
-_compiled_for: list[Any] = []
+_SHAPING |= {"label_smoothing", "precision", "deterministic", *LOSS_KEYS}
+_dynamo_has: list[Any] = []
 """What Dynamo's cache in this process holds the step of."""
 
 
-def uses_cuda_graphs(
-    task: Task,
-    train: TrainConfig,
-    step: DeviceStep,
-    device: torch.device,
-    group: ProcessGroup,
-    notice: Callable[[str], None],
-) -> bool:
-    """As far as the settings tell."""
-    if train.compile != "cuda_graphs":
-        return False
-    obstacles = {
-        "this worker has no CUDA device": device.type != "cuda",
-        "scaling.workers is above 1": group.size > 1,
-        "train.gradient_checkpointing is set": train.gradient_checkpointing,
-        "a recurrent layer has dropout": has_recurrent_dropout(task),
-        "that takes a fused adamw, adam or sgd": not step.optimizer_step.on_device,
-    }
-    if why := next((why for why, holds in obstacles.items() if holds), None):
-        notice(f"train.compile: the model is compiled, but runs without CUDA graphs, as {why}.")
-    return not why
-
-
-def compile_step(task: Task, experiment: Experiment, info: DataInfo) -> Callable[[Batch], Step]:
+def _with_dynamo(
+    task: Task, experiment: Experiment, info: DataInfo, eager_masks: bool
+) -> Callable[[Batch], Step]:
     """A run that differs from the one before only in numbers, such as rates, reuses its work.
 
     Each shape is then compiled by itself, so that the kernels do not depend on what ran before.
+    With `eager_masks`, dropout draws what it draws eagerly.
     """
-    train = experiment.train
-    fixed_shapes = info.kind not in ("dataset", "text") and not experiment.data.collate
-    settings = train.model_dump(include={*_SHAPING, *LOSS_KEYS, "precision", "deterministic"})
-    key = [type(own_module(task)), repr(experiment.model), info, settings]
-    if not fixed_shapes or key != _compiled_for:
+    fixed_shapes = _has_fixed_shapes(experiment, info) and info.kind != "dataset"
+    settings = experiment.train.model_dump(include=_SHAPING)
+    key = [type(own_module(task)), repr(experiment.model), info, settings, eager_masks]
+    if not fixed_shapes or key != _dynamo_has:
         torch.compiler.reset()
-        _compiled_for[:] = key
-    return torch.compile(task.step, dynamic=False if fixed_shapes else None)
+        _dynamo_has[:] = key
+    dynamic = False if fixed_shapes else None
+    return torch.compile(task.step, dynamic=dynamic, options={"fallback_random": eager_masks})

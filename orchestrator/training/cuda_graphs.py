@@ -73,6 +73,9 @@ class GraphedStep:
             if watch.obstacle or watch.calls != watches[0].calls:
                 self._give_up(watch.obstacle or "the model's calls differ from update to update")
             return result
+        if self._attributes.obstacle:
+            self._give_up(self._attributes.obstacle)
+            return _detached(step(batch, contextlib.nullcontext))
         if not self._device_step.optimizer_step.on_device:  # as a checkpoint may have left it
             self._give_up("the optimizer's step is not all on the GPU")
             return _detached(step(batch, contextlib.nullcontext))

@@ -1,12 +1,14 @@
 """An exponential moving average of a model's weights."""
 
 import copy
+from typing import Any
 
 import torch
 from torch import nn
 
 from orchestrator.checkpoint.weights import persistent_buffers
 from orchestrator.errors import InputError
+from orchestrator.task import Number
 from orchestrator.training.devices import device_of
 from orchestrator.training.scalars import Flag, at_most, variable
 
@@ -38,12 +40,19 @@ class ModelEMA:
         self._averages: list[torch.Tensor] = [average for average, _ in trained]
         self._live: list[torch.Tensor] = [live for _, live in trained]
 
-    @torch.no_grad()
     def update(self, skipped: Flag = False) -> None:
         if skipped is True:
             return
-        weight = 1 - at_most((1 + self.updates) / (10 + self.updates), self._decay)
         taken = ~skipped if isinstance(skipped, torch.Tensor) else True
+        self.move(self.next_weight(), taken)
+        self.updates += taken
+
+    def next_weight(self) -> Any:
+        """The share of the way to the live weights that the next update goes."""
+        return 1 - at_most((1 + self.updates) / (10 + self.updates), self._decay)
+
+    @torch.no_grad()
+    def move(self, weight: Number, taken: Flag = True) -> None:
         if isinstance(weight, torch.Tensor):  # which a fused lerp does not take
             moves = torch._foreach_sub(self._live, self._averages)
             torch._foreach_mul_(moves, weight * taken)
@@ -56,4 +65,3 @@ class ModelEMA:
             copied, buffer = self.model.get_buffer(name), self._source.get_buffer(name)
             undecided = isinstance(taken, torch.Tensor) and not buffer.is_sparse
             copied.copy_(buffer.where(torch.as_tensor(taken), copied) if undecided else buffer)
-        self.updates += taken

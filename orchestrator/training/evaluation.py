@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -23,6 +23,8 @@ from orchestrator.training.named_metrics import KEY, replay
 from orchestrator.training.objective import Objective
 
 Observations = Mapping[str, Sequence[tuple[Tensor, ...]]]
+CompiledStep = Callable[[Task, Batch], Step | None]
+"""Gives the step of a task on a batch, or None where that has to run eagerly."""
 
 
 class Scores(NamedTuple):
@@ -34,20 +36,25 @@ class Scores(NamedTuple):
 
 
 def evaluate(
-    task: Task, batches: Iterable[Batch], *, group: ProcessGroup = SINGLE_PROCESS
+    task: Task,
+    batches: Iterable[Batch],
+    *,
+    group: ProcessGroup = SINGLE_PROCESS,
+    compiled: CompiledStep | None = None,
 ) -> dict[str, float]:
     """`loss`, `rows` and the task's metrics, in fp32. In a group, each passes its own batches."""
-    return combine(task, group.gather(score(task, batches)))
+    return combine(task, group.gather(score(task, batches, compiled)))
 
 
-def score(task: Task, batches: Iterable[Batch]) -> Scores:
+def score(task: Task, batches: Iterable[Batch], compiled: CompiledStep | None = None) -> Scores:
     meter, rows, masked = Meter(), 0, MaskedSteps(task)
     observed = defaultdict(list)
     with evaluating(task):
         for batch in batches:
             if not (count := rows_of(batch)):
                 continue
-            step = checked(masked(task.step, batch), count)
+            step = compiled(task, batch) if compiled else None
+            step = checked(step or masked(task.step, batch), count)
             meter.add(step)
             rows += count
             for name, values in step.observed.items():

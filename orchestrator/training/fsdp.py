@@ -18,7 +18,7 @@ from orchestrator.training.batches import rows_of
 from orchestrator.training.build import own_module
 from orchestrator.training.devices import give_back_large_blocks
 from orchestrator.training.distributed import ProcessGroup
-from orchestrator.training.evaluation import evaluate
+from orchestrator.training.evaluation import CompiledStep, evaluate
 from orchestrator.training.fsdp_model import FSDPModel, local
 from orchestrator.training.sparse import sparse_layers
 from orchestrator.training.strategy import Strategy
@@ -53,7 +53,9 @@ class FSDPStrategy(Strategy):
     def trained(self, parameter: Tensor) -> Tensor:
         return self._model.shards[parameter]
 
-    def evaluate(self, task: Task, batches: Iterable[Batch]) -> dict[str, float]:
+    def evaluate(
+        self, task: Task, batches: Iterable[Batch], compiled: CompiledStep | None = None
+    ) -> dict[str, float]:
         def in_step() -> Iterator[Batch]:
             for batch in batches:
                 passes = self._model.passes([batch] * bool(rows_of(batch)))

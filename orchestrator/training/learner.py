@@ -22,9 +22,9 @@ from orchestrator.training.batch_norm import allowing_one_row, batch_norms
 from orchestrator.training.batches import MicroBatcher, rows_of
 from orchestrator.training.build import build_task, model_width, own_module
 from orchestrator.training.choose_strategy import strategy_for
-from orchestrator.training.compiling import compile_step, uses_cuda_graphs
+from orchestrator.training.compiling import Compiler
 from orchestrator.training.contract import Rows, TrialData
-from orchestrator.training.cuda_graphs import Context, GraphedStep
+from orchestrator.training.cuda_graphs import Context
 from orchestrator.training.ddp import shared_buffers
 from orchestrator.training.determinism import has_recurrent_dropout
 from orchestrator.training.device_step import Stepped
@@ -54,6 +54,7 @@ class Learner:
         resuming: bool,
         notice: Callable[[str], None],
         job: Folder | None = None,
+        in_sweep: bool = False,
     ) -> None:
         """`job` is where the frozen weights are stored. Without it nothing leaves them out."""
         train = self._train = experiment.train
@@ -90,17 +91,16 @@ class Learner:
             notice(slowness)
         size = train.gradient_checkpointing
         self._checkpointing = ActivationCheckpointing(self.task, size) if size else None
-        self._step, self._graphed = self.task.step, None
         self._masked = MaskedSteps(self.task)
         if train.deterministic and has_recurrent_dropout(self.task):
             torch.backends.cudnn.enabled = False  # until `deterministic` ends
-        if uses_cuda_graphs(self.task, train, self.updater._device_step, device, group, notice):
-            self._graphed = GraphedStep(self.task, self.updater._device_step, device, notice)
-        elif train.compile:
-            self._step = compile_step(self.task, experiment, data.info)  # type: ignore[assignment]
+        self.compiler = Compiler(
+            self.task, self.updater._device_step, experiment, data, group, notice, in_sweep
+        )
         self._norms = batch_norms([self.task])
         self._ema = cast(Task | None, self.updater.average)
         self._buffers = shared_buffers(self.task) if group.size > 1 else []
+        self._place(self.task)
         self._seed_own_stream()
 
     @property
@@ -109,10 +109,8 @@ class Learner:
         return self.task if self._ema is None else self._ema
 
     def update(self, batch: Batch) -> Update:
-        task, graphed = self.task, self._graphed
-        update = self.updater._update(
-            lambda: graphed(self._device_step, batch) if graphed else self._device_step(batch)
-        )
+        task, is_first = self.task, not self.updater.step
+        update = self.updater._update(lambda: self.compiler.run(self._device_step, batch, is_first))
         for step in update.steps:  # Under fp16 a loss may overflow in an update that is skipped.
             self.meter.add(step, update.loss if self.updater.precision.scales else 0.0)
         if type(task).after_update is not Task.after_update:
@@ -131,7 +129,8 @@ class Learner:
             with around_forward():
                 if not self.updater.step and (watched := self._loss_settings.watching(part)):
                     return self.task.step(watched)  # The compiler gets plain batches only.
-                return self._masked(self._step, part)
+                step = self.compiler.compiled_gradient(part)
+                return step or self._masked(self.compiler.model_step, part)
 
         lone_row = self._norms and any(rows_of(part) == 1 for part, _ in parts)
         with allowing_one_row(self._norms) if lone_row else nullcontext():
@@ -170,7 +169,7 @@ class Learner:
         self._place(task)
         with randomness.keeping_random_state(self._device), self.updater._evaluating():
             batches = placed_batches(task, rows, self._train, self._group)
-            metrics = self.strategy.evaluate(task, batches)
+            metrics = self.strategy.evaluate(task, batches, self.compiler.compiled_validation)
         self.validations += 1
         return metrics
 
@@ -215,6 +214,7 @@ class Learner:
             "random": randomness.random_state(self._device),
             "task": {k: v.detach().cpu() for k, v in self.task.training_state().items()},
             "meter": self.meter.totals(),
+            "compile": self.compiler.state_dict(),
         }
 
     def load(self, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -236,6 +236,7 @@ class Learner:
         )
         rank, size = self._group.rank, self._group.size
         self.meter = Meter(merge(state["meter"] for state in workers[rank::size]))
+        self.compiler.load_state_dict(workers[rank % len(workers)].get("compile"))
         self._seed_own_stream()
         if rank < len(workers):
             randomness.set_random_state(workers[rank]["random"], self._device)
@@ -287,7 +288,7 @@ class Learner:
             total_steps=plan.total,
             _reducer=self.strategy.reducer,
         )
-        updater._device_step.optimizer_step.for_graphs = graphs
+        updater._optimizer_step.for_graphs = graphs
         return updater
 
     def _seed_own_stream(self) -> None:

@@ -11,6 +11,7 @@ from orchestrator.checkpoint.model_folder import ModelWriter
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.train import PARAMETERS
 from orchestrator.errors import InputError, suggest
+from orchestrator.runs import layout
 from orchestrator.storage import Folder
 from orchestrator.task import Batch
 from orchestrator.training.batches import on_device, placed
@@ -282,6 +283,7 @@ class Trainer:
             resuming=checkpoint is not None,
             notice=self._observer.notice,
             job=self._job,
+            in_sweep=str(self._folder).startswith(str(self._job / layout.TRIALS)),
         )
         rank = self._group.rank
         run = Run(own_module(learner.task), learner.updater.optimizer, rank, self._plan.total)
@@ -295,7 +297,9 @@ class Trainer:
                 member.load_state_dict(own)
         step = self._progress.step
         if self._leads:
-            self._records.models.describe_task(learner.task.saved_arguments(), learner.apart)
+            self._records.models.describe_task(
+                learner.task.saved_arguments(), learner.apart, learner.compiler.chosen
+            )
         weights = learner.weights() if self._progress.best_step == step else None
         self._group.lead(lambda: self._records.rewind(self._progress, weights))
         self._observer.started(step, self._plan.total)
@@ -342,8 +346,9 @@ class Trainer:
                 self._records.flush()
         learner = vars(self).pop("_learner", None)
         size = sum(p.numel() for p in learner.task.parameters()) if learner else 0
+        used_dynamo = learner is not None and learner.compiler.uses_dynamo
         del learner
         for name in ("_callbacks", "_records", "_training_log"):
             vars(self).pop(name, None)
-        if self._train.compile or self._device.type != "cpu" or size > _LARGE_MODEL:
+        if used_dynamo or self._device.type != "cpu" or size > _LARGE_MODEL:
             self._memory.clean_up()

@@ -25,7 +25,8 @@ class Meter:
     def add(self, step: Step, if_finite: Number = 0.0) -> None:
         """`step.count` must be filled in. The step is left out unless `if_finite` is finite."""
         assert step.count is not None
-        self._pending.append(("loss", step.loss.detach(), step.count, if_finite))
+        loss = step.loss.detach() if isinstance(step.loss, Tensor) else step.loss
+        self._pending.append(("loss", loss, step.count, if_finite))
         for name, metric in step.metrics.items():
             value, count = metric if isinstance(metric, tuple) else (metric, step.count)
             if isinstance(value, Tensor):

@@ -38,9 +38,8 @@ class ModuleTask(Task):
         """For the user, if the module may have meant another loss than the one it is trained on."""
 
     def step(self, batch: Batch) -> Step:
-        if self.training not in self._losses:
-            self._losses[self.training] = self._find_loss(batch)
-        if self._losses[self.training] == "standard" or "soft_logits" in batch:
+        kind = self.loss_kind(batch)
+        if kind == "standard" or "soft_logits" in batch:
             found = self.predict(batch)
             return self.score(found if isinstance(found, Tensor) else found.outputs, batch)
         labels = batch.get("labels")
@@ -48,7 +47,7 @@ class ModuleTask(Task):
         assert loss is not None
         if labels is None:
             return Step(loss)
-        if self._losses[self.training] == "next token" and outputs is not None:
+        if kind == "next token" and outputs is not None:
             outputs, labels = outputs[:, :-1], labels[:, 1:]
         classes = self._info.problem == "classification"
         step = Step(loss, count=(labels != self._info.ignore_label).sum() if classes else None)
@@ -57,6 +56,12 @@ class ModuleTask(Task):
                 scored = self.score(outputs.detach(), {"labels": labels})
                 step.metrics, step.observed = scored.metrics, scored.observed
         return step
+
+    def loss_kind(self, batch: Batch) -> _Loss:
+        """Which loss the module has in its present mode. The first batch shows it."""
+        if self.training not in self._losses:
+            self._losses[self.training] = self._find_loss(batch)
+        return self._losses[self.training]
 
     def predict(self, batch: Batch) -> Tensor | Prediction:
         blanks = None

@@ -4,6 +4,9 @@ Augmented assignment suits both. It changes a tensor in place, as a CUDA graph n
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,6 +17,17 @@ from orchestrator.task import Number
 Flag = Tensor | bool
 
 HOST = ("cpu",)
+_tracing = ContextVar("tracing", default=False)
+
+
+@contextmanager
+def as_tensors() -> Iterator[None]:
+    """Inside, no number is read from its tensor, even on a CPU. A trace needs that."""
+    token = _tracing.set(True)
+    try:
+        yield
+    finally:
+        _tracing.reset(token)
 
 
 def on_host(device: torch.device) -> bool:
@@ -23,7 +37,9 @@ def on_host(device: torch.device) -> bool:
 def as_number(value: Number) -> Number:
     if not isinstance(value, Tensor):
         return value
-    return value.item() if on_host(value.device) else value.detach().reshape(())
+    if on_host(value.device) and not _tracing.get():
+        return value.item()
+    return value.detach().reshape(())
 
 
 def variable(value: int | bool, device: torch.device) -> Any:

@@ -12,7 +12,7 @@ from orchestrator.checkpoint.weights import load_weights, weights_of
 from orchestrator.task import Batch, Task
 from orchestrator.training.build import own_module
 from orchestrator.training.distributed import ProcessGroup
-from orchestrator.training.evaluation import evaluate
+from orchestrator.training.evaluation import CompiledStep, evaluate
 from orchestrator.training.reducer import Reducer
 
 T = TypeVar("T")
@@ -33,8 +33,10 @@ class Strategy:
         """What this worker's optimizer updates of a parameter."""
         return parameter
 
-    def evaluate(self, task: Task, batches: Iterable[Batch]) -> dict[str, float]:
-        return evaluate(task, batches, group=self._group)
+    def evaluate(
+        self, task: Task, batches: Iterable[Batch], compiled: CompiledStep | None = None
+    ) -> dict[str, float]:
+        return evaluate(task, batches, group=self._group, compiled=compiled)
 
     def held(self, task: Task) -> dict[str, Tensor]:
         """This worker's part of the weights."""

@@ -4,7 +4,6 @@ import errno
 import itertools
 import json
 import shutil
-import warnings
 
 import pytest
 import safetensors.torch
@@ -28,6 +27,7 @@ from tests.training.helpers import (
     saved,
     table,
 )
+from tests.training.kernels import interpret_kernels
 from tests.training.tasks import Restless, Scripted, Stopper
 
 DATA = table()
@@ -281,15 +281,9 @@ def test_ties_layouts_and_slices_survive(tmp_path, sliced):
 
 
 def run_compiled(settings, path):
-    """Dynamo is what could change names. Inductor would only add a C++ compiler's time."""
-    graphs, compile_ = [], torch.compile
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return graph.forward
-
-    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
-        patch.setattr(torch, "compile", lambda step, **how: compile_(step, backend=backend, **how))
+    """The trace is what could change names. Inductor would only add a C++ compiler's time."""
+    with pytest.MonkeyPatch.context() as patch:
+        graphs = interpret_kernels(patch)
         return run(settings, DATA, path)[1].notices, len(graphs)
 
 

@@ -6,7 +6,6 @@ import torch
 
 from orchestrator import InputError
 from orchestrator.models.fastgrnn import FastGRNN
-from orchestrator.models.fastgrnn_cell import run_cell
 from orchestrator.task import Position
 from orchestrator.training.contract import TrialData
 from tests.models.cases import LENGTHS, classes, random_rows, values
@@ -52,13 +51,6 @@ def test_values_and_gradients_are_those_of_the_papers_equations(info, arguments)
         for outputs in (got.outputs, expected)
     ]
     torch.testing.assert_close(*gradients)
-
-
-def test_the_cells_own_backward_pass_matches_finite_differences():
-    torch.manual_seed(0)
-    shapes = [(4, 2, 3), (3, 3), (2, 3), (), ()]
-    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
-    assert torch.autograd.gradcheck(run_cell, inputs)
 
 
 def test_it_starts_as_published_and_low_rank_saves_weights():

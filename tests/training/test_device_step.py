@@ -13,7 +13,7 @@ from orchestrator import InputError, Step, Task, Updater
 from orchestrator.training import scalars
 from orchestrator.training.build import build_task
 from orchestrator.training.capturable import Attributes, Watch
-from orchestrator.training.divergence import MOST_SKIPS
+from orchestrator.training.device_step import MOST_SKIPS
 from tests.models.cases import CASES
 from tests.models.test_contract import data, settings
 from tests.training.helpers import assert_same, experiment, net, run, saved, table, tokens
@@ -124,6 +124,7 @@ def test_a_shipped_step_compiles_to_one_graph(case):
 
 
 GLOBAL_COUNT = itertools.count()
+GAIN = 1.0
 
 
 class Annealer:
@@ -165,13 +166,17 @@ def test_what_a_graph_would_freeze_is_noticed(habit, why):
     assert why in watched(Habit(habit).to("meta"), {})
 
 
-def test_a_change_between_updates_is_noticed():
+def test_a_change_between_updates_is_noticed(monkeypatch):
     task = build_task(experiment().model, table().info)
     optimizer, task.module.annealer = torch.optim.AdamW(task.parameters()), Annealer()
+    task.module.register_forward_hook(
+        lambda model, _, outputs: outputs * model.annealer.heat * GAIN
+    )
     changes = [
         lambda: setattr(task.module[3], "p", 0.3),
         lambda: task.module[0].weight.requires_grad_(False),
         lambda: setattr(task.module.annealer, "heat", 0.5),
+        lambda: monkeypatch.setitem(globals(), "GAIN", 2.0),
         lambda: task.module[0].register_forward_hook(print),
         lambda: optimizer.param_groups[0].update(weight_decay=0.5),
     ]
@@ -183,10 +188,11 @@ def test_a_change_between_updates_is_noticed():
         assert attributes.changed()
 
 
-def test_runs_that_differ_only_in_numbers_compile_once(monkeypatch, tmp_path):
+def test_runs_that_differ_only_in_numbers_compile_once(as_on_a_gpu, monkeypatch, tmp_path):
+    as_on_a_gpu()
     graphs, compile_ = [], torch.compile
 
-    def backend(graph, _):
+    def backend(graph, _, options):
         graphs.append(graph)
         return graph
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn, optim
 
 from orchestrator import InputError, Step
-from orchestrator.training.divergence import MOST_SKIPS
+from orchestrator.training.device_step import MOST_SKIPS
 from orchestrator.training.update import Updater
 from tests.training.helpers import assert_same
 

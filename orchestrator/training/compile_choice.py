@@ -1,0 +1,70 @@
+"""`train.compile: auto`: whether the planned work repays compiling. No clock has a say in it."""
+
+import math
+
+from torch import nn
+
+from orchestrator.config.experiment import Experiment
+from orchestrator.config.sweep import SweepConfig
+from orchestrator.task import Task
+from orchestrator.training.build import own_module
+from orchestrator.training.contract import TrialData
+from orchestrator.training.model_state import is_shipped
+from orchestrator.training.plan import Plan
+
+LEAST_UPDATES = 20_000
+"""Of a small model. Compiling one takes about as long as these would take eagerly."""
+_LEAST_SECONDS = 60
+"""Of `sweep.time_budget`."""
+_MOST_PARAMETERS, _MOST_TENSORS, _MOST_TIME_STEPS = 20_000_000, 200, 64
+"""Beyond them the matrix products leave little to gain, or the graph takes minutes to compile."""
+_NUMBERS = (
+    *("optimizer.", "schedule", "seed", "train.lr_scales", "train.grad_clip", "train.ema_decay"),
+    *("train.epochs", "train.max_steps", "train.patience", "train.eval_every", "train.init_from"),
+)
+"""Trials that differ only in these settings share their compiled update."""
+
+
+def is_ours_or_stock(task: Task) -> bool:
+    """Whether each layer is one of torch's own, or belongs to a model of this package."""
+    modules = {type(layer).__module__ for layer in own_module(task).modules()}
+    return all(name.startswith(f"{nn.__name__}.") or is_shipped(name) for name in modules)
+
+
+def repays_compiling(experiment: Experiment, data: TrialData, task: Task, in_sweep: bool) -> bool:
+    plan = Plan.of(experiment.train, len(data.train))
+    updates = float(plan.total)
+    if in_sweep:
+        sweep = experiment.sweep
+        if sweep.time_budget and sweep.time_budget < _LEAST_SECONDS:
+            return False
+        updates = _mean_updates(sweep, plan) * max(1.0, sweep.planned_trials / _shapes(sweep))
+    updates *= experiment.data.folds or 1
+
+    sizes = [parameter.numel() for parameter in task.parameters()]
+    time_steps = getattr(task, "unrolled_steps", 1)
+    if sum(sizes) > _MOST_PARAMETERS or len(sizes) > _MOST_TENSORS or time_steps > _MOST_TIME_STEPS:
+        return False
+    # An update saves more where there are more weights to move, or a loop over time to unroll.
+    saving = min(1 + sum(sizes) / 200_000 + (time_steps - 1) / 8, 4)
+    return updates * saving >= LEAST_UPDATES
+
+
+def _shapes(sweep: SweepConfig) -> float:
+    """How many different graphs the trials of a sweep may need."""
+    shapes = 1.0
+    for key, dimension in sweep.space.items():
+        if key == "optimizer.name" or not key.startswith(_NUMBERS):
+            shapes *= dimension.size
+    return shapes
+
+
+def _mean_updates(sweep: SweepConfig, plan: Plan) -> float:
+    """Those of one trial. Another scheduler is taken to stop as many trials as ASHA would."""
+    if sweep.asha is False and isinstance(sweep.scheduler, str):
+        return plan.total
+    grace, factor = (sweep.asha.grace, sweep.asha.reduction_factor) if sweep.asha else (1, 3)
+    first_rung = min(grace * plan.eval_every, plan.total)
+    # Each rung is `factor` times as long as the one before, for as many times fewer trials.
+    rungs = math.log(plan.total / first_rung, factor)
+    return first_rung * (1 + rungs * (1 - 1 / factor))

@@ -1,0 +1,299 @@
+"""The three things that are compiled on a CPU: the whole update, its gradient, and validation.
+
+Each traces the code that also runs eagerly. Each is used only while `ModelState` says that the
+model is the one that was traced, and raises `NotCompiled`, with nothing done, once it is not.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from orchestrator.datainfo import LABEL_MASK
+from orchestrator.task import Batch, Number, Step, Task
+from orchestrator.training import scalars
+from orchestrator.training.batches import WatchedBatch, label_mask, rows_of
+from orchestrator.training.capturable import Watch
+from orchestrator.training.device_step import DeviceStep, Divergence, Stepped
+from orchestrator.training.evaluation import checked
+from orchestrator.training.inductor import Kernel, NotCompiled, kernel_for
+from orchestrator.training.model_state import ModelState, describe_tensor
+from orchestrator.training.module_task import ModuleTask
+from orchestrator.training.objective import Objective
+from orchestrator.training.optimizer_formulas import OptimizerFormula, has_formula
+from orchestrator.training.precision import Precision
+
+CHANGES_ITSELF = "it changes its own attributes, or other Python values, in a step"
+WAS_CHANGED = "the model, the optimizer or a value that they read has changed"
+_MOST_SHAPES = 4
+_LEAST_OPERATIONS_TO_VALIDATE = 60
+"""With fewer, a validation spends its time on the metrics, which are not compiled."""
+
+_Function = Callable[[Batch], tuple[list[Tensor], Any]]
+
+
+class _Kernels:
+    """One function of a task, compiled for each shape of batch."""
+
+    def __init__(
+        self,
+        task: Task,
+        settings: Sequence[Any],
+        optimizer: Optimizer | None = None,
+        others: Sequence[Tensor] = (),
+        least_operations: int = 0,
+    ) -> None:
+        """`settings` and the tensors in `others` are all that it reads besides the model."""
+        self._task, self._optimizer, self._others = task, optimizer, list(others)
+        self._settings, self._least_operations = repr(settings), least_operations
+        self._by_shape: dict[Any, Kernel] = {}
+        self.state = ModelState(task, optimizer)
+        if self.state.obstacle:
+            raise NotCompiled(self.state.obstacle)
+
+    def run(self, function: _Function, batch: Batch) -> tuple[list[Tensor], Any]:
+        """Call `refresh` first."""
+        shapes = tuple([(name, value.shape, value.dtype) for name, value in batch.items()])
+        kernel = self._by_shape.get(shapes)
+        if kernel is None:
+            kernel = self._by_shape[shapes] = self._compile(function, batch)
+        rows = [value.contiguous() for value in batch.values()]
+        try:
+            return kernel(self.state.tensors + self._others + rows), kernel.layout
+        except RuntimeError as error:  # such as a bad index, which the eager step explains better
+            raise NotCompiled(f"its compiled step failed ({error})") from None
+
+    def refresh(self) -> bool:
+        """Says whether a value was replaced. An equal one, or a like tensor, suits the kernels."""
+        if self.state.is_untouched():
+            return False
+        state = ModelState(self._task, self._optimizer)
+        if state.obstacle or state.description != self.state.description:
+            raise NotCompiled(WAS_CHANGED)
+        self.state = state
+        return True
+
+    def _compile(self, function: _Function, batch: Batch) -> Kernel:
+        if len(self._by_shape) >= _MOST_SHAPES:
+            raise NotCompiled("its batches have many shapes")
+        if any(value.layout != torch.strided or value.requires_grad for value in batch.values()):
+            raise NotCompiled("a batch has a tensor that is sparse or needs a gradient")
+        contiguous = torch.contiguous_format
+        example = {name: value.clone(memory_format=contiguous) for name, value in batch.items()}
+        further = [*self._others, *example.values()]
+        losses = self._task.loss_kind(batch) if isinstance(self._task, ModuleTask) else None
+        description = [function.__qualname__, self._settings, repr([losses, *example])]
+        description += [*self.state.description, *map(describe_tensor, further)]
+        return kernel_for(
+            description,
+            lambda: self._watched(function, example),
+            self.state.tensors + further,
+            self._least_operations,
+        )
+
+    def _watched(self, function: _Function, batch: Batch) -> tuple[list[Tensor], Any]:
+        """Runs the function, and refuses it if it does anything that a graph would leave out."""
+        watch, asked, restore = Watch(self._task, on_cpu=True), set[str](), self.state.restorer()
+        try:
+            with scalars.as_tensors(), watch.forward():
+                results = function(WatchedBatch(batch, asked))
+            if not ModelState(self._task, self._optimizer).equals(self.state):
+                raise NotCompiled(CHANGES_ITSELF)
+        except Exception:
+            if not watch.obstacle:
+                raise
+        finally:
+            restore()
+        if watch.obstacle:
+            raise NotCompiled(watch.obstacle)
+        assert isinstance(self._task.objective, Objective)
+        has_mask = label_mask(batch, self._task.objective.info) is not None
+        if self._task.training and has_mask and LABEL_MASK not in asked:
+            raise NotCompiled("its loss leaves out the windows in which a target is missing")
+        return results
+
+
+def _pack(step: Step, *further: Number) -> tuple[Tensor, list[str]]:
+    """All the numbers of a step in one tensor, and the names of its metrics."""
+    assert step.count is not None
+    numbers = [*further, step.loss, step.count]
+    for metric in step.metrics.values():
+        numbers += metric if isinstance(metric, tuple) else (metric, step.count)
+    tensors = [
+        number.detach().double().reshape(())
+        if isinstance(number, Tensor)
+        else torch.full((), number, dtype=torch.float64)
+        for number in numbers
+    ]
+    return torch.stack(tensors), list(step.metrics)
+
+
+def _unpack(numbers: list[Any], names: list[str]) -> Step:
+    """The loss of this step is a float."""
+    metrics = {name: (numbers[2 + 2 * i], numbers[3 + 2 * i]) for i, name in enumerate(names)}
+    return Step(numbers[0], metrics, numbers[1])
+
+
+def _refuse_other_gradients(state: ModelState, parameters: Sequence[Tensor]) -> None:
+    known = set(map(id, parameters))
+    if any(tensor.requires_grad and id(tensor) not in known for tensor in state.tensors):
+        raise NotCompiled("a tensor that needs a gradient is not among the trained parameters")
+
+
+class CompiledUpdate:
+    """The device step as one call: forward, backward, clipping, the optimizer and the EMA."""
+
+    def __init__(self, task: Task, device_step: DeviceStep, keep_gradients: bool) -> None:
+        """`keep_gradients` leaves them in `grad`, for the user's code to see."""
+        self._task, self._device_step, self._keep_gradients = task, device_step, keep_gradients
+        self._parameters = device_step.parameters
+        optimizer, ema = device_step.optimizer, device_step.ema
+        self._formula = OptimizerFormula(optimizer)
+        self._structure = self._formula.structure()
+        self._numbers = np.zeros(len(self._current_numbers()))
+        self._numbers_tensor = torch.from_numpy(self._numbers)
+        averages = [*ema.model.parameters(), *ema.model.buffers()] if ema else []
+        settings = [type(optimizer).__name__, self._structure, device_step.precision.name]
+        settings += [device_step.clip is not None, ema is not None, keep_gradients]
+        self._kernels = _Kernels(task, settings, optimizer, [self._numbers_tensor, *averages])
+        _refuse_other_gradients(self._kernels.state, self._parameters)
+
+    def __call__(self, batch: Batch) -> Stepped:
+        device_step = self._device_step
+        if not has_formula(device_step.optimizer) or self._formula.structure() != self._structure:
+            raise NotCompiled(WAS_CHANGED)
+        if self._kernels.refresh():  # The optimizer may have other tensors.
+            self._formula = OptimizerFormula(device_step.optimizer)
+        self._numbers[:] = self._current_numbers()
+        results, (names, with_gradient) = self._kernels.run(self._update, batch)
+        loss, norm, *numbers = results[0].tolist()
+        for index, gradient in zip(with_gradient, results[1:], strict=True):
+            self._parameters[index].grad = gradient
+        device_step.divergence.judge(loss, norm)
+        if device_step.ema:
+            device_step.ema.updates += 1
+        return Stepped(loss, norm, False, [_unpack(numbers, names)])
+
+    def _current_numbers(self) -> list[float]:
+        clip, ema = self._device_step.clip, self._device_step.ema
+        return [clip or 0.0, ema.next_weight() if ema else 0.0, *self._formula.numbers()]
+
+    def _update(self, batch: Batch) -> tuple[list[Tensor], Any]:
+        """The eager device step, with its numbers replaced by inputs of the graph."""
+        eager, parameters = self._device_step, self._parameters
+        is_double = any(parameter.dtype == torch.float64 for parameter in parameters)
+        numbers = self._numbers_tensor if is_double else self._numbers_tensor.float()
+        clip, ema_weight, *optimizer_numbers = numbers.unbind()
+        self._formula.traced_numbers = iter(optimizer_numbers)
+        traced = dataclasses.replace(
+            eager,
+            clip=None if eager.clip is None else clip,
+            divergence=Divergence(False, numbers.device),  # The host judges, after the call.
+            optimizer_step=self._formula,
+            ema=None,
+        )
+        try:
+            loss, norm, _, (step,) = traced(self._task.step, [batch])
+            gradients = {i: p.grad for i, p in enumerate(parameters) if p.grad is not None}
+        finally:
+            for parameter in parameters:
+                parameter.grad = None
+        if any(gradient.is_sparse or gradient.is_complex() for gradient in gradients.values()):
+            raise NotCompiled("it has sparse or complex gradients")
+        if eager.ema:
+            eager.ema.move(ema_weight)
+        if not self._keep_gradients:
+            gradients = {}
+        packed, names = _pack(step, loss, norm)
+        return [packed, *gradients.values()], (names, list(gradients))
+
+
+class CompiledGradient:
+    """Forward and backward as one call, for micro-batches, DDP and optimizers without a formula."""
+
+    def __init__(self, task: Task, precision: Precision) -> None:
+        self._task, self._precision = task, precision
+        self._parameters = [p for p in task.parameters() if p.requires_grad]
+        self._kernels = _Kernels(task, [precision.name])
+        _refuse_other_gradients(self._kernels.state, self._parameters)
+
+    def __call__(self, batch: Batch) -> Step:
+        """As the task's `step`. The backward pass of its loss only hands out the gradients."""
+        self._kernels.refresh()
+        with self._outside_autocast():
+            results, (names, used) = self._kernels.run(self._gradient, batch)
+        step = _unpack(results[0].tolist(), names)
+        parameters = [self._parameters[index] for index in used]
+        step.loss = _KnownGradient.apply(results[1], results[2:], *parameters)  # type: ignore[no-untyped-call]
+        return step
+
+    def _outside_autocast(self) -> contextlib.AbstractContextManager[Any]:
+        if self._precision.name == "fp32":
+            return contextlib.nullcontext()
+        return torch.autocast("cpu", enabled=False)
+
+    def _gradient(self, batch: Batch) -> tuple[list[Tensor], Any]:
+        with self._precision.autocast():
+            step = checked(self._task.step(batch), rows_of(batch))
+        found = torch.autograd.grad(step.loss, self._parameters, allow_unused=True)
+        gradients = {index: grad for index, grad in enumerate(found) if grad is not None}
+        if any(gradient.is_sparse for gradient in gradients.values()):
+            raise NotCompiled("it has sparse gradients")
+        packed, names = _pack(step)
+        results = [packed, step.loss.detach().clone(), *(g.clone() for g in gradients.values())]
+        return results, (names, list(gradients))
+
+
+class _KnownGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *parameters: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None  # so that autograd need not copy them
+        if weight.item() != 1:
+            gradients = torch._foreach_mul(gradients, weight.item())
+        return None, None, *gradients
+
+
+class CompiledValidation:
+    """The forward pass of a task whose step only scores its outputs. The scoring stays eager."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._kernels = _Kernels(task, [], least_operations=_LEAST_OPERATIONS_TO_VALIDATE)
+
+    def __call__(self, batch: Batch) -> Step:
+        self._kernels.refresh()
+        (outputs,), _ = self._kernels.run(self._outputs, batch)
+        return self._task.score(outputs, batch)
+
+    def _outputs(self, batch: Batch) -> tuple[list[Tensor], Any]:
+        with self._noting_scores() as calls:
+            step = self._task.step(batch)
+        if len(calls) != 1 or calls[0][1] is not batch or step is not calls[0][2]:
+            raise NotCompiled("its step does more than score its outputs")
+        if step.loss is not calls[0][0] or step.metrics or step.observed or step.count is not None:
+            raise NotCompiled("its step adds to the score of its outputs")
+        return [calls[0][0].clone()], None
+
+    @contextlib.contextmanager
+    def _noting_scores(self) -> Iterator[list[tuple[Tensor, Batch, Step]]]:
+        calls: list[tuple[Tensor, Batch, Step]] = []
+
+        def note(outputs: Tensor, batch: Batch) -> Step:
+            calls.append((outputs, batch, Step(outputs)))
+            return calls[-1][2]
+
+        objective, self._task.objective = self._task.objective, note
+        try:
+            yield calls
+        finally:
+            self._task.objective = objective

@@ -1,0 +1,488 @@
+"""All that a model's step can read, so that a recording of the step is used only while it holds.
+
+A compiled graph or a CUDA graph repeats the tensor operations of one step, and none of its Python.
+That is right as long as nothing changes that the Python reads: attributes, globals, closures and
+the code itself. They are found by following the names in the model's bytecode. What cannot be
+watched, such as an iterator, a clock or a file, is an obstacle, and such a model is not recorded.
+"""
+
+import argparse
+import builtins
+import dataclasses
+import dis
+import enum
+import functools
+import hashlib
+import operator
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as all_modules
+from torch.optim import Optimizer
+
+from orchestrator.config.section import Section
+from orchestrator.datainfo import DataInfo
+from orchestrator.task import Task
+
+_CONSTANTS = (
+    *(int, float, complex, str, bytes, range, slice, types.NoneType, types.EllipsisType),
+    *(enum.Enum, np.generic, np.dtype, np.ufunc, DataInfo, Section),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
+# Their code keeps no state of its own, so it is not read.
+_LIBRARIES = (
+    *("torch", "numpy", "builtins", "math", "operator", "_operator", "functools", "_functools"),
+    *("itertools", "collections", "dataclasses", "typing", "contextlib", "abc", "copy"),
+    *("orchestrator.training", "orchestrator.task", "orchestrator.errors"),
+)
+_IMPURE_BUILTINS = frozenset(
+    {"print", "open", "input", "eval", "exec", "globals", "id", "hash", "breakpoint", "__import__"}
+)
+# These reach past a recording, in torch or in NumPy.
+_IMPURE_NAMES = frozenset(
+    {"random", "manual_seed", "initial_seed", "get_rank", "load", "loadtxt", "save"}
+    | {"numpy", "tolist", "data_ptr", "grad", "__globals__"}
+)
+_COMPUTED_NAMES = frozenset({"getattr", "hasattr", "vars", "__dict__", "attrgetter"})
+_NOT_IN_A_STEP = frozenset({"__init__", "__repr__", "__str__", "__getstate__", "__setstate__"})
+_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+_OF_EVERY_LAYER = frozenset(
+    {"training", "_parameters", "_buffers", "_modules", *(f"_{name}" for name in _HOOKS)}
+)
+_UNREAD_BY_LAYERS = frozenset(vars(nn.Module())) - _OF_EVERY_LAYER
+# The trainer's notes about the steps so far, which change no step.
+_BOOKKEEPING = frozenset({"_losses", "remark", "trained", "weighted_rows", "metrics"})
+_MOST_VALUES = 50_000
+
+_gradient_settings = operator.attrgetter(
+    "requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks"
+)
+
+
+class ModelState:
+    """A snapshot, by reference, of what a task's step reads, and of an optimizer's tensors."""
+
+    def __init__(self, task: Task, optimizer: Optimizer | None = None) -> None:
+        walk = _Walk()
+        walk.follow_task(task)
+        if optimizer is not None:
+            walk.follow_optimizer(optimizer)
+        self.description = walk.description
+        """All but the tensors' values. It is equal for equal models in other processes."""
+        self.tensors = walk.tensors
+        self.obstacle = walk.obstacle
+        """Why no recording of the step would be safe, if so."""
+        self.has_users_code = walk.has_users_code
+        self.names = walk.names
+        """The attributes that the model's code mentions."""
+        self._containers, self._keys, self._values = walk.containers, walk.keys, walk.values
+        self._sized = walk.sized
+        self._parameters = [tensor for tensor in self.tensors if isinstance(tensor, nn.Parameter)]
+        self._outline = self._current_outline()
+
+    def is_untouched(self) -> bool:
+        """Whether every value is the very object that it was. It takes microseconds."""
+        if self._current_outline() != self._outline:
+            return False
+        try:
+            current = map(operator.getitem, self._containers, self._keys)
+            return all(map(operator.is_, current, self._values))
+        except (LookupError, ValueError):  # A key or the content of a closure's cell is gone.
+            return False
+
+    def equals(self, other: "ModelState") -> bool:
+        """Whether both have equal values and the very same tensors."""
+        if self.description != other.description:
+            return False
+        return all(map(operator.is_, self.tensors, other.tensors))
+
+    def restorer(self) -> Callable[[], None]:
+        """Returns a function that puts the Python values back as they are now."""
+        unique = {id(container): container for container in (*self._sized, *self._containers)}
+        copies = [(c, c.copy()) for c in unique.values() if isinstance(c, dict | list)]
+        others = [
+            (container, key, container[key])
+            for container, key in zip(self._containers, self._keys, strict=True)
+            if isinstance(container, _Attributes)
+        ]
+
+        def restore() -> None:
+            for container, content in copies:
+                if isinstance(container, list):
+                    container[:] = content
+                    continue
+                for key in container.keys() - content.keys():
+                    del container[key]
+                container.update(content)
+            for container, key, value in others:
+                if container[key] is not value:
+                    setattr(container.owner, key, value)
+
+        return restore
+
+    def _current_outline(self) -> tuple[list[int], list[int], list[Any]]:
+        return (
+            list(map(len, self._sized)),
+            list(map(Tensor.data_ptr, self.tensors)),
+            list(map(_gradient_settings, self._parameters)),
+        )
+
+
+@dataclasses.dataclass
+class _Attributes:
+    """Those of a class, a function or a closure's cell, to be read like a dictionary."""
+
+    owner: Any
+
+    def __getitem__(self, name: str) -> Any:
+        if isinstance(self.owner, type):
+            return vars(self.owner)[name]
+        return getattr(self.owner, name)
+
+
+class _Code(NamedTuple):
+    digest: str
+    names: frozenset[str]
+    """Attributes, and strings that may name one."""
+    globals: frozenset[str]
+    imports: frozenset[str]
+    assigns_a_global: bool
+
+
+@functools.lru_cache(maxsize=4096)
+def _read_code(code: types.CodeType) -> _Code:
+    """Includes the functions and comprehensions that are defined inside."""
+    inner = [_read_code(value) for value in code.co_consts if isinstance(value, types.CodeType)]
+    constants = [value for value in code.co_consts if not isinstance(value, types.CodeType)]
+    instructions = list(dis.get_instructions(code))
+
+    def arguments_of(*operations: str) -> frozenset[str]:
+        return frozenset(step.argval for step in instructions if step.opname in operations)
+
+    texts = [_text(value) for value in constants]
+    parts = [code.co_code, code.co_exceptiontable, code.co_names, code.co_varnames, texts]
+    parts += [each.digest for each in inner]
+    names = frozenset(code.co_names) | {value for value in constants if isinstance(value, str)}
+    return _Code(
+        hashlib.sha256(repr(parts).encode()).hexdigest(),
+        names.union(*(each.names for each in inner)),
+        arguments_of("LOAD_GLOBAL", "LOAD_NAME").union(*(each.globals for each in inner)),
+        arguments_of("IMPORT_NAME").union(*(each.imports for each in inner)),
+        bool(arguments_of("STORE_GLOBAL")) or any(each.assigns_a_global for each in inner),
+    )
+
+
+def _text(constant: Any) -> str:
+    """The order of a set differs from process to process."""
+    if isinstance(constant, frozenset):
+        return repr(sorted(map(repr, constant)))
+    return repr(constant)
+
+
+@functools.cache
+def _is_library(module: str | None) -> bool:
+    if module == "orchestrator":
+        return True
+    dotted = f"{module}."
+    is_listed = any(dotted.startswith(f"{name}.") for name in _LIBRARIES)
+    return is_listed and not dotted.startswith("numpy.random.")
+
+
+def is_shipped(module: str | None) -> bool:
+    """Whether a module, given by its name, is part of the models that come with the package."""
+    return f"{module}.".startswith("orchestrator.models.")
+
+
+class _Namespace(NamedTuple):
+    """An object, a class or a module, of which only the names that some code mentions are read."""
+
+    container: Any
+    members: Mapping[str, Any]
+    followed: set[str]
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.description: list[str] = []
+        self.tensors: list[Tensor] = []
+        self.obstacle: str | None = None
+        self.has_users_code = False
+        self.names = {"step", "forward"}
+        self.containers: list[Any] = []
+        self.keys: list[Any] = []
+        self.values: list[Any] = []
+        self.sized: list[Any] = []
+        """Containers whose length is watched too."""
+        self._seen: dict[int, int] = {}
+        self._classes: set[type] = set()
+        self._namespaces: list[_Namespace] = []
+
+    def follow_task(self, task: Task) -> None:
+        self._visit(task)
+        for name in _HOOKS:
+            self._visit(getattr(all_modules, f"_global_{name}"))
+        while self._follow_mentioned_names():
+            pass
+        for name in sorted(self.names & _IMPURE_NAMES):
+            self._refuse(f"its code uses `{name}`")
+
+    def follow_optimizer(self, optimizer: Optimizer) -> None:
+        """Its tensors and switches. Its numbers may change freely."""
+        self.sized += [optimizer.state, optimizer.param_groups]
+        self._watch(vars(optimizer), "state")
+        self._watch(vars(optimizer), "param_groups")
+        for index, group in enumerate(optimizer.param_groups):
+            self._watch(optimizer.param_groups, index)
+            switches = [key for key, value in group.items() if isinstance(value, bool)]
+            self._follow(group, ["params", *sorted(switches)])
+            for parameter in group["params"]:
+                state = optimizer.state.get(parameter)
+                self.description.append(f"state: {state is not None}")
+                if state is not None:
+                    self._watch(optimizer.state, parameter)
+                    self.sized.append(state)
+                    self._follow(state, sorted(state))
+
+    def _follow_mentioned_names(self) -> bool:
+        """Says whether there were any that had not been followed."""
+        found = False
+        for container, members, followed in list(self._namespaces):
+            names = members.keys() & self.names
+            if self.names & _COMPUTED_NAMES:
+                names |= {name for name in members if not name.startswith("__")}
+            names -= followed
+            followed |= names
+            self._follow(container, sorted(names))
+            found = found or bool(names)
+        return found
+
+    def _refuse(self, obstacle: str) -> None:
+        self.obstacle = self.obstacle or obstacle
+
+    def _watch(self, container: Any, key: Any) -> Any:
+        self.containers.append(container)
+        self.keys.append(key)
+        self.values.append(container[key])
+        return self.values[-1]
+
+    def _follow(self, container: Any, keys: Iterable[Any]) -> None:
+        for key in keys:
+            if len(self.values) > _MOST_VALUES:
+                self._refuse("it can read too many Python values to watch")
+                return
+            self._visit(key)
+            self._visit(self._watch(container, key))
+
+    def _visit(self, value: Any) -> None:
+        if isinstance(value, _CONSTANTS) or type(value) is frozenset:
+            self.description.append(_text(value))
+            return
+        if type(value) is tuple:
+            self._visit_all(value)
+            return
+        if id(value) in self._seen:
+            self.description.append(f"@{self._seen[id(value)]}")
+            return
+        self._seen[id(value)] = len(self._seen)
+        if isinstance(value, nn.Module):
+            self._visit_object(value)
+        elif isinstance(value, Tensor):
+            self._visit_tensor(value)
+        elif isinstance(value, dict | list | tuple):
+            self._visit_container(value)
+        elif isinstance(value, types.FunctionType):
+            self._visit_function(value)
+        elif isinstance(value, type):
+            self._visit_class(value, is_called=True)
+        elif isinstance(value, types.ModuleType):
+            self._visit_module(value)
+        elif isinstance(value, types.BuiltinFunctionType):
+            self._visit_builtin(value)
+        elif (parts := _wrapped_in(value)) is not None:
+            self._visit_all([type(value).__name__, *parts])
+        else:
+            self._visit_object(value)
+
+    def _visit_all(self, values: Iterable[Any]) -> None:
+        self.description.append("(")
+        for value in values:
+            self._visit(value)
+        self.description.append(")")
+
+    def _visit_tensor(self, tensor: Tensor) -> None:
+        is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+        if not is_plain or tensor.is_quantized or tensor.is_nested:
+            self._refuse("it has a tensor that is sparse or of a class of its own")
+            return
+        if any(_gradient_settings(tensor)[1:]):
+            self._refuse("a tensor has a hook")
+        self.tensors.append(tensor)
+        self.description.append(describe_tensor(tensor))
+        if vars(tensor):
+            self._namespaces.append(_Namespace(vars(tensor), vars(tensor), set()))
+
+    def _visit_container(self, container: Any) -> None:
+        self._visit_class(type(container), is_called=False)
+        if isinstance(container, tuple):
+            self._visit_all(container)
+            return
+        self.sized.append(container)
+        self.description.append(f"{len(container)} members")
+        keys = list(container) if isinstance(container, dict) else range(len(container))
+        self._follow(container, keys)
+        if not _is_library(type(container).__module__) and hasattr(container, "__dict__"):
+            self._visit_object(container)
+
+    def _visit_function(self, function: types.FunctionType) -> None:
+        module = function.__globals__.get("__name__")
+        self.description.append(function.__qualname__)
+        if _is_library(module):
+            self.description.append(str(module))
+        elif self._may_read(module):
+            self._read_function(function)
+        # A decorator of a library may hold a function of the user's.
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            if name != "__class__" and _is_filled(cell):
+                self._follow(_Attributes(cell), ["cell_contents"])
+
+    def _read_function(self, function: types.FunctionType) -> None:
+        code = _read_code(function.__code__)
+        self.description.append(code.digest)
+        self.names |= code.names
+        if function.__defaults__ or function.__kwdefaults__:
+            self._follow(_Attributes(function), ["__defaults__", "__kwdefaults__"])
+        if vars(function):
+            self._namespaces.append(_Namespace(vars(function), vars(function), set()))
+        if code.assigns_a_global:
+            self._refuse("its code assigns to a global")
+        for module in sorted(code.imports):
+            if not _is_library(module):
+                self._refuse(f"its code imports {module}")
+        for name in sorted(code.globals):
+            if name in function.__globals__:
+                self._follow(function.__globals__, [name])
+            elif name in _IMPURE_BUILTINS or not hasattr(builtins, name):
+                self._refuse(f"its code uses `{name}`")
+
+    def _may_read(self, module: str | None) -> bool:
+        """For code outside the libraries. That of Python's own modules deals with the world."""
+        self.has_users_code |= not is_shipped(module)
+        package = str(module).partition(".")[0]
+        if package in sys.stdlib_module_names or package == "numpy":
+            self._refuse(f"its code uses `{module}`")
+            return False
+        return True
+
+    def _visit_builtin(self, function: Any) -> None:
+        owner = function.__self__
+        self.description.append(f"{function.__module__}.{function.__qualname__}")
+        if owner is not None and not isinstance(owner, types.ModuleType):
+            self._visit(owner)
+        elif not _is_library(function.__module__) or function.__name__ in _IMPURE_BUILTINS:
+            self._refuse(f"its code uses `{function.__name__}`")
+
+    def _visit_module(self, module: types.ModuleType) -> None:
+        if _is_library(module.__name__):
+            self.description.append(module.__name__)
+        elif self._may_read(module.__name__):
+            self.sized.append(vars(module))
+            self._namespaces.append(_Namespace(vars(module), vars(module), set()))
+
+    def _visit_class(self, kind: type, is_called: bool) -> None:
+        """The constructor counts only for a class that a step may call."""
+        for base in kind.__mro__[:-1]:
+            self.description.append(base.__qualname__)
+            if base in (types.SimpleNamespace, argparse.Namespace):
+                return
+            members = vars(base)
+            if _is_library(base.__module__):
+                self.description.append(base.__module__)
+                if "forward" in members and base not in self._classes:  # It may be replaced.
+                    self._classes.add(base)
+                    self._follow(_Attributes(base), ["forward"])
+                continue
+            if not self._may_read(base.__module__):
+                return
+            if base not in self._classes:
+                self._classes.add(base)
+                self.sized.append(members)
+                self._namespaces.append(_Namespace(_Attributes(base), members, set()))
+                special = [name for name in members if _is_special_method(name, members[name])]
+                self._follow(_Attributes(base), sorted(set(special) - _NOT_IN_A_STEP))
+            if is_called and "__init__" in members:
+                self._follow(_Attributes(base), ["__init__"])
+
+    def _visit_object(self, value: Any) -> None:
+        kind = type(value)
+        if kind.__module__ == "typing":
+            return
+        members = getattr(value, "__dict__", None)
+        if not isinstance(members, dict):
+            self._refuse(f"it reads a {kind.__name__}, whose changes cannot be seen")
+            return
+        self._visit_class(kind, is_called=False)
+        self.sized.append(members)
+        skipped = {"position"} if isinstance(value, Task) else set()
+        if kind.__module__.startswith("orchestrator.training."):
+            skipped |= _BOOKKEEPING
+        if isinstance(value, nn.Module):
+            skipped |= _UNREAD_BY_LAYERS
+        if _has_library_methods(kind):
+            always = members.keys() - skipped
+        else:
+            always = members.keys() & _OF_EVERY_LAYER
+            if isinstance(value, Task):
+                always |= members.keys() & {"objective"}
+        self._namespaces.append(_Namespace(members, members, skipped | always))
+        self._follow(members, sorted(always))
+
+
+def _has_library_methods(kind: type) -> bool:
+    """Their code is not read, so they may use any attribute."""
+    bases = set(kind.__mro__) - {object, nn.Module, Task, dict, list}
+    return any(_is_library(base.__module__) for base in bases)
+
+
+def _is_special_method(name: str, value: Any) -> bool:
+    return name.startswith("__") and isinstance(value, types.FunctionType)
+
+
+def _is_filled(cell: types.CellType) -> bool:
+    try:
+        cell.cell_contents  # noqa: B018
+    except ValueError:
+        return False
+    return True
+
+
+def _wrapped_in(value: Any) -> list[Any] | None:
+    """What a method, a property or the like holds. None for any other object."""
+    if isinstance(value, types.MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, staticmethod | classmethod):
+        return [value.__func__]
+    if isinstance(value, property):
+        return [value.fget, value.fset]
+    if isinstance(value, functools.cached_property):
+        return [value.func]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, weakref.ref):
+        return [value()]
+    if isinstance(value, types.MethodDescriptorType):
+        return [value.__objclass__, value.__name__]
+    if type(value).__name__ == "_tuplegetter":  # a field of a named tuple
+        return [value.__reduce__()[1][0]]
+    return None
+
+
+def describe_tensor(tensor: Tensor) -> str:
+    return f"{tensor.dtype} {tuple(tensor.shape)} {tensor.stride()} {tensor.requires_grad}"

@@ -1,0 +1,268 @@
+"""The compiled update beside the eager one.
+
+Two tests run Inductor. In the others a kernel is the traced graph, run by the interpreter.
+"""
+
+import itertools
+import random
+import shutil
+import types
+
+import pytest
+import torch
+from torch import nn
+
+from orchestrator import Step, Task
+from orchestrator.training import compile_choice, inductor
+from tests.models.cases import CASES
+from tests.models.running import after_each_update
+from tests.models.test_contract import data, settings
+from tests.training.helpers import (
+    Recorder,
+    assert_same,
+    checkpoints,
+    contents,
+    experiment,
+    net,
+    run,
+    saved,
+    table,
+    token_net,
+    tokens,
+)
+from tests.training.kernels import Interpreted, interpret_kernels
+from tests.training.test_losses import EVERYTHING, weighted
+
+pytestmark = pytest.mark.skipif(not inductor.compiler(), reason="needs a C++ compiler")
+
+NOISY = {"name": net, "norm": True, "dropout": 0.3}
+SGD = {"name": "sgd", "lr": 0.05, "momentum": 0.9}
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    return interpret_kernels(monkeypatch)
+
+
+def notices_of(heard):
+    return [notice for notice in heard.notices if notice.startswith("train.compile")]
+
+
+def assert_as_eager(chosen, rows, path, reset=lambda: None, tolerance=2e-5):
+    """Returns the notices of the compiled run."""
+    reset()
+    _, eager = run(chosen._with({"train.compile": False}), rows, path / "eager")
+    reset()
+    outcome, heard = run(chosen._with({"train.compile": True}), rows, path / "compiled")
+    assert outcome.status == "completed"
+    assert_same(saved(path / "compiled"), saved(path / "eager"), tolerance)
+    for step, logged in eager.logs.items():
+        for name in logged.keys() - {"train/rows_per_s", "train/memory_mb"}:
+            assert heard.logs[step][name] == pytest.approx(logged[name], abs=100 * tolerance)
+    return notices_of(heard)
+
+
+def test_inductor_trains_as_eagerly_resumes_exactly_and_compiles_once(monkeypatch, tmp_path):
+    chosen, rows = experiment(NOISY, SGD, "cosine", epochs=4, ema_decay=0.9), table(rows=49)
+    assert assert_as_eager(chosen, rows, tmp_path) == []
+
+    # As another process, with other numbers: it neither traces nor compiles.
+    monkeypatch.setattr(inductor, "_kernels", {})
+    monkeypatch.setattr(inductor, "_trace", None)
+    other = {"optimizer.lr": 0.01, "optimizer.weight_decay": 0.1, "train.grad_clip": 0.3}
+    chosen = chosen._with({**other, "seed": 3, "train.ema_decay": 0.5})
+    assert assert_as_eager(chosen, rows, tmp_path / "other") == []
+
+    chosen = chosen._with({"train.compile": True})
+    run(chosen, rows, tmp_path / "paused", Recorder(pause_at=4))
+    run(chosen, rows, tmp_path / "paused", Recorder(interrupt_after=10))
+    run(chosen, rows, tmp_path / "paused")
+    last = [checkpoints(tmp_path / name)[-1] for name in ("paused", "other/compiled")]
+    assert contents(last[0]) == contents(last[1])
+
+    diverging = chosen._with({"optimizer.lr": 1e30})
+    outcome, heard = run(diverging, rows, tmp_path / "diverged")
+    eager, _ = run(diverging._with({"train.compile": False}), rows, tmp_path / "diverged eagerly")
+    assert (outcome.status, outcome.steps, notices_of(heard)) == ("diverged", eager.steps, [])
+    assert outcome.steps > 1
+
+
+def test_inductor_gives_the_gradients_of_micro_batches_under_bf16(tmp_path):
+    chosen = experiment(net, SGD, grad_accum_steps=2, precision="bf16")
+    assert assert_as_eager(chosen, table(rows=48), tmp_path, tolerance=5e-3) == []
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        {"name": "adamw", "lr": 0.02, "weight_decay": 0.3, "betas": [0.8, 0.9], "eps": 1e-3},
+        {"name": "adam", "lr": 0.02, "weight_decay": 0.1},
+        {"name": "sgd", "lr": 0.1, "weight_decay": 0.1},
+        {**SGD, "nesterov": True},
+        {**SGD, "dampening": 0.5},
+        {"name": "adagrad", "lr": 0.1, "lr_decay": 0.1, "weight_decay": 0.1},
+        {"name": "adamw", "lr": 0.02, "amsgrad": True},
+        {"name": "torch.optim:RMSprop", "lr": 0.01},
+    ],
+    ids=str,
+)
+def test_each_optimizer_steps_as_torchs_own(optimizer, traces, tmp_path):
+    chosen = experiment(net, optimizer, "one_cycle", lr_scales={"0.*": 0.5})
+    assert assert_as_eager(chosen, table(), tmp_path) == []
+    assert (len(traces), Interpreted.calls) == (2, 7)  # a full batch and a short one
+
+
+def test_weights_smoothing_and_batches_without_a_label(traces, tmp_path):
+    assert assert_as_eager(experiment(**EVERYTHING), weighted(table()), tmp_path / "a") == []
+    chosen = experiment(token_net, batch_size=2, ema_decay=0.9)
+    rows = tokens()
+    rows.train.tensors["labels"][::2] = 0
+    assert assert_as_eager(chosen, rows, tmp_path / "b") == []
+    assert Interpreted.calls > 30
+
+
+@pytest.mark.parametrize("family", ["mlp", "fastgrnn", "tabm", "ssm"])
+def test_our_models_are_traced(family, traces, tmp_path):
+    case = next(case for case in CASES if case.id.startswith(family))
+    chosen = settings(case, SGD)._with({"train.gradient_checkpointing": None})
+    assert assert_as_eager(chosen, data(case), tmp_path, tolerance=1e-4) == []
+    assert Interpreted.calls
+
+
+def test_validation_is_compiled_where_it_has_many_batches(traces, tmp_path):
+    assert assert_as_eager(experiment(), table(48, 70, classes=2), tmp_path) == []
+    assert (len(traces), Interpreted.calls) == (2, 5 + 2 * 4)
+
+
+SCALE, SCALES, COUNTER = 1.0, {"now": torch.ones(())}, itertools.count()
+settings_module = types.ModuleType("settings_module")
+
+
+class Habit(nn.Linear):
+    heat = 1.0
+
+    def __init__(self, habit):
+        super().__init__(6, 3)
+        self.habit, self.calls = habit, 0
+
+    def forward(self, inputs):
+        return super().forward(inputs) * self.habit(self, inputs)
+
+
+def reset():
+    globals().update(SCALE=1.0, COUNTER=itertools.count())
+    SCALES["now"], Habit.heat, settings_module.scale = torch.ones(()), 1.0, 1.0
+
+
+def counting(model, inputs):
+    model.calls += 1
+    return 1.0 if model.calls < 9 else 2.0
+
+
+def counting_short_batches(model, inputs):
+    model.calls += model.training and len(inputs) < 16
+    return 1.0 + model.calls
+
+
+def rescaling(model, inputs):
+    model.weight.data = model.weight.data * 0.9
+    return 1.0
+
+
+@pytest.mark.parametrize(
+    "habit, why",
+    [
+        (counting, "changes its own"),
+        (counting_short_batches, "changes its own"),
+        (lambda *_: 1.0 if next(COUNTER) < 9 else 2.0, "cannot be seen"),
+        (lambda *_: 1.0 if random.random() < 0.8 else 2.0, "random"),
+        (lambda _, inputs: 1.0 if inputs.sum() > 0 else 2.0, "reads the value"),
+        (lambda _, inputs: inputs[inputs > 0].mean(), "depends on the data"),
+        (rescaling, "`data`"),
+    ],
+)
+def test_a_model_that_no_graph_can_hold_trains_eagerly_with_one_notice(
+    habit, why, traces, tmp_path
+):
+    chosen = experiment({"name": Habit, "habit": habit}, epochs=4)
+    (notice,) = assert_as_eager(chosen, table(), tmp_path, reset)
+    assert why in notice
+
+
+def reading(model, inputs):
+    return SCALE * SCALES["now"] * model.heat * settings_module.scale
+
+
+@pytest.mark.parametrize(
+    "change, stays_compiled",
+    [
+        (lambda run: globals().update(SCALE=2.0), False),
+        (lambda run: setattr(Habit, "heat", 2.0), False),
+        (lambda run: setattr(run.model, "heat", 2.0), False),
+        (lambda run: setattr(settings_module, "scale", 2.0), False),
+        (lambda run: run.model.register_forward_hook(lambda *args: args[2] * 2), False),
+        (lambda run: run.model.weight.register_hook(lambda grad: -grad), False),
+        (lambda run: run.model.bias.requires_grad_(False), False),
+        (lambda run: run.optimizer.state.clear(), False),
+        (lambda run: SCALES["now"].fill_(2.0), True),
+        (lambda run: SCALES.update(now=torch.tensor(2.0)), True),
+        (lambda run: run.model.weight.data.sub_(run.model.weight.grad), True),
+        (lambda run: run.optimizer.param_groups[0].update(lr=0.1, weight_decay=0.5), True),
+    ],
+)
+def test_what_a_callback_changes_late_takes_effect(change, stays_compiled, traces, tmp_path):
+    callback = after_each_update(lambda run: change(run) if run.step == 6 else None)
+    chosen = experiment({"name": Habit, "habit": reading}, epochs=3, callbacks=[callback])
+    notices = assert_as_eager(chosen, table(rows=48), tmp_path, reset)
+    assert (len(notices), Interpreted.calls) == ((0, 8) if stays_compiled else (1, 5))
+
+
+class Annealed(Task):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(6, 1)
+
+    def step(self, batch):
+        return Step(self.layer(batch["inputs"]).square().mean() * (1 + self.position.update))
+
+
+def test_a_task_that_reads_its_position_trains_eagerly(traces, tmp_path):
+    (notice,) = assert_as_eager(experiment(Annealed, SGD), table(), tmp_path)
+    assert "position" in notice
+
+
+@pytest.mark.parametrize("compiler, why", [("no-such-compiler", "no C++"), ("false", "failed")])
+def test_without_a_compiler_training_is_eager(compiler, why, monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", shutil.which(compiler) or compiler)
+    monkeypatch.setattr(inductor, "_compile", lambda *_: 1 / 0)
+    (notice,) = assert_as_eager(experiment(), table(), tmp_path)
+    assert why in notice
+
+
+def test_auto_follows_the_plan_and_a_resume_keeps_its_choice(traces, monkeypatch, tmp_path):
+    monkeypatch.setattr(compile_choice, "LEAST_UPDATES", 12)
+    assert notices_of(run(experiment(epochs=2), table(), tmp_path / "short")[1]) == []
+    assert run(experiment(epochs=5), table(), tmp_path / "short")[0].steps == 20
+    own = experiment({"name": Habit, "habit": reading}, epochs=3)
+    assert notices_of(run(own, table(), tmp_path / "own")[1]) == []
+    assert Interpreted.calls == 0
+
+    (notice,) = notices_of(run(experiment(epochs=3), table(), tmp_path / "long")[1])
+    assert "is compiled" in notice
+    assert Interpreted.calls == 11
+
+
+@pytest.mark.parametrize(
+    "sweep, repays",
+    [
+        ({"trials": 2000, "space": {"optimizer.lr": {"uniform": [0.1, 1]}}}, True),
+        ({"trials": 200, "space": {"optimizer.lr": {"uniform": [0.1, 1]}}}, False),
+        ({"trials": 200, "asha": False, "space": {"optimizer.lr": {"uniform": [0.1, 1]}}}, True),
+        ({"trials": 2000, "space": {"model.dropout": {"uniform": [0.1, 0.5]}}}, False),
+    ],
+)
+def test_auto_counts_the_updates_that_share_a_graph(sweep, repays):
+    chosen = experiment(epochs=27)._with({"sweep": {"search": "random", **sweep}})
+    rows = table()
+    assert compile_choice.repays_compiling(chosen, rows, net(rows.info), in_sweep=True) == repays
+    assert not compile_choice.repays_compiling(chosen, rows, net(rows.info), in_sweep=False)
