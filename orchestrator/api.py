@@ -21,13 +21,15 @@ def train(
     address: str | None = None,
     quiet: bool = False,
     in_process: bool = False,
+    priority: int = 0,
 ) -> Result:
     """One run, into the folder or URI `out`. With `in_process` it runs right here, without Ray.
 
+    In a cluster's queue, a higher `priority` goes first.
     Raises `InputError` for a mistake, `RunError` if the run fails, and `KeyboardInterrupt`
     after a signal. The last two carry the job's `result`.
     """
-    return start_job("train", experiment, out, address, quiet, in_process)
+    return start_job("train", experiment, out, address, quiet, in_process, priority)
 
 
 def sweep(
@@ -37,12 +39,13 @@ def sweep(
     address: str | None = None,
     quiet: bool = False,
     in_process: bool = False,
+    priority: int = 0,
 ) -> Result:
     """A search with ASHA. With `in_process` its trials run right here, in turn, without Ray.
 
     Raises as `train` does, but only if no trial succeeds.
     """
-    return start_job("sweep", experiment, out, address, quiet, in_process)
+    return start_job("sweep", experiment, out, address, quiet, in_process, priority)
 
 
 def status(directory: Location) -> Result:

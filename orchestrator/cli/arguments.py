@@ -21,4 +21,5 @@ Address = Annotated[
         metavar="HOST:PORT", help="A Ray to join. By default `up`'s, `ray start`'s or a new one."
     ),
 ]
+Priority = Annotated[int, Option(metavar="N", help="In the cluster's queue, higher goes first.")]
 Json = Annotated[bool, Option("--json", help="Put one JSON document on stdout, and nothing else.")]

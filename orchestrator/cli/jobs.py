@@ -9,7 +9,15 @@ from typing import Annotated
 import typer
 
 import orchestrator
-from orchestrator.cli.arguments import Address, Directory, ExperimentName, Json, Out, Overrides
+from orchestrator.cli.arguments import (
+    Address,
+    Directory,
+    ExperimentName,
+    Json,
+    Out,
+    Overrides,
+    Priority,
+)
 from orchestrator.cli.detach import Detach, go_to_background
 from orchestrator.errors import Interrupted
 from orchestrator.runs.result import Result
@@ -33,11 +41,12 @@ def train(
     in_process: InProcess = False,
     resume: Resume = False,
     detach: Detach = False,
+    priority: Priority = 0,
 ) -> None:
     """Train once. The search space is ignored."""
     if detach:
         go_to_background(context, as_json)
-    _start("train", experiment, overrides, out, address, as_json, resume, in_process)
+    _start("train", experiment, overrides, out, address, as_json, resume, in_process, priority)
 
 
 def sweep(
@@ -50,11 +59,12 @@ def sweep(
     in_process: InProcess = False,
     resume: Resume = False,
     detach: Detach = False,
+    priority: Priority = 0,
 ) -> None:
     """Search for the best settings, stopping poor trials early."""
     if detach:
         go_to_background(context, as_json)
-    _start("sweep", experiment, overrides, out, address, as_json, resume, in_process)
+    _start("sweep", experiment, overrides, out, address, as_json, resume, in_process, priority)
 
 
 def resume(
@@ -65,13 +75,14 @@ def resume(
     as_json: Json = False,
     in_process: InProcess = False,
     detach: Detach = False,
+    priority: Priority = 0,
 ) -> None:
     """Go on with an interrupted job, or extend a sweep with sweep.trials=N."""
     if detach:
         go_to_background(context, as_json)
     _run(
         lambda: orchestrator.resume(
-            directory, overrides or [], address=address, in_process=in_process
+            directory, overrides or [], address=address, in_process=in_process, priority=priority
         ),
         as_json,
     )
@@ -115,13 +126,14 @@ def _start(
     address: str | None,
     as_json: bool,
     resume: bool,
-    in_process: bool = False,
+    in_process: bool,
+    priority: int,
 ) -> None:
     loaded = orchestrator.Experiment.from_file(file, overrides or [])
     from orchestrator.jobs.start import start_job, start_or_resume
 
     start = start_or_resume if resume else start_job
-    _run(lambda: start(kind, loaded, out, address, False, in_process), as_json)
+    _run(lambda: start(kind, loaded, out, address, False, in_process, priority), as_json)
 
 
 def _run(job: Callable[[], Result], as_json: bool) -> None:

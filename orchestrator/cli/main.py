@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from orchestrator.cli import dashboard, experiments, jobs, models, remote, results, standby
+from orchestrator.cli import dashboard, experiments, jobs, models, queue, remote, results, standby
 from orchestrator.errors import InputError
 from orchestrator.failure import Failure
 from orchestrator.redact import redact
@@ -21,7 +21,15 @@ app = typer.Typer(
 )
 for command in (
     *(experiments.init, experiments.check, jobs.train, jobs.sweep, jobs.resume, jobs.stop),
-    *(results.runs, results.status, results.logs, results.table, results.compare, results.report),
+    *(
+        queue.queue,
+        results.runs,
+        results.status,
+        results.logs,
+        results.table,
+        results.compare,
+        results.report,
+    ),
     *(
         models.evaluate,
         models.predict,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from orchestrator.cli.arguments import Json, Overrides
+from orchestrator.cli.arguments import Json, Overrides, Priority
 from orchestrator.cli.jobs import run_job
 from orchestrator.errors import InputError
 from orchestrator.redact import redact
@@ -56,6 +56,7 @@ def submit(
         list[str] | None, typer.Option(metavar="DIR", help="The cluster has it: ship none of it.")
     ] = None,
     as_json: Json = False,
+    priority: Priority = 0,
 ) -> None:
     """Run train, sweep or resume as a Ray job, and follow its log."""
     from orchestrator.jobs.submission import submitting
@@ -64,7 +65,7 @@ def submit(
         raise InputError("--env takes NAME=VALUE.")
     environment = {name: value for name, _, value in (pair.partition("=") for pair in env or [])}
     submission = submitting.Submission(
-        action.value, target, overrides or [], out, pip or [], environment, shared or []
+        action.value, target, overrides or [], out, pip or [], environment, shared or [], priority
     )
     jobs, name = submitting.submit(submission, address)
     again = f"orchestrator job logs {name} --address {shlex.quote(redact(jobs.address))} --follow"
@@ -115,7 +116,13 @@ def stop(name: JobId, address: Dashboard) -> None:
 
 def submitted() -> None:
     """The job's own side of `submit`."""
-    from orchestrator.jobs.submission.entry import run_request
+    from orchestrator.jobs.submission.entry import asks_for_queue, run_request
+
+    if asks_for_queue():
+        from orchestrator.jobs.queue_listing import print_for_submitter
+
+        print_for_submitter()
+        return
 
     def send_back(result: Result) -> None:
         print(_RESULT_MARK + json.dumps(result.to_dict()))

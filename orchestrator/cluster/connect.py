@@ -62,7 +62,7 @@ def connect(
         say("Using the Ray cluster that this process is connected to.")
         yield Connection(private=False)
         return
-    if address := _choose(address or os.environ.get("RAY_ADDRESS"), say):
+    if address := choose_address(address or os.environ.get("RAY_ADDRESS"), say):
         meanwhile()
         say(f"Joining the Ray cluster at {address}.")
         with joined(address, uuid.uuid4().hex) as token:
@@ -89,7 +89,7 @@ def connect_job(
     if not (named or in_batch_job()):
         running = local_ray.running()
         is_up = any(other.kept and not other.mismatch() for other in running)
-        address = None if is_up else _choose(None, say)
+        address = None if is_up else choose_address(None, say)
         if not address:
             _say_which(running, say)
             with _connect_shared(say, meanwhile) as connection:
@@ -170,7 +170,7 @@ def _has_own_interpreter() -> bool:
     )
 
 
-def _choose(address: str | None, say: Callable[[str], None]) -> str | None:
+def choose_address(address: str | None, say: Callable[[str], None]) -> str | None:
     """The address to join, which is known to answer; None for a private cluster."""
     if address == "local":
         return None

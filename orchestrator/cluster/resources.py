@@ -9,6 +9,8 @@ from orchestrator.config.scaling import ScalingConfig
 from orchestrator.errors import InputError
 
 Node = Mapping[str, float]
+Placements = tuple[tuple[str, ...], ...]
+"""For each of some slots, the id of each worker's node."""
 
 MOST_ON_A_CARD = 8
 """Processes take turns on a GPU, so more gain little."""

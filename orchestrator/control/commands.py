@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.cluster.resources import Shape
+from orchestrator.cluster.resources import Placements, Shape
 from orchestrator.control.queueing.claims import Demand
 from orchestrator.search.messages import ToScheduler
 from orchestrator.worker.protocol import Action, Reply
@@ -22,8 +22,8 @@ class RequestSlots:
 
     count: int
     shape: Shape
-    nodes: frozenset[str] = frozenset()
-    """Where they are to be. Empty for anywhere."""
+    placements: Placements = ()
+    """The last `count` say where they are to be. Empty for anywhere."""
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,8 @@ class GivingWay:
             needed = self._need_of_late(needed, paused)
         if sizing.spare_a_cpu:  # Other jobs fill the rest of the cluster.
             allowed = max(allowed - 1, 0)
-        self._slots.resize(min(sizing.size_for(needed), allowed), sizing.shape, self._grant.nodes)
+        size = min(sizing.size_for(needed), allowed)
+        self._slots.resize(size, sizing.shape, self._grant.placements)
         self._count_slots()
 
     def on_tick(self, needed: int, paused: int) -> None:

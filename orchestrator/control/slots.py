@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.cluster.resources import Shape
+from orchestrator.cluster.resources import Placements, Shape
 from orchestrator.control.commands import Command, ReleaseSlot, RequestSlots
 from orchestrator.control.trials import Trial
 from orchestrator.worker.protocol import WorkerMessage
@@ -79,13 +79,13 @@ class Slots:
         slots = self._slots.values()
         return next((s for s in slots if not s.work and s.is_ready and s.shape == shape), None)
 
-    def resize(self, size: int, shape: Shape, nodes: frozenset[str]) -> None:
+    def resize(self, size: int, shape: Shape, placements: Placements) -> None:
         """Slots at work are never released. Of the others, those that are not ready go first."""
         free = [slot for slot in self._slots.values() if not slot.work]
         for slot in sorted(free, key=lambda slot: (slot.shape == shape, slot.ready_ranks)):
             if slot.shape != shape or len(self) > size:
                 self.release(slot, kill=not slot.is_ready)
-        request = RequestSlots(max(0, size - len(self)), shape, nodes)
+        request = RequestSlots(max(0, size - len(self)), shape, placements)
         if request != self._requested:
             self._requested = request
             self._send(request)

@@ -43,7 +43,7 @@ from orchestrator.runs import journal as journals
 from orchestrator.runs import layout, permissions
 from orchestrator.runs.editable import write_editable
 from orchestrator.runs.logfile import open_terminal, quiet_terminal
-from orchestrator.runs.provenance import provenance
+from orchestrator.runs.provenance import owner, provenance
 from orchestrator.runs.result import Result, result_of
 from orchestrator.runs.state import JobState
 from orchestrator.search.start_from import read_start
@@ -86,10 +86,12 @@ class Job:
         self._result_due = self._reported = 0.0
         self._detach_at = math.inf
 
-    def run(self, address: str | None, quiet: bool, in_process: bool = False) -> Result:
+    def run(
+        self, address: str | None, quiet: bool, in_process: bool = False, priority: int = 0
+    ) -> Result:
         """Raises for every ending but `finished`, after the record is complete."""
         with Signals() as signals, self._terminal(quiet, in_process) as progress:
-            self._open()
+            self._open(priority, in_process)
             error: BaseException | None
             try:
                 with repeating("Writing the report", self._refresh, _REPORT_SECONDS, _REPORT_SHARE):
@@ -127,7 +129,7 @@ class Job:
             with contextlib.closing(progress), contextlib.closing(self._journal):
                 yield progress
 
-    def _open(self) -> None:
+    def _open(self, priority: int, in_process: bool) -> None:
         experiment, kind = self._experiment, self._state.kind
         notices: list[str] = []
         if self._new:
@@ -170,7 +172,11 @@ class Job:
             further_starts=search.further_starts,
             inherited=search.inherited,
             tracking_uri=self._uri,
+            owner=owner(),
+            priority=priority,
         )
+        if not in_process:
+            self._journal.record("waiting", reason="It is starting.", queued=False)
         if longer:
             self._journal.record("notice", text=longer)
         for text in self._state.damage:
@@ -228,7 +234,9 @@ class Job:
         if self._state.data or self._state.runs_program or time.monotonic() > self._detach_at:
             detaching.let_go(self._run)
         progress.tick()
-        if time.monotonic() > self._result_due:
+        written = self._written_result or {}
+        has_turned = self._state.reason != written.get("reason")
+        if has_turned or time.monotonic() > self._result_due:
             self._write_result()
 
     def _refresh(self) -> None:

@@ -48,10 +48,11 @@ def start_job(
     address: str | None,
     quiet: bool,
     in_process: bool = False,
+    priority: int = 0,
 ) -> Result:
     if not isinstance(experiment, Experiment):
         raise InputError(f"{kind} takes an Experiment; make one with Experiment.from_file(...).")
-    _refuse_address(address, in_process)
+    _refuse_options(address, priority, in_process)
     if out is not None:
         refuse_taken(Folder.at(out), _further_names(experiment, kind))
     uri = tracking_uri(experiment.tracking)  # refuses a bad one before a folder is made
@@ -61,7 +62,7 @@ def start_job(
         if uri:
             mirror.warm_up(uri)
         baselines.warm_up(experiment)
-        return _start(kind, preflight(experiment, kind), out, address, quiet, in_process)
+        return _start(kind, preflight(experiment, kind), out, address, quiet, in_process, priority)
 
 
 def _start(
@@ -71,6 +72,7 @@ def _start(
     address: str | None,
     quiet: bool,
     in_process: bool,
+    priority: int,
 ) -> Result:
     from orchestrator.jobs.job import Job
 
@@ -80,7 +82,7 @@ def _start(
         try:
             uri = tracking_uri(experiment.tracking, run)
             job = Job(experiment, run, JobState(kind=kind), uri, confirm)
-            return job.run(address, quiet, in_process)
+            return job.run(address, quiet, in_process, priority)
         except (OSError, StorageError) as error:
             if not run.local or any((run / journal.FOLDER).sizes().values()):
                 raise
@@ -106,12 +108,13 @@ def start_or_resume(
     address: str | None,
     quiet: bool,
     in_process: bool = False,
+    priority: int = 0,
 ) -> Result:
     """`--resume`: one command that can be run again and again until its job is finished."""
     if out is None:
         raise InputError("--resume needs --out, the folder in which to look for the job.")
     if not journal.has_begun(run := Folder.at(out)):
-        return start_job(kind, experiment, out, address, quiet, in_process)
+        return start_job(kind, experiment, out, address, quiet, in_process, priority)
 
     def restated(state: JobState) -> Experiment:
         if state.kind != kind:
@@ -121,10 +124,14 @@ def start_or_resume(
             )
         return resuming.restated_experiment(state, run, experiment)
 
-    return _resume(run, restated, address, quiet, in_process)
+    return _resume(run, restated, address, quiet, in_process, priority)
 
 
-def _refuse_address(address: str | None, in_process: bool) -> None:
+def _refuse_options(address: str | None, priority: int, in_process: bool) -> None:
+    if isinstance(priority, bool) or not isinstance(priority, int):
+        raise InputError(f"priority must be a whole number, not {priority!r}.")
+    if priority and in_process:
+        raise InputError("--priority would have no effect: --in-process joins no queue.")
     if address and in_process:
         raise InputError("--address would have no effect: --in-process uses no Ray.")
 
@@ -155,6 +162,7 @@ def resume(
     data: Any = None,
     run: Callable[..., Any] | None = None,
     in_process: bool = False,
+    priority: int = 0,
 ) -> Result:
     """Go on with an interrupted job, or extend one with `sweep.trials=N` or `train.epochs=N`.
 
@@ -173,7 +181,7 @@ def resume(
         return resuming.continued_experiment(state, folder, overrides, needed)
 
     restated = [key for key, _ in overriding.parse(overrides)]
-    return _resume(folder, continued, address, quiet, in_process, spare, restated)
+    return _resume(folder, continued, address, quiet, in_process, priority, spare, restated)
 
 
 def _resume(
@@ -182,6 +190,7 @@ def _resume(
     address: str | None,
     quiet: bool,
     in_process: bool,
+    priority: int,
     spare_objects: Mapping[str, Any] | None = None,
     overridden: Container[str] = (),
 ) -> Result:
@@ -189,7 +198,7 @@ def _resume(
 
     A variable in a setting that is `overridden` may have another value than it had.
     """
-    _refuse_address(address, in_process)
+    _refuse_options(address, priority, in_process)
     read_state(run)  # before the lock makes a folder of a misspelt name
     with _driving(run) as confirm:
         state = read_state(run)
@@ -211,4 +220,6 @@ def _resume(
         refuse_unsound_search(search, state, code.located, run, code.starts_over)
         from orchestrator.jobs.job import Job
 
-        return Job(experiment, run, state, uri, confirm, code).run(address, quiet, in_process)
+        return Job(experiment, run, state, uri, confirm, code).run(
+            address, quiet, in_process, priority
+        )

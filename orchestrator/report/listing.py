@@ -1,6 +1,7 @@
-"""The list that `orchestrator runs` prints."""
+"""The lists that `orchestrator runs` and `orchestrator queue` print."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from rich.cells import cell_len
 
@@ -18,8 +19,24 @@ def run_lines(entries: Sequence[Entry], root: Folder) -> list[str]:
     rows = [["folder", "status", "metric", "score"]]
     for entry in entries:
         score = "" if entry.score is None else show(entry.score)
-        cells = (near(entry.run), entry.status, entry.metric or "", entry.error or score)
-        rows.append([_one_line(cell) for cell in cells])
+        last = "  ".join(filter(None, [entry.error or score]))
+        rows.append([near(entry.run), entry.status, entry.metric or "", last])
+    return _aligned(rows)
+
+
+def queue_lines(jobs: Sequence[Mapping[str, Any]]) -> list[str]:
+    if not jobs:
+        return ["No job is running or waiting."]
+    rows = [["folder", "status", "owner", "priority", "slots", "wanted", ""]]
+    for job in jobs:
+        counts = [str(job[name]) for name in ("priority", "slots", "wanted")]
+        folder = near(Folder(job["folder"]))
+        rows.append([folder, job["status"], job["owner"], *counts, job["reason"] or ""])
+    return _aligned(rows)
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    rows = [[_one_line(cell) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(_padded, row, widths)).rstrip() for row in rows]
 

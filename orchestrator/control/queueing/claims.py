@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from orchestrator.cluster.resources import Place, Shape
+from orchestrator.cluster.resources import Place, Placements, Shape
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Grant:
     """How many it may hold or ask Ray for."""
     leave: frozenset[int] = frozenset()
     """The slots that it is to give back."""
-    nodes: frozenset[str] = frozenset()
+    placements: Placements = ()
     """Where its new slots are to be. Empty for anywhere."""
     reason: str | None = None
     """Why it has no slot."""

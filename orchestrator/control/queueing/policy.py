@@ -27,7 +27,7 @@ _MOST_TAKEOVERS = 32
 _MOST_PENDING = 4
 """The slots beyond its grant that a job asks of an autoscaler."""
 
-_RANK = attrgetter("rank")
+_RANK, _SHARE = attrgetter("rank"), attrgetter("share")
 
 
 def decide(claims: Mapping[str, Claim], nodes: Mapping[str, Node]) -> dict[str, Grant]:
@@ -57,8 +57,9 @@ class _Owner:
 
 
 class _Job:
-    def __init__(self, claim: Claim, owner: _Owner) -> None:
+    def __init__(self, claim: Claim, owner: _Owner, slot_share: int) -> None:
         self.claim, self.demand, self.owner = claim, claim.demand, owner
+        self.slot_share = slot_share
         self.patience = min(self.demand.served * _TURN_OF_SERVED, LONGEST_TURN)
         self._due_in = self.patience - self.demand.unchanged_for
         self.is_due = self._due_in <= 0
@@ -69,9 +70,10 @@ class _Job:
         self.slots: list[_Slot] = []
         """Those that it holds and keeps so far, in the order in which it would give them up."""
         self.leave: set[int] = set()
-        self.new_slots = 0
-        """Those for which the room is free already."""
-        self.new_nodes: set[str] = set()
+        self.new_slots: list[tuple[str, ...]] = []
+        """The nodes of those for which the room is free already."""
+        self.has_lost = False
+        """Then it takes from no other until the slot has gone, or moves could go in a circle."""
         self.waits_for_trials_to_end = False
 
     def add(self, count: int, share: int) -> None:
@@ -104,7 +106,7 @@ class _Decision:
         owners: dict[tuple[str, int], _Owner] = {}
         for name, claim in claims.items():
             owner = owners.setdefault((claim.owner, claim.priority), _Owner(claim.priority))
-            self._jobs[name] = _Job(claim, owner)
+            self._jobs[name] = _Job(claim, owner, self._share_of(claim.demand.shape))
         self._enter_held_slots()
         for job in self._jobs.values():
             self._line_up(job)
@@ -127,12 +129,12 @@ class _Decision:
         served = [job.owner.priority for job in self._jobs.values() if job.count]
         grants = {}
         for name, job in self._jobs.items():
-            slots = len(job.demand.held) - len(job.leave) + job.new_slots
-            nodes = frozenset(job.new_nodes if names_nodes else ())
+            slots = len(job.demand.held) - len(job.leave) + len(job.new_slots)
+            placements = tuple(job.new_slots) if names_nodes else ()
             reason = None if slots else _reason(job, max(served, default=job.owner.priority))
-            if not nodes and self._may_ask_autoscaler(job):
+            if not placements and self._may_ask_autoscaler(job):
                 slots += max(0, min(job.demand.wanted - slots, _MOST_PENDING))
-            grants[name] = Grant(slots, frozenset(job.leave), nodes, reason)
+            grants[name] = Grant(slots, frozenset(job.leave), placements, reason)
         return grants
 
     def _may_ask_autoscaler(self, job: _Job) -> bool:
@@ -187,7 +189,10 @@ class _Decision:
         if owner.wanting:
             if not owner.rank:
                 self._wanting.append(owner)
-            owner.rank = (-owner.priority, owner.share, *min(map(_RANK, owner.wanting)))
+            first = min(owner.wanting, key=_RANK)
+            # A job that is wider than all that its owner holds will take the place of that.
+            is_wider = first.is_due and not first.count and first.slot_share > owner.share
+            owner.rank = (-owner.priority, 0 if is_wider else owner.share, *first.rank)
         elif owner.rank:
             self._wanting.remove(owner)
             owner.rank = ()
@@ -195,15 +200,14 @@ class _Decision:
     def _add_slot(self, job: _Job) -> bool:
         shape = job.demand.shape
         if spots := self._free_now.find(shape):
-            job.new_slots += 1
-            job.new_nodes.update(spot.node for spot in spots)
+            job.new_slots.append(tuple(spot.node for spot in spots))
         else:
             spots = self._free_later.find(shape) or self._take_over(job)
             if not spots:
                 return False
         self._free_now.take(spots)
         self._free_later.take(spots)
-        job.add(1, self._share_of(shape))
+        job.add(1, job.slot_share)
         job.is_due = False
         self._first_served = self._first_served or job
         return True
@@ -211,7 +215,7 @@ class _Decision:
     def _take_over(self, job: _Job) -> list[Spot] | None:
         """Make room for one slot at the cost of other jobs, if it may."""
         attempt = (job.demand.shape, job.owner, job.is_due)
-        if self._takeovers == _MOST_TAKEOVERS or attempt in self._in_vain:
+        if job.has_lost or self._takeovers == _MOST_TAKEOVERS or attempt in self._in_vain:
             return None
         taken: _Taken = []
         spots = self._take_until_it_fits(job, taken)
@@ -227,8 +231,8 @@ class _Decision:
 
     def _take_until_it_fits(self, job: _Job, taken: _Taken) -> list[Spot] | None:
         """Once its owner's other jobs have lost slots, it may be able to take more of others."""
-        while holders := [other for other in self._jobs.values() if _may_take(job, other)]:
-            for holder in sorted(holders, key=_order_of_giving_way):
+        while holders := self._holders_for(job):
+            for holder in holders:
                 while _may_take(job, holder):
                     slot = holder.slots.pop(0)
                     holder.add(-1, -slot.share)
@@ -237,6 +241,20 @@ class _Decision:
                     if spots := self._free_later.find(job.demand.shape):
                         return spots
         return None
+
+    def _holders_for(self, job: _Job) -> list[_Job]:
+        """The jobs that it may take a slot from, in order.
+
+        Of a peer's jobs only the largest gives, or the loser would take from that one in turn.
+        """
+        holding = [holder for holder in self._jobs.values() if holder.slots]
+        largest = {holder.owner: holder.share for holder in sorted(holding, key=_SHARE)}
+        found = []
+        for holder in holding:
+            is_peer = holder.owner is not job.owner and holder.owner.priority == job.owner.priority
+            if (not is_peer or holder.share == largest[holder.owner]) and _may_take(job, holder):
+                found.append(holder)
+        return sorted(found, key=_order_of_giving_way)
 
     def _put_back_needless(self, taken: _Taken, spots: list[Spot]) -> _Taken:
         """Returns the slots that are in the way of `spots`."""
@@ -258,7 +276,7 @@ class _Decision:
                 holder.leave.add(slot.held.number)
             if not (holder.demand.can_pause or slot.held.is_idle):
                 job.waits_for_trials_to_end = True
-            holder.is_due = False
+            holder.has_lost, holder.is_due = True, False
             self._line_up(holder)
 
 

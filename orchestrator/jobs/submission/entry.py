@@ -19,6 +19,10 @@ from orchestrator.runs.set_aside import SetAside
 from orchestrator.storage import Folder
 
 
+def asks_for_queue() -> bool:
+    return bool(json.loads(Path(REQUEST).read_text())["action"] == "queue")
+
+
 def run_request() -> Result:
     bundle = Path.cwd()
     # Another node on this machine unpacks the bundle anew, from under a process that stands in it.
@@ -26,12 +30,19 @@ def run_request() -> Result:
         request = json.loads((bundle / REQUEST).read_text())
         run = Folder.at(request["out"])
         if request["action"] == "resume":
-            return resume(str(run), request["overrides"])
+            return resume(str(run), request["overrides"], priority=request["priority"])
         refuse_taken(run)
         # In the run folder the data is seen by every node, and is still there for a resume.
         _store_inputs(Folder.at(bundle) / layout.INPUTS, run)
         experiment = _experiment(request, run, bundle)
-        return start_job(request["action"], experiment, str(run), address=None, quiet=False)
+        return start_job(
+            request["action"],
+            experiment,
+            str(run),
+            address=None,
+            quiet=False,
+            priority=request["priority"],
+        )
 
 
 def _store_inputs(inputs: Folder, run: Folder) -> None:

@@ -31,11 +31,13 @@ class Submission:
     pip: Sequence[str]
     environment: Mapping[str, str]
     shared: Sequence[str]
+    priority: int
 
 
 def submit(submission: Submission, address: str) -> tuple[Jobs, str]:
     """Returns the cluster's client and the job's id."""
     bundle, environment = Bundle(submission.shared), dict(submission.environment)
+    environment.setdefault(provenance.OWNER_VARIABLE, provenance.owner())
     if submission.action == "resume":
         request = _resume_request(submission)
     else:
@@ -51,7 +53,9 @@ def submit(submission: Submission, address: str) -> tuple[Jobs, str]:
     jobs = Jobs(address)
     with tempfile.TemporaryDirectory() as scratch:
         archive = Path(scratch, "job.zip")
-        bundle.write(archive, {"action": submission.action, **request})
+        bundle.write(
+            archive, {"action": submission.action, "priority": submission.priority, **request}
+        )
         return jobs, jobs.start(archive, pip, environment)
 
 
