@@ -62,7 +62,8 @@ def _own_templates() -> jinja2.PackageLoader:
 def _templates() -> jinja2.Environment:
     report = templates()
     assert report.loader
-    environment = report.overlay(loader=jinja2.ChoiceLoader([_own_templates(), report.loader]))
+    loader = jinja2.ChoiceLoader([_own_templates(), report.loader])
+    environment = report.overlay(loader=loader, auto_reload=False)
     environment.filters = report.filters | {"ago": _ago, "query": _encoded}
     return environment
 

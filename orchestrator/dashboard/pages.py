@@ -14,7 +14,8 @@ from orchestrator.dashboard.logs import Log, log_of
 from orchestrator.dashboard.paging import Order, page_of
 from orchestrator.dashboard.timeline import timeline
 from orchestrator.errors import InputError, OrchestratorError
-from orchestrator.report import curves, tables
+from orchestrator.report import ablation, curves, tables
+from orchestrator.report.bands import bands
 from orchestrator.report.comparison import Comparison, settings_of
 from orchestrator.report.held_out import held_out
 from orchestrator.report.leaderboard import Cell, Row, leaderboard
@@ -183,7 +184,10 @@ def _sweep(run: LiveRun, query: Query, log: Log) -> dict[str, Any]:
     job, state = contents["job"], run.state
     board, order = leaderboard(state), query.order("rank")
     cell_of = partial(_trial_cell, order.column)
+    groups = ablation.overview(state)
     return contents | {
+        "ablation": groups,
+        "bands": bands(job, groups),
         "scores": held_out(job.scores, state.metric),
         "running": _running(state),
         "curves": curves.sweep_curves(job),

@@ -11,6 +11,7 @@ from typing import Any
 from orchestrator.errors import OrchestratorError, RunError
 from orchestrator.redact import redact
 from orchestrator.runs import journal, layout, result, segments
+from orchestrator.runs.history import listed_trials
 from orchestrator.runs.state import Event, JobState
 from orchestrator.storage import Folder
 
@@ -66,14 +67,14 @@ def stored_entry(run: Folder) -> Entry | None:
 
 
 def entry_of_state(run: Folder, state: JobState) -> Entry:
-    best = result.result_of(state, run).best
+    scores = result.all_metrics(state, state.best) if state.best else {}
     return Entry(
         run,
         state.status,
         state.metric,
-        score=best.metrics.get(state.metric) if best else None,
+        score=scores.get(state.metric),
         owner=state.owner,
-        trials=len(state.searched),
+        trials=len(listed_trials(state)),
         seconds=state.seconds,
         updated=state.updated,
     )

@@ -207,3 +207,19 @@ def test_runs_in_an_object_store_are_followed(writable_bucket, serve, drive):
     assert "step 4 of 10" in client.text("/trial", run="group/job", trial=0)
     journal.kill()
     assert statuses(client) == {"group/job": "interrupted"}
+
+
+def test_variants_show_their_means_and_each_seed_its_own_settings(tmp_path, serve):
+    variants = {"base": {}, "wide": {"model.hidden_size": 321}}
+    play(
+        tmp_path / "job",
+        lambda t: [1.0 + t.number + t.repeat],
+        space={},
+        seeds=3,
+        variants=variants,
+    )
+    client = serve(tmp_path)
+    page = client.text("/run", run="job")
+    assert "2.000 ± 1.000" in page and "3.000 ± 1.000" in page
+    settings = client.text("/trial", run="job", trial="1-seed2").partition('id="settings"')[2]
+    assert "hidden_size: 321" in settings and "\nseed: 2\n" in settings
