@@ -17,8 +17,6 @@ from orchestrator.runs.lock import is_driven
 from orchestrator.runs.state import JobState
 from orchestrator.storage import Folder
 
-_STORE_SECONDS = 1.0
-"""Between two looks at a run in an object store, which charges for each request."""
 _HEAD_BYTES = 100
 """A journal begins with its job's time and id, which tell it from a later one in its place."""
 
@@ -75,14 +73,12 @@ class LiveRun:
         """Catch up with the journal, and keep the state as it is until the block ends."""
         with self._lock:
             self.last_used = time.monotonic()
-            if self.folder.local or self.last_used >= self._next_look:
-                try:
-                    with reading_run():
-                        self._update()
-                except Exception:
-                    self._start_over()  # An event may be half applied.
-                    raise
-                self._next_look = time.monotonic() + _STORE_SECONDS
+            try:
+                with reading_run():
+                    self._update()
+            except Exception:
+                self._start_over()  # An event may be half applied.
+                raise
             yield self
 
     def _start_over(self) -> None:
@@ -91,7 +87,6 @@ class LiveRun:
         self._files: JournalFiles = ()
         self._head = b""
         self._abandoned = False
-        self._next_look = 0.0
 
     def _update(self) -> None:
         self._read_new_events()

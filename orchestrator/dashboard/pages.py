@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ from orchestrator.runs.trial_state import TrialState
 
 _RUNS_PER_PAGE = 200
 _TRIALS_PER_PAGE = 100
+_STORE_THREADS = 16
 _MOST_COMPARED = 24
 """The comparison has as many kinds of line."""
 
@@ -76,16 +78,20 @@ class QueuedJob(NamedTuple):
 
 
 def overview(catalog: Catalog, query: Query, held: contextlib.ExitStack) -> View:
-    entries, queue = dict(catalog.entries()), []
-    for name, entry in entries.items():
-        if entry.status not in LIVE:
-            continue
-        # A scan may be some seconds old, and the next one says what is wrong with a run.
+    entries = dict(catalog.entries())
+    live = [name for name, entry in entries.items() if entry.status in LIVE]
+    queue = []
+
+    def look_again(name: str) -> None:
+        """A scan may be some seconds old. The next one says what is wrong with a run."""
         with contextlib.suppress(OrchestratorError), catalog.run(name).current() as run:
             entries[name] = entry_of_state(run.folder, run.state)
             if run.state.is_live:
                 queue.append(_queued(run))
-    queue.sort(key=lambda job: (job.status == "waiting", -job.priority, job.began))
+
+    with ThreadPoolExecutor(1 if catalog.root.local else _STORE_THREADS) as threads:
+        list(threads.map(look_again, live))
+    queue.sort(key=lambda job: (job.status == "waiting", -job.priority, job.began, job.name))
 
     words = query.get("find").casefold().split()
     found = [pair for pair in entries.items() if _matches(*pair, words)]
@@ -229,6 +235,7 @@ def _trial(run: LiveRun, trial: TrialState | None, log: Log) -> dict[str, Any]:
         "log": log,
         "state": state,
         "trial": trial,
+        "metrics": metrics,
         "scores": held_out(metrics, state.metric),
         "charts": curves.all_curves(job, trial) if trial else [],
         "settings": yaml_io.dump(settings),

@@ -3,8 +3,8 @@
 Time is the job's own running time, so the hours between an interruption and a resume take no room.
 """
 
-import dataclasses
 import heapq
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -37,6 +37,8 @@ class SlotHistory:
     spans: list[Span] = field(default_factory=list)
     resumes: list[float] = field(default_factory=list)
     _open: dict[str, Span] = field(default_factory=dict)
+    _latest: dict[str, Span] = field(default_factory=dict)
+    """The last span of each trial."""
     _opened_at: float | None = None
 
     def add(self, event: Event, state: JobState) -> None:
@@ -48,13 +50,16 @@ class SlotHistory:
             case "paused":
                 self._end(event["trial"], now, "lost" if event["lost"] else "paused")
             case "ended" | "failed":
-                self._end(event["trial"], now, state.trials[event["trial"]].status)
+                status = state.trials[event["trial"]].status
+                self._end(event["trial"], now, status)
+                if span := self._latest.get(event["trial"]):
+                    span.outcome = status  # It may have ended while it was paused.
             case "opened" | "closed":
                 for trial in list(self._open):
                     self._end(trial, now, "lost")
                 self._opened_at = now
             case "restarted":
-                self.spans, self.resumes, self._open = [], [], {}
+                self.spans, self.resumes, self._open, self._latest = [], [], {}, {}
 
     def _begin(self, event: Event, now: float) -> None:
         if self.spans and self._opened_at is not None:
@@ -63,6 +68,7 @@ class SlotHistory:
         self._end(event["trial"], now, "lost")
         slot = (len(self.resumes), event["slot"]) if "slot" in event else None
         self._open[event["trial"]] = span = Span(event["trial"], slot, now)
+        self._latest[span.trial] = span
         self.spans.append(span)
 
     def _end(self, trial: str, now: float, outcome: str) -> None:
@@ -84,7 +90,7 @@ class Bar:
 
 class Timeline(NamedTuple):
     lanes: list[list[Bar]]
-    axis: Axis
+    title: str
     ticks: list[tuple[float, str]]
     resumes: list[float]
     styles: set[str]
@@ -94,14 +100,20 @@ def timeline(job: JobView, history: SlotHistory, now: float) -> Timeline | None:
     """Lay out the spans. `now` is the job's running time, at which the open ones are cut."""
     if not history.spans:
         return None
-    length = max(now, 0.001)
+    first = history.spans[0].start
+    length = max(now - first, 0.001)
+
+    def place(seconds: float) -> float:
+        return round(100 * (seconds - first) / length, 2)
+
     name, size = next((unit for unit in _UNITS if length >= 3 * unit[1]), _UNITS[-1])
-    axis = Axis.over(f"{name} of running time", (0, length / size))
-    axis = dataclasses.replace(axis, low=0, high=length / size)
-    ticks = [(axis.place(value), text) for value, text in axis.marks if 0 <= value <= axis.high]
-    lanes = [_bars(job, spans, length) for spans in _lanes(history.spans, now)]
-    resumes = [round(100 * seconds / length, 2) for seconds in history.resumes]
-    return Timeline(lanes, axis, ticks, resumes, {bar.style for bars in lanes for bar in bars})
+    axis = Axis.over(f"{name} of running time", (first / size, (first + length) / size))
+    ticks = [(place(value * size), text) for value, text in axis.marks]
+    ticks = [(where, text) for where, text in ticks if 0 <= where <= 100]
+    lanes = [_bars(job, spans, now, place) for spans in _lanes(history.spans, now)]
+    resumes = [place(seconds) for seconds in history.resumes]
+    styles = {bar.style for bars in lanes for bar in bars}
+    return Timeline(lanes, axis.title, ticks, resumes, styles)
 
 
 def _lanes(spans: list[Span], now: float) -> list[list[Span]]:
@@ -125,11 +137,13 @@ def _lanes(spans: list[Span], now: float) -> list[list[Span]]:
     return lanes
 
 
-def _bars(job: JobView, spans: list[Span], length: float) -> list[Bar]:
+def _bars(
+    job: JobView, spans: list[Span], now: float, place: Callable[[float], float]
+) -> list[Bar]:
     bars: list[Bar] = []
     for span in spans:
-        end = length if span.end is None else span.end
-        left, right = round(100 * span.start / length, 2), round(100 * end / length, 2)
+        end = now if span.end is None else span.end
+        left, right = place(span.start), place(end)
         outcome = span.outcome
         if span.end is None and job.state.trials[span.trial].status != "running":
             outcome = "lost"  # Its driver was killed.

@@ -90,13 +90,14 @@ def trial_curves(job: JobView) -> list[Chart]:
 
 
 def all_curves(job: JobView, trial: TrialState) -> list[Chart]:
-    """Draw every metric of a trial but its test scores, with the deciding one first."""
+    """Draw a trial's validation metrics, the deciding one first, and all others that change."""
     series = _series(trial, job.state.metric)
     deciding = _split_and_name(job.state.metric, "")[1]
     validated = [name for name in series if "val" in series[name]]
     charts = []
     for name in dict.fromkeys([deciding, "loss", *validated, *series]):
-        if name in series and name != "rows":
+        values = {value for pairs in series.get(name, {}).values() for _, value in pairs}
+        if name != "rows" and (len(values) > 1 or name in validated):
             charts.append(_metric_chart(name, series[name], trial, job.unit))
     return charts
 

@@ -20,7 +20,7 @@ DEPTH = 4
 _END_BYTES = 64 << 10
 _THREADS = 16
 """For an object store, where each request is a wait."""
-_MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
 
 
 @dataclass(frozen=True)
@@ -56,11 +56,11 @@ def stored_entry(run: Folder) -> Entry | None:
             run,
             document["status"],
             metric,
-            score=best["metrics"].get(metric) if best else None,
+            score=_number(best["metrics"].get(metric)) if best else None,
             owner=document.get("owner"),
             trials=len(document["trials"]),
-            seconds=document.get("seconds"),
-            updated=last["time"],
+            seconds=_number(document.get("seconds")),
+            updated=_number(last["time"]),
         )
     except (OSError, *_MALFORMED):
         return None
@@ -135,6 +135,10 @@ def _visit(folder: Folder, describe: Callable[[Folder], Entry]) -> Entry | list[
             return [folder / name for name in names if not name.startswith(".")]
     except OrchestratorError as error:
         return Entry(folder, "damaged", error=str(error))
+
+
+def _number(value: Any) -> float | None:
+    return None if value is None else float(value)
 
 
 def _last_event(run: Folder) -> Event:

@@ -34,7 +34,6 @@ def serve(monkeypatch):
     for name in ("_DISK_SCAN_SECONDS", "_STORE_SCAN_SECONDS", "_REST_PER_SCAN"):
         monkeypatch.setattr(f"orchestrator.dashboard.catalog.{name}", 0)
     monkeypatch.setattr("orchestrator.dashboard.catalog._PATIENCE_SECONDS", 60)
-    monkeypatch.setattr("orchestrator.dashboard.live_run._STORE_SECONDS", 0)
     with contextlib.ExitStack() as stack:
 
         def serve(root):

@@ -136,7 +136,7 @@ def test_runs_are_found_chosen_and_compared(tmp_path, visit):
 def test_a_long_leaderboard_is_sorted_as_a_whole_and_paged(tmp_path, visit):
     job = play(tmp_path / "sweep", trials=130, search="random")
     page = visit(tmp_path)
-    page.get_by_role("link", name="sweep").click()
+    page.locator("#runs").get_by_role("link", name="sweep").click()
     trials = page.locator("#leaderboard tbody td:nth-child(2)")
     expect(trials).to_have_text([trial.key for trial in job.state.ranked()[:100]])
     by_rate = [t.key for t in sorted(job.state.searched, key=lambda t: t.params["optimizer.lr"])]

@@ -1,6 +1,6 @@
 // The server draws every page whole. This asks for the page again and again, and changes only what
 // differs, so that scrolling, focus, selected text and open details stay as they are.
-const PAUSE_MS = 400;
+const PAUSE_MS = Number(document.body.dataset.pauseMs);
 const main = document.querySelector("main");
 const dialog = document.querySelector("dialog");
 const message = document.querySelector("#message");
