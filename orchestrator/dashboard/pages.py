@@ -19,6 +19,7 @@ from orchestrator.report import ablation, curves, tables
 from orchestrator.report.bands import bands
 from orchestrator.report.comparison import Comparison, settings_of
 from orchestrator.report.held_out import held_out
+from orchestrator.report.job import JobView
 from orchestrator.report.leaderboard import Cell, Row, leaderboard
 from orchestrator.report.overlays import overlaid_curves
 from orchestrator.report.summary import tally
@@ -29,6 +30,7 @@ from orchestrator.runs.trial_state import TrialState
 
 _RUNS_PER_PAGE = 200
 _TRIALS_PER_PAGE = 100
+_MOST_CURVES = 400
 _STORE_THREADS = 16
 _MOST_COMPARED = 24
 """The comparison has as many kinds of line."""
@@ -191,17 +193,29 @@ def _sweep(run: LiveRun, query: Query, log: Log) -> dict[str, Any]:
     board, order = leaderboard(state), query.order("rank")
     cell_of = partial(_trial_cell, order.column)
     groups = ablation.overview(state)
+    drawn = _trials_to_draw(job)
     return contents | {
         "ablation": groups,
         "bands": bands(job, groups),
         "scores": held_out(job.scores, state.metric),
         "running": _running(state),
-        "curves": curves.sweep_curves(job),
+        "curves": curves.sweep_curves(job, drawn),
+        "drawn": len(drawn),
         "board": board,
         "page": page_of(board.rows, cell_of, order, _TRIALS_PER_PAGE),
         "troubles": tables.troubles(job),
         "settings": yaml_io.dump(state.settings),
     }
+
+
+def _trials_to_draw(job: JobView) -> list[TrialState]:
+    """Thousands of curves would hide each other, and slow down every update of the page."""
+    if len(job.order) <= _MOST_CURVES:
+        return job.layered
+    half = _MOST_CURVES // 2
+    chosen = [*job.order[:half], *job.state.searched[-half:], *_running(job.state)]
+    numbers = {trial.number for trial in chosen}
+    return [t for t in job.layered if t.number in numbers or job.style(t) == "winner"]
 
 
 def _trial_cell(column: str, row: Row) -> Cell:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from orchestrator.report.axes import Axis
@@ -50,10 +51,11 @@ def savings(job: JobView) -> Savings | None:
     )
 
 
-def sweep_curves(job: JobView) -> Chart | None:
+def sweep_curves(job: JobView, trials: Sequence[TrialState] | None = None) -> Chart | None:
     """By validation, as ASHA counts: trials with other batch sizes differ in their updates."""
     metric = job.state.metric
-    curves = [(trial, curve) for trial in job.layered if (curve := _by_validation(trial, metric))]
+    drawn = job.layered if trials is None else trials
+    curves = [(trial, curve) for trial in drawn if (curve := _by_validation(trial, metric))]
     if not job.is_sweep or not curves:
         return None
     longest = max(curve[-1][0] for _, curve in curves)

@@ -223,3 +223,13 @@ def test_variants_show_their_means_and_each_seed_its_own_settings(tmp_path, serv
     assert "2.000 ± 1.000" in page and "3.000 ± 1.000" in page
     settings = client.text("/trial", run="job", trial="1-seed2").partition('id="settings"')[2]
     assert "hidden_size: 321" in settings and "\nseed: 2\n" in settings
+
+
+def test_of_many_trials_the_best_and_the_latest_are_drawn(tmp_path, serve, monkeypatch):
+    monkeypatch.setattr("orchestrator.dashboard.pages._MOST_CURVES", 4)
+    play(
+        tmp_path / "job", lambda t: [abs(t.number - 3.1)] * 2, trials=9, search="random", asha=False
+    )
+    curves = serve(tmp_path).text("/run", run="job").partition('id="best"')[0]
+    assert set(re.findall(r"<title>Trial (\d+)", curves)) == {"3", "4", "7", "8"}
+    assert "4 of 9 trials" in curves
