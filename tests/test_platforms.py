@@ -48,7 +48,9 @@ def _no_gpu_variables(monkeypatch):
 )
 def test_apples_gpu_is_not_booked(monkeypatch, system, kind, gpus):
     resources = {"CPU": 8, "GPU": 1} | ({f"accelerator_type:{kind}": 1} if kind else {})
-    monkeypatch.setattr("ray.nodes", lambda: [{"Alive": True, "Resources": resources}])
+    monkeypatch.setattr(
+        "ray.nodes", lambda: [{"NodeID": "a", "Alive": True, "Resources": resources}]
+    )
     monkeypatch.setattr("platform.system", lambda: system)
     assert plan_shape(ScalingConfig(), "auto", 8, measure_cluster(private=True)).gpus == gpus
 

@@ -17,9 +17,7 @@ Out = Annotated[
 ]
 Address = Annotated[
     str | None,
-    Option(
-        metavar="HOST:PORT", help="A Ray to join. By default `up`'s, `ray start`'s or a new one."
-    ),
+    Option(metavar="HOST:PORT", help="A Ray to join, or `local` for one of the job's own."),
 ]
 Priority = Annotated[int, Option(metavar="N", help="In the cluster's queue, higher goes first.")]
 Json = Annotated[bool, Option("--json", help="Put one JSON document on stdout, and nothing else.")]

@@ -81,7 +81,6 @@ def connect(
 def connect_job(
     address: str | None,
     say: Callable[[str], None],
-    own_tasks: bool,
     meanwhile: Callable[[], object],
 ) -> Iterator[Connection]:
     """As `connect`, but a local Ray is shared with the user's other jobs."""

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Literal
 
 from orchestrator import environment
 from orchestrator.checkpoint.model_folder import whole_description
-from orchestrator.config.data import is_function
 from orchestrator.config.experiment import Experiment
 from orchestrator.control.context import JobContext
 from orchestrator.control.controller import Controller
@@ -185,11 +184,9 @@ class Execution:
         def say(text: str) -> None:
             self._journal.record("notice", text=text)
 
-        sources = self._experiment.data.sources().values() if self._runner.has_data else ()
-        own_tasks = any(map(is_function, sources))
         with environment.variables(**TRAIN_VARIABLES), contextlib.ExitStack() as stack:
             try:
-                connecting = connect_job(address, say, own_tasks, self._import_backend)
+                connecting = connect_job(address, say, self._import_backend)
                 connection = stack.enter_context(connecting)
             except SystemExit:
                 self._signals.received = signal.SIGTERM  # Ray's own handler had it

@@ -243,7 +243,7 @@ def test_a_job_that_may_not_share_gets_a_ray_of_its_own(monkeypatch, why):
     said = []
 
     address = "local" if why == "local" else None
-    with pytest.raises(Private), connect.connect_job(address, said.append, False, lambda: None):
+    with pytest.raises(Private), connect.connect_job(address, said.append, lambda: None):
         pass
 
     assert list(local_ray.folder().glob("*")) == []
