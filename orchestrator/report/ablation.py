@@ -123,6 +123,8 @@ def _unresolved(state: JobState, groups: Sequence[Group]) -> list[str]:
             found.append(f"In {metric}, with this many seeds, {'; '.join(pairs)}.")
         elif len(tied) > 1:
             what = "between the variants" if state.variants else "from the best"
+            if len(tied) < len(leading(state, groups)):
+                what += " that could be tested"
             found.append(f"In {metric}, every difference {what} is beyond the seeds' noise.")
     return found
 
