@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from orchestrator.cluster.mailbox import DRIVER
+from orchestrator.cluster.resources import Place
 from orchestrator.worker.protocol import Reply, TrialRequest, WorkerMessage
 
 if TYPE_CHECKING:
@@ -18,6 +19,8 @@ class Placed:
     """A worker has its resources. It can be killed through `actor`."""
 
     actor: Any
+    on_card: Place | None = None
+    """Of one that has a GPU."""
 
 
 @dataclass(frozen=True)

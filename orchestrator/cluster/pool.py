@@ -16,7 +16,7 @@ from ray.util.placement_group import PlacementGroup
 from orchestrator.cluster.capacity import on_this_node
 from orchestrator.cluster.channel import Placed
 from orchestrator.cluster.mailbox import DRIVER, Letter, Mailbox
-from orchestrator.cluster.resources import Shape
+from orchestrator.cluster.resources import Place, Placements, Shape
 from orchestrator.cluster.setup import WorkerSetup
 from orchestrator.cluster.slot import start_slot
 from orchestrator.errors import RunError
@@ -44,6 +44,7 @@ class Exited:
 class _Slot:
     shape: Shape
     ended: Future[str]
+    places: list[Place]
     workers: list[Any] = field(default_factory=list)
 
 
@@ -60,6 +61,7 @@ class Pool:
         self._numbers = itertools.count()
         self._wanted = 0
         self._shape: Shape | None = None
+        self._placements: Placements = ()
         self._reservations: list[PlacementGroup] = []
         self._granted: list[PlacementGroup] = []
         self._earlier_groups: set[str] = set()
@@ -71,10 +73,13 @@ class Pool:
         self._reader = threading.Thread(target=self._read_mail, name="mail", daemon=True)
         self._reader.start()
 
-    def request(self, count: int, shape: Shape) -> None:
-        if shape != self._shape:
+    def request(self, count: int, shape: Shape, placements: Placements) -> None:
+        """Without `placements`, the slots may be anywhere."""
+        if (shape, placements) != (self._shape, self._placements):
             self._reserve(0)
-        self._wanted, self._shape = count, shape
+        self._wanted, self._shape, self._placements = count, shape, placements
+        # Now, or one that is no longer wanted could seize the room of a slot that is released.
+        self._reserve(min(count, len(self._reservations)))
 
     def start_granted(self) -> list[tuple[int, Shape]]:
         """Start the requested slots whose resources have come. To be called often.
@@ -83,7 +88,6 @@ class Pool:
         stead, which is also what an autoscaler sees, and makes way once `fit` has asked.
         """
         table = ray.util.placement_group_table
-        self._reserve(min(self._wanted, len(self._reservations)))
         granted = [group for group in self._reservations if table(group)["state"] == "CREATED"]
         if granted:
             self._earlier_groups = set(table())
@@ -97,11 +101,19 @@ class Pool:
     def is_placed(self, number: int) -> bool:
         return number in self._slots and bool(self._slots[number].workers)
 
-    def on_placed(self, number: int, actor: Any) -> None:
-        if slot := self._slots.get(number):
-            slot.workers.append(actor)
-        else:  # It was released before it had workers.
-            ray.kill(actor)
+    def places(self) -> dict[int, list[Place]]:
+        """For each slot, where its workers are."""
+        return {number: list(slot.places) for number, slot in self._slots.items()}
+
+    def on_placed(self, number: int, placed: Placed) -> None:
+        slot = self._slots.get(number)
+        if not slot:  # It was released before it had workers.
+            ray.kill(placed.actor)
+            return
+        slot.workers.append(placed.actor)
+        if placed.on_card and Place(placed.on_card.node) in slot.places:
+            slot.places.remove(Place(placed.on_card.node))
+            slot.places.append(placed.on_card)
 
     def release(self, number: int, *, kill: bool) -> None:
         """Idle workers return. Killing the others also ends `fit`."""
@@ -150,7 +162,7 @@ class Pool:
         setup = replace(setup, threads=shape.cpus, has_gpu=shape.gpus > 0)
         ended = start_slot(setup, shape, nodes, self._timeout, self._private)
         ended.add_done_callback(lambda ended: self._post(Exited(number, ended.result())))
-        self._slots[number] = _Slot(shape, ended)
+        self._slots[number] = _Slot(shape, ended, [Place(node) for node in nodes])
         return number, shape
 
     def _make_way(self, *, at_once: bool) -> None:
@@ -167,4 +179,9 @@ class Pool:
             ray.util.remove_placement_group(self._reservations.pop())
         while self._shape and len(self._reservations) < count:
             bundles = [self._shape.resources] * self._shape.workers
-            self._reservations.append(ray.util.placement_group(bundles))
+            where: Any = None
+            to_come = self._wanted - len(self._reservations)
+            if to_come <= len(self._placements):
+                where = [{"ray.io/node-id": node} for node in self._placements[-to_come]]
+            group = ray.util.placement_group(bundles, bundle_label_selector=where)
+            self._reservations.append(group)

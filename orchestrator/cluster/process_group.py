@@ -18,6 +18,7 @@ import ray.train
 from ray.train.backend import Backend, BackendConfig
 
 from orchestrator.cluster.channel import Placed, RayChannel
+from orchestrator.cluster.resources import Place
 from orchestrator.cluster.setup import WorkerSetup
 from orchestrator.cluster.worker_variables import show_booked_gpus
 
@@ -50,7 +51,9 @@ class _ProcessGroupBackend(Backend):
 
 def _load(setup: WorkerSetup) -> None:
     channel = RayChannel(setup.mailbox, setup.slot, ray.train.get_context().get_world_rank())
-    channel.tell(Placed(ray.get_runtime_context().current_actor))
+    context, cards = ray.get_runtime_context(), ray.get_gpu_ids()
+    on_card = Place(context.get_node_id(), str(cards[0])) if cards else None
+    channel.tell(Placed(context.current_actor, on_card))
     show_booked_gpus(setup.has_gpu)
     if setup.launches:
         return

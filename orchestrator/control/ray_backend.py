@@ -24,9 +24,13 @@ from orchestrator.control.context import JobContext
 from orchestrator.control.datasets import Datasets, Ready
 from orchestrator.control.events import ClusterMeasured, Event, SlotExited, SlotGranted, WorkerSaid
 from orchestrator.control.loop import Inbox
+from orchestrator.control.queueing.actor import Entry
+from orchestrator.control.queueing.claims import Claim, Demand, Grant
+from orchestrator.control.queueing.membership import Membership
 from orchestrator.control.requests import Requests
 from orchestrator.control.sizing import Sizing
 from orchestrator.data.io import users_tasks
+from orchestrator.redact import redact
 from orchestrator.search.messages import ToScheduler
 from orchestrator.search.replay import Replay
 from orchestrator.worker.runners import runner_for
@@ -64,6 +68,8 @@ class RayBackend:
         self._data_in_use: dict[int, Ready | None] = {}
         self._tuner: TunerThread | None = None
         self._measure_at = self._reserve_at = 0.0
+        self._membership = Membership(self._inbox.post)
+        self.sizing.first_grant = self._membership.first_grant
 
     def open_scheduler(self, replay: Replay) -> None:
         from orchestrator.search.tune.tuner import TunerThread
@@ -104,7 +110,9 @@ class RayBackend:
             elif isinstance(command, commands.DiscardFiles):
                 self._requests.discard(command)
             elif isinstance(command, commands.RequestSlots):
-                self._pool.request(command.count, command.shape)
+                self._pool.request(command.count, command.shape, command.placements)
+            elif isinstance(command, Demand):
+                self._claim(command)
             elif isinstance(command, commands.ReleaseSlot):
                 self._pool.release(command.slot, kill=command.kill)
                 self._data_in_use.pop(command.slot, None)
@@ -114,6 +122,7 @@ class RayBackend:
         self._pool.send(letters)
 
     def close(self) -> None:
+        self._membership.stop_renewing()
         self._datasets.close()
         self._preparations.put(None)
         self._connection.check()
@@ -123,6 +132,21 @@ class RayBackend:
                 self._tuner.join(self._handle_last_posts)
         finally:
             self._pool.close(self._handle_last_posts)
+            self._membership.leave()
+
+    def _claim(self, demand: Demand) -> None:
+        state = self._job.journal.state
+        owner = state.owner or ""
+        entry = Entry(
+            folder=redact(str(self._job.run)),
+            status=state.status,
+            owner=owner,
+            priority=state.priority,
+            slots=len(demand.held),
+            wanted=demand.wanted,
+            reason=state.reason,
+        )
+        self._membership.claim(Claim(owner, state.priority, demand, self._pool.places()), entry)
 
     def _announce(self) -> None:
         journal, sizing = self._job.journal, self.sizing
@@ -163,10 +187,12 @@ class RayBackend:
     def _events_of(self, item: Any) -> Sequence[Event]:
         if isinstance(item, BaseException):
             raise item
+        if isinstance(item, Grant):
+            return [item]
         if isinstance(item, Mail):
             if not isinstance(item.message, Placed):
                 return [WorkerSaid(item.slot, item.rank, item.message)]
-            self._pool.on_placed(item.slot, item.message.actor)
+            self._pool.on_placed(item.slot, item.message)
         elif isinstance(item, Exited):
             logger.info("Slot %d ended: %s", item.slot, item.cause)
             outrun = not self._pool.is_placed(item.slot) and "startup timed out" in item.cause
