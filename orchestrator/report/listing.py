@@ -19,7 +19,7 @@ def run_lines(entries: Sequence[Entry], root: Folder) -> list[str]:
     rows = [["folder", "status", "metric", "score"]]
     for entry in entries:
         score = "" if entry.score is None else show(entry.score)
-        last = "  ".join(filter(None, [entry.error or score]))
+        last = "  ".join(filter(None, [entry.error or score, entry.reason]))
         rows.append([near(entry.run), entry.status, entry.metric or "", last])
     return _aligned(rows)
 

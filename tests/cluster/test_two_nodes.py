@@ -56,9 +56,12 @@ def test_a_sweep_across_two_nodes_outlives_the_loss_of_one_and_a_stop(
     out = nodes.s3("runs/first")
     at, mood = ["--address", nodes.dashboard], ["--env", "MOOD=a b"]
     arguments = ["sweep", file, f"model.tag={json.dumps(hostile)}", "--out", out, *mood]
-    job = nodes.run("submit", *at, "--no-wait", *arguments)[0].strip()
+    arguments += ["--priority", 3]
+    job = nodes.run("submit", *at, "--no-wait", *arguments, ORCHESTRATOR_OWNER="a")[0].strip()
     project.wait_for_pause()
     assert orchestrator.status(out).status == "running"
+    [listed] = json.loads(nodes.run("queue", *at, "--json")[0])
+    assert (listed["owner"], listed["priority"], listed["slots"]) == ("a", 3, 1)
     (project.folder / "paused").unlink()
     nodes.kill(3)
     first = next(start["pid"] for start in project.starts() if start["rank"] == 0)
