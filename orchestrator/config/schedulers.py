@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from orchestrator.config.section import Count, Real, Section
+from orchestrator.config.section import Count, Named, Real, Section
 
 
 class AshaConfig(Section):
@@ -16,3 +16,13 @@ class AshaConfig(Section):
     promote: bool | Literal["auto"] = "auto"
     """Pause every trial at a rung and promote the best, in place of stopping the others. `auto`
     does so if trials can pause and `search` is `bayes`, `random` or `grid`."""
+
+
+class PbtConfig(Named):
+    """Population-based training."""
+
+    name: Literal["pbt"]
+    population: Annotated[Count, Field(ge=2)] = 8
+    """Its members, which are the sweep's trials."""
+    every: Count = 2
+    """The validations of a generation, after which the worst members go on from the best."""

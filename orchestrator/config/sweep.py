@@ -10,7 +10,7 @@ from orchestrator.config import conditions, lossless
 from orchestrator.config.direction import Mode
 from orchestrator.config.program import OF_OUR_LOOP
 from orchestrator.config.references import is_reference
-from orchestrator.config.schedulers import AshaConfig
+from orchestrator.config.schedulers import AshaConfig, PbtConfig
 from orchestrator.config.section import Count, Listed, Named, Reference, Seconds, Section
 from orchestrator.config.space import Dimension
 from orchestrator.config.variants import dotted, space_beside
@@ -25,7 +25,18 @@ DEFAULT_SPACE: dict[str, Any] = {
 }
 
 
+def _with_population(sweep: Mapping[str, Any]) -> dict[str, Any]:
+    """A population is drawn at random by default, and `trials` can give its size."""
+    scheduler = sweep["scheduler"]
+    scheduler = {"name": scheduler} if isinstance(scheduler, str) else dict(scheduler)
+    if "trials" in sweep:
+        scheduler.setdefault("population", sweep["trials"])
+    return {"search": "random", **sweep, "scheduler": scheduler}
+
+
 def _name(component: Any) -> Any:
+    if isinstance(component, PbtConfig):
+        return component.name
     return component.get("name", "") if isinstance(component, Mapping) else component
 
 
@@ -81,8 +92,8 @@ class SweepConfig(Section):
     Tune."""
     start_from: Annotated[list[str | dict[str, Any]], Listed] = Field(default=[])
     """Settings to try first, and the folders of earlier sweeps to learn from."""
-    scheduler: Literal["asha"] | ComponentConfig = "asha"
-    """Or a scheduler of Ray Tune, which takes the place of `asha`."""
+    scheduler: Literal["asha"] | PbtConfig | ComponentConfig = "asha"
+    """Or, in the place of `asha`, `pbt` or a scheduler of Ray Tune, given as `search` is."""
     callbacks: Annotated[list[ComponentConfig], Listed] = Field(default=[])
     """Ray Tune's, such as its loggers."""
     asha: AshaConfig | Literal[False] = AshaConfig()
@@ -108,7 +119,10 @@ class SweepConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _one_scheduler(cls, given: Any) -> Any:
-        if not isinstance(given, Mapping) or not is_reference(_name(given.get("scheduler", ""))):
+        name = _name(given.get("scheduler", "")) if isinstance(given, Mapping) else None
+        if name == "pbt":
+            given = _with_population(given)
+        elif not is_reference(name):
             return given
         if given.get("asha", False) is not False:
             raise ValueError("sweep.asha would have no effect beside sweep.scheduler. Remove it")
@@ -148,7 +162,7 @@ class SweepConfig(Section):
                 "sweep.seeds repeats every configuration, and sweep.confirm only the best. "
                 "Remove one of them"
             )
-        if self.seeds > 1 and _name(dict(self)["scheduler"]) == "pbt":
+        if self.seeds > 1 and self.pbt:
             raise ValueError("sweep.seeds cannot repeat a trial whose settings pbt changes")
         if self.variants and (self.asha or self.scheduler != "asha"):
             key = "sweep.asha" if self.scheduler == "asha" else "sweep.scheduler"
@@ -161,8 +175,12 @@ class SweepConfig(Section):
     @classmethod
     def _built_in(cls, value: Any, info: ValidationInfo) -> Any:
         if is_reference(name := _name(value)):
-            return value
-        known = ("asha",) if info.field_name == "scheduler" else ("random", "bayes", "tpe", "grid")
+            return ComponentConfig.model_validate(value)
+        known: tuple[str, ...] = ("random", "bayes", "tpe", "grid")
+        if info.field_name == "scheduler":
+            if name == "pbt":
+                return PbtConfig.model_validate(value)
+            known = ("asha", "pbt")
         if name not in known:
             raise ValueError(
                 f"should be {', '.join(known)} or a class of Ray Tune, as package.module.Class or "
@@ -225,6 +243,30 @@ class SweepConfig(Section):
                 raise ValueError("sweep.start_from would have no effect: a grid has a fixed order")
         return self
 
+    @model_validator(mode="after")
+    def _fits_its_population(self) -> Self:
+        if not self.pbt:
+            return self
+        sizes = (self.pbt.population, self.planned_trials)
+        if "trials" in self.model_fields_set and self.trials not in sizes:
+            raise ValueError(
+                f"sweep.trials is {self.trials}, but under pbt the trials are the "
+                f"{self.pbt.population} members of sweep.scheduler.population"
+            )
+        if self.confirm:
+            raise ValueError("sweep.confirm cannot repeat a trial whose settings pbt changes")
+        if self.callbacks:
+            raise ValueError("sweep.callbacks cannot follow a trial whose settings pbt changes")
+        return self
+
+    @property
+    def pbt(self) -> PbtConfig | None:
+        return self.scheduler if isinstance(self.scheduler, PbtConfig) else None
+
+    @property
+    def tune_scheduler(self) -> ComponentConfig | None:
+        return self.scheduler if isinstance(self.scheduler, ComponentConfig) else None
+
     def values_of(self, draw: Mapping[str, float]) -> dict[str, Any]:
         """The settings that a draw stands for: it has a number, or the index of a choice."""
         return {key: self.space[key].value_at(place) for key, place in draw.items()}
@@ -271,7 +313,7 @@ class SweepConfig(Section):
 
     @property
     def has_components(self) -> bool:
-        return bool(self.callbacks) or self.scheduler != "asha" or not isinstance(self.search, str)
+        return bool(self.callbacks or self.tune_scheduler) or not isinstance(self.search, str)
 
     @property
     def trials_per_variant(self) -> int:
@@ -285,8 +327,9 @@ class SweepConfig(Section):
             return sum(self.of_variant(name).planned_trials for name in self.variants)
         if not self.space:
             return 1
+        trials = self.pbt.population if self.pbt else self.trials
         if self.search not in ("grid", "bayes"):
-            return self.trials
-        is_capped = self.search == "bayes" or "trials" in self.model_fields_set
+            return trials
+        is_capped = self.search == "bayes" or self.pbt or "trials" in self.model_fields_set
         size = conditions.size(self.space)
-        return int(min(size, self.trials) if is_capped else size)
+        return int(min(size, trials) if is_capped else size)

@@ -11,6 +11,7 @@ from orchestrator.control import events
 from orchestrator.control.commands import Command, PrepareData, Record, StartTrial
 from orchestrator.control.giving_way import GivingWay
 from orchestrator.control.lifecycle import Lifecycle
+from orchestrator.control.population import Population
 from orchestrator.control.promotions import Promotions
 from orchestrator.control.queueing.claims import Grant
 from orchestrator.control.search import Search
@@ -57,11 +58,15 @@ class Controller:
         self._lifecycle = Lifecycle(
             experiment, self.trials, self._search, sizing.packing, self._log, self._send
         )
+        self._population = Population(
+            experiment, self.trials, self._lifecycle, self._planner, self._log
+        )
         self._verdicts = Verdicts(
             self.trials,
             self.slots,
             self._search,
             self._lifecycle,
+            self._population,
             self._log,
             self._send,
             self._clock,
@@ -93,7 +98,7 @@ class Controller:
     @property
     def is_searching(self) -> bool:
         """Whether it has, or will have, trials for a scheduler."""
-        return self._search.is_open
+        return self._search.is_open and self._search.has_scheduler
 
     @property
     def is_done(self) -> bool:
@@ -132,16 +137,19 @@ class Controller:
 
     def _admit_trials(self) -> None:
         self._promotions.advance()
+        self._population.advance()
         if self.trials.count(Phase.PAUSED) and self._planner.out_of_time():
             self._verdicts.stop_all(self.trials.within(Phase.PAUSED))
         while self._has_room() and (trial := self._next_trial()):
             self._search.admit(trial, max(len(self.slots), 1))
             if trial.last:
                 self.trials.move(trial, Phase.REPLAYING)
+                self._population.advance()
             else:
                 self._lifecycle.route(trial)
         if self._search.is_open and not self._has_searched_trials():
             self._search.close()
+            self._population.warn_of_ignored_keys()
         if not (self._search.is_open or self._added_unjudged):
             self._added_unjudged = True
             for record in self._planner.add_unjudged():
@@ -187,7 +195,7 @@ class Controller:
             self._send(StartTrial(slot.number, trial.key, trial.action, self._rungs_of(trial)))
 
     def _rungs_of(self, trial: Trial) -> frozenset[int] | None:
-        if trial.verdict != "continue":
+        if trial.verdict != "continue" or self._population.exists:
             return None
         return self._search.rungs if trial.in_scheduler else frozenset()
 

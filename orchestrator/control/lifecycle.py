@@ -61,7 +61,7 @@ class Lifecycle:
         record = trial.record
         if trial.action == "test":
             return False
-        checkpointed = record.checkpointed and record.steps >= max(record.verdicts, default=0)
+        checkpointed = record.is_checkpoint_current
         if record.stop_requested:
             return checkpointed or not record.verdicts or not self._has_model
         return checkpointed and trial.verdict == "stop"

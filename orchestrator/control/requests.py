@@ -7,6 +7,7 @@ from orchestrator.config.experiment import Experiment
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.control.commands import DiscardFiles, StartTrial
 from orchestrator.control.context import JobContext
+from orchestrator.control.copies import Copies
 from orchestrator.control.datasets import Datasets, Ready
 from orchestrator.control.events import DataFailed, DataReady, Event
 from orchestrator.failure import Failure
@@ -14,6 +15,8 @@ from orchestrator.runs import layout
 from orchestrator.runs.state import repeat_seed
 from orchestrator.runs.trial_state import TrialState
 from orchestrator.search.idle_keys import untried_rivals
+from orchestrator.search.pbt import Pbt
+from orchestrator.training.contract import Membership
 from orchestrator.worker.protocol import TrialRequest
 from orchestrator.worker.runners import runner_for
 
@@ -31,6 +34,7 @@ class Requests:
         objectives = self._state.objectives
         ranking = {"metric": list(objectives), "mode": list(objectives.values()), "space": {}}
         self._ranking = SweepConfig.model_validate(ranking)
+        self._pbt, self._copies = Pbt.of(experiment, self._state), Copies(self._state, job.run)
         self._tried_rivals = False
         self._preparing: dict[str | None, Experiment | None] = {}
         self._prepared: dict[str, tuple[Experiment, Ready | None]] = {}
@@ -73,6 +77,7 @@ class Requests:
         return True
 
     def build(self, start: StartTrial) -> tuple[TrialRequest, Ready | None]:
+        self._copies.make_outstanding()
         trial = self._state.trials[start.trial]
         experiment, data = self._prepared.pop(trial.key)
         # Only once, since it may be what has made the first try fail.
@@ -86,6 +91,7 @@ class Requests:
             data_key=data.key if data else "",
             earlier=trial.validations(self._state.metric),
             rungs=start.rungs,
+            membership=self._pbt.membership(trial) if self._pbt else Membership(),
             rivals=untried_rivals(self._state, experiment, trial) if tries_rivals else {},
         )
         return request, data

@@ -31,7 +31,9 @@ class Search:
         self._send = send
         self.is_open = planner.state.kind == "sweep" and planner.searching()
         self.may_pause = may_pause(experiment)
-        self._has_own_scheduler = experiment.sweep.scheduler != "asha"
+        self.has_scheduler = not experiment.sweep.pbt
+        """PBT is a part of the controller, since it changes trials. No backend hears of them."""
+        self._has_own_scheduler = experiment.sweep.tune_scheduler is not None
         self.rungs = _validations_to_wait_at(experiment, planner.state)
         self._concluded: set[str] = set()
         """The searcher hears no more of these, even if a promotion takes one up again."""
@@ -51,7 +53,7 @@ class Search:
     def admit(self, trial: Trial, slots: int) -> None:
         """Neither the searcher nor the scheduler hears of single runs and confirming repeats."""
         self.recall(trial)
-        if trial.in_search:
+        if trial.in_search and self.has_scheduler:
             trial.in_scheduler = True
             earlier = list(self.results.get(trial.key, []))
             self._send(Announce(trial.key, trial.record.params, earlier, slots))
@@ -107,7 +109,8 @@ class Search:
         trials = self._planner.state.searched
         if self._has_own_scheduler and all(trial.status == "completed" for trial in trials):
             self._planner.notice("sweep.scheduler stopped no trial. Check its max_t or grace.")
-        self._send(EndSearch())
+        if self.has_scheduler:
+            self._send(EndSearch())
 
 
 def _validations_to_wait_at(experiment: Experiment, state: JobState) -> frozenset[int] | None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from orchestrator.control.commands import Answer, Command
 from orchestrator.control.lifecycle import Lifecycle
+from orchestrator.control.population import Population
 from orchestrator.control.search import Search
 from orchestrator.control.slots import Slot, Slots
 from orchestrator.control.trials import ON_A_SLOT, Phase, Trial, Trials
@@ -24,12 +25,14 @@ class Verdicts:
         slots: Slots,
         search: Search,
         lifecycle: Lifecycle,
+        population: Population,
         log: Recorder,
         send: Callable[[Command], None],
         clock: Callable[[], float],
     ) -> None:
         self._trials, self._slots = trials, slots
         self._search, self._lifecycle = search, lifecycle
+        self._population = population
         self._log, self._send, self._clock = log, send, clock
 
     def on_passed(self, trial: Trial, validation: Event) -> None:
@@ -40,8 +43,13 @@ class Verdicts:
     def on_wanted(self, trial: Trial, validation: Event, out_of_time: bool) -> None:
         """One that is repeated, after a resume or the loss of a worker, is not judged again."""
         proceeded = trial.record.verdicts.get(validation["step"])
+        waits = trial.verdict != "stop" and self._population.pauses(trial, validation["step"])
+        if waits:
+            trial.verdict = "pause"
         if proceeded is not None:
             verdict: Verdict = "continue" if proceeded else "stop"
+            if proceeded and waits:
+                verdict = "pause"
             self._record(trial, validation, verdict)
             self._give(trial, verdict)
             return

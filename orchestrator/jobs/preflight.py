@@ -9,6 +9,7 @@ from orchestrator.jobs.variant_checks import check_each_variant
 from orchestrator.programs.checks import check_delivery
 from orchestrator.runs.journal import FORMAT
 from orchestrator.search.comparable import refuse_other_targets, refuse_unlike_settings
+from orchestrator.search.pbt_checks import check_pbt
 from orchestrator.search.schedulers import check_promotion
 from orchestrator.search.start_from import read_start
 from orchestrator.worker.checks import Scope, check_metrics, require, users_code
@@ -104,3 +105,4 @@ def _check_sweep(experiment: Experiment) -> None:
     )
     effect.refuse_idle_dimensions(experiment)
     check_promotion(experiment)
+    check_pbt(experiment)

@@ -142,8 +142,8 @@ def _refuse_what_needs_ray(experiment: Experiment, kind: str, in_process: bool) 
         return
     sweep = experiment.sweep
     components = [("sweep.callbacks", callback) for callback in sweep.callbacks]
-    if not isinstance(sweep.scheduler, str):
-        components.insert(0, ("sweep.scheduler", sweep.scheduler))
+    if sweep.tune_scheduler:
+        components.insert(0, ("sweep.scheduler", sweep.tune_scheduler))
     if components:
         key, component = components[0]
         raise InputError(

@@ -69,6 +69,9 @@ class LateSaves:
         if previous is None:
             self._saved_early = _series_where(files(), lambda saved: saved >= self._began)
             self._due = None if best else set()
+        elif best and at - previous < 4 * _CLOCK_SECONDS:  # Too soon for the times to tell.
+            since = _series_where(files(), lambda saved: saved >= previous - _CLOCK_SECONDS)
+            self._due = since - self._saved_early
         elif best:
             found, first = files(), previous - _CLOCK_SECONDS
             last = min((previous + at) / 2, at - _CLOCK_SECONDS)

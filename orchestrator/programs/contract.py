@@ -28,6 +28,8 @@ class Program:
     other_metrics: Sequence[str] = ()
     arguments: Arguments = field(default_factory=Arguments)
     resumable: bool = False
+    copied_at: int | None = None
+    """Under PBT, the step at which it got another trial's files. No score up to there counts."""
 
 
 class NeverReported(InputError):

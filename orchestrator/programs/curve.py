@@ -23,13 +23,15 @@ class Curve:
             self._continuation = Continuation(program, kept_files)
         self.validations = {step: dict(metrics) for step, metrics in program.earlier}
         self.fits = Fits(self._cost)
-        self.fits.choose_among(self.validations)
+        self._choose_best()
         self.printed_step: int | None = None
         self._step_is_new = False
         """Whether the code has printed a step since its last score."""
         self._lowest_step = math.inf
         """That the code has named since its last validation."""
-        self._steps = Steps(program.metric, self.last_step if was_paused else 0)
+        self._steps = Steps(
+            program.metric, max(self.last_step, program.copied_at or 0) if was_paused else 0
+        )
         self._scores_of_the_fit: dict[int, float] = {}
         """By the code's own step."""
         self._logged: defaultdict[int, dict[str, float]] = defaultdict(dict)
@@ -99,7 +101,7 @@ class Curve:
         is_repeated = step in self.validations
         self._store(step, values)
         if is_repeated and self.fits.count == 1:  # Its score may be another one now.
-            self.fits.choose_among(self.validations)
+            self._choose_best()
         self.fits.add(step, closing=closing, last=last)
         return step
 
@@ -161,8 +163,13 @@ class Curve:
         else:
             step = self._steps.of_validation(given)
         self.validations = {s: own for s, own in self.validations.items() if s < step}
-        self.fits.choose_among(self.validations)
+        self._choose_best()
         return step
+
+    def _choose_best(self) -> None:
+        copied_at = self._program.copied_at
+        own = [step for step in self.validations if copied_at is None or step > copied_at]
+        self.fits.choose_among(own)
 
     def _guessed_step(self, score: float) -> int:
         """While the code repeats the scores that it had, it repeats those steps. None is lost."""

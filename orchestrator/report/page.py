@@ -21,6 +21,7 @@ from orchestrator.report.held_out import held_out
 from orchestrator.report.importance import importance
 from orchestrator.report.job import JobView
 from orchestrator.report.leaderboard import leaderboard
+from orchestrator.report.lineage import lineage
 from orchestrator.report.outputs import outputs
 from orchestrator.report.overlays import overlaid_curves
 from orchestrator.report.pictures import pictures
@@ -64,6 +65,7 @@ def _contents(job: JobView) -> dict[str, Any]:
         "front": pareto.front(job),
         "command": command(job),
         "curves": curves.sweep_curves(job),
+        "lineage": lineage(job),
         "savings": curves.savings(job),
         "leaderboard": leaderboard(state),
         "parameters": parameters.parameter_charts(job),

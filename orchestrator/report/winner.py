@@ -31,6 +31,8 @@ def write_winner(experiment: Experiment, run: Folder) -> None:
         for key in getattr(experiment, section).idle_keys():
             settings[section].pop(key, None)
     heading = "# The settings that won the sweep. Run them with `orchestrator train`.\n"
+    if experiment.sweep.pbt:
+        heading += "# They are its last ones. The report has those that it had on its way.\n"
     write_editable(run, layout.WINNER, (heading + yaml_io.dump(masked(settings))).encode())
 
 

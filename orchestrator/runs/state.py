@@ -22,7 +22,7 @@ _SET_BY_OPENING = (
 _RESULTS = (
     *("trials", "searched", "unfinished", "data", "notices", "seconds", "_exhausted"),
     *("confirmation", "winner", "best_copy", "tested", "own_metrics", "baselines"),
-    *("mlflow_run_id", "several_fits", "grace"),
+    *("mlflow_run_id", "several_fits", "generation", "grace"),
 )
 
 
@@ -107,6 +107,8 @@ class JobState:
     """Kept apart, so that planning takes no longer as a sweep grows."""
     data: dict[str, Event] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
+    generation: int = 0
+    """How many generations a population has behind it."""
     several_fits: bool = False
     """Whether the code has folds or stages, so that a stopped trial has only part of a score."""
     confirmation: Event | None = None
@@ -347,6 +349,12 @@ class JobState:
             trial.status, trial.ended = "pending", None
         if event["retrains"]:
             trial.steps, trial.checkpointed = 0, False
+
+    def _on_generation(self, event: Event) -> None:
+        self.generation += 1
+        for copy in event["copies"]:
+            member, donor = self.trials[copy["trial"]], self.trials[copy["donor"]]
+            member.go_on_from(donor, self.generation, copy["draw"], copy["params"])
 
     def _on_leased(self, event: Event) -> None:
         trial = self.trials[event["trial"]]

@@ -13,6 +13,19 @@ class Point(NamedTuple):
     time: float
 
 
+@dataclass(frozen=True)
+class Copy:
+    """Under PBT a member went on from the checkpoint of a better one, with other settings."""
+
+    generation: int
+    """The one that had just ended, counted from 1."""
+    donor: str
+    step: int
+    donor_params: dict[str, Any]
+    params: dict[str, Any]
+    params_before: dict[str, Any]
+
+
 @dataclass
 class TrialState:
     number: int
@@ -49,6 +62,8 @@ class TrialState:
     """It left its slot with a checkpoint, so its folder is not ahead of the journal."""
     promoted_at: int | None = None
     """The step of the validation from which it was last promoted."""
+    copies: list[Copy] = field(default_factory=list)
+    """Its `params` are those of the last, and its score is the best since then."""
     stop_requested: bool = False
     """By `orchestrator stop`."""
     reason: str | None = None
@@ -82,6 +97,29 @@ class TrialState:
     def name(self) -> int | str:
         """What a result calls it: its number, or the key of a run on a further seed."""
         return self.key if self.repeat else self.number
+
+    @property
+    def first_params(self) -> dict[str, Any]:
+        return self.copies[0].params_before if self.copies else self.params
+
+    @property
+    def last_validation(self) -> int:
+        """Its step, or 0 if there has been none."""
+        return max(self.verdicts, default=0)
+
+    @property
+    def is_checkpoint_current(self) -> bool:
+        """It has left its slot with a checkpoint that is not behind its last validation."""
+        return self.checkpointed and self.steps >= self.last_validation
+
+    def go_on_from(
+        self, donor: "TrialState", generation: int, draw: dict[str, float], params: dict[str, Any]
+    ) -> None:
+        """Its own model is given up, and its score with it."""
+        step = donor.last_validation
+        self.copies.append(Copy(generation, donor.key, step, donor.params, params, self.params))
+        self.draw, self.params = draw, params
+        self.steps, self.best_step, self.metrics = donor.steps, None, {}
 
     def score(self, metric: str) -> float | None:
         """None for a trial that cannot win."""

@@ -36,9 +36,9 @@ def check_components(
     """Build each once. A scheduler that is not known to pause is refused when it first does."""
     if not isinstance(sweep.search, str):
         build_searcher(sweep, seed, objectives)
-    if not isinstance(sweep.scheduler, str):
+    if sweep.tune_scheduler:
         scheduler = build_scheduler(sweep, objectives)
-        pauses = (sweep.scheduler.model_extra or {}).get("hard_stop") is False
+        pauses = (sweep.tune_scheduler.model_extra or {}).get("hard_stop") is False
         if not can_pause and (pauses or isinstance(scheduler, schedulers.HyperBandScheduler)):
             raise cannot_pause(scheduler)
     build_callbacks(sweep)
@@ -57,13 +57,15 @@ def build_searcher(
 
 
 def build_scheduler(sweep: SweepConfig, objectives: Mapping[str, str]) -> schedulers.TrialScheduler:
-    assert not isinstance(sweep.scheduler, str)
+    config = sweep.tune_scheduler
+    assert config is not None
     ranking = _ranking(objectives)
     scheduler = _build(sweep.scheduler, "sweep.scheduler", schedulers.TrialScheduler, ranking)
     if isinstance(scheduler, _CHANGE_TRIALS):
         raise InputError(
             f"sweep.scheduler: {type(scheduler).__name__} changes a trial's settings or resources "
-            "while it runs, and here a scheduler may only stop or pause it."
+            "while it runs, and here a scheduler may only stop or pause it. For population-based "
+            "training, write `scheduler: pbt`."
         )
     if scheduler.metric is None:
         scheduler.set_search_properties(ranking["metric"], ranking["mode"])

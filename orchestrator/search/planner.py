@@ -20,7 +20,7 @@ from orchestrator.worker.runners import runner_for
 
 def may_pause(experiment: Experiment) -> bool:
     """Whether the scheduler is one that might pause a trial, and the trials allow that."""
-    return experiment.sweep.scheduler != "asha" and runner_for(experiment).can_pause
+    return experiment.sweep.tune_scheduler is not None and runner_for(experiment).can_pause
 
 
 class Planner:
@@ -75,6 +75,14 @@ class Planner:
         """Of a key of the search space, as the user wrote them."""
         return self.space[key].written_choices(self.state.written_choices.get(key)) or None
 
+    def params_of(self, draw: Draw) -> dict[str, Any]:
+        """Return the values that a draw stands for, as the user wrote them."""
+        params = {}
+        for key, place in draw.items():
+            choices = self.choices(key)
+            params[key] = choices[int(place)] if choices else place
+        return params
+
     def first_draw(self, number: int) -> Draw | None:
         """What `sweep.start_from` has for a trial. Keys that it leaves open are drawn."""
         given = start_draw(self.state, number)
@@ -98,8 +106,7 @@ class Planner:
     def add(self, draw: Draw, origin: TrialState | None = None, repeat: int = 0) -> TrialState:
         """The search's next trial, or else a repeat of `origin`."""
         number = origin.number if origin else len(self.state.searched)
-        params = {k: c[int(draw[k])] if (c := self.choices(k)) else draw[k] for k in draw}
-        params |= self._unswept(number)
+        params = self.params_of(draw) | self._unswept(number)
         variant = origin.variant if origin else self.next_variant()
         if variant is not None:  # The state's settings have no secret and no Python object.
             params |= dotted(self.state.variants[variant])

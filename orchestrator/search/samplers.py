@@ -39,10 +39,10 @@ class RandomSearch:
 
     def for_all_keys(self, number: int) -> Draw:
         generator = np.random.default_rng([self._seed, number])
-        return {key: _sample(dimension, generator) for key, dimension in self._space.items()}
+        return {key: sample(dimension, generator) for key, dimension in self._space.items()}
 
 
-def _sample(dimension: Dimension, generator: np.random.Generator) -> float:
+def sample(dimension: Dimension, generator: np.random.Generator) -> float:
     if dimension.choice and (places := dimension.places):
         return places[int(generator.integers(len(places)))]
     assert dimension.bounds

@@ -82,6 +82,9 @@ def _of_trial(state: JobState, run: Folder, trial: TrialState) -> View:
     status = "interrupted" if cut_short else trial.status
     tags = {STATUS_TAG: status, "orchestrator.note": trial.error or trial.reason}
     tags |= _owner_tags(state)
+    if trial.copies:  # A parameter cannot change in MLflow.
+        tags["pbt.donor"] = trial.copies[-1].donor
+        tags |= {f"pbt.{key}": str(value) for key, value in trial.params.items()}
     if state.compares_means or trial.repeat:
         tags["orchestrator.configuration"] = str(trial.number)
     folder = layout.trial_folder(run, state.kind, trial.key)
@@ -100,7 +103,7 @@ def _of_trial(state: JobState, run: Folder, trial: TrialState) -> View:
 
 def _trial_params(state: JobState, trial: TrialState) -> dict[str, Any]:
     settings = {k: v for k, v in state.settings.items() if k not in ("sweep", "tracking")}
-    params = _params(tree.assign_all(settings, trial.params)) | trial.params
+    params = _params(tree.assign_all(settings, trial.first_params)) | trial.first_params
     if trial.variant:
         params["variant"] = trial.variant
     if trial.repeat:

@@ -61,10 +61,10 @@ def _shapes(sweep: SweepConfig) -> float:
 
 def _mean_updates(sweep: SweepConfig, plan: Plan) -> float:
     """Those of one trial. Another scheduler is taken to stop as many trials as ASHA would."""
-    if sweep.asha is False and isinstance(sweep.scheduler, str):
+    if not (sweep.asha or sweep.tune_scheduler):
         return plan.total
     grace, factor = (sweep.asha.grace, sweep.asha.reduction_factor) if sweep.asha else (1, 3)
-    first_rung = min(grace * plan.eval_every, plan.total)
+    first_rung = plan.total / 5 if grace == "auto" else min(grace * plan.eval_every, plan.total)
     # Each rung is `factor` times as long as the one before, for as many times fewer trials.
     rungs = math.log(plan.total / first_rung, factor)
     return first_rung * (1 + rungs * (1 - 1 / factor))

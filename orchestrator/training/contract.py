@@ -60,6 +60,18 @@ class TrialData:
     """With `data.folds` this is the first fold."""
 
 
+@dataclass(frozen=True)
+class Membership:
+    """What a member of a population must know of its checkpoint. Other trials have none of it."""
+
+    pause_at: int | None = None
+    """The step that ends its generation. With a checkpoint of that, it has nothing to train."""
+    copied_at: int | None = None
+    """The checkpoint of this step is another member's, and has that one's settings."""
+    rate_factor: float | None = 1.0
+    """Its rate over that member's. None if that was 0."""
+
+
 class Observer:
     """Hears from the loop, on rank 0 only. As it stands it lets a run go to its end in silence."""
 

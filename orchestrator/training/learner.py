@@ -23,7 +23,7 @@ from orchestrator.training.batches import MicroBatcher, rows_of
 from orchestrator.training.build import build_task, model_width, own_module
 from orchestrator.training.choose_strategy import strategy_for
 from orchestrator.training.compiling import Compiler
-from orchestrator.training.contract import Rows, TrialData
+from orchestrator.training.contract import Membership, Rows, TrialData
 from orchestrator.training.cuda_graphs import Context
 from orchestrator.training.ddp import shared_buffers
 from orchestrator.training.determinism import has_recurrent_dropout
@@ -40,6 +40,7 @@ from orchestrator.training.optimizers import build_optimizer
 from orchestrator.training.plan import Plan
 from orchestrator.training.plateau import Plateau, PlateauState
 from orchestrator.training.schedules import Schedule
+from orchestrator.training.takeover import take_over
 from orchestrator.training.update import Update, Updater
 
 
@@ -64,6 +65,7 @@ class Learner:
         self._micro_batches = MicroBatcher(train.batch_size, train.grad_accum_steps, group)
         self.validations, self._notice = 0, notice
         self.meter = Meter()
+        self._optimizer_settings = list(experiment.optimizer.arguments)
 
         experiment = pretrained_source.as_at_first(experiment, job, resuming)
         self.task = self._build_task(experiment, data)
@@ -217,9 +219,12 @@ class Learner:
             "compile": self.compiler.state_dict(),
         }
 
-    def load(self, checkpoint: Checkpoint) -> dict[str, Any]:
+    def load(self, checkpoint: Checkpoint, membership: Membership | None = None) -> dict[str, Any]:
         """Returns its state. Those that saved it may be more or fewer than the workers now."""
         shared = self.strategy.read(checkpoint)
+        if membership and shared["step"] == membership.copied_at:
+            optimizer = self.updater.optimizer
+            take_over(shared, optimizer, self._optimizer_settings, membership.rate_factor)
         workers, self.frozen.digests = shared["workers"], shared.get("frozen", {})
         left_out = frozen.read(checkpoint.folder, self.frozen.digests)
         self.strategy.load(shared["model"] | left_out)

@@ -18,7 +18,7 @@ from orchestrator.training.batches import on_device, placed
 from orchestrator.training.build import own_module
 from orchestrator.training.callbacks import Callbacks, Run
 from orchestrator.training.class_weights import with_balanced_weights
-from orchestrator.training.contract import Observer, Outcome, Rows, TrialData
+from orchestrator.training.contract import Membership, Observer, Outcome, Rows, TrialData
 from orchestrator.training.determinism import deterministic
 from orchestrator.training.devices import MemoryMonitor, choose_device
 from orchestrator.training.distributed import ProcessGroup
@@ -81,14 +81,17 @@ class Trainer:
         if experiment.schedule.name == "plateau" and not self._validation:
             raise InputError("schedule: plateau follows validations, and data.validation is empty.")
 
-    def run(self) -> Outcome:
+    def run(self, membership: Membership | None = None) -> Outcome:
+        membership = membership or Membership()
         self._experiment = with_balanced_weights(self._experiment, self._data, self._group)
         found = self._group.lead(self._open)
         if isinstance(found, Outcome):
             return found
         try:
             with deterministic(self._train.deterministic), closing(self._batches()) as batches:
-                self._start(found)
+                self._start(found, membership)
+                if self._progress.step == membership.pause_at and not self._finished:
+                    return self._end(self._outcome("interrupted"))
                 for batch in batches:
                     if outcome := self._step(batch):
                         return self._end(outcome)
@@ -274,7 +277,7 @@ class Trainer:
         self._records = Records(self._folder, models, self._train.keep_checkpoints, self._observer)
         return self._records.open()
 
-    def _start(self, checkpoint: Checkpoint | None) -> None:
+    def _start(self, checkpoint: Checkpoint | None, membership: Membership) -> None:
         learner = self._learner = Learner(
             self._experiment,
             self._data,
@@ -290,7 +293,7 @@ class Trainer:
         self._callbacks = Callbacks(self._train.callbacks, run)
         self._progress = Progress()
         if checkpoint:
-            state = learner.load(checkpoint)
+            state = learner.load(checkpoint, membership)
             self._progress = Progress(**state["progress"])
             saved = state["workers"][rank % len(state["workers"])]["callbacks"]
             for member, own in zip(self._callbacks.members, saved, strict=False):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 from orchestrator.errors import RunError
 from orchestrator.failure import Failure
 from orchestrator.storage import Folder
-from orchestrator.training.contract import Verdict
+from orchestrator.training.contract import Membership, Verdict
 
 if TYPE_CHECKING:
     from orchestrator.config.experiment import Experiment
@@ -42,6 +42,7 @@ class TrialRequest:
     """The validations, counted from 1, whose verdict the worker waits for. None stands for all."""
     rivals: Mapping[str, Any] = field(default_factory=dict)
     """With `test`: for each swept key whose effect is in doubt, another trial's value."""
+    membership: Membership = field(default_factory=Membership)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
@@ -85,7 +86,8 @@ class LoopRunner:
                 stack.enter_context(keeping_prints(folder, layout.output_log(observer.rank)))
             if data.other_folds:
                 return cross_validate(experiment, data, folder, observer, run, CHECKPOINT_SPACING)
-            return Trainer(experiment, data, folder, observer, run, CHECKPOINT_SPACING).run()
+            trainer = Trainer(experiment, data, folder, observer, run, CHECKPOINT_SPACING)
+        return trainer.run(request.membership)
 
     def finish(self, request: TrialRequest, data: TrialData | None, observer: Supervisor) -> Tested:
         from orchestrator.baselines.own_metrics import own_metrics
@@ -150,9 +152,8 @@ class ProgramRunner:
             _import_references(placement.experiment)
 
     def run(self, request: TrialRequest, data: TrialData | None, observer: Supervisor) -> Outcome:
-        return run_program(
-            program_of(request.experiment, request.folder, request.earlier, request.run), observer
-        )
+        program = program_of(request.experiment, request.folder, request.earlier, request.run)
+        return run_program(replace(program, copied_at=request.membership.copied_at), observer)
 
     def finish(self, request: TrialRequest, data: TrialData | None, observer: Supervisor) -> Tested:
         return Tested({}, None)

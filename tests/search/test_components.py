@@ -29,7 +29,7 @@ PBT = {"name": "ray.tune.schedulers.PopulationBasedTraining"}
     [
         ({"search": "tpee"}, "sweep.search: should be random, bayes, tpe, grid or a class"),
         ({"search": {"name": "tpe", "seed": 1}}, "sweep.search: tpe takes no arguments"),
-        ({"scheduler": "median"}, "sweep.scheduler: should be asha or a class"),
+        ({"scheduler": "median"}, "sweep.scheduler: should be asha, pbt or a class"),
         ({"scheduler": MEDIAN, "asha": {"grace": 2}}, "sweep.asha would have no effect"),
         ({"scheduler": MEDIAN[:-4]}, "Did you mean 'MedianStoppingRule'?"),
         ({"scheduler": {"name": MEDIAN, "grace": 1}}, "sweep.scheduler.grace: MedianStoppingRule"),

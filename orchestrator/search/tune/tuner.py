@@ -198,7 +198,7 @@ def _scheduler(
     experiment: Experiment, state: JobState, replay: Replay, trials: TuneTrials
 ) -> TrialScheduler:
     sweep = experiment.sweep
-    if sweep.scheduler != "asha":
+    if sweep.tune_scheduler:
         theirs = build_scheduler(sweep, state.objectives)
         return ReportingScheduler(theirs, trials, state.metric, replay.steps)
     return OwnScheduler(open_scheduler(experiment, state, replay), trials)
