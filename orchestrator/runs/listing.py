@@ -37,11 +37,14 @@ class Entry:
     seconds: float | None = None
     updated: float | None = None
     """When the job last recorded anything."""
+    reason: str | None = None
+    """Why the job is `waiting`."""
 
     def to_dict(self) -> dict[str, Any]:
         known = {"status": self.status, "metric": self.metric, "score": self.score}
         error = {"error": redact(self.error)} if self.error else {}
-        return {"folder": redact(str(self.run)), **known, **error}
+        reason = {"reason": self.reason} if self.reason else {}
+        return {"folder": redact(str(self.run)), **known, **reason, **error}
 
 
 def stored_entry(run: Folder) -> Entry | None:
@@ -77,6 +80,7 @@ def entry_of_state(run: Folder, state: JobState) -> Entry:
         trials=len(listed_trials(state)),
         seconds=state.seconds,
         updated=state.updated,
+        reason=state.reason,
     )
 
 
