@@ -33,10 +33,10 @@ def main() -> None:
         found = {}
         for run in ("first", "second"):
             began = time.perf_counter()
-            found["compiled_s"] = by_trainer(experiment, rows, STEPS) / STEPS
+            found["compiled_s"] = by_trainer(experiment, rows, STEPS)[0] / STEPS
             found[f"{run}_run_s"] = time.perf_counter() - began
         found["peak_gb"] = torch.cuda.max_memory_allocated() / 1e9
-        found["by_hand_s"] = by_hand(experiment, rows, STEPS, fused=True) / STEPS
+        found["by_hand_s"] = by_hand(experiment, rows, STEPS) / STEPS
     print(json.dumps(found))
 
 
