@@ -58,6 +58,8 @@ bench: install
 	$(BIN)/python benchmarks/batches.py
 	$(BIN)/python benchmarks/slots.py results
 	$(BIN)/python benchmarks/slots.py memory
+	$(BIN)/python benchmarks/sharing.py decisions
+	$(BIN)/python benchmarks/sharing.py jobs
 	$(BIN)/python benchmarks/own_code.py
 	$(BIN)/python benchmarks/loader.py
 	$(BIN)/python benchmarks/sharding.py
