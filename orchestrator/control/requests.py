@@ -17,6 +17,7 @@ from orchestrator.runs.trial_state import TrialState
 from orchestrator.search.idle_keys import untried_rivals
 from orchestrator.search.pbt import Pbt
 from orchestrator.training.contract import Membership
+from orchestrator.training.plan import work_on_one_graph
 from orchestrator.worker.protocol import TrialRequest
 from orchestrator.worker.runners import runner_for
 
@@ -33,7 +34,8 @@ class Requests:
         self._data_varies = any(key.startswith(_SHAPE_THE_DATA) for key in swept)
         objectives = self._state.objectives
         ranking = {"metric": list(objectives), "mode": list(objectives.values()), "space": {}}
-        self._ranking = SweepConfig.model_validate(ranking)
+        work = work_on_one_graph(experiment.sweep) if self._state.kind == "sweep" else {}
+        self._ranking = SweepConfig.model_validate(ranking).model_copy(update=work)
         self._pbt, self._copies = Pbt.of(experiment, self._state), Copies(self._state, job.run)
         self._tried_rivals = False
         self._preparing: dict[str | None, Experiment | None] = {}

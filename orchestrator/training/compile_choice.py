@@ -18,11 +18,6 @@ _LEAST_SECONDS = 60
 """Of `sweep.time_budget`."""
 _MOST_PARAMETERS, _MOST_TENSORS, _MOST_TIME_STEPS = 20_000_000, 200, 64
 """Beyond them the matrix products leave little to gain, or the graph takes minutes to compile."""
-_NUMBERS = (
-    *("optimizer.", "schedule", "seed", "train.lr_scales", "train.grad_clip", "train.ema_decay"),
-    *("train.epochs", "train.max_steps", "train.patience", "train.eval_every", "train.init_from"),
-)
-"""Trials that differ only in these settings share their compiled update."""
 
 
 def is_ours_or_stock(task: Task) -> bool:
@@ -32,13 +27,14 @@ def is_ours_or_stock(task: Task) -> bool:
 
 
 def repays_compiling(experiment: Experiment, data: TrialData, task: Task, in_sweep: bool) -> bool:
+    """In a sweep, a worker's `sweep` section has only `plan.work_on_one_graph`."""
     plan = Plan.of(experiment.train, len(data.train))
     updates = float(plan.total)
     if in_sweep:
         sweep = experiment.sweep
         if sweep.time_budget and sweep.time_budget < _LEAST_SECONDS:
             return False
-        updates = _mean_updates(sweep, plan) * max(1.0, sweep.planned_trials / _shapes(sweep))
+        updates = _mean_updates(sweep, plan) * sweep.trials
     updates *= experiment.data.folds or 1
 
     sizes = [parameter.numel() for parameter in task.parameters()]
@@ -50,20 +46,11 @@ def repays_compiling(experiment: Experiment, data: TrialData, task: Task, in_swe
     return updates * saving >= LEAST_UPDATES
 
 
-def _shapes(sweep: SweepConfig) -> float:
-    """How many different graphs the trials of a sweep may need."""
-    shapes = 1.0
-    for key, dimension in sweep.space.items():
-        if key == "optimizer.name" or not key.startswith(_NUMBERS):
-            shapes *= dimension.size
-    return shapes
-
-
 def _mean_updates(sweep: SweepConfig, plan: Plan) -> float:
-    """Those of one trial. Another scheduler is taken to stop as many trials as ASHA would."""
-    if not (sweep.asha or sweep.tune_scheduler):
+    """How many updates a trial can expect."""
+    if not sweep.asha:
         return plan.total
-    grace, factor = (sweep.asha.grace, sweep.asha.reduction_factor) if sweep.asha else (1, 3)
+    grace, factor = sweep.asha.grace, sweep.asha.reduction_factor
     first_rung = plan.total / 5 if grace == "auto" else min(grace * plan.eval_every, plan.total)
     # Each rung is `factor` times as long as the one before, for as many times fewer trials.
     rungs = math.log(plan.total / first_rung, factor)

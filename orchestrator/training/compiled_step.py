@@ -163,12 +163,19 @@ class CompiledUpdate:
         self._kernels = _Kernels(task, settings, optimizer, [self._numbers_tensor, *averages])
         _refuse_other_gradients(self._kernels.state, self._parameters)
 
-    def __call__(self, batch: Batch) -> Stepped:
-        device_step = self._device_step
-        if not has_formula(device_step.optimizer) or self._formula.structure() != self._structure:
+    def refresh(self) -> None:
+        """Raises if the graph no longer holds."""
+        optimizer = self._device_step.optimizer
+        if not has_formula(optimizer) or self._formula.structure() != self._structure:
             raise NotCompiled(WAS_CHANGED)
         if self._kernels.refresh():  # The optimizer may have other tensors.
-            self._formula = OptimizerFormula(device_step.optimizer)
+            self._formula = OptimizerFormula(optimizer)
+        if not self._formula.is_in_step():
+            raise NotCompiled("some parameters are left out of some updates")
+
+    def __call__(self, batch: Batch) -> Stepped:
+        self.refresh()
+        device_step = self._device_step
         self._numbers[:] = self._current_numbers()
         results, (names, with_gradient) = self._kernels.run(self._update, batch)
         loss, norm, *numbers = results[0].tolist()
@@ -222,9 +229,13 @@ class CompiledGradient:
         self._kernels = _Kernels(task, [precision.name])
         _refuse_other_gradients(self._kernels.state, self._parameters)
 
+    def refresh(self) -> None:
+        """Raises if the graph no longer holds."""
+        self._kernels.refresh()
+
     def __call__(self, batch: Batch) -> Step:
         """As the task's `step`. The backward pass of its loss only hands out the gradients."""
-        self._kernels.refresh()
+        self.refresh()
         with self._outside_autocast():
             results, (names, used) = self._kernels.run(self._gradient, batch)
         step = _unpack(results[0].tolist(), names)

@@ -16,6 +16,7 @@ from orchestrator.config.train import LOSS_KEYS
 from orchestrator.datainfo import DataInfo
 from orchestrator.task import Batch, Step, Task
 from orchestrator.training import compile_choice, inductor
+from orchestrator.training.batch_norm import batch_norms
 from orchestrator.training.batches import MicroBatcher, rows_of
 from orchestrator.training.build import own_module
 from orchestrator.training.compiled_step import (
@@ -32,7 +33,6 @@ from orchestrator.training.devices import device_of
 from orchestrator.training.distributed import ProcessGroup
 from orchestrator.training.inductor import NotCompiled
 from orchestrator.training.model_state import ModelState, is_shipped
-from orchestrator.training.module_task import ModuleTask
 from orchestrator.training.optimizer_formulas import has_formula, has_state
 from orchestrator.training.plan import Plan
 from orchestrator.training.scalars import on_host
@@ -73,6 +73,7 @@ class Compiler:
             self._train.batch_size, self._train.grad_accum_steps, group
         )
         self._full_rows = len(share(self._train.batch_size, group.rank, group.size))
+        self._has_batch_norm = bool(batch_norms([task]))
         self.chosen = bool(self._train.compile)
         """What `auto` came to. A resumed run keeps the choice of its checkpoint."""
         if self._train.compile == "auto":
@@ -95,6 +96,12 @@ class Compiler:
         return self._method is Method.DYNAMO
 
     def state_dict(self) -> dict[str, bool]:
+        """A change that the next update would find is found here, since a resume would miss it."""
+        try:
+            if compiled := self._update or self._gradient:
+                compiled.refresh()
+        except NotCompiled as reason:
+            self._give_up(str(reason))
         return {"chosen": self.chosen, "gave_up": self._gave_up, "dynamo": self._predates_tracing}
 
     def load_state_dict(self, state: Mapping[str, bool] | None) -> None:
@@ -107,14 +114,14 @@ class Compiler:
     def run(self, eager: BatchStep, batch: Batch, is_first: bool) -> Stepped:
         """One device step. `eager` calls `compiled_gradient` and `model_step`."""
         if self._method is None:
-            self._begin(batch)
+            self._begin()
         if self._graphed:
             return self._graphed(eager, batch)
         if self._method is not Method.TRACED:
             return eager(batch, nullcontext)
         if is_first:
             return self._run_first(eager, batch)
-        self._is_worth_a_kernel = self._is_worth_compiling(rows_of(batch))
+        self._is_worth_a_kernel = self._is_worth_compiling(batch)
         try:
             if self._update is None and self._gradient is None:
                 self._choose_kernels()
@@ -126,7 +133,7 @@ class Compiler:
 
     def compiled_gradient(self, micro_batch: Batch) -> Step | None:
         """The task's step with its backward pass done, if that much is compiled."""
-        if self._gradient is None or not self._is_worth_a_kernel or rows_of(micro_batch) < 2:
+        if self._gradient is None or not self._is_worth_a_kernel:
             return None
         try:
             return self._gradient(micro_batch)
@@ -142,8 +149,6 @@ class Compiler:
             return None
         try:
             if self._validation is None:
-                if isinstance(task, ModuleTask):
-                    task.loss_kind(batch)
                 self._validation = CompiledValidation(task)
             return self._validation(batch)
         except NotCompiled:
@@ -176,7 +181,7 @@ class Compiler:
         self._notice("train.compile: training is eager, as there is no C++ compiler.")
         return False
 
-    def _begin(self, batch: Batch) -> None:
+    def _begin(self) -> None:
         self._method = self._settle_method()
         if self._method is Method.CUDA_GRAPHS:
             self._graphed = GraphedStep(self._task, self._device_step, self._device, self._notice)
@@ -184,14 +189,11 @@ class Compiler:
             self.model_step = _with_dynamo(
                 self._task, self._experiment, self._data.info, not self._predates_tracing
             )
-        elif self._method is Method.TRACED:
-            if isinstance(self._task, ModuleTask) and rows_of(batch) > 1:
-                self._task.loss_kind(self._micro_batches(batch)[0][0])  # which a trace cannot find
-            if self._train.compile == "auto":
-                self._notice(
-                    "train.compile: the update is compiled, since the planned work repays that. "
-                    "It takes some seconds, once for each shape of model on this machine."
-                )
+        elif self._method is Method.TRACED and self._train.compile == "auto":
+            self._notice(
+                "train.compile: the update is compiled, since the planned work repays that. "
+                "It takes some seconds, once for each shape of model on this machine."
+            )
 
     def _settle_method(self) -> Method:
         if not self.chosen or self._gave_up:
@@ -253,10 +255,12 @@ class Compiler:
             is_seen = has_own_hook and not is_shipped(type(task).__module__)
             self._update = CompiledUpdate(task, device_step, is_seen or bool(self._train.callbacks))
 
-    def _is_worth_compiling(self, rows: int) -> bool:
-        if rows < 2:  # Batch norm has a rule of its own for a single row.
+    def _is_worth_compiling(self, batch: Batch) -> bool:
+        rows = rows_of(batch)
+        parts = self._micro_batches(batch) if self._has_batch_norm else []
+        if not rows or any(rows_of(part) == 1 for part, _ in parts):  # See `allowing_one_row`.
             return False
-        return rows == self._full_rows or self._plan.epoch <= _SHORT_EPOCH
+        return rows == self._full_rows or (rows > 1 and self._plan.epoch <= _SHORT_EPOCH)
 
     def _validation_pays(self) -> bool:
         batches = len(self._data.validation or ()) // self._train.batch_size

@@ -11,6 +11,7 @@ import functools
 import hashlib
 import importlib.util
 import logging
+import operator
 import os
 import shutil
 import sys
@@ -32,6 +33,8 @@ Traced = Callable[[], tuple[list[Tensor], Any]]
 _OPTIONS = {
     "cpp_wrapper": True,
     "fallback_random": True,  # so that dropout draws the masks that it draws eagerly
+    "reorder_for_locality": False,  # and draws them in the same order
+    "reorder_for_peak_memory": False,
     "size_asserts": False,  # The shapes are part of the description.
     "compile_threads": 1,
     "cpp_cache_precompile_headers": False,  # They cost more than they save on one file.
@@ -161,7 +164,7 @@ def _trace(function: Traced, inputs: list[Tensor]) -> tuple[torch.fx.GraphModule
     before = [tensor.detach().clone() for tensor in inputs]
     try:
         with keeping_random_state():
-            graph = make_fx(results)(*inputs)
+            graph = make_fx(results, {torch.ops.aten._foreach_norm.Scalar: _norms})(*inputs)
     finally:
         for tensor, kept in zip(inputs, before, strict=True):
             if not torch.equal(tensor, kept):
@@ -169,6 +172,11 @@ def _trace(function: Traced, inputs: list[Tensor]) -> tuple[torch.fx.GraphModule
     for node in graph.graph.nodes:
         _check_operation(node)
     return graph, layouts[0]
+
+
+def _norms(tensors: list[Tensor], order: float = 2, dtype: Any = None) -> list[Tensor]:
+    """Inductor would call back into Python for `_foreach_norm`."""
+    return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
 
 
 def _check_operation(node: torch.fx.Node) -> None:
@@ -189,6 +197,29 @@ def _check_operation(node: torch.fx.Node) -> None:
             raise NotCompiled("the shape of a tensor depends on the data")
 
 
+def _loosen_views(graph: torch.fx.GraphModule) -> None:
+    """Inductor may lay a tensor out otherwise than it was traced, and a `view` of it then fails.
+
+    A `reshape` may copy, which is as good unless something writes to that memory.
+    """
+    aten = torch.ops.aten
+    owners: dict[torch.fx.Node, torch.fx.Node] = {}
+    written = set()
+    for node in graph.graph.nodes:
+        schema = getattr(node.target, "_schema", None)
+        is_alias = schema and any(result.alias_info for result in schema.returns)
+        sources = node.all_input_nodes
+        owners[node] = owners[sources[0]] if is_alias or node.target is operator.getitem else node
+        if schema and schema.is_mutable:
+            changed = node.args[0] if isinstance(node.args[0], list) else [node.args[0]]
+            written.update(owners[tensor] for tensor in changed)
+    for node in graph.graph.nodes:
+        is_unwritten_view = node.target is aten.view.default and owners[node] not in written
+        if is_unwritten_view or node.target is aten._unsafe_view.default:
+            node.target = aten.reshape.default
+    graph.recompile()
+
+
 def _compile(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> tuple[Path, list[Tensor]]:
     """Returns the extension module's file, and the constants that it takes after the inputs."""
     from torch._functorch import config as autograd_config
@@ -206,6 +237,7 @@ def _compile(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> tuple[Path, l
 
     for node in graph.graph.nodes:  # Inductor infers the shapes anew, and refuses the trace's.
         node.meta.clear()
+    _loosen_views(graph)
     examples = [tensor.detach() for tensor in inputs]
     with (
         keeping_random_state(),

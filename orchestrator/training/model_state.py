@@ -50,7 +50,10 @@ _IMPURE_NAMES = frozenset(
     | {"numpy", "tolist", "data_ptr", "grad", "__globals__"}
 )
 _COMPUTED_NAMES = frozenset({"getattr", "hasattr", "vars", "__dict__", "attrgetter"})
-_NOT_IN_A_STEP = frozenset({"__init__", "__repr__", "__str__", "__getstate__", "__setstate__"})
+_NOT_IN_A_STEP = frozenset(
+    {"__init__", "__repr__", "__str__", "__getstate__", "__setstate__", "reset_parameters"}
+)
+_OF_ANY_TASK = frozenset(dir(Task))
 _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 _OF_EVERY_LAYER = frozenset(
     {"training", "_parameters", "_buffers", "_modules", *(f"_{name}" for name in _HOOKS)}
@@ -82,7 +85,9 @@ class ModelState:
         self.names = walk.names
         """The attributes that the model's code mentions."""
         self._containers, self._keys, self._values = walk.containers, walk.keys, walk.values
-        self._sized = walk.sized
+        self._sized, self._classes = walk.sized, walk.classes
+        self._optimizer_states = optimizer.state.values() if optimizer else ()
+        self._kept_states = list(self._optimizer_states)  # so that their ids stay theirs
         self._parameters = [tensor for tensor in self.tensors if isinstance(tensor, nn.Parameter)]
         self._outline = self._current_outline()
 
@@ -106,10 +111,12 @@ class ModelState:
         """Returns a function that puts the Python values back as they are now."""
         unique = {id(container): container for container in (*self._sized, *self._containers)}
         copies = [(c, c.copy()) for c in unique.values() if isinstance(c, dict | list)]
-        others = [
+        owners = {id(members): kind for kind, members in self._classes.items()}
+        owners |= {id(c): c.owner for c in self._containers if isinstance(c, _Attributes)}
+        attributes = [
             (container, key, container[key])
             for container, key in zip(self._containers, self._keys, strict=True)
-            if isinstance(container, _Attributes)
+            if id(container) in owners
         ]
 
         def restore() -> None:
@@ -120,14 +127,15 @@ class ModelState:
                 for key in container.keys() - content.keys():
                     del container[key]
                 container.update(content)
-            for container, key, value in others:
+            for container, key, value in attributes:
                 if container[key] is not value:
-                    setattr(container.owner, key, value)
+                    setattr(owners[id(container)], key, value)
 
         return restore
 
-    def _current_outline(self) -> tuple[list[int], list[int], list[Any]]:
+    def _current_outline(self) -> tuple[list[Any], ...]:
         return (
+            list(map(id, self._optimizer_states)),
             list(map(len, self._sized)),
             list(map(Tensor.data_ptr, self.tensors)),
             list(map(_gradient_settings, self._parameters)),
@@ -136,13 +144,11 @@ class ModelState:
 
 @dataclasses.dataclass
 class _Attributes:
-    """Those of a class, a function or a closure's cell, to be read like a dictionary."""
+    """Those of a function or a closure's cell, to be read like a dictionary."""
 
     owner: Any
 
     def __getitem__(self, name: str) -> Any:
-        if isinstance(self.owner, type):
-            return vars(self.owner)[name]
         return getattr(self.owner, name)
 
 
@@ -202,7 +208,6 @@ def is_shipped(module: str | None) -> bool:
 class _Namespace(NamedTuple):
     """An object, a class or a module, of which only the names that some code mentions are read."""
 
-    container: Any
     members: Mapping[str, Any]
     followed: set[str]
 
@@ -220,7 +225,7 @@ class _Walk:
         self.sized: list[Any] = []
         """Containers whose length is watched too."""
         self._seen: dict[int, int] = {}
-        self._classes: set[type] = set()
+        self.classes: dict[type, Mapping[str, Any]] = {}
         self._namespaces: list[_Namespace] = []
 
     def follow_task(self, task: Task) -> None:
@@ -234,7 +239,7 @@ class _Walk:
 
     def follow_optimizer(self, optimizer: Optimizer) -> None:
         """Its tensors and switches. Its numbers may change freely."""
-        self.sized += [optimizer.state, optimizer.param_groups]
+        self.sized += [optimizer.param_groups]
         self._watch(vars(optimizer), "state")
         self._watch(vars(optimizer), "param_groups")
         for index, group in enumerate(optimizer.param_groups):
@@ -245,20 +250,19 @@ class _Walk:
                 state = optimizer.state.get(parameter)
                 self.description.append(f"state: {state is not None}")
                 if state is not None:
-                    self._watch(optimizer.state, parameter)
                     self.sized.append(state)
                     self._follow(state, sorted(state))
 
     def _follow_mentioned_names(self) -> bool:
         """Says whether there were any that had not been followed."""
         found = False
-        for container, members, followed in list(self._namespaces):
+        for members, followed in list(self._namespaces):
             names = members.keys() & self.names
             if self.names & _COMPUTED_NAMES:
                 names |= {name for name in members if not name.startswith("__")}
             names -= followed
             followed |= names
-            self._follow(container, sorted(names))
+            self._follow(members, sorted(names))
             found = found or bool(names)
         return found
 
@@ -325,7 +329,7 @@ class _Walk:
         self.tensors.append(tensor)
         self.description.append(describe_tensor(tensor))
         if vars(tensor):
-            self._namespaces.append(_Namespace(vars(tensor), vars(tensor), set()))
+            self._namespaces.append(_Namespace(vars(tensor), set()))
 
     def _visit_container(self, container: Any) -> None:
         self._visit_class(type(container), is_called=False)
@@ -360,7 +364,7 @@ class _Walk:
         if function.__defaults__ or function.__kwdefaults__:
             self._follow(_Attributes(function), ["__defaults__", "__kwdefaults__"])
         if vars(function):
-            self._namespaces.append(_Namespace(vars(function), vars(function), set()))
+            self._namespaces.append(_Namespace(vars(function), set()))
         if code.assigns_a_global:
             self._refuse("its code assigns to a global")
         for module in sorted(code.imports):
@@ -394,7 +398,7 @@ class _Walk:
             self.description.append(module.__name__)
         elif self._may_read(module.__name__):
             self.sized.append(vars(module))
-            self._namespaces.append(_Namespace(vars(module), vars(module), set()))
+            self._namespaces.append(_Namespace(vars(module), set()))
 
     def _visit_class(self, kind: type, is_called: bool) -> None:
         """The constructor counts only for a class that a step may call."""
@@ -402,23 +406,22 @@ class _Walk:
             self.description.append(base.__qualname__)
             if base in (types.SimpleNamespace, argparse.Namespace):
                 return
-            members = vars(base)
+            members = self.classes.get(base, vars(base))
             if _is_library(base.__module__):
                 self.description.append(base.__module__)
-                if "forward" in members and base not in self._classes:  # It may be replaced.
-                    self._classes.add(base)
-                    self._follow(_Attributes(base), ["forward"])
+                if "forward" in members and base not in self.classes:  # It may be replaced.
+                    self.classes[base] = members
+                    self._follow(members, ["forward"])
                 continue
             if not self._may_read(base.__module__):
                 return
-            if base not in self._classes:
-                self._classes.add(base)
+            if base not in self.classes:
+                self.classes[base] = members
                 self.sized.append(members)
-                self._namespaces.append(_Namespace(_Attributes(base), members, set()))
-                special = [name for name in members if _is_special_method(name, members[name])]
-                self._follow(_Attributes(base), sorted(set(special) - _NOT_IN_A_STEP))
+                self._namespaces.append(_Namespace(members, set()))
+                self._follow(members, sorted(_called_by_libraries(base) - _NOT_IN_A_STEP))
             if is_called and "__init__" in members:
-                self._follow(_Attributes(base), ["__init__"])
+                self._follow(members, ["__init__"])
 
     def _visit_object(self, value: Any) -> None:
         kind = type(value)
@@ -441,7 +444,7 @@ class _Walk:
             always = members.keys() & _OF_EVERY_LAYER
             if isinstance(value, Task):
                 always |= members.keys() & {"objective"}
-        self._namespaces.append(_Namespace(members, members, skipped | always))
+        self._namespaces.append(_Namespace(members, skipped | always))
         self._follow(members, sorted(always))
 
 
@@ -451,8 +454,18 @@ def _has_library_methods(kind: type) -> bool:
     return any(_is_library(base.__module__) for base in bases)
 
 
-def _is_special_method(name: str, value: Any) -> bool:
-    return name.startswith("__") and isinstance(value, types.FunctionType)
+def _called_by_libraries(kind: type) -> set[str]:
+    """Special methods, and those that override a library's, such as a function's `backward`."""
+    inherited = {
+        name for base in kind.__mro__ if _is_library(base.__module__) for name in vars(base)
+    }
+    inherited -= _OF_ANY_TASK
+    names = set()
+    for name, value in vars(kind).items():
+        is_method = isinstance(value, types.FunctionType | staticmethod | classmethod | property)
+        if is_method and (name.startswith("__") or name in inherited):
+            names.add(name)
+    return names
 
 
 def _is_filled(cell: types.CellType) -> bool:

@@ -101,7 +101,7 @@ def has_formula(optimizer: Optimizer) -> bool:
 
 def has_state(optimizer: Optimizer) -> bool:
     """Whether a step has made the optimizer's state, or it needs none."""
-    if any(optimizer.state.values()):
+    if any(state and state.get("step", 1) for state in optimizer.state.values()):
         return True
     return type(optimizer) is SGD and not any(group["momentum"] for group in optimizer.param_groups)
 
@@ -114,7 +114,7 @@ class OptimizerFormula:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self._formula = _FORMULAS[type(optimizer)]
-        self._groups = [(group, self._counter(group)) for group in optimizer.param_groups]
+        self._groups = [(group, self._counters(group)) for group in optimizer.param_groups]
         self.traced_numbers: Iterator[Tensor] = iter(())
         """While it is traced: `numbers`, as inputs of the graph."""
 
@@ -122,11 +122,15 @@ class OptimizerFormula:
         """What decides the formula besides the optimizer's switches."""
         return [bool(group.get("momentum")) for group, _ in self._groups]
 
+    def is_in_step(self) -> bool:
+        """Whether all parameters of a group have had as many steps, as `numbers` assumes."""
+        return all(len(set(map(Tensor.item, counters))) <= 1 for _, counters in self._groups)
+
     def numbers(self) -> list[float]:
         """Those of the coming step, for all groups."""
         numbers = []
-        for group, counter in self._groups:
-            numbers += self._formula.numbers(group, 1 if counter is None else counter.item() + 1)
+        for group, counters in self._groups:
+            numbers += self._formula.numbers(group, counters[0].item() + 1 if counters else 1)
         return numbers
 
     @torch.no_grad()
@@ -143,8 +147,7 @@ class OptimizerFormula:
                 for tensor, value in changes:
                     tensor.copy_(tensor.where(skip, value) if isinstance(skip, Tensor) else value)
 
-    def _counter(self, group: Group) -> Tensor | None:
-        """The steps of a group's parameter that has had the most, and so is in every update."""
+    def _counters(self, group: Group) -> list[Tensor]:
+        """The step counts of a group's parameters, but for those that have never had a gradient."""
         states = [self._optimizer.state.get(weight, {}) for weight in group["params"]]
-        counters = [state["step"] for state in states if "step" in state]
-        return max(counters, key=Tensor.item, default=None)
+        return [state["step"] for state in states if state.get("step")]

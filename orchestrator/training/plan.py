@@ -1,10 +1,19 @@
 """How long a run is, and when things happen in it. Importing this loads no torch."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from orchestrator.config.duration import in_updates
+from orchestrator.config.schedulers import AshaConfig
+from orchestrator.config.sweep import SweepConfig
 from orchestrator.config.train import TrainConfig
 from orchestrator.errors import InputError
+
+_NUMBERS = (
+    *("optimizer.", "schedule", "seed", "train.lr_scales", "train.grad_clip", "train.ema_decay"),
+    *("train.epochs", "train.max_steps", "train.patience", "train.eval_every", "train.init_from"),
+)
+"""Trials that differ only in these settings share their compiled update."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,27 @@ class Plan:
             memory_check_every=updates(train.memory_check_every) if train.max_memory_mb else 0,
             memory_cleanup_every=updates(train.memory_cleanup_every),
         )
+
+
+def work_on_one_graph(sweep: SweepConfig) -> dict[str, Any]:
+    """The settings of a smaller sweep: the trials that could share one compiled update.
+
+    Workers get these in place of the whole search, and `train.compile: auto` goes by them.
+    """
+    shapes = 1.0
+    for key, dimension in sweep.space.items():
+        if _shapes_the_graph(key):
+            shapes *= dimension.size
+    if any(_shapes_the_graph(key) for key in sweep.varied_keys if key not in sweep.space):
+        shapes *= len(sweep.variants)
+    trials = max(1, round(sweep.planned_trials / shapes)) * sweep.seeds
+    # A scheduler of Tune is taken to stop as many trials as ASHA would.
+    asha = AshaConfig() if sweep.tune_scheduler else sweep.asha
+    return {"trials": trials, "asha": asha, "time_budget": sweep.time_budget}
+
+
+def _shapes_the_graph(key: str) -> bool:
+    return key == "optimizer.name" or not key.startswith(_NUMBERS)
 
 
 def due(step: int, interval: int) -> bool:

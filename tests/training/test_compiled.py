@@ -14,6 +14,7 @@ from torch import nn
 
 from orchestrator import Step, Task
 from orchestrator.training import compile_choice, inductor
+from orchestrator.training.plan import work_on_one_graph
 from tests.models.cases import CASES
 from tests.models.running import after_each_update
 from tests.models.test_contract import data, settings
@@ -217,6 +218,35 @@ def test_what_a_callback_changes_late_takes_effect(change, stays_compiled, trace
     assert (len(notices), Interpreted.calls) == ((0, 8) if stays_compiled else (1, 5))
 
 
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, inputs):
+        return inputs.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * SCALE
+
+
+def test_a_change_just_before_a_pause_gives_the_bits_of_an_unbroken_run(traces, tmp_path):
+    callback = after_each_update(lambda run: run.step == 6 and globals().update(SCALE=-0.5))
+    model = {"name": Habit, "habit": lambda model, _: Reversal.apply(model.bias)}
+    chosen = experiment(model, epochs=3, callbacks=[callback], compile=True)
+    assert len(assert_as_eager(chosen, table(rows=48), tmp_path, reset)) == 1
+    reset()
+    run(chosen, table(rows=48), tmp_path / "paused", Recorder(pause_at=6))
+    run(chosen, table(rows=48), tmp_path / "paused")
+    assert_same(saved(tmp_path / "paused"), saved(tmp_path / "compiled"), 0)
+    assert Interpreted.calls == 2 * 5
+
+
+@pytest.mark.parametrize("loss", ["huber", "torch.nn:SmoothL1Loss"])
+def test_regression_with_batch_norm_and_a_micro_batch_of_one_row(loss, traces, tmp_path):
+    chosen = experiment(NOISY, SGD, grad_accum_steps=2, loss=loss, ema_decay=0.9)
+    assert assert_as_eager(chosen, table(41, 40, classes=0), tmp_path) == []
+    assert Interpreted.calls == 2 * 3 + 2 * 5
+
+
 class Annealed(Task):
     def __init__(self):
         super().__init__()
@@ -262,7 +292,10 @@ def test_auto_follows_the_plan_and_a_resume_keeps_its_choice(traces, monkeypatch
     ],
 )
 def test_auto_counts_the_updates_that_share_a_graph(sweep, repays):
-    chosen = experiment(epochs=27)._with({"sweep": {"search": "random", **sweep}})
+    chosen = experiment(epochs=27)._with(
+        {"sweep": {"search": "random", "asha": {"grace": 1}, **sweep}}
+    )
+    chosen = chosen._with({"sweep": work_on_one_graph(chosen.sweep)})
     rows = table()
     assert compile_choice.repays_compiling(chosen, rows, net(rows.info), in_sweep=True) == repays
     assert not compile_choice.repays_compiling(chosen, rows, net(rows.info), in_sweep=False)
