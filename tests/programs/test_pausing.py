@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +15,7 @@ from orchestrator.programs.running import run_program
 from orchestrator.storage import Folder
 from orchestrator.worker.runners import program_of
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
 KINDS = {"function": "code.py:main", "command": [sys.executable, "code.py"]}
 PATTERNS = {"step": r"epoch (\d+)", "val/loss": r"loss (\S+)"}
 REPORT = "trial.report({'val/loss': 1 / epoch}, step=epoch)"
@@ -145,3 +147,17 @@ def test_a_sweep_promotes_resumable_code_and_ends_if_it_starts_over(write, tmp_p
     experiment = write(loop(report, SAVE, start=1), KINDS["function"], resumable=True, sweep=sweep)
     with pytest.raises(InputError, match="resumable: the code started over"):
         orchestrator.sweep(experiment, tmp_path / "bad", in_process=True)
+
+
+@pytest.mark.parametrize(("name", "epoch"), [("lightning_script", 20), ("transformers_script", 16)])
+def test_a_library_pauses_after_its_checkpoint_but_not_at_its_end(server, tmp_path, name, epoch):
+    overrides = ["resumable=true", "params.lr=0.01"]
+    experiment = orchestrator.Experiment.from_file(EXAMPLES / name / "experiment.yaml", overrides)
+    earlier, statuses = [], []
+    for pause_at in ([epoch], [epoch * (4 if name == "lightning_script" else 3)]):
+        judge = Judge(forker=server, pause_at=pause_at, hosts_scripts=True)
+        outcome = run_program(program_of(experiment, Folder.at(tmp_path), list(earlier)), judge)
+        earlier += judge.heard
+        statuses.append((outcome.status, outcome.steps))
+    assert statuses == [("interrupted", epoch), ("completed", pause_at[0])]
+    assert [step for step, _ in earlier] == list(range(epoch, pause_at[0] + 1, epoch))
