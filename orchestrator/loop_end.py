@@ -19,8 +19,10 @@ def before_next_round(callback: Callable[[], None]) -> None:
     """Watch the user's functions that are running now, until one of them jumps back.
 
     A loop that has no further round is left to end. What `callback` raises is raised in the loop.
+    If it returns, that loop was not the one, and those around it are still watched.
     """
     positions: dict[FrameType, int] = {}
+    jumped_to: dict[FrameType, int] = {}
     frame = sys._getframe().f_back
     while frame:
         if not frame.f_code.co_filename.startswith(_NOT_THE_USERS):
@@ -28,10 +30,12 @@ def before_next_round(callback: Callable[[], None]) -> None:
         frame = frame.f_back
 
     def on_event(frame: FrameType, event: str, argument: Any) -> Any:
-        if event == "line" and frame.f_lasti < positions[frame] and not _fetches_next_item(frame):
-            cancel()
+        if event != "line" or frame.f_lasti >= positions[frame]:
+            return on_event
+        jumped_to[frame] = min(frame.f_lasti, jumped_to.get(frame, frame.f_lasti))
+        if not _fetches_next_item(frame):
+            positions[frame] = jumped_to[frame]
             callback()
-            return None
         return on_event
 
     cancel()

@@ -64,8 +64,8 @@ def _report(
 
 
 def _leave() -> None:
-    _ask({"leaving": True})
-    raise _Stop(0)
+    if _ask({"leaving": True})["stop"]:
+        raise _Stop(0)
 
 
 def _announce(phase: str, step: int | None = None, weights: Sequence[int] = ()) -> None:

@@ -54,7 +54,7 @@ def call(function: Callable[[], Any], directory: str, listener: Listener) -> Non
 
     def pause_after_print() -> None:
         if listener.told_to_pause_at is None:
-            listener.told_to_pause_at = listener.validations
+            listener.pause_after_round()
             loop_end.before_next_round(trial._leave)
         elif listener.validations > listener.told_to_pause_at:  # The loop is a library's.
             trial._leave()

@@ -181,7 +181,7 @@ class Listener:
 
     def _take(self, question: dict[str, Any]) -> None:
         if "leaving" in question:
-            self.reports.leave(has_saved=True)
+            self._leave_after_round()
             return
         step = question["step"]
         if "phase" in question:
@@ -200,7 +200,20 @@ class Listener:
         if has_no_loop or (is_after_checkpoint and self.reports.library.phase == "training"):
             self.reports.leave(has_saved=True)
         elif told_at is None:
-            self.told_to_pause_at = self.validations
+            self.pause_after_round()
+
+    def pause_after_round(self) -> None:
+        self.told_to_pause_at = self.validations
+        if self._saves:
+            self._saves.expect_save()
+
+    def _leave_after_round(self) -> None:
+        """The round may be that of a small loop around the report, before the save."""
+        is_alone = self.supervisor.workers == 1  # Several ranks can only leave at the same place.
+        has_moved_on = self.validations != self.told_to_pause_at
+        is_too_early = is_alone and self._saves is not None and self._saves.is_save_outstanding()
+        if has_moved_on or not is_too_early:
+            self.reports.leave(has_saved=True)
 
     def _report(
         self,

@@ -31,6 +31,7 @@ class Saves:
         self._at_start = files()
         self._reports = 0
         self._saves_late = False
+        self._before_save: Files | None = None
         self._went_on_at = 0.0
         """After the last report."""
         self._halfway_to_last_report = 0.0
@@ -57,6 +58,13 @@ class Saves:
             for name, (path, stamp) in self._files().items()
             if self._at_start.get(name) != (path, stamp) and not _RECORD.search(PurePath(name).name)
         }
+
+    def expect_save(self) -> None:
+        self._before_save = self._files() if self._saves_late else None
+
+    def is_save_outstanding(self) -> bool:
+        """Whether code that saves after its reports has written nothing since `expect_save`."""
+        return self._before_save is not None and self._before_save == self._files()
 
     def fit_last_report(self) -> bool:
         """Whether the code has saved what it has reported, no more, and then been quiet a while."""

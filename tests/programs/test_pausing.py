@@ -16,6 +16,7 @@ from orchestrator.storage import Folder
 from orchestrator.worker.runners import program_of
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+TRACER = sys.gettrace()
 KINDS = {"function": "code.py:main", "command": [sys.executable, "code.py"]}
 PATTERNS = {"step": r"epoch (\d+)", "val/loss": r"loss (\S+)"}
 REPORT = "trial.report({'val/loss': 1 / epoch}, step=epoch)"
@@ -93,6 +94,13 @@ def attempts(server, tmp_path):
 def test_code_that_reports_leaves_when_its_round_is_over(write, attempts, kind, order):
     experiment = write(loop(*order), KINDS[kind], resumable=True)
     assert attempts(experiment, pause_at=(1, 3, 4)) == [[1], [2, 3], [4]]
+
+
+def test_a_loop_over_the_metrics_is_not_taken_for_the_round(write, attempts):
+    reports = "for name in ('val/loss', 'val/other'):\n            trial.report({name: 1 / epoch})"
+    experiment = write(loop(reports, SAVE), KINDS["function"], resumable=True)
+    assert attempts(experiment, pause_at=(1, 3)) == [[1], [2, 3], [4]]
+    assert sys.gettrace() is TRACER
 
 
 @pytest.mark.parametrize("order", [(SAVE, PRINT), (PRINT, SAVE)])
