@@ -23,7 +23,7 @@ SPACE = {
 }
 SWEEPS: dict[str, dict[str, Any]] = {
     "pbt": {"scheduler": {"name": "pbt", "population": 8, "every": 2}},
-    "asha": {"trials": 15},  # which come to about the 96 epochs of the population
+    "asha": {"trials": 14},  # which come to about the 96 epochs of the population
 }
 
 
