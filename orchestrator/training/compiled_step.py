@@ -158,7 +158,11 @@ class CompiledUpdate:
         self._numbers = np.zeros(len(self._current_numbers()))
         self._numbers_tensor = torch.from_numpy(self._numbers)
         averages = [*ema.model.parameters(), *ema.model.buffers()] if ema else []
-        settings = [type(optimizer).__name__, self._structure, device_step.precision.name]
+        settings: list[Any] = [
+            type(optimizer).__name__,
+            self._structure,
+            device_step.precision.name,
+        ]
         settings += [device_step.clip is not None, ema is not None, keep_gradients]
         self._kernels = _Kernels(task, settings, optimizer, [self._numbers_tensor, *averages])
         _refuse_other_gradients(self._kernels.state, self._parameters)
@@ -186,7 +190,7 @@ class CompiledUpdate:
             device_step.ema.updates += 1
         return Stepped(loss, norm, False, [_unpack(numbers, names)])
 
-    def _current_numbers(self) -> list[float]:
+    def _current_numbers(self) -> list[Any]:
         clip, ema = self._device_step.clip, self._device_step.ema
         return [clip or 0.0, ema.next_weight() if ema else 0.0, *self._formula.numbers()]
 

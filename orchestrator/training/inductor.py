@@ -204,7 +204,7 @@ def _loosen_views(graph: torch.fx.GraphModule) -> None:
     """
     aten = torch.ops.aten
     owners: dict[torch.fx.Node, torch.fx.Node] = {}
-    written = set()
+    written: set[torch.fx.Node] = set()
     for node in graph.graph.nodes:
         schema = getattr(node.target, "_schema", None)
         is_alias = schema and any(result.alias_info for result in schema.returns)

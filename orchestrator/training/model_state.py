@@ -110,7 +110,7 @@ class ModelState:
     def restorer(self) -> Callable[[], None]:
         """Returns a function that puts the Python values back as they are now."""
         unique = {id(container): container for container in (*self._sized, *self._containers)}
-        copies = [(c, c.copy()) for c in unique.values() if isinstance(c, dict | list)]
+        copies: list[Any] = [(c, c.copy()) for c in unique.values() if isinstance(c, dict | list)]
         owners = {id(members): kind for kind, members in self._classes.items()}
         owners |= {id(c): c.owner for c in self._containers if isinstance(c, _Attributes)}
         attributes = [
