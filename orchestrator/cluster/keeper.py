@@ -94,7 +94,7 @@ class Keeper:
         request = message["request"]
         if request in ("job", "up"):
             try:
-                self._start_ray(message["traits"])
+                self._start_ray(message["traits"], to_stay=request == "up")
             except RunError as error:
                 return {"error": f"{error} Its output is in {self._door.getsockname()}.log."}
         if request == "up":
@@ -118,16 +118,19 @@ class Keeper:
         )
         return asdict(ray)
 
-    def _start_ray(self, traits: dict[str, str]) -> None:
+    def _start_ray(self, traits: dict[str, str], to_stay: bool) -> None:
         with self._starting:
             if not self._head:
                 self._traits = traits
-                with _agent_port_taken():
+                with _agent_port_taken() if to_stay else contextlib.nullcontext():
                     self._head = self._stack.enter_context(private_ray())
 
 
 def _agent_port_taken() -> contextlib.AbstractContextManager[Any]:
-    """Ray's agent then goes without its web server, whose port a later `ray start` needs."""
+    """Ray's agent then goes without its web server, whose port a later `ray start` needs.
+
+    It tries for three seconds first, and Ray's start waits for that.
+    """
     try:
         return socket.create_server(("127.0.0.1", _AGENT_PORT))
     except OSError:
