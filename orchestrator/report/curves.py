@@ -33,7 +33,7 @@ class Savings:
 def savings(job: JobView) -> Savings | None:
     """Over the search. What patience, a failure or divergence cut off is not counted as saved."""
     budget = job.sweep.time_budget
-    causes = {"ASHA": job.sweep.asha, "the scheduler": job.sweep.tune_scheduler}
+    causes = {"ASHA": job.sweep.asha, "the scheduler": job.sweep.tune_scheduler is not None}
     causes["the time budget"] = bool(budget and job.state.seconds > budget)
     done = sum(trial.steps for trial in job.order)
     if not done or not any(causes.values()):

@@ -22,6 +22,9 @@ class Stage:
     end: int
     params: dict[str, Any]
 
+    def level(self, key: str) -> list[Pair]:
+        return [(self.start, self.params[key]), (self.end, self.params[key])]
+
     def curve(self, metric: str) -> list[Pair]:
         return [
             (point.step, point.value)
@@ -64,7 +67,7 @@ def lineage(job: JobView) -> Lineage | None:
     ]
     for key, dimension in job.sweep.space.items():
         if all(type(stage.params.get(key)) in (int, float) for stage in stages):
-            levels = [[(step, s.params[key]) for step in (s.start, s.end)] for s in stages]
+            levels = [stage.level(key) for stage in stages]
             charts.append(_chart(job, stages, key, levels, log=dimension.is_log))
     copies = sum(len(trial.copies) for trial in job.state.searched)
     return Lineage(stages, list(job.sweep.space), [chart for chart in charts if chart], copies)

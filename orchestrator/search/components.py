@@ -60,7 +60,7 @@ def build_scheduler(sweep: SweepConfig, objectives: Mapping[str, str]) -> schedu
     config = sweep.tune_scheduler
     assert config is not None
     ranking = _ranking(objectives)
-    scheduler = _build(sweep.scheduler, "sweep.scheduler", schedulers.TrialScheduler, ranking)
+    scheduler = _build(config, "sweep.scheduler", schedulers.TrialScheduler, ranking)
     if isinstance(scheduler, _CHANGE_TRIALS):
         raise InputError(
             f"sweep.scheduler: {type(scheduler).__name__} changes a trial's settings or resources "

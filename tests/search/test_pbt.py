@@ -1,7 +1,10 @@
 """Population-based training, against hand-written loops and unbroken runs."""
 
+import contextlib
 import json
+import random
 import textwrap
+from functools import partial
 
 import pytest
 import torch
@@ -9,12 +12,14 @@ from safetensors.torch import load_file
 
 import orchestrator
 from orchestrator import Experiment, InputError
+from orchestrator.control.simulated_backend import Workload
 from orchestrator.jobs.preflight import preflight
 from orchestrator.report.lineage import stages_of
 from orchestrator.runs.journal import read_events
 from orchestrator.runs.state import JobState
 from orchestrator.storage import Folder
-from tests.control.simulation import DriverKilled
+from tests.control.simulation import DriverKilled, Turn, bowl, sweep_of
+from tests.control.test_schedules import strike
 
 PBT = {"name": "pbt", "population": 4, "every": 1}
 SPACE = {
@@ -132,6 +137,26 @@ def test_a_population_that_is_cut_off_ends_as_an_unbroken_one(
         assert (one.copies, one.metrics["val/loss"]) == (other.copies, other.metrics["val/loss"])
     weights = [run / "best/model.safetensors" for run in (tmp_path / "run", population)]
     assert weights[0].read_bytes() == weights[1].read_bytes()
+
+
+def test_no_schedule_of_faults_loses_a_member_or_a_generation():
+    scaling = {"timeout": 1.5, "max_failures": 100, "cpus_per_worker": 1}
+    experiment = sweep_of(scaling, scheduler=PBT | {"population": 6})
+    for seed in range(40):
+        chance, kept = random.Random(seed), []
+        workload = Workload(bowl, lambda _, chance=chance: chance.uniform(0.01, 0.05))
+        for faults in (6, 3, 1, 0):
+            turn = Turn(experiment, kept, workload, nodes=3)
+            for _ in range(faults):
+                turn.backend.after(chance.uniform(0, 0.7), partial(strike, turn, chance, True))
+            with contextlib.suppress(DriverKilled):
+                turn.run()
+        assert not turn.state.unfinished and len(turn.state.searched) == 6, seed
+        for member in turn.state.searched:
+            if not member.stop_requested:
+                assert (member.status, list(member.verdicts)) == ("completed", [1, 2, 3, 4, 5])
+            for copy in member.copies:
+                assert copy.step >= copy.generation and copy.params != copy.donor_params
 
 
 CODE = """
