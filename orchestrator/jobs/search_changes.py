@@ -15,6 +15,7 @@ from orchestrator.errors import InputError, some
 from orchestrator.redact import masked
 from orchestrator.runs.state import Event, JobState
 from orchestrator.search.comparable import refuse_other_targets, refuse_unlike_settings
+from orchestrator.search.pbt_checks import check_pbt
 from orchestrator.search.start_from import read_start, unswept_for
 from orchestrator.storage import Folder
 from orchestrator.usercode.snapshot import edited_sources, uncopied_sources
@@ -121,7 +122,7 @@ def _planned_trials(state: JobState, experiment: Experiment) -> int:
     """A search that spends a finite space has run its trials outside that space on top."""
     sweep = experiment.sweep
     planned = sweep.planned_trials
-    if sweep.variants:
+    if sweep.variants or sweep.pbt:
         return planned
     if sweep.search not in ("grid", "bayes") or planned != conditions.size(sweep.space):
         return planned
@@ -201,7 +202,9 @@ def refuse_unsound_search(
     """Make the checks of a new sweep on a changed one. `after` has the code that is to run."""
     if not plan.is_changed:
         return
-    if plan.changed_keys and plan.planned <= len(state.searched) and not starts_over:
+    if after.sweep.pbt:
+        _refuse_for_population(plan, state, after, starts_over)
+    elif plan.changed_keys and plan.planned <= len(state.searched) and not starts_over:
         advice = "Raise sweep.trials as well."
         if after.sweep.planned_trials == conditions.size(after.sweep.space) < after.sweep.trials:
             advice = "All its settings have been tried."
@@ -215,9 +218,22 @@ def refuse_unsound_search(
             f"{some(edited)}, which you have edited since. {_ANEW}"
         )
     spanning = _spanning(Experiment._checked(state.settings), after)
+    check_pbt(spanning)
     refuse_unlike_settings(spanning)
     if not after.run:
         refuse_other_targets(spanning)
+
+
+def _refuse_for_population(
+    plan: SearchPlan, state: JobState, after: Experiment, starts_over: bool
+) -> None:
+    """A population cannot grow. Its members take up another space as they are perturbed."""
+    if plan.planned > after.sweep.planned_trials:
+        raise InputError(f"sweep.start_from: pbt has no member left to give it to. {_ANEW}")
+    has_ended = not state.unfinished and plan.planned <= len(state.searched)
+    if has_ended and not starts_over:
+        key = f"{tree.SPACE}{plan.changed_keys[0]}" if plan.changed_keys else paths.START_FROM
+        raise InputError(f"{key} would have no effect, since the population has ended. {_ANEW}")
 
 
 def added_code(experiment: Experiment, run: Folder) -> list[str]:

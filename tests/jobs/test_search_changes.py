@@ -198,3 +198,14 @@ def test_an_added_model_is_copied_and_an_added_loss_is_refused(project, tmp_path
     assert [trial.status for trial in result.trials] == ["completed"] * 2
     assert weights(tmp_path / "run/trials/1/best") == weights(tmp_path / "run/trials/0/best")
     assert list((tmp_path / "run/code").rglob("twin.py"))
+
+
+def test_a_population_neither_grows_nor_takes_a_range_once_it_has_ended(project, tmp_path):
+    sweep = {"scheduler": {"name": "pbt", "population": 2, "every": 1}}
+    sweep["space"] = {"optimizer.lr": {"loguniform": [1e-3, 1e-1]}}
+    experiment = project.experiment(sweep=sweep, tracking=False)
+    orchestrator.sweep(experiment, tmp_path / "run", quiet=True, in_process=True)
+    with pytest.raises(InputError, match=r"optimizer\.lr would have no effect.*has ended"):
+        resume(tmp_path, "sweep.space.optimizer.lr={loguniform: [1e-3, 1]}")
+    with pytest.raises(InputError, match=r"sweep\.start_from: pbt has no member left"):
+        resume(tmp_path, "sweep.start_from={optimizer.lr: 0.0123}")

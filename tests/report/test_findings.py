@@ -32,7 +32,7 @@ def test_without_asha_no_savings_are_claimed(tmp_path):
     assert "savings" not in page and "ASHA" not in page["curves"]
 
 
-@pytest.mark.parametrize("asha", [{}, {"grace": 2, "reduction_factor": 1.5}])
+@pytest.mark.parametrize("asha", [{"grace": 1}, {"grace": 2, "reduction_factor": 1.5}])
 def test_stopped_trials_end_on_the_lines_that_mark_the_rungs(tmp_path, asha):
     chart = curves.sweep_curves(play(tmp_path, trials=30, asha=asha))
     rungs = {int(line.points.split(",")[0]) for line in chart.lines if line.style == "guide"}

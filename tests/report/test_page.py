@@ -17,6 +17,7 @@ from orchestrator.report.winner import write_winner
 from orchestrator.storage import Folder
 from tests.report.jobs import Page, bowl, play
 from tests.runs.record import begin_trial, experiment_of, log, open_journal
+from tests.search.test_planner import STOPPING
 
 
 def test_a_moved_folder_is_reported_without_ray_torch_or_mlflow(tmp_path):
@@ -155,7 +156,7 @@ def test_a_winner_from_a_fresh_seed_is_repeated_on_the_sweeps_split(tmp_path, gi
         return [1.0 + trial.number, bowl(trial)[0] + 5]
 
     settings = {"seed": 7, "data": {"train": "builtin:digits", **given}}
-    job = play(tmp_path, curve, settings=settings, trials=2, confirm=True)
+    job = play(tmp_path, curve, settings=settings, trials=2, confirm=True, asha=STOPPING)
     assert job.state.winner == "1-seed2"
     _, _, file, *overrides = shlex.split(Page(job)["command"])
     again = Experiment.from_file(file, overrides)
