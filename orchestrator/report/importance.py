@@ -82,5 +82,5 @@ def _distribution(dimension: Dimension, drawn: list[float]) -> Any:
     if dimension.choice:
         return distributions.CategoricalDistribution(range(len(dimension.choice)))
     kind = distributions.IntDistribution if dimension.is_whole else distributions.FloatDistribution
-    values = [*dimension.extremes(), *drawn]
+    values: list[Any] = [*dimension.extremes(), *drawn]
     return kind(min(values), max(values), log=dimension.is_log)
