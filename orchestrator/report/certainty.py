@@ -63,7 +63,9 @@ def _unconfirmed(job: JobView, best: TrialState) -> list[str]:
     gap = abs(best.metrics[metric] - rival.metrics[metric])
     lead = f"leads trial {rival.key} by {gap:.2g}" if gap else f"ties with trial {rival.key}"
     advice = "Its runs on fresh seeds are not complete."
-    if not job.sweep.confirm:
+    if job.sweep.pbt:
+        advice = "Members share their ancestors, so run the sweep on another seed to see more."
+    elif not job.sweep.confirm:
         advice = "Set sweep.confirm to train the leaders again on fresh seeds."
     return [f"Not confirmed: trial {best.key} {lead} in {metric}, on one seed each. {advice}"]
 
