@@ -83,7 +83,13 @@ def run_ours(workload: Workload, way: str) -> tuple[Figures, list[Figures]]:
         "model": {"name": "mlp", "hidden_size": workload.width, "num_layers": workload.layers},
         "data": {"train": "train.csv", "validation": "validation.csv", "target": "digit"},
         "train": {"epochs": workload.epochs},
-        "sweep": {"trials": workload.trials, "space": SPACE},
+        "sweep": {
+            "trials": workload.trials,
+            "space": SPACE,
+            # The search and the early stopping that the peers have.
+            "search": "random",
+            "asha": {"grace": 1, "promote": False},
+        },
     }
     words = ["-m", "orchestrator", "sweep", "digits.yaml", "--json", *OURS[way]]
     with tempfile.TemporaryDirectory() as scratch:
