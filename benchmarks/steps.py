@@ -17,7 +17,7 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -67,16 +67,16 @@ class Stopwatch(Observer):
     def __init__(self, last: int) -> None:
         self.times: dict[int, float] = {}
         self.notices: list[str] = []
-        self._last = last
-
-    def logged(self, step: int, metrics: Mapping[str, float]) -> None:
-        self.times[step] = clock()
+        self._step, self._last = 0, last
 
     def notice(self, text: str) -> None:
         self.notices.append(text)
 
     def interrupted(self) -> bool:
-        return self._last in self.times
+        self._step += 1
+        if self._step in (WARM_UP, self._last):  # Both are logged, so a GPU has caught up.
+            self.times[self._step] = clock()
+        return self._step >= self._last
 
 
 class Loss(nn.Module):
@@ -214,7 +214,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=0.2, help="of one round")
     options = parser.parse_args()
     if options.cpu_time:
-        clock = time.process_time
+        clock = time.thread_time
     torch.set_num_threads(1)
     if "RANK" in os.environ:
         if options.device == "cuda":

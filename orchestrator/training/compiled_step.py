@@ -21,7 +21,8 @@ from orchestrator.training.batches import WatchedBatch, label_mask, rows_of
 from orchestrator.training.capturable import Watch
 from orchestrator.training.device_step import DeviceStep, Divergence, Stepped
 from orchestrator.training.evaluation import checked
-from orchestrator.training.inductor import Kernel, NotCompiled, kernel_for
+from orchestrator.training.graph_passes import NotCompiled
+from orchestrator.training.inductor import Kernel, kernel_for
 from orchestrator.training.model_state import ModelState, describe_tensor
 from orchestrator.training.module_task import ModuleTask
 from orchestrator.training.objective import Objective

@@ -27,11 +27,12 @@ from orchestrator.training.compiled_step import (
 )
 from orchestrator.training.contract import TrialData, share
 from orchestrator.training.cuda_graphs import BatchStep, GraphedStep
+from orchestrator.training.ddp import FlatAverage
 from orchestrator.training.determinism import has_recurrent_dropout
 from orchestrator.training.device_step import DeviceStep, Stepped
 from orchestrator.training.devices import device_of
 from orchestrator.training.distributed import ProcessGroup
-from orchestrator.training.inductor import NotCompiled
+from orchestrator.training.graph_passes import NotCompiled
 from orchestrator.training.model_state import ModelState, is_shipped
 from orchestrator.training.optimizer_formulas import has_formula, has_state
 from orchestrator.training.plan import Plan
@@ -183,6 +184,11 @@ class Compiler:
 
     def _begin(self) -> None:
         self._method = self._settle_method()
+        if self._group.size > 1 and self._train.compile and self._can_trace():
+            # Not by `_method`, which a worker may change alone and in the middle of a run.
+            wanted = self.chosen and not self._predates_tracing and FlatAverage.suits(self._task)
+            if all(self._group.gather(wanted)):
+                self._device_step.gradients.average_with(FlatAverage(self._task))
         if self._method is Method.CUDA_GRAPHS:
             self._graphed = GraphedStep(self._task, self._device_step, self._device, self._notice)
         elif self._method is Method.DYNAMO:

@@ -1,10 +1,11 @@
-"""DistributedDataParallel, with one all-reduce for each update and no other collective."""
+"""Averaging gradients over workers that each have the whole model, with one all-reduce."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
@@ -107,6 +108,44 @@ class DDPModel(Reducer):
             if value is not True:
                 packed[index].fill_(value)
         return packed
+
+
+class FlatAverage(Reducer):
+    """One all-reduce after the backward pass, of the gradients and the message in one tensor.
+
+    A compiled backward pass gives all gradients at once, so DDP's buckets would overlap with
+    nothing, and their bookkeeping costs more than a small model's update.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._parameters = [p for p in model.parameters() if p.requires_grad]
+        self._sizes = [parameter.numel() for parameter in self._parameters]
+
+    @staticmethod
+    def suits(model: nn.Module) -> bool:
+        """Whether DDP would do nothing for it but average dense fp32 gradients."""
+        if shared_buffers(model) or sparse.sparse_layers(model):
+            return False
+        return all(p.dtype == torch.float32 and p.is_contiguous() for p in model.parameters())
+
+    def add(self, loss: Loss) -> None:
+        if (value := loss()) is not None:
+            value.backward()
+
+    def add_and_average(self, loss: Loss, message: Callable[[], Sequence[Number]]) -> Tensor:
+        self.add(loss)
+        parameters = self._parameters
+        used = [p.grad is not None for p in parameters]
+        pieces = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+        pieces.append(torch.tensor([*message(), *used], dtype=torch.float32))
+        flat = torch.cat([piece.reshape(-1) for piece in pieces])
+        dist.all_reduce(flat)
+        flat /= dist.get_world_size()
+        *gradients, heard = flat.split_with_sizes([*self._sizes, len(pieces[-1])])
+        users = heard.tolist()[-len(used) :]
+        for parameter, gradient, share in zip(parameters, gradients, users, strict=True):
+            parameter.grad = gradient.view_as(parameter) if share else None
+        return heard[: -len(used)]
 
 
 def shared_buffers(model: nn.Module) -> list[str]:

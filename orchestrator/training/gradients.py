@@ -49,6 +49,10 @@ class GradientAccumulator:
         self._flag = False
         self._flags_heard: Number = 0.0
 
+    def average_with(self, reducer: Reducer) -> None:
+        """Replaces DDP, which has given every worker rank 0's weights. All workers call this."""
+        self._reducer = reducer
+
     def raise_flag(self) -> None:
         """Tell every worker something, with the next gradient."""
         self._flag = True

@@ -11,7 +11,6 @@ import functools
 import hashlib
 import importlib.util
 import logging
-import operator
 import os
 import shutil
 import sys
@@ -25,6 +24,8 @@ from filelock import FileLock
 from torch import Tensor
 
 from orchestrator.environment import log_level, variables
+from orchestrator.training import graph_passes
+from orchestrator.training.graph_passes import Draw, NotCompiled
 from orchestrator.training.randomness import keeping_random_state
 
 Traced = Callable[[], tuple[list[Tensor], Any]]
@@ -32,27 +33,22 @@ Traced = Callable[[], tuple[list[Tensor], Any]]
 
 _OPTIONS = {
     "cpp_wrapper": True,
-    "fallback_random": True,  # so that dropout draws the masks that it draws eagerly
-    "reorder_for_locality": False,  # and draws them in the same order
-    "reorder_for_peak_memory": False,
     "size_asserts": False,  # The shapes are part of the description.
     "compile_threads": 1,
     "cpp_cache_precompile_headers": False,  # They cost more than they save on one file.
     "cpp.vec_isa_ok": True,  # Otherwise it imports torch in a new process for each instruction set.
 }
+_GRAIN = 32_768
+"""As in torch's own kernels, fewer elements than this are not worth a second thread."""
 _ENTRY = "inductor_entry_cpp"
-
-
-class NotCompiled(Exception):
-    """Its text is the reason, to follow the word "as"."""
 
 
 class Kernel:
     """A compiled function. It changes its inputs in place, as the traced one did."""
 
-    def __init__(self, library: Path, constants: list[Tensor], layout: Any) -> None:
-        self.layout = layout
-        self._constants = constants
+    def __init__(self, library: Path, record: dict[str, Any]) -> None:
+        self.layout, self._constants = record["layout"], record["constants"]
+        self._draws = [Draw(*draw) for draw in record["draws"]]
         spec = importlib.util.spec_from_file_location(f"{library.stem}.{_ENTRY}", library)
         assert spec is not None
         address = torch._C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr  # type: ignore[attr-defined]
@@ -60,11 +56,14 @@ class Kernel:
             self._entry = getattr(importlib.util.module_from_spec(spec), _ENTRY)
 
     def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
-        handles = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors(inputs + self._constants)
+        drawn = [draw() for draw in self._draws]
+        handles = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors(
+            inputs + drawn + self._constants
+        )
         return torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs(self._entry(handles))
 
 
-_kernels: dict[str, Kernel | str] = {}
+_kernels: dict[tuple[str, int], Kernel | str] = {}
 """Those that this process has loaded, and the reason for each that it could not make."""
 
 
@@ -81,19 +80,20 @@ def kernel_for(
 
     `description` must tell it from every function that computes something else.
     """
-    settings = [compiler(), torch.get_num_threads(), torch.get_default_dtype()]
+    settings = [compiler(), torch.get_default_dtype()]
     settings.append(torch.are_deterministic_algorithms_enabled())
     text = "\n".join([_installation(), repr(settings), *description])
     key = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:40]
-    if key not in _kernels:
+    here = key, torch.get_num_threads()
+    if here not in _kernels:
         try:
-            _kernels[key] = _load_or_build(key, function, inputs, least_operations)
+            _kernels[here] = _load_or_build(key, function, inputs, least_operations)
         except NotCompiled as error:
-            _kernels[key] = str(error)
+            _kernels[here] = str(error)
         except Exception as error:
             first_line = str(error).strip().partition("\n")[0]
-            _kernels[key] = f"compiling it failed ({type(error).__name__}: {first_line:.200})"
-    kernel = _kernels[key]
+            _kernels[here] = f"compiling it failed ({type(error).__name__}: {first_line:.200})"
+    kernel = _kernels[here]
     if isinstance(kernel, str):
         raise NotCompiled(kernel)
     return kernel
@@ -118,29 +118,50 @@ def _load_or_build(key: str, function: Traced, inputs: list[Tensor], least: int)
     folder.mkdir(mode=0o700, exist_ok=True)
     if hasattr(os, "getuid") and folder.stat().st_uid != os.getuid():
         raise NotCompiled(f"{folder} belongs to another user")
-    library, record = folder / f"k{key}.so", folder / f"k{key}.pt"
+    # A small graph uses one thread, so it serves, with the same bits, whatever their number.
+    serial, threaded = folder / f"k{key}.so", folder / f"k{key}_{torch.get_num_threads()}.so"
     with FileLock(folder / f"k{key}.lock"):  # A second worker waits here, and then loads.
-        stored = _read_record(record, library)
-        if stored is None:
-            with warnings.catch_warnings(action="ignore"), log_level("torch", logging.CRITICAL):
-                graph, layout = _trace(function, inputs)
-                if len(graph.graph.nodes) - len(inputs) < least:
-                    raise NotCompiled("it has too few operations to gain")
-                built, constants = _compile(graph, inputs)
-            library.unlink(missing_ok=True)  # Another process may have it mapped.
-            shutil.copyfile(built, library)
-            stored = {"layout": layout, "constants": constants, "digest": _digest(library)}
-            torch.save(stored, record)
-        return Kernel(library, stored["constants"], stored["layout"])
+        if kernel := _load(serial) or _load(threaded):
+            return kernel
+        with warnings.catch_warnings(action="ignore"), log_level("torch", logging.CRITICAL):
+            graph, layout = _trace(function, inputs)
+            if len(graph.graph.nodes) - len(inputs) < least:
+                raise NotCompiled("it has too few operations to gain")
+            is_small = _largest_tensor(graph) < _GRAIN
+            draws = graph_passes.take_out_draws(graph)
+            constants = graph_passes.take_out_constants(graph)
+            with keeping_random_state():
+                examples = [*inputs, *(draw() for draw in draws), *constants]
+                built, folded = _compile(
+                    graph, examples, 1 if is_small else torch.get_num_threads()
+                )
+        library = serial if is_small else threaded
+        library.unlink(missing_ok=True)  # Another process may have it mapped.
+        shutil.copyfile(built, library)
+        record = {
+            "layout": layout,
+            "constants": constants + folded,
+            "draws": list(map(tuple, draws)),
+            "digest": _digest(library),
+        }
+        torch.save(record, library.with_suffix(".pt"))
+        return Kernel(library, record)
 
 
-def _read_record(record: Path, library: Path) -> dict[str, Any] | None:
-    """None unless both files are whole."""
+def _load(library: Path) -> Kernel | None:
+    """None unless the module and the record beside it are both whole."""
     try:
-        stored: dict[str, Any] = torch.load(record, weights_only=True)
-        return stored if stored["digest"] == _digest(library) else None
+        record = torch.load(library.with_suffix(".pt"), weights_only=True)
+        if record["digest"] != _digest(library):
+            return None
     except Exception:
         return None
+    return Kernel(library, record)
+
+
+def _largest_tensor(graph: torch.fx.GraphModule) -> int:
+    values = [node.meta.get("val") for node in graph.graph.nodes]
+    return max(value.numel() for value in values if isinstance(value, Tensor))
 
 
 def _digest(file: Path) -> str:
@@ -169,8 +190,7 @@ def _trace(function: Traced, inputs: list[Tensor]) -> tuple[torch.fx.GraphModule
         for tensor, kept in zip(inputs, before, strict=True):
             if not torch.equal(tensor, kept):
                 tensor.data.copy_(kept)
-    for node in graph.graph.nodes:
-        _check_operation(node)
+    graph_passes.check_operations(graph)
     return graph, layouts[0]
 
 
@@ -179,72 +199,34 @@ def _norms(tensors: list[Tensor], order: float = 2, dtype: Any = None) -> list[T
     return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
 
 
-def _check_operation(node: torch.fx.Node) -> None:
-    aten = torch.ops.aten
-    if node.op == "get_attr":
-        if any(user.target is not aten.lift_fresh_copy.default for user in node.users):
-            raise NotCompiled("it uses a tensor or a generator that cannot be watched")
-    elif isinstance(node.target, torch._ops.OpOverload):
-        if node.target.namespace not in ("aten", "prims"):
-            raise NotCompiled(f"it calls {node.target}")
-        if node.target is aten.index.Tensor:
-            indices: Any = node.args[1]
-            kinds = [index.meta["val"].dtype for index in indices if index is not None]
-            depends_on_values = torch.bool in kinds or torch.uint8 in kinds
-        else:
-            depends_on_values = torch.Tag.dynamic_output_shape in node.target.tags
-        if depends_on_values:
-            raise NotCompiled("the shape of a tensor depends on the data")
-
-
-def _loosen_views(graph: torch.fx.GraphModule) -> None:
-    """Inductor may lay a tensor out otherwise than it was traced, and a `view` of it then fails.
-
-    A `reshape` may copy, which is as good unless something writes to that memory.
-    """
-    aten = torch.ops.aten
-    owners: dict[torch.fx.Node, torch.fx.Node] = {}
-    written: set[torch.fx.Node] = set()
-    for node in graph.graph.nodes:
-        schema = getattr(node.target, "_schema", None)
-        is_alias = schema and any(result.alias_info for result in schema.returns)
-        sources = node.all_input_nodes
-        owners[node] = owners[sources[0]] if is_alias or node.target is operator.getitem else node
-        if schema and schema.is_mutable:
-            changed = node.args[0] if isinstance(node.args[0], list) else [node.args[0]]
-            written.update(owners[tensor] for tensor in changed)
-    for node in graph.graph.nodes:
-        is_unwritten_view = node.target is aten.view.default and owners[node] not in written
-        if is_unwritten_view or node.target is aten._unsafe_view.default:
-            node.target = aten.reshape.default
-    graph.recompile()
-
-
-def _compile(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> tuple[Path, list[Tensor]]:
-    """Returns the extension module's file, and the constants that it takes after the inputs."""
+def _compile(
+    graph: torch.fx.GraphModule, inputs: list[Tensor], threads: int
+) -> tuple[Path, list[Tensor]]:
+    """Returns the extension module's file, and constants of its own that follow the inputs."""
     from torch._functorch import config as autograd_config
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     counts = len(inputs), len(graph.graph.output_node().args[0])  # type: ignore[arg-type]
     compiled: list[Any] = []
 
-    def keep_compiled(inner: torch.fx.GraphModule, examples: Any, **options: Any) -> Any:
+    def keep_compiled(inner: torch.fx.GraphModule, examples: Any, **how: Any) -> Any:
         # The module is called without torch's wrappers, so those must have nothing to do.
         if (len(examples), len(inner.graph.output_node().args[0])) != counts:  # type: ignore[arg-type]
             raise NotCompiled("it changes a tensor in a way that a graph cannot")
-        compiled.append(compile_fx_inner(inner, examples, **options))
+        compiled.append(compile_fx_inner(inner, examples, **how))
         return compiled[-1]
 
     for node in graph.graph.nodes:  # Inductor infers the shapes anew, and refuses the trace's.
         node.meta.clear()
-    _loosen_views(graph)
+    graph_passes.loosen_views(graph)
+    graph.recompile()
+    options = _OPTIONS | {"cpp.threads": threads, "cpp.min_chunk_size": _GRAIN // 2}
     examples = [tensor.detach() for tensor in inputs]
     with (
-        keeping_random_state(),
         torch.no_grad(),
         autograd_config.patch(enable_autograd_cache=False),
     ):
-        compile_fx(graph, examples, inner_compile=keep_compiled, config_patches=dict(_OPTIONS))
+        compile_fx(graph, examples, inner_compile=keep_compiled, config_patches=options)
     (result,) = compiled
     wrapper = result.current_callable.__globals__
     constants = [wrapper[name] for name in result.constants or ()]

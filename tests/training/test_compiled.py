@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch import nn
 
-from orchestrator import Step, Task
+from orchestrator import Callback, Step, Task
 from orchestrator.training import compile_choice, inductor
 from orchestrator.training.plan import work_on_one_graph
 from tests.models.cases import CASES
@@ -74,7 +74,13 @@ def test_inductor_trains_as_eagerly_resumes_exactly_and_compiles_once(monkeypatc
     chosen = chosen._with({**other, "seed": 3, "train.ema_decay": 0.5})
     assert assert_as_eager(chosen, rows, tmp_path / "other") == []
 
-    chosen = chosen._with({"train.compile": True})
+    chosen, threads = chosen._with({"train.compile": True}), torch.get_num_threads()
+    torch.set_num_threads(threads + 1)  # which a small graph does not depend on
+    try:
+        assert notices_of(run(chosen, rows, tmp_path / "threads")[1]) == []
+    finally:
+        torch.set_num_threads(threads)
+
     run(chosen, rows, tmp_path / "paused", Recorder(pause_at=4))
     run(chosen, rows, tmp_path / "paused", Recorder(interrupt_after=10))
     run(chosen, rows, tmp_path / "paused")
@@ -88,8 +94,17 @@ def test_inductor_trains_as_eagerly_resumes_exactly_and_compiles_once(monkeypatc
     assert outcome.steps > 1
 
 
+class Noisy(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 3)
+
+    def forward(self, inputs):
+        kept = nn.functional.dropout(inputs + torch.randn(len(inputs), 6), 0.3, self.training)
+        return super().forward(kept * torch.rand_like(inputs)) * torch.tensor([[1.0, 2.0, 0.5]])
+
+
 def test_inductor_gives_the_gradients_of_micro_batches_under_bf16(tmp_path):
-    chosen = experiment(net, SGD, grad_accum_steps=2, precision="bf16")
+    chosen = experiment(Noisy, SGD, grad_accum_steps=2, precision="bf16")
     assert assert_as_eager(chosen, table(rows=48), tmp_path, tolerance=5e-3) == []
 
 
@@ -133,6 +148,29 @@ def test_our_models_are_traced(family, traces, tmp_path):
 def test_validation_is_compiled_where_it_has_many_batches(traces, tmp_path):
     assert assert_as_eager(experiment(), table(48, 70, classes=2), tmp_path) == []
     assert (len(traces), Interpreted.calls) == (2, 5 + 2 * 4)
+
+
+def run_interpreted(chosen, rows, path, observer=None):
+    with pytest.MonkeyPatch.context() as patch:
+        interpret_kernels(patch)
+        return notices_of(run(chosen, rows, path, observer)[1]), Interpreted.calls
+
+
+class ChangingOneRank(Callback):
+    def on_update(self, run, loss):
+        if run.step == 5 and run.rank == 1:
+            run.model[2].register_forward_hook(lambda *_: None)
+
+
+def test_two_workers_train_as_one_even_if_only_one_stays_compiled(pool, tmp_path):
+    chosen, rows = experiment(net, SGD, epochs=3, callbacks=[ChangingOneRank]), table(rows=53)
+    run(chosen._with({"train.compile": False}), rows, tmp_path / "eager")
+    chosen = chosen._with({"train.compile": True})
+    assert pool(2, run_interpreted, chosen, rows, tmp_path / "two") == [([], 11), ([], 3)]
+    assert_same(saved(tmp_path / "two"), saved(tmp_path / "eager"))
+    pool(2, run_interpreted, chosen, rows, tmp_path / "paused", Recorder(pause_at=8))
+    pool(2, run_interpreted, chosen, rows, tmp_path / "paused")
+    assert_same(saved(tmp_path / "paused"), saved(tmp_path / "two"), 0)
 
 
 SCALE, SCALES, COUNTER = 1.0, {"now": torch.ones(())}, itertools.count()
