@@ -1,7 +1,7 @@
 """The queue's targets: how long a decision takes, how fair it is, and how soon it lets a job in.
 
     python benchmarks/sharing.py decisions [--jobs 200] [--slots 1000]
-    python benchmarks/sharing.py jobs [--seconds 30] [--cpus 2]
+    python benchmarks/sharing.py jobs [--seconds 45] [--cpus 2]
 
 `decisions` times the policy alone, on made-up claims. For `jobs` all is real: a second sweep joins
 one that fills a Ray, the two run side by side, and then an urgent `train` comes.
@@ -151,7 +151,7 @@ def main() -> None:
     parser.add_argument("what", choices=["decisions", "jobs"])
     parser.add_argument("--jobs", type=int, default=200)
     parser.add_argument("--slots", type=int, default=1000)
-    parser.add_argument("--seconds", type=float, default=30)
+    parser.add_argument("--seconds", type=float, default=45)
     parser.add_argument("--cpus", type=int, default=2)
     options = parser.parse_args()
     if options.what == "decisions":
