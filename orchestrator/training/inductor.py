@@ -80,7 +80,7 @@ def kernel_for(
 
     `description` must tell it from every function that computes something else.
     """
-    settings = [compiler(), torch.get_default_dtype()]
+    settings: list[Any] = [compiler(), torch.get_default_dtype()]
     settings.append(torch.are_deterministic_algorithms_enabled())
     text = "\n".join([_installation(), repr(settings), *description])
     key = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:40]
