@@ -118,7 +118,7 @@ def _load_or_build(key: str, function: Traced, inputs: list[Tensor], least: int)
     folder.mkdir(mode=0o700, exist_ok=True)
     if hasattr(os, "getuid") and folder.stat().st_uid != os.getuid():
         raise NotCompiled(f"{folder} belongs to another user")
-    # A small graph uses one thread, so it serves, with the same bits, whatever their number.
+    # The loops of a small graph use one thread, so it serves whatever the number of threads.
     serial, threaded = folder / f"k{key}.so", folder / f"k{key}_{torch.get_num_threads()}.so"
     with FileLock(folder / f"k{key}.lock"):  # A second worker waits here, and then loads.
         if kernel := _load(serial) or _load(threaded):
