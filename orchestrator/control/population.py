@@ -62,6 +62,7 @@ class Population:
 
     def _end_generation(self, pbt: Pbt, paused: list[Trial]) -> None:
         members = [trial.record for trial in paused if trial.record.is_checkpoint_current]
+        replacements = pbt.replacements(members)
         copies = [
             {
                 "trial": member.key,
@@ -69,9 +70,13 @@ class Population:
                 "draw": draw,
                 "params": self._planner.params_of(draw),
             }
-            for member, donor, draw in pbt.replacements(members)
+            for member, donor, draw in replacements
         ]
         self._log.record("generation", copies=copies)
+        for member, donor, _ in replacements:
+            if not self._trials.get(member.key):
+                self._log.notice(f"Trial {member.key} has diverged, and goes on from {donor.key}.")
+                self._trials.add(Trial(member))
 
     def warn_of_ignored_keys(self) -> None:
         if self._is_program and (keys := keys_that_copies_ignore(self._state)):

@@ -52,7 +52,8 @@ class Reports:
         if kept_files:
             self._names_of_the_fit.update(*(metrics for _, metrics in program.earlier))
         if not supervisor.rank:
-            supervisor.started(self._curve.last_step if kept_files else 0, None)
+            step = max(self._curve.last_step, program.copied_at or 0)
+            supervisor.started(step if kept_files else 0, None)
 
     def add(
         self,

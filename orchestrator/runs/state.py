@@ -355,6 +355,7 @@ class JobState:
         for copy in event["copies"]:
             member, donor = self.trials[copy["trial"]], self.trials[copy["donor"]]
             member.go_on_from(donor, self.generation, copy["draw"], copy["params"])
+            self.unfinished[member.key] = member
 
     def _on_leased(self, event: Event) -> None:
         trial = self.trials[event["trial"]]

@@ -21,6 +21,8 @@ class Copy:
     """The one that had just ended, counted from 1."""
     donor: str
     step: int
+    validations: int
+    """How many the donor's model had had by then."""
     donor_params: dict[str, Any]
     params: dict[str, Any]
     params_before: dict[str, Any]
@@ -112,14 +114,26 @@ class TrialState:
         """It has left its slot with a checkpoint that is not behind its last validation."""
         return self.checkpointed and self.steps >= self.last_validation
 
+    def validations_up_to(self, step: int) -> int:
+        """Count its model's validations, with one at `step`. A copy brings its donor's along."""
+        start, count = 0, 0
+        if self.copies:
+            start, count = self.copies[-1].step, self.copies[-1].validations
+        if step <= start:
+            return count
+        return count + sum(start < other < step for other in self.verdicts) + 1
+
     def go_on_from(
         self, donor: "TrialState", generation: int, draw: dict[str, float], params: dict[str, Any]
     ) -> None:
-        """Its own model is given up, and its score with it."""
+        """Its own model is given up, and its score with it. If it had diverged, it lives again."""
         step = donor.last_validation
-        self.copies.append(Copy(generation, donor.key, step, donor.params, params, self.params))
+        count = donor.validations_up_to(step)
+        copy = Copy(generation, donor.key, step, count, donor.params, params, self.params)
+        self.copies.append(copy)
         self.draw, self.params = draw, params
         self.steps, self.best_step, self.metrics = donor.steps, None, {}
+        self.status, self.reason, self.ended, self.checkpointed = "pending", None, None, True
 
     def score(self, metric: str) -> float | None:
         """None for a trial that cannot win."""

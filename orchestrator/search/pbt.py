@@ -58,22 +58,27 @@ class Pbt:
 
     def ends_generation(self, member: TrialState, step: int) -> bool:
         """Whether the member is to wait for the others after its validation at `step`."""
-        earlier = sum(0 < other < step for other in member.verdicts)
-        return step > 0 and earlier + 1 >= (self._state.generation + 1) * self._every
+        return member.validations_up_to(step) >= (self._state.generation + 1) * self._every
 
     def has_done_generation(self, member: TrialState) -> bool:
         return self.ends_generation(member, member.last_validation)
 
     def replacements(self, members: Sequence[TrialState]) -> list[Replacement]:
-        """`members` are those whose checkpoints fit their last validations, which rank them."""
+        """`members` are those whose checkpoints fit their last validations, which rank them.
+
+        Those that have diverged are the worst of all, and each of them is replaced.
+        """
         state = self._state
+        diverged = [t for t in state.searched if t.status == "diverged" and not t.stop_requested]
         costs = {member.key: self._latest_costs(member) for member in members}
         ranked = sorted(members, key=lambda member: (costs[member.key], member.number))
-        count = max(1, math.floor(len(ranked) * _REPLACED_SHARE))
+        costs |= {member.key: state.costs({}) for member in diverged}
+        count = max(1, math.floor(len(costs) * _REPLACED_SHARE))
         donors = [donor for donor in ranked[:count] if not self._is_at_the_end(donor)]
         # It may have fallen behind since, but no member has had a better model.
         leader = next(iter(state.ranked()), None)
-        worst = [member for member in ranked[count:] if member is not leader][-count:]
+        others = [member for member in ranked[count:] if member is not leader]
+        worst = [*others, *diverged][-max(count, len(diverged)) :]
         found = []
         for member in worst:
             better = [

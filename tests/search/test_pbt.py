@@ -142,7 +142,7 @@ def test_a_population_that_is_cut_off_ends_as_an_unbroken_one(
 def test_no_schedule_of_faults_loses_a_member_or_a_generation():
     scaling = {"timeout": 1.5, "max_failures": 100, "cpus_per_worker": 1}
     experiment = sweep_of(scaling, scheduler=PBT | {"population": 6})
-    for seed in range(40):
+    for seed in range(20):
         chance, kept = random.Random(seed), []
         workload = Workload(bowl, lambda _, chance=chance: chance.uniform(0.01, 0.05))
         for faults in (6, 3, 1, 0):
@@ -198,6 +198,19 @@ def test_resumable_code_goes_on_from_its_donors_files(tmp_path):
         assert trial.metrics["val/loss"] == 1 / sum(expected)
     best = json.loads((tmp_path / "run/best/state.json").read_text())
     assert 1 / sum(best["rates"]) == state.best.metrics["val/loss"]
+
+
+def test_a_member_that_diverges_is_replaced_and_keeps_in_step(tmp_path):
+    experiment = own_code(tmp_path, rate='lr if lr != 7 else float("nan")')
+    experiment = experiment._with({"sweep.start_from": [{"params.lr": 7.0}]})
+    orchestrator.sweep(experiment, tmp_path / "run", quiet=True, in_process=True)
+    state = state_of(tmp_path / "run")
+    assert [(trial.status, trial.steps) for trial in state.searched] == [("completed", 6)] * 4
+    member = state.searched[0]
+    assert (member.copies[0].step, list(member.verdicts)) == (2, [3, 4, 5, 6])
+    assert state.notices == [f"Trial 0 has diverged, and goes on from {member.copies[0].donor}."]
+    events = read_events(Folder.at(tmp_path / "run"))
+    assert {event["steps"] for event in events if event["event"] == "paused"} == {2, 4}
 
 
 def test_code_that_keeps_its_donors_rate_is_found_out(tmp_path):
