@@ -2,7 +2,7 @@
 
 import math
 import time
-from typing import TextIO
+from typing import Any, TextIO
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -130,15 +130,28 @@ class Progress:
         return Group("", plain(scores(loss | latest, "train/loss")), bar)
 
     def _fraction(self) -> float:
+        """Most trials that ASHA has paused never go on, so they count as done until they do."""
         state = self._state
-        missing = sum(1 - t.steps / (t.total_steps or math.inf) for t in state.unfinished.values())
-        return (len(state.trials) - missing) / max(state.planned * state.seeds, len(state.trials))
+        has_asha = state.kind == "sweep" and self._sweep().get("asha") is not False
+        missing = 0.0
+        for trial in state.unfinished.values():
+            if not (has_asha and trial.shown_status == "paused" and not trial.repeat):
+                missing += 1 - trial.steps / (trial.total_steps or math.inf)
+        planned = max(state.planned * state.seeds, len(state.trials))
+        return (len(state.trials) - missing) / planned
 
     def _time_left(self) -> str:
-        """At the pace since this process saw its first trial start."""
+        """At the pace since this process saw its first trial start, and within a time budget."""
         if not self._origin:
             return ""
-        spent, now = time.monotonic() - self._origin[0], self._fraction()
+        state, spent, now = self._state, time.monotonic() - self._origin[0], self._fraction()
         if now <= self._origin[1] or now >= 1 or spent < 1:
             return ""
-        return f"about {clock(spent * (1 - now) / (now - self._origin[1]))} left"
+        left = spent * (1 - now) / (now - self._origin[1])
+        budget = self._sweep().get("time_budget")
+        if state.kind == "sweep" and budget and budget > state.seconds:
+            left = min(left, budget - state.seconds)
+        return f"about {clock(left)} left"
+
+    def _sweep(self) -> dict[str, Any]:
+        return self._state.settings.get("sweep") or {}

@@ -55,8 +55,9 @@ def tally(state: JobState) -> str:
         if not trial or not (trial.total_steps or trial.points):
             return "not begun" if not trial or not state.runs_program else "no report"
         return progress(trial.steps, trial.total_steps)
-    counts = Counter(trial.status for trial in state.searched)
-    parts = [f"{counts[status]} {status}" for status in (*ENDED, "running") if counts[status]]
+    counts = Counter(trial.shown_status for trial in state.searched)
+    shown = (*ENDED, "running", "paused")
+    parts = [f"{counts[status]} {status}" for status in shown if counts[status]]
     done = f"{sum(counts[status] for status in ENDED)} of {state.planned} trials"
     repeats = [trial.status in ENDED for trial in state.trials.values() if trial.repeat]
     runs = "runs on further seeds" if state.seeds > 1 else "confirming runs"

@@ -30,6 +30,7 @@ _STATUS = {
     "waiting": "RUNNING",
     "running": "RUNNING",
     "pending": "RUNNING",
+    "paused": "RUNNING",
     "finished": "FINISHED",
     "completed": "FINISHED",
     "stopped": "KILLED",
@@ -51,6 +52,8 @@ class View:
     points: list[Point]
     """Only ever grows, like `files`."""
     files: list[tuple[Folder, str]] = field(default_factory=list)
+    final_files: list[tuple[Folder, str]] = field(default_factory=list)
+    """Sent each time that the trial has ended. A promotion may take it up again."""
     closing: bool = False
     """The run also stands for the whole job, which has ended: it gets the job's own files."""
 
@@ -79,7 +82,7 @@ def job_files(run: Folder) -> list[tuple[Folder, str]]:
 
 def _of_trial(state: JobState, run: Folder, trial: TrialState) -> View:
     cut_short = trial.status == "pending" and not state.is_live
-    status = "interrupted" if cut_short else trial.status
+    status = "interrupted" if cut_short else trial.shown_status
     tags = {STATUS_TAG: status, "orchestrator.note": trial.error or trial.reason}
     tags |= _owner_tags(state)
     if trial.copies:  # A parameter cannot change in MLflow.
@@ -88,7 +91,7 @@ def _of_trial(state: JobState, run: Folder, trial: TrialState) -> View:
     if state.compares_means or trial.repeat:
         tags["orchestrator.configuration"] = str(trial.number)
     folder = layout.trial_folder(run, state.kind, trial.key)
-    log = [layout.output_log()] if state.runs_program and trial.ended else []
+    has_log = state.runs_program and trial.ended
     return View(
         name=f"{trial.variant}-trial-{trial.key}" if trial.variant else f"trial-{trial.key}",
         began=trial.created,
@@ -97,7 +100,8 @@ def _of_trial(state: JobState, run: Folder, trial: TrialState) -> View:
         params=partial(_trial_params, state, trial),
         tags={key: value for key, value in tags.items() if value},
         points=trial.points,
-        files=[(folder, name) for name in (*trial.artifacts, *log)],
+        files=[(folder, name) for name in trial.artifacts],
+        final_files=[(folder, layout.output_log())] if has_log else [],
     )
 
 

@@ -38,8 +38,14 @@ class _Sent:
     files: int = 0
     found: set[tuple[str, int]] = field(default_factory=set)
     """The (metric, step) pairs that were there before this connection."""
+    ended: int | None = None
+    """The run's end, in milliseconds as MLflow has it."""
     refused: str | None = None
     """Why the run lacks something, though the store does answer."""
+
+
+def _milliseconds(seconds: float | None) -> int | None:
+    return int(seconds * 1000) if seconds else None
 
 
 def _in_short(error: Exception) -> str:
@@ -162,6 +168,7 @@ class Writer:
     def _open(self, store: Store, key: str | None, view: View) -> _Sent:
         if run := self._existing.get(key):
             sent = _Sent(run.info.run_id, run.info.status, set(run.data.params), run.data.tags)
+            sent.ended = run.info.end_time
             if self._is_whole(key, sent, view):
                 sent.points, sent.files, sent.has_params = len(view.points), len(view.files), True
             else:
@@ -179,14 +186,17 @@ class Writer:
             return False
         same = sent.tags.get(STATUS_TAG) == view.tags[STATUS_TAG] and sent.status == view.status
         same = same and not sent.tags.get(_UNSENT_TAG)
+        if state.trials[key].promoted_at is not None:  # It may have been stopped once before.
+            same = same and sent.ended == _milliseconds(view.ended)
         return same and view.tags[STATUS_TAG] in ("completed", "stopped", "diverged")
 
     def _update(self, store: Store, sent: _Sent, view: View) -> None:
         points = [
             p for p in view.points[sent.points :] if (safe_name(p.metric), p.step) not in sent.found
         ]
+        is_first_visit = not sent.has_params
         # A parameter cannot change in MLflow. What a resume changes is in experiment.yaml.
-        params = {} if sent.has_params else view.params()
+        params = view.params() if is_first_visit else {}
         params = {k: v for k, v in params.items() if safe_name(k) not in sent.params}
         tags = {k: v for k, v in view.tags.items() if sent.tags.get(k) != v}
         if sent.status != "RUNNING" and (points or tags):
@@ -198,6 +208,8 @@ class Writer:
         sent.points, sent.tags = len(view.points), sent.tags | tags
         sent.has_params = True
         files = view.files[sent.files :] + (job_files(self._run) if view.closing else [])
+        if is_first_visit or view.status != sent.status:
+            files += view.final_files
         for folder, name in dict.fromkeys(files):
             if folder.exists(name):
                 with _even_if_refused(sent, name):
