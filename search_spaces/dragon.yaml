@@ -20,7 +20,6 @@ optimizer: {name: adamw, lr: 5e-3, weight_decay: 0.05}
 schedule: cosine
 sweep:
   trials: 16
-  asha: {grace: 2, reduction_factor: 3}
   space:
     optimizer.lr: {loguniform: [5e-4, 3e-2]}
     schedule: {choice: [constant, cosine, one_cycle]}

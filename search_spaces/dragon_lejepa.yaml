@@ -23,7 +23,6 @@ sweep:
   trials: 8
   metric: val/probe_acc
   mode: max
-  asha: {grace: 1, reduction_factor: 3}
   space:
     optimizer.lr: {loguniform: [1e-3, 2e-2]}
     schedule: {choice: [constant, cosine, one_cycle]}

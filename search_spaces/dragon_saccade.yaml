@@ -18,7 +18,6 @@ optimizer: {name: adamw, lr: 1e-2}
 schedule: {name: cosine, warmup_steps: 50}
 sweep:
   trials: 8
-  asha: {grace: 1, reduction_factor: 3}
   space:
     optimizer.lr: {loguniform: [1e-3, 2e-2]}
     schedule: {choice: [constant, cosine, linear]}

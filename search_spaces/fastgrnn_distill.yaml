@@ -20,7 +20,6 @@ optimizer: {name: adamw, lr: 2e-2, weight_decay: 0.05}
 schedule: cosine
 sweep:
   trials: 16
-  asha: {grace: 4, reduction_factor: 3}
   space:
     optimizer.lr: {loguniform: [3e-3, 1e-1]}
     schedule: {choice: [constant, cosine, one_cycle]}

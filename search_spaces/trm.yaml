@@ -23,7 +23,6 @@ sweep:
   trials: 9
   metric: val/accuracy    # The loss rises for a while, when halting has yet to be learnt.
   mode: max
-  asha: {grace: 1, reduction_factor: 3}
   space:
     optimizer.lr: {loguniform: [2e-3, 3e-2]}
     schedule: {choice: [constant, cosine, wsd]}
