@@ -91,7 +91,7 @@ def resume(
 def stop(
     directory: Directory,
     trial: Annotated[
-        int | None, typer.Option(metavar="N", help="Stop this trial for good. The others go on.")
+        str | None, typer.Option(metavar="N", help="Stop this trial for good. The others go on.")
     ] = None,
 ) -> None:
     """Interrupt a running job, or stop one trial of it, from any terminal that sees its folder."""
