@@ -74,6 +74,7 @@ class Controller:
         self._promotions = Promotions(
             experiment,
             self.trials,
+            self.slots,
             self._search,
             self._lifecycle,
             self._planner,
@@ -252,10 +253,13 @@ class Controller:
         self._log.notice(f"Stopping trial {trial.key}, as `orchestrator stop` asks.")
         if trial.phase in (*ON_A_SLOT, Phase.ORPHANED):
             return  # Its workers hear of it in their next reply.
-        if trial.phase is Phase.BACKLOG:
+        is_unannounced = trial.phase is Phase.BACKLOG
+        if is_unannounced:
             self._search.recall(trial)
         if self._lifecycle.can_end_as_it_stands(trial):
             self._lifecycle.end_as_it_stands(trial)
+            if is_unannounced and not trial.record.repeat:
+                self._promotions.on_ended_unannounced(trial.key)
         elif trial.phase is Phase.PAUSED:
             self._lifecycle.route(trial)
 

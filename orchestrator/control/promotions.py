@@ -1,13 +1,13 @@
 """Acting on promotion ASHA's decisions, and training the leaders to their end."""
 
-import math
-import statistics
 from collections.abc import Callable
 
 from orchestrator.config.experiment import Experiment
 from orchestrator.control.commands import Command, DiscardFiles
+from orchestrator.control.forecast import Forecast, forecast
 from orchestrator.control.lifecycle import Lifecycle
 from orchestrator.control.search import Search
+from orchestrator.control.slots import Slots
 from orchestrator.control.trials import Phase, Trial, Trials
 from orchestrator.runs.recorder import Recorder
 from orchestrator.runs.trial_state import TrialState
@@ -17,11 +17,11 @@ from orchestrator.search.promotion import LEADERS
 from orchestrator.search.schedulers import promotes
 from orchestrator.worker.runners import runner_for
 
-_MARGIN = 1.25
+_MARGIN = 0.25
+"""Under a time budget, the share that is added to the time that a leader seems to need."""
 _SPARE_SECONDS = 2
-"""With `_MARGIN`, what is added to the time that a leader seems to need under a time budget."""
-_FEWEST_TIMED = 3
-"""Validations, before a trial's pace counts as known. The first includes its start."""
+_UNKNOWN_LENGTH = 0.4
+"""The share of the time budget that a training is taken to need, until one has ended."""
 
 
 class Promotions:
@@ -31,15 +31,18 @@ class Promotions:
         self,
         experiment: Experiment,
         trials: Trials,
+        slots: Slots,
         search: Search,
         lifecycle: Lifecycle,
         planner: Planner,
         log: Recorder,
         send: Callable[[Command], None],
     ) -> None:
-        self._trials, self._search, self._lifecycle = trials, search, lifecycle
+        self._trials, self._slots = trials, slots
+        self._search, self._lifecycle = search, lifecycle
         self._planner, self._log, self._state, self._send = planner, log, log.state, send
         self._budget = experiment.sweep.time_budget
+        self._has_patience = bool(experiment.train.patience)
         self._deletes_checkpoints = _may_delete_checkpoints(experiment)
         self.is_open = search.is_open and promotes(experiment)
         """Whether a trial may yet be promoted, even one that has ended."""
@@ -62,6 +65,11 @@ class Promotions:
             trial.in_scheduler = False
             self._dismissed.add(key)
             self._unretired.add(key)
+
+    def on_ended_unannounced(self, key: str) -> None:
+        """After a resume or a promotion, the scheduler waits for a trial before it is announced."""
+        if self.is_open:
+            self._send(Retire(key, {}, failed=False))
 
     def on_settled(self) -> None:
         if self._leaders is None:
@@ -87,10 +95,8 @@ class Promotions:
             return
         leaders = self._state.ranked()[:LEADERS]
         in_reach = [leader for leader in leaders if self._has_time_for(leader)]
-        if not in_reach:
-            return
-        longest = max(self._whole_seconds(leader) or 0 for leader in in_reach)
-        if not longest or self._seconds_left() > _MARGIN * longest + _SPARE_SECONDS:
+        reserve = max(map(self._seconds_to_reserve, in_reach), default=0)
+        if not reserve or self._seconds_left() > reserve:
             return
         self._log.record("drawing_ended")
         self._log.notice("The time budget is nearly spent: the leaders train to their end.")
@@ -134,12 +140,13 @@ class Promotions:
         return True
 
     def _finish_leaders(self) -> None:
-        """One after the other: at most one is left over, unless a time budget ended the search."""
+        """Start the best that waits, if a slot is free. It may overtake the next on its way."""
         assert self._leaders is not None
         for key in self._leaders:
             if self._is_waiting(self._state.trials[key]):
                 self._resume(key)
-        if len(self._trials) > self._trials.count(Phase.PAUSED, Phase.HELD):
+        busy = len(self._trials) - self._trials.count(Phase.PAUSED, Phase.HELD)
+        if busy >= max(len(self._slots), 1):
             return
         for leader in self._state.ranked()[:LEADERS]:
             if self._is_waiting(leader) and self._has_time_for(leader):
@@ -147,7 +154,8 @@ class Promotions:
                 self._send(Finish((leader.key,)))
                 self._resume(leader.key)
                 return
-        self._close()
+        if not busy:
+            self._close()
 
     def _is_waiting(self, record: TrialState) -> bool:
         trial = self._trials.get(record.key)
@@ -163,42 +171,38 @@ class Promotions:
                 trial.verdict = "stop"
                 self._lifecycle.route(trial)
 
-    # How long things take.
+    # Under a time budget.
 
     def _seconds_left(self) -> float:
-        return math.inf if self._budget is None else self._budget - self._log.seconds
+        assert self._budget is not None
+        return self._budget - self._log.seconds
+
+    def _forecast(self, record: TrialState) -> Forecast | None:
+        if self._budget is None:
+            return None
+        guess = _UNKNOWN_LENGTH * self._budget
+        return forecast(record, self._state, self._search.results, self._has_patience, guess)
 
     def _has_time_for(self, record: TrialState) -> bool:
-        whole = self._whole_seconds(record) if self._budget is not None else None
-        if whole is None or record.status == "completed":
+        times = self._forecast(record)
+        if times is None or record.status == "completed":
             return True
         starts_over = record.was_dismissed and self._deletes_checkpoints
-        done = 0 if starts_over else record.steps / self._total_steps(record)
-        return whole * (1 - done) <= self._seconds_left()
+        needed = times.whole if starts_over else times.whole - times.done
+        return needed <= self._seconds_left()
 
-    def _whole_seconds(self, record: TrialState) -> float | None:
-        """Of the trial's whole training, at its own pace or else at that of the others."""
-        results = self._search.results
-        own = results.get(record.key, [])
-        timed = own
-        if len(own) < _FEWEST_TIMED:
-            timed = [result for others in results.values() for result in others]
-        if len(timed) < _FEWEST_TIMED or not own or not own[-1]["training_iteration"]:
-            return None
-        pace = statistics.median_low(result["time_this_iter_s"] for result in timed)
-        validations = own[-1]["training_iteration"] * self._total_steps(record) / own[-1]["step"]
-        if math.isinf(validations):  # Until a trial of unknown length has been seen to its end.
-            return (self._budget or 0) / 2 / _MARGIN
-        return float(pace * validations)
-
-    def _total_steps(self, record: TrialState) -> float:
-        completed = (trial.steps for trial in self._state.searched if trial.status == "completed")
-        return record.total_steps or max(completed, default=0) or math.inf
+    def _seconds_to_reserve(self, record: TrialState) -> float:
+        """For a trial like this one. The trial that has the slot leaves at its next validation."""
+        times = self._forecast(record)
+        if times is None or not times.whole:
+            return 0
+        margin = max(_MARGIN * times.whole, times.validation)
+        return times.start + times.whole + margin + _SPARE_SECONDS
 
 
 def _may_delete_checkpoints(experiment: Experiment) -> bool:
-    """Not the user's own, nor those that the settings ask for, nor those of finished folds."""
+    """Neither the user's own checkpoints are deleted, nor those that the settings ask for."""
     train = experiment.train
     if train.save_every or train.keep_checkpoints == "all":
         return False
-    return runner_for(experiment).has_data and not experiment.data.folds
+    return runner_for(experiment).has_data

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from orchestrator.checkpoint.model_folder import fold_name
 from orchestrator.config.data import OBJECT_PREFIX
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.sweep import SweepConfig
@@ -46,10 +47,15 @@ class Requests:
 
     def discard(self, command: DiscardFiles) -> None:
         folder = layout.trial_folder(self._run, self._state.kind, command.trial)
-        folder.remove(layout.CHECKPOINTS)
+        names = [layout.CHECKPOINTS]
         if command.model_too:
-            folder.remove(layout.HISTORY)
-            folder.remove(layout.BEST)
+            names += [layout.HISTORY, layout.BEST]
+        places = [folder]
+        if self._state.folds:
+            places = [folder / layout.FOLDS / fold_name(i) for i in range(self._state.folds)]
+        for place in places:
+            for name in names:
+                place.remove(name)
 
     def poll(self) -> list[Event]:
         """Raises for a fault in the data that every trial needs, as that ends the job."""

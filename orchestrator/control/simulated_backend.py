@@ -46,6 +46,8 @@ class Workload:
     seconds: Callable[[TrialState], float] = lambda trial: 0.01
     """Of an epoch."""
     steps_per_epoch: int = 1
+    planned_epochs: int | None = None
+    """If the curves end before that, as by patience."""
     checkpoint_every: int | None = None
     """In epochs. A trial also writes one when it pauses."""
     checkpoints: dict[str, int] = field(default_factory=dict)
@@ -225,7 +227,8 @@ class SimulatedBackend:
         workload, metric = self._workload, self._state.metric
         size, earlier = workload.steps_per_epoch, set(trial.verdicts)
         epoch = workload.checkpoints.get(trial.key, 0)
-        events.append({"event": "started", "step": epoch * size, "total_steps": len(scores) * size})
+        total = (workload.planned_epochs or len(scores)) * size
+        events.append({"event": "started", "step": epoch * size, "total_steps": total})
         while epoch < len(scores):
             seconds = workload.seconds(trial)
             yield seconds

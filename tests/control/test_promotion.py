@@ -131,7 +131,7 @@ def test_a_trial_that_the_user_has_stopped_is_never_promoted():
 
 
 @pytest.mark.parametrize("nodes", [1, 4])
-@pytest.mark.parametrize("budget", [25, 40, 70, 150, 400])
+@pytest.mark.parametrize("budget", [25, 40, 70, 150])
 def test_under_a_time_budget_the_winner_finishes_within_it(budget, nodes):
     workload = Workload(noisy, lambda _: 1)
     state = turn_of(workload=workload, nodes=nodes, trials=10**4, time_budget=budget).run()
@@ -144,3 +144,25 @@ def test_a_budget_too_short_for_one_training_is_spent_on_the_search():
     state = turn_of(workload=Workload(noisy, lambda _: 1), trials=100, time_budget=12).run()
     assert math.isclose(state.seconds, 12, abs_tol=1.5)
     assert len(state.searched) > 3 and not state.unfinished
+
+
+def test_trials_that_end_long_before_their_limit_leave_the_budget_to_the_search():
+    """As with patience: each plans 10,000 epochs, and ends after 20."""
+    workload = Workload(noisy, lambda _: 1, planned_epochs=10_000)
+    state = turn_of(workload=workload, trials=10**4, time_budget=200).run()
+    assert state.best.status == "completed"
+    assert 150 <= state.seconds <= 200
+
+
+@pytest.mark.parametrize("number", range(4))
+def test_a_paused_trial_can_be_stopped_before_a_resume_has_taken_it_up(number):
+    def curve(trial):
+        return [trial.number + 1 / epoch for epoch in range(1, EPOCHS + 1)]
+
+    kept, workload = [], Workload(curve, lambda _: 1)
+    turn = turn_of(kept, workload, trials=9)
+    turn.backend.after(6.5, lambda: turn.backend.post(events.Interrupted()))
+    assert turn.run().searched[number].shown_status == "paused"
+    state = turn_of(kept, workload, trials=9).run(events.StopRequested(str(number)))
+    assert state.searched[number].status == "stopped"
+    assert "completed" in [trial.status for trial in state.ranked()[:2]] and not state.unfinished

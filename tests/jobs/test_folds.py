@@ -76,6 +76,7 @@ def test_poor_trials_skip_folds_and_an_interrupted_search_ends_alike(project, tm
         project.let_go()
 
     settings = {"sweep": {"search": "bayes", "space": space, "trials": 16}, "tracking": False}
+    settings["sweep"]["asha"] = {"promote": False}
     settings |= {"data": {"folds": 3}, "train": {"epochs": 2, "batch_size": 64}}
     here = {"quiet": True, "in_process": True}
     whole = orchestrator.sweep(project.experiment(**settings), tmp_path / "whole", **here)

@@ -25,7 +25,7 @@ class Listener(Callback):
 """
 
 
-def experiment_of(project, **sweep):
+def experiment_of(project, folds=None, **sweep):
     """Each rate is worse than the one before, so that trials come into the best third late.
 
     Dropout and an EMA make a pause that loses any state show in the weights.
@@ -34,7 +34,7 @@ def experiment_of(project, **sweep):
     settings = {
         "name": "exp",
         "model": {"name": "mlp", "dropout": 0.2},
-        "data": {"train": str(project.folder / "train.csv"), "target": "kind"},
+        "data": {"train": str(project.folder / "train.csv"), "target": "kind", "folds": folds},
         "train": {"epochs": 5, "ema_decay": 0.5},
         "scaling": {"cpus_per_worker": 1},
         "tracking": {"uri": project.uri},
@@ -77,6 +77,22 @@ def test_a_promoted_trial_has_the_weights_of_an_unbroken_one_also_if_it_was_retr
         assert model["metrics"]["val/loss"] == trial.metrics["val/loss"]
         if trial.status == "completed":
             assert weights(own / "last") == weights(tmp_path / f"unbroken/trials/{own.name}/last")
+
+
+def test_a_dismissed_trial_keeps_no_checkpoint_of_a_fold_and_is_retrained(project, tmp_path):
+    folder = tmp_path / "run"
+    first = sweep_here(project, folder, folds=2, trials=3)
+    assert [trial.status for trial in first.trials] == ["completed", "completed", "stopped"]
+    assert not list((folder / "trials/2").rglob("checkpoints/*"))
+    orchestrator.resume(folder, ["sweep.trials=9"], quiet=True, in_process=True)
+    assert "2" in [event["trial"] for event in events_of(folder, "promoted") if event["retrains"]]
+    assert not list(folder.rglob("set-aside"))
+    scores = [
+        (event["step"], event["metrics"]["val/loss"])
+        for event in events_of(folder, "validated")
+        if event["trial"] == "2"
+    ]
+    assert scores[0] == scores[1] and len(set(scores)) == 3
 
 
 @pytest.mark.ray

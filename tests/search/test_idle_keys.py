@@ -48,7 +48,7 @@ def test_a_sweep_names_its_unused_key_alone(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "fit.py").write_text(SCRIPT)
     space = {"params.lr": {"choice": [1, 2, 3]}, "params.unused": {"choice": [1, 2]}}
-    sweep = {"search": "grid", "metric": "val/accuracy", "space": space}
+    sweep = {"search": "grid", "metric": "val/accuracy", "space": space, "asha": {"grace": 1}}
     settings = {"run": "fit.py", "sweep": sweep, "tracking": False}
     (tmp_path / "e.yaml").write_text(json.dumps(settings))
     assert run(["sweep", "e.yaml", "--in-process", "--out", "run"]) == 0

@@ -27,7 +27,7 @@ class OwnScheduler(NotSaved, TrialScheduler):
     """
 
     def __init__(self, inner: Scheduler, trials: TuneTrials) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._inner, self._trials = inner, trials
         self._replaying: dict[str, Announce] = {}
         """Each is answered when its last earlier result has come through."""

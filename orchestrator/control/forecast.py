@@ -1,0 +1,65 @@
+"""How long a trial's training will take, judged by the validations so far."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from orchestrator.runs.state import JobState
+from orchestrator.runs.trial_state import TrialState
+from orchestrator.search.replay import Result
+
+_FEWEST_TIMED = 3
+"""Validations, before a trial's pace counts as known. The first includes its start."""
+_LONGER_THAN_SEEN = 1.5
+"""Where trials end early, as by patience, a leader may last this much longer than any has."""
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """All are seconds."""
+
+    whole: float
+    """From the trial's first update to its last."""
+    done: float
+    """The part of `whole` that it has behind it."""
+    validation: float
+    """From one validation to the next."""
+    start: float
+    """What it takes on top of that to start, or to start again."""
+
+
+def forecast(
+    trial: TrialState,
+    state: JobState,
+    results: Mapping[str, Sequence[Result]],
+    may_end_early: bool,
+    guess: float,
+) -> Forecast | None:
+    """Return None until enough is timed. `guess` stands in for a length that is not known yet."""
+    own = results.get(trial.key, [])
+    timed = own
+    if len(own) < _FEWEST_TIMED:
+        timed = [result for others in results.values() for result in others]
+    if len(timed) < _FEWEST_TIMED or not own or not own[-1]["training_iteration"]:
+        return None
+    validation = statistics.median_low(result["time_this_iter_s"] for result in timed)
+    start = max(0, max(result["time_this_iter_s"] for result in own) - validation)
+    per_step = validation * own[-1]["training_iteration"] / own[-1]["step"]
+
+    completed = [other for other in state.searched if other.status == "completed"]
+    if completed:
+        whole = per_step * _expected_steps(trial, completed)
+    elif not trial.total_steps:
+        whole = guess
+    elif may_end_early:
+        whole = min(guess, per_step * trial.total_steps)
+    else:
+        whole = per_step * trial.total_steps
+    return Forecast(whole, per_step * trial.steps, validation, start)
+
+
+def _expected_steps(trial: TrialState, completed: Sequence[TrialState]) -> float:
+    if not trial.total_steps:
+        return max(other.steps for other in completed)
+    share = max(other.steps / (other.total_steps or other.steps or 1) for other in completed)
+    return trial.total_steps * min(1, _LONGER_THAN_SEEN * share)
