@@ -71,12 +71,13 @@ class TableEncoder:
         return tuple(scale.mean[0] for scale in self.scales)
 
     def features(self, chunk: Chunk) -> NDArray[np.float32]:
-        """[rows, width]"""
-        result, start = np.empty((self.width, len(chunk)), np.float32), 0
+        """Encode the chunk's rows as a model's inputs, of the shape [rows, width]."""
+        result = np.zeros((len(chunk), self.width), np.float32)
+        start = 0
         for feature, column in zip(self.inputs, _find(self.feature_columns, chunk), strict=True):
-            result[start : start + feature.width] = feature.encode(chunk, column).T
+            feature.write(chunk, column, result[:, start : start + feature.width])
             start += feature.width
-        return np.ascontiguousarray(result.T)
+        return result
 
     def unknown_categories(self, chunk: Chunk) -> dict[str, str]:
         """By column, a note on the first value that has no input."""

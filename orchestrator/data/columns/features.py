@@ -39,6 +39,13 @@ class Scaled:
     def width(self) -> int:
         return len(self.mean)
 
+    def encode(self, chunk: Chunk, column: str) -> Floats:
+        """Return the column's inputs, of the shape [rows, width]."""
+        raise NotImplementedError
+
+    def write(self, chunk: Chunk, column: str, inputs: NDArray[np.float32]) -> None:
+        inputs[:] = self.encode(chunk, column)
+
     def scale(self, values: Floats) -> Floats:
         """[rows, len(mean)], in and out."""
         mean = np.array(self.mean)
@@ -148,10 +155,13 @@ class Category:
     def places(self, chunk: Chunk, column: str) -> NDArray[np.int64]:
         return look_up(chunk, column, self.values, self.numeric, looser_key)
 
-    def encode(self, chunk: Chunk, column: str) -> Floats:
+    def write(self, chunk: Chunk, column: str, inputs: NDArray[np.float32]) -> None:
+        """Set one of each row's `inputs`, which are all 0 before."""
         places = self.places(chunk, column)
-        places[places == ABSENT] = len(self.values)
-        return places[:, None] == np.arange(self.width)  # type: ignore[no-any-return]
+        if self.gaps:
+            places[places == ABSENT] = len(self.values)
+        known = np.flatnonzero(places >= 0)
+        inputs[known, places[known]] = 1
 
 
 @dataclass(frozen=True)
@@ -166,10 +176,11 @@ class Ordinal(Category):
     def codes(self) -> int:
         return 1 + len(self.values) + self.gaps
 
-    def encode(self, chunk: Chunk, column: str) -> Floats:
+    def write(self, chunk: Chunk, column: str, inputs: NDArray[np.float32]) -> None:
         places = self.places(chunk, column)
-        missing = (places == ABSENT) * self.gaps * (len(self.values) + 1.0)
-        return np.where(places >= 0, places + 1.0, missing)[:, None]
+        if self.gaps:
+            places[places == ABSENT] = len(self.values)
+        inputs[:, 0] = np.where(places >= 0, places + 1, 0)
 
 
 Feature = Number | Vector | Date | Category

@@ -65,19 +65,22 @@ def label_keys(chunk: Chunk, column: str) -> NDArray[np.object_]:
 def look_up(
     chunk: Chunk, name: str, known: Sequence[str], numeric: bool, fold: Callable[[str], str]
 ) -> NDArray[np.int64]:
-    """Each cell's place in `known`, or UNKNOWN or ABSENT.
+    """Return each cell's index in `known`, or UNKNOWN or ABSENT.
 
     A spelling that is not there stands for the one that `fold` makes equal to it, if only one.
     """
     exact = {key: place for place, key in enumerate(known)}
     if numeric:
         return _look_up_numbers(chunk, name, exact)
-    loose: dict[str, int] = {}
-    for key, place in exact.items():
-        loose[fold(key)] = UNKNOWN if fold(key) in loose else place
     spellings, places = arrays.distinct(as_text(chunk, name))
     keys = spellings.to_pylist()
-    found = [exact[key] if key in exact else loose.get(fold(key), UNKNOWN) for key in keys]
+    found = [exact.get(key, UNKNOWN) for key in keys]
+    if UNKNOWN in found:
+        folded: dict[str, int] = {}
+        for key, place in exact.items():
+            folded_key = fold(key)
+            folded[folded_key] = UNKNOWN if folded_key in folded else place
+        found = [exact[key] if key in exact else folded.get(fold(key), UNKNOWN) for key in keys]
     return np.array([*found, ABSENT], np.int64)[places]
 
 

@@ -24,6 +24,8 @@ _FORMATTED = (
     rf"(?P<digits>[\d.,' ]*\d[.,]?|(?i:inf|infinity))(?P<exponent>{_EXPONENT}) ?"
     r"(?P<unit>(?:[\p{Sc}%]|[\p{L}°][\p{L}/]{0,6}[23]?)?)(?P<close>[)-]?)$"
 )
+_STARTS_LIKE_A_WORD = r"^([A-HJ-QSTV-Za-hj-z]|[Ii][A-MO-Za-mo-z0-9]|R\w|U[A-RT-Za-z0-9])"
+"""Of the letters, only those of `inf`, `R$` and `US$` can begin a formatted number."""
 _SYMBOLS = str.maketrans({"−": "-", "–": "-", "’": "'", "∞": "inf"})
 
 
@@ -80,8 +82,11 @@ def _as_written(chunk: Chunk, name: str) -> Numerals:
         return Numerals(arrays.floats(column), nowhere, nowhere)
     if not arrays.is_text(column):
         return Numerals(np.full(len(column), np.nan), arrays.present(column), nowhere)
+    if name in chunk.parsed_numbers:
+        return Numerals(chunk.parsed_numbers[name], nowhere, nowhere)
     mark = chunk.style.decimals.get(name, chunk.style.decimal)
     if mark and (values := _all_plain(column, mark)) is not None:
+        chunk.parsed_numbers[name] = values
         return Numerals(values, nowhere, nowhere)
     spellings, places = arrays.distinct(column)
     return parse(spellings, mark).take(places)
@@ -148,7 +153,10 @@ def parse(spellings: pa.Array, mark: str | None) -> Numerals:
     if mark != ".":
         plain &= ~arrays.matches(spellings, r"\.")
     values[plain] = arrays.floats(spellings.filter(arrays.to_arrow(plain)))
-    rest = ~plain & arrays.matches(spellings, r"\p{Nd}|∞|^−(?i:inf)")
+    # Compiling the pattern of formatted numbers is slow, so words such as `cat12` are spared it.
+    rest = ~plain & ~arrays.matches(spellings, _STARTS_LIKE_A_WORD)
+    if rest.any():
+        rest &= arrays.matches(spellings, r"\p{Nd}|∞|^−(?i:inf)")
     if rest.any():
         values[rest], doubtful[rest], found = _formatted(
             spellings.filter(arrays.to_arrow(rest)), mark

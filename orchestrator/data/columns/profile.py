@@ -151,13 +151,15 @@ class ColumnProfile:
     def _add_written(self, chunk: Chunk, name: str, numerals: Numerals) -> None:
         column = arrays.whole(chunk.table[name])
         self._add_numbers(numerals.values)
-        if self.whole and arrays.matches(pc.unique(column).drop_null(), _INTEGER).all():
+        has_words = numerals.other.any()
+        if self.whole and not has_words and _are_plain_integers(column):
             self.stored = self.value_counts  # Their numbers say how they are written.
-        elif self.value_counts is None and not self.whole and not numerals.other.any():
+        elif self.value_counts is None and not self.whole and not has_words:
             self.texts = None  # Measurements, which will never be categories.
         else:
             self._add_texts(column)
-            self.cells["code"] = int(arrays.matches(column, _CODE).sum()) if self.whole else 0
+            if self.whole and not numerals.other.all():
+                self.cells["code"] = int(arrays.matches(column, _CODE).sum())
         self._count(chunk, name, "word", numerals.other)
         if self.cells["word"]:
             words = column.filter(arrays.to_arrow(numerals.other)).slice(0, 1000)
@@ -199,6 +201,10 @@ class ColumnProfile:
         if cells.any():
             self.cells[kind] += int(cells.sum())
             self.examples.setdefault(kind, cell(chunk, name, cells))
+
+
+def _are_plain_integers(column: pa.Array) -> bool:
+    return bool(arrays.matches(pc.unique(column).drop_null(), _INTEGER).all())
 
 
 @dataclass(frozen=True)

@@ -79,6 +79,20 @@ def floats(column: pa.Array | pa.ChunkedArray) -> Floats:
     return np.where(present(column), values, np.nan) if column.null_count else values
 
 
+def may_be_among(column: pa.Array, values: Sequence[str]) -> bool:
+    """Tell by the cells' first bytes alone whether one could be empty, or be one of `values`."""
+    _, offset_buffer, content = column.buffers()
+    if column.type != pa.string() or not content:
+        return True
+    offsets = np.frombuffer(offset_buffer, np.int32, len(column) + 1, 4 * column.offset)
+    starts, ends = offsets[:-1], offsets[1:]
+    if (starts == ends).any():
+        return True
+    is_initial = np.zeros(256, bool)
+    is_initial[[value.encode(errors="replace")[0] for value in values if value]] = True
+    return bool(is_initial.take(np.frombuffer(content, np.uint8).take(starts)).any())
+
+
 def matches(column: pa.Array, pattern: str) -> Mask:
     return mask(pc.match_substring_regex(column, pattern))
 

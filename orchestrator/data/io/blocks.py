@@ -43,6 +43,23 @@ def join(blocks: Sequence[Block]) -> Block:
     return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
 
 
+def join_in_order(blocks: Sequence[Block], order: Array) -> Block:
+    """Return `take(join(blocks), order)` for a permutation, with one copy instead of two."""
+    destinations = np.empty_like(order)
+    destinations[order] = np.arange(len(order))
+    joined = {}
+    for name, first in blocks[0].items():
+        dtype = np.result_type(*{block[name].dtype for block in blocks})
+        joined[name] = np.empty((len(order), *first.shape[1:]), dtype)
+    start = 0
+    for block in blocks:
+        stop = start + length(block)
+        for name, array in joined.items():
+            array[destinations[start:stop]] = block[name]
+        start = stop
+    return joined
+
+
 def recut(blocks: Iterable[Block], sizes: Iterable[int]) -> Iterator[Block]:
     """The same rows in new blocks of the given sizes. The last holds what is left."""
     source = iter(blocks)

@@ -43,6 +43,8 @@ def trim(column: pa.Array, gaps: Sequence[str] = ()) -> pa.Array:
         values, places = arrays.distinct(column)
         composed = [unicodedata.normalize("NFC", value) for value in values.to_pylist()]
         column = arrays.texts([*composed, ""]).take(arrays.to_arrow(places))
+    if not arrays.may_be_among(column, gaps):
+        return column
     return arrays.without(column, arrays.among(column, ["", *gaps]))
 
 

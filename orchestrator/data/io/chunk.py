@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from orchestrator.data.io.arrays import to_arrow
+from orchestrator.data.io.arrays import Floats, to_arrow
 from orchestrator.data.io.options import FORMAT
 from orchestrator.errors import InputError
 
@@ -63,6 +63,10 @@ class Chunk(NumberedRows):
     """The rows among these that hold no data, and were left out."""
     spelled_na: Mapping[str, int] = field(default_factory=dict)
     """By column, how many of the missing cells read `NA` before any rows were filtered."""
+    parsed_numbers: dict[str, Floats] = field(
+        default_factory=dict, init=False, compare=False, repr=False
+    )
+    """A cache for columns of text that hold only plain numbers. `replace` empties it."""
 
     @classmethod
     def of(cls, table: pa.Table, file: str = "the data", first: int = 1) -> "Chunk":
@@ -72,7 +76,11 @@ class Chunk(NumberedRows):
         keep = np.asarray(mask, dtype=bool)
         if keep.all():
             return self
-        return replace(self, table=self.table.filter(to_arrow(keep)), rows=self.rows[keep])
+        indices = np.flatnonzero(keep)
+        kept = replace(self, table=self.table.filter(to_arrow(keep)), rows=self.rows[indices])
+        for name, values in self.parsed_numbers.items():
+            kept.parsed_numbers[name] = values.take(indices)
+        return kept
 
     def with_rows(self, numbers: list[int], columns: list[pa.Array]) -> "Chunk":
         """With further rows, each at the place that its number gives it."""
@@ -110,3 +118,5 @@ class OpenedFile:
     quoted: bool | None = None
     replaced: Sequence[str] = ()
     """The names in the header that `data.columns` replaced."""
+    text_bytes: int | None = None
+    """The size of the file, if it is in a format that is slow to parse, such as CSV."""

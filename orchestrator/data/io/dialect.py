@@ -105,7 +105,8 @@ class Dialect:
     def _unpadded(self, lines: str) -> str:
         """Without spaces before a quoted cell, and with Arrow's delimiter between the cells."""
         if self.separator != " " and self.separator.isascii():
-            return "".join(self._quoted.split(lines)) if ' "' in lines else lines
+            is_padded = '"' in lines and ' "' in lines  # One character is far quicker to find.
+            return "".join(self._quoted.split(lines)) if is_padded else lines
         parts = self._quoted.split(lines) if '"' in lines else [lines]
         gap = re.compile(r"[ \t]+" if self.separator == " " else self._gap)
         parts[::2] = [gap.sub(self._delimiter, part) for part in parts[::2]]

@@ -113,17 +113,21 @@ class ShardWriter:
     _waiting: list[Block] = field(default_factory=list)
 
     def add(self, block: Block) -> None:
-        self._waiting += [block] * bool(blocks.length(block))
+        if blocks.length(block):
+            self._waiting.append(block)
         if sum(a.nbytes for block in self._waiting for a in block.values()) >= SHARD_BYTES:
             self.flush()
 
     def flush(self) -> None:
         if not self._waiting:
             return
-        block, self._waiting = blocks.join(self._waiting), []
-        rows, self.layout = blocks.length(block), blocks.layout_of(block)
+        rows = sum(map(blocks.length, self._waiting))
         if self.scatter:
-            block = blocks.take(block, self.scatter.permutation(rows))
+            block = blocks.join_in_order(self._waiting, self.scatter.permutation(rows))
+        else:
+            block = blocks.join(self._waiting)
+        self._waiting = []
+        self.layout = blocks.layout_of(block)
         sink = pa.BufferOutputStream()
         pq.write_table(
             blocks.to_arrow(block),

@@ -32,6 +32,8 @@ class Part:
     """For each of the table's columns, its name in this file."""
     separator: str | None
     options: ReadOptions
+    text_bytes: int | None = None
+    """The size of the file, if it is in a format that is slow to parse, such as CSV."""
 
     def read(self) -> Iterator[Chunk]:
         style = None
@@ -99,7 +101,9 @@ def open_table(source: Any, options: ReadOptions | None = None) -> TableSource:
             lacks = some(map(repr, absent), 8)
             notes.append(f"{one.name} lacks {lacks}; those cells count as missing.")
         names = {name: pairs.get(name) for name in columns}
-        parts += [Part(piece, names, one.separator, options) for piece in one.pieces]
+        parts += [
+            Part(piece, names, one.separator, options, one.text_bytes) for piece in one.pieces
+        ]
     first = next((chunk for part in parts for chunk in part.read()), None)
     if first is None:
         raise InputError(f"{opened[0].name} has no rows of data.")
@@ -132,18 +136,21 @@ def _refuse_respelled(one: OpenedFile, first: OpenedFile, absent: list[str]) -> 
 
 def _open_file(file: File, options: ReadOptions) -> list[OpenedFile]:
     with file.open() as handle:
-        if not handle.size():
-            raise InputError(f"{file} is empty.")
+        size = handle.size()
+    if not size:
+        raise InputError(f"{file} is empty.")
     match format_of(file.location):
         case "parquet":
             return [open_parquet(file)]
         case "arrow":
             return [open_arrow(file)]
         case "xlsx":
-            return open_spreadsheet(file, options)
+            opened = open_spreadsheet(file, options)
         case "json":
-            return [open_json_lines(file, options)]
-    return [open_delimited(file, options)]
+            opened = [open_json_lines(file, options)]
+        case _:
+            opened = [open_delimited(file, options)]
+    return [replace(one, text_bytes=size) for one in opened]
 
 
 def _all_columns(opened: list[OpenedFile]) -> list[str]:

@@ -35,13 +35,14 @@ _SIGNS = {
 }
 
 
+_FIRST_CELLS = 64
+_MANY_ROWS = 2000
+
+
 def detect_style(chunk: Chunk, separator: str | None, options: ReadOptions) -> Chunk:
-    """The chunk with its style, and with a note on what had to be assumed."""
-    table = chunk.table
-    names = [name for name in table.column_names if arrays.is_text(table[name])]
-    shares = _shares([table[name] for name in names])
-    signs = {name: {s for s in _SIGNS if shares[s][i] > 0} for i, name in enumerate(names)}
-    numeric = {name: signs[name] for i, name in enumerate(names) if shares["number"][i] >= 0.5}
+    """Return the chunk with its style, and with a note on what had to be assumed."""
+    signs, number_columns = _find_signs(chunk.table)
+    numeric = {name: signs[name] for name in signs if name in number_columns}
     style, doubt = _decimal_marks(numeric, separator, options)
     style = replace(
         style,
@@ -52,6 +53,36 @@ def detect_style(chunk: Chunk, separator: str | None, options: ReadOptions) -> C
     )
     chunk = replace(chunk, style=style)
     return chunk.noting(f"{chunk.file}: {doubt} If not, set data.decimal.") if doubt else chunk
+
+
+def _find_signs(table: pa.Table) -> tuple[dict[str, set[str]], set[str]]:
+    """Return the signs that each column of text shows, and the columns that are mostly numbers."""
+    texts = {name: table[name] for name in table.column_names if arrays.is_text(table[name])}
+    if len(table) >= _MANY_ROWS:
+        texts = {name: _telling_cells(column) for name, column in texts.items()}
+    shares = _shares(list(texts.values()))
+    signs, number_columns = {}, set()
+    for place, name in enumerate(texts):
+        signs[name] = {sign for sign in _SIGNS if shares[sign][place] > 0}
+        if shares["number"][place] >= 0.5:
+            number_columns.add(name)
+    return signs, number_columns
+
+
+def _telling_cells(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return just the first cells of a column if the others can show no further sign.
+
+    That is so where all cells are plain numbers and the first ones show a decimal point.
+    """
+    first = column.slice(0, _FIRST_CELLS)
+    try:
+        first.cast(pa.float64())  # Failing is slow, so fail early.
+        values = column.cast(pa.float64())
+    except pa.ArrowInvalid:
+        return column
+    if pc.all(pc.is_finite(values)).as_py() and arrays.matches(first, _SIGNS["."]).any():
+        return first
+    return column
 
 
 def _decimal_marks(

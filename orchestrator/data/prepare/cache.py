@@ -81,6 +81,8 @@ def prepare(
     if start := earlier.get("train.init_from"):  # What is cached has been checked against it.
         stem += f"-{zlib.crc32(start.hashes.encode()):08x}"
     metric = class_coverage.metric_needing_two_classes(experiment)
+    if engine == "local" and not sample:
+        raw = raw.parsed_once()
 
     def prepare_fold(fold: int) -> Prepared:
         folder = cache / (f"{stem}-fold{fold + 1}" if experiment.data.folds else stem)

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from orchestrator.checkpoint.model_folder import WEIGHTS, find_model, require_single
@@ -14,6 +14,7 @@ from orchestrator.data.io import digests
 from orchestrator.data.kinds import classes_of, sources
 from orchestrator.data.kinds.base import Kind, Source
 from orchestrator.data.kinds.tokens import labels_each_token
+from orchestrator.data.prepare.cached_parts import with_cached_parts
 from orchestrator.data.prepare.inherited import Inherited
 from orchestrator.errors import InputError
 from orchestrator.redact import masked
@@ -61,6 +62,11 @@ class RawData:
             return False
         firsts = (list(itertools.islice(own.chunks(), 2)) for own in self.opened.values())
         return all(len(chunks) == 1 for chunks in firsts)
+
+    def parsed_once(self) -> "RawData":
+        """Return a copy that keeps the parsed rows of `data.train` in memory, if they fit."""
+        train = self.opened["train"]
+        return replace(self, opened={**self.opened, "train": with_cached_parts(train)})
 
     def settings(self) -> dict[str, Any]:
         """Those that say how to read rows, as JSON."""
