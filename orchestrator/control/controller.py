@@ -150,7 +150,7 @@ class Controller:
                 self._lifecycle.route(trial)
         if self._search.is_open and not self._has_searched_trials():
             self._search.close()
-            self._population.warn_of_ignored_keys()
+            self._population.on_search_closed()
         if not (self._search.is_open or self._added_unjudged):
             self._added_unjudged = True
             for record in self._planner.add_unjudged():

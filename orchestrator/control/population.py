@@ -41,7 +41,7 @@ class Population:
             return
         self._wake(self._pbt)
         while self._trials.count(Phase.PAUSED) and self._all_wait():
-            self.warn_of_ignored_keys()
+            self._warn_of_ignored_keys()
             self._end_generation(self._pbt, self._trials.within(Phase.PAUSED))
             self._wake(self._pbt)
 
@@ -78,8 +78,17 @@ class Population:
                 self._log.notice(f"Trial {member.key} has diverged, and goes on from {donor.key}.")
                 self._trials.add(Trial(member))
 
-    def warn_of_ignored_keys(self) -> None:
-        if self._is_program and (keys := keys_that_copies_ignore(self._state)):
+    def on_search_closed(self) -> None:
+        self._warn_of_ignored_keys()
+        has_completed = any(member.status == "completed" for member in self._state.searched)
+        if self._pbt and has_completed and not self._state.generation:
+            self._log.notice(
+                "Warning: the members came to their end within one generation, so pbt changed "
+                "nothing. Lower sweep.scheduler.every, or validate more often."
+            )
+
+    def _warn_of_ignored_keys(self) -> None:
+        if self._pbt and self._is_program and (keys := keys_that_copies_ignore(self._state)):
             self._log.notice(
                 "Warning: members that go on from another's checkpoint with another "
                 f"{' and '.join(keys)} get the very same scores. Loading an optimizer or a "

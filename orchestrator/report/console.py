@@ -69,7 +69,7 @@ class Progress:
             self.say(f"Trial {trial.key} is paused: {trial.reason}", "yellow")
         elif kind == "failed" and trial:
             self._report_failure(trial)
-        elif kind == "ended" and trial:
+        elif kind == "ended" and trial and trial.ended:  # Or else it has been taken up again.
             self._report_end(trial)
         elif kind == "validated" and self._state.kind == "train" and not self._live:
             # Events arrive in batches, so the trial may be past this one's step already.

@@ -87,7 +87,7 @@ class LoopRunner:
             if data.other_folds:
                 return cross_validate(experiment, data, folder, observer, run, CHECKPOINT_SPACING)
             trainer = Trainer(experiment, data, folder, observer, run, CHECKPOINT_SPACING)
-        return trainer.run(request.membership)
+            return trainer.run(request.membership)
 
     def finish(self, request: TrialRequest, data: TrialData | None, observer: Supervisor) -> Tested:
         from orchestrator.baselines.own_metrics import own_metrics

@@ -159,6 +159,11 @@ def test_no_schedule_of_faults_loses_a_member_or_a_generation():
                 assert copy.step >= copy.generation and copy.params != copy.donor_params
 
 
+def test_a_generation_that_is_longer_than_the_training_is_pointed_out():
+    state = Turn(sweep_of(scheduler=PBT | {"every": 5}), [], Workload(bowl)).run()
+    assert "Lower sweep.scheduler.every" in state.notices[-1]
+
+
 CODE = """
 import json
 from orchestrator import trial
