@@ -66,7 +66,11 @@ bench: install
 	$(BIN)/python benchmarks/mlflow_writer.py
 	$(BIN)/python benchmarks/dashboard.py
 	$(BIN)/python benchmarks/sweeps.py small
-	$(BIN)/python benchmarks/sweeps.py long --rounds 1
+	$(BIN)/python benchmarks/sweeps.py promotion
+ifdef DATA
+	$(BIN)/python benchmarks/thousand_trials.py $(DATA)
+	$(BIN)/python benchmarks/time_to_result.py $(DATA) --results runs/time_to_result
+endif
 
 bench-gpu: install
 	for precision in fp32 bf16 fp16; do \

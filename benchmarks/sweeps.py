@@ -1,6 +1,7 @@
 """Whole sweeps of an MLP on the digits, as commands, beside plain Ray Tune and Optuna.
 
-    python benchmarks/sweeps.py small|long [--rounds 3]
+    python benchmarks/sweeps.py small [--rounds 3]
+    python benchmarks/sweeps.py promotion [--trials 1000]
 
 The product has its defaults: MLflow, checkpoints and the report. Each command starts in a new
 folder, with no MLflow store and no prepared data. Prints one line of JSON last.
@@ -25,6 +26,9 @@ import numpy as np
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
+from orchestrator.runs.journal import read_events
+from orchestrator.storage import Folder
+
 BASELINES = Path(__file__).resolve().with_name("baselines")
 SPACE = {
     "optimizer.lr": {"loguniform": [1e-4, 1e-1]},
@@ -37,6 +41,7 @@ PEERS = {
     "optuna": ["optuna_sweep.py"],
     "optuna_two": ["optuna_sweep.py", "2"],
 }
+SLOTS = 2
 Figures = dict[str, Any]
 
 
@@ -44,7 +49,6 @@ Figures = dict[str, Any]
 class Workload:
     trials: int
     width: int = 128
-    layers: int = 1
     epochs: int = 9
 
 
@@ -77,20 +81,24 @@ def ray_that_stays(folder: Path) -> Iterator[None]:
         timed(["-m", "orchestrator", "down"], folder)
 
 
-def run_ours(workload: Workload, way: str) -> tuple[Figures, list[Figures]]:
-    """Its figures, and the hyperparameters of its trials."""
-    experiment = {
-        "model": {"name": "mlp", "hidden_size": workload.width, "num_layers": workload.layers},
+def experiment_of(workload: Workload, promote: bool = False) -> dict[str, Any]:
+    return {
+        "model": {"name": "mlp", "hidden_size": workload.width},
         "data": {"train": "train.csv", "validation": "validation.csv", "target": "digit"},
         "train": {"epochs": workload.epochs},
         "sweep": {
             "trials": workload.trials,
             "space": SPACE,
-            # The search and the early stopping that the peers have.
+            # The search and the rungs that the peers have.
             "search": "random",
-            "asha": {"grace": 1, "promote": False},
+            "asha": {"grace": 1, "promote": promote},
         },
     }
+
+
+def run_ours(workload: Workload, way: str) -> tuple[Figures, list[Figures]]:
+    """Its figures, and the hyperparameters of its trials."""
+    experiment = experiment_of(workload)
     words = ["-m", "orchestrator", "sweep", "digits.yaml", "--json", *OURS[way]]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -113,7 +121,7 @@ def run_peer(workload: Workload, peer: str, trials: list[Figures]) -> Figures:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_digits(folder)
-        hidden = [workload.width] * workload.layers
+        hidden = [workload.width]
         plan = {"folder": scratch, "epochs": workload.epochs, "hidden": hidden, "trials": trials}
         (folder / "plan.json").write_text(json.dumps(plan))
         seconds, printed = timed([BASELINES / script, "plan.json", *arguments], folder)
@@ -154,22 +162,50 @@ def small(rounds: int) -> Figures:
     }
 
 
-def long(rounds: int) -> Figures:
-    """A sweep in which the training outweighs the start."""
-    runs = compare(Workload(160, width=512, layers=2, epochs=27), rounds, ["cold"])
-    return runs | {f"beside_{peer}": ratios(runs, "cold", peer) for peer in PEERS}
+def cost_of_trials(trials: int, promote: bool) -> Figures:
+    """From the first validation to the last, so without the job's start and end."""
+    experiment = experiment_of(Workload(trials), promote)
+    experiment["sweep"]["concurrency"] = SLOTS
+    experiment["train"]["compile"] = False  # Its one cost would hide that of the trials.
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        write_digits(folder)
+        (folder / "digits.yaml").write_text(json.dumps(experiment))
+        timed(["-m", "orchestrator", "sweep", "digits.yaml", "--out", "run"], folder)
+        events = list(read_events(Folder.at(folder / "run")))
+    validations = [event for event in events if event["event"] == "validated"]
+    return {
+        "trial_s": (validations[-1]["time"] - validations[0]["time"]) / trials,
+        # An epoch that is trained again is a cost of promotion, and counts once.
+        "epochs": len({(event["trial"], event["step"]) for event in validations}) / trials,
+        "epoch_s": statistics.median(event["seconds"] for event in validations),
+    }
+
+
+def promotion(trials: int) -> Figures:
+    """The target is that a trial costs at most 1.25 times one under stopping, at like epochs."""
+    stopping, promoting = cost_of_trials(trials, False), cost_of_trials(trials, True)
+    further_epochs = promoting["epochs"] - stopping["epochs"]
+    at_like_epochs = promoting["trial_s"] - further_epochs * stopping["epoch_s"] / SLOTS
+    return {
+        "stopping": stopping,
+        "promotion": promoting,
+        "ratio": promoting["trial_s"] / stopping["trial_s"],
+        "ratio_at_like_epochs": at_like_epochs / stopping["trial_s"],
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", choices=("small", "long"))
+    parser.add_argument("name", choices=("small", "promotion"))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--trials", type=int, default=1000, help="of `promotion`")
     options = parser.parse_args()
-    benchmark = small if options.name == "small" else long
     # A folder of its own, so that no job joins a Ray that was running before.
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
         os.environ["RAY_TMPDIR"] = folder
-        print(json.dumps(benchmark(options.rounds)))
+        found = small(options.rounds) if options.name == "small" else promotion(options.trials)
+    print(json.dumps(found))
 
 
 if __name__ == "__main__":
