@@ -44,13 +44,12 @@ _STATUS_SECONDS = 5
 
 @dataclass(frozen=True)
 class LocalRay:
-    """What a keeper says of its Ray."""
+    """What a keeper says of its Ray. `keeper`, `raylet` and `jobs` are process ids."""
 
     socket_path: str
     keeper: int
     raylet: int
     jobs: list[int]
-    """The last three are process ids."""
     address: str
     fork_token: str
     kept: bool

@@ -22,8 +22,13 @@ def serve(setup: WorkerSetup) -> None:
     rank, workers = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     channel = RayChannel(setup.mailbox, setup.slot, rank)
     with contextlib.closing(Forker(setup.fork_token)) as forker:
-        place: dict[str, Any] = {"rank": rank, "workers": workers, "distributed": workers > 1}
-        place |= {"host": ray.util.get_node_ip_address(), "forker": forker}
+        place: dict[str, Any] = {
+            "rank": rank,
+            "workers": workers,
+            "distributed": workers > 1,
+            "host": ray.util.get_node_ip_address(),
+            "forker": forker,
+        }
         if setup.launches:
             os.environ["OMP_NUM_THREADS"] = str(setup.threads)
             worker = Worker(channel, **place)

@@ -16,13 +16,13 @@ from orchestrator.control.promotions import Promotions
 from orchestrator.control.queueing.claims import Grant
 from orchestrator.control.search import Search
 from orchestrator.control.sizing import Sizing
-from orchestrator.control.slots import GRACE_SECONDS, Slot, Slots, Work, reason_for_loss
+from orchestrator.control.slots import Slots, Work
+from orchestrator.control.supervisor import Supervisor
 from orchestrator.control.trials import IN_LINE, ON_A_SLOT, Phase, Trial, Trials
 from orchestrator.control.verdicts import Verdicts
-from orchestrator.errors import OrchestratorError, RunError
-from orchestrator.programs.contract import with_news
+from orchestrator.errors import OrchestratorError
 from orchestrator.runs.recorder import Recorder
-from orchestrator.runs.state import Event, JobState
+from orchestrator.runs.state import JobState
 from orchestrator.search.messages import (
     Decided,
     Dismissed,
@@ -34,7 +34,6 @@ from orchestrator.search.messages import (
 )
 from orchestrator.search.planner import Planner
 from orchestrator.search.replay import Replay
-from orchestrator.worker.protocol import WorkerMessage
 from orchestrator.worker.runners import runner_for
 
 _ACTIVE = (*IN_LINE, Phase.RUNNING, Phase.WAITING, Phase.ORPHANED)
@@ -49,7 +48,7 @@ class Controller:
         self._commands: list[Command] = []
         self._log = Recorder(state, self._clock, lambda entry: self._send(Record(entry)))
         self._state, self._sizing = state, sizing
-        self._scaling, self._runner = experiment.scaling, runner_for(experiment)
+        self._runner = runner_for(experiment)
         self._planner = Planner(experiment, self._log)
         self._search = Search(experiment, self._planner, replay, self._send)
         self.trials, self.slots = Trials(), Slots(self._send)
@@ -84,8 +83,18 @@ class Controller:
         self._giving_way = GivingWay(
             self.slots, sizing, self._runner.can_pause, self._log, self._send, self._clock
         )
+        self._supervisor = Supervisor(
+            experiment,
+            self.slots,
+            self._lifecycle,
+            self._verdicts,
+            self._planner,
+            self._log,
+            self._clock,
+            self._measure_gpu_share,
+        )
+        self._handlers = self._handlers_by_event()
         self._has_data = self._added_unjudged = False
-        self._failed_starts = 0
         self._send(PrepareData(None))
 
     @property
@@ -110,7 +119,7 @@ class Controller:
 
     def handle(self, event: events.Event, now: float) -> list[Command]:
         self._now = now
-        _HANDLERS[type(event)](self, event)
+        self._handlers[type(event)](event)
         if not self.is_interrupted:
             self._advance()
         return self.take_commands()
@@ -119,6 +128,29 @@ class Controller:
         """Those not yet returned, as after a searcher has raised in the middle of a step."""
         commands, self._commands = self._commands, []
         return commands
+
+    def _handlers_by_event(self) -> dict[type, Callable[[Any], None]]:
+        return {
+            events.Tick: self._on_tick,
+            events.Delayed: self._supervisor.on_delayed,
+            events.Interrupted: self._on_interrupted,
+            events.StopRequested: self._on_stop_requested,
+            events.TestRequested: self._on_test_requested,
+            events.ClusterMeasured: self._on_cluster_measured,
+            Grant: self._giving_way.on_grant,
+            events.DataReady: self._on_data_ready,
+            events.DataFailed: self._on_data_failed,
+            Decided: self._verdicts.on_decided,
+            Promoted: lambda event: self._promotions.on_promoted(event.trial),
+            Dismissed: lambda event: self._promotions.on_dismissed(event.trial),
+            Settled: lambda event: self._promotions.on_settled(),
+            SchedulerIdle: self._on_scheduler_idle,
+            SchedulerEnded: self._on_scheduler_ended,
+            SearcherCalled: self._on_searcher_called,
+            events.SlotGranted: self._on_slot_granted,
+            events.SlotExited: self._supervisor.on_slot_exited,
+            events.WorkerSaid: self._supervisor.on_worker_said,
+        }
 
     def _clock(self) -> float:
         return self._now
@@ -212,33 +244,10 @@ class Controller:
     # The clock, the user, the cluster and the data.
 
     def _on_tick(self, event: events.Tick) -> None:
-        longest = self._longest_silence()
-        for slot in self.slots:
-            if not (work := slot.work):
-                continue
-            silent = longest is not None and self._now - work.last_progress > longest
-            if work.give_up_at is not None and self._now > work.give_up_at:
-                self._on_work_ended(slot)
-            elif silent and work.trial.phase is not Phase.WAITING:
-                self._vacate(slot, sound=False)
-                reason = f"it gave no sign of progress for {longest:g} s (scaling.timeout)"
-                self._lifecycle.on_lost(work.trial, reason)
+        self._supervisor.on_tick()
         self._promotions.watch_budget()
         needed = 0 if self.is_interrupted else self._slots_needed()
         self._giving_way.on_tick(needed, self.trials.count(Phase.PAUSED))
-
-    def _longest_silence(self) -> float | None:
-        """The ranks of our own loop notice in a collective that one of them hangs."""
-        in_step = self._runner.notices_hung_ranks and self._scaling.workers > 1
-        return None if in_step else self._scaling.longest_silence
-
-    def _on_delayed(self, event: events.Delayed) -> None:
-        for slot in self.slots:
-            if work := slot.work:
-                work.last_progress += event.seconds
-                work.delayed = max(work.delayed, event.seconds)
-                if work.give_up_at is not None:
-                    work.give_up_at += event.seconds
 
     def _on_interrupted(self, event: events.Interrupted) -> None:
         if not self.is_interrupted and self.trials.count(*ON_A_SLOT):
@@ -269,9 +278,6 @@ class Controller:
     def _on_cluster_measured(self, event: events.ClusterMeasured) -> None:
         self._sizing.measure(event.nodes, event.spare_a_cpu)
 
-    def _on_grant(self, event: Grant) -> None:
-        self._giving_way.on_grant(event)
-
     def _on_data_ready(self, event: events.DataReady) -> None:
         if event.trial is None:
             self._has_data = True
@@ -283,18 +289,6 @@ class Controller:
             self._lifecycle.on_failed(trial, event.failure)
 
     # The scheduler.
-
-    def _on_decided(self, event: Decided) -> None:
-        self._verdicts.on_decided(event)
-
-    def _on_promoted(self, event: Promoted) -> None:
-        self._promotions.on_promoted(event.trial)
-
-    def _on_dismissed(self, event: Dismissed) -> None:
-        self._promotions.on_dismissed(event.trial)
-
-    def _on_settled(self, event: Settled) -> None:
-        self._promotions.on_settled()
 
     def _on_scheduler_idle(self, event: SchedulerIdle) -> None:
         paused = self.trials.within(Phase.PAUSED)
@@ -313,108 +307,10 @@ class Controller:
         if trial := self.trials.get(event.trial):
             self._search.call_hook(event.hook, trial)
 
-    # The slots, and what their workers say.
+    # The slots.
 
     def _on_slot_granted(self, event: events.SlotGranted) -> None:
         self.slots.add(event.slot, event.shape)
-
-    def _on_slot_exited(self, event: events.SlotExited) -> None:
-        if not (slot := self.slots.get(event.slot)):
-            return
-        if slot.work:
-            self._on_work_ended(slot, exited=True)
-            return
-        self.slots.release(slot, kill=True)
-        if not slot.is_ready and not event.outrun:
-            self._failed_starts += 1
-        if self._failed_starts > max(self._scaling.max_failures, 1):
-            text = f"The workers could not be started: {event.cause.strip()}"
-            self._lifecycle.error = RunError(text)
-
-    def _on_worker_said(self, event: events.WorkerSaid) -> None:
-        slot, message = self.slots.get(event.slot), event.message
-        if not slot:
-            return
-        if message.state == "ready":
-            slot.ready_ranks += 1
-            self._failed_starts = 0
-            return
-        work = slot.work
-        assert work is not None
-        if message.active and not message.state:
-            work.last_progress = self._now
-        plain = message.events[:-1] if message.wants_verdict else message.events
-        for entry in plain:
-            self._on_trial_event(work, entry)
-        if message.wants_verdict:
-            self._verdicts.on_wanted(work.trial, message.events[-1], self._planner.out_of_time())
-        elif message.state:
-            self._on_rank_ended(slot, work, event.rank, message)
-        else:
-            self._verdicts.answer(slot, event.rank)
-
-    def _on_trial_event(self, work: Work, entry: Event) -> None:
-        trial, kind = work.trial, entry["event"]
-        if kind == "notice":
-            self._log.notice(entry["text"])
-        elif kind == "shared":
-            work.shared = with_news(work.shared, entry["news"])
-        elif kind == "validated":
-            self._verdicts.on_passed(trial, entry)
-        else:
-            if kind == "started":
-                self._on_trial_started(trial, entry["step"])
-            self._log.record(trial=trial.key, **entry)
-
-    def _on_trial_started(self, trial: Trial, step: int) -> None:
-        if trial.record.steps and not step:
-            self._log.notice(f"Trial {trial.key} has no checkpoint, and starts again.")
-        if trial.declined:  # Only now is it clear that a new process can import it.
-            self._log.notice(
-                "Your code cannot be imported twice in one process, so each trial gets new "
-                "workers. That is slow. Move what may run only once into an installed package."
-            )
-
-    def _on_rank_ended(self, slot: Slot, work: Work, rank: int, ending: WorkerMessage) -> None:
-        work.endings[rank] = ending
-        if len(work.endings) == slot.shape.workers:
-            self._on_work_ended(slot)
-        elif ending.state != "done" and work.give_up_at is None:
-            work.give_up_at = self._now + GRACE_SECONDS
-
-    def _on_work_ended(self, slot: Slot, exited: bool = False) -> None:
-        """Go by whatever the ranks have said by now."""
-        work = slot.work
-        assert work is not None
-        trial, endings = work.trial, list(work.endings.values())
-        alike = work.ended_alike(slot.shape.workers)
-        failed, done = work.first_ending("failed"), work.first_ending("done")
-        reusable = alike and not exited and not any(ending.needs_restart for ending in endings)
-        if failed and failed.failure:
-            self._vacate(slot, sound=reusable)
-            self._lifecycle.on_failed(trial, failed.failure, slot.shape.gpus)
-        elif done and alike:
-            self._vacate(slot, sound=reusable and not self._lifecycle.met_memory_cap(done.result))
-            self._measure_gpu_share(done.gpu_share)
-            self._lifecycle.on_done(trial, done.result)
-        elif work.first_ending("declined"):
-            self._vacate(slot, sound=False)
-            trial.declined = True
-            self._lifecycle.retry(trial)
-        else:
-            self._vacate(slot, sound=False)
-            limit, silence = self._scaling.timeout, self._now - work.last_progress
-            if work.delayed > limit / 2:  # Its ranks gave up on one that was waiting for us.
-                self._lifecycle.retry(trial)
-            else:
-                self._lifecycle.on_lost(trial, reason_for_loss(endings, silence, slot.shape, limit))
-
-    def _vacate(self, slot: Slot, *, sound: bool) -> None:
-        assert slot.work is not None
-        slot.work.trial.slot = None
-        slot.work = None
-        if not sound:
-            self.slots.release(slot, kill=True)
 
     def _measure_gpu_share(self, share: float | None) -> None:
         packing = self._sizing.packing
@@ -424,26 +320,3 @@ class Controller:
                 f"A trial took {share:.0%} of its GPU's memory: up to {packing.together} on a card."
             )
             self._log.record("notice", text=text)
-
-
-_HANDLERS: dict[type, Callable[[Controller, Any], None]] = {
-    events.Tick: Controller._on_tick,
-    events.Delayed: Controller._on_delayed,
-    events.Interrupted: Controller._on_interrupted,
-    events.StopRequested: Controller._on_stop_requested,
-    events.TestRequested: Controller._on_test_requested,
-    events.ClusterMeasured: Controller._on_cluster_measured,
-    Grant: Controller._on_grant,
-    events.DataReady: Controller._on_data_ready,
-    events.DataFailed: Controller._on_data_failed,
-    Decided: Controller._on_decided,
-    Promoted: Controller._on_promoted,
-    Dismissed: Controller._on_dismissed,
-    Settled: Controller._on_settled,
-    SchedulerIdle: Controller._on_scheduler_idle,
-    SchedulerEnded: Controller._on_scheduler_ended,
-    SearcherCalled: Controller._on_searcher_called,
-    events.SlotGranted: Controller._on_slot_granted,
-    events.SlotExited: Controller._on_slot_exited,
-    events.WorkerSaid: Controller._on_worker_said,
-}

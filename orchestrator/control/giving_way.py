@@ -82,6 +82,7 @@ class GivingWay:
         self._send_demand(self._need_of_late(needed, paused))
 
     def _need_of_late(self, needed: int, paused: int) -> int:
+        """Return the most slots that trials have lately needed, not counting paused ones."""
         now, at_present = self._clock(), max(needed - paused, 1)
         if at_present >= self._peak_need or now > self._peak_until:
             self._peak_need, self._peak_until = at_present, now + _LINGER_SECONDS

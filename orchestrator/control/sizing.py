@@ -6,11 +6,8 @@ from dataclasses import replace
 from orchestrator.cluster.resources import Capacity, Node, Shape, plan_shape, without_one_cpu
 from orchestrator.config.experiment import Experiment
 from orchestrator.control.packing import Packing
-from orchestrator.control.queueing.claims import EVERYTHING
+from orchestrator.control.queueing.claims import EVERYTHING, MOST_PENDING
 from orchestrator.runs.state import JobState
-
-_MOST_PENDING = 4
-"""Slots asked of an autoscaler beyond what fits now."""
 
 
 class Sizing:
@@ -56,7 +53,7 @@ class Sizing:
         """The slots that so many trials could use if the job had the cluster to itself."""
         room = max(self.fit_now, 1)
         if self.can_grow:
-            room = max(room, min(self.fit_at_most, self.fit_now + _MOST_PENDING))
+            room = max(room, min(self.fit_at_most, self.fit_now + MOST_PENDING))
         return min(trials, self.concurrency, room)
 
     def size_for(self, trials: int) -> int:

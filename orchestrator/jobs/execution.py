@@ -13,6 +13,7 @@ from orchestrator.config.experiment import Experiment
 from orchestrator.control.context import JobContext
 from orchestrator.control.controller import Controller
 from orchestrator.control.datasets import prepare_for
+from orchestrator.control.early_claim import EarlyClaim
 from orchestrator.control.events import Event, Interrupted, TestRequested
 from orchestrator.control.local_backend import LocalBackend
 from orchestrator.control.loop import Backend, Loop
@@ -69,7 +70,7 @@ class Execution:
                     backend = stack.enter_context(self._backend(address, in_process))
                     before_training()
                     if self._state.kind == "sweep":
-                        self._choose_first_rung(in_process)
+                        self._choose_first_rung(backend, in_process)
                     loop = self._loop(backend)
                     loop.run()
                     importance.warm_up(len(self._state.searched))
@@ -88,8 +89,11 @@ class Execution:
                 prepare = partial(prepare_for, self._journal, self._run, won, "local")
                 self._baselines.finish(winner, won, prepare, self._tick_without_trials)
 
-    def _choose_first_rung(self, in_process: bool) -> None:
+    def _choose_first_rung(self, backend: Backend, in_process: bool) -> None:
+        claim = EarlyClaim(backend, self._journal)
+
         def tick() -> None:
+            claim.tick()
             self._tick_without_trials()
             if self._signals.received:
                 raise KeyboardInterrupt

@@ -67,6 +67,8 @@ def view_of(state: JobState, run: Folder, key: str | None) -> View:
         view.name, view.closing = run.name, not state.is_live
         view.status, view.ended = _STATUS[state.status], state.updated
         view.tags |= _job_tags(state, run)
+        if state.status == "waiting":
+            view.tags[STATUS_TAG] = state.status
     return view
 
 

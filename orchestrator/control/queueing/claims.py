@@ -10,6 +10,9 @@ from dataclasses import dataclass
 
 from orchestrator.cluster.resources import Place, Placements, Shape
 
+MOST_PENDING = 4
+"""The slots that a job asks of an autoscaler, beyond those for which there is room."""
+
 
 @dataclass(frozen=True)
 class HeldSlot:

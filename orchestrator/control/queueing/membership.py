@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError
+from ray.exceptions import OutOfMemoryError, RayActorError
 
 from orchestrator.control.queueing import actor
 from orchestrator.control.queueing.actor import Entry
@@ -71,7 +71,8 @@ class Membership:
 
     def _renew_until_stopped(self) -> None:
         last: Grant | None = None
-        is_replaced, trusted_from = False, 0.0
+        is_replaced = False
+        trusted_from = 0.0
         while not self._stopped:
             self._wake.wait(actor.RENEW_SECONDS)
             self._wake.clear()
@@ -84,12 +85,14 @@ class Membership:
                 continue
             try:
                 grant = self._answer_to(self._queue.renew.remote(self._job, *self._latest))
-            except RayActorError:
-                self._queue, self._is_host, is_replaced = None, False, last is not None
+            except (RayActorError, OutOfMemoryError):  # the latter if Ray has killed it for memory
+                self._queue, self._is_host = None, False
+                is_replaced = last is not None
                 self._wake.set()
                 continue
             if is_replaced:  # Its first grants leave out the jobs that have yet to find it.
-                is_replaced, trusted_from = False, time.monotonic() + actor.SETTLING_SECONDS
+                is_replaced = False
+                trusted_from = time.monotonic() + actor.SETTLING_SECONDS
             if grant and grant != last and time.monotonic() >= trusted_from:
                 self._post(grant)
                 last = grant

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from orchestrator.cluster.resources import Node, Shape
-from orchestrator.control.queueing.claims import EVERYTHING, Claim, Grant, HeldSlot
+from orchestrator.control.queueing.claims import EVERYTHING, MOST_PENDING, Claim, Grant, HeldSlot
 from orchestrator.control.queueing.room import WHOLE_CARD, Room, Spot
 
 SHORTEST_TURN, LONGEST_TURN = 10.0, 300.0
@@ -24,8 +24,6 @@ _TURN_OF_SERVED = 0.25
 once, and long ones seldom pay for changing places."""
 _MOST_TAKEOVERS = 32
 """In one decision. Jobs start only a few slots at a time, so more would stand empty."""
-_MOST_PENDING = 4
-"""The slots beyond its grant that a job asks of an autoscaler."""
 
 _RANK, _SHARE = attrgetter("rank"), attrgetter("share")
 
@@ -131,9 +129,11 @@ class _Decision:
         for name, job in self._jobs.items():
             slots = len(job.demand.held) - len(job.leave) + len(job.new_slots)
             placements = tuple(job.new_slots) if names_nodes else ()
-            reason = None if slots else _reason(job, max(served, default=job.owner.priority))
+            reason = None
+            if job.demand.wanted and not slots:
+                reason = _reason(job, max(served, default=job.owner.priority))
             if not placements and self._may_ask_autoscaler(job):
-                slots += max(0, min(job.demand.wanted - slots, _MOST_PENDING))
+                slots += max(0, min(job.demand.wanted - slots, MOST_PENDING))
             grants[name] = Grant(slots, frozenset(job.leave), placements, reason)
         return grants
 
