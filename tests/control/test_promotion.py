@@ -172,16 +172,16 @@ def test_a_paused_trial_can_be_stopped_before_a_resume_has_taken_it_up(number):
 
 def test_the_console_counts_paused_trials_and_expects_no_more_of_them(monkeypatch):
     """Half of the trials have been drawn, and most of them wait at a rung."""
-    turn = turn_of(workload=Workload(noisy, lambda _: 1), trials=12)
+    turn = turn_of(workload=Workload(noisy, lambda _: 1), trials=10)
     turn.backend.after(9.5, lambda: turn.backend.post(events.Interrupted()))
     state, now, said = turn.run(), [0], io.StringIO()
-    assert [trial.shown_status for trial in state.searched] == ["paused"] * 6
+    assert [trial.shown_status for trial in state.searched] == ["paused"] * 5
 
     monkeypatch.setattr("time.monotonic", lambda: now[0])
     progress = Progress(state, open_console(said), open_console(said))
     progress._origin, now[0] = (0, 0), 60
     progress.tick()
-    assert said.getvalue() == "0 of 12 trials: 6 paused  (about 1 min 0 s left)\n"
+    assert said.getvalue() == "0 of 10 trials: 5 paused  (about 1 min 0 s left)\n"
     state.settings, now[0] = {"sweep": {"time_budget": state.seconds + 20}}, 90
     progress.tick()
     assert said.getvalue().endswith("(about 20 s left)\n")

@@ -38,7 +38,7 @@ def story(result):
 @pytest.mark.usefixtures("ray_cluster")
 def test_it_has_the_trials_of_a_serial_sweep_on_ray_and_can_go_on_there(project, tmp_path):
     def experiment(**more):
-        sweep = SWEEP | {"asha": {"promote": False}} | more
+        sweep = SWEEP | {"search": "random", "asha": {"promote": False}} | more
         return project.experiment(sweep=sweep, data={"test": "test.csv"}, tracking=False)
 
     on_ray = orchestrator.sweep(experiment(), tmp_path / "ray", quiet=True)

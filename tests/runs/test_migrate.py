@@ -5,6 +5,11 @@ import pytest
 from orchestrator.runs.migrate import Upgrader
 from orchestrator.runs.state import BestCopy, JobState
 
+FIRST_DEFAULTS = {
+    "train": {"compile": False},
+    "sweep": {"search": "random", "asha": {"grace": 1, "promote": False}},
+}
+
 
 def first_events(kind="sweep", metric="val/loss", mode="min", **settings):
     """With only the fields of format 1."""
@@ -29,14 +34,15 @@ def test_a_journal_of_format_1_gets_the_fields_of_today():
     tested = {"event": "tested", "trial": "0", "metrics": {"test/loss": 1.0}}
     state = folded([*first_events(name="churn"), tested])
     assert (state.name, state.objectives) == ("churn", {"val/loss": "min"})
-    assert (state.settings, state.own_metrics) == ({"name": "churn"}, {"0": None})
+    assert state.settings == {"name": "churn", **FIRST_DEFAULTS}
+    assert state.own_metrics == {"0": None}
 
 
 @pytest.mark.parametrize("kind", ["train", "sweep"])
 def test_a_job_keeps_a_direction_that_the_name_of_its_metric_would_turn(kind):
     section = {"metric": "val/accuracy"}
     state = folded(first_events(kind, "val/accuracy", "min", **{kind: section}))
-    assert state.settings[kind] == {"metric": "val/accuracy", "mode": "min"}
+    assert state.settings[kind] == FIRST_DEFAULTS[kind] | {"metric": "val/accuracy", "mode": "min"}
 
 
 def test_an_old_winner_counts_as_copied_and_a_recorded_copy_keeps_its_files():
