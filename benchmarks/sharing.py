@@ -4,7 +4,7 @@
     python benchmarks/sharing.py jobs [--seconds 45] [--cpus 2]
 
 `decisions` times the policy alone, on made-up claims. For `jobs` all is real: a second sweep joins
-one that fills a Ray, the two run side by side, and then an urgent `train` comes.
+one that fills a Ray, the two run side by side, the second is killed, and an urgent `train` comes.
 Prints one line of JSON.
 """
 
@@ -116,11 +116,13 @@ def real_jobs(seconds: float, cpus: int) -> dict[str, Any]:
         head = stack.enter_context(private_ray(num_cpus=cpus, num_gpus=0))
         (folder / "digits.yaml").write_text(DIGITS)
 
+        processes: dict[str, subprocess.Popen[bytes]] = {}
+
         def start(name: str, kind: str, *arguments: str) -> Path:
             command = [sys.executable, "-m", "orchestrator", kind, "digits.yaml", *arguments]
             command += ["scaling.cpus_per_worker=1", "--out", name, "--address", head.address]
             process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
-            stack.enter_context(process)
+            processes[name] = stack.enter_context(process)
             stack.callback(process.terminate)
             return folder / name
 
@@ -132,6 +134,12 @@ def real_jobs(seconds: float, cpus: int) -> dict[str, Any]:
         time.sleep(seconds)
         held = [slot_seconds(run, began, time.time()) for run in (first, second)]
 
+        starts_before, killed_at = len(events_of(first, "started")), time.time()
+        processes["second"].kill()
+        wait_until(lambda: events_of(first, "slots")[-1]["count"] == cpus)
+        freed_at = events_of(first, "slots")[-1]["time"]
+        wait_until(lambda: len(events_of(first, "started")) > starts_before)
+
         typed_at = time.time()
         urgent = start("urgent", "train", "--priority", "1")
         wait_until(lambda: events_of(urgent, "leased"))
@@ -140,6 +148,7 @@ def real_jobs(seconds: float, cpus: int) -> dict[str, Any]:
         )
     return {
         "shares": [round(each / sum(held), 3) for each in held],
+        "killed_freed_s": round(freed_at - killed_at, 1),
         "urgent_slot_s": round(slot - opened, 1),
         "urgent_training_s": round(leased - opened, 1),
         "urgent_checks_s": round(opened - typed_at, 1),

@@ -80,8 +80,9 @@ class Controller:
             self._log,
             self._send,
         )
+        can_pause = self._runner.can_pause and experiment.train.keep_checkpoints != 0
         self._giving_way = GivingWay(
-            self.slots, sizing, self._runner.can_pause, self._log, self._send, self._clock
+            self.slots, sizing, can_pause, self._log, self._send, self._clock
         )
         self._supervisor = Supervisor(
             experiment,

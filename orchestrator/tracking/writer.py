@@ -115,6 +115,7 @@ class Writer:
         return outcome
 
     def _read_journal(self) -> None:
+        status_before = self._state.status
         for event in self._journal.new_events():
             if event["event"] == "closed" and self._state.kind == "sweep":
                 self._stale |= dict.fromkeys([*self._state.unfinished, None])
@@ -122,6 +123,9 @@ class Writer:
                 self._mark_all()
             elif event["event"] != "mlflow" and "trial" in event:
                 self._stale[event["trial"]] = None
+        if self._state.status != status_before:  # as when the job begins or ceases to wait
+            own_runs = [None] if self._state.kind == "sweep" else list(self._state.trials)
+            self._stale |= dict.fromkeys(own_runs)
 
     def _mark_all(self) -> None:
         self._stale |= dict.fromkeys(self._state.trials)

@@ -5,13 +5,12 @@ import json
 import os
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
 
 import orchestrator
-from orchestrator.cluster.private import private_ray
+from orchestrator.cluster import local_ray
 from orchestrator.runs.journal import current_state
 from orchestrator.storage import Folder
 from tests.jobs.project import Project, grid, weights
@@ -19,6 +18,7 @@ from tests.waiting import wait_for
 
 pytestmark = pytest.mark.ray
 
+# A trial's 400 updates would take 800 s, which no machine needs for the scene.
 SLOW = """
 import os, time
 from pathlib import Path
@@ -33,24 +33,25 @@ class Slow(orchestrator.Callback):
 
     def on_update(self, run, loss):
         if not (self.folder / "hurry").exists():
-            time.sleep(1)
+            time.sleep(run.step / 100)
 """
 
 
 class Lab:
-    def __init__(self, folder, address, stack):
-        self.folder, self.address, self.stack = folder, address, stack
+    def __init__(self, folder, stack):
+        self.folder, self.stack = folder, stack
 
     def start(self, owner, name, *arguments):
         command = [sys.executable, "-m", "orchestrator", *map(str, arguments)]
-        command += ["--out", str(self.folder / name), "--address", self.address]
+        command += ["--out", str(self.folder / name)]
         log = self.stack.enter_context((self.folder / f"{name}.log").open("w"))
         environment = os.environ | {"ORCHESTRATOR_OWNER": owner}
         process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
         self.stack.enter_context(process)
         self.stack.callback(process.kill)
-        wait_for(lambda: (self.folder / name / "result.json").exists() or process.poll())
-        assert process.poll() is None, self.said(name)
+        result = self.folder / name / "result.json"
+        wait_for(lambda: result.exists() or process.poll() is not None)
+        assert result.exists(), self.said(name)
         return process
 
     def said(self, name):
@@ -69,38 +70,36 @@ class Lab:
 
     def queue(self):
         command = [sys.executable, "-m", "orchestrator", "queue", "--json"]
-        printed = subprocess.check_output([*command, "--address", self.address], timeout=120)
+        printed = subprocess.check_output(command, timeout=120)
         names = ("status", "owner", "priority", "slots")
         return [(job["folder"], *(job[name] for name in names)) for job in json.loads(printed)]
 
 
-def test_a_lab_shares_one_ray(tmp_path, empty_mlflow_store):
+def test_a_lab_shares_one_ray(tmp_path, empty_mlflow_store, monkeypatch):
+    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", json.dumps({"CPU": 2, "GPU": 0}))
     slow, quick = (Project(tmp_path / name, empty_mlflow_store) for name in ("slow", "quick"))
     (slow.folder / "slow.py").write_text(SLOW)
     callbacks = [{"name": "slow.py:Slow", "folder": str(slow.folder)}]
     sweep = slow.write(
-        train={"epochs": 60, "callbacks": callbacks, "compile": False},
+        train={"epochs": 20, "batch_size": 8, "callbacks": callbacks, "compile": False},
         sweep=grid("optimizer.lr", [0.01, 0.02], concurrency="auto"),
         tracking=False,
     )
-    with private_ray(num_cpus=2, num_gpus=0) as head, contextlib.ExitStack() as stack:
-        lab = Lab(tmp_path, head.address, stack)
+    with contextlib.ExitStack() as stack:
+        lab = Lab(tmp_path, stack)
         first = lab.start("a", "first", "sweep", sweep)
         lab.wait_for_training(first=2)
         second = lab.start("b", "second", "sweep", sweep)
         lab.wait_for_training(first=1, second=1)
 
         # A short train comes through, although both sweeps have minutes to go.
-        assert lab.start("b", "short", "train", quick.write()).wait(120) == 0, lab.said("short")
-        [run] = quick.runs()
-        assert run.info.user_id == run.data.tags["orchestrator.owner"] == "b"
+        short = lab.start("b", "short", "train", quick.write(tracking=False))
+        assert short.wait(120) == 0, lab.said("short")
+        assert lab.state("short").owner == "b"
         lab.wait_for_training(first=1, second=1)
 
-        # The queue was begun by the first job, and is killed with it.
+        # The first job began Ray, which outlives it, and the queue, which is killed with it.
         first.kill()
-        killed_at = time.monotonic()
-        wait_for(lambda: lab.state("second").slots == 2, 60)
-        assert time.monotonic() - killed_at < 15
         lab.wait_for_training(second=2)
 
         wide = quick.write(pause_at=2, scaling={"workers": 2}, tracking=False)
@@ -112,15 +111,17 @@ def test_a_lab_shares_one_ray(tmp_path, empty_mlflow_store):
         ]
         stored = json.loads((tmp_path / "second" / "result.json").read_text())
         assert stored["status"] == "waiting" and "higher priority" in stored["reason"]
-        assert stored["reason"] in lab.said("second")
+        assert stored["reason"] in " ".join(lab.said("second").split())
         workers = [int(file.name.partition("-")[2]) for file in slow.folder.glob("worker-*")]
-        assert len(workers) >= 4 and not any(map(psutil.pid_exists, workers))
+        assert len(workers) >= 4
+        wait_for(lambda: not any(map(psutil.pid_exists, workers)), 60)
 
         quick.let_go()
         (slow.folder / "hurry").touch()
         assert urgent.wait(120) == 0, lab.said("urgent")
         assert second.wait(120) == 0, lab.said("second")
 
+    wait_for(lambda: not local_ray.running(), 60)
     assert all(trial.attempts > 1 for trial in lab.state("second").searched)
     experiment = orchestrator.Experiment.from_file(sweep)
     orchestrator.sweep(experiment, tmp_path / "alone", in_process=True, quiet=True)

@@ -22,13 +22,14 @@ STARTING_SECONDS = 2
 class Job:
     def __init__(self, lab, experiment, workload, owner, priority, can_pause):
         self.lab, self.owner, self.priority, self.workload = lab, owner, priority, workload
+        if not can_pause:
+            experiment = experiment._with({"train.keep_checkpoints": 0})
         turn = Turn(experiment._with({"scaling.cpus_per_worker": 1}), [], workload)
         self.state, self.backend, self.journal = turn.state, turn.backend, []
         self.backend._grant_slots = self.start_slots
         sizing = Sizing.plan(experiment, self.state, Capacity(list(lab.nodes.values())))
         sizing.first_grant = Grant(0)
         self.controller = CheckedController(experiment, self.state, Replay(self.state, []), sizing)
-        self.controller._giving_way._can_pause = can_pause
         self.request = commands.RequestSlots(0, sizing.shape)
         self.claim, self.places = None, {}
         self.came_at, self.first_slot_at, self.ended_at = lab.now, None, None

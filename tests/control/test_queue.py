@@ -8,12 +8,16 @@ import pytest
 import orchestrator
 from orchestrator import InputError
 from orchestrator.cli.main import run
+from orchestrator.cluster.resources import Capacity
+from orchestrator.control.early_claim import EarlyClaim
+from orchestrator.control.events import ClusterMeasured
 from orchestrator.control.queueing import actor
-from orchestrator.control.queueing.claims import EVERYTHING
+from orchestrator.control.queueing.claims import EVERYTHING, Grant
+from orchestrator.control.sizing import Sizing
 from orchestrator.report.listing import queue_lines
 from orchestrator.runs import lock
 from orchestrator.storage import Folder
-from tests.control.test_queue_policy import claim, cpus
+from tests.control.test_queue_policy import ONE_CPU, claim, cpus
 from tests.runs.record import experiment_of, open_journal
 
 
@@ -30,6 +34,23 @@ def test_a_claim_that_is_not_renewed_expires(monkeypatch):
     clock.now = 9
     assert queue.renew("next", claim(2), "the next entry") == EVERYTHING
     assert queue.entries() == ["the next entry"]
+
+
+def test_a_job_that_prepares_its_data_claims_room_once_the_users_tasks_need_it(tmp_path):
+    journal = open_journal(tmp_path, experiment_of())
+    nodes, posted, sent = [{"CPU": 2}], [], []
+    sizing = Sizing(ONE_CPU, 2, Capacity(nodes))
+    backend = SimpleNamespace(
+        sizing=sizing, now=lambda: 0.0, receive=lambda timeout: posted, execute=sent.extend
+    )
+    early = EarlyClaim(backend, journal)
+    early.tick()
+    posted += [ClusterMeasured(nodes, spare_a_cpu=True), Grant(0, reason="Others come first.")]
+    early.tick()
+    journal.close()
+    assert [demand.wanted for demand in sent] == [0, 1]
+    assert (journal.state.status, journal.state.reason) == ("waiting", "Others come first.")
+    assert sizing.first_grant == posted[-1]
 
 
 def test_commands_say_why_a_job_waits_until_it_is_killed(tmp_path, capsys):

@@ -32,6 +32,11 @@ def test_a_lone_job_gets_everything():
     assert decide({"x": claim(3)}, cpus(n=8)) == {"x": EVERYTHING}
 
 
+def test_a_job_that_wants_no_slot_is_not_told_to_wait():
+    grants = decide({"x": claim(2, "nn"), "y": claim(0)}, cpus(n=2))
+    assert (grants["x"].slots, grants["y"].slots, grants["y"].reason) == (2, 0, None)
+
+
 def test_shares_are_equal_by_owner_and_then_by_job():
     claims = {"x": claim(99), "y": claim(99), "z": claim(99), "w": claim(99, owner="b")}
     assert slots(claims, cpus(n=12)) == {"x": 2, "y": 2, "z": 2, "w": 6}

@@ -24,7 +24,15 @@ from orchestrator import sidecar
 from orchestrator.storage import Folder
 from orchestrator.tracking.mirror import Mirror
 from orchestrator.tracking.store import Store
-from tests.runs.record import begin_trial, end_trial, experiment_of, log, open_journal
+from orchestrator.tracking.writer import Writer
+from tests.runs.record import (
+    begin_trial,
+    end_trial,
+    experiment_of,
+    log,
+    open_journal,
+    record_opening,
+)
 from tests.sidecars import InThread
 from tests.waiting import free_port, wait_for
 
@@ -84,6 +92,29 @@ def test_every_ending_has_its_status(tmp_path, uri):
     assert runs["trial-1"].data.tags["orchestrator.status"] == "stopped"
     defaults = {"optimizer.lr": "0.001", "train.batch_size": "32", "schedule.name": "constant"}
     assert defaults.items() <= runs["trial-0"].data.params.items()
+
+
+@pytest.mark.parametrize("kind", ["train", "sweep"])
+def test_a_job_has_its_owner_and_shows_when_it_waits(tmp_path, uri, monkeypatch, kind):
+    def run_in_store():
+        journal.sync()
+        assert writer.send(last=False).problem is None
+        return runs_of(uri)["job"]
+
+    monkeypatch.setattr("orchestrator.tracking.writer._VISIT_SECONDS", 0)
+    with contextlib.closing(open_journal(tmp_path / "job", experiment_of(), kind, uri)) as journal:
+        writer = Writer(uri, Folder.at(tmp_path / "job"))
+        record_opening(journal, journal.state.settings, planned=1, tracking_uri=uri, owner="b")
+        begin_trial(journal, 0)
+        runs = [run_in_store()]
+        journal.record("waiting", reason="Others come first.", queued=True)
+        runs.append(run_in_store())
+        journal.record("slots", count=1)
+        runs.append(run_in_store())
+    shown = [run.data.tags["orchestrator.status"] for run in runs]
+    assert shown == ["running", "waiting", "running"]
+    assert {run.info.status for run in runs} == {"RUNNING"}
+    assert runs[0].info.user_id == runs[0].data.tags["orchestrator.owner"] == "b"
 
 
 def test_steps_done_twice_are_logged_once_in_the_same_run(tmp_path, uri):
