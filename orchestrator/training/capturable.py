@@ -24,7 +24,10 @@ _DATA = vars(torch._C.TensorBase)["data"]
 _READING = frozenset(
     {"item", "tolist", "numpy", "data_ptr", "__array__", "__repr__", "__format__", "__contains__"}
     | {"__bool__", "__float__", "__int__", "__index__", "equal", "allclose", "is_nonzero"}
+    | {"_pack_padded_sequence", "_pad_packed_sequence"}
 )
+_FROM_LISTS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "new"})
+_INDEXING = frozenset({"__getitem__", "__setitem__"})
 
 
 class Attributes:
@@ -107,7 +110,7 @@ class Watch(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name == "__set__" and getattr(func, "__self__", None) is _DATA:
             self._note("the model assigns to the `data` of a tensor")
-        if self._on_cpu and name in _READING:  # On a GPU, the wait shows it.
+        if self._on_cpu and _reads_values(name, args, kwargs or {}):  # On a GPU, the wait shows it.
             self._note("the model reads the value of a tensor in Python")
         self.calls.append((name, self._outline([args, list((kwargs or {}).values())])))
         return func(*args, **(kwargs or {}))
@@ -123,6 +126,25 @@ class Watch(TorchFunctionMode):
 
     def _note(self, obstacle: str) -> None:
         self.obstacle = self.obstacle or obstacle
+
+
+def _reads_values(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether a call takes numbers out of a tensor, which a trace would then hold as constants."""
+    given = [*args, *kwargs.values()]
+    if name in _FROM_LISTS:
+        return any(_holds_a_tensor(value) for value in given if isinstance(value, list | tuple))
+    if name in _INDEXING:
+        indices = args[1] if isinstance(args[1], tuple) else [args[1]]
+        return any(_holds_a_tensor(index) for index in indices if isinstance(index, list | tuple))
+    if name == "tensor_split":
+        return _holds_a_tensor(given[1:])
+    return name in _READING
+
+
+def _holds_a_tensor(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_holds_a_tensor, value))
+    return isinstance(value, Tensor)
 
 
 def _host_generators() -> tuple[Any, ...]:

@@ -10,12 +10,13 @@ from orchestrator.task import Task
 from orchestrator.training.build import own_module
 from orchestrator.training.contract import TrialData
 from orchestrator.training.model_state import is_shipped
-from orchestrator.training.plan import Plan
+from orchestrator.training.plan import Plan, is_dropout_rate
 
 LEAST_UPDATES = 20_000
-"""Of a small model. Compiling one takes about as long as these would take eagerly."""
-_LEAST_SECONDS = 60
-"""Of `sweep.time_budget`."""
+"""Compiling a small model takes about as long as this many eager updates of it."""
+_LEAST_TIME_BUDGET = 60
+_LEAST_TIMEOUT = 300
+"""A worker gives no sign of progress while it compiles, or waits for another that does."""
 _MOST_PARAMETERS, _MOST_TENSORS, _MOST_TIME_STEPS = 20_000_000, 200, 64
 """Beyond them the matrix products leave little to gain, or the graph takes minutes to compile."""
 
@@ -28,14 +29,19 @@ def is_ours_or_stock(task: Task) -> bool:
 
 def repays_compiling(experiment: Experiment, data: TrialData, task: Task, in_sweep: bool) -> bool:
     """In a sweep, a worker's `sweep` section has only `plan.work_on_one_graph`."""
+    if experiment.scaling.timeout < _LEAST_TIMEOUT:
+        return False
     plan = Plan.of(experiment.train, len(data.train))
     updates = float(plan.total)
     if in_sweep:
         sweep = experiment.sweep
-        if sweep.time_budget and sweep.time_budget < _LEAST_SECONDS:
+        if sweep.time_budget and sweep.time_budget < _LEAST_TIME_BUDGET:
             return False
-        updates = _mean_updates(sweep, plan) * sweep.trials
-    updates *= experiment.data.folds or 1
+        updates = _mean_updates(sweep, plan)
+        if not _may_have_dropout_of_its_own(experiment, task):
+            updates *= sweep.trials
+    if _folds_share_a_graph(experiment, data):
+        updates *= experiment.data.folds or 1
 
     sizes = [parameter.numel() for parameter in task.parameters()]
     time_steps = getattr(task, "unrolled_steps", 1)
@@ -44,6 +50,23 @@ def repays_compiling(experiment: Experiment, data: TrialData, task: Task, in_swe
     # An update saves more where there are more weights to move, or a loop over time to unroll.
     saving = min(1 + sum(sizes) / 200_000 + (time_steps - 1) / 8, 4)
     return updates * saving >= LEAST_UPDATES
+
+
+def _may_have_dropout_of_its_own(experiment: Experiment, task: Task) -> bool:
+    """Whether a rate that the sweep may vary is a constant of the graph, as attention's is."""
+    if not any(map(is_dropout_rate, experiment.model.arguments)):
+        return False
+    for layer in task.modules():
+        if isinstance(layer, nn.MultiheadAttention | nn.RNNBase) and layer.dropout:
+            return True
+        if isinstance(layer, nn.AlphaDropout | nn.FeatureAlphaDropout):
+            return True
+    return False
+
+
+def _folds_share_a_graph(experiment: Experiment, data: TrialData) -> bool:
+    """What is fitted to a fold's rows is part of its graph's description."""
+    return not (data.info.target_scale or data.info.bin_edges or experiment.train.class_weights)
 
 
 def _mean_updates(sweep: SweepConfig, plan: Plan) -> float:

@@ -1,4 +1,4 @@
-"""The three things that are compiled on a CPU: the whole update, its gradient, and validation.
+"""What is compiled on a CPU: the whole update or its two halves, and validation.
 
 Each traces the code that also runs eagerly. Each is used only while `ModelState` says that the
 model is the one that was traced, and raises `NotCompiled`, with nothing done, once it is not.
@@ -21,12 +21,12 @@ from orchestrator.training.batches import WatchedBatch, label_mask, rows_of
 from orchestrator.training.capturable import Watch
 from orchestrator.training.device_step import DeviceStep, Divergence, Stepped
 from orchestrator.training.evaluation import checked
-from orchestrator.training.graph_passes import NotCompiled
-from orchestrator.training.inductor import Kernel, kernel_for
+from orchestrator.training.graph_passes import NotCompiled, marker_rates
+from orchestrator.training.inductor import Computation, Kernel, kernel_for
 from orchestrator.training.model_state import ModelState, describe_tensor
 from orchestrator.training.module_task import ModuleTask
 from orchestrator.training.objective import Objective
-from orchestrator.training.optimizer_formulas import OptimizerFormula, has_formula
+from orchestrator.training.optimizer_formulas import OptimizerFormula, has_formula, has_state
 from orchestrator.training.precision import Precision
 
 CHANGES_ITSELF = "it changes its own attributes, or other Python values, in a step"
@@ -56,6 +56,7 @@ class _Kernels:
         self.state = ModelState(task, optimizer)
         if self.state.obstacle:
             raise NotCompiled(self.state.obstacle)
+        _refuse_shared_memory(self.state.tensors)
 
     def run(self, function: _Function, batch: Batch) -> tuple[list[Tensor], Any]:
         """Call `refresh` first."""
@@ -64,8 +65,9 @@ class _Kernels:
         if kernel is None:
             kernel = self._by_shape[shapes] = self._compile(function, batch)
         rows = [value.contiguous() for value in batch.values()]
+        inputs = self.state.tensors + self._others + rows
         try:
-            return kernel(self.state.tensors + self._others + rows), kernel.layout
+            return kernel(inputs, self.state.dropout_rates), kernel.layout
         except RuntimeError as error:  # such as a bad index, which the eager step explains better
             raise NotCompiled(f"its compiled step failed ({error})") from None
 
@@ -76,6 +78,7 @@ class _Kernels:
         state = ModelState(self._task, self._optimizer)
         if state.obstacle or state.description != self.state.description:
             raise NotCompiled(WAS_CHANGED)
+        _refuse_shared_memory(state.tensors)
         self.state = state
         return True
 
@@ -90,18 +93,19 @@ class _Kernels:
         losses = self._task.loss_kind(batch) if isinstance(self._task, ModuleTask) else None
         description = [function.__qualname__, self._settings, repr([losses, *example])]
         description += [*self.state.description, *map(describe_tensor, further)]
-        return kernel_for(
-            description,
+        computation = Computation(
             lambda: self._watched(function, example),
             self.state.tensors + further,
+            len(self.state.dropouts),
             self._least_operations,
         )
+        return kernel_for(description, computation)
 
     def _watched(self, function: _Function, batch: Batch) -> tuple[list[Tensor], Any]:
         """Runs the function, and refuses it if it does anything that a graph would leave out."""
         watch, asked, restore = Watch(self._task, on_cpu=True), set[str](), self.state.restorer()
         try:
-            with scalars.as_tensors(), watch.forward():
+            with scalars.as_tensors(), _marked_dropout(self.state), watch.forward():
                 results = function(WatchedBatch(batch, asked))
             if not ModelState(self._task, self._optimizer).equals(self.state):
                 raise NotCompiled(CHANGES_ITSELF)
@@ -112,11 +116,31 @@ class _Kernels:
             restore()
         if watch.obstacle:
             raise NotCompiled(watch.obstacle)
-        assert isinstance(self._task.objective, Objective)
-        has_mask = label_mask(batch, self._task.objective.info) is not None
+        objective = self._task.objective
+        has_mask = (
+            isinstance(objective, Objective) and label_mask(batch, objective.info) is not None
+        )
         if self._task.training and has_mask and LABEL_MASK not in asked:
             raise NotCompiled("its loss leaves out the windows in which a target is missing")
         return results
+
+
+def _refuse_shared_memory(tensors: Sequence[Tensor]) -> None:
+    """A graph takes its inputs to be apart, and its description does not say whether they are."""
+    storages = [tensor.untyped_storage().data_ptr() for tensor in tensors if tensor.numel()]
+    if len(set(storages)) < len(storages):
+        raise NotCompiled("two of its tensors share their memory")
+
+
+@contextlib.contextmanager
+def _marked_dropout(state: ModelState) -> Iterator[None]:
+    for layer, marker in zip(state.dropouts, marker_rates(len(state.dropouts)), strict=True):
+        layer.p = marker
+    try:
+        yield
+    finally:
+        for layer, rate in zip(state.dropouts, state.dropout_rates, strict=True):
+            layer.p = rate
 
 
 def _pack(step: Step, *further: Number) -> tuple[Tensor, list[str]]:
@@ -146,6 +170,54 @@ def _refuse_other_gradients(state: ModelState, parameters: Sequence[Tensor]) -> 
         raise NotCompiled("a tensor that needs a gradient is not among the trained parameters")
 
 
+class _OptimizerKernels:
+    """A function that steps the optimizer. Its rates and other numbers are inputs of the graph."""
+
+    def __init__(
+        self, task: Task, device_step: DeviceStep, settings: Sequence[Any], others: Sequence[Tensor]
+    ) -> None:
+        self._device_step, optimizer = device_step, device_step.optimizer
+        self._formula = OptimizerFormula(optimizer)
+        self._structure = self._formula.structure()
+        self._numbers = np.zeros(2 + len(self._formula.numbers()))
+        self._numbers_tensor = torch.from_numpy(self._numbers)
+        settings = [*settings, type(optimizer).__name__, self._structure]
+        settings += [device_step.precision.name, device_step.clip is not None]
+        self.kernels = _Kernels(task, settings, optimizer, [self._numbers_tensor, *others])
+
+    def refresh(self) -> None:
+        """Raises if the graph no longer holds."""
+        optimizer = self._device_step.optimizer
+        if not has_formula(optimizer) or self._formula.structure() != self._structure:
+            raise NotCompiled(WAS_CHANGED)
+        if self.kernels.refresh():  # The optimizer may have other tensors.
+            self._formula = OptimizerFormula(optimizer)
+
+    def is_in_step(self) -> bool:
+        return self._formula.is_in_step()
+
+    def run(self, function: _Function, batch: Batch, own_number: Any) -> tuple[list[Tensor], Any]:
+        """Call `refresh` first. The function gets `own_number` from `traceable_step`."""
+        self._numbers[:] = [self._device_step.clip or 0.0, own_number, *self._formula.numbers()]
+        return self.kernels.run(function, batch)
+
+    def traceable_step(self) -> tuple[DeviceStep, Tensor]:
+        """The eager device step without its EMA, and with inputs of the graph for its numbers."""
+        eager = self._device_step
+        is_double = any(parameter.dtype == torch.float64 for parameter in eager.parameters)
+        numbers = self._numbers_tensor if is_double else self._numbers_tensor.float()
+        clip, own_number, *optimizer_numbers = numbers.unbind()
+        self._formula.traced_numbers = iter(optimizer_numbers)
+        traceable = dataclasses.replace(
+            eager,
+            clip=None if eager.clip is None else clip,
+            divergence=Divergence(False, numbers.device),  # The host judges, after the call.
+            optimizer_step=self._formula,
+            ema=None,
+        )
+        return traceable, own_number
+
+
 class CompiledUpdate:
     """The device step as one call: forward, backward, clipping, the optimizer and the EMA."""
 
@@ -153,62 +225,34 @@ class CompiledUpdate:
         """`keep_gradients` leaves them in `grad`, for the user's code to see."""
         self._task, self._device_step, self._keep_gradients = task, device_step, keep_gradients
         self._parameters = device_step.parameters
-        optimizer, ema = device_step.optimizer, device_step.ema
-        self._formula = OptimizerFormula(optimizer)
-        self._structure = self._formula.structure()
-        self._numbers = np.zeros(len(self._current_numbers()))
-        self._numbers_tensor = torch.from_numpy(self._numbers)
+        ema = device_step.ema
         averages = [*ema.model.parameters(), *ema.model.buffers()] if ema else []
-        settings: list[Any] = [
-            type(optimizer).__name__,
-            self._structure,
-            device_step.precision.name,
-        ]
-        settings += [device_step.clip is not None, ema is not None, keep_gradients]
-        self._kernels = _Kernels(task, settings, optimizer, [self._numbers_tensor, *averages])
-        _refuse_other_gradients(self._kernels.state, self._parameters)
+        settings = [ema is not None, keep_gradients]
+        self._kernels = _OptimizerKernels(task, device_step, settings, averages)
+        _refuse_other_gradients(self._kernels.kernels.state, self._parameters)
 
     def refresh(self) -> None:
         """Raises if the graph no longer holds."""
-        optimizer = self._device_step.optimizer
-        if not has_formula(optimizer) or self._formula.structure() != self._structure:
-            raise NotCompiled(WAS_CHANGED)
-        if self._kernels.refresh():  # The optimizer may have other tensors.
-            self._formula = OptimizerFormula(optimizer)
-        if not self._formula.is_in_step():
+        self._kernels.refresh()
+        if not self._kernels.is_in_step():
             raise NotCompiled("some parameters are left out of some updates")
 
     def __call__(self, batch: Batch) -> Stepped:
         self.refresh()
-        device_step = self._device_step
-        self._numbers[:] = self._current_numbers()
-        results, (names, with_gradient) = self._kernels.run(self._update, batch)
+        ema = self._device_step.ema
+        ema_weight = ema.next_weight() if ema else 0.0
+        results, (names, with_gradient) = self._kernels.run(self._update, batch, ema_weight)
         loss, norm, *numbers = results[0].tolist()
         for index, gradient in zip(with_gradient, results[1:], strict=True):
             self._parameters[index].grad = gradient
-        device_step.divergence.judge(loss, norm)
-        if device_step.ema:
-            device_step.ema.updates += 1
+        self._device_step.divergence.judge(loss, norm)
+        if ema:
+            ema.updates += 1
         return Stepped(loss, norm, False, [_unpack(numbers, names)])
 
-    def _current_numbers(self) -> list[Any]:
-        clip, ema = self._device_step.clip, self._device_step.ema
-        return [clip or 0.0, ema.next_weight() if ema else 0.0, *self._formula.numbers()]
-
     def _update(self, batch: Batch) -> tuple[list[Tensor], Any]:
-        """The eager device step, with its numbers replaced by inputs of the graph."""
         eager, parameters = self._device_step, self._parameters
-        is_double = any(parameter.dtype == torch.float64 for parameter in parameters)
-        numbers = self._numbers_tensor if is_double else self._numbers_tensor.float()
-        clip, ema_weight, *optimizer_numbers = numbers.unbind()
-        self._formula.traced_numbers = iter(optimizer_numbers)
-        traced = dataclasses.replace(
-            eager,
-            clip=None if eager.clip is None else clip,
-            divergence=Divergence(False, numbers.device),  # The host judges, after the call.
-            optimizer_step=self._formula,
-            ema=None,
-        )
+        traced, ema_weight = self._kernels.traceable_step()
         try:
             loss, norm, _, (step,) = traced(self._task.step, [batch])
             gradients = {i: p.grad for i, p in enumerate(parameters) if p.grad is not None}
@@ -265,6 +309,65 @@ class CompiledGradient:
         return results, (names, list(gradients))
 
 
+class CompiledDescent:
+    """Clipping and the optimizer as one call, after the workers have averaged their gradients.
+
+    Workers must round alike, or their weights would drift apart. So whether an update uses this
+    follows from the optimizer and the gradients alone, which are the same on all of them.
+    """
+
+    def __init__(self, device_step: DeviceStep) -> None:
+        self._device_step = device_step
+        self._kernels: _OptimizerKernels | None = None
+        self._has_failed = False
+
+    def __call__(self, correction: Number) -> float | None:
+        """Returns the gradient's norm, or None if this update has to be eager."""
+        optimizer = self._device_step.optimizer
+        if self._has_failed or not has_formula(optimizer) or not has_state(optimizer):
+            return None
+        gradients = {}
+        for index, parameter in enumerate(self._device_step.parameters):
+            gradient = parameter.grad
+            if gradient is None or gradient.is_sparse or not gradient.is_contiguous():
+                return None
+            gradients[str(index)] = gradient
+        try:
+            kernels = self._current_kernels()
+            if not kernels.is_in_step():
+                return None
+            (norm,), _ = kernels.run(self._descend, gradients, correction)
+        except NotCompiled:
+            self._has_failed = True
+            return None
+        return norm.item()
+
+    def _current_kernels(self) -> _OptimizerKernels:
+        if self._kernels:
+            with contextlib.suppress(NotCompiled):
+                self._kernels.refresh()
+                return self._kernels
+        self._kernels = _OptimizerKernels(Task(), self._device_step, [], [])
+        return self._kernels
+
+    def _descend(self, gradients: Batch) -> tuple[list[Tensor], Any]:
+        assert self._kernels is not None
+        if any(gradient.is_complex() for gradient in gradients.values()):
+            raise NotCompiled("it has complex gradients")
+        traced, correction = self._kernels.traceable_step()
+        parameters = traced.parameters
+        real_gradients = [parameter.grad for parameter in parameters]
+        try:
+            for parameter, gradient in zip(parameters, gradients.values(), strict=True):
+                parameter.grad = gradient
+            norm, _ = traced.descend(0.0, correction, False)
+        finally:
+            for parameter, real in zip(parameters, real_gradients, strict=True):
+                parameter.grad = real
+        assert isinstance(norm, Tensor)
+        return [norm], None
+
+
 class _KnownGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *parameters: Tensor) -> Tensor:
@@ -292,24 +395,28 @@ class CompiledValidation:
         return self._task.score(outputs, batch)
 
     def _outputs(self, batch: Batch) -> tuple[list[Tensor], Any]:
-        with self._noting_scores() as calls:
-            step = self._task.step(batch)
-        if len(calls) != 1 or calls[0][1] is not batch or step is not calls[0][2]:
-            raise NotCompiled("its step does more than score its outputs")
-        if step.loss is not calls[0][0] or step.metrics or step.observed or step.count is not None:
-            raise NotCompiled("its step adds to the score of its outputs")
-        return [calls[0][0].clone()], None
+        """Runs the step with a stand-in for the objective, whose score it must return untouched."""
+        given = dict(batch)
+        loss = torch.zeros(())
+        score, scored = Step(loss), []
 
-    @contextlib.contextmanager
-    def _noting_scores(self) -> Iterator[list[tuple[Tensor, Batch, Step]]]:
-        calls: list[tuple[Tensor, Batch, Step]] = []
+        def stand_in(outputs: Tensor, scored_batch: Batch) -> Step:
+            is_as_given = scored_batch.keys() == given.keys() and all(
+                scored_batch[name] is tensor for name, tensor in given.items()
+            )
+            if not is_as_given:
+                raise NotCompiled("its step changes the batch that it scores")
+            scored.append(outputs.clone())
+            return score
 
-        def note(outputs: Tensor, batch: Batch) -> Step:
-            calls.append((outputs, batch, Step(outputs)))
-            return calls[-1][2]
-
-        objective, self._task.objective = self._task.objective, note
+        objective, self._task.objective = self._task.objective, stand_in
         try:
-            yield calls
+            step = self._task.step(batch)
         finally:
             self._task.objective = objective
+        if len(scored) != 1 or step is not score:
+            raise NotCompiled("its step does more than score its outputs")
+        has_other_loss = step.loss is not loss or loss._version > 0  # as after `step.loss += …`
+        if has_other_loss or step.metrics or step.observed or step.count is not None:
+            raise NotCompiled("its step adds to the score of its outputs")
+        return scored, None

@@ -21,6 +21,7 @@ from orchestrator.training.batches import MicroBatcher, rows_of
 from orchestrator.training.build import own_module
 from orchestrator.training.compiled_step import (
     CHANGES_ITSELF,
+    CompiledDescent,
     CompiledGradient,
     CompiledUpdate,
     CompiledValidation,
@@ -185,10 +186,7 @@ class Compiler:
     def _begin(self) -> None:
         self._method = self._settle_method()
         if self._group.size > 1 and self._train.compile and self._can_trace():
-            # Not by `_method`, which a worker may change alone and in the middle of a run.
-            wanted = self.chosen and not self._predates_tracing and FlatAverage.suits(self._task)
-            if all(self._group.gather(wanted)):
-                self._device_step.gradients.average_with(FlatAverage(self._task))
+            self._agree_with_workers()
         if self._method is Method.CUDA_GRAPHS:
             self._graphed = GraphedStep(self._task, self._device_step, self._device, self._notice)
         elif self._method is Method.DYNAMO:
@@ -200,6 +198,16 @@ class Compiler:
                 "train.compile: the update is compiled, since the planned work repays that. "
                 "It takes some seconds, once for each shape of model on this machine."
             )
+
+    def _agree_with_workers(self) -> None:
+        """Choose what all workers must do alike. `_method` is no guide: one may change it alone."""
+        wanted = self.chosen and not self._predates_tracing
+        own = (wanted and FlatAverage.suits(self._task), wanted and bool(inductor.compiler()))
+        flat_votes, descent_votes = zip(*self._group.gather(own), strict=True)
+        if all(flat_votes):
+            self._device_step.gradients.average_with(FlatAverage(self._task))
+        if all(descent_votes):
+            self._device_step.compiled_descent = CompiledDescent(self._device_step)
 
     def _settle_method(self) -> Method:
         if not self.chosen or self._gave_up:

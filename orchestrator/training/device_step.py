@@ -3,7 +3,7 @@
 That takes one micro-batch or counts that are no tensors, and `OptimizerStep.on_device`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -133,6 +133,8 @@ class DeviceStep:
     optimizer: Optimizer
     optimizer_step: OptimizerStep | OptimizerFormula
     ema: ModelEMA | None
+    compiled_descent: Callable[[Number], float | None] | None = None
+    """Does what `descend` does and returns the norm, or else does nothing and returns None."""
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -142,14 +144,23 @@ class DeviceStep:
         for parameter in self.parameters:
             parameter.grad = None
         loss, correction, steps, void = self.gradients.accumulate(loss_of, micro_batches)
+        norm: Number | None = self.compiled_descent(correction) if self.compiled_descent else None
+        if norm is None:
+            norm, skipped = self.descend(loss, correction, void)
+        else:
+            skipped = self.divergence.judge(loss, norm)
+        if self.ema:
+            self.ema.update(skipped)
+        return Stepped(loss, norm, skipped, steps)
+
+    def descend(self, loss: Number, correction: Number, void: Flag) -> tuple[Number, Flag]:
+        """Clip the gradients and step the optimizer. Returns the norm, and whether it skipped."""
         norm = scalars.zero_if(void, self._unscale_and_clip(correction))
         skipped = self.divergence.judge(loss, norm)
         if isinstance(skipped, Tensor) and not self.optimizer_step.on_device:
             skipped = bool(skipped)
         self.optimizer_step(skipped if void is False else void | skipped)
-        if self.ema:
-            self.ema.update(skipped)
-        return Stepped(loss, norm, skipped, steps)
+        return norm, skipped
 
     def _unscale_and_clip(self, correction: Number) -> Number:
         """Leaves the clipped gradient of the mean loss, and returns its norm before clipping."""

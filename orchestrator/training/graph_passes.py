@@ -1,6 +1,7 @@
 """Changes to a traced graph before it is compiled, so that it computes what the trace did."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,15 +29,26 @@ class Draw(NamedTuple):
     """The shape, strides and type of its first argument, if that is a tensor."""
     arguments: list[Any]
     keywords: dict[str, Any]
+    dropout: int | None = None
+    """The number of the dropout layer, if this is the scaled mask of one."""
 
-    def __call__(self) -> Tensor:
-        name, overload = self.operation.split(".")
+    def __call__(self, dropout_rates: Sequence[float]) -> Tensor:
         arguments = self.arguments
         if self.like:
             shape, strides, dtype = self.like
-            arguments = [torch.empty_strided(shape, strides, dtype=dtype), *arguments]
+            blank = torch.empty_strided(shape, strides, dtype=dtype)
+            if self.dropout is not None:
+                kept = 1 - dropout_rates[self.dropout]
+                return blank.bernoulli_(kept).div_(kept)
+            arguments = [blank, *arguments]
+        name, overload = self.operation.split(".")
         drawn: Tensor = getattr(getattr(aten, name), overload)(*arguments, **self.keywords)
         return drawn
+
+
+def marker_rates(layers: int) -> list[float]:
+    """The rates that dropout layers have while they are traced, by which their masks are found."""
+    return [0.3141592653589793 + number / 2**30 for number in range(layers)]
 
 
 def check_operations(graph: GraphModule) -> None:
@@ -59,18 +71,23 @@ def _has_a_shape_from_values(node: Any) -> bool:
     return torch.Tag.dynamic_output_shape in node.target.tags
 
 
-def take_out_draws(graph: GraphModule) -> list[Draw]:
+def take_out_draws(graph: GraphModule, dropout_layers: int) -> list[Draw]:
     """Make each random tensor a further input.
 
     Inductor would draw other numbers. Told to use torch's generator, it may still change the order
     of the draws, and has been seen to read a dropout mask before filling it.
     """
+    marked = [1 - rate for rate in marker_rates(dropout_layers)]
     draws = []
     for node in list(graph.graph.nodes):
         is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
         if not is_random or node.target is aten._scaled_dot_product_flash_attention_for_cpu.default:
             continue  # That attention is used only without dropout.
-        draws.append(_draw_of(node))
+        draw = _draw_of(node)
+        if node.target is aten.bernoulli_.float and draw.arguments and draw.arguments[0] in marked:
+            draw = draw._replace(dropout=marked.index(draw.arguments[0]))
+            _remove_scaling(graph, node)
+        draws.append(draw)
         drawn = _add_input(graph, f"drawn_{len(draws)}")
         if node.target._schema.is_mutable:
             node.target, node.args = aten.copy_.default, (node.args[0], drawn)
@@ -78,6 +95,15 @@ def take_out_draws(graph: GraphModule) -> list[Draw]:
             node.target, node.args = aten.clone.default, (drawn,)
         node.kwargs = {}
     return draws
+
+
+def _remove_scaling(graph: GraphModule, mask: Node) -> None:
+    """The draw divides the mask by the share that is kept, so the graph holds no rate."""
+    scaling = mask.next
+    if scaling.target is not aten.div_.Scalar or scaling.args != (mask, mask.args[1]):
+        raise NotCompiled("this version of torch computes dropout in another way")
+    scaling.replace_all_uses_with(mask)
+    graph.graph.erase_node(scaling)
 
 
 def _draw_of(node: Any) -> Draw:

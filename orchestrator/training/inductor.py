@@ -13,11 +13,13 @@ import importlib.util
 import logging
 import os
 import shutil
+import stat
 import sys
+import tempfile
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from filelock import FileLock
@@ -28,8 +30,28 @@ from orchestrator.training import graph_passes
 from orchestrator.training.graph_passes import Draw, NotCompiled
 from orchestrator.training.randomness import keeping_random_state
 
-Traced = Callable[[], tuple[list[Tensor], Any]]
-"""Returns its results, and plain values that say what they are."""
+
+class Computation(NamedTuple):
+    """What a kernel is made from."""
+
+    function: Callable[[], tuple[list[Tensor], Any]]
+    """Returns its results, and plain values that say what they are."""
+    inputs: list[Tensor]
+    """The very tensors that the function uses."""
+    dropout_layers: int = 0
+    """So many have `graph_passes.marker_rates` while the function runs."""
+    least_operations: int = 0
+    """A graph with fewer is not compiled."""
+
+
+class Trace(NamedTuple):
+    """A graph that takes the computation's inputs, then the draws, and then the constants."""
+
+    graph: torch.fx.GraphModule
+    layout: Any
+    draws: list[Draw]
+    constants: list[Tensor]
+
 
 _OPTIONS = {
     "cpp_wrapper": True,
@@ -55,8 +77,8 @@ class Kernel:
         with variables(_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR=str(address)):
             self._entry = getattr(importlib.util.module_from_spec(spec), _ENTRY)
 
-    def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
-        drawn = [draw() for draw in self._draws]
+    def __call__(self, inputs: list[Tensor], dropout_rates: Sequence[float]) -> list[Tensor]:
+        drawn = [draw(dropout_rates) for draw in self._draws]
         handles = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors(
             inputs + drawn + self._constants
         )
@@ -73,10 +95,8 @@ def compiler() -> str | None:
     return shutil.which(os.environ.get("CXX", usual))
 
 
-def kernel_for(
-    description: Sequence[str], function: Traced, inputs: list[Tensor], least_operations: int = 0
-) -> Kernel:
-    """`function` uses the very tensors in `inputs`. It is run only if no process has compiled it.
+def kernel_for(description: Sequence[str], computation: Computation) -> Kernel:
+    """Load or build the kernel. The function is run only if no process has compiled it.
 
     `description` must tell it from every function that computes something else.
     """
@@ -87,7 +107,7 @@ def kernel_for(
     here = key, torch.get_num_threads()
     if here not in _kernels:
         try:
-            _kernels[here] = _load_or_build(key, function, inputs, least_operations)
+            _kernels[here] = _load_or_build(key, computation)
         except NotCompiled as error:
             _kernels[here] = str(error)
         except Exception as error:
@@ -111,41 +131,72 @@ def _installation() -> str:
     return repr([*versions, processor, torch.backends.cpu.get_cpu_capability(), code.hexdigest()])
 
 
-def _load_or_build(key: str, function: Traced, inputs: list[Tensor], least: int) -> Kernel:
-    from torch._inductor.runtime.cache_dir_utils import cache_dir
-
-    folder = Path(cache_dir()) / "orchestrator"
-    folder.mkdir(mode=0o700, exist_ok=True)
-    if hasattr(os, "getuid") and folder.stat().st_uid != os.getuid():
-        raise NotCompiled(f"{folder} belongs to another user")
+def _load_or_build(key: str, computation: Computation) -> Kernel:
+    folder = _private_folder()
     # The loops of a small graph use one thread, so it serves whatever the number of threads.
     serial, threaded = folder / f"k{key}.so", folder / f"k{key}_{torch.get_num_threads()}.so"
     with FileLock(folder / f"k{key}.lock"):  # A second worker waits here, and then loads.
         if kernel := _load(serial) or _load(threaded):
             return kernel
-        with warnings.catch_warnings(action="ignore"), log_level("torch", logging.CRITICAL):
-            graph, layout = _trace(function, inputs)
-            if len(graph.graph.nodes) - len(inputs) < least:
-                raise NotCompiled("it has too few operations to gain")
-            is_small = _largest_tensor(graph) < _GRAIN
-            draws = graph_passes.take_out_draws(graph)
-            constants = graph_passes.take_out_constants(graph)
-            with keeping_random_state():
-                examples = [*inputs, *(draw() for draw in draws), *constants]
-                built, folded = _compile(
-                    graph, examples, 1 if is_small else torch.get_num_threads()
-                )
-        library = serial if is_small else threaded
-        library.unlink(missing_ok=True)  # Another process may have it mapped.
-        shutil.copyfile(built, library)
-        record = {
-            "layout": layout,
-            "constants": constants + folded,
-            "draws": list(map(tuple, draws)),
-            "digest": _digest(library),
-        }
-        torch.save(record, library.with_suffix(".pt"))
-        return Kernel(library, record)
+        try:
+            return _build(computation, serial, threaded)
+        except Exception as error:
+            if not _is_compiler_failure(error):
+                raise
+        # A Ctrl-C, which the run survives until its next checkpoint, kills the C++ compiler.
+        return _build(computation, serial, threaded)
+
+
+def _is_compiler_failure(error: Exception) -> bool:
+    from torch._inductor.exc import CppCompileError
+
+    return isinstance(getattr(error, "inner_exception", error), CppCompileError)
+
+
+def _private_folder() -> Path:
+    """The folder of the kernels. They are programs, so nobody else may be able to put one there."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    folder = Path(cache_dir()) / "orchestrator"
+    folder.mkdir(mode=0o700, exist_ok=True)
+    own, above = folder.lstat(), folder.parent.stat()
+    is_private = own.st_uid == os.getuid() and not own.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    anyone_may_rename = above.st_mode & stat.S_IWOTH and not above.st_mode & stat.S_ISVTX
+    if not is_private or anyone_may_rename or above.st_uid not in (os.getuid(), 0):
+        raise NotCompiled(f"another user could change {folder}")
+    return folder
+
+
+def _build(computation: Computation, serial: Path, threaded: Path) -> Kernel:
+    """Inductor starts from an empty cache each time.
+
+    Its own may hold what a killed compiler left, or code that was made for another processor.
+    """
+    from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
+
+    with warnings.catch_warnings(action="ignore"), log_level("torch", logging.CRITICAL):
+        graph, layout, draws, constants = _trace(computation)
+        if len(graph.graph.nodes) - len(computation.inputs) < computation.least_operations:
+            raise NotCompiled("it has too few operations to gain")
+        is_small = _largest_tensor(graph) < _GRAIN
+        library, threads = (serial, 1) if is_small else (threaded, torch.get_num_threads())
+        rates = graph_passes.marker_rates(computation.dropout_layers)
+        with (
+            keeping_random_state(),
+            tempfile.TemporaryDirectory(dir=library.parent) as scratch,
+            temporary_cache_dir(scratch),
+        ):
+            examples = [*computation.inputs, *(draw(rates) for draw in draws), *constants]
+            built, folded = _compile(graph, examples, threads)
+            built.replace(library)
+    record = {
+        "layout": layout,
+        "constants": constants + folded,
+        "draws": [tuple(draw) for draw in draws],
+        "digest": _digest(library),
+    }
+    torch.save(record, library.with_suffix(".pt"))
+    return Kernel(library, record)
 
 
 def _load(library: Path) -> Kernel | None:
@@ -168,17 +219,15 @@ def _digest(file: Path) -> str:
     return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
-def _trace(function: Traced, inputs: list[Tensor]) -> tuple[torch.fx.GraphModule, Any]:
+def _trace(computation: Computation) -> Trace:
     """The function really runs, so its inputs and the random generators are put back after it."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    storages = [tensor.untyped_storage().data_ptr() for tensor in inputs if tensor.numel()]
-    if len(set(storages)) < len(storages):
-        raise NotCompiled("two of its tensors share their memory")
+    inputs = computation.inputs
     layouts = []
 
     def results(*_: Tensor) -> list[Tensor]:
-        tensors, layout = function()
+        tensors, layout = computation.function()
         layouts.append(layout)
         return tensors
 
@@ -186,12 +235,21 @@ def _trace(function: Traced, inputs: list[Tensor]) -> tuple[torch.fx.GraphModule
     try:
         with keeping_random_state():
             graph = make_fx(results, {torch.ops.aten._foreach_norm.Scalar: _norms})(*inputs)
+            generator_after = torch.get_rng_state()
     finally:
         for tensor, kept in zip(inputs, before, strict=True):
             if not torch.equal(tensor, kept):
                 tensor.data.copy_(kept)
     graph_passes.check_operations(graph)
-    return graph, layouts[0]
+    draws = graph_passes.take_out_draws(graph, computation.dropout_layers)
+    with keeping_random_state():
+        for draw in draws:
+            draw(graph_passes.marker_rates(computation.dropout_layers))
+        if not torch.equal(torch.get_rng_state(), generator_after):
+            raise NotCompiled("it rewinds torch's random generator, as torch.utils.checkpoint does")
+    constants = graph_passes.take_out_constants(graph)
+    graph.recompile()
+    return Trace(graph, layouts[0], draws, constants)
 
 
 def _norms(tensors: list[Tensor], order: float = 2, dtype: Any = None) -> list[Tensor]:

@@ -62,6 +62,9 @@ _UNREAD_BY_LAYERS = frozenset(vars(nn.Module())) - _OF_EVERY_LAYER
 # The trainer's notes about the steps so far, which change no step.
 _BOOKKEEPING = frozenset({"_losses", "remark", "trained", "weighted_rows", "metrics"})
 _MOST_VALUES = 50_000
+_DROPOUT_LAYERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+_REPLACEABLE = (vars(nn.functional), vars(torch), vars(Tensor))
+"""Where a program may put a function of its own in the place of torch's."""
 
 _gradient_settings = operator.attrgetter(
     "requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks"
@@ -79,6 +82,9 @@ class ModelState:
         self.description = walk.description
         """All but the tensors' values. It is equal for equal models in other processes."""
         self.tensors = walk.tensors
+        self.dropouts = walk.dropouts
+        """The stock dropout layers whose rates no other code reads. `description` lacks those."""
+        self.dropout_rates = [layer.p for layer in self.dropouts]
         self.obstacle = walk.obstacle
         """Why no recording of the step would be safe, if so."""
         self.has_users_code = walk.has_users_code
@@ -103,13 +109,15 @@ class ModelState:
 
     def equals(self, other: "ModelState") -> bool:
         """Whether both have equal values and the very same tensors."""
-        if self.description != other.description:
+        if self.description != other.description or self.dropout_rates != other.dropout_rates:
             return False
         return all(map(operator.is_, self.tensors, other.tensors))
 
     def restorer(self) -> Callable[[], None]:
         """Returns a function that puts the Python values back as they are now."""
         unique = {id(container): container for container in (*self._sized, *self._containers)}
+        for members in _REPLACEABLE:  # They gain the modules that torch imports during a step.
+            unique.pop(id(members), None)
         copies: list[Any] = [(c, c.copy()) for c in unique.values() if isinstance(c, dict | list)]
         owners = {id(members): kind for kind, members in self._classes.items()}
         owners |= {id(c): c.owner for c in self._containers if isinstance(c, _Attributes)}
@@ -200,6 +208,20 @@ def _is_library(module: str | None) -> bool:
     return is_listed and not dotted.startswith("numpy.random.")
 
 
+def _is_replacement(value: Any) -> bool:
+    """Whether a member of one of torch's modules or classes was put there by another program."""
+    if type(value) is functools.partial:
+        return True
+    return type(value) is types.FunctionType and _is_foreign(value.__globals__.get("__name__"))
+
+
+@functools.cache
+def _is_foreign(module: str | None) -> bool:
+    package = str(module).partition(".")[0]
+    is_pythons = package in sys.stdlib_module_names or package == "typing_extensions"
+    return not (is_pythons or _is_library(module))
+
+
 def is_shipped(module: str | None) -> bool:
     """Whether a module, given by its name, is part of the models that come with the package."""
     return f"{module}.".startswith("orchestrator.models.")
@@ -216,9 +238,12 @@ class _Walk:
     def __init__(self) -> None:
         self.description: list[str] = []
         self.tensors: list[Tensor] = []
+        self.dropouts: list[Any] = []
         self.obstacle: str | None = None
         self.has_users_code = False
         self.names = {"step", "forward"}
+        self._names_in_stock_layers: set[str] = set()
+        self._library_classes: set[type] = set()
         self.containers: list[Any] = []
         self.keys: list[Any] = []
         self.values: list[Any] = []
@@ -232,8 +257,16 @@ class _Walk:
         self._visit(task)
         for name in _HOOKS:
             self._visit(getattr(all_modules, f"_global_{name}"))
+        for members in _REPLACEABLE:
+            self._follow_replacements(members)
         while self._follow_mentioned_names():
             pass
+        for members in _REPLACEABLE:  # A callback may replace one of these later.
+            for name in members.keys() & (self.names | self._names_in_stock_layers):
+                if isinstance(members[name], types.FunctionType | types.BuiltinFunctionType):
+                    self._watch(members, name)
+        if "p" in self.names or self.names & _COMPUTED_NAMES:  # Then the rates were described.
+            self.dropouts = []
         for name in sorted(self.names & _IMPURE_NAMES):
             self._refuse(f"its code uses `{name}`")
 
@@ -252,6 +285,10 @@ class _Walk:
                 if state is not None:
                     self.sized.append(state)
                     self._follow(state, sorted(state))
+
+    def _follow_replacements(self, members: Mapping[str, Any]) -> None:
+        names = [name for name, value in list(members.items()) if _is_replacement(value)]
+        self._follow(members, sorted(names))
 
     def _follow_mentioned_names(self) -> bool:
         """Says whether there were any that had not been followed."""
@@ -409,9 +446,7 @@ class _Walk:
             members = self.classes.get(base, vars(base))
             if _is_library(base.__module__):
                 self.description.append(base.__module__)
-                if "forward" in members and base not in self.classes:  # It may be replaced.
-                    self.classes[base] = members
-                    self._follow(members, ["forward"])
+                self._visit_library_class(base, members)
                 continue
             if not self._may_read(base.__module__):
                 return
@@ -423,12 +458,24 @@ class _Walk:
             if is_called and "__init__" in members:
                 self._follow(members, ["__init__"])
 
+    def _visit_library_class(self, kind: type, members: Mapping[str, Any]) -> None:
+        """Its code is not read, unless a method has been replaced."""
+        if kind in self._library_classes:
+            return
+        self._library_classes.add(kind)
+        self.classes[kind] = members
+        self._follow_replacements(members)
+        if "forward" in members:
+            self._follow(members, ["forward"])
+            if isinstance(members["forward"], types.FunctionType):
+                self._names_in_stock_layers.update(members["forward"].__code__.co_names)
+
     def _visit_object(self, value: Any) -> None:
         kind = type(value)
         if kind.__module__ == "typing":
             return
         members = getattr(value, "__dict__", None)
-        if not isinstance(members, dict):
+        if not isinstance(members, dict) or isinstance(value, torch.jit.ScriptFunction):
             self._refuse(f"it reads a {kind.__name__}, whose changes cannot be seen")
             return
         self._visit_class(kind, is_called=False)
@@ -444,6 +491,10 @@ class _Walk:
             always = members.keys() & _OF_EVERY_LAYER
             if isinstance(value, Task):
                 always |= members.keys() & {"objective"}
+        if kind in _DROPOUT_LAYERS and isinstance(value.p, float) and 0 < value.p < 1:
+            always.remove("p")
+            self._watch(members, "p")
+            self.dropouts.append(value)
         self._namespaces.append(_Namespace(members, skipped | always))
         self._follow(members, sorted(always))
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from orchestrator.training.scalars import Flag
 
@@ -92,6 +93,8 @@ def has_formula(optimizer: Optimizer) -> bool:
     if type(optimizer) not in _FORMULAS or "step" in vars(optimizer):
         return False
     if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        return False
+    if _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
         return False
     for group in optimizer.param_groups:
         if group.get("amsgrad") or group["maximize"] or isinstance(group["lr"], Tensor):

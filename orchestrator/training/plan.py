@@ -1,5 +1,6 @@
 """How long a run is, and when things happen in it. Importing this loads no torch."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ _NUMBERS = (
     *("train.epochs", "train.max_steps", "train.patience", "train.eval_every", "train.init_from"),
 )
 """Trials that differ only in these settings share their compiled update."""
+_DROPOUT = re.compile(r"drop_?(out|rate|prob)|p_?drop|(^|[._])drop$")
 
 
 @dataclass(frozen=True)
@@ -63,10 +65,20 @@ def work_on_one_graph(sweep: SweepConfig) -> dict[str, Any]:
     trials = max(1, round(sweep.planned_trials / shapes)) * sweep.seeds
     # A scheduler of Tune is taken to stop as many trials as ASHA would.
     asha = AshaConfig() if sweep.tune_scheduler else sweep.asha
-    return {"trials": trials, "asha": asha, "time_budget": sweep.time_budget}
+    time_budget = sweep.time_budget
+    if time_budget:
+        time_budget /= min(shapes, sweep.planned_trials)
+    return {"trials": trials, "asha": asha, "time_budget": time_budget}
+
+
+def is_dropout_rate(argument: str) -> bool:
+    """Whether a model's argument is named like one."""
+    return bool(_DROPOUT.search(argument))
 
 
 def _shapes_the_graph(key: str) -> bool:
+    if key.startswith("model."):
+        return not is_dropout_rate(key)
     return key == "optimizer.name" or not key.startswith(_NUMBERS)
 
 

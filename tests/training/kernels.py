@@ -8,23 +8,24 @@ from orchestrator.training import inductor
 class Interpreted:
     calls = 0
 
-    def __init__(self, graph, layout):
-        self.graph, self.layout = graph, layout
+    def __init__(self, trace):
+        self.trace, self.layout = trace, trace.layout
 
-    def __call__(self, inputs):
+    def __call__(self, inputs, dropout_rates):
         Interpreted.calls += 1
+        drawn = [draw(dropout_rates) for draw in self.trace.draws]
         with torch.no_grad():
-            return self.graph(*inputs)
+            return self.trace.graph(*inputs, *drawn, *self.trace.constants)
 
 
 def interpret_kernels(monkeypatch):
     """Returns the list that gets each traced graph."""
     graphs = []
 
-    def interpreted(key, function, inputs, least):
-        graph, layout = inductor._trace(function, inputs)
-        graphs.append(graph)
-        return Interpreted(graph, layout)
+    def interpreted(key, computation):
+        trace = inductor._trace(computation)
+        graphs.append(trace.graph)
+        return Interpreted(trace)
 
     monkeypatch.setattr(inductor, "_load_or_build", interpreted)
     monkeypatch.setattr(inductor, "_kernels", {})

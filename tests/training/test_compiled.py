@@ -11,6 +11,8 @@ import types
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.checkpoint import checkpoint
 
 from orchestrator import Callback, Step, Task
 from orchestrator.training import compile_choice, inductor
@@ -37,6 +39,7 @@ from tests.training.test_losses import EVERYTHING, weighted
 pytestmark = pytest.mark.skipif(not inductor.compiler(), reason="needs a C++ compiler")
 
 NOISY = {"name": net, "norm": True, "dropout": 0.3}
+TWO_WIDTHS = {"choice": [8, 16]}
 SGD = {"name": "sgd", "lr": 0.05, "momentum": 0.9}
 
 
@@ -71,7 +74,7 @@ def test_inductor_trains_as_eagerly_resumes_exactly_and_compiles_once(monkeypatc
     monkeypatch.setattr(inductor, "_kernels", {})
     monkeypatch.setattr(inductor, "_trace", None)
     other = {"optimizer.lr": 0.01, "optimizer.weight_decay": 0.1, "train.grad_clip": 0.3}
-    chosen = chosen._with({**other, "seed": 3, "train.ema_decay": 0.5})
+    chosen = chosen._with({**other, "seed": 3, "model.dropout": 0.1, "train.ema_decay": 0.5})
     assert assert_as_eager(chosen, rows, tmp_path / "other") == []
 
     chosen, threads = chosen._with({"train.compile": True}), torch.get_num_threads()
@@ -166,7 +169,7 @@ def test_two_workers_train_as_one_even_if_only_one_stays_compiled(pool, tmp_path
     chosen, rows = experiment(net, SGD, epochs=3, callbacks=[ChangingOneRank]), table(rows=53)
     run(chosen._with({"train.compile": False}), rows, tmp_path / "eager")
     chosen = chosen._with({"train.compile": True})
-    assert pool(2, run_interpreted, chosen, rows, tmp_path / "two") == [([], 11), ([], 3)]
+    assert pool(2, run_interpreted, chosen, rows, tmp_path / "two") == [([], 11 + 11), ([], 3 + 11)]
     assert_same(saved(tmp_path / "two"), saved(tmp_path / "eager"))
     pool(2, run_interpreted, chosen, rows, tmp_path / "paused", Recorder(pause_at=8))
     pool(2, run_interpreted, chosen, rows, tmp_path / "paused")
@@ -203,6 +206,18 @@ def counting_short_batches(model, inputs):
     return 1.0 + model.calls
 
 
+def packing(model, inputs):
+    lengths = 1 + (inputs[:, 0] > 0)
+    return nn.utils.rnn.pack_padded_sequence(inputs, lengths, True, False).data.mean()
+
+
+def recomputing(model, inputs):
+    def noisy(bias):
+        return nn.functional.dropout(bias.expand(len(inputs), 3), 0.5, model.training).exp()
+
+    return checkpoint(noisy, model.bias, use_reentrant=False)
+
+
 def rescaling(model, inputs):
     model.weight.data = model.weight.data * 0.9
     return 1.0
@@ -218,6 +233,10 @@ def rescaling(model, inputs):
         (lambda _, inputs: 1.0 if inputs.sum() > 0 else 2.0, "reads the value"),
         (lambda _, inputs: inputs[inputs > 0].mean(), "depends on the data"),
         (rescaling, "`data`"),
+        (lambda _, inputs: torch.tensor([inputs.mean(), inputs.max()]).sum(), "reads the value"),
+        (lambda _, inputs: inputs[:, [inputs[0].argmax()]], "reads the value"),
+        (packing, "reads the value"),
+        (recomputing, "rewinds"),
     ],
 )
 def test_a_model_that_no_graph_can_hold_trains_eagerly_with_one_notice(
@@ -254,6 +273,115 @@ def test_what_a_callback_changes_late_takes_effect(change, stays_compiled, trace
     chosen = experiment({"name": Habit, "habit": reading}, epochs=3, callbacks=[callback])
     notices = assert_as_eager(chosen, table(rows=48), tmp_path, reset)
     assert (len(notices), Interpreted.calls) == ((0, 8) if stays_compiled else (1, 5))
+
+
+def test_a_hook_on_all_optimizers_is_called(traces, tmp_path):
+    calls = []
+    with register_optimizer_step_post_hook(lambda *_: calls.append(None)):
+        run(experiment(compile=True), table(), tmp_path)
+    assert len(calls) == 8
+
+
+def two_rates(data, first, second):
+    return nn.Sequential(
+        *(nn.Linear(6, 8), nn.Dropout(first, inplace=True), nn.Unflatten(1, (4, 2))),
+        *(nn.Dropout1d(second), nn.Flatten(), nn.Linear(8, 3)),
+    )
+
+
+def test_trials_with_other_dropout_rates_share_a_graph_and_draw_the_eager_masks(traces, tmp_path):
+    def anneal(run):
+        run.model[1].p *= 0.9
+
+    callbacks = [after_each_update(anneal)]
+    for number, (first, second) in enumerate([(0.2, 0.2), (0.5, 0.1), (0.4, 0.0)]):
+        model = {"name": two_rates, "first": first, "second": second}
+        chosen = experiment(model, callbacks=callbacks)
+        assert assert_as_eager(chosen, table(rows=48), tmp_path / str(number)) == []
+    assert (len(traces), Interpreted.calls) == (2, 3 * 5)  # A rate of 0 draws nothing.
+
+
+class ReadingItsRate(nn.Sequential):
+    def __init__(self, rate):
+        super().__init__(nn.Dropout(rate), nn.Linear(6, 3))
+
+    def forward(self, inputs):
+        return super().forward(inputs) * (1 - self[0].p)
+
+
+def tied(data, how):
+    layers = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6), nn.Linear(6, 3))
+    if how == "parameter":
+        layers[2].weight = layers[0].weight
+    elif how == "memory":
+        layers[2].weight.data = layers[0].weight.data
+    return layers
+
+
+@pytest.mark.parametrize(
+    "first, second",
+    [
+        ({}, {"train.label_smoothing": 0.2}),
+        ({"train.class_weights": {"0": 2}}, {"train.class_weights": {"1": 3}}),
+        ({"train.lr_scales": {"0.*": 0.1}}, {"train.lr_scales": {"4.*": 0.1}}),
+        ({"train.freeze": ["0.bias"]}, {"train.freeze": ["4.bias"]}),
+        ({"model": {"name": tied, "how": "not"}}, {"model": {"name": tied, "how": "parameter"}}),
+        ({"model": {"name": tied, "how": "not"}}, {"model": {"name": tied, "how": "memory"}}),
+        (
+            {"model": {"name": ReadingItsRate, "rate": 0.2}},
+            {"model": {"name": ReadingItsRate, "rate": 0.4}},
+        ),
+    ],
+)
+def test_a_run_does_not_take_the_graph_of_a_different_one(first, second, traces, tmp_path):
+    chosen, rows = experiment(optimizer=SGD, compile=True), table(rows=48)
+    run(chosen._with(first), rows, tmp_path / "first")
+    assert Interpreted.calls == 5
+    assert_as_eager(chosen._with(second), rows, tmp_path)
+
+
+def test_a_replaced_function_of_torch_takes_effect(traces, monkeypatch, tmp_path):
+    rows, linear = table(rows=48), nn.functional.linear
+
+    def replace(run=None):
+        monkeypatch.setattr(nn.functional, "linear", lambda *arguments: linear(*arguments) * 2)
+
+    def put_back():
+        monkeypatch.setattr(nn.functional, "linear", linear)
+
+    run(experiment(compile=True), rows, tmp_path / "stock")
+    assert assert_as_eager(experiment(), rows, tmp_path / "early", replace) == []
+    late = experiment(callbacks=[after_each_update(lambda run: run.step == 3 and replace())])
+    assert len(assert_as_eager(late, rows, tmp_path / "late", put_back)) == 1
+
+
+class Adjusting(Task):
+    def __init__(self, what):
+        super().__init__()
+        self.layer, self.what = nn.Linear(6, 3), what
+
+    def step(self, batch):
+        if self.what == "labels":
+            batch["labels"] = 2 - batch["labels"]
+        step = self.score(self.layer(batch["inputs"]), batch)
+        if self.what == "loss":
+            step.loss += self.layer.weight.square().sum()
+        return step
+
+
+@pytest.mark.parametrize("what", ["labels", "loss"])
+def test_validation_keeps_what_a_step_does_around_its_score(what, traces, tmp_path):
+    chosen = experiment({"name": Adjusting, "what": what}, SGD)
+    assert assert_as_eager(chosen, table(48, 70), tmp_path) == []
+
+
+def test_a_cache_that_another_user_could_change_is_not_used(monkeypatch, tmp_path):
+    monkeypatch.setattr(inductor, "_kernels", {})
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    (tmp_path / "orchestrator").mkdir()
+    (tmp_path / "orchestrator").chmod(0o777)
+    (notice,) = assert_as_eager(experiment(), table(), tmp_path)
+    assert "another user" in notice
 
 
 class Reversal(torch.autograd.Function):
@@ -315,6 +443,9 @@ def test_auto_follows_the_plan_and_a_resume_keeps_its_choice(traces, monkeypatch
     assert notices_of(run(own, table(), tmp_path / "own")[1]) == []
     assert Interpreted.calls == 0
 
+    impatient = experiment(epochs=3)._with({"scaling.timeout": 20})
+    assert notices_of(run(impatient, table(), tmp_path / "impatient")[1]) == []
+
     (notice,) = notices_of(run(experiment(epochs=3), table(), tmp_path / "long")[1])
     assert "is compiled" in notice
     assert Interpreted.calls == 11
@@ -326,7 +457,12 @@ def test_auto_follows_the_plan_and_a_resume_keeps_its_choice(traces, monkeypatch
         ({"trials": 2000, "space": {"optimizer.lr": {"uniform": [0.1, 1]}}}, True),
         ({"trials": 200, "space": {"optimizer.lr": {"uniform": [0.1, 1]}}}, False),
         ({"trials": 200, "asha": False, "space": {"optimizer.lr": {"uniform": [0.1, 1]}}}, True),
-        ({"trials": 2000, "space": {"model.dropout": {"uniform": [0.1, 0.5]}}}, False),
+        ({"trials": 2000, "space": {"model.dropout": {"uniform": [0.1, 0.5]}}}, True),
+        ({"trials": 2000, "space": {"model.hidden": {"randint": [8, 512]}}}, False),
+        ({"trials": 9000, "time_budget": 150, "space": {"model.hidden": TWO_WIDTHS}}, True),
+        ({"trials": 9000, "time_budget": 90, "space": {"model.hidden": TWO_WIDTHS}}, False),
+        ({"trials": 4000, "space": {"model.hidden": TWO_WIDTHS}}, True),
+        ({"trials": 2000, "space": {"train.batch_size": {"choice": [8, 16, 32, 64]}}}, False),
     ],
 )
 def test_auto_counts_the_updates_that_share_a_graph(sweep, repays):
