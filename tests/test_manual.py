@@ -45,11 +45,19 @@ def test_every_link_leads_somewhere(page):
 def test_the_tutorial_leads_from_a_table_to_an_exported_model(here):
     shutil.copytree(ROOT / "examples", "examples")
     make_data()
-    for command in commands("docs/tutorial.md"):
-        if command[0] == "submit":
-            break  # tests/cluster/test_two_nodes.py goes on from here
-        if command != ["ui"]:
+    try:
+        for command in commands("docs/tutorial.md"):
+            if command[0] == "submit":
+                break  # tests/cluster/test_two_nodes.py goes on from here
+            if command[0] in ("ui", "dashboard"):
+                continue  # They serve until Ctrl-C.
+            if "--detach" in command:
+                command = without_ray(command)  # Another process would start a second Ray.
             assert run(command) == 0, command
+    finally:
+        run(["stop", "runs/wide"])  # A failure must not leave the long sweep running.
+    assert orchestrator.status("runs/urgent").status == "finished"
+    assert orchestrator.status("runs/wide").status == "interrupted"
     first, swept, script = (orchestrator.status(f"runs/{n}") for n in ("first", "churn", "script"))
     assert first.best.metrics["test/auc"] > 0.85 and swept.best.metrics["test/auc"] > 0.85
     assert len(swept.trials) == 14 and script.best.metrics["val/loss"] < 0.2

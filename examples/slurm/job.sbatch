@@ -61,6 +61,8 @@ if ((${SLURM_MEM_PER_NODE:-0} > 0)); then
     ray_start+=(--object-store-memory=$((SLURM_MEM_PER_NODE * 2 ** 20 * 3 / 10)))
 fi
 
+# `ray symmetric-run` would not do: it passes no signal on to its command, and ends with
+# `ray stop`, which would also stop the Ray of another job on the same node.
 # The head runs here, on the first node. It writes its address to a file once it is up.
 say "Starting Ray on $SLURM_JOB_NODELIST. Its logs are in $RAY_TMPDIR on each node."
 "${ray_start[@]}" --head --port=0 --include-dashboard=false >/dev/null &
