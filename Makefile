@@ -81,3 +81,4 @@ bench-gpu: install
 
 docs: install
 	$(BIN)/python -m orchestrator.config.manual > docs/settings.md
+	$(BIN)/python -m orchestrator.api_reference > docs/api.md

@@ -23,9 +23,11 @@ def train(
     in_process: bool = False,
     priority: int = 0,
 ) -> Result:
-    """One run, into the folder or URI `out`. With `in_process` it runs right here, without Ray.
+    """Train one model into the folder or URI `out`, and return a `Result`.
 
-    In a cluster's queue, a higher `priority` goes first.
+    `address` names a Ray cluster, in whose queue a higher `priority` goes first. With
+    `in_process` the model trains in this process, without Ray.
+
     Raises `InputError` for a mistake, `RunError` if the run fails, and `KeyboardInterrupt`
     after a signal. The last two carry the job's `result`.
     """
@@ -41,21 +43,21 @@ def sweep(
     in_process: bool = False,
     priority: int = 0,
 ) -> Result:
-    """A search with ASHA. With `in_process` its trials run right here, in turn, without Ray.
+    """Search the experiment's hyperparameters, and return a `Result`.
 
-    Raises as `train` does, but only if no trial succeeds.
+    The arguments and errors are those of `train`, but a sweep fails only if no trial succeeds.
     """
     return start_job("sweep", experiment, out, address, quiet, in_process, priority)
 
 
 def status(directory: Location) -> Result:
-    """How a job stands, while it runs or afterwards."""
+    """Return a job's `Result` so far, while it runs or afterwards."""
     run = Folder.at(directory)
     return result_of(current_state(run), run)
 
 
 def load(directory: Location, model: str | Callable[..., Any] | None = None) -> "Predictor":
-    """The best model of a run folder or URI, or the model of a folder such as `run/last`.
+    """Return a `Predictor` for the best model of a run, or for a folder such as `run/last`.
 
     `model` is the class or function to build it with, where that was defined in a notebook.
     Loading runs the model's own code, so load only runs that you trust.

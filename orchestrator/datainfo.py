@@ -13,7 +13,8 @@ LABEL_MASK = "label_mask"
 
 @dataclass(frozen=True, kw_only=True)
 class DataInfo:
-    """Passed to a model that has a parameter called `data`. Shapes are those of one row.
+    """A model with a parameter called `data` gets this. It has the data's `kind`, and shapes
+    that are those of one row.
 
     | kind    | `inputs`                      | `labels`                                 |
     |---------|-------------------------------|------------------------------------------|
@@ -28,40 +29,40 @@ class DataInfo:
 
     kind: Literal["table", "series", "tokens", "text", "images", "arrays", "dataset"]
     input_shape: tuple[int, ...]
-    """Of `inputs`, or for texts the most; empty where the inputs have names of their own."""
+    """This is the shape of `inputs`, or for texts the greatest. It is empty for named inputs."""
     problem: Literal["classification", "regression"] | None = None
-    """None without labels."""
+    """This is `classification`, `regression`, or None without labels."""
     label_shape: tuple[int, ...] = ()
     classes: tuple[Label, ...] = ()
-    """The user's own labels, in the order of the logits."""
+    """These are your own labels, in the order of the logits."""
     positive: int = 1
-    """Of two classes, the place of the one that precision, recall and F1 are about."""
+    """Of two classes, this is the index of the one that precision, recall and F1 are about."""
     named_inputs: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    """What a plain module gets as keywords: a dataset's named tensors, or `lengths`."""
+    """These are the shapes of a module's keyword inputs, such as `lengths`."""
     vocab_size: int | None = None
     padding_token: int | None = None
-    """Text: the token that the tokenizer pads with. A batch is padded with 0 all the same."""
+    """The tokenizer pads with this token, though a batch is padded with 0."""
     ignore_label: int = -100
-    """A label that counts in no loss and no metric."""
+    """This label counts in no loss and no metric."""
     target_channels: tuple[int, ...] = ()
-    """Series: where each target lies among the input channels; empty unless all are inputs."""
+    """These are the input channels of a series' targets, if all targets are inputs."""
     masks_gaps: bool = False
-    """Series: where targets are missing, a batch has `label_mask`, which is false for them."""
+    """If this is set, a batch with missing targets has a `label_mask` that is false for them."""
     target_scale: tuple[float, ...] = ()
-    """What turns an error on each scaled target into the units that metrics are reported in."""
+    """This turns an error on each scaled target into the units of the metrics."""
     target_mean: tuple[float, ...] = ()
-    """`labels * target_scale + target_mean` is in the user's units. A series has none."""
+    """`labels * target_scale + target_mean` is in your units. A series has none."""
     pixel_mean: tuple[float, ...] = ()
     pixel_std: tuple[float, ...] = ()
-    """Images: `inputs * pixel_std + pixel_mean` lies in [0, 1]."""
+    """For images, `inputs * pixel_std + pixel_mean` lies in [0, 1]."""
     category_sizes: tuple[int, ...] = ()
-    """With `data.categories: ordinal`, for each input: how many codes it has, or 0 for a number."""
+    """With ordinal categories, this is each input's number of codes, or 0 for a number."""
     bin_edges: tuple[tuple[float, ...], ...] = ()
-    """With it too, for each input: up to 257 rising quantiles of a number, or none for codes."""
+    """With ordinal categories, each numeric input has up to 257 quantiles here."""
 
     @property
     def next_token(self) -> bool:
-        """Text without a target: the label of each token is the one after it."""
+        """This is true for text without a target, where each token's label is the next token."""
         return self.kind == "text" and self.problem == "classification" and not self.classes
 
     @property
@@ -70,7 +71,7 @@ class DataInfo:
 
     @property
     def output_size(self) -> int:
-        """The last dimension of a model's output: one logit per class, or one value per target."""
+        """A model's output has this last dimension: one for each class or target."""
         if self.problem == "regression":
             return self.label_shape[-1] if self.label_shape else 1
         return self.num_classes

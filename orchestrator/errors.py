@@ -7,7 +7,7 @@ from typing import Any
 
 
 class OrchestratorError(Exception):
-    """The base of this package's errors."""
+    """This is the base class of the package's errors."""
 
 
 class InputError(OrchestratorError, ValueError):

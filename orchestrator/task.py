@@ -17,20 +17,20 @@ Number = Tensor | float
 
 @dataclass
 class Step:
-    """What a task makes of one batch."""
+    """A task returns a `Step(loss, metrics, count, observed)` for each batch."""
 
     loss: Tensor
-    """A mean over `count` items."""
+    """The loss is a mean over `count` items."""
     metrics: Mapping[str, Number | tuple[Number, Number]] = field(default_factory=dict)
-    """Means over `count` items, or (mean, count) for a metric that has a count of its own."""
+    """Each metric is such a mean too, or a pair of (mean, count) if it has a count of its own."""
     count: Number | None = None
-    """By default the batch's rows."""
+    """By default the items are the batch's rows."""
     observed: Mapping[str, tuple[Tensor, ...]] = field(default_factory=dict)
-    """For each of `Task.whole_set_metrics`, the arguments of its `update`."""
+    """This holds the arguments for the `update` of each of `Task.whole_set_metrics`."""
 
 
 class Prediction(NamedTuple):
-    """Logits or values, with one embedding per row."""
+    """A model returns `Prediction(outputs, embeddings)` to give an embedding for each row."""
 
     outputs: Tensor
     embeddings: Tensor | None = None
@@ -38,13 +38,12 @@ class Prediction(NamedTuple):
 
 @dataclass(frozen=True)
 class Artifact:
-    """A file to keep with the run, such as a picture."""
+    """An `Artifact(name, content)` is a file to keep with the run, such as `samples.png`."""
 
     name: str
-    """A file name with its suffix."""
     content: bytes
     overwrite: bool = False
-    """Keep only the latest, rather than one for each validation."""
+    """Set this to keep only the latest file, rather than one for each validation."""
 
 
 @dataclass(frozen=True)
@@ -65,67 +64,66 @@ class Position:
 
 
 class Task(nn.Module):
-    """A model with its own loss. Only `step` and `predict` are required."""
+    """A task is an `nn.Module` with its own loss. Only `step` and `predict` are required."""
 
     position: Position = Position()
-    """Set by the trainer before each call into the task."""
+    """The trainer sets this before each call. It has `update`, `total_updates`, a `seed` that all
+    ranks share, and the `offset` of these rows in the global batch."""
 
+    # The trainer sets this, for `score` to call.
     objective: Callable[[Tensor, Batch], Step] | None = None
-    """Set by the trainer; see `score`."""
 
     couples_rows: bool = False
-    """The training loss compares rows across workers with collectives of its own.
-
-    Accumulation is then refused, and in training every worker calls `step`, even with no rows.
-    """
+    """Set this if the loss gathers rows across workers itself. Gradient accumulation is then
+    refused, and in training every worker calls `step`, even with no rows."""
 
     frozen_base: bool = False
-    """Its frozen parameters never change. `best/` and `last/` then leave them out as well."""
+    """Set this if frozen parameters never change, so that `best/` and `last/` leave them out."""
 
     def step(self, batch: Batch) -> Step:
-        """The loss and metrics of a batch, in training and (`not self.training`) evaluation."""
+        """Return the loss and metrics of a batch, both in training and in evaluation."""
         raise NotImplementedError(f"{type(self).__name__} needs a step(batch) method")
 
     def predict(self, batch: Batch) -> Tensor | Prediction:
-        """Logits or values. The batch may lack `labels`."""
+        """Return logits, values or a `Prediction`. The batch may lack `labels`."""
         raise NotImplementedError(f"{type(self).__name__} needs a predict(batch) method")
 
     def score(self, outputs: Tensor, batch: Batch) -> Step:
-        """The standard loss and metrics of `outputs`, by the `train` section and `data.weight`."""
+        """Call this for a `Step` with the standard loss and metrics, as the settings ask."""
         if self.objective is None:
             raise RunError("Task.score works only in a task that the trainer has built.")
         return self.objective(outputs, batch)
 
     def saved_arguments(self) -> Mapping[str, Any]:
-        """JSON arguments that replace the given ones when the task is built for saved weights."""
+        """Return JSON values that override the constructor's arguments when a model is loaded."""
         return {}
 
     def whole_set_metrics(self) -> Mapping[str, "Metric"]:
-        """New torchmetrics objects for what cannot be averaged, fed from `Step.observed`."""
+        """Return new torchmetrics objects, by name, for what cannot be averaged over batches."""
         return {}
 
     def parameter_groups(self) -> Sequence[Mapping[str, Any]]:
-        """Groups of `params` with their own `weight_decay` or `lr_scale`; the rest form one."""
+        """Return optimizer groups of `params`, with their own `weight_decay` or `lr_scale`."""
         return []
 
     def checkpoint_layers(self) -> Sequence[nn.Sequential | nn.ModuleList]:
-        """For `train.gradient_checkpointing`: lists of layers, or stacks that are called whole."""
+        """Return the stacks of layers to which `train.gradient_checkpointing` applies."""
         return []
 
     def after_update(self, average: "Task | None") -> None:
-        """Called without gradients after each update. `average` is the EMA's copy of this task."""
+        """This runs without gradients after each update. `average` is the EMA's copy, if any."""
 
     def may_be_best(self) -> bool:
-        """Whether the weights as they are now may be kept as the best model."""
+        """Return whether the current weights may be kept as the best model."""
         return True
 
     def training_state(self) -> Mapping[str, Tensor]:
-        """This worker's state that is no weight. It goes into checkpoints."""
+        """Return this worker's tensors, other than weights, that checkpoints are to keep."""
         return {}
 
     def load_training_state(self, states: Sequence[Mapping[str, Tensor]]) -> None:
-        """Take up the states of all the workers that saved, who may be more or fewer than now."""
+        """Restore from the states of all workers that saved, whose number may have changed."""
 
     def artifacts(self, batch: Batch) -> Sequence[Artifact]:
-        """Files that show the first validation batch. One worker calls it after each validation."""
+        """Return files that show the first batch. One worker calls it after each validation."""
         return []

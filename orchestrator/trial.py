@@ -1,6 +1,5 @@
-"""For code that trains by itself: `trial.report`, `trial.params`, `trial.folder`, `trial.seed`.
-
-Outside a job `report` does nothing, `params` is empty and `folder` is the working directory.
+"""Code that trains by itself talks to its job through this module. Outside a job, `report` does
+nothing, `params` is empty and `folder` is the working directory.
 """
 
 import json
@@ -16,10 +15,11 @@ from orchestrator.errors import InputError
 __all__ = ["folder", "params", "report", "seed"]
 
 params: dict[str, Any]
+"""The experiment's `params`, with the values that this trial is to try."""
 folder: Path
 """A local folder that is kept with the run, and is there again after a retry or a resume."""
 seed: int
-"""The experiment's, or a fresh one for each repeat of `sweep.seeds` or `sweep.confirm`."""
+"""The experiment's seed, or a fresh one for each repeat of `sweep.seeds` or `sweep.confirm`."""
 
 _ADDRESS = "ORCHESTRATOR_TRIAL"
 """The variable with the socket at which the trial's worker listens."""
@@ -33,9 +33,10 @@ class _Stop(SystemExit):
 
 
 def report(metrics: Mapping[str, Any] | float, step: int | None = None) -> None:
-    """One validation, if it holds the sweep's metric. Raises when the trial is to stop.
+    """Report metrics. With the sweep's metric it is a validation, and may end the trial.
 
-    When a `resumable` trial is to pause, the loop around this call raises before its next round.
+    A trial is ended by raising `SystemExit`. When a `resumable` trial is to pause, the loop
+    around this call raises before its next round.
     """
     _report(metrics, step, automatic=False)
 

@@ -50,7 +50,7 @@ _BESIDE_RUN: Any = None
 
 
 class Experiment(Section):
-    """Build one with `from_file` or `from_dict`."""
+    """An experiment holds a job's validated settings. Build one with these class methods."""
 
     name: str = Field(default="experiment", min_length=1)
     """Names the run folder and the MLflow experiment. By default the file's name."""
@@ -146,7 +146,7 @@ class Experiment(Section):
 
     @classmethod
     def from_file(cls, path: "str | os.PathLike[str]", overrides: Iterable[str] = ()) -> Self:
-        """From a YAML file, or the name of a shipped experiment, and `a.b=value` overrides."""
+        """Read a YAML file or a shipped experiment, and apply `a.b=value` overrides."""
         file = find_experiment(os.fspath(path))
         if file.suffix in (".py", ".ipynb", ".sh"):
             raise InputError(
@@ -161,7 +161,7 @@ class Experiment(Section):
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any], overrides: Iterable[str] = ()) -> Self:
-        """From the content of such a file. A model may be a class here, and data a frame."""
+        """Take the settings from a mapping, where a model may be a class and data a frame."""
         return cls._load(dict(settings), Path.cwd(), overrides)
 
     @classmethod

@@ -7,7 +7,10 @@ from orchestrator.integrations.fingerprints import fingerprints
 
 
 def transformers_callback() -> Any:
-    """Reports each evaluation of a Transformers `Trainer`. Outside a job it does nothing."""
+    """Return a callback that reports each evaluation of a Transformers `Trainer` to the job.
+
+    Outside a job it does nothing.
+    """
     from transformers import TrainerCallback
 
     class ReportCallback(TrainerCallback):  # type: ignore[misc,unused-ignore]

@@ -164,7 +164,7 @@ def resume(
     in_process: bool = False,
     priority: int = 0,
 ) -> Result:
-    """Go on with an interrupted job, or extend one with `sweep.trials=N` or `train.epochs=N`.
+    """Continue an interrupted job, or extend one with `sweep.trials=N` or `train.epochs=N`.
 
     A sweep also takes other ranges or choices for its keys, and further `sweep.start_from`.
     A job that was given Python objects needs them again: `model` is the class, and `data` the

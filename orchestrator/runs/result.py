@@ -62,34 +62,36 @@ class Trial:
 
 @dataclass(frozen=True, repr=False)
 class Result:
-    """What `train`, `sweep`, `resume` and `status` return."""
+    """`train`, `sweep`, `resume` and `status` return this. It has the fields of `result.json`."""
 
     folder: str
     status: str
     metric: str
     mode: str
     best: Best | None
+    """The winner has a `trial`, a `step`, `params` and `metrics`. It is None without a score."""
     trials: list[Trial]
+    """Each has its `trial` number, `status`, `steps`, `params`, `metrics` and `error`."""
     mlflow: dict[str, str | None] | None
     confirmation: dict[str, Any] | None
     error: str | None
     pareto: list[int] | None = None
-    """With several metrics: the trials that no other beats in all of them, by the first metric."""
+    """With several metrics, no other trial beats one of these in all of them."""
     baselines: Baselines | None = None
-    """For a table or a series: simple models on the best model's split."""
+    """For a table or a series, these are simple models' scores on the winner's split."""
     seconds: float = field(default=0.0, compare=False)
-    """For which the job has run, over all its resumes."""
+    """The job has run for this long, over all its resumes."""
     reason: str | None = field(default=None, compare=False)
-    """Why the job is `waiting`."""
+    """This says why the job is `waiting`."""
     owner: str | None = field(default=None, compare=False)
-    """Who last started or resumed it."""
+    """This user last started or resumed the job."""
     priority: int = field(default=0, compare=False)
     groups: list[Group] | None = None
-    """With variants, seeds, `confirm` or folds: the means of each configuration."""
+    """With variants, seeds, `confirm` or folds, these hold each configuration's means."""
     repeats: list[Trial] | None = None
-    """The runs of `confirm`, and the folds of each trial."""
+    """These are the runs of `confirm`, and the folds of each trial."""
     _history: InitVar[History | None] = None
-    """No field, since it is no part of `result.json`."""
+    """This is not a field, since it is no part of `result.json`."""
 
     def __post_init__(self, _history: History | None) -> None:
         object.__setattr__(self, "_history", _history or History({}, {self.metric: self.mode}, []))
@@ -100,7 +102,7 @@ class Result:
         return history
 
     def to_dict(self) -> dict[str, Any]:
-        """The content of `result.json`. JSON has no NaN, so such a metric is null."""
+        """Return the content of `result.json`. JSON has no NaN, so such a metric is null."""
         document = {"format": FORMAT, **dataclasses.asdict(self)}
         runs = [*document["trials"], *(document["repeats"] or ())]
         for entry in (document, document["best"] or {}, *runs):
@@ -113,7 +115,10 @@ class Result:
         return dict(json.loads(json.dumps(document), parse_constant=lambda _: None))
 
     def to_pandas(self) -> "pandas.DataFrame":
-        """One row per run. A metric with the name of another column gets `metrics.` before it."""
+        """Return a frame with a row for each run.
+
+        A metric with the name of another column gets `metrics.` before it.
+        """
         import pandas
 
         runs = [*self.trials, *(self.repeats or ())]
@@ -134,11 +139,11 @@ class Result:
         return pandas.DataFrame(columns)
 
     def history(self) -> "pandas.DataFrame":
-        """One row per reported value, with the columns `trial`, `step`, `metric` and `value`."""
+        """Return every reported value, in the columns `trial`, `step`, `metric` and `value`."""
         return self._reported.to_pandas()
 
     def plot(self, metrics: str | Sequence[str] | None = None) -> "Figure":
-        """The learning curves of these metrics; by default of the losses and validation scores."""
+        """Return a figure of learning curves, by default of the losses and validation scores."""
         from orchestrator.runs.figure import learning_curves
 
         names = [metrics] if isinstance(metrics, str) else metrics

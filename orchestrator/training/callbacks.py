@@ -17,14 +17,14 @@ from orchestrator.usercode.resolving import resolve
 
 @dataclass
 class Run:
-    """What a callback sees of the run, and how it answers."""
+    """A callback gets the run, with its `model`, `optimizer`, `rank` and `total_steps`."""
 
     model: nn.Module
     optimizer: Optimizer
     rank: int
     total_steps: int
     step: int = 0
-    """Updates done."""
+    """This counts the updates so far."""
     _logged: dict[str, float] = field(default_factory=dict, repr=False)
     _stop: bool = field(default=False, repr=False)
 
@@ -39,26 +39,26 @@ class Run:
 
 
 class Callback:
-    """Override any of these. Each worker has its own instance: see `run.rank`."""
+    """Subclass this for `train.callbacks`, and override any of its methods."""
 
     def on_start(self, run: Run) -> None:
-        """Before the first update, also of a resumed run."""
+        """This runs before the first update, also after a resume."""
 
     def on_update(self, run: Run, loss: Number) -> None:
-        """After each update. On a GPU the loss is a tensor, and reading it waits for the device."""
+        """This runs after each update. On a GPU, reading the loss waits for the device."""
 
     def on_validation(self, run: Run, metrics: Mapping[str, float]) -> None:
-        """After each validation. What is logged here can be `train.metric`."""
+        """This runs after each validation. A metric that it logs can be `train.metric`."""
 
     def on_end(self, run: Run, status: str) -> None:
-        """`status` is `completed`, `stopped`, `diverged` or `interrupted`."""
+        """This runs at the end, with `completed`, `stopped`, `diverged` or `interrupted`."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors and JSON values to keep in checkpoints."""
+        """Return tensors and JSON values to keep in checkpoints."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take up what `state_dict` returned."""
+        """Restore what `state_dict` returned."""
 
 
 class Callbacks:

@@ -41,15 +41,13 @@ class Update(NamedTuple):
 
 
 class Updater:
-    """The trainer's update, for a loop of your own.
+    """An updater makes the trainer's update in a loop of your own.
 
         updater = Updater(model, optimizer, precision="bf16", schedule="cosine", total_steps=900)
         for micro_batches in batches:
             updater.update(lambda part: F.cross_entropy(model(part[0]), part[1]), micro_batches)
 
-    The arguments mean what the settings of the same names do. `schedule` is a name, a mapping
-    like the `schedule` section, or a function of (update, total_steps). Move the model to its
-    device first. Under torch.distributed pass the plain model: it is wrapped in DDP here.
+    Under torch.distributed, pass the plain model: it is wrapped in DDP here.
     """
 
     def __init__(
@@ -65,6 +63,8 @@ class Updater:
         total_steps: int | None = None,
         _reducer: Reducer | None = None,
     ) -> None:
+        """The arguments mean what the settings of the same names do. `schedule` is a name, a
+        mapping or a function of (update, total_steps). Move the model to its device first."""
         _check(model, grad_clip, ema_decay)
         _check_parameters(model, precision)
         self.step = 0
@@ -90,14 +90,14 @@ class Updater:
 
     @property
     def average(self) -> nn.Module | None:
-        """A copy of the model that holds the EMA of its weights."""
+        """This copy of the model holds the EMA of its weights."""
         return self._ema.model if self._ema else None
 
     def update(self, loss_of: LossFunction, micro_batches: Sequence[Any]) -> Update:
-        """Make one update from all the micro-batches, as if they were one batch.
+        """Make one update from all the micro-batches, as if they were one batch. `loss_of`
+        returns the mean loss of one micro-batch, or a `Step` with a count of its own.
 
-        A micro-batch is a tensor, or a tuple or mapping of them. `loss_of` runs under autocast
-        and returns the mean loss of its rows, or a `Step` with a count of its own.
+        A micro-batch is a tensor, or a tuple or mapping of them. `loss_of` runs under autocast.
         """
         return self._update(lambda: self._device_step(loss_of, micro_batches))
 
@@ -134,11 +134,14 @@ class Updater:
                 torch._foreach_copy_(parameters, kept)
 
     def divergence(self) -> str | None:
-        """Why training cannot go on, if so. The same on every worker; waits for a GPU."""
+        """Return why training cannot go on, or None.
+
+        The answer is the same on every worker. On a GPU this waits for the device.
+        """
         return self._device_step.divergence.reason()
 
     def state_dict(self) -> dict[str, Any]:
-        """All but the model's own weights. The schedule's whole state is the step."""
+        """Return all state but the model's own weights, for `load_state_dict`."""
         ema = self._ema
         return {
             "step": self.step,
