@@ -4,10 +4,11 @@ Whether an update is compiled follows from the settings, the checkpoint and the 
 from what this process has run before. So a run that is paused or resumed gets the same bits.
 """
 
+import copy
 import enum
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
-from typing import Any
+from contextlib import nullcontext, suppress
+from typing import Any, cast
 
 import torch
 
@@ -33,10 +34,12 @@ from orchestrator.training.determinism import has_recurrent_dropout
 from orchestrator.training.device_step import DeviceStep, Stepped
 from orchestrator.training.devices import device_of
 from orchestrator.training.distributed import ProcessGroup
+from orchestrator.training.evaluation import evaluating
 from orchestrator.training.graph_passes import NotCompiled
 from orchestrator.training.model_state import ModelState, is_shipped
 from orchestrator.training.optimizer_formulas import has_formula, has_state
 from orchestrator.training.plan import Plan
+from orchestrator.training.randomness import keeping_random_state
 from orchestrator.training.scalars import on_host
 
 _SHORT_EPOCH = 50
@@ -127,6 +130,9 @@ class Compiler:
         try:
             if self._update is None and self._gradient is None:
                 self._choose_kernels()
+                if self._update and self._is_worth_a_kernel:
+                    with inductor.before_waiting(self._build_validation_kernel):
+                        return self._update(batch)
             if self._update and self._is_worth_a_kernel:
                 return self._update(batch)
         except NotCompiled as reason:
@@ -268,6 +274,22 @@ class Compiler:
             has_own_hook = type(task).after_update is not Task.after_update
             is_seen = has_own_hook and not is_shipped(type(task).__module__)
             self._update = CompiledUpdate(task, device_step, is_seen or bool(self._train.callbacks))
+
+    def _build_validation_kernel(self) -> None:
+        """Build it ahead of its time, for all workers. Whether that happens depends on timing.
+
+        So it leaves no trace in this run: it uses a copy of the model, and runs no user's code.
+        """
+        data, rows = self._experiment.data, self._data.validation
+        if not (self._validates and rows) or data.transform or self._data.info.kind == "dataset":
+            return
+        if not compile_choice.is_ours_or_stock(self._task) or ModelState(self._task).has_users_code:
+            return
+        ema = self._device_step.ema
+        with suppress(Exception), keeping_random_state():  # The first validation meets it again.
+            task = copy.deepcopy(cast(Task, ema.model) if ema else self._task)
+            with evaluating(task):
+                CompiledValidation(task)(next(rows.batches(self._train.batch_size)))
 
     def _is_worth_compiling(self, batch: Batch) -> bool:
         rows = rows_of(batch)

@@ -2,7 +2,9 @@
 
 import ctypes
 import gc
+import math
 import platform
+import time
 from itertools import chain
 
 import psutil
@@ -15,6 +17,8 @@ from orchestrator.training.distributed import ProcessGroup
 
 _MB = 2**20
 _M_MMAP_THRESHOLD = -3
+_READING_SECONDS = 0.05
+"""Reading the resident size costs more than a small update, so a reading serves this long."""
 
 
 def choose_device(name: str, group: ProcessGroup) -> torch.device:
@@ -48,11 +52,14 @@ class MemoryMonitor:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._process = psutil.Process()
+        self._resident, self._read_at = 0.0, -math.inf
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
 
     def metrics(self) -> dict[str, float]:
-        used = {"memory_mb": self._process.memory_info().rss / _MB}
+        if time.monotonic() - self._read_at >= _READING_SECONDS:
+            self._read_resident_size()
+        used = {"memory_mb": self._resident}
         if self._device.type == "cuda":
             stats = torch.cuda.memory_stats_as_nested_dict(self._device)  # The flat one is slow.
             used["device_memory_mb"] = stats["reserved_bytes"]["all"]["current"] / _MB
@@ -63,8 +70,11 @@ class MemoryMonitor:
 
     def used(self) -> float:
         """What `train.max_memory_mb` limits."""
-        metrics = self.metrics()
-        return metrics.get("device_memory_mb", metrics["memory_mb"])
+        self._read_resident_size()
+        return self.metrics().get("device_memory_mb", self._resident)
+
+    def _read_resident_size(self) -> None:
+        self._resident, self._read_at = self._process.memory_info().rss / _MB, time.monotonic()
 
     def clean_up(self) -> None:
         gc.collect()

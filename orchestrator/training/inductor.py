@@ -7,7 +7,9 @@ Inductor builds the whole graph as one extension module. That is stored under a 
 was traced, so that another process loads it in milliseconds, with no trace and no compiler.
 """
 
+import contextlib
 import functools
+import gc
 import hashlib
 import importlib.util
 import logging
@@ -17,12 +19,13 @@ import stat
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from torch import Tensor
 
 from orchestrator.environment import log_level, variables
@@ -62,6 +65,7 @@ _OPTIONS = {
 }
 _GRAIN = 32_768
 """As in torch's own kernels, fewer elements than this are not worth a second thread."""
+_OBJECTS_BETWEEN_COLLECTIONS = 500_000
 _ENTRY = "inductor_entry_cpp"
 
 
@@ -87,6 +91,7 @@ class Kernel:
 
 _kernels: dict[tuple[str, int], Kernel | str] = {}
 """Those that this process has loaded, and the reason for each that it could not make."""
+_other_work: ContextVar[Callable[[], None] | None] = ContextVar("other_work", default=None)
 
 
 def compiler() -> str | None:
@@ -119,6 +124,43 @@ def kernel_for(description: Sequence[str], computation: Computation) -> Kernel:
     return kernel
 
 
+@contextlib.contextmanager
+def before_waiting(work: Callable[[], None] | None) -> Iterator[None]:
+    """Inside, `work` is done first if another process is building the kernel that is wanted."""
+    token = _other_work.set(work)
+    try:
+        yield
+    finally:
+        _other_work.reset(token)
+
+
+@contextlib.contextmanager
+def _locked(file: Path) -> Iterator[None]:
+    lock = FileLock(file)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        if work := _other_work.get():
+            with before_waiting(None):
+                work()
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """The compiler makes millions of objects, and next to no garbage among them."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 @functools.cache
 def _installation() -> str:
     """What a kernel depends on besides the model: torch, the processor and the trainer's code."""
@@ -135,7 +177,7 @@ def _load_or_build(key: str, computation: Computation) -> Kernel:
     folder = _private_folder()
     # The loops of a small graph use one thread, so it serves whatever the number of threads.
     serial, threaded = folder / f"k{key}.so", folder / f"k{key}_{torch.get_num_threads()}.so"
-    with FileLock(folder / f"k{key}.lock"):  # A second worker waits here, and then loads.
+    with _locked(folder / f"k{key}.lock"):  # A second worker waits here, and then loads.
         if kernel := _load(serial) or _load(threaded):
             return kernel
         try:
@@ -167,6 +209,7 @@ def _private_folder() -> Path:
     return folder
 
 
+@_collecting_seldom()
 def _build(computation: Computation, serial: Path, threaded: Path) -> Kernel:
     """Inductor starts from an empty cache each time.
 

@@ -67,6 +67,8 @@ def means(parts: Iterable[Totals]) -> dict[str, float]:
 
 def _to_floats(values: list[Number]) -> list[float]:
     """Whatever is on an accelerator comes over in one transfer."""
+    if set(map(type, values)) <= {float, int}:  # as after compiled updates
+        return list(map(float, values))
     remote = {i: v for i, v in enumerate(values) if isinstance(v, Tensor) and not v.is_cpu}
     if remote:
         fetched = torch.stack([_scalar(value) for value in remote.values()]).tolist()

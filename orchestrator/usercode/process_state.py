@@ -3,10 +3,11 @@
 import contextlib
 import gc
 import logging
+import operator
 import os
 import random
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
@@ -139,6 +140,8 @@ class Patches:
 
     def undo(self) -> None:
         for owner, originals in self._originals:
+            if _has_same_values(vars(owner), originals):
+                continue
             for name, value in list(vars(owner).items()):
                 if (
                     value is originals.get(name)
@@ -155,6 +158,12 @@ class Patches:
         """torch wraps some of its own functions when they are first needed, and only once."""
         file = getattr(getattr(function, "__code__", None), "co_filename", "")
         return file.startswith(LIBRARY_FOLDERS) and id(function) not in self._known
+
+
+def _has_same_values(members: Mapping[str, Any], originals: Mapping[str, Any]) -> bool:
+    """The very same objects under the same names. Nearly every namespace passes, and quickly."""
+    is_same = all(map(operator.is_, members.values(), originals.values()))
+    return is_same and list(members) == list(originals)
 
 
 def patches_a_library(users: list[ModuleType]) -> bool:
