@@ -3,7 +3,6 @@
 import contextlib
 import io
 import os
-import random
 import runpy
 import sys
 import tempfile
@@ -18,6 +17,7 @@ from orchestrator.programs import ranks
 from orchestrator.programs.child import ProcessFailed
 from orchestrator.programs.contract import Supervisor
 from orchestrator.programs.listener import GRACE_SECONDS, Listener
+from orchestrator.seeding import seed_generators
 
 _after_write: list[Callable[[], None]] = []
 """A library may keep one trial's stream in a log handler, and write to it in the next."""
@@ -70,7 +70,7 @@ def call(function: Callable[[], Any], directory: str, listener: Listener) -> Non
             listener.workspace.close()
             supervisor.abandon(reports.error or reports.outcome())
 
-    _seed(listener.program.seed)
+    seed_generators(listener.program.seed, accelerators=True)
     returned, failure = None, None
     with (
         _captured(stop_if_due) as read,
@@ -142,15 +142,6 @@ def _leave_group() -> None:
     dist = sys.modules.get("torch.distributed")
     if dist and dist.is_initialized():
         dist.destroy_process_group()
-
-
-def _seed(seed: int) -> None:
-    import numpy as np
-
-    random.seed(seed)
-    np.random.seed(seed)
-    if torch := sys.modules.get("torch"):
-        torch.manual_seed(seed)
 
 
 @contextlib.contextmanager

@@ -1,10 +1,8 @@
 """Building the Tune searcher, scheduler and callbacks that the settings name."""
 
-import random
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-import numpy as np
 from ray.tune import Callback, schedulers
 from ray.tune.search import Repeater, Searcher
 
@@ -13,6 +11,7 @@ from orchestrator.config.sweep import ComponentConfig, SweepConfig
 from orchestrator.errors import InputError
 from orchestrator.failure import Failure
 from orchestrator.runs.journal import FORMAT
+from orchestrator.seeding import seed_generators
 from orchestrator.training.arguments import check_arguments, parameters_of
 from orchestrator.usercode.resolving import resolve
 
@@ -107,8 +106,7 @@ def _seeded_searcher(
     if "AxSearch" in bases:  # It hands unnamed arguments on to its AxClient.
         config = config.model_copy(update={"random_seed": seed, **(config.model_extra or {})})
     if bases & {"NevergradSearch", "ZOOptSearch"}:  # They take none, and use the global generators.
-        random.seed(seed)
-        np.random.seed(seed)
+        seed_generators(seed)
     seeds = dict.fromkeys(_SEED_PARAMETERS, seed)
     return _build(config, "sweep.search", Searcher, {**ranking, **seeds})
 

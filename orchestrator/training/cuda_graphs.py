@@ -20,7 +20,7 @@ from orchestrator.training.device_step import DeviceStep, Stepped
 MOST_SHAPES = 32
 """Batches of further shapes run without a graph."""
 _MOST_CHANGES = 10
-"""To the model's attributes, with no replay between."""
+"""After so many changes to the model with no replay between them, graphs are given up."""
 
 Context = Callable[[], AbstractContextManager[Any]]
 BatchStep = Callable[[Batch, Context], Stepped]
@@ -66,8 +66,10 @@ class GraphedStep:
         if shapes not in self._watches:
             self._watches[shapes] = []
             return _detached(step(batch, contextlib.nullcontext))
-        if len(watches := self._watches[shapes]) < 2:
-            watches.append(watch := Watch(self._task))
+        watches = self._watches[shapes]
+        if len(watches) < 2:
+            watch = Watch(self._task)
+            watches.append(watch)
             with watch.update(self._attributes):
                 result = _detached(step(batch, watch.forward))
             if watch.obstacle or watch.calls != watches[0].calls:

@@ -21,11 +21,7 @@ class ModelEMA:
     """
 
     def __init__(self, model: nn.Module, decay: float) -> None:
-        # Weight norm and spectral norm keep a computed weight, which cannot be copied as it is.
-        members = [value for layer in model.modules() for value in vars(layer).values()]
-        held = (v for member in members for v in (member if type(member) is list else [member]))
-        computed = [v for v in held if isinstance(v, torch.Tensor) and not v.is_leaf]
-        copies = {id(tensor): tensor.detach().clone() for tensor in computed}
+        copies = {id(tensor): tensor.detach().clone() for tensor in _computed_tensors(model)}
         try:
             self.model = copy.deepcopy(model, copies).requires_grad_(False).eval()
         except (RuntimeError, TypeError) as error:
@@ -65,3 +61,13 @@ class ModelEMA:
             copied, buffer = self.model.get_buffer(name), self._source.get_buffer(name)
             undecided = isinstance(taken, torch.Tensor) and not buffer.is_sparse
             copied.copy_(buffer.where(torch.as_tensor(taken), copied) if undecided else buffer)
+
+
+def _computed_tensors(model: nn.Module) -> list[torch.Tensor]:
+    """Weight norm and spectral norm keep a computed weight, which `deepcopy` refuses."""
+    computed = []
+    for layer in model.modules():
+        for attribute in vars(layer).values():
+            values = attribute if type(attribute) is list else [attribute]
+            computed += [v for v in values if isinstance(v, torch.Tensor) and not v.is_leaf]
+    return computed

@@ -25,11 +25,11 @@ class FrozenWeights:
     def __init__(self, task: Task, group: ProcessGroup) -> None:
         self._task, self._group = task, group
         self.digests: dict[str, str] = {}
-        """Of the whole tensors."""
+        """The digest of each whole tensor, by its name."""
         self._held: dict[str, str] = {}
 
     def store(self, job: Folder) -> None:
-        """While the model is still whole."""
+        """Write them into the job's folder. Call this before the model is sharded."""
         module = own_module(self._task)
         named = module.named_parameters(remove_duplicate=False)
         names = {name for name, parameter in named if not parameter.requires_grad}
@@ -54,8 +54,11 @@ class FrozenWeights:
         if not self._held:
             return
         held = weights()
-        own = [n for n, was in self._held.items() if n not in held or frozen.digest(held[n]) != was]
-        for name in set().union(*self._group.gather(own)):
+        changed = []
+        for name, digest in self._held.items():
+            if name not in held or frozen.digest(held[name]) != digest:
+                changed.append(name)
+        for name in set().union(*self._group.gather(changed)):
             del self.digests[name], self._held[name]
 
 

@@ -1,6 +1,7 @@
 """The gradient of one batch, summed over its micro-batches and workers."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -69,40 +70,49 @@ class GradientAccumulator:
             return self._whole(self._forward(loss_of, parts[0]))
         steps = []
         for part in parts:
-            steps.append(step := self._forward(loss_of, part))
-            if (loss := self._trainable(step)) is not None:
+            step = self._forward(loss_of, part)
+            steps.append(step)
+            loss = self._trainable(step)
+            if loss is not None:
                 self._precision.scale(loss * self._weight(step, len(parts))).backward()
         return self._accumulated(*_totals(steps), steps)
 
     def _whole(self, step: Step) -> Accumulated:
         """With nothing to add the gradient to, a GPU need not be asked whether there are items."""
         void = _count(step) == 0
-        unknown = isinstance(void, Tensor) and step.loss.requires_grad
-        if (loss := step.loss if unknown else self._trainable(step)) is not None:
+        device_decides = isinstance(void, Tensor) and step.loss.requires_grad
+        loss = step.loss if device_decides else self._trainable(step)
+        if loss is not None:
             self._precision.scale(loss).backward()
-        return Accumulated(_mean_loss(step), 1.0, [step], void if unknown else False)
+        return Accumulated(_mean_loss(step), 1.0, [step], void if device_decides else False)
 
     def _across_workers(
         self, reducer: Reducer, loss_of: LossFunction, parts: list[Any]
     ) -> Accumulated:
         steps: list[Step] = []
-        passes = iter(all_passes := reducer.passes(parts))
+        passes = reducer.passes(parts)
 
-        def next_loss() -> Tensor | None:
-            step = self._forward(loss_of, next(passes)) if all_passes else None
-            own = step if len(steps) < len(parts) else None
+        def loss_of_pass(index: int) -> Tensor | None:
+            step = self._forward(loss_of, passes[index]) if passes else None
+            own = step if index < len(parts) else None  # Further passes only keep it in step.
             weight = self._weight(own, len(parts))
-            steps.extend([own] if own else [])
             if step is None:  # A worker without rows still takes part in the all-reduce.
                 return None
-            if own is None or (loss := self._trainable(own)) is None:
+            loss = None
+            if own is not None:
+                steps.append(own)
+                loss = self._trainable(own)
+            if loss is None:
                 return step.loss * 0 if reducer.in_step else None
             unweighted = not isinstance(weight, Tensor) and weight == 1
             return self._precision.scale(loss if unweighted else loss * weight)
 
-        for _ in all_passes[1:]:
-            reducer.add(next_loss)
-        heard = reducer.add_and_average(next_loss, lambda: (*_totals(steps), float(self._flag)))
+        last = max(len(passes) - 1, 0)
+        for index in range(last):
+            reducer.add(partial(loss_of_pass, index))
+        heard = reducer.add_and_average(
+            partial(loss_of_pass, last), lambda: (*_totals(steps), float(self._flag))
+        )
         averages = heard.tolist() if heard.is_cpu else heard.unbind()
         count, loss_sum, flags = (average * self._group.size for average in averages)
         self._flags_heard = self._flags_heard + flags
@@ -131,7 +141,7 @@ class GradientAccumulator:
         return count * self._group.size / self.typical_count  # The reducer divides by the workers.
 
     def _accumulated(self, count: Number, loss_sum: Number, steps: list[Step]) -> Accumulated:
-        divisor = count + (count == 0)
+        divisor = count + (count == 0)  # 1 in place of 0, without asking a GPU
         void = count == 0 if self._reducer and self._reducer.in_step else False
         return Accumulated(loss_sum / divisor, (self.typical_count or 1.0) / divisor, steps, void)
 

@@ -25,7 +25,9 @@ def refuse_own_loop(model: Any) -> None:
 
 
 def note_ignored_methods(module: nn.Module, notice: Callable[[str], None]) -> None:
-    for name in () if isinstance(module, Task) else _OWN_LOOP:
+    if isinstance(module, Task):
+        return
+    for name in _OWN_LOOP:
         if hasattr(module, name):
             notice(f"Warning: the model's {name} is not called. The settings take its place.")
 
@@ -44,7 +46,8 @@ def start_training(task: Task, module: nn.Module, notice: Callable[[str], None])
     for part in left.values():
         part.training = False
     outermost = [name for name in left if name.rpartition(".")[0] not in left]
-    if names := [name for name in outermost if any(map(_depends_on_mode, left[name].modules()))]:
+    names = [name for name in outermost if any(map(_depends_on_mode, left[name].modules()))]
+    if names:
         notice(
             f"The model left {', '.join(names[:5])} in eval mode, and so it stays: no dropout, and "
             "fixed batch statistics. If that is not meant, call train() on it in __init__."

@@ -38,8 +38,7 @@ from orchestrator.training.module_task import ModuleTask
 from orchestrator.training.objective import Objective
 from orchestrator.training.optimizers import build_optimizer
 from orchestrator.training.plan import Plan
-from orchestrator.training.plateau import Plateau, PlateauState
-from orchestrator.training.schedules import Schedule
+from orchestrator.training.schedules import Plateau, PlateauState, Schedule
 from orchestrator.training.takeover import take_over
 from orchestrator.training.update import Update, Updater
 

@@ -1,6 +1,6 @@
-"""Building the optimizer, with its parameter groups."""
+"""Building the optimizer: its parameter groups, and a second one for those it cannot take."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,6 @@ from orchestrator.errors import InputError, suggest
 from orchestrator.task import Task
 from orchestrator.training.arguments import check_arguments, parameters_of
 from orchestrator.training.build import own_module
-from orchestrator.training.combined_optimizer import with_fallback
 from orchestrator.training.finetune import matching_parameters
 from orchestrator.training.scalars import on_host
 from orchestrator.training.sparse import sparse_layers
@@ -51,7 +50,7 @@ def build_optimizer(
         except (ValueError, TypeError, IndexError, RuntimeError) as error:
             raise InputError(f"optimizer: {config.name} refuses its settings. {error}") from None
     try:
-        optimizer = with_fallback(checked_factory(config), groups, arguments, task, notice)
+        optimizer = _with_fallback(checked_factory(config), groups, arguments, task, notice)
     except InputError:
         raise
     except ValueError as error:
@@ -80,7 +79,8 @@ def _groups(task: Task, lr: float, lr_scales: Mapping[str, float]) -> list[dict[
     """One group for each pair of decay and rate. The user's scales multiply the model's own."""
     own: dict[nn.Parameter, Mapping[str, Any]] = {}
     for group in task.parameter_groups():
-        for key in group.keys() - _GROUP_KEYS:
+        if unknown := group.keys() - _GROUP_KEYS:
+            key = min(unknown)
             raise InputError(f"model: a parameter group has {key!r}. {suggest(key, _GROUP_KEYS)}")
         own.update(dict.fromkeys(group["params"], group))
     scales: dict[nn.Parameter, float] = {}
@@ -95,10 +95,13 @@ def _groups(task: Task, lr: float, lr_scales: Mapping[str, float]) -> list[dict[
             members.setdefault((group.get("weight_decay"), scale), []).append(parameter)
     if not members:
         raise InputError("model: it has no parameter to train, or train.freeze covers them all.")
-    return [
-        {"params": params, "lr": lr * scale, **({} if decay is None else {"weight_decay": decay})}
-        for (decay, scale), params in members.items()
-    ]
+    groups = []
+    for (decay, scale), parameters in members.items():
+        settings: dict[str, Any] = {"params": parameters, "lr": lr * scale}
+        if decay is not None:
+            settings["weight_decay"] = decay
+        groups.append(settings)
+    return groups
 
 
 def _fastest(
@@ -127,3 +130,74 @@ def _with_momentum(optimizer: Optimizer) -> Optimizer:
             for parameter in group["params"]:
                 optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return optimizer
+
+
+class CombinedOptimizer(Optimizer):
+    """Several optimizers as one. They work on its groups and its state."""
+
+    def __init__(self, parts: Sequence[Optimizer], lr: float) -> None:
+        super().__init__([group for part in parts for group in part.param_groups], {"lr": lr})
+        self.parts = parts
+        self._share()
+
+    def step(self, closure: Any = None) -> Any:
+        for part in self.parts:
+            part.step()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._share()
+
+    def _share(self) -> None:
+        groups = iter(self.param_groups)
+        for part in self.parts:
+            part.state, part.param_groups = self.state, [next(groups) for _ in part.param_groups]
+
+
+def _with_fallback(
+    factory: Callable[..., Any],
+    groups: list[dict[str, Any]],
+    arguments: Mapping[str, Any],
+    model: nn.Module,
+    notice: Callable[[str], None],
+) -> Any:
+    """Muon takes real matrices alone, and SparseAdam sparse embeddings."""
+    kind = factory
+    if not isinstance(kind, type):
+        try:
+            return factory([dict(group) for group in groups], **arguments)
+        except ValueError as error:
+            if "Muon only supports" not in str(error):
+                raise
+            kind = torch.optim.Muon
+    parameters = [p for group in groups for p in group["params"]]
+    fallback: Callable[..., Optimizer]
+    if issubclass(kind, torch.optim.Muon):
+        suited = {p for p in parameters if p.ndim == 2 and not p.is_complex()}
+        fallback, shared = torch.optim.AdamW, ("lr", "weight_decay")
+    elif issubclass(kind, torch.optim.SparseAdam) and (layers := sparse_layers(model)):
+        suited = {layer.weight for layer in layers}.intersection(parameters)
+        fallback, shared = torch.optim.Adam, ("lr", "betas", "eps", "maximize")  # type: ignore[assignment]
+    else:
+        suited = set(parameters)
+    if len(suited) == len(parameters):
+        return factory(groups, **arguments)
+
+    notice(
+        f"{kind.__name__} trains {len(suited)} of the model's {len(parameters)} tensors. It cannot "
+        f"take the others, which {fallback.__name__} trains at the same rate."
+    )
+    parts = [factory(_restricted(groups, suited), **arguments)] if suited else []
+    shared_arguments = {key: value for key, value in arguments.items() if key in shared}
+    parts.append(fallback(_restricted(groups, set(parameters) - suited), **shared_arguments))
+    return CombinedOptimizer(parts, arguments["lr"])
+
+
+def _restricted(groups: list[dict[str, Any]], wanted: set[Any]) -> list[dict[str, Any]]:
+    """Return the groups with only the wanted parameters, leaving out those that have none."""
+    restricted = []
+    for group in groups:
+        parameters = [parameter for parameter in group["params"] if parameter in wanted]
+        if parameters:
+            restricted.append({**group, "params": parameters})
+    return restricted

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from orchestrator.seeding import keeping_generators, seed_generators
+
 CPU = torch.device("cpu")
 
 
@@ -18,9 +20,7 @@ def derive_seed(*parts: object) -> int:
 
 
 def seed_all(seed: int, device: torch.device = CPU) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
+    seed_generators(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
 
@@ -28,13 +28,17 @@ def seed_all(seed: int, device: torch.device = CPU) -> None:
 @contextmanager
 def keeping_random_state(device: torch.device = CPU) -> Iterator[None]:
     """Whatever is drawn or seeded inside leaves no trace outside."""
-    python, numpy, tensors = random.getstate(), np.random.get_state(), _torch_state(device)
+    if device.type == "cpu":
+        with keeping_generators():
+            yield
+        return
+    accelerator = torch.get_device_module(device)
+    state = accelerator.get_rng_state(device)
     try:
-        yield
+        with keeping_generators():
+            yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        _set_torch_state(tensors, device)
+        accelerator.set_rng_state(state, device)
 
 
 def random_state(device: torch.device) -> dict[str, Any]:

@@ -10,11 +10,14 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler
 
 from orchestrator.config.duration import in_updates
+from orchestrator.config.experiment import Experiment
 from orchestrator.config.references import describe, is_reference
 from orchestrator.config.schedule import SCHEDULE_KEYS, ScheduleConfig
 from orchestrator.errors import InputError
 from orchestrator.training.arguments import parameters_of
 from orchestrator.usercode.resolving import resolve
+
+_PLATEAU_FACTOR, _PLATEAU_PATIENCE, _PLATEAU_THRESHOLD = 0.1, 2, 1e-4
 
 
 @dataclass(frozen=True)
@@ -177,3 +180,44 @@ def checked_function(config: ScheduleConfig) -> Callable[..., Any]:
 
 def _half_cosine(progress: float) -> float:
     return (1 + math.cos(math.pi * progress)) / 2
+
+
+@dataclass
+class PlateauState:
+    """What a checkpoint keeps of a plateau schedule."""
+
+    multiple: float = 1.0
+    """The factor on `optimizer.lr`."""
+    best: float | None = None
+    """The best score, negated where higher is better."""
+    stale: int = 0
+    cooling: int = 0
+
+
+class Plateau:
+    """`schedule: plateau`, which follows the validations as torch's ReduceLROnPlateau does."""
+
+    def __init__(self, experiment: Experiment, warmup: int) -> None:
+        config, rate = experiment.schedule, experiment.optimizer.lr
+        self.state = PlateauState()
+        self.patience = _PLATEAU_PATIENCE if config.patience is None else config.patience
+        self._threshold = _PLATEAU_THRESHOLD if config.threshold is None else config.threshold
+        self._factor, self._cooldown = config.factor or _PLATEAU_FACTOR, config.cooldown or 0
+        self._floor = min((config.min_lr or 0.0) / rate, 1.0) if rate else 0.0
+        self._sign = 1 if experiment.train.direction == "min" else -1
+        self._warmup = warmup
+
+    def hear(self, step: int, score: float) -> None:
+        """One validation's `train.metric`. Those during the warm-up do not count."""
+        if step < self._warmup:
+            return
+        state, score = self.state, self._sign * score
+        if state.best is None or score < state.best - self._threshold * abs(state.best):
+            state.best, state.stale = score, 0
+        else:
+            state.stale += 1
+        if state.cooling:
+            state.cooling, state.stale = state.cooling - 1, 0
+        if state.stale > self.patience:
+            state.multiple = max(state.multiple * self._factor, self._floor)
+            state.cooling, state.stale = self._cooldown, 0

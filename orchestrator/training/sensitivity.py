@@ -32,11 +32,15 @@ def keys_without_effect(
 ) -> list[str]:
     """Of `rivals`, those whose value changes nothing. Every rank calls this."""
     own = _beginning(experiment, {}, data) if rivals else None
-    return [k for k, v in rivals.items() if own and _beginning(experiment, {k: v}, data) == own]
+    if own is None:
+        return []
+    return [
+        key for key, value in rivals.items() if _beginning(experiment, {key: value}, data) == own
+    ]
 
 
 def _beginning(experiment: Experiment, changes: Mapping[str, Any], data: TrialData) -> str | None:
-    """None where the settings do not go together."""
+    """Return a digest of the first updates, or None if the settings do not go together."""
     group = ProcessGroup.current()
     try:
         experiment = experiment._with({**changes, "train.compile": False})

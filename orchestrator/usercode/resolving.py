@@ -5,7 +5,6 @@ import functools
 import hashlib
 import importlib
 import importlib.util
-import random
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 
 from orchestrator.config.references import WithArguments, source_file
 from orchestrator.errors import InputError, suggest
+from orchestrator.seeding import keeping_generators, seed_generators
 
 
 class _Imported(NamedTuple):
@@ -100,18 +100,9 @@ def _import_file(path: Path, key: str) -> ModuleType:
 @contextlib.contextmanager
 def _same_draws() -> Iterator[None]:
     """A file's top level draws the same random numbers in every trial, and at prediction."""
-    import numpy as np
-    import torch
-
-    python, numpy = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng([]):
-        for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-            seed(0)
-        try:
-            yield
-        finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
+    with keeping_generators():
+        seed_generators(0)
+        yield
 
 
 def _remember(names: Iterable[str], folders: Sequence[Path]) -> None:

@@ -178,6 +178,7 @@ def test_two_workers_train_as_one_even_if_only_one_stays_compiled(pool, tmp_path
 
 SCALE, SCALES, COUNTER = 1.0, {"now": torch.ones(())}, itertools.count()
 settings_module = types.ModuleType("settings_module")
+settings_module.scale = 1.0
 
 
 class Habit(nn.Linear):
