@@ -1,5 +1,6 @@
 """Averaging gradients over workers that each have the whole model, with one all-reduce."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -14,7 +15,37 @@ from orchestrator.checkpoint.weights import persistent_buffers
 from orchestrator.task import Number
 from orchestrator.training import sparse
 from orchestrator.training.devices import device_of
-from orchestrator.training.reducer import Loss, Reducer
+
+Loss = Callable[[], Tensor | None]
+"""Runs a forward pass. None is for a pass that has nothing to backpropagate."""
+
+
+def total_norm(gradients: list[Tensor]) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+    return norm
+
+
+class Reducer(ABC):
+    """Averages the gradients of all workers. FSDP has one too."""
+
+    in_step = False
+    """Every worker must make every forward and backward pass."""
+
+    def passes(self, micro_batches: list[Any]) -> list[Any]:
+        """This worker's micro-batches, and then any that it runs only to stay in step."""
+        return micro_batches
+
+    @abstractmethod
+    def add(self, loss: Loss) -> None:
+        """A pass that is not the last of its update."""
+
+    @abstractmethod
+    def add_and_average(self, loss: Loss, message: Callable[[], Sequence[Number]]) -> Tensor:
+        """The last pass. Leaves the mean of the workers' gradients, and returns their messages'."""
+
+    def norm(self, gradients: list[Tensor]) -> Tensor:
+        """Return the norm of the whole gradient, given this worker's part of it."""
+        return total_norm(gradients)
 
 
 class _Tallied(nn.Module):

@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor
 
 from orchestrator.errors import InputError
 from orchestrator.task import Number, Task
+from orchestrator.training.ddp import Loss, Reducer, total_norm
 from orchestrator.training.distributed import ProcessGroup
-from orchestrator.training.reducer import Loss, Reducer, total_norm
 
 T = TypeVar("T")
 

@@ -10,11 +10,10 @@ from orchestrator.errors import InputError
 from orchestrator.task import Number, Step
 from orchestrator.training import scalars
 from orchestrator.training.batches import rows_of
-from orchestrator.training.ddp import DDPModel
+from orchestrator.training.ddp import DDPModel, Reducer, total_norm
 from orchestrator.training.distributed import ProcessGroup
 from orchestrator.training.evaluation import checked
 from orchestrator.training.precision import Precision
-from orchestrator.training.reducer import Reducer, total_norm
 
 LossFunction = Callable[[Any], Tensor | Step]
 

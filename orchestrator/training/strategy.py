@@ -11,9 +11,9 @@ from orchestrator.checkpoint.checkpoints import Checkpoint
 from orchestrator.checkpoint.weights import load_weights, weights_of
 from orchestrator.task import Batch, Task
 from orchestrator.training.build import own_module
+from orchestrator.training.ddp import Reducer
 from orchestrator.training.distributed import ProcessGroup
 from orchestrator.training.evaluation import CompiledStep, evaluate
-from orchestrator.training.reducer import Reducer
 
 T = TypeVar("T")
 

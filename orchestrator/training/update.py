@@ -14,12 +14,12 @@ from orchestrator.checkpoint.weights import load_weights, weights_of
 from orchestrator.config.schedule import ScheduleConfig
 from orchestrator.errors import InputError
 from orchestrator.task import Number, Step
+from orchestrator.training.ddp import Reducer
 from orchestrator.training.device_step import DeviceStep, Divergence, OptimizerStep, Stepped
 from orchestrator.training.devices import device_of
 from orchestrator.training.ema import ModelEMA
 from orchestrator.training.gradients import GradientAccumulator, LossFunction
 from orchestrator.training.precision import Precision
-from orchestrator.training.reducer import Reducer
 from orchestrator.training.scalars import Flag, variable
 from orchestrator.training.schedules import Schedule
 
