@@ -1,1 +1,1 @@
-"""Using a trained model."""
+"""Predicting and evaluating with a trained model."""

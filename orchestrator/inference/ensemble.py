@@ -11,12 +11,14 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from orchestrator.checkpoint.model_folder import FOLDS, FORMAT, fold_name, members
 from orchestrator.config.experiment import Experiment
+from orchestrator.data.io.blocks import Array
 from orchestrator.data.prepare.preprocessor import Preprocessor, joined
 from orchestrator.datainfo import DataInfo
 from orchestrator.storage import Folder
@@ -32,94 +34,101 @@ Preprocessing = Mapping[str, Any]
 
 
 def load(folder: Folder, model: str | Callable[..., Any] | None = None) -> SavedModel:
-    """Any model folder."""
-    first, *others = each = [load_model(member, model) for member in members(folder)]
-    if not others:
+    """Load a model folder: its one model, or the mean of its folds' models."""
+    models = [load_model(member, model) for member in members(folder)]
+    first = models[0]
+    if len(models) == 1:
         return first
-    stored, encodings = folder.read_versioned(FOLDS, FORMAT), [own.preprocessing for own in each]
-    task = Mean([own.task for own in each], encodings)
-    distinct = {s: own for s, own in zip(task.suffixes, encodings, strict=True) if s}
-    both = {**first.preprocessing, "others": distinct}
+    stored = folder.read_versioned(FOLDS, FORMAT)
+    encodings = [saved.preprocessing for saved in models]
+    task = Mean([saved.task for saved in models], encodings)
+    by_suffix = zip(task.suffixes, encodings, strict=True)
+    others = {suffix: encoding for suffix, encoding in by_suffix if suffix}
     return replace(
-        first, task=task, preprocessing=both, step=stored["step"], metrics=stored["metrics"]
+        first,
+        task=task,
+        preprocessing={**first.preprocessing, "others": others},
+        step=stored["step"],
+        metrics=stored["metrics"],
     )
 
 
 def score_test(experiment: Experiment, data: TrialData, folder: Folder) -> dict[str, float]:
-    """The `test/…` metrics of a trial's mean. Every rank calls this."""
-    folds, group = [data, *data.other_folds], ProcessGroup.current()
+    """Return the `test/…` metrics of the mean of a trial's folds. Every rank calls this."""
+    folds = [data, *data.other_folds]
+    group = ProcessGroup.current()
     if not data.test:
         return {}
     with contextlib.ExitStack() as stack:
-        tasks = [
-            stack.enter_context(
-                running_best(experiment, f.info, folder, group, f"best/{fold_name(i)}")
-            )
-            for i, f in enumerate(folds)
-        ]
+        tasks = []
+        for index, fold in enumerate(folds):
+            best = running_best(experiment, fold.info, folder, group, f"best/{fold_name(index)}")
+            tasks.append(stack.enter_context(best))
         task = Mean(tasks, [fold.preprocessing for fold in folds])
-        rows = _Joined({s: f.test for s, f in zip(task.suffixes, folds, strict=True) if f.test})
+        by_suffix = zip(task.suffixes, folds, strict=True)
+        rows = _JoinedRows({suffix: fold.test for suffix, fold in by_suffix if fold.test})
         metrics = evaluate(task, placed_batches(task, rows, experiment.train, group), group=group)
     return finite({f"test/{name}": value for name, value in metrics.items()})
 
 
 class Mean(Task):
-    """Of probabilities, or of values in the user's units. Embeddings lie side by side."""
+    """Averages the models' probabilities, or their values in the user's units.
+
+    Their embeddings are concatenated. It is scored with the first model's objective.
+    """
 
     def __init__(self, tasks: Sequence[Task], encodings: Sequence[Preprocessing]) -> None:
-        """It is scored as the first fold's model is."""
         super().__init__()
         objective = tasks[0].objective
         assert isinstance(objective, Objective)
-        self.tasks, self.objective, self._info = nn.ModuleList(tasks), objective, objective.info
-        encoders = [own["encoder"] for own in encodings]
-        firsts = [encoders.index(encoder) for encoder in encoders]
-        self.suffixes = [f"_{fold_name(first)}" if first else "" for first in firsts]
-        self._to_first: list[tuple[list[float], list[float]]] = []
+        self.tasks = nn.ModuleList(tasks)
+        self.objective = objective
+        self._info = objective.info
+        self.suffixes = _suffixes(encodings)
+        # For each model, the scale and the shift that bring its outputs to the first one's units.
+        self._rescalings: list[tuple[list[float], list[float]]] = []
         if self._info.problem == "regression":
-            (scale, origin), *_ = units = [_units(own, self._info) for own in encodings]
-            self._to_first = [
-                ((s / scale).tolist(), ((o - origin) / scale).tolist()) for s, o in units
-            ]
+            scalings = [_target_scaling(encoding, self._info) for encoding in encodings]
+            first_scale, first_origin = scalings[0]
+            for scale, origin in scalings:
+                shift = (origin - first_origin) / first_scale
+                self._rescalings.append(((scale / first_scale).tolist(), shift.tolist()))
         self.eval()
 
     def step(self, batch: Batch) -> Step:
-        """The standard loss of the mean's outputs; without labels, the mean of the models' own."""
-        if self._info.problem:
-            each = self._predictions(batch)
-            outputs = self._mean(each).outputs
-            # A loss of the user's expects as many logits as the models give.
-            one_logit = self._info.num_classes == 2 and each[0].outputs.numel() < outputs.numel()
-            return self.score(outputs.diff() if one_logit else outputs, batch)
-        steps = [task.step(own) for task, own in self._each(batch)]
-        return Step(torch.stack([step.loss for step in steps]).mean(0), count=steps[0].count)
+        """Score the mean's outputs, or without labels, average the models' own losses."""
+        if not self._info.problem:
+            steps = [task.step(own) for task, own in self._tasks_with_batches(batch)]
+            return Step(torch.stack([step.loss for step in steps]).mean(0), count=steps[0].count)
+        predictions = self._predict_each(batch)
+        outputs = self._mean(predictions).outputs
+        # A loss of the user's expects as many logits as the models give.
+        if self._info.num_classes == 2 and predictions[0].outputs.numel() < outputs.numel():
+            outputs = outputs.diff()
+        return self.score(outputs, batch)
 
     def predict(self, batch: Batch) -> Prediction:
-        return self._mean(self._predictions(batch))
+        return self._mean(self._predict_each(batch))
 
-    def _predictions(self, batch: Batch) -> list[Prediction]:
-        results = [task.predict(own) for task, own in self._each(batch)]
-        return [r if isinstance(r, Prediction) else Prediction(r) for r in results]
+    def _predict_each(self, batch: Batch) -> list[Prediction]:
+        return [as_prediction(task.predict(own)) for task, own in self._tasks_with_batches(batch)]
 
-    def _mean(self, each: Sequence[Prediction]) -> Prediction:
-        outputs = [
-            own.outputs if own.outputs.dtype == torch.float64 else own.outputs.float()
-            for own in each
-        ]
-        vectors = [own.embeddings.flatten(1) for own in each if own.embeddings is not None]
+    def _mean(self, predictions: Sequence[Prediction]) -> Prediction:
+        outputs = [_at_least_float32(prediction.outputs) for prediction in predictions]
+        vectors = [own.embeddings.flatten(1) for own in predictions if own.embeddings is not None]
         embeddings = torch.cat(vectors, 1) if vectors else None
         if self._info.problem == "classification":
-            logs = torch.stack([self._log_probabilities(own) for own in outputs])
-            return Prediction(logs.logsumexp(0) - math.log(len(outputs)), embeddings)
-        for index, (scale, shift) in enumerate(self._to_first):
-            outputs[index] = outputs[index] * outputs[0].new_tensor(scale) + outputs[0].new_tensor(
-                shift
-            )
+            log_probabilities = torch.stack([self._log_probabilities(own) for own in outputs])
+            return Prediction(log_probabilities.logsumexp(0) - math.log(len(outputs)), embeddings)
+        as_tensor = outputs[0].new_tensor
+        for index, (scale, shift) in enumerate(self._rescalings):
+            outputs[index] = outputs[index] * as_tensor(scale) + as_tensor(shift)
         return Prediction(torch.stack(outputs).mean(0), embeddings)
 
-    def _each(self, batch: Batch) -> Iterator[tuple[Any, Batch]]:
-        others = tuple(filter(None, self.suffixes))
-        names = [name for name in batch if not name.endswith(others)]
+    def _tasks_with_batches(self, batch: Batch) -> Iterator[tuple[Any, Batch]]:
+        """Yield each model with the batch in its own encoding, under the usual names."""
+        other_suffixes = tuple(suffix for suffix in self.suffixes if suffix)
+        names = [name for name in batch if not name.endswith(other_suffixes)]
         for task, suffix in zip(self.tasks, self.suffixes, strict=True):
             yield task, {name: batch[name + suffix] for name in names}
 
@@ -127,32 +136,53 @@ class Mean(Task):
         classes = self._info.num_classes
         if classes == 2 and logits.ndim == 1 + len(self._info.label_shape):
             logits = logits[..., None]
-        return F.log_softmax(
-            F.pad(logits, (1, 0)) if logits.shape[-1] == 1 else logits[..., :classes], -1
-        )
+        if logits.shape[-1] == 1:  # The other class has the logit 0.
+            return F.log_softmax(F.pad(logits, (1, 0)), -1)
+        return F.log_softmax(logits[..., :classes], -1)
 
 
-def _units(encoding: Preprocessing, info: DataInfo) -> tuple[Any, Any]:
-    """For each target, the scale and the origin with which a model's outputs are decoded."""
-    decode = Preprocessor.from_json(encoding).decode
-    zero, one = (
-        np.stack([np.ravel(column.to_pylist()) for column in table.columns], -1).ravel()[
-            : info.output_size
-        ]
-        for table in (decode(np.full((1, *info.label_shape), value)) for value in (0.0, 1.0))
-    )
-    return one - zero, zero
+def as_prediction(result: Tensor | Prediction) -> Prediction:
+    """Bring either form that `Task.predict` may return to one."""
+    return result if isinstance(result, Prediction) else Prediction(result)
 
 
-class _Joined:
-    """The same rows in several encodings."""
+def target_values(table: pa.Table) -> Array:
+    """Convert decoded regression targets to an array with one column for each of the table's."""
+    return np.stack([np.ravel(column.to_pylist()) for column in table.columns], -1)
 
-    def __init__(self, each: Mapping[str, Rows]) -> None:
-        self._each = each
+
+def _at_least_float32(values: Tensor) -> Tensor:
+    return values if values.dtype == torch.float64 else values.float()
+
+
+def _suffixes(encodings: Sequence[Preprocessing]) -> list[str]:
+    """Name each fold's keys in a batch after the first fold that has the same encoder."""
+    encoders = [encoding["encoder"] for encoding in encodings]
+    first_folds = [encoders.index(encoder) for encoder in encoders]
+    return [f"_{fold_name(fold)}" if fold else "" for fold in first_folds]
+
+
+def _target_scaling(encoding: Preprocessing, info: DataInfo) -> tuple[Array, Array]:
+    """Return the scale and the origin with which each target is decoded."""
+    preprocessor = Preprocessor.from_json(encoding)
+
+    def decoded(output: float) -> Array:
+        table = preprocessor.decode(np.full((1, *info.label_shape), output))
+        return target_values(table).ravel()[: info.output_size]
+
+    origin = decoded(0.0)
+    return decoded(1.0) - origin, origin
+
+
+class _JoinedRows:
+    """The same rows in several encodings, by the suffix of their keys in a batch."""
+
+    def __init__(self, by_suffix: Mapping[str, Rows]) -> None:
+        self._by_suffix = by_suffix
 
     def __len__(self) -> int:
-        return len(self._each[""])
+        return len(self._by_suffix[""])
 
-    def batches(self, batch_size: int, **place: int) -> Iterator[dict[str, Tensor]]:
-        streams = [rows.batches(batch_size, **place) for rows in self._each.values()]
-        return (dict(joined(self._each, batches)) for batches in zip(*streams, strict=True))
+    def batches(self, batch_size: int, **position: int) -> Iterator[dict[str, Tensor]]:
+        streams = [rows.batches(batch_size, **position) for rows in self._by_suffix.values()]
+        return (dict(joined(self._by_suffix, batches)) for batches in zip(*streams, strict=True))

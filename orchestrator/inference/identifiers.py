@@ -17,7 +17,7 @@ from orchestrator.inference.size_estimate import location_of
 
 _UNNAMED = "column 1"
 """The reader's name for a first column without one, which holds row numbers."""
-_IDS = "left out: IDs"
+_LEFT_OUT_AS_IDS = "left out: IDs"
 """How training describes a column of IDs, and begins to describe one that may be free text."""
 
 
@@ -27,41 +27,57 @@ class IdColumns(NamedTuple):
 
 
 def id_columns(preprocessor: Preprocessor, columns: Sequence[str]) -> list[str]:
-    """Those of a table's columns that identify its rows, or the entities that they belong to."""
+    """Return those of a table's columns that identify its rows, or the entities they belong to."""
     if preprocessor.info.kind == "series":
         return []
     config = preprocessor.kind.config
     inputs = pair_up(preprocessor.input_columns, columns).values()
     targets = pair_up(config.targets, columns).values()
-    known = [name for name, how in _descriptions(preprocessor) if _held_ids(name, how)]
-    if config.group:
-        known.append(config.group)
-    named = pair_up(known, columns).values()
+    training_ids = pair_up(_id_columns_in_training(preprocessor), columns).values()
 
-    def identifies(name: str) -> bool:
-        if name == _UNNAMED:
+    def is_id(name: str) -> bool:
+        if name == _UNNAMED or name in targets:
             return False
-        if name in named or loose(name) == "id":
+        if name in training_ids or loose(name) == "id":
             return True
         return has_id_name(name) and name not in inputs
 
-    found = [name for name in columns if name not in targets and identifies(name)]
-    if found or not columns or columns[0] in (*inputs, *targets, _UNNAMED):
+    found = [name for name in columns if is_id(name)]
+    if found or not columns:
         return found
-    return [columns[0]] if _may_identify(preprocessor, columns[0]) else []
+    first = columns[0]
+    if first in (*inputs, *targets, _UNNAMED) or not _may_be_id(preprocessor, first):
+        return []
+    return [first]
 
 
-def _may_identify(preprocessor: Preprocessor, name: str) -> bool:
-    """In a table's first column, less than a name such as `id` is needed."""
-    distinct = [column for column, how in _descriptions(preprocessor) if how.startswith(_IDS)]
-    return rank_of_name(name) is not None or bool(pair_up(distinct, [name]))
+def _id_columns_in_training(preprocessor: Preprocessor) -> list[str]:
+    names = []
+    for name, description in _descriptions(preprocessor):
+        is_ids_or_text = description.startswith(_LEFT_OUT_AS_IDS)
+        if description == _LEFT_OUT_AS_IDS or (is_ids_or_text and names_an_entity(name)):
+            names.append(name)
+    if group := preprocessor.kind.config.group:
+        names.append(group)
+    return names
+
+
+def _may_be_id(preprocessor: Preprocessor, first_column: str) -> bool:
+    """Judge a table's first column, which needs less evidence than a name such as `id`."""
+    ids_or_text = [
+        name
+        for name, description in _descriptions(preprocessor)
+        if description.startswith(_LEFT_OUT_AS_IDS)
+    ]
+    return rank_of_name(first_column) is not None or bool(pair_up(ids_or_text, [first_column]))
 
 
 def key_columns(preprocessor: Preprocessor) -> list[str]:
-    """The IDs and times that lead the predictions for rows like those of the training data."""
+    """Return the ID and time columns that lead the predictions for rows like the training rows."""
     config, encoder = preprocessor.kind.config, preprocessor.encoder
     if isinstance(encoder, SeriesEncoder):
-        return [*(config.series_id or ()), *(encoder.spacing.columns if encoder.spacing else ())]
+        time_columns = encoder.spacing.columns if encoder.spacing else ()
+        return [*(config.series_id or ()), *time_columns]
     names = [name for name, _ in _descriptions(preprocessor)] + list(config.ignore)
     if config.group:
         names.append(config.group)
@@ -69,34 +85,36 @@ def key_columns(preprocessor: Preprocessor) -> list[str]:
 
 
 def keeps_types(data: Any) -> bool:
-    """Whether a column is sure to have one type throughout. Other IDs are written as text."""
+    """Tell whether each column is sure to have one type. If not, IDs are written as text."""
     if (location := location_of(data)) is None:
         return True
     files = find_files(location)
     return len(files) == 1 and format_of(files[0].location) in ("parquet", "arrow")
 
 
-class CarriedIds:
+class IdBuffer:
     """Holds the IDs of the rows that were read until their predictions come."""
 
     def __init__(self, columns: IdColumns) -> None:
         self._columns, self._keep_types = columns
         self._waiting: pa.Table | None = None
 
-    def taken_from(self, chunks: Iterable[Any]) -> Iterator[Any]:
+    def collect_from(self, chunks: Iterable[Any]) -> Iterator[Any]:
+        """Pass the chunks on, and keep the IDs of their rows."""
         for chunk in chunks:
             if self._columns:
                 ids = pa.table({name: self._cells(chunk, name) for name in self._columns})
-                waiting = [self._waiting, ids] if self._waiting else [ids]
-                self._waiting = pa.concat_tables(waiting, promote_options="permissive")
+                tables = [self._waiting, ids] if self._waiting else [ids]
+                self._waiting = pa.concat_tables(tables, promote_options="permissive")
             yield chunk
 
-    def added_to(self, predictions: pa.Table) -> pa.Table:
+    def prepend_to(self, predictions: pa.Table) -> pa.Table:
         if self._waiting is None:
             return predictions
         rows = predictions.num_rows
-        ids, self._waiting = self._waiting.slice(0, rows), self._waiting.slice(rows)
-        return with_leading(ids, predictions)
+        ids = self._waiting.slice(0, rows)
+        self._waiting = self._waiting.slice(rows)
+        return with_key_columns(ids, predictions)
 
     def _cells(self, chunk: Any, name: str) -> Any:
         column = chunk.table[name]
@@ -108,8 +126,8 @@ class CarriedIds:
         return as_text(chunk, name)
 
 
-def with_leading(keys: pa.Table, predictions: pa.Table) -> pa.Table:
-    """A column that is both, such as a series' time that is also a channel, is taken as a key."""
+def with_key_columns(keys: pa.Table, predictions: pa.Table) -> pa.Table:
+    """Put the keys before the predictions. A column that is in both is taken from the keys."""
     for name in predictions.column_names:
         if name not in keys.column_names:
             keys = keys.append_column(name, predictions[name])
@@ -119,9 +137,3 @@ def with_leading(keys: pa.Table, predictions: pa.Table) -> pa.Table:
 def _descriptions(preprocessor: Preprocessor) -> list[tuple[str, str]]:
     columns = getattr(preprocessor.encoder, "columns", None)
     return columns.descriptions if columns else []
-
-
-def _held_ids(name: str, description: str) -> bool:
-    if description == _IDS:
-        return True
-    return description.startswith(_IDS) and names_an_entity(name)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from orchestrator.checkpoint.model_folder import find_model
+from orchestrator.config.train import LossConfig
 from orchestrator.data.io.names import pair_up
 from orchestrator.data.kinds.base import Source
 from orchestrator.data.kinds.series import SeriesEncoder
@@ -23,22 +25,23 @@ from orchestrator.datainfo import Label
 from orchestrator.errors import InputError, RunError
 from orchestrator.inference import ensemble
 from orchestrator.inference.identifiers import (
-    CarriedIds,
+    IdBuffer,
     IdColumns,
     id_columns,
     keeps_types,
-    with_leading,
+    with_key_columns,
 )
 from orchestrator.inference.output import check_output, check_replaceable, write_tables
-from orchestrator.inference.reading import Piece, read_pieces, reported
+from orchestrator.inference.reading import Piece, checked_chunks, read_pieces
 from orchestrator.inference.size_estimate import estimate_size, image_files
 from orchestrator.redact import redact
 from orchestrator.storage import Folder
-from orchestrator.task import Batch, Prediction
+from orchestrator.task import Batch
 from orchestrator.training.batches import on_device, rows_of
 from orchestrator.training.devices import choose_device
 from orchestrator.training.distributed import SINGLE_PROCESS
 from orchestrator.training.evaluation import Scores, combine, evaluate, score
+from orchestrator.training.module_task import ModuleTask
 
 if TYPE_CHECKING:
     import pandas
@@ -53,7 +56,7 @@ Connect = Callable[[str | None, Callable[[str], None]], contextlib.AbstractConte
 """Joins Ray at an address, or starts it, and says which."""
 
 
-def _load_again(folder: Folder, model: str | Callable[..., Any] | None, step: int) -> "Predictor":
+def _reload(folder: Folder, model: str | Callable[..., Any] | None, step: int) -> "Predictor":
     predictor = Predictor(folder.location, model)
     if predictor._saved.step != step:
         raise RunError(f"The model in {redact(str(folder))} has just been replaced. Try again.")
@@ -61,7 +64,7 @@ def _load_again(folder: Folder, model: str | Callable[..., Any] | None, step: in
 
 
 class Predictor:
-    """`data` is whatever `data.train` may be. It is read as the training data was."""
+    """A trained model. Its methods take any data that `data.train` may be, read the same way."""
 
     def __init__(
         self,
@@ -69,28 +72,29 @@ class Predictor:
         model: str | Callable[..., Any] | None = None,
         connect: Connect | None = None,
     ) -> None:
-        """As `orchestrator.load`. Without `connect`, all is done in this process."""
-        self._folder, self._model, self._connect = find_model(Folder.at(directory)), model, connect
-        saved = self._saved = ensemble.load(self._folder, model)
-        self.preprocessor = Preprocessor.from_json(saved.preprocessing)
+        """Load as `orchestrator.load` does. Without `connect`, all is done in this process."""
+        self._folder = find_model(Folder.at(directory))
+        self._model = model
+        self._connect = connect
+        self._saved = ensemble.load(self._folder, model)
+        self.preprocessor = Preprocessor.from_json(self._saved.preprocessing)
         self._device = choose_device("auto", SINGLE_PROCESS)
-        self._task = saved.task.to(self._device)
-        self._batch_size = -(-saved.train.batch_size // saved.train.grad_accum_steps)
+        self._task = self._saved.task.to(self._device)
 
     @property
     def positive_class(self) -> Label | None:
-        """Of two classes, the one that precision, recall and F1 are about."""
+        """The one of two classes that precision, recall and F1 are about."""
         info = self._saved.info
         return info.classes[info.positive] if len(info.classes) == 2 else None
 
     def predict(self, data: Any, embeddings: bool = False) -> "pandas.DataFrame":
-        """One row for each row of the data, in order; for each series, the next `horizon` rows.
+        """Predict each row of the data, in order, or the next `horizon` rows of each series.
 
         The columns are the rows' IDs or times, `prediction`, and `probability_<class>` for a
         classifier. It starts no Ray.
         """
         with self._saved.running():
-            tables = self._completed(self._predictions(data, embeddings), data)
+            tables = self._with_file_names(self._predictions(data, embeddings), data)
             frame = pa.concat_tables(tables).to_pandas()
         if hasattr(data, "iloc") and self._saved.info.kind != "series":
             in_index = [name for name in data.index.names if name and name not in data.columns]
@@ -107,7 +111,7 @@ class Predictor:
         address: str | None = None,
         raw: bool = False,
     ) -> None:
-        """Stream what `predict` gives to a CSV or Parquet file. `progress` hears the rows done.
+        """Stream what `predict` gives to a CSV or Parquet file. `progress` gets the rows done.
 
         Large files go through Ray Data, and so does any data if a cluster's `address` is given.
         In CSV, text that a spreadsheet would run as a formula gets a `'` in front, unless `raw`.
@@ -117,44 +121,50 @@ class Predictor:
         inputs = self.preprocessor.input_columns
         tables: Iterable[pa.Table]
         with contextlib.ExitStack() as stack:
-            if connect := self._connect_for(data, address):
+            if connect := self._ray_connector(data, address):
                 with self._saved.running():
                     source, ids = self._open_with_ids(data)
                 work = functools.partial(Predictor._predict_piece, embeddings=embeddings, ids=ids)
                 check = functools.partial(check_replaceable, place, raw, inputs)
-                pieces = self._streamed(connect, address, data, source, work, False, check)
+                pieces = self._run_on_ray(
+                    connect, address, data, source, work, labelled=False, check=check
+                )
                 tables = (table for piece in stack.enter_context(pieces) for table in piece)
             else:
                 stack.enter_context(self._saved.running())
                 tables = self._predictions(data, embeddings)
-            tables = _counted(self._completed(tables, data), len, progress)
+            tables = _with_progress(self._with_file_names(tables, data), len, progress)
             write_tables(tables, place, raw, inputs)
 
     def evaluate(
         self, data: Any, progress: Progress | None = None, *, address: str | None = None
     ) -> dict[str, float]:
-        """The metrics of a validation, over the rows with a target. Ray is as for `predict_to`."""
-        if connect := self._connect_for(data, address):
+        """Compute the validation metrics on the rows that have a target.
+
+        It uses Ray when `predict_to` would.
+        """
+        if connect := self._ray_connector(data, address):
             with self._saved.running():
                 source = self.preprocessor.open(data, labelled=True)
             work = Predictor._score_piece
-            with self._streamed(connect, address, data, source, work, labelled=True) as pieces:
-                parts = list(_counted(pieces, lambda part: part.rows, progress))
+            with self._run_on_ray(connect, address, data, source, work, labelled=True) as pieces:
+                parts = list(_with_progress(pieces, lambda part: part.rows, progress))
             with self._saved.running():
                 metrics = combine(self._task, parts)
         else:
             with self._saved.running():
-                batches = _counted(self._labelled_batches(data), rows_of, progress)
+                batches = _with_progress(self._labelled_batches(data), rows_of, progress)
                 metrics = evaluate(self._task, batches)
         if not metrics["rows"]:
             raise InputError("The data has no rows with a target to score the model on.")
         return metrics
 
     def estimate_rows(self, data: Any) -> int | None:
-        """About how many rows some files hold, for a progress bar. None if a glance cannot tell."""
+        """Estimate the rows in some files, for a progress bar. Return None if that takes long."""
         return estimate_size(data, self._saved.info).rows
 
-    def _connect_for(self, data: Any, address: str | None) -> Connect | None:
+    def _ray_connector(self, data: Any, address: str | None) -> Connect | None:
+        """Return the way to reach Ray, or None if the data is to be handled in this process."""
         info = self._saved.info
         if not address:
             return self._connect if self._connect and estimate_size(data, info).is_large else None
@@ -164,7 +174,7 @@ class Predictor:
         return self._connect
 
     @contextlib.contextmanager
-    def _streamed(
+    def _run_on_ray(
         self,
         connect: Connect,
         address: str | None,
@@ -174,24 +184,30 @@ class Predictor:
         labelled: bool,
         check: Callable[[T], None] | None = None,
     ) -> Iterator[Iterator[T]]:
-        size, saved = self._size(labelled), self._saved
-        with self._saved.running():
+        """Yield the results of `work` on each piece. `check` first sees that of one batch."""
+        saved = self._saved
+        batch_size = self._batch_size_for(labelled)
+        with saved.running():
             # A missing column, or an output that is refused, need not wait for Ray to start.
-            first = next(source.chunks(), None)
-            if first is not None:
-                result = work(self, Piece([first.filter(np.arange(len(first)) < size)], 0, []))
+            chunk = next(source.chunks(), None)
+            if chunk is not None:
+                first_batch = chunk.filter(np.arange(len(chunk)) < batch_size)
+                result = work(self, Piece([first_batch], first=0, warnings=[]))
                 if check:
                     check(result)
         from orchestrator.inference.streaming import stream
 
-        parts, notes = source.parts, source.notes
-        read = functools.partial(read_pieces, saved.preprocessing, parts, notes, size, labelled)
-        again = functools.partial(_load_again, self._folder, self._model, saved.step)
-        needed = [self._folder, *(Folder(f.location) for f in image_files(data, saved.info)[:1])]
-        paths = [place.location for place in needed if place.local]
+        read = functools.partial(
+            read_pieces, saved.preprocessing, source.parts, source.notes, batch_size, labelled
+        )
+        load = functools.partial(_reload, self._folder, self._model, saved.step)
+        needed = [self._folder]
+        if images := image_files(data, saved.info):
+            needed.append(Folder(images[0].location))
+        local_paths = [place.location for place in needed if place.local]
         with (
             connect(address, logger.info),
-            contextlib.closing(stream(read, again, work, paths, logger.warning)) as results,
+            contextlib.closing(stream(read, load, work, local_paths, logger.warning)) as results,
         ):
             yield results
 
@@ -202,12 +218,14 @@ class Predictor:
 
     def _score_piece(self, piece: Piece) -> Scores:
         with self._saved.running():
-            return score(self._task, self._cut(piece.chunks, True, piece.first))
+            return score(self._task, self._batches(piece.chunks, labelled=True, first=piece.first))
 
     def _predictions(self, data: Any, embeddings: bool) -> Iterator[pa.Table]:
         preprocessor = self.preprocessor
         if preprocessor.info.kind == "dataset":
-            batches = preprocessor.batches(data, self._size(False), labelled=False)
+            batches = preprocessor.batches(
+                data, self._batch_size_for(labelled=False), labelled=False
+            )
             for batch in on_device(batches, self._device):
                 yield self._predict_batch(batch, embeddings)
         elif isinstance(preprocessor.encoder, SeriesEncoder):
@@ -231,23 +249,24 @@ class Predictor:
     def _predict_rows(
         self, chunks: Iterable[Any], embeddings: bool, ids: IdColumns, first: int = 0
     ) -> Iterator[pa.Table]:
-        carried = CarriedIds(ids)
-        for batch in self._cut(carried.taken_from(chunks), False, first):
-            yield carried.added_to(self._predict_batch(batch, embeddings))
+        id_buffer = IdBuffer(ids)
+        for batch in self._batches(id_buffer.collect_from(chunks), labelled=False, first=first):
+            yield id_buffer.prepend_to(self._predict_batch(batch, embeddings))
 
     def _forecast(self, data: Any, encoder: SeriesEncoder, embeddings: bool) -> pa.Table:
         from orchestrator.inference.forecast_times import forecast_times
 
         source = self.preprocessor.open(data, labelled=False)
-        batches = self._cut(self._chunks(source), False, timeline=source.timeline)
+        batches = self._batches(self._chunks(source), labelled=False, timeline=source.timeline)
         table = pa.concat_tables([self._predict_batch(batch, embeddings) for batch in batches])
         if times := forecast_times(source, encoder):
-            table = with_leading(pa.table(times), table)
-        return with_leading(source.predicted_for, table) if source.predicted_for else table
+            table = with_key_columns(pa.table(times), table)
+        return with_key_columns(source.predicted_for, table) if source.predicted_for else table
 
-    def _completed(self, tables: Iterable[pa.Table], data: Any) -> Iterator[pa.Table]:
-        """A folder's images have no order that its owner could rely on, so rows name theirs."""
-        files, done = [str(file) for file in image_files(data, self._saved.info)], 0
+    def _with_file_names(self, tables: Iterable[pa.Table], data: Any) -> Iterator[pa.Table]:
+        """Add each image's file, since a folder has no order to rely on. Refuse empty data."""
+        files = [str(file) for file in image_files(data, self._saved.info)]
+        done = 0
         for table in tables:
             if files:
                 table = table.append_column("file", pa.array(files[done : done + table.num_rows]))
@@ -257,9 +276,9 @@ class Predictor:
             raise InputError("The data has no rows.")
 
     def _predict_batch(self, batch: Batch, embeddings: bool) -> pa.Table:
-        result = self._task.predict(batch)
-        outputs, vectors = result if isinstance(result, Prediction) else (result, None)
-        if outputs.shape[:1] != (rows := rows_of(batch),):
+        outputs, vectors = ensemble.as_prediction(self._task.predict(batch))
+        rows = rows_of(batch)
+        if outputs.shape[:1] != (rows,):
             raise InputError(f"model: it gave outputs of shape {[*outputs.shape]} for {rows} rows.")
         lengths = batch["lengths"].cpu().numpy() if "lengths" in batch else None
         table = self.preprocessor.decode(_array(outputs), lengths)
@@ -275,22 +294,33 @@ class Predictor:
         column = pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
         return table.append_column("embedding", column)
 
-    def _size(self, labelled: bool) -> int:
-        larger = not labelled and self._saved.info.kind == "table"
-        return max(self._batch_size, _TABLE_BATCH * larger)
+    def _batch_size_for(self, labelled: bool) -> int:
+        train = self._saved.train
+        micro_batch = math.ceil(train.batch_size / train.grad_accum_steps)
+        if self._saved.info.kind != "table" or (labelled and self._loss_may_depend_on_batch()):
+            return micro_batch
+        return max(micro_batch, _TABLE_BATCH)
+
+    def _loss_may_depend_on_batch(self) -> bool:
+        """Tell whether the user's code has a say in the loss, which may then compare rows."""
+        if isinstance(self._saved.train.loss, LossConfig) or self.preprocessor.kind.config.collate:
+            return True
+        if isinstance(self._task, ensemble.Mean):
+            return not self._saved.info.problem
+        return not (isinstance(self._task, ModuleTask) and self._task.evaluates_standard_loss)
 
     def _labelled_batches(self, data: Any) -> Iterator[Batch]:
         preprocessor = self.preprocessor
         if preprocessor.info.kind == "dataset":
-            batches = preprocessor.batches(data, self._size(True), labelled=True)
+            batches = preprocessor.batches(data, self._batch_size_for(labelled=True), labelled=True)
             return on_device(batches, self._device)
         source = preprocessor.open(data, labelled=True)
-        return self._cut(self._chunks(source), True, timeline=source.timeline)
+        return self._batches(self._chunks(source), labelled=True, timeline=source.timeline)
 
     def _chunks(self, source: Source) -> Iterator[Any]:
-        return reported(source.parts, source.notes, self.preprocessor.encoder, logger.warning)
+        return checked_chunks(source.parts, source.notes, self.preprocessor.encoder, logger.warning)
 
-    def _cut(
+    def _batches(
         self,
         chunks: Iterable[Any],
         labelled: bool,
@@ -298,20 +328,26 @@ class Predictor:
         timeline: Timeline | None = None,
     ) -> Iterator[Batch]:
         batches = self.preprocessor.chunk_batches(
-            chunks, self._size(labelled), labelled=labelled, first=first, timeline=timeline
+            chunks,
+            self._batch_size_for(labelled),
+            labelled=labelled,
+            first=first,
+            timeline=timeline,
         )
         return on_device(batches, self._device)
 
 
-def _counted(items: Iterable[T], rows: Callable[[T], int], tell: Progress | None) -> Iterator[T]:
+def _with_progress(
+    items: Iterable[T], count_rows: Callable[[T], int], progress: Progress | None
+) -> Iterator[T]:
     done = 0
     for item in items:
         yield item
-        done += rows(item)
-        if tell:
-            tell(done)
+        done += count_rows(item)
+        if progress:
+            progress(done)
 
 
 def _array(values: Tensor) -> NDArray[np.floating[Any]]:
-    """numpy has no bfloat16."""
+    """Convert to numpy, which has no bfloat16."""
     return (values.float() if values.element_size() < 4 else values).cpu().numpy()

@@ -1,4 +1,4 @@
-"""New rows on their way to a model: what to warn of, and cutting them up. It needs no torch."""
+"""Reading new rows for a model: warning of what is odd, and cutting pieces. It needs no torch."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ import numpy as np
 from orchestrator.data.io import Chunk
 from orchestrator.data.io.names import pair_up
 from orchestrator.data.kinds.arrays import ArrayEncoder, check_lengths
-from orchestrator.data.kinds.base import Encoder, Part
+from orchestrator.data.kinds.base import Encoder, Part, chunks_of
 from orchestrator.data.kinds.numpy_files import ArrayChunk
 from orchestrator.data.kinds.series import SeriesEncoder
 from orchestrator.data.kinds.table import RowEncoder
@@ -21,36 +21,34 @@ _OVERLONG = "a text is too long"
 
 
 class Piece(NamedTuple):
-    """Whole batches, so that a model sees the same ones whichever process gets the piece."""
+    """A piece holds whole batches, so that a model sees the same ones in any process."""
 
     chunks: list[Any]
     first: int
-    """How many rows come before it."""
+    """The number of rows before the piece."""
     warnings: list[str]
 
 
-def reported(
+def checked_chunks(
     parts: Sequence[Part], notes: Sequence[str], encoder: Encoder, warn: Callable[[str], None]
 ) -> Iterator[Any]:
-    """The chunks. Warns, once each, of what was skipped or assumed, and of values that are new."""
-    said: set[str] = set()
-    for chunk in (chunk for part in parts for chunk in part.read() if len(chunk)):
-        topics = {note: note for note in (*notes, *getattr(chunk, "notes", ()))}
+    """Yield the parts' chunks. Warn once each of what was skipped or assumed, and of new values."""
+    warned: set[str] = set()
+    for chunk in chunks_of(parts):
+        by_topic = {note: note for note in (*notes, *getattr(chunk, "notes", ()))}
         if isinstance(encoder, RowEncoder):
-            topics |= encoder.columns.unknown_categories(chunk)
-            topics |= encoder.columns.respelled_labels(chunk)
+            by_topic |= encoder.columns.unknown_categories(chunk)
+            by_topic |= encoder.columns.respelled_labels(chunk)
         if isinstance(encoder, RowEncoder | SeriesEncoder):
-            topics |= _empty_columns(chunk, encoder.feature_columns)
+            by_topic |= _empty_columns(chunk, encoder.feature_columns)
         if isinstance(encoder, ArrayEncoder | TokenEncoder):
             _check_padding(chunk, encoder.padded)
-        if isinstance(encoder, TextEncoder) and _OVERLONG not in said:
-            found = encoder.finding(chunk, encoder.encode(chunk, labelled=False))
-            cut = f"Texts over data.max_length are cut to {encoder.max_length} tokens"
-            topics |= {_OVERLONG: f"{cut}, first at {found.first}."} if found else {}
-        for topic, note in topics.items():
-            if topic not in said:
-                said.add(topic)
-                warn(note)
+        if isinstance(encoder, TextEncoder) and _OVERLONG not in warned:
+            by_topic |= _overlong_texts(chunk, encoder)
+        for topic, warning in by_topic.items():
+            if topic not in warned:
+                warned.add(topic)
+                warn(warning)
         yield chunk
 
 
@@ -61,37 +59,50 @@ def read_pieces(
     batch_size: int,
     labelled: bool,
 ) -> Iterator[Piece]:
-    """If `labelled`, of the rows that have a target."""
+    """Cut the parts' rows into pieces. If `labelled`, leave out those without a target."""
     preprocessor = Preprocessor.from_json(preprocessing)
     warnings: list[str] = []
-    chunks = reported(parts, notes, preprocessor.encoder, warnings.append)
+    chunks = checked_chunks(parts, notes, preprocessor.encoder, warnings.append)
     if labelled:
         chunks = (chunk.filter(preprocessor.kind.usable(chunk)) for chunk in chunks)
     first = 0
-    for held in _whole_batches(chunks, batch_size):
-        yield Piece(held, first, warnings.copy())
-        first += sum(map(len, held))
+    for group in _whole_batches(chunks, batch_size):
+        yield Piece(group, first, warnings.copy())
+        first += sum(len(chunk) for chunk in group)
         warnings.clear()
 
 
 def _whole_batches(chunks: Iterable[Any], batch_size: int) -> Iterator[list[Any]]:
-    """The last list holds what is left, which may be nothing."""
-    held: list[Any] = []
-    rows = 0
+    """Group the chunks into whole batches. The last group holds the rest, and may be empty."""
+    pending: list[Any] = []
+    pending_rows = 0
     try:
-        for chunk in filter(len, chunks):
-            rows += len(chunk)
-            if rows < batch_size:
-                held.append(chunk)
+        for chunk in chunks:
+            if not len(chunk):
                 continue
-            rows %= batch_size
-            spare = np.arange(len(chunk)) >= len(chunk) - rows
-            yield [*held, chunk.filter(~spare)]
-            held = [chunk.filter(spare)] if rows else []
+            pending_rows += len(chunk)
+            if pending_rows < batch_size:
+                pending.append(chunk)
+                continue
+            pending_rows %= batch_size
+            is_left_over = np.arange(len(chunk)) >= len(chunk) - pending_rows
+            yield [*pending, chunk.filter(~is_left_over)]
+            pending = [chunk.filter(is_left_over)] if pending_rows else []
     except InputError:
-        yield held  # These rows may hold an earlier mistake.
+        yield pending  # These rows may hold an earlier mistake.
         raise
-    yield held
+    yield pending
+
+
+def _overlong_texts(chunk: Chunk, encoder: TextEncoder) -> dict[str, str]:
+    overlong = encoder.finding(chunk, encoder.encode(chunk, labelled=False))
+    if not overlong:
+        return {}
+    warning = (
+        f"Texts over data.max_length are cut to {encoder.max_length} tokens, "
+        f"first at {overlong.first}."
+    )
+    return {_OVERLONG: warning}
 
 
 def _empty_columns(chunk: Chunk, names: list[str]) -> dict[str, str]:
@@ -103,14 +114,14 @@ def _empty_columns(chunk: Chunk, names: list[str]) -> dict[str, str]:
 
 
 def _check_padding(chunk: ArrayChunk, padded: bool) -> None:
-    """Padding must not count as data. Sequences that fill their rows need no `lengths`."""
+    """Refuse padding that would count as data. Sequences that fill their rows need no `lengths`."""
     inputs, lengths = chunk.arrays["inputs"], chunk.arrays.get("lengths")
     if inputs.ndim < 2 or inputs.dtype.kind not in "biuf":
         return
     if padded and lengths is None:
-        ends = np.nan_to_num(inputs[:, -1]).reshape(len(chunk), -1)
+        last_steps = np.nan_to_num(inputs[:, -1]).reshape(len(chunk), -1)
         chunk.refuse(
-            np.count_nonzero(ends, axis=1) == 0,
+            np.count_nonzero(last_steps, axis=1) == 0,
             "it ends in zeros, which may be padding. Add `lengths`, as the training data had.",
         )
     elif not padded and lengths is not None:

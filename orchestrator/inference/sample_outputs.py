@@ -13,9 +13,10 @@ from orchestrator.config.experiment import Experiment
 from orchestrator.data.io.blocks import Array
 from orchestrator.data.prepare.preprocessor import Preprocessor
 from orchestrator.datainfo import DataInfo
+from orchestrator.inference.ensemble import as_prediction, target_values
 from orchestrator.runs import layout
 from orchestrator.storage import Folder
-from orchestrator.task import Prediction, Task
+from orchestrator.task import Task
 from orchestrator.training.batches import label_mask, on_device, rows_of
 from orchestrator.training.contract import Rows, TrialData
 from orchestrator.training.devices import device_of
@@ -42,7 +43,7 @@ class _NothingToShow(Exception):
 
 
 def save_sample_outputs(experiment: Experiment, data: TrialData, folder: Folder) -> None:
-    """Of the model in `folder/best`, on one worker. Without labelled validation rows, nothing."""
+    """Write a sample of the outputs of `folder/best`, if there are labelled validation rows."""
     info, rows, train = data.info, data.validation, experiment.train
     if not rows or info.problem is None or info.next_token:
         return
@@ -57,23 +58,24 @@ def save_sample_outputs(experiment: Experiment, data: TrialData, folder: Folder)
 def _content(task: Task, rows: Rows, size: int, data: TrialData, targets: list[str]) -> Content:
     if data.info.problem == "classification":
         return _confusion(_samples(task, data.info, rows, size, MOST_ROWS), data.info)
-    units = _Units(data, targets)
+    decode = _TargetDecoder(data, targets)
     if data.info.kind == "series":
-        return _forecast(_samples(task, data.info, rows, 1, WINDOWS), data.info, units)
-    return _regression(_samples(task, data.info, rows, size, MOST_POINTS), units)
+        return _forecast(_samples(task, data.info, rows, 1, WINDOWS), data.info, decode)
+    return _regression(_samples(task, data.info, rows, size, MOST_POINTS), decode)
 
 
 def _samples(task: Task, info: DataInfo, rows: Rows, size: int, most: int) -> Iterator[_Sample]:
-    """About `most` rows from all over the split, which may be sorted by label or by time."""
+    """Predict about `most` rows from all over the split, which may be sorted by label or time."""
     stride = math.ceil(len(rows) / most)
-    size = size if stride == 1 else min(size, math.ceil(most / 100))
+    if stride > 1:
+        size = min(size, math.ceil(most / 100))
     # The first worker's part of each batch, as if there were `stride` workers.
     for batch in on_device(rows.batches(size * stride, workers=stride), device_of(task)):
         try:
             result = task.predict({key: value for key, value in batch.items() if key != "labels"})
         except NotImplementedError:
             raise _NothingToShow from None
-        outputs = result.outputs if isinstance(result, Prediction) else result
+        outputs = as_prediction(result).outputs
         if "labels" not in batch or outputs.shape[:1] != (rows_of(batch),):
             raise _NothingToShow
         labels = batch["labels"]
@@ -83,27 +85,35 @@ def _samples(task: Task, info: DataInfo, rows: Rows, size: int, most: int) -> It
 
 
 def _confusion(samples: Iterator[_Sample], info: DataInfo) -> Content:
-    """`counts[true][predicted]` of the commonest classes, and if there are more, of the rest."""
-    pairs = [(sample.labels.astype(np.int64), _classes(sample, info)) for sample in samples]
-    true, predicted = (np.concatenate(side, axis=None) for side in zip(*pairs, strict=True))
-    counted = true != info.ignore_label
-    true, predicted = true[counted], predicted[counted]
+    """Count `[true][predicted]` for the commonest classes, with all others as one more class."""
+    true_parts, predicted_parts = [], []
+    for sample in samples:
+        true_parts.append(sample.labels.astype(np.int64))
+        predicted_parts.append(_predicted_classes(sample, info))
+    true = np.concatenate(true_parts, axis=None)
+    predicted = np.concatenate(predicted_parts, axis=None)
+    is_counted = true != info.ignore_label
+    true, predicted = true[is_counted], predicted[is_counted]
+
     support = np.bincount(true, minlength=info.num_classes)[: info.num_classes]
-    kept = np.sort(np.argsort(-support, kind="stable")[:MOST_CLASSES])
-    place = np.full(max(true.max(initial=0), predicted.max(), info.num_classes) + 1, len(kept))
-    place[kept] = np.arange(len(kept))
-    counts = np.zeros((len(kept) + 1,) * 2, np.int64)
-    np.add.at(counts, (place[true], place[predicted]), 1)
-    size = len(kept) + bool(counts[-1].any() or counts[:, -1].any())
+    shown = np.sort(np.argsort(-support, kind="stable")[:MOST_CLASSES])
+    rest = len(shown)
+    highest_class = max(true.max(initial=0), predicted.max(), info.num_classes)
+    position = np.full(highest_class + 1, rest)
+    position[shown] = np.arange(len(shown))
+    counts = np.zeros((rest + 1, rest + 1), np.int64)
+    np.add.at(counts, (position[true], position[predicted]), 1)
+    if not (counts[rest].any() or counts[:, rest].any()):
+        counts = counts[:rest, :rest]
     return {
         "kind": "confusion",
-        "rows": sum(len(labels) for labels, _ in pairs),
-        "classes": [str(info.classes[index]) for index in kept],
-        "counts": counts[:size, :size].tolist(),
+        "rows": sum(len(labels) for labels in true_parts),
+        "classes": [str(info.classes[index]) for index in shown],
+        "counts": counts.tolist(),
     }
 
 
-def _classes(sample: _Sample, info: DataInfo) -> Array:
+def _predicted_classes(sample: _Sample, info: DataInfo) -> Array:
     outputs, shape = sample.outputs, sample.labels.shape
     if info.num_classes == 2 and outputs.shape in (shape, (*shape, 1)):
         return (outputs > 0).astype(np.int64)
@@ -112,7 +122,7 @@ def _classes(sample: _Sample, info: DataInfo) -> Array:
     return np.asarray(outputs.argmax(-1))
 
 
-class _Units:
+class _TargetDecoder:
     """Turns scaled targets into the user's units, as `predict` does."""
 
     def __init__(self, data: TrialData, targets: list[str]) -> None:
@@ -120,10 +130,9 @@ class _Units:
         self._count, self._targets = data.info.output_size, targets
 
     def __call__(self, values: Array) -> dict[str, list[float | None]]:
-        """The first few targets by name, each as one flat list."""
+        """Return the first few targets by name, each as one flat list."""
         table = self._preprocessor.decode(values)
-        columns = np.stack([np.ravel(column.to_pylist()) for column in table.columns], -1)
-        columns = columns.reshape(-1, self._count).T[:MOST_TARGETS]
+        columns = target_values(table).reshape(-1, self._count).T[:MOST_TARGETS]
         names = table.column_names
         if self._count <= 1:
             names = self._targets or ["target"]
@@ -135,31 +144,37 @@ class _Units:
         }
 
 
-def _regression(samples: Iterator[_Sample], units: _Units) -> Content:
+def _regression(samples: Iterator[_Sample], decode: _TargetDecoder) -> Content:
     targets: dict[str, list[Any]] = {}
     rows = 0
     for sample in samples:
         rows += len(sample.labels)
-        predicted = units(_like_labels(sample))
-        for name, true in units(sample.labels).items():
+        predicted = decode(_outputs_shaped_like_labels(sample))
+        for name, true in decode(sample.labels).items():
             targets.setdefault(name, []).extend(zip(true, predicted[name], strict=True))
     # A row has many values where it is a sequence.
-    thinned = {name: p[:: math.ceil(len(p) / (2 * MOST_POINTS))] for name, p in targets.items()}
+    thinned = {}
+    for name, points in targets.items():
+        stride = math.ceil(len(points) / (2 * MOST_POINTS))
+        thinned[name] = points[::stride]
     return {"kind": "regression", "rows": rows, "targets": thinned}
 
 
-def _forecast(samples: Iterator[_Sample], info: DataInfo, units: _Units) -> Content:
+def _forecast(samples: Iterator[_Sample], info: DataInfo, decode: _TargetDecoder) -> Content:
     windows = []
     for sample in samples:
-        window = {"true": units(sample.labels), "predicted": units(_like_labels(sample))}
+        window = {
+            "true": decode(sample.labels),
+            "predicted": decode(_outputs_shaped_like_labels(sample)),
+        }
         if info.target_channels and sample.inputs is not None:
             recent = sample.inputs[:, -max(2 * info.label_shape[0], 24) :]  # [1, steps, channels]
-            window["past"] = units(_array(recent)[..., list(info.target_channels)])
+            window["past"] = decode(_array(recent)[..., list(info.target_channels)])
         windows.append(window)
     return {"kind": "forecast", "rows": len(windows), "windows": windows}
 
 
-def _like_labels(sample: _Sample) -> Array:
+def _outputs_shaped_like_labels(sample: _Sample) -> Array:
     if sample.outputs.size != sample.labels.size:
         raise _NothingToShow
     return sample.outputs.reshape(sample.labels.shape)

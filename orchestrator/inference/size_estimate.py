@@ -1,6 +1,5 @@
-"""How much data there is, from a glance at it."""
+"""Estimating the size of data without reading it all."""
 
-import contextlib
 import math
 import os
 from typing import Any, NamedTuple
@@ -17,14 +16,13 @@ from orchestrator.storage import Folder
 LARGE_BYTES = 512 * 2**20
 """Some 20 s of CSV for a small model in one process: about what starting Ray's processes costs."""
 
-_GLANCE_BYTES = 2**18
+_SAMPLED_BYTES = 2**18
 
 
 class SizeEstimate(NamedTuple):
     stored: int = 0
     """Bytes in files. Image files count as their pixels, at the model's size."""
     rows: int | None = None
-    """An estimate."""
 
     @property
     def is_large(self) -> bool:
@@ -32,10 +30,13 @@ class SizeEstimate(NamedTuple):
 
 
 def location_of(data: Any) -> str | None:
-    """None for data that does not lie in files."""
-    if not isinstance(data, str | os.PathLike) or is_function(text := os.fspath(data)):
+    """Return the data's path or URI, or None if it does not lie in files."""
+    if not isinstance(data, str | os.PathLike):
         return None
-    return None if text.startswith((BUILTIN_PREFIX, OBJECT_PREFIX)) else text
+    location = os.fspath(data)
+    if is_function(location) or location.startswith((BUILTIN_PREFIX, OBJECT_PREFIX)):
+        return None
+    return location
 
 
 def image_files(data: Any, info: DataInfo) -> list[File]:
@@ -44,16 +45,25 @@ def image_files(data: Any, info: DataInfo) -> list[File]:
 
 
 def estimate_size(data: Any, info: DataInfo) -> SizeEstimate:
-    # Opening the data will say what is wrong with it.
-    with contextlib.suppress(InputError, OSError, pyarrow.ArrowException):
-        if images := image_files(data, info):
-            return SizeEstimate(len(images) * math.prod(info.input_shape), len(images))
-        if (location := location_of(data)) and info.kind not in ("series", "dataset"):
-            files = _files(location, info)
-            sizes = [Folder(file.location).info().size or 0 for file in files]
-            rows = _rows(files[0], sizes[0]) if sizes and sizes[0] else None
-            return SizeEstimate(sum(sizes), round(rows * sum(sizes) / sizes[0]) if rows else None)
-    return SizeEstimate()
+    try:
+        return _estimate(data, info)
+    except (InputError, OSError, pyarrow.ArrowException):
+        return SizeEstimate()  # Opening the data will say what is wrong with it.
+
+
+def _estimate(data: Any, info: DataInfo) -> SizeEstimate:
+    if images := image_files(data, info):
+        return SizeEstimate(len(images) * math.prod(info.input_shape), len(images))
+    location = location_of(data)
+    if not location or info.kind in ("series", "dataset"):
+        return SizeEstimate()
+    files = _files(location, info)
+    sizes = [Folder(file.location).info().size or 0 for file in files]
+    total = sum(sizes)
+    rows_in_first = _estimate_rows(files[0], sizes[0]) if sizes and sizes[0] else None
+    if not rows_in_first:
+        return SizeEstimate(total)
+    return SizeEstimate(total, round(rows_in_first * total / sizes[0]))
 
 
 def _files(location: str, info: DataInfo) -> list[File]:
@@ -65,13 +75,13 @@ def _files(location: str, info: DataInfo) -> list[File]:
     return find_files(location)
 
 
-def _rows(file: File, size: int) -> float | None:
-    """Known for Parquet, and from the length of the first lines for plain text."""
+def _estimate_rows(file: File, size: int) -> float | None:
+    """Read a Parquet file's count of rows, or extrapolate from a text file's first lines."""
     form = format_of(file.location)
     with file.open() as handle:
         if form == "parquet":
             return int(pyarrow.parquet.ParquetFile(handle).metadata.num_rows)
         if form not in ("csv", "json") or file.compression:
             return None
-        start: bytes = handle.read(_GLANCE_BYTES)
+        start: bytes = handle.read(_SAMPLED_BYTES)
     return start.count(b"\n") * size / len(start) or None

@@ -1,6 +1,6 @@
-"""Ray Data's part: one task reads the rows in order, and a pool of actors runs the model.
+"""Predicting on Ray Data: one task reads the rows in order, and a pool of actors runs the model.
 
-One reader, since a CSV file cannot be cut up unread, and since only it knows where batches end.
+There is one reader, since a CSV file cannot be cut up unread, and only it knows where batches end.
 """
 
 import functools
@@ -36,7 +36,7 @@ def stream(
     paths: Sequence[str],
     warn: Callable[[str], None],
 ) -> Generator[Result, None, None]:
-    """Each piece's result, in order. The model runs only on nodes that see the local `paths`."""
+    """Yield each piece's result, in order. The model runs only on nodes that see `paths`."""
     # Ray Data tells of each execution, and gives advice on settings that are not the user's.
     with log_level("ray.data", logging.CRITICAL):
         with warnings.catch_warnings():
@@ -64,33 +64,36 @@ def _dataset(
     dataset = reading_ahead(in_order(ray.data.from_items([0])))
     # Each piece is a block of its own, which Ray would otherwise hold back to fill a large one.
     dataset.context.target_max_block_size = 1
-    cpus, gpus = (
-        sum(int(usable_resources(n).get(kind, 0)) for n in nodes) for kind in ("CPU", "GPU")
-    )
-    taken = ray.cluster_resources().get("GPU", 0) - ray.available_resources().get("GPU", 0)
-    gpus = max(0, int(gpus - taken))  # Those that are sure to be free.
+    busy_gpus = ray.cluster_resources().get("GPU", 0) - ray.available_resources().get("GPU", 0)
+    free_gpus = max(0, int(_total(nodes, "GPU") - busy_gpus))
+    actors = max(1, min(free_gpus or _total(nodes, "CPU"), MOST_ACTORS))
+    node_ids = ",".join(node["NodeID"] for node in nodes)
     # No CPU is reserved, since training workers may hold them all.
     shared: dict[str, Any] = {"batch_size": 1, "batch_format": "pyarrow", "num_cpus": 0}
-    # Beside the caller, whose files these are.
+    # The reader runs on the caller's node, which has the files.
     here = {engines.NODE: ray.get_runtime_context().get_node_id()}
     pieces = dataset.map_batches(_read, fn_args=[read], label_selector=here, **shared)
     return pieces.map_batches(
         _Actor,
         fn_constructor_args=[load, work],
-        compute=ray.data.ActorPoolStrategy(size=max(1, min(gpus or cpus, MOST_ACTORS))),
-        num_gpus=min(gpus, 1),
+        compute=ray.data.ActorPoolStrategy(size=actors),
+        num_gpus=1 if free_gpus else 0,
         # By default a model that crashes its process is started again for ever.
         max_restarts=0,
-        label_selector={engines.NODE: f"in({','.join(node['NodeID'] for node in nodes)})"},
+        label_selector={engines.NODE: f"in({node_ids})"},
         **shared,
     )
+
+
+def _total(nodes: Sequence[dict[str, Any]], resource: str) -> int:
+    return sum(int(usable_resources(node).get(resource, 0)) for node in nodes)
 
 
 def _read(_: pa.Table, read: Callable[[], Iterator[Piece]]) -> Iterator[pa.Table]:
     try:
         yield from map(packed, read())
     except Exception as error:
-        yield packed(_portable(error))
+        yield packed(_as_our_error(error))
 
 
 class _Actor:
@@ -99,8 +102,9 @@ class _Actor:
             os.environ.update(NO_GPUS)
         elif not torch.cuda.is_available():
             load = _refuse_gpu
-        # At the first piece, so that a failure is a result like any other, and is not retried.
-        self._model, self._work = functools.cache(load), work
+        # The first piece loads the model, so that a failure is its result, and is not retried.
+        self._model = functools.cache(load)
+        self._work = work
 
     def __call__(self, batch: pa.Table) -> Iterator[pa.Table]:
         for piece in unpacked(batch):
@@ -110,7 +114,7 @@ class _Actor:
             try:
                 result = self._work(self._model(), piece)
             except Exception as error:
-                result = _portable(error)
+                result = _as_our_error(error)
             yield packed((piece.warnings, result))
 
 
@@ -121,8 +125,8 @@ def _refuse_gpu() -> None:
     )
 
 
-def _portable(error: Exception) -> OrchestratorError:
-    """The user's own error keeps its frames, and is spared Ray's."""
+def _as_our_error(error: Exception) -> OrchestratorError:
+    """Wrap an error of the user's code so that it shows its own frames, without Ray's."""
     return error if isinstance(error, OrchestratorError) else RunError(str(Failure.of(error)))
 
 

@@ -1,6 +1,7 @@
 """A plain module as a task: with the loss that it returns, or else with the standard one."""
 
 import contextlib
+import sys
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -57,10 +58,19 @@ class ModuleTask(Task):
                 step.metrics, step.observed = scored.metrics, scored.observed
         return step
 
+    @property
+    def evaluates_standard_loss(self) -> bool:
+        """Whether an evaluation is known to score just the outputs of `predict`."""
+        return self._losses.get(False) == "standard"
+
     def loss_kind(self, batch: Batch) -> _Loss:
         """Which loss the module has in its present mode. The first batch shows it."""
         if self.training not in self._losses:
-            self._losses[self.training] = self._find_loss(batch)
+            find_loss = self._find_loss
+            # As a decorator, `disable` would make every command import the compiler, for seconds.
+            if "torch._dynamo" in sys.modules:
+                find_loss = torch.compiler.disable(find_loss)
+            self._losses[self.training] = find_loss(batch)
         return self._losses[self.training]
 
     def predict(self, batch: Batch) -> Tensor | Prediction:
@@ -87,7 +97,6 @@ class ModuleTask(Task):
         given = {self._label_name: labels} if self._label_name and labels is not None else {}
         return self.module(*inputs, **{name: batch[name] for name in self.keywords}, **given)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _find_loss(self, batch: Batch) -> _Loss:
         labels = batch.get("labels")
         try:
