@@ -14,72 +14,78 @@ from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, StandardScaler
 
 Array = NDArray[Any]
 
-_MOST_TREE_CATEGORIES = 255
+_MAX_TREE_CATEGORIES = 255
 """scikit-learn's limit. The rarest beyond it count as one."""
-_MOST_COEFFICIENTS = 200_000
-_LEAST_PROBABILITY = 1e-15
+_MAX_COEFFICIENTS = 200_000
+_MIN_PROBABILITY = 1e-15
 
 
 class Model:
-    """`sizes` has each column's number of categories, or 0. `classes` is 0 for a regression."""
+    """A linear model or boosted trees, fitted on at most `columns` of the inputs.
+
+    `sizes` has each column's number of categories, or 0. `classes` is 0 for a regression.
+    """
 
     def __init__(
         self, name: str, rows: dict[str, Array], sizes: Sequence[int], classes: int, columns: int
     ) -> None:
         if classes and name == "boosted_trees" and len(rows["labels"]) > 10_000:
-            rows = _without_lone_rows(rows)
+            rows = _without_singleton_classes(rows)
         inputs, labels = rows["inputs"], rows["labels"]
-        self._classes, self._unseen = classes, 0.5 / len(labels)
-        self._columns = _most_telling(inputs, labels, sizes, classes, columns)
+        self._classes = classes
+        self._unseen_probability = 0.5 / len(labels)
+        self._columns = _select_columns(inputs, labels, sizes, classes, columns)
         inputs = inputs[:, self._columns].astype(np.float64)
-        coded = [place for place, column in enumerate(self._columns) if sizes[column]]
+        categorical = [place for place, column in enumerate(self._columns) if sizes[column]]
         build = self._linear if name == "linear" else self._trees
-        self._encoder, self._estimator = build(inputs, coded, classes or labels.shape[1])
-        # scikit-learn's penalties are relative to the sum of the weights.
-        given = rows.get("weights")
-        weights = {} if given is None else {"sample_weight": given / given.mean()}
-        self._estimator.fit(self._encoder.fit_transform(inputs), labels, **weights)
+        self._encoder, self._estimator = build(inputs, categorical, classes or labels.shape[1])
+        options = {}
+        if "weights" in rows:
+            # scikit-learn's penalties are relative to the sum of the weights.
+            options["sample_weight"] = rows["weights"] / rows["weights"].mean()
+        self._estimator.fit(self._encoder.fit_transform(inputs), labels, **options)
 
     def predict(self, inputs: Array) -> Array:
-        """Values, or logits. A class that the sample lacks counts as half a row of it."""
+        """Return values or logits. A class that the sample lacks counts as half a row."""
         encoded = self._encoder.transform(inputs[:, self._columns].astype(np.float64))
         if not self._classes:
             return np.asarray(self._estimator.predict(encoded)).reshape(len(inputs), -1)
-        shares = np.full((len(inputs), self._classes), self._unseen)
-        shares[:, self._estimator.classes_] = self._estimator.predict_proba(encoded)
-        return np.asarray(np.log(shares.clip(_LEAST_PROBABILITY)))
+        probabilities = np.full((len(inputs), self._classes), self._unseen_probability)
+        probabilities[:, self._estimator.classes_] = self._estimator.predict_proba(encoded)
+        return np.asarray(np.log(probabilities.clip(_MIN_PROBABILITY)))
 
-    def _linear(self, inputs: Array, coded: list[int], outputs: int) -> tuple[Any, Any]:
-        most = max(2, _MOST_COEFFICIENTS // max(1, outputs * len(coded)))
+    def _linear(self, inputs: Array, categorical: list[int], outputs: int) -> tuple[Any, Any]:
+        most = max(2, _MAX_COEFFICIENTS // max(1, outputs * len(categorical)))
         one_hot = OneHotEncoder(max_categories=most, handle_unknown="infrequent_if_exist")
-        flags = np.isin(inputs, (0, 1)).all(0)  # Scaling a rare one would let it overfit.
-        numbers = [place for place in np.flatnonzero(~flags).tolist() if place not in coded]
-        steps = [("categories", one_hot, coded), ("numbers", StandardScaler(), numbers)]
+        # Columns of 0 and 1 are not scaled, since that would let a rare flag overfit.
+        flags = np.isin(inputs, (0, 1)).all(0)
+        numbers = [place for place in np.flatnonzero(~flags).tolist() if place not in categorical]
+        steps = [("categories", one_hot, categorical), ("numbers", StandardScaler(), numbers)]
         estimator = LogisticRegression(max_iter=200) if self._classes else Ridge()
         return ColumnTransformer(steps, remainder="passthrough"), estimator
 
-    def _trees(self, inputs: Array, coded: list[int], outputs: int) -> tuple[Any, Any]:
+    def _trees(self, inputs: Array, categorical: list[int], outputs: int) -> tuple[Any, Any]:
         codes = OrdinalEncoder(
-            max_categories=_MOST_TREE_CATEGORIES,
+            max_categories=_MAX_TREE_CATEGORIES,
             handle_unknown="use_encoded_value",
             unknown_value=np.nan,
         )
         kind = HistGradientBoostingClassifier if self._classes else HistGradientBoostingRegressor
-        trees = kind(categorical_features=list(range(len(coded))) or None, random_state=0)
-        encoder = ColumnTransformer([("categories", codes, coded)], remainder="passthrough")
+        trees = kind(categorical_features=list(range(len(categorical))) or None, random_state=0)
+        encoder = ColumnTransformer([("categories", codes, categorical)], remainder="passthrough")
         return encoder, trees if self._classes else MultiOutputRegressor(trees)
 
 
-def _without_lone_rows(rows: dict[str, Array]) -> dict[str, Array]:
-    """On many rows the trees stop early, by a stratified split that needs two of each class."""
+def _without_singleton_classes(rows: dict[str, Array]) -> dict[str, Array]:
+    """Drop classes of one row, which the trees' stratified split for early stopping refuses."""
     kept = np.bincount(rows["labels"])[rows["labels"]] > 1
     return {name: values[kept] for name, values in rows.items()}
 
 
-def _most_telling(
+def _select_columns(
     inputs: Array, labels: Array, sizes: Sequence[int], classes: int, count: int
 ) -> Array:
-    """The `count` columns with the highest F-statistic. Codes have none, and come first."""
+    """Pick the `count` columns with the highest F-statistic. Categories are picked first."""
     if inputs.shape[1] <= count:
         return np.arange(inputs.shape[1])
     if classes:
@@ -91,19 +97,19 @@ def _most_telling(
 
 
 class Models:
-    """One for each fold. A new one takes the place of the last."""
+    """Holds the model that was fitted last for each fold."""
 
     def __init__(self) -> None:
-        self._of_fold: dict[int, Model] = {}
+        self._by_fold: dict[int, Model] = {}
 
     def fit(self, fold: int, *arguments: Any) -> None:
-        self._of_fold[fold] = Model(*arguments)
+        self._by_fold[fold] = Model(*arguments)
 
     def predict(self, fold: int, inputs: Array) -> Array:
-        return self._of_fold[fold].predict(inputs)
+        return self._by_fold[fold].predict(inputs)
 
     def clear(self) -> None:
-        self._of_fold.clear()
+        self._by_fold.clear()
 
 
 MODELS = Models()

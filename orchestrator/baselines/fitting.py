@@ -9,7 +9,7 @@ from typing import Any
 
 from orchestrator.baselines import series, tables
 from orchestrator.baselines.process import Estimators
-from orchestrator.baselines.scoring import Lineup, Predict, batches_of, score
+from orchestrator.baselines.scoring import Plan, Predict, batches_of, score
 from orchestrator.config.train import TrainConfig
 from orchestrator.data.io.blocks import Array
 from orchestrator.data.prepare.prepared import Prepared
@@ -21,8 +21,8 @@ from orchestrator.training.objective import Objective
 
 logger = logging.getLogger(__name__)
 
-_LEAVING_SECONDS = 1
-_ROWS = 4096
+_JOIN_SECONDS = 1
+_COUNTING_BATCH = 4096
 
 
 class _Cancelled(BaseException):
@@ -30,24 +30,26 @@ class _Cancelled(BaseException):
 
 
 class Fitting:
-    """It raises nothing: what goes wrong becomes a note. `kind` is that of the data."""
+    """Fits and scores the baselines in a thread. What goes wrong becomes a note, not an error."""
 
     def __init__(self, data: Callable[[], Prepared], train: TrainConfig, kind: str) -> None:
-        self._data, self._train = data, train
+        self._data = data
+        self._train = train
         self._scores: dict[str, dict[str, float]] = {}
         self._notes: list[str] = []
-        self._failed = self._cancelled = False
+        self._failed = False
+        self._cancelled = False
         self._estimators = None if kind == "series" else Estimators()
-        self._thread = threading.Thread(target=self._work, name="baselines", daemon=True)
+        self._thread = threading.Thread(target=self._run_thread, name="baselines", daemon=True)
         self._thread.start()
 
     def wait(self, seconds: float) -> bool:
-        """Whether it has ended."""
+        """Wait for at most `seconds`, and tell whether the fitting has ended."""
         self._thread.join(seconds)
         return not self._thread.is_alive()
 
     def outcome(self) -> dict[str, Any]:
-        """So far, as the journal has it."""
+        """Return the scores and the notes so far, in the journal's form."""
         ended = self.wait(0)
         notes = list(self._notes)
         if not ended:
@@ -55,16 +57,16 @@ class Fitting:
         return {"scores": dict(self._scores), "notes": notes, "whole": ended and not self._failed}
 
     def close(self) -> None:
-        """Ends it at once, if it is still at work."""
+        """Release the sidecar, and cancel the fitting if it is still at work."""
         self._cancelled = not self.wait(0)
         if self._estimators and (self._cancelled or self._failed):
             self._estimators.kill()
         elif self._estimators:
             self._estimators.release()
         self._estimators = None
-        self.wait(_LEAVING_SECONDS)  # Python may abort if it exits while a thread is inside torch.
+        self.wait(_JOIN_SECONDS)  # Python may abort if it exits while a thread is inside torch.
 
-    def _work(self) -> None:
+    def _run_thread(self) -> None:
         with contextlib.suppress(_Cancelled):
             self._attempt("baselines", self._fit_all)
 
@@ -72,29 +74,31 @@ class Fitting:
         first = self._data()
         folds = [first, *first.other_folds]
         objectives = [self._objective(fold) for fold in folds]
-        lineup = self._lineup(folds, objectives)
-        self._notes += lineup.notes
+        plan = self._plan(folds, objectives)
+        self._notes += plan.notes
 
         def fit_and_score(name: str, fit: Callable[[], Any]) -> None:
             models = [partial(self._unless_cancelled, model) for model in fit()]
             self._scores[name] = score(models, folds, objectives)
 
-        for name, fit in lineup.baselines:
+        for name, fit in plan.baselines:
             self._attempt(TITLES[name], partial(fit_and_score, name, fit))
 
     def _objective(self, fold: Prepared) -> Objective:
         train = self._train
         if train.class_weights == "balanced":
-            train = balanced(train, fold.info, batches_of(fold, "train", _ROWS), SINGLE_PROCESS)
+            train = balanced(
+                train, fold.info, batches_of(fold, "train", _COUNTING_BATCH), SINGLE_PROCESS
+            )
         return Objective(fold.info, train)
 
-    def _lineup(self, folds: list[Prepared], objectives: list[Objective]) -> Lineup:
+    def _plan(self, folds: list[Prepared], objectives: list[Objective]) -> Plan:
         for hook in ("transform", "collate"):
             if getattr(folds[0].config, hook):
-                return Lineup([], [f"No baselines: data.{hook} may change what is predicted."])
+                return Plan([], [f"No baselines: data.{hook} may change what is predicted."])
         if folds[0].info.kind == "series":
-            return series.lineup(folds)
-        return tables.lineup(folds, self._call, [own.by_class for own in objectives])
+            return series.plan(folds)
+        return tables.plan(folds, self._call, [own.by_class for own in objectives])
 
     def _attempt(self, what: str, work: Callable[[], None]) -> None:
         try:

@@ -9,8 +9,9 @@ from orchestrator.baselines.scoring import StandIn
 from orchestrator.checkpoint.model_folder import fold_name
 from orchestrator.config.experiment import Experiment
 from orchestrator.errors import InputError
+from orchestrator.inference.ensemble import as_prediction
 from orchestrator.storage import Folder
-from orchestrator.task import Batch, Prediction, Task
+from orchestrator.task import Batch, Task
 from orchestrator.training.contract import TrialData
 from orchestrator.training.distributed import SINGLE_PROCESS
 from orchestrator.training.evaluation import evaluate, placed_batches
@@ -21,20 +22,20 @@ from orchestrator.training.saved_model import running_best
 
 
 def own_metrics(experiment: Experiment, data: TrialData, folder: Folder) -> list[str] | None:
-    """The names, such as `loss`, under which a trial's model reports something of its own.
+    """Name the metrics, such as `loss`, that a trial's model computes in a way of its own.
 
     One held-out batch is scored by the model's `step`, and again from its predictions in the
-    standard way. None where there are no baselines to compare it with.
+    standard way. The result is None where there are no baselines to compare the model with.
     """
-    info, train, rows = data.info, experiment.train, data.validation or data.test
+    info, train = data.info, experiment.train
+    rows = data.validation or data.test
     if not rows or not has_baselines(info):
         return None
     name = f"best/{fold_name(0)}" if data.other_folds else "best"
     with running_best(experiment, info, folder, SINGLE_PROCESS, name) as task:
 
         def outputs(batch: Batch) -> Tensor:
-            found = task.predict(batch)
-            return found.outputs if isinstance(found, Prediction) else found
+            return as_prediction(task.predict(batch)).outputs
 
         def scored(by: Task) -> dict[str, float]:
             seed_all(experiment.seed)  # for a model that draws numbers in evaluation too

@@ -1,4 +1,4 @@
-"""The job's end of `estimators.py`. Only the sidecar imports scikit-learn.
+"""The job's handle on the sidecar process that runs `estimators.py` and imports scikit-learn.
 
 A fit in a process of its own can be ended at once, and shares no GIL, thread pool or random state
 with a trial or a searcher.
@@ -23,7 +23,7 @@ def warm_up() -> None:
 
 
 class Estimators:
-    """Make it on the job's thread. Any other may then use it."""
+    """Calls into the sidecar. Make it on the job's thread; any other may then use it."""
 
     def __init__(self) -> None:
         self._process: sidecar.Sidecar | None = None
@@ -34,7 +34,7 @@ class Estimators:
             self._problem = f"scikit-learn's process could not be started: {error}"
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """A method of `estimators.Models`."""
+        """Call a method of `estimators.Models` in the sidecar, and wait for its result."""
         if not self._process:
             raise RunError(self._problem)
         try:
@@ -48,7 +48,7 @@ class Estimators:
             self._process.release()
 
     def kill(self) -> None:
-        """A call that is under way raises."""
+        """End the sidecar, so that a call that is under way raises."""
         if self._process:
             self._process.kill()
 

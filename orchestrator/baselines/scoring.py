@@ -1,5 +1,6 @@
 """Scoring baselines with the code that scores a trial."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -20,27 +21,28 @@ from orchestrator.training.objective import Objective
 from orchestrator.training.records import finite
 
 Predict = Callable[[Array], Array]
-"""From inputs to logits or values, as a model's."""
+"""Maps inputs to logits or values, as a model does."""
 
-_MOST_OUTPUTS = 2**15 - 1
-"""Of a batch. torch works on so few with one thread, and so gives the same bits anywhere."""
-_MOST_INPUTS = 2**21
+_MAX_BATCH_OUTPUTS = 2**15 - 1
+"""torch works on so few values with one thread, and so gives the same bits anywhere."""
+_MAX_BATCH_INPUTS = 2**21
 
 
 class Baseline(NamedTuple):
     name: str
     fit: Callable[[], Sequence[Predict]]
-    """Gives a model for each fold. They serve until the next baseline is fitted."""
+    """Returns a model for each fold. They are valid until the next baseline is fitted."""
 
 
-class Lineup(NamedTuple):
+class Plan(NamedTuple):
+    """The baselines to fit, with notes on what was sampled or left out."""
+
     baselines: Sequence[Baseline]
     notes: Sequence[str]
-    """What was sampled or left out."""
 
 
 class StandIn(Task):
-    """Any way to make outputs, with the standard loss and metrics."""
+    """A task that scores any function's outputs with the standard loss and metrics."""
 
     def __init__(self, outputs: Callable[[Batch], Tensor], objective: Objective) -> None:
         super().__init__()
@@ -56,37 +58,53 @@ class StandIn(Task):
 def score(
     models: Sequence[Predict], folds: Sequence[Prepared], objectives: Sequence[Objective]
 ) -> dict[str, float]:
-    """As a trial's: the mean of the folds' validations, and the test of their models' mean."""
+    """Score a baseline, which has a model for each fold, as a trial is scored."""
     tasks = [
         StandIn(_on_tensors(model), objective)
         for model, objective in zip(models, objectives, strict=True)
     ]
-    if folds[1:]:  # These import torch's compiler, which takes a driver seconds.
-        from orchestrator.inference.ensemble import Mean
-        from orchestrator.training.folds import mean_metrics
-    size = min(_batch_size(fold.info) for fold in folds)
+    batch_size = min(_batch_size(fold.info) for fold in folds)
     metrics: dict[str, float] = {}
     if all(fold.rows.get("validation") for fold in folds):
-        each = [
-            _named("val", evaluate(task, batches_of(fold, "validation", size)))
-            for task, fold in zip(tasks, folds, strict=True)
-        ]
-        metrics |= mean_metrics(each) if folds[1:] else each[0]
+        metrics |= _score_validation(tasks, folds, batch_size)
     if folds[0].rows.get("test"):
-        task: Task = tasks[0]
-        encodings = {"": folds[0]}
-        if folds[1:]:
-            task = mean = Mean(tasks, [fold.preprocessing for fold in folds])
-            encodings = dict(zip(mean.suffixes, folds, strict=True))
-        streams = zip(*(batches_of(fold, "test", size) for fold in encodings.values()), strict=True)
-        metrics |= _named("test", evaluate(task, (joined(encodings, own) for own in streams)))
+        metrics |= _prefixed("test", _score_test(tasks, folds, batch_size))
     return finite(metrics)
 
 
+def _score_validation(
+    tasks: Sequence[Task], folds: Sequence[Prepared], batch_size: int
+) -> dict[str, float]:
+    """Average the folds' validation metrics."""
+    by_fold = [
+        _prefixed("val", evaluate(task, batches_of(fold, "validation", batch_size)))
+        for task, fold in zip(tasks, folds, strict=True)
+    ]
+    if len(folds) == 1:
+        return by_fold[0]
+    from orchestrator.training.folds import mean_metrics  # Only folds pay for this import.
+
+    return mean_metrics(by_fold)
+
+
+def _score_test(
+    tasks: Sequence[Task], folds: Sequence[Prepared], batch_size: int
+) -> dict[str, float]:
+    """Score the mean of the folds' models on the test rows."""
+    if len(folds) == 1:
+        return evaluate(tasks[0], batches_of(folds[0], "test", batch_size))
+    from orchestrator.inference.ensemble import Mean  # Only folds pay for this import.
+
+    mean = Mean(tasks, [fold.preprocessing for fold in folds])
+    by_suffix = dict(zip(mean.suffixes, folds, strict=True))
+    streams = [batches_of(fold, "test", batch_size) for fold in by_suffix.values()]
+    return evaluate(mean, (joined(by_suffix, batches) for batches in zip(*streams, strict=True)))
+
+
 def batches_of(fold: Prepared, split: str, size: int) -> Iterator[Batch]:
-    """Read without Ray. A table is read a shard at a time."""
+    """Read a split's batches without Ray. A table is read a shard at a time."""
     if fold.info.kind == "table":
-        return map(tensors, blocks.recut(fold.splits[split].read_all(), iter(lambda: size, 0)))
+        return map(tensors, blocks.recut(fold.splits[split].read_all(), itertools.repeat(size)))
     opened = replace(fold, other_folds=()).open()
     rows = opened.test if split == "test" else opened.validation
     return rows.batches(size) if rows else iter(())
@@ -98,8 +116,10 @@ def _on_tensors(model: Predict) -> Callable[[Batch], Tensor]:
 
 def _batch_size(info: DataInfo) -> int:
     outputs = info.num_classes or math.prod(info.label_shape)
-    return max(1, min(_MOST_OUTPUTS // outputs, _MOST_INPUTS // math.prod(info.input_shape)))
+    return max(
+        1, min(_MAX_BATCH_OUTPUTS // outputs, _MAX_BATCH_INPUTS // math.prod(info.input_shape))
+    )
 
 
-def _named(split: str, metrics: dict[str, float]) -> dict[str, float]:
+def _prefixed(split: str, metrics: dict[str, float]) -> dict[str, float]:
     return {f"{split}/{name}": value for name, value in metrics.items()}

@@ -9,10 +9,10 @@ from typing import Any
 from orchestrator.errors import InputError, some
 from orchestrator.overwriting import not_ours
 
-MARK = "orchestrator.json"
-"""In an exported folder. It lists the files, each with its checksum."""
-_LEFT_BY_PROGRAMS = (".DS_Store", "Thumbs.db", "*.pyc")
-_UNLISTED_FILES = {
+MANIFEST = "orchestrator.json"
+"""The file in an exported folder that lists the others, each with its checksum."""
+_IGNORED_FILES = (".DS_Store", "Thumbs.db", "*.pyc")
+_FILES_OF_VERSION_0_1 = {
     "mlflow": (
         *("MLmodel", "model.py", "conda.yaml", "python_env.yaml", "requirements.txt"),
         *("code/orchestrator/*.py", "code/orchestrator/py.typed", "code/orchestrator/*.yaml"),
@@ -27,12 +27,12 @@ _UNLISTED_FILES = {
         *("special_tokens_map.json", "added_tokens.json", "vocab.json", "chat_template.jinja"),
     ),
 }
-"""What version 0.1 wrote. It made no list."""
+"""Version 0.1 listed no files, so its exports are known by these patterns."""
 
 
-def write_mark(folder: Path, described: dict[str, Any]) -> None:
+def write_manifest(folder: Path, described: dict[str, Any]) -> None:
     files = {name: _checksum(folder / name) for name in _files(folder)}
-    (folder / MARK).write_text(json.dumps({**described, "files": files}, indent=2) + "\n")
+    (folder / MANIFEST).write_text(json.dumps({**described, "files": files}, indent=2) + "\n")
 
 
 def require_earlier_export(path: Path, format: str) -> None:
@@ -42,9 +42,12 @@ def require_earlier_export(path: Path, format: str) -> None:
     if format == "onnx":
         if not _is_our_graph(path):
             raise not_ours(path, "an .onnx file of an earlier export")
-    elif not path.is_dir():
+        return
+    if not path.is_dir():
         raise not_ours(path, "an earlier export")
-    elif (files := _files(path)) and (foreign := _foreign_files(path, files)):
+    files = _files(path)
+    foreign = _foreign_files(path, files) if files else []
+    if foreign:
         raise InputError(
             f"{path} has files that were added or changed since it was exported: {some(foreign)}. "
             "Move them away, or choose another output."
@@ -52,16 +55,23 @@ def require_earlier_export(path: Path, format: str) -> None:
 
 
 def _foreign_files(folder: Path, files: list[str]) -> list[str]:
-    mark = _read_mark(folder)
-    if isinstance(listed := mark.get("files"), dict):
-        return [name for name in files if name != MARK and not _is_as_listed(folder, name, listed)]
-    if mark.keys() == {"step", "metrics"}:
-        patterns = (MARK, *_UNLISTED_FILES["transformers"])
+    manifest = _read_manifest(folder)
+    listed = manifest.get("files")
+    if isinstance(listed, dict):
+        return [
+            name for name in files if name != MANIFEST and not _is_as_listed(folder, name, listed)
+        ]
+    if manifest.keys() == {"step", "metrics"}:
+        patterns = (MANIFEST, *_FILES_OF_VERSION_0_1["transformers"])
     elif {"MLmodel", "code/orchestrator/exporting/served.py"} <= set(files):
-        patterns = _UNLISTED_FILES["mlflow"]
+        patterns = _FILES_OF_VERSION_0_1["mlflow"]
     else:
         raise not_ours(folder, "an earlier export")
-    return [name for name in files if not any(fnmatchcase(name, each) for each in patterns)]
+    return [name for name in files if not _matches_any(name, patterns)]
+
+
+def _matches_any(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def _is_as_listed(folder: Path, name: str, listed: dict[str, str]) -> bool:
@@ -74,16 +84,16 @@ def _files(folder: Path) -> list[str]:
     return sorted(
         path.relative_to(folder).as_posix()
         for path in found
-        if not any(fnmatchcase(path.name, each) for each in _LEFT_BY_PROGRAMS)
+        if not _matches_any(path.name, _IGNORED_FILES)
     )
 
 
-def _read_mark(folder: Path) -> dict[str, Any]:
+def _read_manifest(folder: Path) -> dict[str, Any]:
     try:
-        mark = json.loads((folder / MARK).read_bytes())
+        manifest = json.loads((folder / MANIFEST).read_bytes())
     except (OSError, ValueError):
         return {}
-    return mark if isinstance(mark, dict) else {}
+    return manifest if isinstance(manifest, dict) else {}
 
 
 def _checksum(file: Path) -> str:

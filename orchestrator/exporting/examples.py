@@ -10,6 +10,7 @@ from torch import Tensor
 from orchestrator.data.prepare.preprocessor import Preprocessor, joined
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError
+from orchestrator.inference.ensemble import as_prediction
 from orchestrator.task import Prediction
 from orchestrator.training.saved_model import HOOKS, SavedModel
 
@@ -17,18 +18,20 @@ ROWS = 7
 
 
 def example_inputs(saved: SavedModel, example: Any) -> dict[str, Tensor]:
-    """`ROWS` encoded rows: the example's first, repeated if it has fewer, or random ones."""
+    """Return `ROWS` encoded rows: the example's first, repeated if too few, or random ones."""
     if example is None:
         others = saved.preprocessing.get("others", {})
-        infos = [saved.info, *(_like(saved, own["info"]) for own in others.values())]
-        return dict(joined(["", *others], map(_random_inputs, infos)))
+        infos = [saved.info, *(_fold_info(saved, other["info"]) for other in others.values())]
+        return dict(joined(["", *others], [_random_inputs(info) for info in infos]))
     preprocessor = Preprocessor.from_json(saved.preprocessing)
     with saved.running():
         batch = next(preprocessor.batches(example, ROWS, labelled=False), None)
     if batch is None:
         raise InputError("The example has no rows.")
-    for name in batch.keys() & {"inputs", "segments"} if saved.info.kind == "text" else ():
-        batch[name] = F.pad(batch[name], (0, saved.info.input_shape[0] - batch[name].shape[1]))
+    if saved.info.kind == "text":
+        for name in batch.keys() & {"inputs", "segments"}:
+            padding = saved.info.input_shape[0] - batch[name].shape[1]
+            batch[name] = F.pad(batch[name], (0, padding))
     return {name: rows[torch.arange(ROWS) % len(rows)] for name, rows in batch.items()}
 
 
@@ -41,15 +44,23 @@ def outputs_for(saved: SavedModel, inputs: dict[str, Tensor]) -> dict[str, Tenso
 
 
 def named_outputs(result: Tensor | Prediction) -> dict[str, Tensor]:
-    outputs, embeddings = result if isinstance(result, Prediction) else (result, None)
-    return {"outputs": outputs} | ({} if embeddings is None else {"embeddings": embeddings})
+    outputs, embeddings = as_prediction(result)
+    if embeddings is None:
+        return {"outputs": outputs}
+    return {"outputs": outputs, "embeddings": embeddings}
 
 
-def _like(saved: SavedModel, stored: Any) -> DataInfo:
-    """Of another fold's inputs. A transform must shape them as it does the first's."""
-    own = DataInfo.from_json(stored)
-    hooked = saved.preprocessing["settings"].keys() & HOOKS
-    return replace(saved.info, category_sizes=own.category_sizes) if hooked else own
+def has_hooks(saved: SavedModel) -> bool:
+    """Tell whether the user's `transform` or `collate` changes the encoded rows."""
+    return bool(saved.preprocessing["settings"].keys() & HOOKS)
+
+
+def _fold_info(saved: SavedModel, stored: Any) -> DataInfo:
+    """Describe another fold's inputs. A transform must shape them as it does the first fold's."""
+    info = DataInfo.from_json(stored)
+    if has_hooks(saved):
+        return replace(saved.info, category_sizes=info.category_sizes)
+    return info
 
 
 def _random_inputs(info: DataInfo) -> dict[str, Tensor]:
@@ -58,7 +69,8 @@ def _random_inputs(info: DataInfo) -> dict[str, Tensor]:
             "This model's inputs come from your own code, so only an example shows their "
             "types. Name data like the training data: --example file.py:function."
         )
-    shape, generator = (ROWS, *info.input_shape), torch.Generator().manual_seed(0)
+    shape = (ROWS, *info.input_shape)
+    generator = torch.Generator().manual_seed(0)
     if info.vocab_size is None:
         inputs = {"inputs": _with_codes(torch.randn(shape, generator=generator), info, generator)}
     else:
@@ -71,8 +83,9 @@ def _random_inputs(info: DataInfo) -> dict[str, Tensor]:
 
 
 def _with_codes(numbers: Tensor, info: DataInfo, generator: torch.Generator) -> Tensor:
-    """A model looks a category's code up in a table, so it must be one that exists."""
-    sizes, flat = torch.tensor(info.category_sizes), numbers.reshape(ROWS, -1)
+    """Put valid codes in the columns of categories, since a model looks them up in a table."""
+    sizes = torch.tensor(info.category_sizes)
+    flat = numbers.reshape(ROWS, -1)
     if not sizes.any():
         return numbers
     if len(sizes) != flat.shape[1]:

@@ -1,4 +1,4 @@
-"""The way in: checks the request, and puts the result in place once it is whole."""
+"""The `export` function, which checks the request and puts the result in place once it is whole."""
 
 import contextlib
 import importlib.util
@@ -12,7 +12,7 @@ from typing import Any
 
 from orchestrator.checkpoint.model_folder import FOLDS, find_model, read_description
 from orchestrator.errors import InputError, RunError, suggest
-from orchestrator.exporting.earlier_export import require_earlier_export, write_mark
+from orchestrator.exporting.earlier_export import require_earlier_export, write_manifest
 from orchestrator.inference import ensemble
 from orchestrator.overwriting import making_parents, not_ours
 from orchestrator.storage import Folder
@@ -25,9 +25,9 @@ _ONNX_EXTRA = ("onnx", "onnxruntime", "onnxscript")
 class Exported:
     path: Path
     model_uri: str | None = None
-    """Of the registered version, such as `models:/churn/3`."""
+    """The URI of the registered version, such as `models:/churn/3`."""
     tracking_uri: str | None = None
-    """Of the store that it is registered in, without any password."""
+    """The URI of the store that the model is registered in, without any password."""
 
 
 def export(
@@ -47,7 +47,7 @@ def export(
     inputs; a model that was trained on a torch Dataset needs it. With `adapter`, the transformers
     format keeps a LoRA adapter in files of its own, and else merges it.
     """
-    _check_request(format, register)
+    _check_format(format, register)
     if adapter and format != "transformers":
         raise InputError(f"--adapter would have no effect with the {format} format.")
     for option, value in (("model", model), ("example", example)):
@@ -66,7 +66,7 @@ def export(
 
         with _draft(path, format) as draft:
             write_transformers(folder, adapter, draft)
-            _mark(draft, folder)
+            _write_manifest(draft, folder)
         return Exported(path)
 
     from orchestrator.exporting.mlflow_model import write_mlflow
@@ -74,27 +74,32 @@ def export(
 
     with _draft(path, format) as draft:
         write_mlflow(folder, model, example, draft)
-        _mark(draft, folder)
-        registered = () if register is None else register_model(draft, register, folder)
-    return Exported(path, *registered)
+        _write_manifest(draft, folder)
+        model_uri = tracking_uri = None
+        if register is not None:
+            model_uri, tracking_uri = register_model(draft, register, folder)
+    return Exported(path, model_uri, tracking_uri)
 
 
-def _check_request(format: str, register: str | None) -> None:
+def _check_format(format: str, register: str | None) -> None:
     if format not in FORMATS:
         raise InputError(f"There is no format {format!r}. {suggest(format, FORMATS)}")
-    if register is not None and format != "mlflow":
-        raise InputError("Only a model in the mlflow format can be registered.")
-    if register is not None and (not register.strip() or {"/", ":"} & set(register)):
-        raise InputError(f"Cannot register {register!r}: MLflow takes a name without / or :.")
-    if format == "onnx" and (absent := [n for n in _ONNX_EXTRA if not importlib.util.find_spec(n)]):
-        raise InputError(
-            f"The onnx format needs {', '.join(absent)}. Install this package's extra: "
-            "pip install '.[onnx]' in its source folder."
-        )
+    if register is not None:
+        if format != "mlflow":
+            raise InputError("Only a model in the mlflow format can be registered.")
+        if not register.strip() or "/" in register or ":" in register:
+            raise InputError(f"Cannot register {register!r}: MLflow takes a name without / or :.")
+    if format == "onnx":
+        absent = [name for name in _ONNX_EXTRA if not importlib.util.find_spec(name)]
+        if absent:
+            raise InputError(
+                f"The onnx format needs {', '.join(absent)}. Install this package's extra: "
+                "pip install '.[onnx]' in its source folder."
+            )
 
 
 def _checked_output(output: "str | os.PathLike[str]", format: str, model: Folder) -> Path:
-    """Only an earlier export is replaced."""
+    """Return the output's local path, which is free or holds an earlier export."""
     if (path := Folder.at(output).local) is None:
         raise InputError("The output should be a local path. Export there, then upload it.")
     if model.local and model.local.is_relative_to(path):
@@ -103,14 +108,14 @@ def _checked_output(output: "str | os.PathLike[str]", format: str, model: Folder
     return path
 
 
-def _mark(draft: Path, model: Folder) -> None:
+def _write_manifest(draft: Path, model: Folder) -> None:
     stored = model.read_json(FOLDS) if model.exists(FOLDS) else read_description(model)
-    write_mark(draft, {key: stored[key] for key in ("step", "metrics")})
+    write_manifest(draft, {key: stored[key] for key in ("step", "metrics")})
 
 
 @contextlib.contextmanager
 def _draft(path: Path, format: str) -> Iterator[Path]:
-    """A path of the same name. It and its siblings take their places if the block ends well."""
+    """Yield a scratch path. It and its siblings are moved into place if the block ends well."""
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(making_parents(path))
@@ -122,18 +127,20 @@ def _draft(path: Path, format: str) -> Iterator[Path]:
             (scratch / "new").mkdir()
             yield scratch / "new" / path.name
             require_earlier_export(path, format)  # Again, since an export can take minutes.
+            # A large graph has its weights in a file beside it.
             made = sorted((scratch / "new").iterdir(), reverse=True)
-            for file in made:  # A large graph has its weights in a file beside it.
-                if path.with_name(file.name).exists() and not path.exists():
-                    raise not_ours(path.with_name(file.name), "part of an earlier export")
-            for file in made:
-                _replace(path.with_name(file.name), file, aside=scratch / "old")
+            targets = {file: path.with_name(file.name) for file in made}
+            for target in targets.values():
+                if target.exists() and not path.exists():
+                    raise not_ours(target, "part of an earlier export")
+            for file, target in targets.items():
+                _replace(target, file, aside=scratch / "old")
         except OSError as error:
             raise RunError(f"{path} was not written: {error}") from error
 
 
 def _replace(target: Path, made: Path, aside: Path) -> None:
-    """A rename replaces a file, but not a folder."""
+    """Move `made` to `target`. A rename replaces only a file, so a folder is first moved aside."""
     try:
         if target.is_dir():
             target.rename(aside)

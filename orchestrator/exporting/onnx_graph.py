@@ -18,28 +18,40 @@ from orchestrator.data.kinds.table import RowEncoder
 from orchestrator.data.prepare.preprocessor import Preprocessor
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError, RunError
-from orchestrator.exporting.examples import ROWS, example_inputs, named_outputs, outputs_for
+from orchestrator.exporting.examples import (
+    ROWS,
+    example_inputs,
+    has_hooks,
+    named_outputs,
+    outputs_for,
+)
 from orchestrator.exporting.portable import without_row_hashes
 from orchestrator.task import Task
-from orchestrator.training.saved_model import HOOKS, SavedModel
+from orchestrator.training.saved_model import SavedModel
 
 _TRACED_ROWS = 3
 _TOLERANCE = 1e-3
-"""Of the largest output. The two runtimes sum in different orders."""
+"""The error allowed, relative to the largest output. The runtimes sum in different orders."""
 _ADVICE = "The mlflow format runs the model's own code, and has no such limit."
 
 
-class _Positional(nn.Module):
-    def __init__(self, task: Task, names: Sequence[str], codes: Mapping[str, Tensor]) -> None:
+class _PositionalTask(nn.Module):
+    """Gives a task the positional inputs and outputs that an ONNX graph has."""
+
+    def __init__(
+        self, task: Task, names: Sequence[str], category_sizes: Mapping[str, Tensor]
+    ) -> None:
         super().__init__()
-        self.task, self.names, self.codes = task, names, codes
+        self.task = task
+        self.names = names
+        self.category_sizes = category_sizes
 
     def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
         batch = dict(zip(self.names, tensors, strict=True))
-        for name, sizes in self.codes.items():
+        for name, sizes in self.category_sizes.items():
             # Such a code would be looked up among another column's. 0 is an unknown category.
-            beyond = (sizes > 0) & ((batch[name] < 0) | (batch[name] >= sizes))
-            batch[name] = batch[name].masked_fill(beyond, 0)
+            is_out_of_range = (sizes > 0) & ((batch[name] < 0) | (batch[name] >= sizes))
+            batch[name] = batch[name].masked_fill(is_out_of_range, 0)
         return tuple(named_outputs(self.task.predict(batch)).values())
 
 
@@ -49,10 +61,10 @@ def write_onnx(saved: SavedModel, example: Any, file: Path) -> None:
         {name: values[-rows:].clone() for name, values in inputs.items()}
         for rows in (_TRACED_ROWS, 1, ROWS)
     ]
-    # Before tracing, which may leave its marks on a model that keeps state.
+    # Predict before tracing, which may change a model that keeps state.
     expected = [outputs_for(saved, batch) for batch in batches]
-    with saved.running(), _quiet():
-        program = _traced(saved, batches[0], list(expected[0]))
+    with saved.running(), _silenced():
+        program = _trace(saved, batches[0], list(expected[0]))
     program.model.metadata_props.update(_metadata(saved))
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with this machine's paths.
@@ -63,9 +75,9 @@ def write_onnx(saved: SavedModel, example: Any, file: Path) -> None:
             _compare(values, wanted.double().numpy(), f"{name} for a batch of {rows}")
 
 
-def _code_counts(saved: SavedModel) -> dict[str, Tensor]:
-    """For each input that holds categories' codes, how many each column has."""
-    if saved.preprocessing["settings"].keys() & HOOKS:
+def _category_sizes(saved: SavedModel) -> dict[str, Tensor]:
+    """Return each column's number of categories, for each input that holds their codes."""
+    if has_hooks(saved):
         return {}  # The user's code may have moved the columns.
     encodings = {"": saved.preprocessing, **saved.preprocessing.get("others", {})}
     infos = {suffix: DataInfo.from_json(own["info"]) for suffix, own in encodings.items()}
@@ -76,13 +88,15 @@ def _code_counts(saved: SavedModel) -> dict[str, Tensor]:
     }
 
 
-def _traced(saved: SavedModel, batch: dict[str, Tensor], outputs: list[str]) -> Any:
-    module = _Positional(saved.task, list(batch), _code_counts(saved)).eval()
+def _trace(saved: SavedModel, batch: dict[str, Tensor], outputs: list[str]) -> Any:
+    module = _PositionalTask(saved.task, list(batch), _category_sizes(saved)).eval()
     arguments = (list(batch.values()),)
-    free = ([{0: torch.export.Dim("batch")}] * len(batch),)
+    dynamic_shapes = ([{0: torch.export.Dim("batch")}] * len(batch),)
     names: dict[str, Any] = {"input_names": list(batch), "output_names": outputs}
     try:
-        program = torch.onnx.export(module, arguments, dynamic_shapes=free, verbose=False, **names)
+        program = torch.onnx.export(
+            module, arguments, dynamic_shapes=dynamic_shapes, verbose=False, **names
+        )
     except torch.onnx.OnnxExporterError as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise InputError(
@@ -90,12 +104,13 @@ def _traced(saved: SavedModel, batch: dict[str, Tensor], outputs: list[str]) -> 
             f"or a loop that depends on a tensor's values. {_ADVICE}"
         ) from error
     assert program is not None
-    if all(v.shape and v.shape[0] != _TRACED_ROWS for v in program.model.graph.inputs):
+    input_shapes = [value.shape for value in program.model.graph.inputs]
+    if all(shape and shape[0] != _TRACED_ROWS for shape in input_shapes):
         return program
-    # Python makes an int of `len(rows)`. Strict export reads the bytecode, and keeps it free.
+    # Python makes an int of `len(rows)`. Strict export reads the bytecode, and keeps it dynamic.
     try:
-        strict = torch.export.export(module, arguments, dynamic_shapes=free, strict=True)
-        return torch.onnx.export(strict, dynamic_shapes=free, verbose=False, **names)
+        strict = torch.export.export(module, arguments, dynamic_shapes=dynamic_shapes, strict=True)
+        return torch.onnx.export(strict, dynamic_shapes=dynamic_shapes, verbose=False, **names)
     except Exception as error:  # Dynamo's errors have no public base.
         raise InputError(
             "This model's code fixes the batch size when it is traced, as a loop over the rows "
@@ -104,8 +119,8 @@ def _traced(saved: SavedModel, batch: dict[str, Tensor], outputs: list[str]) -> 
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter reports on its own insides, and prints the graph so far when it fails."""
+def _silenced() -> Iterator[None]:
+    """Hide the exporter's logs, and the partial graph that it prints when it fails."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
@@ -123,7 +138,7 @@ def _metadata(saved: SavedModel) -> dict[str, str]:
         "preprocessing": without_row_hashes(saved.preprocessing),
     }
     if isinstance(encoder, RowEncoder):
-        described["columns"] = [[f.name, f.width] for f in encoder.columns.inputs]
+        described["columns"] = [[column.name, column.width] for column in encoder.columns.inputs]
     return {f"orchestrator.{key}": json.dumps(value) for key, value in described.items()}
 
 
@@ -133,7 +148,8 @@ def _run(file: Path, batches: list[dict[str, Tensor]]) -> list[Any]:
     try:
         session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
         names = [node.name for node in session.get_inputs()]
-        return [session.run(None, {n: batch[n].numpy() for n in names}) for batch in batches]
+        feeds = [{name: batch[name].numpy() for name in names} for batch in batches]
+        return [session.run(None, feed) for feed in feeds]
     except Exception as error:  # Its errors have no base of their own.
         raise RunError(f"onnxruntime cannot run the exported graph: {error}\n{_ADVICE}") from error
 

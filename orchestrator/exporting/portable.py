@@ -27,10 +27,11 @@ from orchestrator.usercode.snapshot import code_as_trained, snapshot_code
 def write_portable(
     folder: Folder, model: str | Callable[..., Any] | None, run: Folder
 ) -> list[str]:
-    """Returns the references to code that the model now has."""
+    """Copy the model and its code into `run`, and return the model's references to code."""
     best = run / "best"
     for member in members(folder):
-        references = _write_model(member, model, best if member is folder else best / member.name)
+        destination = best if member is folder else best / member.name
+        references = _write_model(member, model, destination)
     if folder.exists(FOLDS):
         best.write(FOLDS, folder.read(FOLDS))
     for file, place in frozen_files(folder).items():
@@ -40,7 +41,7 @@ def write_portable(
 
 
 def without_row_hashes(preprocessing: Mapping[str, Any]) -> dict[str, Any]:
-    """They would tell whoever gets the export whether a given row was trained on."""
+    """Drop the hashes that would tell an export's reader whether a row was trained on."""
     kept = {key: value for key, value in preprocessing.items() if key != "trained_rows"}
     if "others" in kept:
         kept["others"] = {name: without_row_hashes(own) for name, own in kept["others"].items()}
@@ -49,13 +50,14 @@ def without_row_hashes(preprocessing: Mapping[str, Any]) -> dict[str, Any]:
 
 def _write_model(folder: Folder, model: str | Callable[..., Any] | None, copy: Folder) -> list[str]:
     stored = read_description(folder)
-    if model is None and (unsaved := stored["model"]["python_arguments"]):
+    unsaved = stored["model"]["python_arguments"]
+    if model is None and unsaved:
         raise InputError(
             f"The model had arguments that JSON cannot hold: {', '.join(unsaved)}. Write a "
             "function that builds it from the others, and name that with --model file.py:name."
         )
     given = code_as_trained(stored["model"]["name"], folder, []) if model is None else model
-    stored["model"] |= {"name": _portable(given, "model"), "python_arguments": []}
+    stored["model"] |= {"name": _portable_reference(given, "model"), "python_arguments": []}
     references = [stored["model"]["name"]]
     stored["preprocessing"] = without_row_hashes(stored["preprocessing"])
     settings = stored["preprocessing"].get("settings", {})
@@ -63,24 +65,27 @@ def _write_model(folder: Folder, model: str | Callable[..., Any] | None, copy: F
         if stored["data"]["kind"] == "dataset":
             del settings[key]  # They take the dataset's own items, which no request can hold.
         else:
-            holder[name] = _portable(code_as_trained(holder[name], folder, []), f"data.{key}")
+            holder[name] = _portable_reference(
+                code_as_trained(holder[name], folder, []), f"data.{key}"
+            )
             references.append(holder[name])
     copy.write(WEIGHTS, read_file(folder, WEIGHTS))
     copy.write_json(DESCRIPTION, stored)
     return references
 
 
-def _portable(code: str | Callable[..., Any], key: str) -> str:
-    """A module of the user's is named by its file, so that it is copied. A library's stays."""
+def _portable_reference(code: str | Callable[..., Any], key: str) -> str:
+    """Name the user's code by its file, so that it is copied, and a library's by its module."""
     reference = describe(code)
     reference = SHIPPED_MODELS.get(reference, reference)
-    place, _, name = reference.rpartition(":" if ":" in reference else ".")
+    module, _, name = reference.rpartition(":" if ":" in reference else ".")
     if file := source_file(reference):
         if not file.is_file():
             raise InputError(f"{key}: there is no file {file}, and the run holds no copy of it.")
         return f"{file.resolve()}:{name}"
-    unnamed = not isinstance(code, str) and not hasattr(code, "__qualname__")
-    if place == "__main__" or "<" in name or unnamed:
+    is_unnamed = not isinstance(code, str) and not hasattr(code, "__qualname__")
+    is_nested = "<" in name  # As in <locals> and <lambda>.
+    if module == "__main__" or is_nested or is_unnamed:
         remedy = (
             "name it with --model file.py:name, or export to onnx from Python with `model=`"
             if key == "model"
@@ -91,8 +96,15 @@ def _portable(code: str | Callable[..., Any], key: str) -> str:
             f"cannot carry its code. Put it at the top level of a file of its own, and {remedy}."
         )
     resolve(reference, key)
-    spec = sys.modules[place].__spec__ or importlib.util.find_spec(place)
-    origin = spec.origin if spec and place.partition(".")[0] != "orchestrator" else None
+    return f"{_file_of_user_module(module) or module}:{name}"
+
+
+def _file_of_user_module(module: str) -> Path | None:
+    """Return an imported module's file, or None if it belongs to a library or to this package."""
+    if module.partition(".")[0] == "orchestrator":
+        return None
+    spec = sys.modules[module].__spec__ or importlib.util.find_spec(module)
+    origin = spec.origin if spec else None
     if not origin or origin.startswith(LIBRARY_FOLDERS) or "-packages" in origin:
-        return f"{place}:{name}"
-    return f"{Path(origin).resolve()}:{name}"
+        return None
+    return Path(origin).resolve()

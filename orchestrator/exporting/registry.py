@@ -21,7 +21,7 @@ _EXPERIMENT = "exported-models"
 
 
 def register_model(path: Path, name: str, model: Folder) -> tuple[str, str]:
-    """The new version's URI, and the store's. The store gets a copy, which outlives `path`."""
+    """Register a copy of the model at `path`. Return the new version's URI, and the store's."""
     uri, run = _where_tracked(model)
     if uris.is_remote_sqlite(uri):
         raise InputError(
@@ -33,24 +33,31 @@ def register_model(path: Path, name: str, model: Folder) -> tuple[str, str]:
     try:
         return f"models:/{name}/{_add_version(path, name, uri, run)}", redact(uri)
     except MlflowException as error:
-        kind = InputError if error.error_code == "INVALID_PARAMETER_VALUE" else RunError
-        raise kind(redact(f"Cannot register {name!r} in {uri}: {error.message}")) from None
+        error_type = InputError if error.error_code == "INVALID_PARAMETER_VALUE" else RunError
+        raise error_type(redact(f"Cannot register {name!r} in {uri}: {error.message}")) from None
 
 
 def _where_tracked(model: Folder) -> tuple[str, str | None]:
-    """The store, and the MLflow run of the job's best trial or else of the job."""
+    """Return the job's store, and the MLflow run of its best trial or else of the job itself."""
     job = model.parent
     result = job.read_json(layout.RESULT) if job.exists(layout.RESULT) else {}
     uri = (result.get("mlflow") or {}).get("tracking_uri")
-    if not uri or ((file := uris.sqlite_file(uri)) and not file.is_file()):
+    if not uri or _is_deleted_store(uri):
         return uris.tracking_uri(TrackingConfig()) or "", None
     best = (result.get("best") or {}).get("trial")
-    runs = [trial.get("mlflow_run_id") for trial in result["trials"] if trial["trial"] == best]
-    return uris.with_password(uri), next(filter(None, runs), result["mlflow"].get("run_id"))
+    for trial in result["trials"]:
+        if trial["trial"] == best and trial.get("mlflow_run_id"):
+            return uris.with_password(uri), trial["mlflow_run_id"]
+    return uris.with_password(uri), result["mlflow"].get("run_id")
+
+
+def _is_deleted_store(uri: str) -> bool:
+    file = uris.sqlite_file(uri)
+    return file is not None and not file.is_file()
 
 
 def _add_version(path: Path, name: str, uri: str, run: str | None) -> str:
-    # First, since it creates a store that is not there yet.
+    # `Store` comes before the client, since it creates a store that is not there yet.
     store = None if run else Store(uri, _EXPERIMENT, name)
     client = MlflowClient(uris.connection_uri(uri), uris.connection_uri(uri))
     try:
@@ -62,10 +69,10 @@ def _add_version(path: Path, name: str, uri: str, run: str | None) -> str:
         store = store or Store(uri, _EXPERIMENT, name)
         run = store.create(name, None, time.time(), {})
         store.set_status(run, "FINISHED", None)
-    # A place of its own, so that a later export leaves this version as it is.
-    place = f"exported/{uuid.uuid4().hex[:12]}"
-    client.log_artifacts(run, str(path), place)
-    source = f"{client.get_run(run).info.artifact_uri}/{place}"
+    # Each version has a path of its own, so that a later export leaves it as it is.
+    artifact_path = f"exported/{uuid.uuid4().hex[:12]}"
+    client.log_artifacts(run, str(path), artifact_path)
+    source = f"{client.get_run(run).info.artifact_uri}/{artifact_path}"
     return str(client.create_model_version(name, source, run).version)
 
 

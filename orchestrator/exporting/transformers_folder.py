@@ -30,7 +30,7 @@ def write_transformers(folder: Folder, adapter: bool, path: Path) -> None:
     if targets.scales:
         means = targets.decode_targets(np.zeros(len(targets.scales))).tolist()
         if not task.use_units(targets.targets, targets.target_scale, means):
-            _add_in_last_norm(task.model, means, targets.target_scale)
+            _add_means_in_last_norm(task.model, means, targets.target_scale)
     side = task.prepare_export(encoder.tokenizer.padding)
     task.save_pretrained(path, adapter)
     for file, content in encoder.tokenizer.files(encoder.max_length, side).items():
@@ -38,11 +38,17 @@ def write_transformers(folder: Folder, adapter: bool, path: Path) -> None:
 
 
 @torch.no_grad()
-def _add_in_last_norm(model: nn.Module, means: Sequence[float], scales: Sequence[float]) -> None:
-    """A decoder's head has no bias, but it is linear, so the bias of the norm before it can do."""
+def _add_means_in_last_norm(
+    model: nn.Module, means: Sequence[float], scales: Sequence[float]
+) -> None:
+    """Add the targets' means through the last norm's bias, since a decoder's head has none."""
     called: list[nn.Module] = []
     layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.LayerNorm)]
-    hooks = [layer.register_forward_hook(lambda own, *_: called.append(own)) for layer in layers]
+
+    def record_call(layer: nn.Module, *_: Any) -> None:
+        called.append(layer)
+
+    hooks = [layer.register_forward_hook(record_call) for layer in layers]
     tokens = torch.ones(1, 2, dtype=torch.int64)
     wanted = model(input_ids=tokens).logits.double() + torch.tensor(means)
     for hook in hooks:
