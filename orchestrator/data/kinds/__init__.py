@@ -1,4 +1,8 @@
-"""One module for each kind of data."""
+"""The kinds of data. Each has a `Kind`, which reads it, and an `Encoder`, which a model keeps.
+
+To add one, subclass both (see `base.py`), list them in `classes_of`, and add its name to
+`data.kind` in `config/data.py`.
+"""
 
 from orchestrator.config.data import DataConfig
 from orchestrator.data.kinds import arrays, characters, dataset, images, series, table, tokens

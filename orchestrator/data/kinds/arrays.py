@@ -28,11 +28,11 @@ from orchestrator.errors import InputError
 class ArraySummary:
     file: str
     shape: tuple[int, ...]
-    """Of one row's inputs, where all rows must agree on it."""
+    """The shape of one row's inputs, or () where the rows need not agree on it."""
     names: frozenset[str]
     labels: LabelSummary | None
     inputs: Any
-    """A summary that is each kind's own."""
+    """A summary of the inputs, whose type depends on the kind of data."""
 
     @classmethod
     def of(cls, chunk: ArrayChunk, inputs: Any = None, same_shape: bool = True) -> "ArraySummary":
@@ -52,35 +52,37 @@ class ArraySummary:
 
 
 @dataclass(frozen=True)
-class _Grouped:
+class _WithGroups:
+    """A part whose array `name` is given as `groups`, and if `keeps_name`, as `name` too."""
+
     part: Part
     name: str
-    """Of the array that holds the groups."""
-    kept: bool
-    """Whether it is also needed under that name."""
+    keeps_name: bool
 
     def read(self) -> Iterator[ArrayChunk]:
         for chunk in self.part.read():
             arrays = dict(chunk.arrays)
-            groups = arrays[self.name] if self.kept else arrays.pop(self.name)
+            groups = arrays[self.name] if self.keeps_name else arrays.pop(self.name)
             yield replace(chunk, arrays=arrays | {"groups": groups})
 
 
 class LabelledArrays(Kind):
-    """The kinds whose chunks are named arrays."""
+    """The base of the kinds whose chunks are named arrays."""
 
     def open_grouped(
         self, source: Any, required: Sequence[str], optional: Sequence[str], is_train: bool
     ) -> Source:
-        """With the array that `data.group` names, or else one called `groups`, as `groups`."""
+        """Open arrays, with the one that `data.group` names, or else `groups`, as `groups`."""
         if not is_train or self.format < 3:
             return open_arrays(source, required, optional)
-        if not (name := self.config.group):
-            usual = ["groups"] if self.config.split == "auto" else []
-            return open_arrays(source, required, [*optional, *usual])
+        name = self.config.group
+        if not name:
+            if self.config.split == "auto":
+                optional = [*optional, "groups"]
+            return open_arrays(source, required, optional)
         opened = open_arrays(source, [*required, name], optional)
-        kept = name in (*required, *optional)
-        return replace(opened, parts=[_Grouped(part, name, kept) for part in opened.parts])
+        keeps_name = name in (*required, *optional)
+        return replace(opened, parts=[_WithGroups(part, name, keeps_name) for part in opened.parts])
 
     def usable(self, chunk: ArrayChunk) -> Array:
         if "labels" not in chunk.arrays:
@@ -99,7 +101,8 @@ class LabelledArrays(Kind):
         return label_keys(chunk)
 
     def groups(self, chunk: ArrayChunk) -> pa.Array | None:
-        if (groups := chunk.arrays.get("groups")) is None:
+        groups = chunk.arrays.get("groups")
+        if groups is None:
             return None
         if groups.size != len(chunk):
             raise InputError(f"{chunk.file}: the groups should be one value for each row.")
@@ -114,7 +117,8 @@ class ArraysKind(LabelledArrays):
         return self.open_grouped(source, ["inputs", "labels"], ["lengths"], is_train=train is None)
 
     def open_unseen(self, source: Any, encoder: Any, labelled: bool) -> Source:
-        return open_arrays(source, ["inputs", *["labels"] * labelled], ["lengths"])
+        required = ["inputs", "labels"] if labelled else ["inputs"]
+        return open_arrays(source, required, ["lengths"])
 
     def survey(self, chunk: ArrayChunk) -> ArraySummary:
         if chunk.arrays["inputs"].dtype.kind in "US":
@@ -145,9 +149,8 @@ class ArraysKind(LabelledArrays):
             )
         std = tuple(moments.scale.tolist()) if self.config.normalize else ()
         padded = "lengths" in whole.names
-        encoder = ArrayEncoder(
-            shape, padded, tuple(moments.mean.tolist()), std, labels, whole.shape
-        )
+        mean = tuple(moments.mean.tolist())
+        encoder = ArrayEncoder(shape, padded, mean, std, labels, stored=whole.shape)
         notes = []
         if gaps := int(np.sum(moments.gaps)):
             notes.append(f"{gaps:,} training inputs are not finite; the mean stands in for them.")
@@ -155,10 +158,13 @@ class ArraysKind(LabelledArrays):
             notes.append("The labels are read as values. For classes, set data.problem.")
         scaled = ", z-scores along the last axis" if std else ""
         columns = [("inputs", f"numbers, shape {list(shape)}{scaled}"), ("labels", str(labels))]
-        return Fitted(encoder, notes, columns + [("lengths", "steps of each row")] * padded)
+        if padded:
+            columns.append(("lengths", "steps of each row"))
+        return Fitted(encoder, notes, columns)
 
     def _shape(self, whole: ArraySummary) -> tuple[int, ...]:
-        stored, padded = whole.shape or (1,), "lengths" in whole.names
+        stored = whole.shape or (1,)
+        padded = "lengths" in whole.names
         if padded and len(stored) == 1:
             stored = (*stored, 1)
         shape = tuple(self.config.shape or stored)
@@ -177,7 +183,7 @@ class ArrayEncoder(Encoder):
     padded: bool
     mean: tuple[float, ...]
     std: tuple[float, ...]
-    """Empty without normalisation."""
+    """It is empty if the inputs are not normalised."""
     labels: LabelCoder
     stored: tuple[int, ...] = ()
     """The shape of a training row before `data.shape`."""
@@ -189,30 +195,34 @@ class ArrayEncoder(Encoder):
         return self.labels.describe(info)
 
     def encode(self, chunk: ArrayChunk, labelled: bool) -> Block:
-        mean, inputs = np.array(self.mean), self._shaped(chunk)
+        mean = np.array(self.mean)
+        inputs = self._shaped(chunk)
         inputs = np.where(np.isfinite(inputs), inputs, mean)
-        inputs = (inputs - mean) / np.array(self.std) if self.std else inputs
+        if self.std:
+            inputs = (inputs - mean) / np.array(self.std)
         block = {"inputs": inputs.astype(np.float32)}
         if self.padded:
-            within = steps_within(chunk, inputs.shape[1])
-            block["inputs"][~within] = 0
-            block["lengths"] = within.sum(1, dtype=np.int64)
-        return block | ({"labels": self.labels.encode(chunk, self._each_step)} if labelled else {})
+            is_data = steps_within(chunk, inputs.shape[1])
+            block["inputs"][~is_data] = 0
+            block["lengths"] = is_data.sum(1, dtype=np.int64)
+        if labelled:
+            block["labels"] = self.labels.encode(chunk, self._labels_each_step)
+        return block
 
     def decode(self, values: Array) -> dict[str, pa.Array] | None:
-        return self.labels.decode(values, self._each_step)
+        return self.labels.decode(values, self._labels_each_step)
 
     @property
-    def _each_step(self) -> bool:
+    def _labels_each_step(self) -> bool:
         return self.padded and self.labels.shape[:1] == self.shape[:1]
 
     def _shaped(self, chunk: ArrayChunk) -> Array:
         check_lengths(chunk)
         inputs = chunk.arrays["inputs"]
         given = inputs.shape[1:]
-        if self.padded and given and _fits(given[1:], self.shape[1:], self.stored[1:]):
+        if self.padded and given and _can_reshape(given[1:], self.shape[1:], self.stored[1:]):
             return inputs.reshape(len(chunk), given[0], *self.shape[1:])  # Any number of steps.
-        if not _fits(given, self.shape, self.stored) or inputs.dtype.kind in "US":
+        if not _can_reshape(given, self.shape, self.stored) or inputs.dtype.kind in "US":
             raise InputError(
                 f"{chunk.file} has inputs of shape {list(given)} ({inputs.dtype}), but the model "
                 f"takes numbers of shape {list(self.shape)}."
@@ -220,11 +230,18 @@ class ArrayEncoder(Encoder):
         return inputs.reshape(len(chunk), *self.shape)
 
 
-def _fits(given: tuple[int, ...], shape: tuple[int, ...], stored: tuple[int, ...]) -> bool:
-    """Flat rows can be reshaped, but swapped axes would be scrambled."""
-    axes, *known = ([size for size in one if size != 1] for one in (given, shape, stored))
-    flat = len(axes) < 2 or max(map(len, known)) < 2
-    return math.prod(given) == math.prod(shape) and (flat or axes in known)
+def _can_reshape(given: tuple[int, ...], shape: tuple[int, ...], stored: tuple[int, ...]) -> bool:
+    """Tell whether rows can take `shape`. Flat rows can, but swapped axes would be scrambled."""
+    if math.prod(given) != math.prod(shape):
+        return False
+    axes = _squeezed(given)
+    accepted = [_squeezed(shape), _squeezed(stored)]
+    is_flat = len(axes) < 2 or all(len(known) < 2 for known in accepted)
+    return is_flat or axes in accepted
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 def check_lengths(chunk: ArrayChunk) -> None:

@@ -1,5 +1,6 @@
 """What preparation and prediction need from each kind of data."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Protocol, Self, TypeVar
@@ -23,7 +24,7 @@ class Part(Protocol):
 
 
 class Summary(Protocol):
-    """Statistics of bounded size."""
+    """Statistics of some rows, of a bounded size, that can be merged with those of others."""
 
     def merge(self, other: Self) -> Self: ...
 
@@ -53,22 +54,30 @@ class Source:
 
     parts: Sequence[Part]
     content: Callable[[], Iterable[bytes]]
-    """Gives bytes that differ whenever the rows do, and that do not depend on where those lie."""
+    """Returns the bytes of a fingerprint, which change with the rows but not with their place."""
     notes: Sequence[str] = ()
     summary: Summary | None = None
     """What is known without reading the parts. It is merged with their surveys."""
     timeline: Timeline | None = None
-    """Of a series that a trained model is given."""
+    """The order of the rows, if they are a series for a trained model."""
     predicted_for: pa.Table | None = None
     """Columns that say what each row of the predictions is for."""
 
     def chunks(self) -> Iterator[Any]:
-        return (chunk for part in self.parts for chunk in part.read() if len(chunk))
+        return chunks_of(self.parts)
+
+
+def chunks_of(parts: Iterable[Part]) -> Iterator[Any]:
+    """Yield the chunks that have rows, in order."""
+    for part in parts:
+        for chunk in part.read():
+            if len(chunk):
+                yield chunk
 
 
 @dataclass(frozen=True)
 class Encoder:
-    """From raw rows to arrays, and from a model's values to the user's units.
+    """Converts raw rows to arrays, and a model's values to the user's units.
 
     A subclass's fields are stored with a model, under their names.
     """
@@ -79,21 +88,21 @@ class Encoder:
 
     @property
     def input_bytes(self) -> int:
-        """Of one value of the stored `inputs`."""
+        """The size of one value of the stored `inputs`."""
         return 4
 
     def encode(self, chunk: Any, labelled: bool) -> Block:
-        """The rows as they are stored: `inputs`, and `labels` if asked for."""
+        """Return the rows as they are stored: `inputs`, and `labels` if `labelled`."""
         raise NotImplementedError
 
     def finding(self, chunk: Any, block: Block) -> Summary | None:
-        """What the user should hear about how these rows were encoded, as its `str`."""
+        """Summarise anything odd about how these rows were encoded. Its `str` becomes a note."""
         return None
 
     def decode(self, values: Array) -> dict[str, pa.Array] | None:
-        """The columns of a prediction, from regressed values or from the indices of classes.
+        """Return a prediction's columns, from regressed values or from the indices of classes.
 
-        None where `info.classes` says it all.
+        None means that the labels in `info.classes` are the prediction.
         """
         return None
 
@@ -107,6 +116,8 @@ class Encoder:
 
 @dataclass(frozen=True)
 class Fitted:
+    """An encoder, with the notes and the descriptions of columns that `check` shows."""
+
     encoder: Encoder
     notes: Sequence[str] = ()
     columns: Sequence[tuple[str, str]] = ()
@@ -118,7 +129,7 @@ class Kind:
 
     config: DataConfig
     sample_rows: int | None = None
-    """Set where only about so many rows are to be read."""
+    """If set, only about so many rows are to be read."""
     format: int = FORMAT
 
     def open(self, source: Any, train: Source | None) -> Source:
@@ -126,75 +137,86 @@ class Kind:
         raise NotImplementedError
 
     def open_unseen(self, source: Any, encoder: Any, labelled: bool) -> Source:
-        """As `open`, for a model that is already trained."""
+        """Open a source for a model that is already trained."""
         raise NotImplementedError
 
     def sample(self, source: Source, rows: int) -> tuple[Sequence[Part], bool]:
-        """Parts with at least so many rows, from all over a source, and whether that is all."""
+        """Read at least `rows` from all over a source, and tell whether that was all of it."""
         count = len(source.parts)
-        spread = sorted(set(np.linspace(0, count - 1, min(count, 4), dtype=int).tolist()))
-        parts, whole = [], len(spread) == count
-        for index in spread:
+        picked = sorted(set(np.linspace(0, count - 1, min(count, 4), dtype=int).tolist()))
+        parts: list[Loaded] = []
+        is_whole = len(picked) == count
+        for index in picked:
             chunks = source.parts[index].read()
-            parts += first_rows(chunks, -(-rows // len(spread)))
-            whole = whole and next(chunks, None) is None
-        return parts if whole else [*parts, *self._another_class(source, parts)], whole
+            parts += first_rows(chunks, math.ceil(rows / len(picked)))
+            is_whole = is_whole and next(chunks, None) is None
+        if not is_whole:
+            parts += self._rows_of_another_class(source, parts)
+        return parts, is_whole
 
-    def _another_class(self, source: Source, parts: Sequence[Loaded]) -> list[Loaded]:
-        """A sample of a file that is sorted by label may have just one."""
-        found = [self.labels(part.chunk) for part in parts]
-        if any(labels is None for labels in found):
+    def _rows_of_another_class(self, source: Source, sample: Sequence[Loaded]) -> list[Loaded]:
+        """Find a second class, since a sample of a file that is sorted by label may have one."""
+        labels = [self.labels(part.chunk) for part in sample]
+        if any(of_part is None for of_part in labels):
             return []
-        seen = pa.chunked_array(found).drop_null().unique()
-        for chunk in source.chunks() if len(seen) < 2 else ():
-            known = pc.is_in(self.labels(chunk), seen).to_numpy(zero_copy_only=False)
-            if (new := self.usable(chunk) & ~known).any():
-                return [Loaded(chunk.filter(new))]
+        seen = pa.chunked_array(labels).drop_null().unique()
+        if len(seen) >= 2:
+            return []
+        for chunk in source.chunks():
+            is_seen = pc.is_in(self.labels(chunk), seen).to_numpy(zero_copy_only=False)
+            is_new = self.usable(chunk) & ~is_seen
+            if is_new.any():
+                return [Loaded(chunk.filter(is_new))]
         return []
 
     def survey(self, chunk: Any) -> Summary | None:
-        """What every row of every split has a say in, such as types and sizes."""
+        """Summarise what depends on the rows of every split, such as types and sizes."""
         return None
 
     def usable(self, chunk: Any) -> Array:
-        """Which rows have a target, where they need one."""
+        """Mark the rows that have a target, or all rows if none is needed."""
         return np.ones(len(chunk), bool)
 
     def labels(self, chunk: Any) -> pa.Array | None:
-        """Each row's label as text, if it has just one."""
+        """Return each row's label as text, if it has just one."""
         return None
 
     def groups(self, chunk: Any) -> pa.Array | None:
+        """Return each row's group as text, if rows of a group must stay in one split."""
         return None
 
     def stratifies(self, whole: Any) -> bool:
-        """Whether the labels are classes."""
+        """Tell whether the labels are classes, given the survey of all rows."""
         return False
 
     def measure(self, chunk: Any, whole: Any) -> Summary | None:
-        """What only training rows have a say in, such as means and categories."""
+        """Summarise what may depend only on training rows, such as means and categories."""
         return None
 
     def stored_rows(self, rows: int, whole: Any) -> int:
-        """About how many the encoder makes of so many."""
+        """Estimate how many stored rows the encoder makes of `rows` raw ones."""
         return rows
 
     def fit(self, whole: Any, train: Any) -> Fitted:
+        """Make the encoder, from the merged surveys (`whole`) and measurements (`train`)."""
         raise NotImplementedError
 
     def weights(self, chunk: Any) -> Array | None:
-        """[rows], where the rows say how much each counts in the loss."""
+        """Return each row's weight in the loss, if the data gives one."""
         return None
 
     def soft_logits(self, chunk: Any, info: DataInfo) -> Array | None:
-        """[rows, classes], where the rows hold a teacher's probabilities."""
+        """Return a teacher's logits as [rows, classes], if the rows hold its probabilities."""
         return None
 
 
 def first_rows(chunks: Iterator[Any], rows: int) -> list[Loaded]:
-    """Whole chunks, until there are so many rows."""
+    """Take whole chunks from the iterator, until they have at least `rows`."""
     parts = []
-    while rows > 0 and (chunk := next(chunks, None)) is not None:
+    while rows > 0:
+        chunk = next(chunks, None)
+        if chunk is None:
+            break
         parts.append(Loaded(chunk))
         rows -= len(chunk)
     return parts

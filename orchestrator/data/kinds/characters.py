@@ -20,7 +20,7 @@ from orchestrator.errors import InputError
 class Alphabet:
     characters: frozenset[str] = frozenset()
     length: int = 0
-    """Of the first string."""
+    """The length of the first string, which all others must have."""
     options: ReadOptions | None = None
 
     def merge(self, other: "Alphabet") -> "Alphabet":
@@ -42,9 +42,8 @@ class CharactersKind(Kind):
         return replace(table, summary=Alphabet(options=table.options))
 
     def open_unseen(self, source: Any, encoder: Any, labelled: bool) -> Table:
-        return open_rows(
-            source, replace(encoder.options, optional=self._names[1:] * (not labelled))
-        )
+        optional = [] if labelled else self._names[1:]
+        return open_rows(source, replace(encoder.options, optional=optional))
 
     def usable(self, chunk: Chunk) -> Array:
         return arrays.present(_column(chunk, self._names[1]))
@@ -58,7 +57,8 @@ class CharactersKind(Kind):
 
     def fit(self, whole: Alphabet, train: None) -> Fitted:
         assert whole.options
-        (feature, target), characters = self._names, "".join(sorted(whole.characters))
+        feature, target = self._names
+        characters = "".join(sorted(whole.characters))
         encoder = CharacterEncoder(feature, target, characters, whole.length, whole.options)
         text = f"{whole.length} characters out of {len(characters)}"
         return Fitted(encoder, (), [(feature, text), (target, f"target: {text}")])
@@ -73,7 +73,7 @@ class CharacterEncoder(Encoder):
     feature: str
     target: str
     characters: str
-    """Sorted, and the tokens 1, 2 and so on. The token 0 stands for any other."""
+    """In sorted order, these are the tokens 1, 2 and so on. The token 0 stands for any other."""
     length: int
     options: ReadOptions
 

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -40,32 +40,42 @@ class LabelRange:
         return LabelRange(real, binary, lowest, highest, self.names or other.names)
 
 
+class _Scan(NamedTuple):
+    digest: bytes
+    labels: Array | None
+    """Each item's label, if each has just one."""
+    label_range: LabelRange | None
+
+
 class DatasetKind(Kind):
     def open(self, source: Any, train: Source | None) -> Source:
-        """Reads every item, unless the dataset lists its labels in `targets`."""
         if not is_items(source):
             raise InputError("it should be a torch Dataset, as data.train is.")
         if not len(source):
             raise InputError("the dataset has no items.")
         rows = _spread(len(source), self.sample_rows or len(source))
-        spots = _spread(len(source), _SPOT_CHECKS)
-        summary: LabelRange | None
-        if (listed := _listed_targets(source)) is not None:
-            digest, labels, _ = self._scan(source, spots)
-        if listed is not None and np.array_equal(labels, listed[spots]):
-            digest, labels, summary = digest + listed.tobytes(), listed[rows], LabelRange.of(listed)
-        else:
-            digest, labels, summary = self._scan(source, rows)
-        # Equal only for the same item of the same dataset.
-        identity = rows + int.from_bytes(digest[:6])
-        arrays = {"index": rows, "identity": identity} | (
-            {} if labels is None else {"labels": labels}
-        )
+        digest, labels, summary = self._from_targets(source, rows) or self._scan(source, rows)
+        # An identity is equal only for the same item of the same dataset.
+        arrays = {"index": rows, "identity": rows + int.from_bytes(digest[:6])}
+        if labels is not None:
+            arrays["labels"] = labels
         names = getattr(source, "classes", None)
         if summary and isinstance(names, Sequence) and all(isinstance(n, str) for n in names):
             summary = replace(summary, names=tuple(names))
         content = [digest, f"{len(source)} {summary}".encode()]
-        return Source([Loaded(ArrayChunk(arrays, "the dataset", rows))], content.copy, (), summary)
+        part = Loaded(ArrayChunk(arrays, "the dataset", rows))
+        return Source([part], content.copy, summary=summary)
+
+    def _from_targets(self, dataset: Any, rows: Array) -> _Scan | None:
+        """Spare reading every item, if the dataset's `targets` agree with some of its items."""
+        targets = _listed_targets(dataset)
+        if targets is None:
+            return None
+        spots = _spread(len(dataset), _SPOT_CHECKS)
+        checked = self._scan(dataset, spots)
+        if checked.labels is None or not np.array_equal(checked.labels, targets[spots]):
+            return None
+        return _Scan(checked.digest + targets.tobytes(), targets[rows], LabelRange.of(targets))
 
     def sample(self, source: Source, rows: int) -> tuple[Sequence[Part], bool]:
         return source.parts, len(next(source.chunks())) < rows  # Opening has picked the rows.
@@ -80,41 +90,51 @@ class DatasetKind(Kind):
         return (self.config.problem or inferred) == "classification"
 
     def fit(self, whole: LabelRange | None, train: None) -> Fitted:
-        if whole is None or not self.stratifies(whole):
-            return Fitted(IndexEncoder(whole and "regression", ()))
+        if whole is None:
+            return Fitted(IndexEncoder(None, ()))
+        if not self.stratifies(whole):
+            return Fitted(IndexEncoder("regression", ()))
         if not 0 <= whole.lowest <= whole.highest < MAX_CLASSES * 20:
             raise InputError(
                 f"The dataset's labels go from {whole.lowest} to {whole.highest}. Classes should "
                 "count from 0; for values, set data.problem: regression."
             )
-        named = len(set(whole.names)) == len(whole.names) > whole.highest
-        classes = whole.names if named else tuple(range(max(2, int(whole.highest) + 1)))
+        names_are_distinct = len(set(whole.names)) == len(whole.names)
+        has_names = names_are_distinct and len(whole.names) > whole.highest
+        classes = whole.names if has_names else tuple(range(max(2, int(whole.highest) + 1)))
         return Fitted(IndexEncoder("classification", classes))
 
-    def _scan(self, dataset: Any, rows: Array) -> tuple[bytes, Any, LabelRange | None]:
-        """A digest of the items, the label of each if it has just one, and the labels' range."""
+    def _scan(self, dataset: Any, rows: Array) -> _Scan:
+        """Read the given items, for their digest and their labels."""
         import torch
 
         from orchestrator.data.loader.hooks import Hooks
         from orchestrator.data.loader.processes import in_processes
 
-        hooks, digest, single, summary = Hooks(self.config, self.format), hashlib.sha256(), [], None
+        hooks = Hooks(self.config, self.format)
 
         def read(first: int) -> Any:
             return hooks.batch(dataset, rows[first : first + _BATCH].tolist(), first=first)
 
+        digest = hashlib.sha256()
+        label_range = None
+        single_labels = []
         for batch in in_processes(read, range(0, len(rows), _BATCH), hooks.processes):
             for name, values in sorted(batch.items()):
                 digest.update(f"{name} {values.dtype} {values.shape}".encode())
                 content = values.detach().cpu().reshape(-1).clone().view(torch.uint8)
                 digest.update(content.numpy().data)
-            if (found := batch.get("labels")) is not None:
-                widened = found.double() if found.is_floating_point() else found.long()
-                labels = widened.numpy(force=True)
-                summary = merged(summary, LabelRange.of(labels))
-                single += [labels.reshape(-1)] if labels.size == len(labels) else []
-        each = np.concatenate(single) if sum(map(len, single)) == len(rows) else None
-        return digest.digest(), each, summary
+            if "labels" not in batch:
+                continue
+            given = batch["labels"]
+            widened = given.double() if given.is_floating_point() else given.long()
+            labels = widened.numpy(force=True)
+            label_range = merged(label_range, LabelRange.of(labels))
+            if labels.size == len(labels):
+                single_labels.append(labels.reshape(-1))
+        one_for_each = sum(map(len, single_labels)) == len(rows)
+        all_labels = np.concatenate(single_labels) if one_for_each else None
+        return _Scan(digest.digest(), all_labels, label_range)
 
 
 @dataclass(frozen=True)
@@ -124,7 +144,7 @@ class IndexEncoder(Encoder):
 
     @property
     def info(self) -> DataInfo:
-        """Without the shapes, which a batch of items tells."""
+        """The description without the shapes, which only a batch of items shows."""
         return DataInfo(kind="dataset", input_shape=(), problem=self.problem, classes=self.classes)
 
     def encode(self, chunk: ArrayChunk, labelled: bool) -> Block:

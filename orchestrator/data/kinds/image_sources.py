@@ -1,6 +1,7 @@
 """Finding images: in class folders, or in a column of a table."""
 
 import itertools
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -43,7 +44,7 @@ class ImageFiles:
 
 
 def list_images(location: str) -> list[tuple[File, str]]:
-    """The image files in a folder or a glob, in order, each with its class folder or ""."""
+    """List the image files in a folder or a glob, in order, each with its class folder or ''."""
     root = Folder.at(location)
     if root.is_folder():
         names = [name for name in root.files() if _is_image(name)]
@@ -55,10 +56,11 @@ def list_images(location: str) -> list[tuple[File, str]]:
 
 
 def refuse_split_folders(name: str, found: Sequence[tuple[File, str]]) -> None:
-    """A class may well be called `train`, but then it holds images, among other such classes."""
+    """Refuse folders such as `train` and `test`, unless they are classes among other classes."""
     classes = {label for _, label in found if label}
     training = sorted(filter(_TRAINING.fullmatch, classes))
-    if not training or not (held_out := sorted(filter(_HELD_OUT.fullmatch, classes))):
+    held_out = sorted(filter(_HELD_OUT.fullmatch, classes))
+    if not training or not held_out:
         return
     parents = {Folder(file.location).parent.name for file, label in found if label == training[0]}
     if classes == {*training, *held_out} or training[0] not in parents:
@@ -71,20 +73,27 @@ def refuse_split_folders(name: str, found: Sequence[tuple[File, str]]) -> None:
 
 def open_files(name: str, found: Sequence[tuple[File, str]], sample: int | None) -> Source:
     if sample and len(found) > sample:
-        by_class = (list(own) for _, own in itertools.groupby(found, lambda pair: pair[1]))
-        step = len(found) // sample
-        found = [pair for own in by_class for pair in own[:: min(step, -(-len(own) // 2))]]
+        found = _thinned(found, step=len(found) // sample)
     files, labels = zip(*found, strict=True)
     parts = []
     for first in range(0, len(files), _PART_IMAGES):
-        own = slice(first, first + _PART_IMAGES)
-        parts.append(ImageFiles(name, files[own], labels[own] if any(labels) else None, first))
+        rows = slice(first, first + _PART_IMAGES)
+        parts.append(ImageFiles(name, files[rows], labels[rows] if any(labels) else None, first))
 
     def content() -> Iterator[bytes]:
         yield "/".join(labels).encode(errors="replace")
         yield from digests.of_files([file.location for file in files])
 
     return Source(parts, content)
+
+
+def _thinned(found: Sequence[tuple[File, str]], step: int) -> list[tuple[File, str]]:
+    """Keep one image in `step`, but at least two of each class that has so many."""
+    kept = []
+    for _, group in itertools.groupby(found, key=lambda pair: pair[1]):
+        of_class = list(group)
+        kept += of_class[:: min(step, math.ceil(len(of_class) / 2))]
+    return kept
 
 
 @dataclass(frozen=True)
@@ -100,7 +109,7 @@ class ImageColumn:
 
 
 def open_column(source: Any, config: DataConfig, labelled: bool, grouped: bool) -> Source:
-    """A table with encoded images, as bytes or as Hugging Face's {bytes, path}."""
+    """Open a table with encoded images, as bytes or as Hugging Face's {bytes, path}."""
     table = open_rows(source, ReadOptions(missing=[""]))
     schema = next(table.chunks()).table.schema
     pictures = [field.name for field in schema if _holds_images(field.type)]
@@ -145,7 +154,7 @@ def _objects(values: Sequence[Any]) -> Array:
 
 
 def _in_chunks(chunk: ArrayChunk) -> Iterator[ArrayChunk]:
-    """Decoded images are far larger than their files."""
+    """Cut a chunk into small ones, since decoded images are far larger than their files."""
     for first in range(0, len(chunk), _CHUNK_IMAGES):
         stop = first + _CHUNK_IMAGES
         yield ArrayChunk(view(chunk.arrays, first, stop), chunk.file, chunk.rows[first:stop])

@@ -1,14 +1,14 @@
 """`images`: class folders, a column of encoded images, or arrays of pixels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from orchestrator.data.io.blocks import Array, Block
 from orchestrator.data.io.files import File, suffix
-from orchestrator.data.kinds import deep_pixels, image_sources, pictures
+from orchestrator.data.kinds import image_sources, pictures
 from orchestrator.data.kinds.arrays import ArraySummary, LabelledArrays
 from orchestrator.data.kinds.base import Encoder, Fitted, Part, Source
 from orchestrator.data.kinds.labels import LabelCoder
@@ -21,7 +21,7 @@ _LARGEST_SHAPE = 2048 * 2048
 _LARGEST_KEPT_SIDE = 512
 _LARGEST_CHOSEN_SIDE = 224
 _USUAL_RANGES = ((0.0, 1.0), (-1.0, 1.0), (0.0, 255.0))
-_BYTE = (0.0, 255.0)
+_BYTE_RANGE = (0.0, 255.0)
 
 
 @dataclass(frozen=True)
@@ -30,14 +30,23 @@ class Sizes:
     sides: int
     """The sum of all heights and widths."""
     shared: tuple[int, int] | None
+    """The height and the width, if all images have the same."""
     channels: int
     lowest: float = 0
     highest: float = 0
-    """Of pixels that are given as real numbers."""
+    """`lowest` and `highest` bound the pixels that are given as real numbers."""
     integers: pictures.Levels = ()
     """The lowest and the highest pixel in files and arrays of more than 8 bits."""
     byte_ranges: frozenset[pictures.Levels] = frozenset(_USUAL_RANGES)
     """The ranges whose 256 levels hold every pixel without loss."""
+
+    @classmethod
+    def of(cls, shapes: Sequence[tuple[int, ...]]) -> "Sizes":
+        """Summarise the shapes of images, each as channels, height and width."""
+        channels, heights, widths = zip(*shapes, strict=True)
+        have_one_size = len({shape[1:] for shape in shapes}) == 1
+        shared = (heights[0], widths[0]) if have_one_size else None
+        return cls(len(shapes), sum(heights) + sum(widths), shared, max(channels))
 
     def merge(self, other: "Sizes") -> "Sizes":
         return Sizes(
@@ -54,14 +63,16 @@ class Sizes:
 
 @dataclass(frozen=True)
 class Histogram:
+    """Counts the pixels of 8 bits, as [channels, 256]."""
+
     counts: Array
-    """[channels, 256]"""
 
     def merge(self, other: "Histogram") -> "Histogram":
         return Histogram(self.counts + other.counts)
 
     def moments(self) -> tuple[Array, Array]:
-        shares, levels = self.counts / self.counts.sum(1, keepdims=True), np.arange(256) / 255
+        shares = self.counts / self.counts.sum(1, keepdims=True)
+        levels = np.arange(256) / 255
         mean = shares @ levels
         std = np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1))
         return mean, np.where(std > 1e-9, std, 1.0)
@@ -69,7 +80,7 @@ class Histogram:
 
 @dataclass(frozen=True)
 class Moments:
-    """As `Histogram`, for pixels that are real numbers. The arrays are [channels]."""
+    """Takes the place of `Histogram` for pixels that are real numbers, by channel."""
 
     count: int
     mean: Array
@@ -101,7 +112,8 @@ class ImagesKind(LabelledArrays):
 
     def open(self, source: Any, train: Source | None) -> Source:
         if _is_arrays(source):
-            self._refuse_columns(["target", "features"] if train is None else [])
+            if train is None:
+                self._refuse_columns(["target", "features"])
             return self.open_grouped(source, ["inputs"], ["labels"], is_train=train is None)
         return self._open_files(source, labelled=True, grouped=train is None)
 
@@ -128,37 +140,40 @@ class ImagesKind(LabelledArrays):
 
     def sample(self, source: Source, rows: int) -> tuple[Sequence[Part], bool]:
         rows = min(rows, _SAMPLED_IMAGES)
-        if not isinstance(first := source.parts[0], image_sources.ImageFiles):
+        first = source.parts[0]
+        if not isinstance(first, image_sources.ImageFiles):
             return super().sample(source, rows)
         return source.parts, len(first.files) < rows  # Opening has thinned out each class.
 
     def survey(self, chunk: ArrayChunk) -> ArraySummary:
-        inputs, low, high = chunk.arrays["inputs"], 0.0, 0.0
-        integers: pictures.Levels = ()
-        byte_ranges = frozenset(_USUAL_RANGES)
-        if inputs.dtype == object:
-            infos = [
-                pictures.image_info(image, chunk.where(row), self._keeps_depth)
-                for row, image in enumerate(inputs)
-            ]
-            if any(info.reals or info.integers for info in infos):
-                byte_ranges = frozenset()
-            shapes = [info.shape for info in infos]
-            low, high = _extremes([x for info in infos for x in info.reals]) or (low, high)
-            integers = _extremes([x for info in infos for x in info.integers])
-        else:
-            shapes = [_channels_first(chunk).shape[1:]] * len(chunk)
-            chunk.refuse(~np.isfinite(inputs), "a pixel is not a finite number.")
-            if inputs.dtype.kind == "f":
-                low, high = inputs.min(), inputs.max()
-                byte_ranges = frozenset(r for r in _USUAL_RANGES if _are_bytes(inputs, r))
-            elif inputs.dtype.kind in "iu" and inputs.dtype != np.uint8 and self._keeps_depth:
-                integers = (float(inputs.min()), float(inputs.max()))
-        channels, heights, widths = zip(*shapes, strict=True)
-        shared = (heights[0], widths[0]) if len({shape[1:] for shape in shapes}) == 1 else None
-        sides = sum(heights + widths)
-        sizes = Sizes(len(chunk), sides, shared, max(channels), low, high, integers, byte_ranges)
+        is_encoded = chunk.arrays["inputs"].dtype == object
+        sizes = self._survey_encoded(chunk) if is_encoded else self._survey_pixels(chunk)
         return ArraySummary.of(chunk, sizes, same_shape=False)
+
+    def _survey_encoded(self, chunk: ArrayChunk) -> Sizes:
+        infos = [
+            pictures.image_info(image, chunk.where(row), self._keeps_depth)
+            for row, image in enumerate(chunk.arrays["inputs"])
+        ]
+        sizes = Sizes.of([info.shape for info in infos])
+        reals = _extremes([level for info in infos for level in info.reals])
+        integers = _extremes([level for info in infos for level in info.integers])
+        if reals:
+            sizes = replace(sizes, lowest=reals[0], highest=reals[1])
+        if reals or integers:
+            sizes = replace(sizes, integers=integers, byte_ranges=frozenset())
+        return sizes
+
+    def _survey_pixels(self, chunk: ArrayChunk) -> Sizes:
+        pixels = chunk.arrays["inputs"]
+        sizes = Sizes.of([_channels_first(chunk).shape[1:]] * len(chunk))
+        chunk.refuse(~np.isfinite(pixels), "a pixel is not a finite number.")
+        if pixels.dtype.kind == "f":
+            exact = frozenset(span for span in _USUAL_RANGES if _are_byte_levels(pixels, span))
+            return replace(sizes, lowest=pixels.min(), highest=pixels.max(), byte_ranges=exact)
+        if pixels.dtype.kind in "iu" and pixels.dtype != np.uint8 and self._keeps_depth:
+            return replace(sizes, integers=(float(pixels.min()), float(pixels.max())))
+        return sizes
 
     def measure(self, chunk: ArrayChunk, whole: ArraySummary) -> ArraySummary:
         config = self.config
@@ -189,12 +204,19 @@ class ImagesKind(LabelledArrays):
                 f"The images are resized to {height} x {width}; data.shape sets another size."
             )
         columns = [("inputs", f"images, shape {list(reader.shape)}")]
-        return Fitted(encoder, notes, columns + [("labels", str(labels))] * bool(labels))
+        if labels:
+            columns.append(("labels", str(labels)))
+        return Fitted(encoder, notes, columns)
 
     def _reader(self, sizes: Sizes) -> "PixelReader":
-        side = min(_LARGEST_CHOSEN_SIDE, max(1, round(sizes.sides / sizes.count / 16)) * 8)
-        kept = sizes.shared and max(sizes.shared) <= _LARGEST_KEPT_SIDE
-        size = self.config.shape or (sizes.shared if sizes.shared and kept else (side, side))
+        shape = self._shape(sizes)
+        levels = _real_levels(sizes)
+        integers = pictures.integer_levels(sizes.integers) if sizes.integers else ()
+        fits_bytes = levels in sizes.byte_ranges and integers in ((), _BYTE_RANGE)
+        return PixelReader(shape, levels, integers, deep=self._keeps_depth and not fits_bytes)
+
+    def _shape(self, sizes: Sizes) -> tuple[int, ...]:
+        size = self.config.shape or _default_size(sizes)
         shape = tuple(size) if len(size) == 3 else (sizes.channels, *size)
         if len(shape) != 3 or shape[0] not in (1, 3, sizes.channels):
             raise InputError(
@@ -203,13 +225,25 @@ class ImagesKind(LabelledArrays):
             )
         if shape[1] * shape[2] > _LARGEST_SHAPE:
             raise InputError(f"data.shape is above the limit of {_LARGEST_SHAPE:,} pixels.")
-        fitting = (
-            r for r in _USUAL_RANGES if r[0] - 0.01 <= sizes.lowest and sizes.highest <= r[1] + 0.01
-        )
-        levels = next(fitting, (float(sizes.lowest), float(sizes.highest)))
-        integers = sizes.integers and pictures.integer_levels(sizes.integers)
-        fits_bytes = levels in sizes.byte_ranges and integers in ((), _BYTE)
-        return PixelReader(shape, levels, integers, deep=self._keeps_depth and not fits_bytes)
+        return shape
+
+
+def _default_size(sizes: Sizes) -> tuple[int, int]:
+    """Keep a size that all images share, or else choose a square of about their mean side."""
+    if sizes.shared and max(sizes.shared) <= _LARGEST_KEPT_SIDE:
+        return sizes.shared
+    mean_side = sizes.sides / sizes.count / 2
+    multiple_of_8 = max(1, round(mean_side / 8)) * 8
+    side = min(_LARGEST_CHOSEN_SIDE, multiple_of_8)
+    return side, side
+
+
+def _real_levels(sizes: Sizes) -> pictures.Levels:
+    """Choose black and white: the first usual range that holds the pixels, or their own."""
+    for black, white in _USUAL_RANGES:
+        if black - 0.01 <= sizes.lowest and sizes.highest <= white + 0.01:
+            return black, white
+    return float(sizes.lowest), float(sizes.highest)
 
 
 @dataclass(frozen=True)
@@ -223,28 +257,28 @@ class PixelReader:
     """Whether 8 bits would lose something of the training images."""
 
     def pixels(self, chunk: ArrayChunk) -> Array:
-        """[rows, channels, height, width], from 0 to 255: float32 if `deep`, and else uint8."""
+        """Read [rows, channels, height, width] from 0 to 255: float32 if `deep`, else uint8."""
         inputs = chunk.arrays["inputs"]
         if inputs.dtype == object:
             decode = pictures.decode_deep if self.deep else pictures.decode
             decoded = [
-                decode(x, chunk.where(i), self.shape, self.levels, self._whole_levels)
-                for i, x in enumerate(inputs)
+                decode(image, chunk.where(row), self.shape, self.levels, self._integer_levels)
+                for row, image in enumerate(inputs)
             ]
             return np.stack(decoded)
         pixels = self._as_reals(chunk) if self.deep else self._as_bytes(chunk)
         if pixels.shape[1:] == self.shape:
             return pixels
-        if pixels.shape[1] != self.shape[0] and not (
-            pixels.shape[1] <= 4 and self.shape[0] in (1, 3)
-        ):
-            raise InputError(f"{chunk.file} has {pixels.shape[1]} channels, not {self.shape[0]}.")
-        resize = deep_pixels.fitted if self.deep else pictures.resize
+        given, wanted = pixels.shape[1], self.shape[0]
+        is_convertible = given <= 4 and wanted in (1, 3)
+        if given != wanted and not is_convertible:
+            raise InputError(f"{chunk.file} has {given} channels, not {wanted}.")
+        resize = pictures.resize_deep if self.deep else pictures.resize
         return np.stack([resize(image, self.shape) for image in pixels])
 
     @property
-    def _whole_levels(self) -> pictures.Levels:
-        """Real numbers in units of their own, as in a CT scan, may also come as integers."""
+    def _integer_levels(self) -> pictures.Levels:
+        """The levels of integers. Reals in their own units, as in a CT scan, may come as such."""
         has_own_units = self.deep and self.levels not in _USUAL_RANGES
         return self.integers or (self.levels if has_own_units else ())
 
@@ -254,9 +288,9 @@ class PixelReader:
         if pixels.dtype.kind in "fb":
             levels = self.levels
         elif pixels.dtype == np.uint8:
-            levels = _BYTE
+            levels = _BYTE_RANGE
         else:
-            levels = self._whole_levels or _BYTE
+            levels = self._integer_levels or _BYTE_RANGE
         return np.stack(
             [pictures.scaled(image, levels, chunk.where(row)) for row, image in enumerate(pixels)]
         )
@@ -312,8 +346,8 @@ def _extremes(values: list[float]) -> pictures.Levels:
     return (min(values), max(values)) if values else ()
 
 
-def _are_bytes(pixels: Array, levels: pictures.Levels) -> bool:
-    """Whether real numbers are just the 256 levels from black to white, up to float32's error."""
+def _are_byte_levels(pixels: Array, levels: pictures.Levels) -> bool:
+    """Tell whether reals are just the 256 levels from black to white, up to float32's error."""
     black, white = levels
     for some in (pixels[:1], pixels):  # The first image spares most of the work, if they are not.
         steps = (some - np.float32(black)) * np.float32(255 / (white - black))

@@ -20,26 +20,31 @@ Problem = Literal["classification", "regression"]
 
 
 def label_array(chunk: ArrayChunk) -> Array:
-    """With bytes as text, and without a last axis of one place."""
+    """Return the labels, with bytes as text, and without a last axis of size 1."""
     labels = chunk.arrays["labels"]
     labels = np.char.decode(labels, errors="replace") if labels.dtype.kind == "S" else labels
     return labels[:, 0] if labels.shape[1:] == (1,) else labels
 
 
 def label_keys(chunk: ArrayChunk) -> pa.Array | None:
-    if "labels" not in chunk.arrays or (labels := label_array(chunk)).ndim > 1:
+    """Return each row's label as text, or None unless each row has just one."""
+    if "labels" not in chunk.arrays:
         return None
-    labels = labels.astype(np.float32) if labels.dtype == np.float16 else labels
+    labels = label_array(chunk)
+    if labels.ndim > 1:
+        return None
+    if labels.dtype == np.float16:
+        labels = labels.astype(np.float32)
     return pa.array(labels).cast(pa.string())
 
 
 def moments_of(values: Array) -> Moments:
-    """Arrays are scaled before they become float32, so any finite value counts."""
+    """Measure all finite values, however large: arrays are scaled before they become float32."""
     return Moments.of(values.astype(np.float64), largest=np.finfo(np.float64).max)
 
 
 def steps_within(chunk: ArrayChunk, steps: int) -> Array:
-    """[rows, steps]: what is no padding."""
+    """Mark the steps that are not padding, as [rows, steps]."""
     lengths = chunk.arrays.get("lengths", np.full(len(chunk), steps))
     return np.arange(steps) < lengths[:, None]
 
@@ -50,27 +55,31 @@ class LabelSummary:
     shape: tuple[int, ...]
     type: Literal["text", "whole", "real"]
     values: frozenset[Label] | None
-    """None where there are too many for classes."""
+    """The distinct labels, or None if there are too many for classes."""
     moments: Moments | None
     one_hot: bool = False
 
     @classmethod
     def of(cls, chunk: ArrayChunk) -> "LabelSummary":
-        labels = label_array(chunk)
-        shape, whole = labels.shape[1:], labels
-        if _per_step(chunk, labels):
-            labels = labels[steps_within(chunk, shape[0])]
+        padded = label_array(chunk)
+        shape = padded.shape[1:]
+        labels = padded
+        if _has_label_per_step(chunk, padded):
+            labels = padded[steps_within(chunk, shape[0])]
         distinct = np.unique(labels)
         if labels.dtype.kind == "U":
             return cls(chunk.file, shape, "text", frozenset(distinct.tolist()), None)
+
         distinct = distinct[np.isfinite(distinct)]
-        found = {_plain(value) for value in distinct[: MAX_CLASSES + 1].tolist()} - {IGNORED}
+        found = {_int_if_whole(value) for value in distinct[: MAX_CLASSES + 1].tolist()}
+        found.discard(IGNORED)
         values = frozenset(found) if len(distinct) <= MAX_CLASSES else None
-        moments = moments_of(labels.reshape(-1, labels.shape[-1] if labels.ndim > 1 else 1))
-        rows = labels if len(shape) > 1 else whole
-        one_hot = bool(shape) and found <= {0, 1} and bool((rows.sum(-1) == 1).all())
-        real = labels.dtype.kind == "f"
-        return cls(chunk.file, shape, "real" if real else "whole", values, moments, one_hot)
+        targets = labels.shape[-1] if labels.ndim > 1 else 1
+        moments = moments_of(labels.reshape(-1, targets))
+        vectors = labels if len(shape) > 1 else padded
+        one_hot = bool(shape) and found <= {0, 1} and bool((vectors.sum(-1) == 1).all())
+        is_real = labels.dtype.kind == "f"
+        return cls(chunk.file, shape, "real" if is_real else "whole", values, moments, one_hot)
 
     def merge(self, other: "LabelSummary") -> "LabelSummary":
         if self.shape != other.shape or (self.type == "text") != (other.type == "text"):
@@ -88,21 +97,26 @@ class LabelSummary:
         )
 
     def problem(self, given: Problem | None) -> Problem:
-        """Whole numbers are classes if they are few, or count up from 0 or 1."""
-        if given or self.type == "text":
-            return given or "classification"
-        numbers = [value for value in self.values or () if isinstance(value, int)]
-        if not numbers or len(numbers) < len(self.values or ()):
+        """Infer the problem. Whole numbers are classes if they are few, or count up from 0 or 1."""
+        if given:
+            return given
+        if self.type == "text":
+            return "classification"
+        integers = [value for value in self.values or () if isinstance(value, int)]
+        if not integers or len(integers) < len(self.values or ()):
             return "regression"
-        few = len(numbers) <= _FEW_VALUES
-        counting = min(numbers) in (0, 1) and max(numbers) < 2 * len(numbers)
-        classes = few and not self.shape if self.type == "real" else few or counting
-        return "classification" if classes else "regression"
+        are_few = len(integers) <= _FEW_VALUES
+        if self.type == "real":
+            are_classes = are_few and not self.shape
+        else:
+            count_up = min(integers) in (0, 1) and max(integers) < 2 * len(integers)
+            are_classes = are_few or count_up
+        return "classification" if are_classes else "regression"
 
 
 @dataclass(frozen=True)
 class LabelCoder:
-    """Has either classes, or the scaling of each target."""
+    """Encodes labels as the indices of its classes, or if it has none, as scaled values."""
 
     shape: tuple[int, ...]
     classes: tuple[Label, ...] = ()
@@ -141,8 +155,9 @@ class LabelCoder:
         return f"target: {what}{each}"
 
     def encode(self, chunk: ArrayChunk, each_step: bool = False) -> Array:
-        """Labels for `each_step` of padded inputs are as wide as those are in this file."""
-        labels, shape = label_array(chunk), self.shape
+        """Encode the labels. Those for `each_step` may have as many steps as the chunk's inputs."""
+        labels = label_array(chunk)
+        shape = self.shape
         if each_step and labels.shape[1:2] == chunk.arrays["inputs"].shape[1:2]:
             shape = (*labels.shape[1:2], *shape[1:])
         if (labels.shape[1:] or (1,)) != (shape or (1,)):
@@ -150,21 +165,26 @@ class LabelCoder:
                 f"{chunk.file} has labels of shape {list(labels.shape[1:])}, "
                 f"not {list(self.shape)}."
             )
-        if not self.classes:
-            scaled = (labels.reshape(-1, *shape) - np.array(self.mean)) / np.array(self.std)
-            return np.asarray(np.nan_to_num(scaled, posinf=0, neginf=0), np.float32)
-        counts = np.ones(labels.shape, bool)
-        if _per_step(chunk, labels):
-            counts[~steps_within(chunk, labels.shape[1])] = False
-        indices = np.full(labels.shape, IGNORED, np.int64)
-        distinct, which = np.unique(labels[counts], return_inverse=True)
-        places: dict[Label, int] = {IGNORED: IGNORED} | {c: i for i, c in enumerate(self.classes)}
-        for label in map(_plain, distinct.tolist()):
-            if label not in places:
+        if self.classes:
+            return self._class_indices(chunk, labels)
+        scaled = (labels.reshape(-1, *shape) - np.array(self.mean)) / np.array(self.std)
+        return np.asarray(np.nan_to_num(scaled, posinf=0, neginf=0), np.float32)
+
+    def _class_indices(self, chunk: ArrayChunk, labels: Array) -> Array:
+        is_counted = np.ones(labels.shape, bool)
+        if _has_label_per_step(chunk, labels):
+            is_counted[~steps_within(chunk, labels.shape[1])] = False
+        index_of: dict[Label, int] = {IGNORED: IGNORED}
+        index_of |= {label: index for index, label in enumerate(self.classes)}
+        distinct, inverse = np.unique(labels[is_counted], return_inverse=True)
+        for label in map(_int_if_whole, distinct.tolist()):
+            if label not in index_of:
                 hint = suggest(str(label), map(str, self.classes))
-                wrong = counts & ((labels == label) | (labels != labels))
-                chunk.refuse(wrong, f"the training rows have no label {label!r}. {hint}")
-        indices[counts] = np.array([places[label] for label in distinct.tolist()])[which]
+                is_nan = labels != labels
+                is_unknown = is_counted & ((labels == label) | is_nan)
+                chunk.refuse(is_unknown, f"the training rows have no label {label!r}. {hint}")
+        indices = np.full(labels.shape, IGNORED, np.int64)
+        indices[is_counted] = np.array([index_of[label] for label in distinct.tolist()])[inverse]
         return indices
 
     def decode(self, values: Array, each_step: bool = False) -> dict[str, pa.Array] | None:
@@ -172,12 +192,14 @@ class LabelCoder:
             return None
         shape = (len(values), -1, *self.shape[1:]) if each_step else (-1, *self.shape)
         values = values.reshape(shape) * np.array(self.std) + np.array(self.mean)
-        return {"prediction": pa.array((values[:, 0] if self.shape == (1,) else values).tolist())}
+        if self.shape == (1,):
+            values = values[:, 0]
+        return {"prediction": pa.array(values.tolist())}
 
 
-def _per_step(chunk: ArrayChunk, labels: Array) -> bool:
+def _has_label_per_step(chunk: ArrayChunk, labels: Array) -> bool:
     return "lengths" in chunk.arrays and labels.shape[1:2] == chunk.arrays["inputs"].shape[1:2]
 
 
-def _plain(value: Label) -> Label:
+def _int_if_whole(value: Label) -> Label:
     return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -37,19 +37,21 @@ class ArrayChunk(NumberedRows):
 
 
 class _Reader:
-    """The rows of one array in the .npy format. It never unpickles."""
+    """Reads the rows of one array in the .npy format. It never unpickles."""
 
     def __init__(self, stream: IO[bytes], label: str) -> None:
-        self._stream, self._label = stream, label
-        formats = np.lib.format
+        self._stream = stream
+        self._label = label
         try:
-            old = formats.read_magic(stream) == (1, 0)
-            header = formats.read_array_header_1_0 if old else formats.read_array_header_2_0
-            self.shape, by_column, self.dtype = header(stream)
+            if np.lib.format.read_magic(stream) == (1, 0):
+                header = np.lib.format.read_array_header_1_0(stream)
+            else:
+                header = np.lib.format.read_array_header_2_0(stream)
         except ValueError:
             raise InputError(f"{label} is not a NumPy array.") from None
+        self.shape, fortran_order, self.dtype = header
         _check_array(self.dtype, self.shape, label)
-        if by_column:
+        if fortran_order:
             self._stream = io.BytesIO(self._read(self.shape[::-1]).T.tobytes())
 
     def next_rows(self, rows: int) -> Array:
@@ -66,7 +68,7 @@ class _Reader:
 
 @dataclass(frozen=True)
 class ArrayFiles:
-    """Arrays with the same rows."""
+    """Named arrays in files, which all have the same number of rows."""
 
     members: Mapping[str, tuple[File, str | None]]
     """For each array its file, and its name there if that is an archive."""
@@ -77,7 +79,7 @@ class ArrayFiles:
 
     def read(self) -> Iterator[ArrayChunk]:
         with self._readers() as readers:
-            for rows in _stretches(readers["inputs"].shape):
+            for rows in _row_ranges(readers["inputs"].shape):
                 arrays = {name: reader.next_rows(len(rows)) for name, reader in readers.items()}
                 yield ArrayChunk(arrays, self._name, rows)
 
@@ -101,21 +103,22 @@ class ArrayFiles:
 
 
 def open_arrays(source: Any, required: Collection[str], optional: Collection[str] = ()) -> Source:
-    """.npz files, an .npy file of inputs, an array of inputs, or a mapping of arrays."""
+    """Open .npz files, an .npy file of inputs, an array of inputs, or a mapping of arrays."""
     if isinstance(source, str):
         files = find_files(source)
         parts = [_open_file(file, required, optional) for file in files]
         return Source(parts, partial(digests.of_files, [file.location for file in files]))
     given = source if isinstance(source, Mapping) else {"inputs": source}
     arrays = {
-        name: np.asarray(given[name]) for name in _pick(given, required, optional, "The data")
+        name: np.asarray(given[name])
+        for name in _present_names(given, required, optional, "The data")
     }
     for name, values in arrays.items():
         _check_array(values.dtype, values.shape, f"The data's {name}")
     _check_rows({name: values.shape for name, values in arrays.items()}, "The data")
     chunks = [
         ArrayChunk(blocks.view(arrays, rows[0], rows[-1] + 1), "the data", rows)
-        for rows in _stretches(arrays["inputs"].shape)
+        for rows in _row_ranges(arrays["inputs"].shape)
     ]
     return Source([Loaded(chunk) for chunk in chunks], partial(digests.of_arrays, arrays))
 
@@ -125,13 +128,15 @@ def _open_file(file: File, required: Collection[str], optional: Collection[str])
     if suffix(file.location) != "npy":
         with file.open() as handle:
             if not zipfile.is_zipfile(handle):
-                raise InputError(f"{file} is {'not an .npz file' if handle.size() else 'empty'}.")
-            members = {n.removesuffix(".npy"): n for n in zipfile.ZipFile(handle).namelist()}
-    names = _pick(members, required, optional, str(file))
+                problem = "not an .npz file" if handle.size() else "empty"
+                raise InputError(f"{file} is {problem}.")
+            archived = zipfile.ZipFile(handle).namelist()
+            members = {member.removesuffix(".npy"): member for member in archived}
+    names = _present_names(members, required, optional, str(file))
     return ArrayFiles({name: (file, members[name]) for name in names})
 
 
-def _pick(
+def _present_names(
     present: Collection[str], required: Collection[str], optional: Collection[str], label: str
 ) -> list[str]:
     if absent := [name for name in required if name not in present]:
@@ -157,6 +162,6 @@ def _check_rows(shapes: Mapping[str, tuple[int, ...]], label: str) -> None:
             raise InputError(f"{label} has {shapes['inputs'][0]} inputs but {shape[0]} {name}.")
 
 
-def _stretches(shape: tuple[int, ...]) -> Iterator[Array]:
+def _row_ranges(shape: tuple[int, ...]) -> Iterator[Array]:
     step = max(1, CHUNK_VALUES // math.prod(shape[1:]))
     return (np.arange(start, min(start + step, shape[0])) for start in range(0, shape[0], step))

@@ -1,17 +1,21 @@
-"""Single images as pixels, from files, encoded bytes or arrays."""
+"""Single images as pixels, from files, encoded bytes or arrays.
+
+An image is "deep" if it has more than 8 bits for a value. Such pixels are read whole, and resized
+as real numbers.
+"""
 
 import contextlib
 import io
+import sys
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from orchestrator.data.io.blocks import Array
 from orchestrator.data.io.files import File
-from orchestrator.data.kinds import deep_pixels
 from orchestrator.errors import InputError
 
 MAX_PIXELS = 150_000_000
@@ -20,12 +24,23 @@ _GREY_MODES = ("1", "L", "LA", "La", "I", "I;16", "I;16B", "I;16L", "F")
 _ORIENTATION = 0x0112
 
 Levels = tuple[float, ...]
-"""Black and white."""
+"""The values of black and of white."""
+
+WHITE = 255
+"""Deep pixels keep the scale of 8 bits, so that a batch is scaled alike however it is stored."""
+
+_BITS_PER_SAMPLE = 258
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+_SWAPPED_BYTE_ORDER = {
+    "16B": "16L",
+    "16L": "16B",
+    "16N": "16B" if sys.byteorder == "little" else "16L",
+}
 
 
 @contextlib.contextmanager
 def _opened(picture: File | bytes | None, where: str) -> Iterator[tuple[Image.Image, bytes, str]]:
-    """The image, the file's content, and its name for a message."""
+    """Yield the image, the file's content, and its name for a message."""
     if isinstance(picture, File):
         where = str(picture)
         with picture.open() as handle:
@@ -56,25 +71,31 @@ class ImageInfo(NamedTuple):
 
 
 def image_info(picture: File | bytes | None, where: str, deep_colour: bool = True) -> ImageInfo:
-    """Without `deep_colour`, a colour file counts as one of 8 bits."""
+    """Read an image's shape and range. Without `deep_colour`, colour counts as 8 bits."""
     with _opened(picture, where) as (image, content, name):
-        is_deep = deep_pixels.is_deep_grey(image)
-        if deep_colour and deep_pixels.is_deep_colour(image):
-            pixels, _ = deep_pixels.read(image, content, name)
+        is_deep = _is_deep_grey(image)
+        if deep_colour and _is_deep_colour(image):
+            pixels, _ = _read_deep(image, content, name)
             channels, height, width = pixels.shape
-            return ImageInfo((channels, height, width), (), _span(pixels))
+            return ImageInfo((channels, height, width), (), _pixel_range(pixels))
         width, height = image.size
         if image.format != "TIFF" and image.getexif().get(_ORIENTATION) in (5, 6, 7, 8):
             width, height = height, width  # Pillow has turned a TIFF already.
         shape = (1 if image.mode in _GREY_MODES else 3, height, width)
-        span = _span(np.asarray(image)) if is_deep else ()
-        return ImageInfo(shape, span, ()) if image.mode == "F" else ImageInfo(shape, (), span)
+        span = _pixel_range(np.asarray(image)) if is_deep else ()
+        if image.mode == "F":
+            return ImageInfo(shape, reals=span, integers=())
+        return ImageInfo(shape, reals=(), integers=span)
 
 
 def integer_levels(span: Levels) -> Levels:
-    """Cameras and programs store 8 or 12 bits in files of 16 or 32."""
-    whites = (2.0**bits - 1 for bits in (8, 12, 16))
-    return next(((0.0, white) for white in whites if span[0] >= 0 and span[1] <= white), span)
+    """Guess black and white. Cameras and programs store 8 or 12 bits in files of 16 or 32."""
+    lowest, highest = span
+    for bits in (8, 12, 16):
+        white = 2.0**bits - 1
+        if lowest >= 0 and highest <= white:
+            return 0.0, white
+    return span
 
 
 def decode(
@@ -84,12 +105,12 @@ def decode(
     reals: Levels,
     integers: Levels,
 ) -> Array:
-    """As uint8."""
+    """Decode an image to uint8 pixels of the given shape."""
     with _opened(picture, where) as (image, _, name):
         upright = _upright(image, shape)
-        if deep_pixels.is_deep_grey(upright):
+        if _is_deep_grey(upright):
             upright = _in_8_bits(upright, reals if upright.mode == "F" else integers, name)
-        return _fitted(upright, shape)
+        return _resized(upright, shape)
 
 
 def decode_deep(
@@ -99,31 +120,33 @@ def decode_deep(
     reals: Levels,
     integers: Levels,
 ) -> Array:
-    """As float32, on the same scale."""
+    """Decode an image to float32 pixels of the given shape, from 0 to `WHITE`."""
     with _opened(picture, where) as (image, content, name):
-        if not (deep_pixels.is_deep_grey(image) or deep_pixels.is_deep_colour(image)):
-            return _fitted(_upright(image, shape), shape).astype(np.float32)
-        pixels, opacity = deep_pixels.read(image, content, name)
-    levels = reals if pixels.dtype.kind == "f" else integers or integer_levels(_span(pixels))
-    return deep_pixels.fitted(scaled(pixels, levels, name), shape, opacity)
+        if not (_is_deep_grey(image) or _is_deep_colour(image)):
+            return _resized(_upright(image, shape), shape).astype(np.float32)
+        pixels, opacity = _read_deep(image, content, name)
+    is_real = pixels.dtype.kind == "f"
+    levels = reals if is_real else integers or integer_levels(_pixel_range(pixels))
+    return resize_deep(scaled(pixels, levels, name), shape, opacity)
 
 
 def scaled(pixels: Array, levels: Levels, where: str) -> Array:
-    """With black at 0 and white at `WHITE`. Nothing is clipped, but other units are refused."""
-    (low, high), (black, white) = _span(pixels), levels
+    """Put black at 0 and white at `WHITE`. Nothing is clipped, but other units are refused."""
+    low, high = _pixel_range(pixels)
+    black, white = levels
     width = white - black or 1.0
     if low < black - width or high > white + width:
         raise _out_of_range(where, (low, high), levels)
     finite = np.nan_to_num(pixels.astype(np.float64), nan=black, posinf=white, neginf=black)
-    return np.asarray((finite - black) * (deep_pixels.WHITE / width), np.float32)
+    return np.asarray((finite - black) * (WHITE / width), np.float32)
 
 
 def resize(pixels: Array, shape: tuple[int, ...]) -> Array:
-    """`pixels` is [channels, height, width]."""
+    """Resize uint8 pixels of [channels, height, width], and convert their channels if need be."""
     if shape[0] == len(pixels):
-        planes = [_fitted(Image.fromarray(plane), (1, *shape[1:])) for plane in pixels]
+        planes = [_resized(Image.fromarray(plane), (1, *shape[1:])) for plane in pixels]
         return np.concatenate(planes)
-    return _fitted(
+    return _resized(
         Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)), shape
     )
 
@@ -140,15 +163,15 @@ def _out_of_range(where: str, span: Levels, levels: Levels) -> InputError:
     )
 
 
-def _span(pixels: Array) -> Levels:
+def _pixel_range(pixels: Array) -> Levels:
     finite = pixels[np.isfinite(pixels)]
     return (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
 
 
 def _in_8_bits(image: Image.Image, levels: Levels, where: str) -> Image.Image:
-    """Pillow's own conversion clips to 255 instead of scaling."""
+    """Scale a deep image to 8 bits. Pillow's own conversion would clip it to 255."""
     pixels = np.asarray(image)
-    low, high = _span(pixels)
+    low, high = _pixel_range(pixels)
     black, white = levels or integer_levels((low, high))
     step = (white - black) / 255 or 1.0
     if low < black - 3 * step or high > white + 3 * step:
@@ -157,8 +180,8 @@ def _in_8_bits(image: Image.Image, levels: Levels, where: str) -> Image.Image:
     return Image.fromarray(steps.clip(0, 255).round().astype(np.uint8))
 
 
-def _fitted(image: Image.Image, shape: tuple[int, ...]) -> Array:
-    """[channels, height, width], with white behind what is transparent."""
+def _resized(image: Image.Image, shape: tuple[int, ...]) -> Array:
+    """Convert an image to [channels, height, width], with white behind what is transparent."""
     channels, height, width = shape
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
@@ -166,3 +189,69 @@ def _fitted(image: Image.Image, shape: tuple[int, ...]) -> Array:
     image = image.convert("L" if channels == 1 else "RGB")
     resized = image.resize((width, height), Image.Resampling.BILINEAR)
     return np.asarray(resized).reshape(height, width, channels).transpose(2, 0, 1)
+
+
+def _is_deep_grey(image: Image.Image) -> bool:
+    return image.mode.startswith("I") or image.mode == "F"
+
+
+def _is_deep_colour(image: Any) -> bool:
+    """Judge a file before it is loaded: Pillow has no mode for these, and drops the low bytes."""
+    if _is_deep_grey(image):
+        return False
+    if image.format == "TIFF":
+        return bool(np.max(image.tag_v2.get(_BITS_PER_SAMPLE, 1)) > 8)
+    if image.format == "PPM":
+        arguments = image.tile[0][3]
+        return isinstance(arguments, tuple) and arguments[-1] > 255
+    return image.format == "PNG" and ";16" in _raw_mode(image.tile[0])
+
+
+def _read_deep(image: Image.Image, content: bytes, where: str) -> tuple[Array, Array | None]:
+    """Return a deep file's upright pixels as [channels, height, width], and its opacity."""
+    if _is_deep_grey(image):
+        return np.asarray(ImageOps.exif_transpose(image))[None], None
+    raw_mode = _raw_mode(getattr(image, "tile")[0])  # noqa: B009
+    layout, _, order = raw_mode.partition(";")
+    if layout not in ("LA", "RGB", "RGBA", "RGBX") or order not in _SWAPPED_BYTE_ORDER:
+        raise InputError(
+            f"{where} has colours of more than 8 bits, in a form that cannot be read whole. Save "
+            "it as an RGB PNG of 16 bits, or in an .npz."
+        )
+    if layout == "LA":  # Its four bytes fill four bands.
+        both = _decoded_as(content, "RGBA")
+        high, low = both[0::2], both[1::2]
+    else:
+        high = _decoded_as(content, raw_mode)
+        low = _decoded_as(content, f"{layout};{_SWAPPED_BYTE_ORDER[order]}")
+    pixels = high.astype(np.uint16) << 8 | low
+    return (pixels[:-1], pixels[-1] / 65535) if "A" in layout else (pixels, None)
+
+
+def resize_deep(pixels: Array, shape: tuple[int, ...], opacity: Array | None = None) -> Array:
+    """Resize real pixels of [channels, height, width], and convert their channels if need be."""
+    channels, height, width = shape
+    if len(pixels) != channels and len(pixels) in (2, 4):
+        pixels, opacity = pixels[:-1], pixels[-1] / WHITE
+    if opacity is not None:
+        pixels = pixels * opacity + WHITE * (1 - opacity)
+    if len(pixels) == 3 and channels == 1:
+        pixels = np.tensordot(_LUMA, pixels, 1)[None]
+    planes = [Image.fromarray(np.ascontiguousarray(plane, np.float32)) for plane in pixels]
+    resized = [plane.resize((width, height), Image.Resampling.BILINEAR) for plane in planes]
+    return np.broadcast_to(np.stack([np.asarray(plane) for plane in resized]), shape)
+
+
+def _raw_mode(tile: Any) -> str:
+    arguments = tile[3]
+    return str(arguments[0] if isinstance(arguments, tuple) else arguments)
+
+
+def _decoded_as(content: bytes, raw_mode: str) -> Array:
+    """Decode the file as if its bytes were laid out as in `raw_mode`."""
+    image: Any = Image.open(io.BytesIO(content))
+    image.tile = [
+        tile._replace(args=(raw_mode, *tile[3][1:]) if isinstance(tile[3], tuple) else raw_mode)
+        for tile in image.tile
+    ]
+    return np.asarray(ImageOps.exif_transpose(image)).transpose(2, 0, 1)

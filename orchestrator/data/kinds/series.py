@@ -34,10 +34,11 @@ class Channel:
 
     @classmethod
     def of(cls, number: Number) -> "Channel":
-        return cls(number.name, number.mean[0], (number.deviation or [1.0])[0] or 1.0, number.unit)
+        std = number.deviation[0] if number.deviation else 1.0
+        return cls(number.name, number.mean[0], std or 1.0, number.unit)
 
     def read(self, chunk: Chunk, normalize: bool) -> Array:
-        """With NaN for a gap."""
+        """Read the channel's values from a chunk, with NaN for a gap."""
         column = match_column(self.name, chunk.table.column_names, chunk.file)
         values = Number(self.name, [self.mean], [self.std], self.unit).read(chunk, column)
         values = np.where(np.abs(values) <= LARGEST, values, np.nan)
@@ -58,7 +59,7 @@ class SeriesKind(Tabular):
         return table
 
     def _has_gaps_as_empty_rows(self, source: Any, first: Chunk, timeline: Timeline) -> bool:
-        """Where only its place says when a row was recorded, an empty row is a step in time."""
+        """Tell whether an empty row is a step in time, as it is if no column dates the rows."""
         is_file = isinstance(source, str | os.PathLike)
         is_double_spaced = first.skipped >= len(first) - 1
         is_placed_by_columns = timeline.has_clock or bool(timeline.ids)
@@ -69,28 +70,24 @@ class SeriesKind(Tabular):
         channels = [*encoder.feature_columns, *self.config.targets]
         chunks = list(table.chunks())
         timeline = self.timeline(iter(chunks), encoder.spacing, channels)
-        # Without dates in the training data, their absence is no news.
-        notes = [n for n in timeline.notes if encoder.spacing or "no column of dates" not in n]
         table = replace(table, parts=[Loaded(chunk) for chunk in chunks], timeline=timeline)
+        notes = list(table.notes)
+        for note in timeline.notes:
+            # Without dates in the training data, their absence is no news.
+            if encoder.spacing or "no column of dates" not in note:
+                notes.append(note)
         if labelled:
             span = encoder.window + encoder.horizon
             segments = np.bincount(timeline.segment_of)
             _require_rows(timeline, segments, span)
             notes += unused_rows(int(segments[segments < span].sum()), span)
-            return replace(table, notes=[*table.notes, *notes])
-        ready = timeline.last_segments() >= encoder.window
+            return replace(table, notes=notes)
         _require_rows(timeline, timeline.last_segments(), encoder.window)
-        if short := [timeline.ids[place] for place in np.flatnonzero(~ready).tolist()]:
-            notes.append(
-                f"{len(short):,} series get no forecast, as they end in fewer than "
-                f"{encoder.window} rows without a hole: "
-                f"{'; '.join(map(identifiers.describe, short[:5]))}{'; …' * (len(short) > 5)}."
-            )
-        places = np.flatnonzero(ready).repeat(encoder.horizon).tolist()
-        names = timeline.ids[0] if timeline.ids else ()
-        ids = {name: from_values([timeline.ids[p][name] for p in places]) for name in names}
-        predicted_for = pa.table(ids) if ids else None
-        return replace(table, notes=[*table.notes, *notes], predicted_for=predicted_for)
+        has_window = timeline.last_segments() >= encoder.window
+        if not has_window.all():
+            notes.append(_too_short_note(timeline, np.flatnonzero(~has_window), encoder.window))
+        forecast_rows = np.flatnonzero(has_window).repeat(encoder.horizon)
+        return replace(table, notes=notes, predicted_for=_id_table(timeline, forecast_rows))
 
     def timeline(
         self, chunks: Iterator[Chunk], known: Spacing | None, channels: Sequence[str] = ()
@@ -118,7 +115,8 @@ class SeriesKind(Tabular):
         if not spec.targets:
             spec = replace(spec, targets=columns.fit(whole.profile, train, spec).feature_columns)
         fitted = columns.fit(whole.profile, train, spec)
-        inputs = {f.name: Channel.of(f) for f in fitted.inputs if isinstance(f, Number)}
+        numbers = [feature for feature in fitted.inputs if isinstance(feature, Number)]
+        inputs = {number.name: Channel.of(number) for number in numbers}
         encoder = SeriesEncoder(
             inputs=list(inputs.values()),
             targets=[inputs.get(scale.name) or Channel.of(scale) for scale in fitted.scales],
@@ -130,24 +128,46 @@ class SeriesKind(Tabular):
             masks_gaps=self.format >= 3,
         )
         notes = [note.replace("the training mean", "the value before") for note in fitted.notes]
-        both = dict.fromkeys(inputs.keys() & set(fitted.targets), "input and target: a number")
-        roles |= both
-        return Fitted(encoder, notes, [(n, roles.get(n, d)) for n, d in fitted.descriptions])
+        for name in inputs.keys() & set(fitted.targets):
+            roles[name] = "input and target: a number"
+        descriptions = [(name, roles.get(name, text)) for name, text in fitted.descriptions]
+        return Fitted(encoder, notes, descriptions)
 
 
 def unused_rows(rows: int, span: int) -> list[str]:
-    note = f"{rows:,} row(s) are in no window, as they lie in stretches of fewer than {span:,}."
-    return [note] * bool(rows)
+    """Return a note on the rows that are in no window, if there are any."""
+    if not rows:
+        return []
+    return [f"{rows:,} row(s) are in no window, as they lie in stretches of fewer than {span:,}."]
+
+
+def _too_short_note(timeline: Timeline, series: Array, window: int) -> str:
+    shown = [identifiers.describe(timeline.ids[index]) for index in series[:5].tolist()]
+    if len(series) > len(shown):
+        shown.append("…")
+    return (
+        f"{len(series):,} series get no forecast, as they end in fewer than {window} rows "
+        f"without a hole: {'; '.join(shown)}."
+    )
+
+
+def _id_table(timeline: Timeline, series: Array) -> pa.Table | None:
+    """Return the ID columns of the given series, or None if the data has none."""
+    if not timeline.ids or not timeline.ids[0]:
+        return None
+    rows = [timeline.ids[index] for index in series.tolist()]
+    return pa.table({name: from_values([row[name] for row in rows]) for name in timeline.ids[0]})
 
 
 def _require_rows(timeline: Timeline, segments: Array, needed: int) -> None:
-    if segments.max() < needed:
-        what = "The longest series" if timeline.ids else "The series"
-        unbroken = " to use without crossing a hole" * bool(len(timeline.holes))
-        holes = "".join(f" {note}" for note in timeline.notes[-1:] if unbroken)
-        raise InputError(
-            f"{what} has {segments.max():,} rows{unbroken}, and the model needs {needed:,}.{holes}"
-        )
+    if segments.max() >= needed:
+        return
+    subject = "The longest series" if timeline.ids else "The series"
+    has_rows = f"{subject} has {segments.max():,} rows"
+    if not len(timeline.holes):
+        raise InputError(f"{has_rows}, and the model needs {needed:,}.")
+    message = f"{has_rows} to use without crossing a hole, and the model needs {needed:,}."
+    raise InputError(" ".join([message, *timeline.notes[-1:]]))
 
 
 @dataclass(frozen=True)
@@ -183,11 +203,13 @@ class SeriesEncoder(Encoder):
         )
 
     def encode(self, chunk: Chunk, labelled: bool) -> Block:
-        wanted = {"inputs": self.inputs} | ({"labels": self.targets} if labelled else {})
-        return {
-            name: np.stack([channel.read(chunk, self.normalize) for channel in channels], axis=1)
-            for name, channels in wanted.items()
-        }
+        def stacked(channels: list[Channel]) -> Array:
+            return np.stack([channel.read(chunk, self.normalize) for channel in channels], axis=1)
+
+        block = {"inputs": stacked(self.inputs)}
+        if labelled:
+            block["labels"] = stacked(self.targets)
+        return block
 
     def decode(self, values: Array) -> dict[str, pa.Array]:
         values = values.reshape(-1, len(self.targets))

@@ -23,45 +23,52 @@ def columns_of(config: DataConfig) -> list[str]:
 
 
 def by_class(config: DataConfig, info: DataInfo) -> dict[Label, str]:
-    """The column of each class. Of two classes, one may have none."""
-    if not (names := columns_of(config)):
+    """Map each class to its column. Of two classes, one may have none."""
+    names = columns_of(config)
+    if not names:
         return {}
     if info.problem != "classification":
         raise InputError(f"{_KEY} are probabilities of classes, but the target is a number.")
     if isinstance(config.soft_targets, dict):
-        tied = {_class(key, info.classes): name for key, name in config.soft_targets.items()}
+        column_of = {
+            _class_named(key, info.classes): name for key, name in config.soft_targets.items()
+        }
     else:
-        tied = {_class_ending(name, info, alone=len(names) == 1): name for name in names}
-    absent = [label for label in info.classes if label not in tied]
-    if len(tied) < len(names):
+        column_of = {_class_in_suffix(name, info, alone=len(names) == 1): name for name in names}
+    absent = [label for label in info.classes if label not in column_of]
+    if len(column_of) < len(names):
         raise InputError(f"{_KEY}: two columns belong to one class. Write {{class: column}}.")
     if absent and len(info.classes) > 2:
         raise InputError(f"{_KEY} has no column for the class {absent[0]!r}.")
-    return tied
+    return column_of
 
 
 def logits(config: DataConfig, chunk: Chunk, info: DataInfo) -> Array:
-    """[rows, classes]"""
-    shares = {}
+    """Read the teacher's probabilities as logits of the shape [rows, classes]."""
+    probabilities = {}
     for label, name in by_class(config, info).items():
         values = numbers(chunk, match_column(name, chunk.table.column_names, _KEY), unit="")
-        if (wrong := ~(np.abs(values - 0.5) <= 0.5 + _SMALLEST)).any():
-            row = int(wrong.argmax())
+        is_probability = np.abs(values - 0.5) <= 0.5 + _SMALLEST  # NaN is none.
+        if not is_probability.all():
+            row = int(is_probability.argmin())
             raise InputError(f"{chunk.where(row)}: {name!r} is {values[row]}, not a probability.")
-        shares[label] = values
-    rest = 1 - sum(shares.values())
-    stacked = np.stack([shares.get(label, rest) for label in info.classes], axis=1)
+        probabilities[label] = values
+    rest = 1 - sum(probabilities.values())
+    stacked = np.stack([probabilities.get(label, rest) for label in info.classes], axis=1)
     return np.asarray(np.log(stacked.clip(_SMALLEST, 1)), np.float32)
 
 
-def _class(key: object, classes: tuple[Label, ...]) -> Label:
-    for spell in (str, lambda value: str(value).lower()):
-        if found := [label for label in classes if spell(label) == spell(key)]:
-            return found[0]
+def _class_named(key: object, classes: tuple[Label, ...]) -> Label:
+    for label in classes:
+        if str(label) == str(key):
+            return label
+    for label in classes:
+        if str(label).lower() == str(key).lower():
+            return label
     raise InputError(f"{_KEY}: there is no class {key!r}. {suggest(str(key), map(str, classes))}")
 
 
-def _class_ending(name: str, info: DataInfo, alone: bool) -> Label:
+def _class_in_suffix(name: str, info: DataInfo, alone: bool) -> Label:
     classes = info.classes
     endings = [c for c in classes if re.search(rf"(?i)(^|[\W_]){re.escape(str(c))}$", name)]
     if endings:

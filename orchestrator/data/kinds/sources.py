@@ -1,4 +1,4 @@
-"""From a source as the settings name it to something that a kind can open."""
+"""Turning a source, as the settings name it, into something that a kind can open."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ from orchestrator.usercode.resolving import resolve
 
 
 def load(source: Any, key: str, seed: int) -> Any:
-    """A location as text, or data in memory. A function of the user's is called, seeded."""
+    """Return a location as text, or data in memory. A function of the user's is called, seeded."""
     source = os.fspath(source) if isinstance(source, os.PathLike) else source
     if isinstance(source, str) and source.startswith(OBJECT_PREFIX):
         raise InputError(
@@ -41,17 +41,21 @@ def load(source: Any, key: str, seed: int) -> Any:
 
 
 def _refuse_loader(source: Any, key: str) -> None:
-    """Its sampler could not be kept: the order of the rows is ours, so that a run can resume."""
-    module = sys.modules.get("torch.utils.data")
-    if module is None or not isinstance(source, module.DataLoader):
+    """Refuse a DataLoader, since a run can resume only if we choose the order of the rows."""
+    torch_data = sys.modules.get("torch.utils.data")
+    if torch_data is None or not isinstance(source, torch_data.DataLoader):
         return
-    settings = [f"train.batch_size: {source.batch_size}"] * bool(source.batch_size)
-    settings += [f"data.loader_workers: {source.num_workers}"] * bool(source.num_workers)
-    if source.collate_fn not in (module.default_collate, module.default_convert):
-        settings.append(f"data.collate: FILE.py:{describe(source.collate_fn).rpartition(':')[2]}")
-    then = f", and write {', '.join(settings)}" if settings else ""
+    settings = []
+    if source.batch_size:
+        settings.append(f"train.batch_size: {source.batch_size}")
+    if source.num_workers:
+        settings.append(f"data.loader_workers: {source.num_workers}")
+    if source.collate_fn not in (torch_data.default_collate, torch_data.default_convert):
+        function = describe(source.collate_fn).rpartition(":")[2]
+        settings.append(f"data.collate: FILE.py:{function}")
+    advice = f", and write {', '.join(settings)}" if settings else ""
     raise InputError(
-        f"{key} is a DataLoader. Give its `.dataset` instead{then}. The training rows are "
+        f"{key} is a DataLoader. Give its `.dataset` instead{advice}. The training rows are "
         "shuffled unless data.shuffle is false."
     )
 
@@ -70,7 +74,7 @@ def is_ray_dataset(source: Any) -> bool:
 
 
 def is_items(source: Any) -> bool:
-    """Whether this is a map-style dataset, unlike a table or an array."""
+    """Tell whether the source is a map-style dataset, and not a table or an array."""
     kind = type(source)
     library = kind.__module__.partition(".")[0]
     if library in ("pandas", "polars", "pyarrow", "numpy", "ray") or isinstance(source, str | dict):

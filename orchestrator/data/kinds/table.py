@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -10,17 +10,19 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.data import columns
-from orchestrator.data.columns import ColumnSpec, Profile, TableEncoder, match_column
-from orchestrator.data.columns.numerals import LARGEST, is_number_type, read_numerals
+from orchestrator.data.columns import ColumnSpec, Profile, TableEncoder, match_column, numbers
+from orchestrator.data.columns.numerals import LARGEST, cell, is_number_type, read_numerals
 from orchestrator.data.columns.targets import fit_target
 from orchestrator.data.io import Chunk, ReadOptions, arrays
 from orchestrator.data.io.blocks import Array, Block
 from orchestrator.data.io.names import pair_up
-from orchestrator.data.kinds import row_weights, soft_targets
+from orchestrator.data.kinds import soft_targets
 from orchestrator.data.kinds.base import Encoder, Fitted, Kind, Source
 from orchestrator.data.kinds.table_sources import Table, TableSummary, open_rows, read_options
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError, suggest
+
+_WEIGHT_ADVICE = "data.weight needs a number of 0 or more in each row that has a target."
 
 
 class Tabular(Kind):
@@ -33,19 +35,22 @@ class Tabular(Kind):
         table = open_rows(source, options)
         if isinstance(train, Table):
             self._require_columns(table, train)
-            absent = row_weights.notes(self.config.weight, table.columns, "A held-out table")
-            return replace(table.named_like(train), notes=[*table.notes, *absent])
+            notes = _absent_weight_notes(self.config.weight, table.columns, "A held-out table")
+            return replace(table.named_like(train), notes=[*table.notes, *notes])
         if self.format == 2:
-            table = self._as_begun_in_format_2(table, source, options)
-        for key, names in self._named().items():
+            table = self._reopened_for_format_2(table, source, options)
+        for key, names in self._columns_by_setting().items():
             for name in names:
                 match_column(name, table.columns, f"data.{key}")
-        self._keep_weight_apart(table)
+        self._refuse_reused_weight(table)
         return table
 
-    def _as_begun_in_format_2(self, table: Table, source: Any, options: ReadOptions) -> Table:
-        """Such a job could name columns by one row of a header of several, and left no record."""
-        wanted = {name for names in self._named().values() for name in names}
+    def _reopened_for_format_2(self, table: Table, source: Any, options: ReadOptions) -> Table:
+        """Read the header as format 1 does, if the settings name columns that are absent.
+
+        A job of format 2 could name columns by one row of a header of several, and left no record.
+        """
+        wanted = {name for names in self._columns_by_setting().values() for name in names}
         if len(pair_up(wanted, table.columns)) == len(wanted):
             return table
         return open_rows(source, replace(options, format=1))
@@ -55,17 +60,21 @@ class Tabular(Kind):
             source = pa.table(source)
         elif hasattr(source, "__array__") and not hasattr(source, "columns"):
             source = _as_table(np.asarray(source), encoder.feature_columns)
-        named = self._named()
-        optional = [
-            *named["soft_targets"],
-            *named["weight"],
-            *([] if labelled else named["target"]),
-        ]
-        keep_empty = encoder.options.empty_is_gap if self.config.window else not labelled
-        options = replace(encoder.options, optional=optional, keep_empty=keep_empty)
-        table = open_rows(source, replace(options, format=min(options.format, self.format)))
-        absent = row_weights.notes(self.config.weight, table.columns, "The data") * labelled
-        return replace(table, notes=[*table.notes, *absent])
+        named = self._columns_by_setting()
+        optional = [*named["soft_targets"], *named["weight"]]
+        if not labelled:
+            optional += named["target"]
+        options = replace(
+            encoder.options,
+            optional=optional,
+            keep_empty=encoder.options.empty_is_gap if self.config.window else not labelled,
+            format=min(encoder.options.format, self.format),
+        )
+        table = open_rows(source, options)
+        notes = list(table.notes)
+        if labelled:
+            notes += _absent_weight_notes(self.config.weight, table.columns, "The data")
+        return replace(table, notes=notes)
 
     def survey(self, chunk: Chunk) -> TableSummary:
         return TableSummary(Profile.of(chunk))
@@ -74,16 +83,15 @@ class Tabular(Kind):
         return Profile.of(chunk)
 
     def spec(self) -> ColumnSpec:
-        config, named = self.config, self._named()
+        config = self.config
+        named = self._columns_by_setting()
+        ignored = [*config.ignore, *named["soft_targets"], *named["weight"]]
+        if not config.features:
+            ignored += named["group"]
         return ColumnSpec(
             targets=config.targets,
             features=config.features,
-            ignore=[
-                *config.ignore,
-                *named["soft_targets"],
-                *named["weight"],
-                *named["group"] * (not config.features),
-            ],
+            ignore=ignored,
             categorical=config.categorical,
             normalize=config.normalize,
             problem=config.problem,
@@ -91,7 +99,7 @@ class Tabular(Kind):
             ordinal=config.categories == "ordinal",
         )
 
-    def _named(self) -> dict[str, list[str]]:
+    def _columns_by_setting(self) -> dict[str, list[str]]:
         config = self.config
         return {
             "target": config.targets,
@@ -105,21 +113,24 @@ class Tabular(Kind):
             "weight": [config.weight] if config.weight else [],
         }
 
-    def _keep_weight_apart(self, table: Table) -> None:
-        named = {k: pair_up(names, table.columns).values() for k, names in self._named().items()}
-        for key in ("target", "features", "categorical"):
-            for name in set(named["weight"]) & set(named[key]):
-                raise InputError(f"data.{key}: {name!r} is data.weight, so it can be nothing else.")
+    def _refuse_reused_weight(self, table: Table) -> None:
+        named = self._columns_by_setting()
+        for name in pair_up(named["weight"], table.columns).values():
+            for key in ("target", "features", "categorical"):
+                if name in pair_up(named[key], table.columns).values():
+                    raise InputError(
+                        f"data.{key}: {name!r} is data.weight, so it can be nothing else."
+                    )
 
     def _require_columns(self, table: Table, train: Table) -> None:
-        """A held-out table may lack the columns that are not used."""
+        """Refuse a held-out table that lacks a column that is used. It may lack the others."""
         present = table.named_like(train).columns
         if len(present) == len(train.columns):
             return
         needed = [match_column(name, train.columns, "data.target") for name in self.config.targets]
         if self.config.window:
-            placing = [*(self.config.series_id or ()), *(self.config.time or ())]
-            needed += pair_up(placing, train.columns).values()
+            keys = [*(self.config.series_id or ()), *(self.config.time or ())]
+            needed += pair_up(keys, train.columns).values()
         with contextlib.suppress(InputError):  # The first rows may be too few to fit anything.
             first = Profile.of(next(train.chunks()))
             needed += columns.fit(first, first, self.spec()).feature_columns
@@ -130,8 +141,10 @@ class Tabular(Kind):
 
 class TableKind(Tabular):
     def usable(self, chunk: Chunk) -> Array:
-        given = [_has_value(chunk, name) for name in self._targets(chunk)]
-        return np.asarray(np.all([super().usable(chunk), *given], axis=0))
+        usable = super().usable(chunk)
+        for name in self._targets(chunk):
+            usable &= _has_value(chunk, name)
+        return usable
 
     def labels(self, chunk: Chunk) -> pa.Array | None:
         names = self._targets(chunk)
@@ -161,16 +174,25 @@ class TableKind(Tabular):
                 f"give {fitted.width}. {' '.join(fitted.notes[:3])}".strip()
             )
         encoder = RowEncoder(fitted, shape, whole.options, self.spec().ordinal)
-        roles = dict.fromkeys(self._named()["group"], "groups the rows")
-        roles |= dict.fromkeys(self._named()["weight"], "weights the rows")
-        for label, name in soft_targets.by_class(self.config, encoder.info).items():
+        roles = self._roles(encoder.info, list(whole.profile.columns))
+        descriptions = []
+        for name, description in fitted.descriptions:
+            if description == "ignored":
+                description = roles.get(name, description)
+            descriptions.append((name, description))
+        return Fitted(encoder, fitted.notes, descriptions)
+
+    def _roles(self, info: DataInfo, names: list[str]) -> dict[str, str]:
+        """Describe the columns that are used, but are neither inputs nor targets."""
+        named = self._columns_by_setting()
+        roles = dict.fromkeys(named["group"], "groups the rows")
+        roles |= dict.fromkeys(named["weight"], "weights the rows")
+        for label, name in soft_targets.by_class(self.config, info).items():
             roles[name] = f"soft target for the class {label!r}"
-        roles = {match_column(k, list(whole.profile.columns), "data"): v for k, v in roles.items()}
-        described = [(n, roles.get(n, d) if d == "ignored" else d) for n, d in fitted.descriptions]
-        return Fitted(encoder, fitted.notes, described)
+        return {match_column(name, names, "data"): role for name, role in roles.items()}
 
     def weights(self, chunk: Chunk) -> Array | None:
-        return row_weights.read(self.config.weight, chunk) if self.config.weight else None
+        return _read_weights(self.config.weight, chunk) if self.config.weight else None
 
     def soft_logits(self, chunk: Chunk, info: DataInfo) -> Array | None:
         return soft_targets.logits(self.config, chunk, info) if self.config.soft_targets else None
@@ -206,9 +228,9 @@ class RowEncoder(Encoder):
 
     def encode(self, chunk: Chunk, labelled: bool) -> Block:
         block = {"inputs": self.columns.features(chunk).reshape(len(chunk), *self.shape)}
-        if not (labelled and self.columns.targets):
-            return block
-        return block | {"labels": encode_targets(self.columns, chunk)}
+        if labelled and self.columns.targets:
+            block["labels"] = encode_targets(self.columns, chunk)
+        return block
 
     def decode(self, values: Array) -> dict[str, pa.Array] | None:
         if not self.columns.scales:
@@ -232,13 +254,13 @@ def encode_targets(encoder: TableEncoder, chunk: Chunk) -> Array:
 
 
 def named_values(values: Array, targets: list[str]) -> dict[str, pa.Array]:
-    """A single target is called `prediction`, and several keep their names."""
+    """Make columns of [rows, targets]. One is called `prediction`; several keep their names."""
     names = targets if len(targets) > 1 else ["prediction"]
     return {name: pa.array(column) for name, column in zip(names, values.T, strict=True)}
 
 
 def _has_value(chunk: Chunk, name: str) -> Array:
-    """Among numbers, `inf` and words such as `none` are gaps too."""
+    """Mark the cells that are not missing. Among numbers, `inf` and words such as `none` are."""
     column = chunk.table[name]
     if arrays.is_text(column) or is_number_type(column.type):
         numerals = read_numerals(chunk, name)
@@ -255,3 +277,27 @@ def _as_table(values: Array, names: list[str]) -> pa.Table:
             f"but its shape is {list(values.shape)}."
         )
     return pa.table(list(values.reshape(len(values), -1).T), names=names)
+
+
+def _read_weights(column: str, chunk: Chunk) -> Array:
+    """Read the column of `data.weight`. Held-out rows without it all have the weight 1."""
+    name = pair_up([column], chunk.table.column_names).get(column)
+    if not name:
+        return np.ones(len(chunk), np.float32)
+    is_text = read_numerals(chunk, name).other
+    if is_text.any():
+        raise InputError(f"{cell(chunk, name, is_text)} is not a number. {_WEIGHT_ADVICE}")
+    values = numbers(chunk, name)
+    chunk.refuse(np.isnan(values), f"the weight in column {name!r} is missing. {_WEIGHT_ADVICE}")
+    is_out_of_range = (values < 0) | (values > LARGEST)
+    if is_out_of_range.any():
+        raise InputError(f"{cell(chunk, name, is_out_of_range)} is no weight. {_WEIGHT_ADVICE}")
+    return values.astype(np.float32)
+
+
+def _absent_weight_notes(column: str | None, names: Sequence[str], subject: str) -> list[str]:
+    if not column or pair_up([column], names):
+        return []
+    return [
+        f"{subject} has no column {column!r} (data.weight), so its rows count alike in the loss."
+    ]

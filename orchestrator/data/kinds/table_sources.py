@@ -23,12 +23,13 @@ from orchestrator.errors import InputError
 class Table(Source):
     columns: Sequence[str] = ()
     options: ReadOptions = field(default_factory=ReadOptions)
-    """As detected, for reading other files like this one."""
+    """The options that were detected, with which other files like this one are read."""
 
     def named_like(self, train: "Table") -> "Table":
-        """Only the columns that `train` has too, under its names for them."""
+        """Keep only the columns that `train` has too, under its names for them."""
         pairs = pair_up(train.columns, self.columns)
-        return replace(self, parts=[Renamed(p, pairs) for p in self.parts], columns=list(pairs))
+        parts = [Renamed(part, pairs) for part in self.parts]
+        return replace(self, parts=parts, columns=list(pairs))
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class TableSummary:
     profile: Profile
     options: ReadOptions = field(default_factory=ReadOptions)
     timeline: Timeline | None = None
-    """Of a series' training source."""
+    """The order of the rows, if they are a series' training source."""
 
     def merge(self, other: "TableSummary") -> "TableSummary":
         return replace(self, profile=self.profile.merge(other.profile))
@@ -46,19 +47,22 @@ class TableSummary:
 class Renamed:
     part: Part
     columns: Mapping[str, str]
-    """By each new name, the old one."""
+    """Maps each new name to the old one."""
 
     def read(self) -> Iterator[Chunk]:
-        names = {old: new for new, old in self.columns.items()}
+        new_names = {old: new for new, old in self.columns.items()}
+
+        def renamed(by_column: Mapping[str, Any]) -> dict[str, Any]:
+            return {new_names.get(name, name): value for name, value in by_column.items()}
+
         for chunk in self.part.read():
             style = replace(
                 chunk.style,
-                decimals={names.get(k, k): v for k, v in chunk.style.decimals.items()},
-                date_orders={names.get(k, k): v for k, v in chunk.style.date_orders.items()},
+                decimals=renamed(chunk.style.decimals),
+                date_orders=renamed(chunk.style.date_orders),
             )
-            table = chunk.table.select(list(names)).rename_columns(list(names.values()))
-            spelled_na = {names.get(k, k): v for k, v in chunk.spelled_na.items()}
-            yield replace(chunk, table=table, style=style, spelled_na=spelled_na)
+            table = chunk.table.select(list(new_names)).rename_columns(list(new_names.values()))
+            yield replace(chunk, table=table, style=style, spelled_na=renamed(chunk.spelled_na))
 
 
 @dataclass(frozen=True)
@@ -75,19 +79,21 @@ class RayBlock:
         return ray.get(self.reference)
 
     def read(self) -> Iterator[Chunk]:
-        if (table := self.table()).num_rows:
+        table = self.table()
+        if table.num_rows:
             for chunk in open_table(table, self.options).read():
                 yield replace(chunk, file=f"block {self.number} of the Ray Dataset")
 
 
 def read_options(config: DataConfig, train: Source | None, format: int) -> ReadOptions:
-    """A held-out file is read like the training file wherever it leaves room for doubt."""
-    marks = (config.separator, config.decimal, config.encoding, config.date_order)
-    if isinstance(train, Table) and not any(marks) and config.quoted is None:
-        return train.options
+    """Choose how to read a file. A held-out one follows the training file unless settings say."""
+    dialect = (config.separator, config.decimal, config.encoding, config.date_order)
+    if isinstance(train, Table):
+        if not any(dialect) and config.quoted is None:
+            return train.options
+        format = train.options.format
     given = config.model_dump(include={option.name for option in fields(ReadOptions)})
     wanted = [*config.targets, *(config.features or ())]
-    format = train.options.format if isinstance(train, Table) else format
     return ReadOptions(**given, wanted=wanted, held_out=train is not None, format=format)
 
 
@@ -95,9 +101,10 @@ def open_rows(source: Any, options: ReadOptions) -> Table:
     if is_ray_dataset(source):
         return _open_ray(source, options)
     table = open_table(source, options)
-    content = (
-        partial(digests.of_files, table.files) if table.files else partial(_content, table.parts)
-    )
+    if table.files:
+        content = partial(digests.of_files, table.files)
+    else:
+        content = partial(_content, table.parts)
     summary = TableSummary(Profile(), table.options)
     return Table(
         table.parts, content, table.notes, summary, columns=table.columns, options=table.options
@@ -105,14 +112,15 @@ def open_rows(source: Any, options: ReadOptions) -> Table:
 
 
 def _open_ray(dataset: Any, options: ReadOptions) -> Table:
-    """Runs the dataset once, into Ray's object store, which spills to disk."""
+    """Run the dataset once, into Ray's object store, which spills to disk."""
     with users_tasks.may_run():
         references = in_order(dataset.select_columns(dataset.columns() or [])).to_arrow_refs()
-    parts = [RayBlock(reference, n, options) for n, reference in enumerate(references)]
-    first = next((table for part in parts if (table := part.table()).num_rows), None)
-    if first is None:
-        raise InputError("The Ray Dataset has no rows.")
-    return replace(open_rows(first, options), parts=parts, content=partial(_content, parts))
+    parts = [RayBlock(reference, number, options) for number, reference in enumerate(references)]
+    for part in parts:
+        table = part.table()
+        if table.num_rows:
+            return replace(open_rows(table, options), parts=parts, content=partial(_content, parts))
+    raise InputError("The Ray Dataset has no rows.")
 
 
 def _content(parts: Sequence[Part]) -> Iterator[bytes]:

@@ -28,14 +28,14 @@ _PROSE_WORDS = 3
 
 @dataclass(frozen=True)
 class TextSummary(TableSummary):
-    """The profile is of the targets alone."""
+    """A summary of a table of texts, whose profile covers the targets alone."""
 
     features: Sequence[str] = ()
     whole_files: bool = False
     size: int = 0
     """The bytes of all columns."""
     longest: Mapping[str, Longest] = field(default_factory=dict)
-    """By column, where the width of the rows depends on it."""
+    """Each column's longest text, if the width of the stored rows depends on it."""
 
     def merge(self, other: Any) -> "TextSummary":
         return replace(
@@ -58,16 +58,21 @@ class TextKind(TableKind):
 
     def open(self, source: Any, train: Source | None) -> Table:
         config, tokenizer, lengths = self.config, self._tokenizer, self._lengths
-        table = self._rows(source, read_options(config, train, self.format), config.features)
-        named = self._named()
-        for key in ("target", "ignore", "group")[: 1 if train else None]:
+        table = self._open_table(source, read_options(config, train, self.format), config.features)
+        named = self._columns_by_setting()
+        required_settings = ["target"] if train else ["target", "ignore", "group"]
+        for key in required_settings:
             for name in named[key]:
                 match_column(name, table.columns, f"data.{key}")
-        features = train.summary.features if train else self._features(table)  # type: ignore[union-attr]
+        if train:
+            assert isinstance(train.summary, TextSummary)
+            features = train.summary.features
+        else:
+            features = self._features(table)
         for name in features:
             match_column(name, table.columns, "data.features")
-        if isinstance(train, Table):
-            table = table.named_like(train) if config.targets else table
+        if isinstance(train, Table) and config.targets:
+            table = table.named_like(train)
 
         def content() -> Iterator[bytes]:
             yield tokenizer.packed.encode() + f"{tokenizer.longest}".encode()
@@ -76,19 +81,19 @@ class TextKind(TableKind):
             yield from table.content()
 
         whole_files = isinstance(table, text_sources.PlainTable) and bool(config.targets)
-        summary = TextSummary(Profile(), table.options, None, features, whole_files)
-        used = pair_up(
-            [*features, *named["target"], *named["group"], *named["ignore"]], table.columns
-        )
-        unused = [] if train else [name for name in table.columns if name not in used.values()]
-        note = f"Only the texts are inputs. Not used: {some(map(repr, unused))}."
-        return replace(
-            table, content=content, summary=summary, notes=[*table.notes, *[note] * bool(unused)]
-        )
+        summary = TextSummary(Profile(), table.options, features=features, whole_files=whole_files)
+        notes = list(table.notes)
+        accounted_for = [*features, *named["target"], *named["group"], *named["ignore"]]
+        used = pair_up(accounted_for, table.columns).values()
+        unused = [name for name in table.columns if name not in used]
+        if unused and not train:
+            notes.append(f"Only the texts are inputs. Not used: {some(map(repr, unused))}.")
+        return replace(table, content=content, summary=summary, notes=notes)
 
     def open_unseen(self, source: Any, encoder: Any, labelled: bool) -> Table:
         source = os.fspath(source) if isinstance(source, os.PathLike) else source
-        source, targets = text_sources.as_rows(source, encoder.features), self.config.targets
+        source = text_sources.as_rows(source, encoder.features)
+        targets = self.config.targets
         options = replace(
             encoder.options, optional=[] if labelled else targets, keep_empty=not labelled
         )
@@ -100,20 +105,24 @@ class TextKind(TableKind):
                     return table
         if not files:
             return open_columns(source, options, targets)
-        unit: Any = "file" if encoder.whole_files else "line" if targets else "paragraph"
+        unit: text_sources.Unit = "paragraph"
+        if encoder.whole_files:
+            unit = "file"
+        elif targets:
+            unit = "line"
         return open_plain(files, options, unit, encoder.features[0])
 
     def survey(self, chunk: Chunk) -> TextSummary:
-        summary = TextSummary(self._of_targets(chunk), size=chunk.table.nbytes)
+        summary = TextSummary(self._profile_of_targets(chunk), size=chunk.table.nbytes)
         if not self.config.targets or self._lengths.least == self._lengths.most:
             return summary
         return replace(summary, longest=longest_texts(chunk, self.config.features, self._tokenizer))
 
     def measure(self, chunk: Chunk, whole: TableSummary) -> Profile:
-        return self._of_targets(chunk)
+        return self._profile_of_targets(chunk)
 
     def stored_rows(self, rows: int, whole: TextSummary) -> int:
-        """Packed texts: a guess at three bytes for a token, if it is no byte."""
+        """Estimate the rows of packed texts, at three bytes for a token that is not a byte."""
         if self.config.targets:
             return rows
         tokens = whole.size * rows // whole.profile.rows // (3 if self.config.tokenizer else 1)
@@ -140,33 +149,42 @@ class TextKind(TableKind):
             notes.append("Each byte of a text is a token. data.tokenizer names another tokenizer.")
         return Fitted(encoder, notes, described)
 
-    def _rows(self, source: Any, options: ReadOptions, features: Sequence[str] | None) -> Table:
+    def _open_table(
+        self, source: Any, options: ReadOptions, features: Sequence[str] | None
+    ) -> Table:
         config = self.config
         by_folder = config.targets in ([], [text_sources.LABEL])
         in_columns = features or config.columns or config.separator or not by_folder
-        if files := [] if in_columns else plain_files(source):
+        files = [] if in_columns else plain_files(source)
+        if files:
             return open_plain(files, options, "file" if config.targets else "paragraph")
         return open_columns(source, options, config.targets)
 
     def _features(self, table: Table) -> list[str]:
-        config, named = self.config, self._named()
+        config, named = self.config, self._columns_by_setting()
         taken = [*named["target"], *named["ignore"], *named["group"]]
         taken = [match_column(name, table.columns, "data") for name in taken]
         free = [name for name in table.columns if name not in taken]
-        if (first := next(table.chunks(), None)) is None:
+        first = next(table.chunks(), None)
+        if first is None:
             raise InputError("it holds no text.")
         prose = [name for name in text_sources.prose_columns(first, _PROSE_WORDS) if name in free]
         given = [
             match_column(name, table.columns, "data.features") for name in config.features or ()
         ]
-        features = given or prose or (free if len(free) == 1 else [])
+        features = given or prose
+        if not features and len(free) == 1:
+            features = free
         if not features or (config.targets and len(features) > 2):
             raise InputError(
                 "data.features should name the column of texts, or a pair of them, out of: "
                 f"{some(map(repr, free))}."
             )
-        for name in set(features) - set(free) - set(named["group"]):
-            raise InputError(f"data.features: {name!r} is the target, so it cannot be an input.")
+        for name in features:
+            if name not in free and name not in named["group"]:
+                raise InputError(
+                    f"data.features: {name!r} is the target, so it cannot be an input."
+                )
         if not any(pc.any(pc.not_equal(texts_of(first, name), "")).as_py() for name in features):
             raise InputError(f"data.features: {features[0]!r} is empty in the first rows.")
         return features
@@ -174,10 +192,11 @@ class TextKind(TableKind):
     def _width(self, whole: TextSummary) -> int:
         names = pair_up(whole.features, list(whole.longest)).values()
         is_pair = len(whole.features) > 1
-        marks = self._tokenizer.backend().num_special_tokens_to_add(is_pair)
-        marks += 2 * is_pair  # A line break may join the two.
+        special_tokens = self._tokenizer.backend().num_special_tokens_to_add(is_pair)
+        if is_pair:
+            special_tokens += 2  # A line break may join the two.
         found = [whole.longest[name] for name in names]
-        return self._lengths.width(found, marks, whole.profile.rows, whole.size)
+        return self._lengths.width(found, special_tokens, whole.profile.rows, whole.size)
 
-    def _of_targets(self, chunk: Chunk) -> Profile:
+    def _profile_of_targets(self, chunk: Chunk) -> Profile:
         return Profile.of(replace(chunk, table=chunk.table.select(self._targets(chunk))))

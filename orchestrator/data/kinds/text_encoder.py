@@ -14,6 +14,7 @@ from orchestrator.data.io.blocks import Array, Block
 from orchestrator.data.kinds.base import Encoder
 from orchestrator.data.kinds.table import encode_targets, named_values
 from orchestrator.data.kinds.tokenizer import Tokenizer
+from orchestrator.data.loader.examples import padded_rows
 from orchestrator.datainfo import DataInfo
 
 
@@ -37,19 +38,19 @@ class Overlong:
 class TextEncoder(Encoder):
     features: list[str]
     columns: TableEncoder
-    """Of the targets, if there are any."""
+    """The encoder of the targets, if there are any."""
     tokenizer: Tokenizer
     max_length: int
-    """Where a text is cut."""
+    """The number of tokens at which a text is cut."""
     options: ReadOptions
     whole_files: bool = False
-    """Each training text was a file."""
+    """Whether each training text was a file."""
     width: int | None = None
-    """Of the stored rows, where the data needs less than `max_length`."""
+    """The width of the stored rows, if the data needs less than `max_length`."""
     padding_token: int | None = None
-    """What the model is told of the tokenizer's."""
+    """The tokenizer's padding token, if the model is told of it."""
     reads_new_texts: bool = False
-    """Those are not stored, and may be longer than `width`."""
+    """Whether it serves a trained model, whose texts are not stored and may exceed `width`."""
 
     @property
     def feature_columns(self) -> list[str]:
@@ -57,18 +58,23 @@ class TextEncoder(Encoder):
 
     @property
     def info(self) -> DataInfo:
-        targets, row = self.columns, (self._width,)
+        targets = self.columns
+        row = (self._width,)
+        label_shape: tuple[int, ...] = row  # Each token's label is the next token.
+        if targets.scales:
+            label_shape = (len(targets.scales),)
+        elif targets.classes:
+            label_shape = ()
+        named_inputs: dict[str, tuple[int, ...]] = {"lengths": ()}
+        if self._is_pair:
+            named_inputs["segments"] = row
         return DataInfo(
             kind="text",
             input_shape=row,
             problem=targets.problem or "classification",
-            label_shape=(len(targets.scales),)
-            if targets.scales
-            else ()
-            if targets.classes
-            else row,
+            label_shape=label_shape,
             classes=targets.classes,
-            named_inputs={"lengths": (), **({"segments": row} if self._is_pair else {})},
+            named_inputs=named_inputs,
             vocab_size=self.tokenizer.vocab_size,
             padding_token=self.padding_token,
             target_scale=targets.target_scale,
@@ -76,38 +82,44 @@ class TextEncoder(Encoder):
         )
 
     def encode(self, chunk: Chunk, labelled: bool) -> Block:
-        """`cut` marks the texts that were too long. No batch has it."""
+        """Tokenise the texts. The array `cut` marks those that were too long; no batch has it."""
         texts = self._texts(chunk)
         if labelled and not self.columns.targets:
             return self._packed(texts)
         side = "right" if self.columns.targets else "left"  # What comes next follows the end.
-        encoded = self.tokenizer.backend(self._cut_at, side).encode_batch_fast(texts)
-        # A text that is to be continued has not ended, whatever the tokenizer adds.
-        ended = [not self.columns.targets and e.special_tokens_mask[-1:] == [1] for e in encoded]
-        ids = [
-            (each.ids[:-1] if has_end and len(each.ids) > 1 else each.ids)
-            or [self.tokenizer.end or 0]
-            for each, has_end in zip(encoded, ended, strict=True)
-        ]
-        cut = np.array([bool(each.overflowing) for each in encoded])
-        rows = _ragged if self.reads_new_texts else self._padded
-        block = {"inputs": rows(ids, np.int32), "lengths": np.array(list(map(len, ids)), np.int64)}
-        block["cut"] = cut
+        encodings = self.tokenizer.backend(self._cut_at, side).encode_batch_fast(texts)
+        ids = [self._token_ids(encoding) for encoding in encodings]
+        as_rows = _ragged if self.reads_new_texts else self._padded
+        block = {
+            "inputs": as_rows(ids, np.int32),
+            "lengths": np.array([len(row) for row in ids], np.int64),
+            "cut": np.array([bool(encoding.overflowing) for encoding in encodings]),
+        }
         if self._is_pair:
-            block["segments"] = rows([each.type_ids for each in encoded], np.int8)
-        return block | ({"labels": encode_targets(self.columns, chunk)} if labelled else {})
+            block["segments"] = as_rows([encoding.type_ids for encoding in encodings], np.int8)
+        if labelled:
+            block["labels"] = encode_targets(self.columns, chunk)
+        return block
+
+    def _token_ids(self, encoding: Any) -> list[int]:
+        ids: list[int] = encoding.ids
+        # A text that is to be continued has not ended, whatever the tokenizer adds.
+        if not self.columns.targets and len(ids) > 1 and encoding.special_tokens_mask[-1]:
+            return ids[:-1]
+        return ids or [self.tokenizer.end or 0]
 
     def finding(self, chunk: Chunk, block: Block) -> Overlong | None:
         cut = np.flatnonzero(block.get("cut", ()))
         return Overlong(len(cut), chunk.where(cut[0]), self._cut_at) if len(cut) else None
 
     def decode(self, values: Array) -> dict[str, pa.Array] | None:
-        if names := self.columns.targets:
-            scaled = values.reshape(-1, len(names))
-            numbers = self.columns.decode_targets(scaled) if self.columns.scales else None
-            return None if numbers is None else named_values(numbers, names)
-        tokens = self.tokenizer.backend().decode_batch(values[:, None].tolist(), False)
-        return {"prediction": pa.array(tokens, pa.string())}
+        names = self.columns.targets
+        if not names:
+            tokens = self.tokenizer.backend().decode_batch(values[:, None].tolist(), False)
+            return {"prediction": pa.array(tokens, pa.string())}
+        if not self.columns.scales:
+            return None
+        return named_values(self.columns.decode_targets(values.reshape(-1, len(names))), names)
 
     def to_json(self) -> dict[str, Any]:
         return super().to_json() | {"columns": self.columns.to_json()}
@@ -134,21 +146,22 @@ class TextEncoder(Encoder):
         return list(rows) if self._is_pair else ["\n".join(filter(None, row)) for row in rows]
 
     def _packed(self, texts: list[str]) -> Block:
-        """One text after the other, each with its end token. Only the last row may be short."""
-        end = [] if self.tokenizer.end is None else [self.tokenizer.end]
-        encoded = self.tokenizer.backend().encode_batch_fast([text for text in texts if text])
-        each = (own.ids for own in encoded)
-        stream = [token for ids in each for token in (ids if ids[-1:] == end else ids + end)]
+        """Join the texts, each with its end token, and cut rows. Only the last may be short."""
+        end = self.tokenizer.end
+        stream: list[int] = []
+        for encoding in self.tokenizer.backend().encode_batch_fast(list(filter(None, texts))):
+            ids = encoding.ids
+            stream += ids
+            if end is not None and ids[-1:] != [end]:
+                stream.append(end)
         # A last token by itself has nothing to predict.
-        rows = [stream[n : n + self._width] for n in range(0, len(stream) - 1, self._width)]
-        lengths = np.array(list(map(len, rows)), np.int64)
+        starts = range(0, len(stream) - 1, self._width)
+        rows = [stream[start : start + self._width] for start in starts]
+        lengths = np.array([len(row) for row in rows], np.int64)
         return {"inputs": self._padded(rows, np.int32), "lengths": lengths}
 
     def _padded(self, rows: Sequence[Sequence[int]], dtype: type[np.integer[Any]]) -> Array:
-        padded = np.zeros((len(rows), self._width), dtype)
-        for place, row in zip(padded, rows, strict=True):
-            place[: len(row)] = row
-        return padded
+        return padded_rows(rows, self._width, dtype)
 
 
 def _ragged(rows: Sequence[Sequence[int]], dtype: type[np.integer[Any]]) -> Array:

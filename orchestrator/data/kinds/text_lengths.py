@@ -32,13 +32,15 @@ class Lengths:
     least: int
     """The width of the stored rows, if no text needs more."""
     most: int
+    """The number of tokens at which a text is cut."""
     model_takes_most: bool = False
-    """Otherwise a model is told only the width, and may rely on that."""
+    """Whether new texts may have `most` tokens. Other models may rely on the stored width."""
 
     @classmethod
     def of(cls, config: DataConfig, tokenizer: Tokenizer, format: int) -> "Lengths":
         model = getattr(config, "text_model", None) if format >= 3 else None
-        given, limit = config.max_length, None
+        given = config.max_length
+        limit = None
         if model is not None and (model.pretrained or "model_type" in model.changes):
             limit = hub.most_tokens(model.config())
         if given and limit and given > limit:
@@ -52,14 +54,16 @@ class Lengths:
         least = min(most, USUAL_LENGTH)
         if given and (model is None or not config.targets):
             least = given
-        marks = tokenizer.backend().num_special_tokens_to_add(len(config.features or ()) > 1)
-        if least <= max(marks, 1):
+        special_tokens = tokenizer.backend().num_special_tokens_to_add(
+            len(config.features or ()) > 1
+        )
+        if least <= max(special_tokens, 1):
             raise InputError(f"data.max_length: {least} leaves no room for a text.")
         return cls(least, most if format >= 3 else least, model is not None)
 
-    def width(self, found: Sequence[Longest], marks: int, rows: int, size: int) -> int:
-        """For `rows` that have `size` bytes, with the longest text of each of their columns."""
-        width = min(self.most, max(self.least, sum(text.tokens for text in found) + marks))
+    def width(self, found: Sequence[Longest], special_tokens: int, rows: int, size: int) -> int:
+        """Choose the stored width, for `rows` of `size` bytes with these longest texts."""
+        width = min(self.most, max(self.least, sum(text.tokens for text in found) + special_tokens))
         stored = 4 * width * rows
         if width > self.least and stored > max(_HARMLESS_BYTES, _MOST_GROWTH * size):
             longest = max(found, key=lambda text: text.tokens)
@@ -74,7 +78,7 @@ class Lengths:
 def longest_texts(
     chunk: Chunk, features: Sequence[str] | None, tokenizer: Tokenizer
 ) -> dict[str, Longest]:
-    """For each column of text, or each of `features`. For short texts the tokens are a bound."""
+    """Find the longest text of each column. A short text's count of tokens is an upper bound."""
     names = chunk.table.column_names
     found = {}
     for name in pair_up(features, names).values() if features else names:
@@ -82,7 +86,8 @@ def longest_texts(
             continue
         texts = texts_of(chunk, name)
         sizes = pc.binary_length(texts).to_numpy()
-        tokens, long = sizes + 1, (sizes > _SHORT_BYTES).nonzero()[0]
+        tokens = sizes + 1
+        long = (sizes > _SHORT_BYTES).nonzero()[0]
         if len(long):
             encoded = tokenizer.backend().encode_batch_fast(
                 texts.take(long).to_pylist(), add_special_tokens=False
@@ -95,7 +100,7 @@ def longest_texts(
 def longer_of(one: Mapping[str, Longest], other: Mapping[str, Longest]) -> dict[str, Longest]:
     merged = dict(one)
     for name, text in other.items():
-        known = next(iter(pair_up([name], list(merged)).values()), name)
+        known = pair_up([name], list(merged)).get(name, name)
         if known not in merged or text.tokens > merged[known].tokens:
             merged[known] = text
     return merged

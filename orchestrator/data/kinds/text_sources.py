@@ -4,7 +4,6 @@ import itertools
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -25,8 +24,8 @@ from orchestrator.storage import Folder
 TEXT, LABEL = "text", "label"
 """The columns that plain files have. The label is the name of a file's folder."""
 _PLAIN = ("txt", "text", "md")
-_PASSAGE = 2000
-"""Characters, after which a paragraph is cut at the next line end."""
+_MAX_PARAGRAPH = 2000
+"""After so many characters, a paragraph is cut at the next line end."""
 _FILES_IN_A_PART = 2000
 _LONGEST_NAME = 255
 _NO_BREAK_SPACE = "\u00a0"
@@ -34,11 +33,11 @@ Unit = Literal["file", "paragraph", "line"]
 
 
 class PlainTable(Table):
-    """Its rows come from plain files."""
+    """A table whose rows come from plain files."""
 
 
 def plain_files(source: Any) -> list[File]:
-    """Empty unless the source is text files alone."""
+    """List the source's files if all are plain text, and else none."""
     if not isinstance(source, str):
         return []
     folder = Folder.at(source)
@@ -53,7 +52,7 @@ def plain_files(source: Any) -> list[File]:
 
 
 def open_plain(files: Sequence[File], options: ReadOptions, unit: Unit, name: str = TEXT) -> Table:
-    """`unit` is what makes a row, and `name` the column of its text."""
+    """Open plain files as a table. `unit` is what makes a row, and `name` its text's column."""
     starts = range(0, len(files), _FILES_IN_A_PART)
     parts = [_PlainFiles(files[n : n + _FILES_IN_A_PART], options, unit, name) for n in starts]
 
@@ -61,18 +60,16 @@ def open_plain(files: Sequence[File], options: ReadOptions, unit: Unit, name: st
         yield from digests.of_files([file.location for file in files])
         yield repr([_label(file) for file in files if unit == "file"]).encode()
 
-    return PlainTable(parts, content, columns=[name, *[LABEL] * (unit == "file")], options=options)
+    columns = [name, LABEL] if unit == "file" else [name]
+    return PlainTable(parts, content, columns=columns, options=options)
 
 
 def as_rows(given: Any, features: Sequence[str]) -> Any:
-    """Texts as Python holds them, as a frame. Anything else stays as it is."""
+    """Convert texts in a list or a mapping to a frame. Return anything else as it is."""
     import pandas as pd
 
-    if (
-        isinstance(given, str)
-        and "://" not in given
-        and max(map(len, given.split("/"))) > _LONGEST_NAME
-    ):
+    is_path = isinstance(given, str) and "://" not in given
+    if is_path and any(len(name) > _LONGEST_NAME for name in given.split("/")):
         raise InputError("A string is taken for the name of a file. Give a text in a list.")
     if isinstance(given, Mapping):
         cells = {k: [v] if isinstance(v, str) else list(v) for k, v in given.items()}
@@ -92,27 +89,37 @@ def as_rows(given: Any, features: Sequence[str]) -> Any:
 
 
 def open_columns(source: Any, options: ReadOptions, targets: Sequence[str]) -> Table:
-    """`NA` is a text like any other, and is a gap only in a target."""
+    """Open a table of texts, in which `NA` is a text like any other, except in a target."""
     table = open_rows(source, replace(options, missing=[]))
-    gaps = partial(_Cleaned, names=[*pair_up(targets, table.columns).values()], options=options)
-    kept = replace(table.options, missing=options.missing)
-    return replace(table, parts=list(map(gaps, table.parts)), options=kept)
+    target_columns = list(pair_up(targets, table.columns).values())
+    parts = [_CleanedPart(part, target_columns, options) for part in table.parts]
+    return replace(table, parts=parts, options=replace(table.options, missing=options.missing))
 
 
 def prose_columns(chunk: Chunk, words: float) -> list[str]:
-    """Those whose cells have so many words on average. Two Chinese signs count as one."""
+    """Name the columns whose cells have at least so many words on average."""
     found = []
     for name in chunk.table.column_names:
-        if arrays.is_text(column := chunk.table[name]):
-            cells = column.drop_null().slice(0, 1000).to_pylist()
-            spaced = sum(any(map(str.isalpha, word)) for cell in cells for word in cell.split())
-            signs = sum(sign >= "\u2e80" and sign.isalpha() for cell in cells for sign in cell)
-            found += [name] * (bool(cells) and spaced + signs / 2 >= words * len(cells))
+        column = chunk.table[name]
+        if not arrays.is_text(column):
+            continue
+        cells = column.drop_null().slice(0, 1000).to_pylist()
+        if cells and sum(_count_words(cell) for cell in cells) >= words * len(cells):
+            found.append(name)
     return found
 
 
+def _count_words(text: str) -> float:
+    """Count the words that have a letter. Two Chinese signs count as one more word."""
+    spaced = sum(any(map(str.isalpha, word)) for word in text.split())
+    signs = sum(sign >= "\u2e80" and sign.isalpha() for sign in text)
+    return spaced + signs / 2
+
+
 @dataclass(frozen=True)
-class _Cleaned:
+class _CleanedPart:
+    """A part in whose target columns, `names`, the words for a missing value become gaps."""
+
     part: Part
     names: Sequence[str]
     options: ReadOptions
@@ -124,10 +131,8 @@ class _Cleaned:
             for name in self.names:
                 column = clean(arrays.whole(table[name]), self.options.missing)
                 table = table.set_column(table.column_names.index(name), name, column)
-            for place, name in enumerate(table.column_names if chunk.style.format > 2 else ()):
-                if arrays.is_text(table[name]):
-                    spaced = pc.replace_substring(table[name], _NO_BREAK_SPACE, " ")
-                    table = table.set_column(place, name, spaced)
+            if chunk.style.format > 2:
+                table = _with_plain_spaces(table)
             style = replace(chunk.style, missing_numbers=listed_numbers(self.options.missing))
             yield replace(chunk, table=table, style=style, spelled_na=spelled_na)
 
@@ -135,7 +140,7 @@ class _Cleaned:
 @dataclass(frozen=True)
 class _FileChunk(Chunk):
     origins: Sequence[str] = ()
-    """By row number."""
+    """Where each row came from, by its number."""
 
     def where(self, index: int) -> str:
         return self.origins[int(self.rows[index])]
@@ -155,7 +160,8 @@ class _PlainFiles:
         for file in self.files:
             for where, passage in self._passages(file, notes):
                 rows.append((passage, _label(file), where))
-                if (size := size + len(passage)) >= CHUNK_BYTES:
+                size += len(passage)
+                if size >= CHUNK_BYTES:
                     yield self._chunk(rows, notes)
                     rows, size = [], 0
         if rows:
@@ -169,24 +175,44 @@ class _PlainFiles:
             if self.unit == "file":
                 yield str(file), "\n".join(lines).strip()
             elif self.unit == "line":
-                yield from ((f"{file}, line {n}", line.strip()) for n, line in enumerate(lines, 1))
-            held: list[str] = []
-            for number, line in enumerate(itertools.chain(lines, [""]), 1):
-                if held and (not line.strip() or sum(map(len, held)) >= _PASSAGE):
-                    yield f"{file}, line {number - len(held)}", "\n".join(held)
-                    held = []
-                held += [line] * bool(line.strip())
+                for number, line in enumerate(lines, 1):
+                    yield f"{file}, line {number}", line.strip()
+            else:
+                for number, paragraph in _paragraphs(lines):
+                    yield f"{file}, line {number}", paragraph
             notes += text.notes
 
     def _chunk(self, rows: Sequence[tuple[str, str, str]], notes: list[str]) -> Chunk:
         texts, labels, origins = map(list, zip(*rows, strict=True))
-        table = pa.table({self.name: texts, **({LABEL: labels} if self.unit == "file" else {})})
-        numbers, first = np.arange(len(rows)), str(self.files[0])
-        return _FileChunk(table, first, numbers, notes=tuple(notes[:3]), origins=origins)
+        columns = {self.name: texts}
+        if self.unit == "file":
+            columns[LABEL] = labels
+        file, numbers = str(self.files[0]), np.arange(len(rows))
+        return _FileChunk(pa.table(columns), file, numbers, notes=tuple(notes[:3]), origins=origins)
+
+
+def _with_plain_spaces(table: pa.Table) -> pa.Table:
+    for index, name in enumerate(table.column_names):
+        if arrays.is_text(table[name]):
+            spaced = pc.replace_substring(table[name], _NO_BREAK_SPACE, " ")
+            table = table.set_column(index, name, spaced)
+    return table
+
+
+def _paragraphs(lines: Iterator[str]) -> Iterator[tuple[int, str]]:
+    """Yield each paragraph with the number of its first line."""
+    paragraph: list[str] = []
+    for number, line in enumerate(itertools.chain(lines, [""]), 1):
+        is_blank = not line.strip()
+        if paragraph and (is_blank or sum(map(len, paragraph)) >= _MAX_PARAGRAPH):
+            yield number - len(paragraph), "\n".join(paragraph)
+            paragraph = []
+        if not is_blank:
+            paragraph.append(line)
 
 
 def _tidied(line: str) -> str:
-    """Without the differences that an editor does not show."""
+    """Remove the differences that an editor does not show."""
     return unicodedata.normalize("NFC", line.rstrip(STRAY).replace(_NO_BREAK_SPACE, " "))
 
 

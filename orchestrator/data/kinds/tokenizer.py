@@ -26,13 +26,13 @@ class Tokenizer:
     """The token that ends a text."""
     padding: int | None
     marks_pairs: bool
-    """It puts tokens of its own between the two texts of a pair."""
+    """Whether it puts tokens of its own between the two texts of a pair."""
     longest: int | None
     """The most tokens that it or its folder's configuration states. Fingerprints hold it."""
 
     @classmethod
     def named(cls, name: str | None) -> "Tokenizer":
-        """By a folder, a hub name or `name@revision`. Without a name, each byte is a token."""
+        """Load from a folder, a hub name or `name@revision`. Without a name, a byte is a token."""
         hub.require_extra("data.kind: text", "transformers")
         if name and (Path(name).is_absolute() or Path(name).is_dir()):
             return _load(name, None, hub.version_of(name))
@@ -40,7 +40,7 @@ class Tokenizer:
         return _load(name or None, revision or None, ())
 
     def files(self, max_length: int | None = None, padding_side: str = "right") -> dict[str, str]:
-        """With `max_length`, for a tokenizer that cuts a text where the trained model's did."""
+        """Unpack the files. With `max_length`, they cut a text where the trained model did."""
         files = dict(json.loads(zlib.decompress(base64.b64decode(self.packed))))
         if max_length:
             settings = json.loads(files[_SETTINGS]) | {"model_max_length": max_length}
@@ -59,7 +59,10 @@ def _backend(tokenizer: Tokenizer, cut_at: int | None, side: str) -> Any:
 
     backend = tokenizers.Tokenizer.from_str(tokenizer.files()["tokenizer.json"])
     backend.no_padding()
-    backend.enable_truncation(cut_at, direction=side) if cut_at else backend.no_truncation()
+    if cut_at:
+        backend.enable_truncation(cut_at, direction=side)
+    else:
+        backend.no_truncation()
     return backend
 
 
@@ -73,7 +76,7 @@ def _load(name: str | None, revision: str | None, version: object) -> Tokenizer:
         if name and (not Path(name).is_dir() or Path(name, "config.json").exists()):
             config = AutoConfig.from_pretrained(name, **options)
             limits.append(getattr(config, "max_position_embeddings", None))
-        loaded: Any = AutoTokenizer.from_pretrained(name, **options) if name else _of_bytes()
+        loaded: Any = AutoTokenizer.from_pretrained(name, **options) if name else _byte_tokenizer()
         loaded.pad_token = loaded.pad_token or loaded.eos_token
         loaded.save_pretrained(scratch)
         found = sorted(
@@ -82,19 +85,30 @@ def _load(name: str | None, revision: str | None, version: object) -> Tokenizer:
         files = {file.name: file.read_text("utf-8") for file in found}
     if "tokenizer.json" not in files or len(loaded) <= len(loaded.all_special_tokens) + 1:
         raise InputError(f"{_KEY}: {name!r} has no tokenizer.json. Name a tokenizer that has one.")
-    # Where it was loaded from is no part of what it is.
+    limits.append(loaded.model_max_length)
+    special_tokens = loaded.num_special_tokens_to_add
+    return Tokenizer(
+        packed=_pack(files),
+        vocab_size=max(loaded.get_vocab().values()) + 1,
+        end=loaded.sep_token_id if loaded.eos_token_id is None else loaded.eos_token_id,
+        padding=loaded.pad_token_id,
+        marks_pairs=special_tokens(pair=True) > special_tokens(pair=False),
+        longest=min((limit for limit in limits if limit and 0 < limit < NO_LIMIT), default=None),
+    )
+
+
+def _pack(files: dict[str, str]) -> str:
     settings = json.loads(files[_SETTINGS])
-    settings = {k: v for k, v in settings.items() if k not in ("is_local", "local_files_only")}
-    files[_SETTINGS] = json.dumps(settings, indent=2)
-    packed = base64.b64encode(zlib.compress(json.dumps(files).encode())).decode()
-    limits = [n for n in (*limits, loaded.model_max_length) if n and 0 < n < NO_LIMIT]
-    end = next((n for n in (loaded.eos_token_id, loaded.sep_token_id) if n is not None), None)
-    size, marks = max(loaded.get_vocab().values()) + 1, loaded.num_special_tokens_to_add
-    shortest = min(limits, default=None)
-    return Tokenizer(packed, size, end, loaded.pad_token_id, marks(True) > marks(False), shortest)
+    for key in (
+        "is_local",
+        "local_files_only",
+    ):  # Where it came from must not change a fingerprint.
+        settings.pop(key, None)
+    files = {**files, _SETTINGS: json.dumps(settings, indent=2)}
+    return base64.b64encode(zlib.compress(json.dumps(files).encode())).decode()
 
 
-def _of_bytes() -> Any:
+def _byte_tokenizer() -> Any:
     import tokenizers
     from tokenizers.pre_tokenizers import ByteLevel
     from transformers import PreTrainedTokenizerFast

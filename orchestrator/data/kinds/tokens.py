@@ -21,6 +21,7 @@ from orchestrator.storage import Folder
 
 MAX_VOCABULARY = 1 << 20
 _DESCRIPTION = "dataset.json"
+_INDEX_FILES = ("puzzle_indices", "group_indices")
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,9 @@ class TokenFolder:
     """The first row of each group of puzzles, such as one puzzle and its augmented copies."""
 
     def read(self) -> Iterator[TokenChunk]:
-        ignored, length = self.description.get("ignore_label_id"), self.description.get("seq_len")
+        ignored = self.description.get("ignore_label_id")
+        length = self.description.get("seq_len")
+        declared_size = self.description.get("vocab_size") or 0
         for chunk in self.arrays.read():
             arrays = dict(chunk.arrays)
             if length is not None and arrays["inputs"].shape[1:] != (length,):
@@ -56,9 +59,7 @@ class TokenFolder:
                 arrays["labels"] = np.where(labels == ignored, np.int32(IGNORED), labels)
             if self.group_starts is not None:
                 arrays["groups"] = np.searchsorted(self.group_starts, chunk.rows, "right")
-            yield TokenChunk(
-                arrays, chunk.file, chunk.rows, self.description.get("vocab_size") or 0
-            )
+            yield TokenChunk(arrays, chunk.file, chunk.rows, declared_size)
 
 
 class TokensKind(LabelledArrays):
@@ -69,7 +70,7 @@ class TokensKind(LabelledArrays):
         return self._open(source, labelled, is_train=False)
 
     def _open(self, source: Any, labelled: bool, is_train: bool) -> Source:
-        names = ["inputs", *["labels"] * labelled]
+        names = ["inputs", "labels"] if labelled else ["inputs"]
         if hasattr(source, "columns") or (isinstance(source, str) and format_of(source)):
             raise InputError("tokens in a table need data.features and data.target: its columns.")
         if isinstance(source, str) and not source.lower().endswith((".npz", ".npy")):
@@ -85,13 +86,10 @@ class TokensKind(LabelledArrays):
         if labels.ndim > 1:
             highest = max(highest, _tokens(chunk, "labels").max())
             chunk = replace(chunk, arrays={k: v for k, v in chunk.arrays.items() if k != "labels"})
-        if highest >= (declared or MAX_VOCABULARY):
-            limit = (
-                f"vocab_size in {_DESCRIPTION} is" if declared else "vocabularies are limited to"
-            )
-            raise InputError(
-                f"{chunk.file} has the token {highest}, but {limit} {declared or MAX_VOCABULARY:,}."
-            )
+        limit = declared or MAX_VOCABULARY
+        if highest >= limit:
+            rule = f"vocab_size in {_DESCRIPTION} is" if declared else "vocabularies are limited to"
+            raise InputError(f"{chunk.file} has the token {highest}, but {rule} {limit:,}.")
         return ArraySummary.of(chunk, Vocabulary(declared or int(highest) + 1))
 
     def measure(self, chunk: ArrayChunk, whole: ArraySummary) -> ArraySummary | None:
@@ -99,7 +97,8 @@ class TokensKind(LabelledArrays):
 
     def fit(self, whole: ArraySummary, train: ArraySummary | None) -> Fitted:
         labels = LabelCoder.fit(train.labels, "classification") if train and train.labels else None
-        (length,), size = whole.shape, whole.inputs.size
+        (length,) = whole.shape
+        size = whole.inputs.size
         encoder = TokenEncoder(length, size, "lengths" in whole.names, labels)
         inputs = f"{length} tokens from a vocabulary of {size}"
         return Fitted(
@@ -113,7 +112,7 @@ class TokenEncoder(Encoder):
     vocab_size: int
     padded: bool
     labels: LabelCoder | None
-    """None where each token has a label, which is a token too."""
+    """It is None if each token has a label, which is a token too."""
 
     @property
     def info(self) -> DataInfo:
@@ -130,7 +129,8 @@ class TokenEncoder(Encoder):
 
     def encode(self, chunk: ArrayChunk, labelled: bool) -> Block:
         block = {"inputs": _tokens(chunk, "inputs")}
-        if (length := block["inputs"].shape[1]) != self.length:
+        length = block["inputs"].shape[1]
+        if length != self.length:
             raise InputError(f"{chunk.file} has rows of {length} tokens, not {self.length}.")
         if labelled and not self.labels:
             block["labels"] = _tokens(chunk, "labels")
@@ -147,7 +147,7 @@ class TokenEncoder(Encoder):
 
 
 def labels_each_token(source: str) -> bool:
-    """Whether an .npz clearly holds tokens: rows of whole numbers, with a label for each."""
+    """Tell whether an .npz clearly holds tokens: rows of integers, with a label for each."""
     try:
         arrays = next(open_arrays(source, ["inputs", "labels"]).chunks()).arrays
     except InputError:
@@ -179,16 +179,19 @@ def _open_folder(folder: Folder, names: list[str]) -> Source:
     prefixes = [name.removesuffix("inputs.npy") for name in present if name.endswith("inputs.npy")]
     if not prefixes:
         raise InputError(f"{File(folder.location)} holds no inputs.npy or all__inputs.npy.")
-    read = [(folder / _DESCRIPTION).location] * (_DESCRIPTION in present)
-    description = _read_description(File(read[0])) if read else {}
+    locations = []
+    description = {}
+    if _DESCRIPTION in present:
+        locations.append((folder / _DESCRIPTION).location)
+        description = _read_description(File(locations[0]))
     parts = []
     for prefix in prefixes:
-        indices = [n for n in ("puzzle_indices", "group_indices") if f"{prefix}{n}.npy" in present]
-        files = {n: File((folder / f"{prefix}{n}.npy").location) for n in [*names, *indices]}
+        indices = [name for name in _INDEX_FILES if f"{prefix}{name}.npy" in present]
+        files = {name: File((folder / f"{prefix}{name}.npy").location) for name in names + indices}
         arrays = ArrayFiles({name: (files[name], None) for name in names})
         parts.append(TokenFolder(arrays, description, _group_starts(files)))
-        read += [file.location for file in files.values()]
-    return Source(parts, partial(digests.of_files, read))
+        locations += [file.location for file in files.values()]
+    return Source(parts, partial(digests.of_files, locations))
 
 
 def _read_description(file: File) -> dict[str, Any]:
@@ -207,9 +210,9 @@ def _read_description(file: File) -> dict[str, Any]:
 
 
 def _group_starts(files: Mapping[str, File]) -> Array | None:
-    """Puzzles are runs of rows, and groups are runs of puzzles."""
+    """Find each group's first row. Puzzles are runs of rows, and groups are runs of puzzles."""
     starts = None
-    for name in ("puzzle_indices", "group_indices"):
+    for name in _INDEX_FILES:
         if name not in files:
             break
         chunks = ArrayFiles({"inputs": (files[name], None)}).read()

@@ -21,7 +21,7 @@ _TRIES_IF_IT_DRAWS = 24
 
 
 def refuse_augmented_split(config: DataConfig, hooks: Hooks, dataset: Any) -> None:
-    """Tries some of the items that are held out of the user's training dataset."""
+    """Refuse to hold items out of a training dataset that gives them differently each time."""
     if not hooks.only_training_is_augmented:
         return
     for key, rows in _held_out(config, len(dataset)).items():
@@ -37,7 +37,7 @@ def refuse_augmented_split(config: DataConfig, hooks: Hooks, dataset: Any) -> No
 
 
 def refuse_random_hooks(config: DataConfig, hooks: Hooks, items: Any, rows: Sequence[int]) -> None:
-    """Tries `transform` and `collate` on some `rows` of `items`."""
+    """Refuse a `transform` or `collate` that is random outside training, by trying `rows`."""
     if not (hooks and hooks.only_training_is_augmented):
         return
     with keeping_random_state(), hooks.in_mode(training=False):
@@ -69,7 +69,7 @@ def _random_hook(key: str, argument: str) -> InputError:
 
 
 def _held_out(config: DataConfig, length: int) -> dict[str, list[int]]:
-    """Some rows of `data.train` that a setting may hold out, by its key."""
+    """Pick some of the rows of `data.train` that each setting may hold out, by its key."""
     spans: dict[tuple[int, int], str] = {(0, length): "folds"} if config.folds else {}
     for key in ("validation", "test"):
         part = getattr(config, key)
@@ -84,7 +84,7 @@ def _held_out(config: DataConfig, length: int) -> dict[str, list[int]]:
 
 
 def _varies(make: Callable[[], Any]) -> bool:
-    """Results are compared, since code may also have a generator of its own."""
+    """Tell whether results differ by seed. Comparing them also finds the code's own generators."""
     first, has_drawn = draws(make)
     first = _copied(first)
     for seed in range(1, _TRIES_IF_IT_DRAWS if has_drawn else _TRIES):
@@ -95,7 +95,7 @@ def _varies(make: Callable[[], Any]) -> bool:
 
 
 def _copied(item: Any) -> Any:
-    """A transform may work in place. A deep copy of a view would copy all that it is a view of."""
+    """Copy an item for a transform that may work in place, without the rest of a view's storage."""
     if isinstance(item, torch.Tensor):
         return item.detach().clone()
     if type(item) in (list, tuple):
@@ -116,4 +116,5 @@ def _differ(one: Any, other: Any) -> bool:
     one, other = np.asarray(one), np.asarray(other)  # Also numbers, texts and Pillow's images.
     if object in (one.dtype, other.dtype):
         return False  # An object of the user's own need not equal its copy.
-    return not np.array_equal(one, other, equal_nan=one.dtype.kind == other.dtype.kind == "f")
+    are_floats = one.dtype.kind == "f" and other.dtype.kind == "f"
+    return not np.array_equal(one, other, equal_nan=are_floats)

@@ -12,7 +12,7 @@ import torch
 
 T = TypeVar("T")
 Seed = Callable[[int], None]
-"""Seeds for the item at a position."""
+"""Seeds the generators for the item at a position."""
 
 
 class _Generator(NamedTuple):
@@ -20,7 +20,7 @@ class _Generator(NamedTuple):
     draw: Callable[[], float]
 
 
-_GLOBAL = (
+_GENERATORS = (
     _Generator(random.seed, random.random),
     _Generator(np.random.seed, np.random.random),
     _Generator(
@@ -31,49 +31,53 @@ _GLOBAL = (
 
 
 def reseed(*numbers: int) -> None:
-    _seed(_by_seed_sequence(numbers), range(len(_GLOBAL)))
+    _seed(_by_seed_sequence(numbers), range(len(_GENERATORS)))
 
 
 def draws(make: Callable[[], T]) -> tuple[T, bool]:
-    """What `make` gives with a fixed seed, and whether it drew from a global generator."""
-    untouched = [_first_draw(number, 0) for number in range(len(_GLOBAL))]
-    _seed([0] * len(_GLOBAL), range(len(_GLOBAL)))
+    """Call `make` with a fixed seed. Return its result, and whether it drew a random number."""
+    untouched = [_first_draw(number, 0) for number in range(len(_GENERATORS))]
+    _seed([0] * len(_GENERATORS), range(len(_GENERATORS)))
     made = make()
-    return made, [generator.draw() for generator in _GLOBAL] != untouched
+    return made, [generator.draw() for generator in _GENERATORS] != untouched
 
 
 class ItemSeeds:
-    """Seeding costs more than a simple item, so it is done only for the generators that the items
-    draw from. The batch in which they first draw from one is made again.
+    """Seeds, for each item, only those global generators that the items draw from.
+
+    Seeding costs more than a simple item. The batch in which the items first draw from another
+    generator is made again.
     """
 
     def __init__(self, format: int) -> None:
-        self._words = _by_seed_sequence if format == 1 else _by_hash
+        self._derive_seeds = _by_seed_sequence if format == 1 else _by_hash
         self._used: list[int] = []
 
     def seed_all(self, *numbers: int) -> None:
-        _seed(self._words(numbers), range(len(_GLOBAL)))
+        _seed(self._derive_seeds(numbers), range(len(_GENERATORS)))
 
     def make(self, items: Callable[[Seed | None], T], numbers: Sequence[int]) -> T:
-        """`items` gets None if they need no seeds."""
+        """Call `items` with a function that seeds each item, or None if none needs a seed."""
 
         def seed(position: int) -> None:
-            _seed(self._words((*numbers, position, 1)), self._used)
+            _seed(self._derive_seeds((*numbers, position, 1)), self._used)
 
-        for_epoch = self._words(tuple(numbers))  # Code that reads `initial_seed` sees it change.
+        # The others are seeded by the epoch, so code that reads `initial_seed` sees it change.
+        epoch_seeds = self._derive_seeds(tuple(numbers))
         while True:
-            idle = (n for n in range(len(_GLOBAL)) if n not in self._used)
-            unused = {n: _first_draw(n, for_epoch[n]) for n in idle}
-            _seed(for_epoch, unused)
+            unused = [index for index in range(len(_GENERATORS)) if index not in self._used]
+            expected = {index: _first_draw(index, epoch_seeds[index]) for index in unused}
+            _seed(epoch_seeds, unused)
             made = items(seed if self._used else None)
-            if not (drawn := [n for n, first in unused.items() if _GLOBAL[n].draw() != first]):
+            drawn_from = [index for index in unused if _GENERATORS[index].draw() != expected[index]]
+            if not drawn_from:
                 return made
-            self._used += drawn
+            self._used += drawn_from
 
 
-def _seed(words: Sequence[int], generators: Iterable[int]) -> None:
+def _seed(seeds: Sequence[int], generators: Iterable[int]) -> None:
     for number in generators:
-        _GLOBAL[number].seed(words[number])
+        _GENERATORS[number].seed(seeds[number])
 
 
 def _by_seed_sequence(numbers: Sequence[int]) -> Sequence[int]:
@@ -81,11 +85,11 @@ def _by_seed_sequence(numbers: Sequence[int]) -> Sequence[int]:
 
 
 def _by_hash(numbers: Sequence[int]) -> Sequence[int]:
-    """Ten times as fast."""
+    """Derive three seeds, ten times as fast as `_by_seed_sequence`, which format 1 uses."""
     return struct.unpack("<3I", hashlib.blake2b(repr(numbers).encode(), digest_size=12).digest())
 
 
 @lru_cache(maxsize=12)
 def _first_draw(generator: int, seed: int) -> float:
-    _GLOBAL[generator].seed(seed)
-    return _GLOBAL[generator].draw()
+    _GENERATORS[generator].seed(seed)
+    return _GENERATORS[generator].draw()

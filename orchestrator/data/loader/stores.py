@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from orchestrator.data.loader.resident import Resident
 
-_PATIENCE_S = 20.0
+_RAY_TIMEOUT_SECONDS = 20.0
 """How long to wait for blocks in Ray's object store, before reading the shards."""
 
 
@@ -55,7 +55,8 @@ class MemoryStore:
     def _rows(self) -> Block:
         held = [blocks.from_arrow(table, self.split.layout) for table in self._from_ray()]
         stored = held or self.split.read_all()
-        rows, first = {name: self._allocate(name) for name in self.split.layout}, 0
+        rows = {name: self._allocate(name) for name in self.split.layout}
+        first = 0
         order = self.split.places
         places = blocks.join(list(order.read_all()))["place"] if order else None
         for block in stored:
@@ -67,7 +68,7 @@ class MemoryStore:
         return rows
 
     def _allocate(self, name: str) -> Array:
-        """Windows may begin at any row, so a long series is mapped from a disk, not streamed."""
+        """Make room for an array. A long series is mapped from disk, as windows begin anywhere."""
         dtype, shape = self.split.layout[name]
         if self.split.fits:
             return np.empty((self.split.rows, *shape), dtype)
@@ -80,7 +81,7 @@ class MemoryStore:
         import ray
 
         try:
-            return ray.get(list(self.held), timeout=_PATIENCE_S)
+            return ray.get(list(self.held), timeout=_RAY_TIMEOUT_SECONDS)
         except ray.exceptions.RayError:
             return []  # The node that held them is gone.
 
