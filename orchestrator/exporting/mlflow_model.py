@@ -93,7 +93,7 @@ def _signature(saved: SavedModel, example: Any) -> ModelSignature:
     decoded = preprocessor.decode(outputs["outputs"][:1].double().numpy())
     keys = key_columns(preprocessor)
     # Keys have the types of the request's columns, and are there if the request has them.
-    columns = [ColSpec(AnyType(), name, required=False) for name in keys]
+    columns: list[Any] = [ColSpec(AnyType(), name, required=False) for name in keys]
     for field in decoded.schema:
         if field.name not in keys:
             columns.append(ColSpec(_mlflow_type(field.type), field.name))
@@ -117,7 +117,7 @@ def _input_schema(preprocessor: Preprocessor, batch: dict[str, Tensor]) -> Schem
         return Schema([ColSpec(DataType.string, encoder.feature)])
     if info.kind == "dataset":
         # No preprocessing follows, so the types are the model's. A collate may pad to any length.
-        specs = [
+        specs: list[Any] = [
             TensorSpec(rows.numpy().dtype, (-1,) * rows.ndim, name) for name, rows in batch.items()
         ]
         return Schema(specs)

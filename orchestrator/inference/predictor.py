@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from orchestrator.checkpoint.model_folder import find_model
-from orchestrator.config.train import LossConfig
+from orchestrator.config.scoring import LossConfig
 from orchestrator.data.io.names import pair_up
 from orchestrator.data.kinds.base import Source
 from orchestrator.data.kinds.series import SeriesEncoder
@@ -64,7 +64,7 @@ def _reload(folder: Folder, model: str | Callable[..., Any] | None, step: int) -
 
 
 class Predictor:
-    """A trained model. Its methods take any data that `data.train` may be, read the same way."""
+    """A trained model with its preprocessing. It takes any source that `data.train` does."""
 
     def __init__(
         self,
@@ -83,12 +83,12 @@ class Predictor:
 
     @property
     def positive_class(self) -> Label | None:
-        """The one of two classes that precision, recall and F1 are about."""
+        """The class that precision, recall and F1 are about, or None unless there are two."""
         info = self._saved.info
         return info.classes[info.positive] if len(info.classes) == 2 else None
 
     def predict(self, data: Any, embeddings: bool = False) -> "pandas.DataFrame":
-        """Predict each row of the data, in order, or the next `horizon` rows of each series.
+        """Return a frame with a prediction for each row, or the next `horizon` rows of each series.
 
         The columns are the rows' IDs or times, `prediction`, and `probability_<class>` for a
         classifier. It starts no Ray.
@@ -111,7 +111,7 @@ class Predictor:
         address: str | None = None,
         raw: bool = False,
     ) -> None:
-        """Stream what `predict` gives to a CSV or Parquet file. `progress` gets the rows done.
+        """Stream the predictions to a CSV or Parquet file. `progress` is called with the rows done.
 
         Large files go through Ray Data, and so does any data if a cluster's `address` is given.
         In CSV, text that a spreadsheet would run as a formula gets a `'` in front, unless `raw`.
@@ -139,7 +139,7 @@ class Predictor:
     def evaluate(
         self, data: Any, progress: Progress | None = None, *, address: str | None = None
     ) -> dict[str, float]:
-        """Compute the validation metrics on the rows that have a target.
+        """Return the loss and the metrics over the rows that have a target.
 
         It uses Ray when `predict_to` would.
         """
