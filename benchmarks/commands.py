@@ -81,7 +81,7 @@ def write_inputs(size: Size) -> None:
         "data": {"train": "rows.csv", "target": plain_table.TARGET},
         "train": {"epochs": 1, "batch_size": plain_table.BATCH},
     }
-    space = {"train.lr": {"loguniform": [1e-4, 1e-1]}}
+    space = {"optimizer.lr": {"loguniform": [1e-4, 1e-1]}}
     sweep = {
         **training,
         "data": {"train": "few.csv", "target": plain_table.TARGET},
