@@ -63,7 +63,7 @@ class _Kernels:
         shapes = tuple([(name, value.shape, value.dtype) for name, value in batch.items()])
         kernel = self._by_shape.get(shapes)
         if kernel is None:
-            kernel = self._by_shape[shapes] = self._compile(function, batch)
+            kernel = self._by_shape[shapes] = self.compile(function, batch)
         rows = [value.contiguous() for value in batch.values()]
         inputs = self.state.tensors + self._others + rows
         try:
@@ -82,7 +82,7 @@ class _Kernels:
         self.state = state
         return True
 
-    def _compile(self, function: _Function, batch: Batch) -> Kernel:
+    def compile(self, function: _Function, batch: Batch) -> Kernel:
         if len(self._by_shape) >= _MOST_SHAPES:
             raise NotCompiled("its batches have many shapes")
         if any(value.layout != torch.strided or value.requires_grad for value in batch.values()):
@@ -249,6 +249,10 @@ class CompiledUpdate:
         if ema:
             ema.updates += 1
         return Stepped(loss, norm, False, [_unpack(numbers, names)])
+
+    def build_ahead(self, batch: Batch) -> None:
+        """Compile for batches of this shape, and make no update."""
+        self._kernels.kernels.compile(self._update, batch)
 
     def _update(self, batch: Batch) -> tuple[list[Tensor], Any]:
         eager, parameters = self._device_step, self._parameters

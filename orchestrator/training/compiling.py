@@ -8,6 +8,7 @@ import copy
 import enum
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -131,7 +132,8 @@ class Compiler:
             if self._update is None and self._gradient is None:
                 self._choose_kernels()
                 if self._update and self._is_worth_a_kernel:
-                    with inductor.before_waiting(self._build_validation_kernel):
+                    build_ahead = partial(self._build_later_kernels, self._update, batch)
+                    with inductor.before_waiting(build_ahead):
                         return self._update(batch)
             if self._update and self._is_worth_a_kernel:
                 return self._update(batch)
@@ -275,21 +277,26 @@ class Compiler:
             is_seen = has_own_hook and not is_shipped(type(task).__module__)
             self._update = CompiledUpdate(task, device_step, is_seen or bool(self._train.callbacks))
 
-    def _build_validation_kernel(self) -> None:
-        """Build it ahead of its time, for all workers. Whether that happens depends on timing.
+    def _build_later_kernels(self, update: CompiledUpdate, batch: Batch) -> None:
+        """Build those of the short last batch and of validation, while another worker compiles.
 
-        So it leaves no trace in this run: it uses a copy of the model, and runs no user's code.
+        Whether this happens depends on timing, so it must leave no trace in the run. It runs no
+        code of the user's, and an error is left for the time at which the kernel is needed.
         """
-        data, rows = self._experiment.data, self._data.validation
-        if not (self._validates and rows) or data.transform or self._data.info.kind == "dataset":
-            return
         if not compile_choice.is_ours_or_stock(self._task) or ModelState(self._task).has_users_code:
             return
-        ema = self._device_step.ema
-        with suppress(Exception), keeping_random_state():  # The first validation meets it again.
-            task = copy.deepcopy(cast(Task, ema.model) if ema else self._task)
-            with evaluating(task):
-                CompiledValidation(task)(next(rows.batches(self._train.batch_size)))
+        size, validation = self._train.batch_size, self._data.validation
+        last = {name: values[: len(self._data.train) % size] for name, values in batch.items()}
+        if self._is_worth_compiling(last):
+            with suppress(Exception):
+                update.build_ahead(last)
+        has_users_rows = self._experiment.data.transform or self._data.info.kind == "dataset"
+        if validation and self._validates and not has_users_rows:
+            ema = self._device_step.ema
+            with suppress(Exception), keeping_random_state():
+                task = copy.deepcopy(cast(Task, ema.model) if ema else self._task)
+                with evaluating(task):
+                    CompiledValidation(task)(next(validation.batches(size)))
 
     def _is_worth_compiling(self, batch: Batch) -> bool:
         rows = rows_of(batch)

@@ -195,6 +195,8 @@ def _replaced(value: Any, change: Callable[[str, Path], str]) -> Any:
     if isinstance(value, str):
         file = None if is_uri(value) else source_file(value)
         return change(value, file) if file else value
+    if value is None or isinstance(value, int | float):  # Prepared data has thousands of numbers.
+        return value
     old = _members(value)
     if isinstance(value, Experiment) and value.run:
         return value.model_copy(update={"run": _in_program(value.run, change)})

@@ -1,4 +1,4 @@
-"""A worker that would wait for another's compiler builds the next graph instead."""
+"""A worker that would wait for another's compiler builds the later graphs instead."""
 
 import itertools
 
@@ -23,7 +23,8 @@ def train(chosen, path, is_second):
             return super().acquire(*arguments, **keywords)
 
     def build(computation, *_):
-        built.append("validation" if computation.least_operations else "update")
+        rows = len(computation.inputs[-1])
+        built.append("validation" if computation.least_operations else f"update of {rows}")
         return Interpreted(inductor._trace(computation))
 
     with pytest.MonkeyPatch.context() as patch:
@@ -31,14 +32,15 @@ def train(chosen, path, is_second):
         patch.setattr(inductor, "_kernels", {})
         patch.setattr(inductor, "_build", build)
         patch.setattr(inductor, "FileLock", HeldAtFirst)
-        run(chosen, table(48, 70), path / "run")
+        run(chosen, table(53, 70), path / "run")
     return built
 
 
 @pytest.mark.parametrize("ema_decay", [None, 0.9])
-def test_a_second_worker_builds_validation_first_and_trains_the_same(ema_decay, tmp_path):
+def test_a_second_worker_builds_later_graphs_first_and_trains_the_same(ema_decay, tmp_path):
     model = {"name": net, "norm": True, "dropout": 0.3}
     chosen = experiment(model, compile=True, ema_decay=ema_decay)
-    assert train(chosen, tmp_path / "first", is_second=False) == ["update", "validation"]
-    assert train(chosen, tmp_path / "second", is_second=True) == ["validation", "update"]
+    later = ["update of 5", "validation"]
+    assert train(chosen, tmp_path / "first", is_second=False) == ["update of 16", *later]
+    assert train(chosen, tmp_path / "second", is_second=True) == [*later, "update of 16"]
     assert_same(saved(tmp_path / "second" / "run"), saved(tmp_path / "first" / "run"), 0)
