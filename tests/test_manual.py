@@ -30,6 +30,13 @@ def without_ray(command):
     return [*command, "--in-process"] if command[0] in ("train", "sweep", "resume") else command
 
 
+def outside_the_queue(command):
+    if "--priority" in command:
+        option = command.index("--priority")
+        command = command[:option] + command[option + 2 :]
+    return without_ray(command)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     for target, anchor in re.findall(r"\]\(([^):#]*)(?:#([\w-]+))?\)", page.read_text()):
@@ -52,7 +59,7 @@ def test_the_tutorial_leads_from_a_table_to_an_exported_model(here):
             if command[0] in ("ui", "dashboard"):
                 continue  # They serve until Ctrl-C.
             if "--detach" in command:
-                command = without_ray(command)  # Another process would start a second Ray.
+                command = outside_the_queue(command)  # Its process would start a second Ray.
             assert run(command) == 0, command
     finally:
         run(["stop", "runs/wide"])  # A failure must not leave the long sweep running.
