@@ -13,7 +13,7 @@ import orchestrator
 from orchestrator.baselines.scoring import StandIn
 from orchestrator.cli.main import run
 from orchestrator.config.train import TrainConfig
-from orchestrator.data.prepare.positive import with_positive_class
+from orchestrator.data.prepare.classes import with_positive_class
 from orchestrator.datainfo import DataInfo
 from orchestrator.training.determinism import deterministic
 from orchestrator.training.evaluation import evaluate

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from orchestrator.data.columns.numerals import TICKS_PER_SECOND
 from orchestrator.data.io import Chunk, arrays
 from orchestrator.data.io.arrays import Floats, Mask
 from orchestrator.data.io.cells import NO_NUMBER
@@ -35,10 +36,17 @@ _LIKELY = rf"^\d+[-/.] ?\d+[-/.]|^\d{{4}}-\d\d$|^\d\d?:\d\d|({'|'.join(_MONTHS)}
 
 @dataclass(frozen=True)
 class Dates:
+    """The cells of a column, read as dates."""
+
     seconds: dict[str, Floats]
-    """Read day first (`dmy`) and month first (`mdy`). NaN where a cell is no such date."""
+    """The times when read day first (`dmy`) and month first (`mdy`), or NaN for no such date."""
     other: Mask
     """The cells that hold something else than a date."""
+
+    @property
+    def in_either_order(self) -> Floats:
+        """The time of each cell that is a date in some order. Of two readings, it is the later."""
+        return np.fmax(self.seconds["dmy"], self.seconds["mdy"])
 
     @property
     def doubtful(self) -> Mask:
@@ -57,15 +65,16 @@ def read_dates(chunk: Chunk, name: str) -> Dates:
     spellings, places = arrays.distinct(column)
     lower = pc.utf8_lower(spellings)
     both = _parse(lower if chunk.style.format > 1 else _as_in_format_1(lower))
-    if order := chunk.style.date_orders.get(name):
-        both = dict.fromkeys(both, both[order])
+    known_order = chunk.style.date_orders.get(name)
+    if known_order:
+        both = dict.fromkeys(both, both[known_order])
     other = np.isnan(both["dmy"]) & np.isnan(both["mdy"]) & ~arrays.among(lower, sorted(NO_NUMBER))
     by_row = {order: np.append(seconds, np.nan)[places] for order, seconds in both.items()}
     return Dates(by_row, np.append(other, False)[places])
 
 
 def serial_seconds(days: Floats) -> Floats:
-    """Of the days since 1900 that a spreadsheet keeps behind its dates."""
+    """Convert the days since 1900 that a spreadsheet keeps behind its dates."""
     return (days - 25_569) * DAY
 
 
@@ -77,16 +86,17 @@ def doubtful_order(where: str) -> InputError:
 
 
 def seconds_at(year: Floats, month: Floats, day: Floats) -> Floats:
-    """NaN where there is no such day."""
+    """Return the seconds since 1970 at the start of each day, or NaN if there is no such day."""
     count = np.nan_to_num(12 * (year - 1970) + month - 1).clip(-1e9, 1e9)
     months = count.astype(np.int64).astype("datetime64[M]")
-    first, following = (m.astype("datetime64[D]").astype(np.int64) for m in (months, months + 1))
-    valid = np.isfinite(year) & (month >= 1) & (month <= 12) & (day >= 1)
-    return np.where(valid & (day <= following - first), DAY * (first + day - 1), np.nan)
+    first_day = months.astype("datetime64[D]").astype(np.int64)
+    days_in_month = (months + 1).astype("datetime64[D]").astype(np.int64) - first_day
+    valid = np.isfinite(year) & (month >= 1) & (month <= 12) & (day >= 1) & (day <= days_in_month)
+    return np.where(valid, DAY * (first_day + day - 1), np.nan)
 
 
 def _as_in_format_1(spellings: pa.Array) -> pa.Array:
-    """Its months lie in 1900 to 2099, and it takes the year 0024 for 2024."""
+    """Respell dates as format 1 read them: months lie in 1900 to 2099, and 0024 is 2024."""
     for pattern, replacement in {
         r"^(1[0-8]|21)\d\d-\d\d$": "no date",
         r"^00(69|[7-9]\d)([-/.])": r"19\1\2",
@@ -97,7 +107,7 @@ def _as_in_format_1(spellings: pa.Array) -> pa.Array:
 
 
 def _typed(column: pa.Array) -> Floats:
-    per_second = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}[getattr(column.type, "unit", "ms")]
+    per_second = TICKS_PER_SECOND[getattr(column.type, "unit", "ms")]
     ticks = arrays.floats(column.view(pa.int32() if column.type.bit_width == 32 else pa.int64()))
     return ticks * DAY if pa.types.is_date32(column.type) else ticks / per_second
 
@@ -111,23 +121,27 @@ def _parse(spellings: pa.Array) -> dict[str, Floats]:
         found = pc.extract_regex(spellings.take(arrays.to_arrow(pending)), form)
         fits = arrays.present(found)
         fields = _fields(found.drop_null())
-        for order, (day, month) in {"dmy": ("one", "two"), "mdy": ("two", "one")}.items():
-            ordered = {"day": fields[day], "month": fields[month]} if "one" in fields else {}
-            both[order][pending[fits]] = _seconds(fields | ordered)
+        day_first = month_first = fields
+        if "one" in fields:
+            day_first = fields | {"day": fields["one"], "month": fields["two"]}
+            month_first = fields | {"day": fields["two"], "month": fields["one"]}
+        both["dmy"][pending[fits]] = _seconds(day_first)
+        both["mdy"][pending[fits]] = _seconds(month_first)
         pending = pending[~fits]
     return both
 
 
 def _fields(found: pa.StructArray) -> dict[str, Floats]:
-    """NaN for a field that a cell lacks."""
-    text = dict(zip((field.name for field in found.type), found.flatten(), strict=True))
+    """Convert the groups of a matched pattern to numbers, with NaN for one that a cell lacks."""
+    text = arrays.struct_fields(found)
     fields = {}
     for name, column in text.items():
-        if words := {"name": ["", *_MONTHS], "half": ["am", "pm"]}.get(name):
-            column = pc.index_in(column, value_set=arrays.texts(words))
+        if name == "name":
+            fields["month"] = arrays.floats(pc.index_in(column, arrays.texts(_MONTHS))) + 1
+        elif name == "half":
+            fields["half"] = arrays.floats(pc.index_in(column, arrays.texts(["am", "pm"])))
         else:
-            column = arrays.without(column, arrays.among(column, [""]))
-        fields["month" if name == "name" else name] = arrays.floats(column)
+            fields[name] = arrays.floats(arrays.without(column, arrays.among(column, [""])))
     if "year" in fields:
         year, short = fields["year"], arrays.matches(text["year"], r"^\d\d$")
         fields["year"] = np.where(short, year + np.where(year < 69, 2000, 1900), year)

@@ -37,7 +37,7 @@ class TableEncoder:
     targets: list[str]
     classes: tuple[Label, ...] = ()
     scales: list[Number] = field(default_factory=list)
-    """Regression: one for each target."""
+    """In a regression, each target has one of these."""
     notes: list[str] = field(default_factory=list)
     """What was left out, filled in or assumed."""
     descriptions: list[tuple[str, str]] = field(default_factory=list)
@@ -45,7 +45,9 @@ class TableEncoder:
 
     @property
     def problem(self) -> Literal["classification", "regression"] | None:
-        return "classification" if self.classes else "regression" if self.scales else None
+        if self.classes:
+            return "classification"
+        return "regression" if self.scales else None
 
     @property
     def width(self) -> int:
@@ -58,13 +60,19 @@ class TableEncoder:
     @property
     def category_sizes(self) -> tuple[int, ...]:
         """For each input, how many codes it has, or 0 if it is a number."""
-        sizes = ([f.codes] if isinstance(f, Ordinal) else [0] * f.width for f in self.inputs)
-        return tuple(size for own in sizes for size in own)
+        sizes = []
+        for feature in self.inputs:
+            if isinstance(feature, Ordinal):
+                sizes.append(feature.codes)
+            else:
+                sizes += [0] * feature.width
+        return tuple(sizes)
 
     @property
     def target_scale(self) -> tuple[float, ...]:
         """What one unit of each scaled target is in the user's units."""
-        return tuple((scale.deviation or [1.0])[0] or 1.0 for scale in self.scales)
+        deviations = [scale.deviation[0] if scale.deviation else 0.0 for scale in self.scales]
+        return tuple(deviation or 1.0 for deviation in deviations)
 
     @property
     def target_mean(self) -> tuple[float, ...]:
@@ -80,7 +88,7 @@ class TableEncoder:
         return result
 
     def unknown_categories(self, chunk: Chunk) -> dict[str, str]:
-        """By column, a note on the first value that has no input."""
+        """Return, by column, a note on the first value that has no input."""
         notes = {}
         for feature, column in zip(self.inputs, _find(self.feature_columns, chunk), strict=True):
             if isinstance(feature, Category):
@@ -90,7 +98,7 @@ class TableEncoder:
         return notes
 
     def labels(self, chunk: Chunk) -> NDArray[Any]:
-        """Classes as int64 [rows], or scaled values as float32 [rows, targets].
+        """Encode the classes as int64 [rows], or the scaled values as float32 [rows, targets].
 
         A row without a target has -100 or NaN.
         """
@@ -98,7 +106,8 @@ class TableEncoder:
             return ((self._values(chunk) - self.target_mean) / self.target_scale).astype(np.float32)
         [column] = _find(self.targets, chunk)
         places = self._label_places(chunk, column)
-        if (unknown := places == UNKNOWN).any():
+        unknown = places == UNKNOWN
+        if unknown.any():
             label = str(chunk.table[column][int(unknown.argmax())].as_py())
             raise InputError(
                 f"{cell(chunk, column, unknown)} is a label that no training row has. "
@@ -107,13 +116,14 @@ class TableEncoder:
         return np.where(places == ABSENT, NO_LABEL, places)
 
     def respelled_labels(self, chunk: Chunk) -> dict[str, str]:
-        """By column, a note on the first label that is matched despite its spelling."""
+        """Return, by column, a note on the first label that is matched despite its spelling."""
         column = next(iter(pair_up(self.targets, chunk.table.column_names).values()), None)
         if column is None or not self.classes or not isinstance(self.classes[0], str):
             return {}
-        exact = look_up(chunk, column, list(map(str, self.classes)), False, str)
+        exact = look_up(chunk, column, list(map(str, self.classes)), numeric=False, fold=str)
         places = self._label_places(chunk, column)
-        if not (differs := exact != places).any():
+        differs = exact != places
+        if not differs.any():
             return {}
         label = self.classes[places[differs.argmax()]]
         return {column: f"{cell(chunk, column, differs)} counts as {label!r}."}
@@ -128,7 +138,7 @@ class TableEncoder:
         return places
 
     def decode_targets(self, values: Any) -> NDArray[Any]:
-        """[..., targets] in the user's units."""
+        """Convert scaled values of the shape [..., targets] back to the user's units."""
         return np.asarray(values, np.float64) * self.target_scale + self.target_mean
 
     def to_json(self) -> dict[str, Any]:
@@ -139,10 +149,11 @@ class TableEncoder:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "TableEncoder":
         check_format(stored, "The encoding of the columns", FORMAT)
-        inputs = [
-            FEATURES[entry["type"]](**{k: v for k, v in entry.items() if k != "type"})
-            for entry in stored["inputs"]
-        ]
+        inputs = []
+        for entry in stored["inputs"]:
+            fields = dict(entry)
+            feature_class = FEATURES[fields.pop("type")]
+            inputs.append(feature_class(**fields))
         return TypeAdapter(cls).validate_python({**stored, "inputs": inputs})
 
     def _values(self, chunk: Chunk) -> Floats:
@@ -153,9 +164,11 @@ class TableEncoder:
 
 
 def _find(names: Sequence[str], chunk: Chunk) -> list[str]:
+    """Return the chunk's own spelling of each of these columns, all of which it must have."""
     columns = chunk.table.column_names
     pairs = pair_up(names, columns)
-    if absent := [name for name in names if name not in pairs]:
+    absent = [name for name in names if name not in pairs]
+    if absent:
         spare = [column for column in columns if column not in pairs.values()]
         more = f", nor {len(absent) - 1} more of the training data's" if absent[1:] else ""
         advice = suggest(absent[0], spare) if spare else ""

@@ -32,8 +32,11 @@ class Scaled:
     def statistics(
         moments: Moments, normalize: bool, width: int = 1
     ) -> tuple[list[float], list[float] | None]:
-        mean, deviation = (np.broadcast_to(x, width) for x in (moments.mean, moments.deviation))
-        return mean.tolist(), deviation.tolist() if normalize else None
+        """Return the fields `mean` and `deviation` for a column with these moments."""
+        mean = np.broadcast_to(moments.mean, width).tolist()
+        if not normalize:
+            return mean, None
+        return mean, np.broadcast_to(moments.deviation, width).tolist()
 
     @property
     def width(self) -> int:
@@ -47,10 +50,11 @@ class Scaled:
         inputs[:] = self.encode(chunk, column)
 
     def scale(self, values: Floats) -> Floats:
-        """[rows, len(mean)], in and out."""
+        """Fill in the gaps of values of the shape [rows, len(mean)], and standardize them."""
         mean = np.array(self.mean)
-        if not (good := np.abs(values) <= LARGEST).all():
-            values = np.where(good, values, mean)
+        is_finite = np.abs(values) <= LARGEST
+        if not is_finite.all():
+            values = np.where(is_finite, values, mean)
         if self.deviation is None:
             return values
         factor = np.array([1 / deviation if deviation else 0.0 for deviation in self.deviation])
@@ -68,7 +72,7 @@ class Number(Scaled):
         return self.scale(self.read(chunk, column)[:, None])
 
     def read(self, chunk: Chunk, column: str) -> Floats:
-        """With NaN for a gap. A marker that the training data did not have is an error."""
+        """Read the numbers, with NaN for a gap. Refuse a marker that training did not have."""
         values = numbers(chunk, column, unit=self.unit)
         if chunk.style.missing_numbers is None and chunk.style.format > 2 and self.deviation:
             limit = min(self.mean[0] - _FAR_DEVIATIONS * self.deviation[0], -998)
@@ -92,10 +96,12 @@ class Vector(Scaled):
     def encode(self, chunk: Chunk, column: str) -> Floats:
         values = np.full((len(chunk), self.width), np.nan)
         if chunk.table[column].null_count < len(chunk):
-            if (found := read_vectors(chunk, column)) is None:
+            found = read_vectors(chunk, column)
+            if found is None:
                 raise InputError(f"{chunk.file}: column {column!r} should hold lists of numbers.")
             flat, lengths = found
-            if (wrong := (lengths != self.width) & (lengths > 0)).any():
+            wrong = (lengths != self.width) & (lengths > 0)
+            if wrong.any():
                 raise InputError(f"{cell(chunk, column, wrong)} should hold {self.width} numbers.")
             values[lengths > 0] = flat.reshape(-1, self.width)
         return self.scale(values)
@@ -117,13 +123,14 @@ class Date(Scaled):
 
     def encode(self, chunk: Chunk, column: str) -> Floats:
         dates = read_dates(chunk, column)
-        either = np.fmax(*dates.seconds.values())
+        either = dates.in_either_order
         seconds = dates.seconds[self.order] if self.order else either
         wrong = dates.other | (np.isnan(seconds) & ~np.isnan(either))
         if self.serial:
             days = read_numerals(chunk, column).values
             is_count = np.isfinite(days)
-            seconds, wrong = np.where(is_count, serial_seconds(days), seconds), wrong & ~is_count
+            seconds = np.where(is_count, serial_seconds(days), seconds)
+            wrong = wrong & ~is_count
         if wrong.any():
             raise InputError(
                 f"{cell(chunk, column, wrong)} is not a date like the others. "
@@ -131,7 +138,7 @@ class Date(Scaled):
             )
         if not self.order and dates.doubtful.any():
             raise doubtful_order(cell(chunk, column, dates.doubtful))
-        periods = np.array([_YEAR, 7 * DAY, DAY][: self.width // 2])
+        periods = np.array([_YEAR, 7 * DAY, DAY] if self.clock else [_YEAR, 7 * DAY])
         angles = 2 * np.pi * (seconds[:, None] % periods) / periods
         cycles = np.stack([np.sin(angles), np.cos(angles)], -1).reshape(len(chunk), self.width - 1)
         return np.hstack([self.scale(seconds[:, None]), np.nan_to_num(cycles)])

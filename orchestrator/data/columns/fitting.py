@@ -1,10 +1,10 @@
 """From profiles and settings to an encoder."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from orchestrator.data.columns import doubts, kinds
+from orchestrator.data.columns import checks, kinds
 from orchestrator.data.columns.dates import DAY, serial_seconds
 from orchestrator.data.columns.encoder import TableEncoder
 from orchestrator.data.columns.features import (
@@ -36,7 +36,7 @@ class ColumnSpec:
     normalize: bool = True
     problem: str | None = None
     numeric_only: bool = False
-    """For a series: only numbers are inputs, and they include the targets."""
+    """A series sets this: only numbers are inputs, and they include the targets."""
     ordinal: bool = False
 
 
@@ -48,55 +48,65 @@ class _Choice:
 
 
 def fit(whole: Profile, train: Profile, spec: ColumnSpec) -> TableEncoder:
-    """Types come from the whole data; statistics, categories and classes from training rows."""
+    """Fit an encoder. All rows decide the types, and the training rows decide the rest."""
     if train.rows == 0:
         raise InputError("There are no training rows.")
     spec = _matched(spec, list(whole.columns))
     targets = _fit_targets(whole, train, spec)
-    choices = {
-        name: _choose(name, whole, train, spec)
-        for name in (whole.columns if spec.features is None else spec.features)
-        if name not in spec.ignore and (spec.numeric_only or name not in targets)
-    }
+    choices = {}
+    for name in whole.columns if spec.features is None else spec.features:
+        if name not in spec.ignore and (spec.numeric_only or name not in targets):
+            choices[name] = _choose(name, whole, train, spec)
     inputs = [choice.feature for choice in choices.values() if choice.feature]
     if not inputs:
-        reasons = "".join(f" {name!r} is {c.description}." for name, c in [*choices.items()][:5])
-        raise InputError(f"No column is left as an input.{reasons}")
-    described = dict.fromkeys(whole.columns, "ignored")
-    described |= {name: choice.description for name, choice in choices.items()}
-    described |= {name: target.description for name, target in targets.items()}
-    notes = [note for target in targets.values() for note in target.notes]
-    notes += [note for choice in choices.values() for note in choice.notes]
-    numbers = [
-        f.name for f in (*inputs, *(t.scale for t in targets.values())) if isinstance(f, Number)
-    ]
-    markers = doubts.check_numbers({name: whole.columns[name] for name in numbers})
-    return TableEncoder(
-        inputs,
-        list(targets),
-        next((target.classes for target in targets.values()), ()),
-        [target.scale for target in targets.values() if target.scale],
-        [*whole.all_notes, *_shortened(markers), *_shortened(notes)],
-        list(described.items()),
+        message = "No column is left as an input."
+        for name in list(choices)[:5]:
+            message += f" {name!r} is {choices[name].description}."
+        raise InputError(message)
+
+    encoder = _encoder_of_targets(targets)
+    descriptions = dict.fromkeys(whole.columns, "ignored")
+    notes = list(encoder.notes)
+    for name, choice in choices.items():
+        descriptions[name] = choice.description
+        notes += choice.notes
+    descriptions.update(encoder.descriptions)
+    marker_notes = _check_numbers([*inputs, *encoder.scales], whole)
+    return replace(
+        encoder,
+        inputs=inputs,
+        notes=[*whole.all_notes, *_shortened(marker_notes), *_shortened(notes)],
+        descriptions=list(descriptions.items()),
     )
 
 
 def fit_targets_alone(whole: Profile, train: Profile, spec: ColumnSpec) -> TableEncoder:
-    """An encoder without inputs, for rows whose inputs are not columns of numbers."""
+    """Fit an encoder without inputs, for rows whose inputs are not columns of numbers."""
     spec = _matched(ColumnSpec(spec.targets, problem=spec.problem), list(whole.columns))
-    targets = _fit_targets(whole, train, spec)
-    markers = doubts.check_numbers({n: whole.columns[n] for n in targets if targets[n].scale})
+    encoder = _encoder_of_targets(_fit_targets(whole, train, spec))
+    marker_notes = _check_numbers(encoder.scales, whole)
+    return replace(encoder, notes=[*whole.all_notes, *marker_notes, *encoder.notes])
+
+
+def _encoder_of_targets(targets: Mapping[str, Target]) -> TableEncoder:
     return TableEncoder(
-        [],
-        list(targets),
-        next((target.classes for target in targets.values()), ()),
-        [target.scale for target in targets.values() if target.scale],
-        [*whole.all_notes, *markers, *(note for t in targets.values() for note in t.notes)],
-        [(name, target.description) for name, target in targets.items()],
+        inputs=[],
+        targets=list(targets),
+        classes=next((target.classes for target in targets.values()), ()),
+        scales=[target.scale for target in targets.values() if target.scale],
+        notes=[note for target in targets.values() for note in target.notes],
+        descriptions=[(name, target.description) for name, target in targets.items()],
     )
 
 
+def _check_numbers(features: Sequence[Feature], whole: Profile) -> list[str]:
+    names = [feature.name for feature in features if isinstance(feature, Number)]
+    return checks.check_numbers({name: whole.columns[name] for name in names})
+
+
 def _matched(spec: ColumnSpec, columns: list[str]) -> ColumnSpec:
+    """Spell the settings' names as the table does, and refuse settings that conflict."""
+
     def match(names: Sequence[str], key: str) -> list[str]:
         return list(dict.fromkeys(match_column(name, columns, f"data.{key}") for name in names))
 
@@ -122,7 +132,7 @@ def _fit_targets(whole: Profile, train: Profile, spec: ColumnSpec) -> dict[str, 
     problem = "regression" if len(spec.targets) > 1 or spec.numeric_only else spec.problem
     if problem is None:
         for name in spec.targets:
-            doubts.check_mixture(name, whole.columns[name], "set data.problem to classification")
+            checks.check_mixture(name, whole.columns[name], "set data.problem to classification")
     targets = {
         name: fit_target(
             name, whole.columns[name], train.columns.get(name, ColumnProfile()), problem
@@ -131,7 +141,7 @@ def _fit_targets(whole: Profile, train: Profile, spec: ColumnSpec) -> dict[str, 
     }
     for name, target in targets.items():
         if target.classes:
-            doubts.check_labels(name, whole)
+            checks.check_labels(name, whole)
     return targets
 
 
@@ -141,15 +151,16 @@ def _choose(name: str, whole: Profile, train: Profile, spec: ColumnSpec) -> _Cho
     asked = spec.features is not None or name in (*spec.categorical, *spec.targets)
     if kind == "text" and name not in spec.categorical:
         other_fix = "name the column in data.categorical or data.ignore"
-        kinds.check_strays(name, column, other_fix)
-        doubts.check_mixture(name, column, other_fix)
-    if reason := _unusable(name, column, kind, spec, asked):
+        checks.check_strays(name, column, other_fix)
+        checks.check_mixture(name, column, other_fix)
+    reason = _unusable(name, column, kind, spec, asked)
+    if reason:
         if asked:
             key = "categorical" if name in spec.categorical else "features"
             raise InputError(f"data.{key}: column {name!r} cannot be an input: it holds {reason}.")
         return _Choice(None, f"left out: {reason}", [f"Left out {name!r}: it holds {reason}."])
     if kind == "number":
-        kinds.check_marks(column)
+        checks.check_marks(column)
     if kind == "text" or name in spec.categorical:
         return _category(name, column, fitted, train.rows, spec)
     choice = _scaled(name, column, fitted, spec)
@@ -162,7 +173,7 @@ def _choose(name: str, whole: Profile, train: Profile, spec: ColumnSpec) -> _Cho
 
 
 def _unusable(name: str, column: ColumnProfile, kind: str, spec: ColumnSpec, asked: bool) -> str:
-    """Why a column cannot be an input; empty if it can."""
+    """Return the reason why a column cannot be an input, or "" if it can."""
     if spec.numeric_only and kind not in ("number", "boolean"):
         return {"empty": "no values", "date": "dates"}.get(kind, "other things than numbers")
     if kind == "opaque":
@@ -170,11 +181,14 @@ def _unusable(name: str, column: ColumnProfile, kind: str, spec: ColumnSpec, ask
     if kind == "list" and len(column.lengths) > 1:
         return f"lists of {min(column.lengths)} to {max(column.lengths)} numbers, not of one length"
     if name in spec.categorical or (kind == "text" and asked):
-        too_many = column.counts(kinds.by_number(column)) is None
-        return f"too many distinct values for categories (over {MAX_DISTINCT:,})" * too_many
+        if column.counts(kinds.by_number(column)) is None:
+            return f"too many distinct values for categories (over {MAX_DISTINCT:,})"
+        return ""
     if kind == "text" and kinds.is_free_text(column):
         return "IDs or free text"
-    return "IDs" if kind == "number" and not asked and kinds.is_numeric_id(name, column) else ""
+    if kind == "number" and not asked and kinds.is_numeric_id(name, column):
+        return "IDs"
+    return ""
 
 
 def _category(
@@ -188,8 +202,11 @@ def _category(
     values = sorted(common if asked or spec.ordinal else common[:COMMON_CATEGORIES])
     encoding = Ordinal if spec.ordinal else Category
     feature = encoding(name, values, kinds.by_number(column), gaps=sum(counts.values()) < rows)
-    choice = _Choice(feature, f"category, {len(values)} value(s){' and missing' * feature.gaps}")
-    for rare, usual in [*misspelt.items()][:1]:
+    choice = _Choice(feature, f"category, {len(values)} value(s)")
+    if feature.gaps:
+        choice.description += " and missing"
+    if misspelt:
+        rare, usual = next(iter(misspelt.items()))
         choice.notes.append(
             f"{name!r}: {rare!r} counts as {usual!r}. To keep such spellings apart, name the "
             "column in data.categorical."
@@ -201,33 +218,38 @@ def _category(
         )
     if not asked and column.cells["number"] - column.cells["unit"] >= column.cells["present"] / 2:
         choice.notes.append(
-            f"{kinds.stray_of(name, column)} is not a number, so that column is read as "
+            f"{checks.stray_of(name, column)} is not a number, so that column is read as "
             "categories. If it marks a missing value, list it in data.missing."
         )
     return choice
 
 
 def _misspellings(common: list[str]) -> dict[str, str]:
-    """The commoner spelling of each word that has one. Short codes, such as Aa and AA, differ."""
-    usual: dict[str, str] = {}
-    words = (value for value in common if sum(map(str.isalpha, value)) > 2)
-    pairs = ((word, usual.setdefault(looser_key(word), word)) for word in words)
-    return {word: first for word, first in pairs if word != first}
+    """Map each rarer spelling of a word to its commonest. Short codes such as Aa and AA differ."""
+    commonest: dict[str, str] = {}
+    misspelt = {}
+    for value in common:
+        if sum(map(str.isalpha, value)) > 2:
+            usual = commonest.setdefault(looser_key(value), value)
+            if usual != value:
+                misspelt[value] = usual
+    return misspelt
 
 
 def _scaled(name: str, column: ColumnProfile, fitted: ColumnProfile, spec: ColumnSpec) -> _Choice:
     kind, normalize = kinds.kind_of(column), spec.normalize
     if kind == "date":
         order = kinds.date_order(column)
-        statistics = Scaled.statistics(fitted.dates.get(order or "dmy", Moments()), True)
-        first = {"dmy": ", day first", "mdy": ", month first", None: ""}[order]
-        return _Choice(Date(name, *statistics, order, column.cells["clock"] > 0), f"date{first}")
+        moments = fitted.dates.get(order or "dmy", Moments())
+        statistics = Scaled.statistics(moments, normalize=True)
+        description = {"dmy": "date, day first", "mdy": "date, month first", None: "date"}[order]
+        return _Choice(Date(name, *statistics, order, column.cells["clock"] > 0), description)
     if kind == "list":
         [width] = column.lengths
         vector = Vector(name, *Scaled.statistics(fitted.lists, normalize, width))
         return _Choice(vector, f"list of {width} numbers")
     if kind == "boolean":
-        return _Choice(Number(name, *Scaled.statistics(fitted.truths(), False)), kind)
+        return _Choice(Number(name, *Scaled.statistics(fitted.truths(), normalize=False)), kind)
     unit = kinds.unit_of(column) or ""
     if column.format > 2 and not (unit or spec.numeric_only) and kinds.is_day_number(name, column):
         days = fitted.numbers

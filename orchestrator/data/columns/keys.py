@@ -28,24 +28,24 @@ def as_text(chunk: Chunk, name: str) -> pa.Array:
 
 
 def number_key(value: float) -> str:
-    """Seven digits, so that float32 and float64 agree."""
+    """Spell a number. A fraction gets seven digits, so that float32 and float64 agree."""
     return str(int(value)) if value.is_integer() else f"{value:.7g}"
 
 
 def loose_key(text: str) -> str:
-    """What a spreadsheet leaves of a value: `TRUE` for `true`, 7 for 007 or 7.0."""
+    """Give one key to spellings that a spreadsheet mixes up: `TRUE` and `true`, 007 and 7.0."""
     if re.fullmatch(r"[-+]?\d{1,15}([.,]\d+)?", text):
         return number_key(float(text.replace(",", ".")))
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def looser_key(text: str) -> str:
-    """Also without a full stop at the end."""
+    """Do as `loose_key`, and also ignore full stops at the end."""
     return loose_key(text.rstrip("."))
 
 
 def label_keys(chunk: Chunk, column: str) -> NDArray[np.object_]:
-    """One string for all spellings of a value (1, 1.0, 1E+00), and None for a missing one."""
+    """Return a key for each cell, which is equal for 1, 1.0 and 1E+00, and None for a gap."""
     spellings, places = arrays.distinct(as_text(chunk, column))
     keys = np.array([*spellings.to_pylist(), None], object)
     truths = np.flatnonzero(arrays.among(pc.utf8_lower(spellings), list(TRUTHS)))

@@ -4,10 +4,9 @@ import re
 from typing import Literal
 
 from orchestrator.data.columns.dates import doubtful_order
-from orchestrator.data.columns.numerals import TRUTHS, doubtful_decimal, is_currency
+from orchestrator.data.columns.numerals import TRUTHS, is_currency
 from orchestrator.data.columns.profile import ColumnProfile
 from orchestrator.data.io.cells import NO_NUMBER
-from orchestrator.errors import InputError
 
 Kind = Literal["empty", "number", "boolean", "date", "list", "text", "opaque"]
 
@@ -41,7 +40,7 @@ def kind_of(column: ColumnProfile) -> Kind:
 
 
 def unit_of(column: ColumnProfile) -> str | None:
-    """The one unit of all the numbers, empty if they have none, and None if they differ."""
+    """Return the one unit of all the numbers: "" if they have none, and None if they differ."""
     if len(column.units) != 1:
         return None if column.units else ""
     [(unit, count)] = column.units.items()
@@ -71,7 +70,7 @@ def has_date_name(name: str) -> bool:
 
 
 def is_numeric_id(name: str, column: ColumnProfile) -> bool:
-    """Only a name can tell an ID from a measurement that never repeats."""
+    """Whether these are IDs. Only a name tells them from measurements that never repeat."""
     counts_up = column.numbers.high - column.numbers.low < 2 * column.cells["number"]
     if not column.whole or not (has_id_name(name) or (counts_up and name.lower().endswith("id"))):
         return False
@@ -85,7 +84,7 @@ def is_day_number(name: str, column: ColumnProfile) -> bool:
 
 
 def is_free_text(column: ColumnProfile) -> bool:
-    """Too many values occur once for a model to learn anything from them."""
+    """Whether too many values occur once for a model to learn anything from them."""
     counts = column.counts(numeric=False)
     if counts is None:
         return True
@@ -93,33 +92,5 @@ def is_free_text(column: ColumnProfile) -> bool:
     return (distinct > _FEW and 2 * distinct > total) or distinct == total >= _FEW // 2
 
 
-def check_marks(column: ColumnProfile) -> None:
-    if column.cells["either mark"]:
-        raise doubtful_decimal(column.examples["either mark"])
-
-
-def check_strays(name: str, column: ColumnProfile, other_fix: str) -> None:
-    """Refuse a column of measurements or dates that a few stray cells would turn into text."""
-    cells = column.cells
-    if cells["date"] > cells["present"] / 2:
-        where = column.examples.get("no date", f"Some numbers in column {name!r}: each")
-        raise InputError(
-            f"{where} is not a date, unlike most of that column. Correct it, list it in "
-            f"data.missing, or {other_fix}."
-        )
-    plain = cells["number"] - cells["unit"] * (unit_of(column) is None)
-    many = column.value_counts is None or len(column.value_counts.values) > _FEW
-    measured = (
-        plain > cells["present"] / 2
-        if not column.whole
-        else many and plain >= 0.9 * cells["present"]
-    )
-    if measured and not has_id_name(name) and not cells["code"]:
-        raise InputError(
-            f"{stray_of(name, column)} is not a plain number, unlike most of that column. "
-            f"Correct it, list it in data.missing, or {other_fix}."
-        )
-
-
-def stray_of(name: str, column: ColumnProfile) -> str:
-    return column.examples.get("word") or column.examples.get("unit") or f"A cell of {name!r}"
+def has_many_numbers(column: ColumnProfile) -> bool:
+    return column.value_counts is None or len(column.value_counts.values) > _FEW

@@ -27,13 +27,13 @@ class Markers:
     high: float = -np.inf
     others: int = 0
     total: float = 0.0
-    """The sum of the others."""
+    """The sum of the other values."""
     endings: Counter[str] = field(default_factory=Counter)
     """The last digits of some of the others."""
 
     @classmethod
     def of(cls, values: Floats, low: float, high: float) -> "Markers":
-        """`values` are finite, and lie from `low` to `high`."""
+        """Find the markers at either end of finite values that lie from `low` to `high`."""
         counts: Counter[float] = Counter()
         for _ in range(_MOST_AT_ONE_END):
             ends = {end for end in (low, high) if _MARKER.fullmatch(_shown(end))}
@@ -56,12 +56,12 @@ class Markers:
         )
 
     def likely(self) -> list[float]:
-        """The values that are hardly measurements, and that would distort the column's scale."""
+        """Return the values that are hardly measurements, and would distort the column's scale."""
         return [value for value in sorted(self.counts) if self._is_likely(value)]
 
     def possible(self) -> list[float]:
-        """With those that may as well be true extremes, or that lie next to the other values."""
-        return [v for v in sorted(self.counts) if self._is_likely(v) or self._stands_apart(v)]
+        """Return the likely markers, and the values that may as well be true extremes."""
+        return [value for value in sorted(self.counts) if self._stands_apart(value)]
 
     def describe(self, value: float) -> str:
         low, high = self._range(value)
@@ -71,24 +71,28 @@ class Markers:
         )
 
     def _range(self, value: float) -> tuple[float, float]:
-        """Of the other values, among which -1 and -9 are ordinary beside a larger marker."""
+        """Return the range of the other values. Beside a larger marker, -1 and -9 are ordinary."""
         small = [other for other in self.counts if abs(other) < 10 < abs(value)]
         return min([self.low, *small]), max([self.high, *small])
 
     def _stands_apart(self, value: float) -> bool:
-        (low, high), count = self._range(value), self.counts[value]
+        low, high = self._range(value)
+        count = self.counts[value]
         if not low < high:
             return False
         if value == -1:
             return count > 2 and low >= 0 and high > 20
-        far = max(low - value, value - high) > (high - low) / (4 if count > 2 else 1)
-        return far or (value < 0 <= low and (count > 1 or value < -9))
+        distance = max(low - value, value - high)
+        far_enough = (high - low) / 4 if count > 2 else high - low
+        is_the_only_negative = value < 0 <= low
+        return distance > far_enough or (is_the_only_negative and (count > 1 or value < -9))
 
     def _is_likely(self, value: float) -> bool:
         if value == -1 or not self._stands_apart(value):
             return False
-        (low, high), count = self._range(value), self.counts[value]
-        gap = max(low - value, value - high) / (high - low)
+        low, high = self._range(value)
+        count = self.counts[value]
+        gap = max(low - value, value - high) / (high - low)  # In units of the others' range.
         if value <= -999 and value % 100:
             return True
         if 2 * self.endings[_shown(value)[-1]] > self.endings.total():
@@ -117,7 +121,8 @@ class Magnitudes:
     @classmethod
     def of(cls, values: Floats) -> "Magnitudes":
         # Whatever is tiny counts as one size, since small values distort no scale.
-        counts = np.bincount(np.frexp(values[values != 0])[1].clip(-_FAR_BITS) + _FAR_BITS)
+        _, exponents = np.frexp(values[values != 0])
+        counts = np.bincount(exponents.clip(min=-_FAR_BITS) + _FAR_BITS)
         return cls(Counter({int(n) - _FAR_BITS: int(counts[n]) for n in np.flatnonzero(counts)}))
 
     def merge(self, other: "Magnitudes") -> "Magnitudes":
@@ -125,7 +130,7 @@ class Magnitudes:
 
     @property
     def typical(self) -> float:
-        """About the geometric mean."""
+        """An estimate of the geometric mean of the absolute values."""
         total = sum(exponent * count for exponent, count in self.counts.items())
         return float(2.0 ** (total / max(self.counts.total(), 1)))
 
@@ -140,10 +145,10 @@ class Magnitudes:
 
 
 def listed(values: list[float]) -> str:
-    """As `data.missing` takes them, with the commonest spellings in text."""
+    """Spell values as a list for `data.missing`, together with NA."""
     return f"[{', '.join(map(_shown, values))}, NA]"
 
 
 def _shown(value: float) -> str:
-    """In seven digits, unless it is whole, so that float32 and float64 agree."""
+    """Spell a number. A fraction gets seven digits, so that float32 and float64 agree."""
     return f"{value:.0f}" if abs(value) < 1e12 and value % 1 == 0 else f"{value:.7g}"

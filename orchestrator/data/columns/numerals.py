@@ -15,6 +15,9 @@ from orchestrator.errors import InputError
 LARGEST = float(np.finfo(np.float32).max)
 """Anything larger counts as infinite."""
 TRUTHS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
+TICKS_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+
+_MOST_UNITS = 20
 
 _EXPONENT = r"(?:[eE][-+]?\d+)?"
 _PLAIN = rf"^[-+]?((\d+\.?\d*|\.\d+){_EXPONENT}|(?i:inf|infinity))$"
@@ -31,17 +34,19 @@ _SYMBOLS = str.maketrans({"−": "-", "–": "-", "’": "'", "∞": "inf"})
 
 @dataclass(frozen=True)
 class Numerals:
+    """The cells of a column, read as numbers."""
+
     values: Floats
     """NaN where a cell is missing or is no number."""
     other: Mask
     """The cells that hold something else than a number."""
     doubtful: Mask
-    """Those like 1,234, in a file that does not show its decimal mark."""
+    """The cells like 1,234, in a file that does not show its decimal mark."""
     units: dict[str, Mask] = field(default_factory=dict)
     """The cells that have each unit or currency sign. Percentages are fractions in `values`."""
 
     def take(self, places: np.ndarray) -> "Numerals":
-        """One past the end is a missing cell."""
+        """Select cells by their indices. The index one past the end gives a missing cell."""
         return Numerals(
             np.append(self.values, np.nan)[places],
             np.append(self.other, False)[places],
@@ -51,8 +56,14 @@ class Numerals:
 
 
 def is_number_type(kind: pa.DataType) -> bool:
-    tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
-    return any(test(kind) for test in (*tests, pa.types.is_null, pa.types.is_duration))
+    return bool(
+        pa.types.is_integer(kind)
+        or pa.types.is_floating(kind)
+        or pa.types.is_decimal(kind)
+        or pa.types.is_boolean(kind)
+        or pa.types.is_null(kind)
+        or pa.types.is_duration(kind)
+    )
 
 
 def read_numerals(chunk: Chunk, name: str) -> Numerals:
@@ -61,22 +72,29 @@ def read_numerals(chunk: Chunk, name: str) -> Numerals:
         return numerals
     if "%" in numerals.units:  # 0 is 0%.
         numerals.units["%"] |= numerals.values == 0
-    if listed := chunk.style.missing_numbers:  # However they are spelt: -9,999 or -9999 mm.
-        gaps = np.isin(
-            numerals.values, [*listed, *np.clip(listed, -LARGEST, LARGEST).astype(np.float32)]
-        )
-        units = {unit: cells & ~gaps for unit, cells in numerals.units.items()}
-        units = {unit: cells for unit, cells in units.items() if cells.any()}
-        values = np.where(gaps, np.nan, numerals.values)
-        return Numerals(values, numerals.other, numerals.doubtful & ~gaps, units)
+    if chunk.style.missing_numbers:
+        return _with_gaps(numerals, chunk.style.missing_numbers)
     return numerals
+
+
+def _with_gaps(numerals: Numerals, missing: tuple[float, ...]) -> Numerals:
+    """Make gaps of the `missing` numbers, however they are spelt: -9,999 or -9999 mm."""
+    as_float32 = np.clip(missing, -LARGEST, LARGEST).astype(np.float32)
+    gaps = np.isin(numerals.values, [*missing, *as_float32])
+    units = {}
+    for unit, cells in numerals.units.items():
+        remaining = cells & ~gaps
+        if remaining.any():
+            units[unit] = remaining
+    values = np.where(gaps, np.nan, numerals.values)
+    return Numerals(values, numerals.other, numerals.doubtful & ~gaps, units)
 
 
 def _as_written(chunk: Chunk, name: str) -> Numerals:
     column = arrays.whole(chunk.table[name])
     nowhere = np.zeros(len(column), bool)
     if pa.types.is_duration(column.type):
-        per_second = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}[column.type.unit]
+        per_second = TICKS_PER_SECOND[column.type.unit]
         return Numerals(arrays.floats(column.cast(pa.int64())) / per_second, nowhere, nowhere)
     if is_number_type(column.type):
         return Numerals(arrays.floats(column), nowhere, nowhere)
@@ -85,7 +103,8 @@ def _as_written(chunk: Chunk, name: str) -> Numerals:
     if name in chunk.parsed_numbers:
         return Numerals(chunk.parsed_numbers[name], nowhere, nowhere)
     mark = chunk.style.decimals.get(name, chunk.style.decimal)
-    if mark and (values := _all_plain(column, mark)) is not None:
+    values = _all_plain(column, mark) if mark else None
+    if values is not None:
         chunk.parsed_numbers[name] = values
         return Numerals(values, nowhere, nowhere)
     spellings, places = arrays.distinct(column)
@@ -93,7 +112,7 @@ def _as_written(chunk: Chunk, name: str) -> Numerals:
 
 
 def numbers(chunk: Chunk, column: str, unit: str | None = None) -> Floats:
-    """A column's numbers, with NaN where one is missing. Any other cell is an error.
+    """Return a column's numbers, with NaN where one is missing. Any other cell is an error.
 
     True and yes are 1. With `unit`, a cell that has another unit is an error too, and so is
     a bare number among percentages.
@@ -112,7 +131,8 @@ def numbers(chunk: Chunk, column: str, unit: str | None = None) -> Floats:
     if numerals.doubtful.any():
         raise doubtful_decimal(cell(chunk, column, numerals.doubtful))
     for found, cells in numerals.units.items():
-        if unit is not None and found != unit and (unit or not is_currency(found)):
+        is_accepted = unit is None or found == unit or (unit == "" and is_currency(found))
+        if not is_accepted:
             expected = f"numbers in {unit}" if unit else "plain numbers"
             raise InputError(
                 f"{cell(chunk, column, cells)} has a unit, but the model was trained on {expected}."
@@ -128,7 +148,7 @@ def numbers(chunk: Chunk, column: str, unit: str | None = None) -> Floats:
 
 
 def cell(chunk: Chunk, column: str, cells: Mask) -> str:
-    """The first of some cells, for a message."""
+    """Describe the first of some cells, for a message."""
     index = int(cells.argmax())
     value = str(chunk.table[column][index].as_py())
     return f"{chunk.where(index)}: {value[:60]!r} in column {column!r}"
@@ -146,7 +166,7 @@ def is_currency(unit: str) -> bool:
 
 
 def parse(spellings: pa.Array, mark: str | None) -> Numerals:
-    """Of strings without nulls."""
+    """Read strings without nulls as numbers that have the decimal `mark`, if that is known."""
     values, doubtful = np.full(len(spellings), np.nan), np.zeros(len(spellings), bool)
     units: dict[str, Mask] = {}
     plain = arrays.matches(spellings, _PLAIN)
@@ -158,22 +178,23 @@ def parse(spellings: pa.Array, mark: str | None) -> Numerals:
     if rest.any():
         rest &= arrays.matches(spellings, r"\p{Nd}|∞|^−(?i:inf)")
     if rest.any():
-        values[rest], doubtful[rest], found = _formatted(
-            spellings.filter(arrays.to_arrow(rest)), mark
-        )
-        names, places = arrays.distinct(arrays.without(found, np.isnan(values[rest])))
-        if len(names) > 20:  # Codes such as 12AB, not measurements.
-            values[np.flatnonzero(rest)[~arrays.among(found, [""])]] = np.nan
-        for place, unit in enumerate(names.to_pylist() if len(names) <= 20 else ()):
-            if unit:
-                units[unit] = np.zeros(len(spellings), bool)
-                units[unit][rest] = places == place
+        formatted = spellings.filter(arrays.to_arrow(rest))
+        values[rest], doubtful[rest], cell_units = _formatted(formatted, mark)
+        names, places = arrays.distinct(arrays.without(cell_units, np.isnan(values[rest])))
+        if len(names) > _MOST_UNITS:  # These are codes such as 12AB, not measurements.
+            has_unit = ~arrays.among(cell_units, [""])
+            values[np.flatnonzero(rest)[has_unit]] = np.nan
+        else:
+            for place, unit in enumerate(names.to_pylist()):
+                if unit:
+                    units[unit] = np.zeros(len(spellings), bool)
+                    units[unit][rest] = places == place
     gaps = arrays.among(pc.utf8_lower(spellings), sorted(NO_NUMBER))
     return Numerals(values, np.isnan(values) & ~gaps, doubtful, units)
 
 
 def _all_plain(column: pa.Array, mark: str) -> Floats | None:
-    """The quick way, for a column that holds nothing but numbers as programs write them."""
+    """Parse a column quickly if it holds only numbers as programs write them, or return None."""
     if mark == ",":
         if arrays.mask(pc.match_substring(column, ".")).any():
             return None
@@ -186,12 +207,14 @@ def _all_plain(column: pa.Array, mark: str) -> Floats | None:
 
 
 def _formatted(spellings: pa.Array, mark: str | None) -> tuple[Floats, Mask, pa.Array]:
-    """Values, doubts and units of cells such as (1,234.50), 12 kg and 1.234,5 €."""
+    """Parse cells such as (1,234.50), 12 kg and 1.234,5 €.
+
+    Return their values, a mask of those whose decimal mark is in doubt, and their units.
+    """
     if not pc.all(pc.string_is_ascii(spellings)).as_py():
         plain = (unicodedata.normalize("NFKC", text) for text in spellings.to_pylist())
         spellings = arrays.texts([text.translate(_SYMBOLS) for text in plain])
-    found = pc.extract_regex(spellings, _FORMATTED)
-    part = dict(zip((field.name for field in found.type), found.flatten(), strict=True))
+    part = arrays.struct_fields(pc.extract_regex(spellings, _FORMATTED))
     nothing = arrays.texts([""])[0]
     values = np.full(len(spellings), np.nan)
     for point in mark or ",.":
@@ -204,12 +227,14 @@ def _formatted(spellings: pa.Array, mark: str | None) -> tuple[Floats, Mask, pa.
         )
         fits &= arrays.matches(joined, _PLAIN)
         values[fits] = arrays.floats(joined.filter(arrays.to_arrow(fits)))
-    opened, closed = arrays.among(part["open"], ["("]), arrays.among(part["close"], [")"])
-    minuses = sum(
-        arrays.among(part[name], ["-"]).astype(int) for name in ("sign", "inner", "close")
-    )
-    values[(opened != closed) | (minuses + opened > 1)] = np.nan
-    values[minuses + opened == 1] *= -1
+    # Accountants write a negative number in parentheses, or with the minus at its end.
+    opened = arrays.among(part["open"], ["("])
+    closed = arrays.among(part["close"], [")"])
+    negations = opened.astype(int)
+    for name in ("sign", "inner", "close"):
+        negations += arrays.among(part[name], ["-"])
+    values[(opened != closed) | (negations > 1)] = np.nan
+    values[negations == 1] *= -1
     values[arrays.among(part["unit"], ["%"])] /= 100
     doubtful = arrays.matches(part["digits"], _EITHER_MARK) & ~np.isnan(values) & (mark is None)
     doubtful &= arrays.among(part["exponent"], [""])

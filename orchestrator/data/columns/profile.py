@@ -18,13 +18,19 @@ from orchestrator.data.columns.numerals import (
     is_number_type,
     read_numerals,
 )
-from orchestrator.data.columns.statistics import MAX_DISTINCT, Moments, ValueCounts, add_counts
+from orchestrator.data.columns.statistics import (
+    MAX_DISTINCT,
+    Moments,
+    ValueCounts,
+    add_counts,
+    add_value_counts,
+)
 from orchestrator.data.columns.vectors import read_vectors
 from orchestrator.data.io import FORMAT, Chunk, arrays
 
 _INTEGER = r"^(0|-?[1-9]\d{0,14})$"
 _CODE = r"^(0\d+|\d{16,})$"
-"""Digits that would not survive being read as a number."""
+"""Matches digits that would not survive being read as a number."""
 _LONGEST_CATEGORY = 1000
 _MOST_NOTES = 50
 _MOST_WORDS = 4
@@ -35,26 +41,37 @@ class ColumnProfile:
     """Each kind of cell that a column holds, counted on its own."""
 
     cells: Counter[str] = field(default_factory=Counter)
-    """The cells that are `present`, and those that are a `number`, an `infinite` one, a `word`
-    (no number and no gap), a `code` (007), a `date`, a `dmy` or `mdy` date only, a date with a
-    `clock` time, a `list`, or `opaque`; and the missing ones that read `NA`."""
+    """Counts the cells under each of these keys that applies to them.
+
+    present         has a value
+    NA              is missing, and reads `NA`
+    number          is a number, which may also be `infinite`, have a `unit`, or be a `code` (007)
+    either mark     is a number such as 1,234 whose decimal mark is unknown
+    word            is neither a number nor a gap
+    date            is a date, which may be valid as `dmy` or `mdy` only, or have a `clock` time
+    either order    is a different date day first and month first
+    no date         is a word that is no date
+    list            is a list of numbers
+    opaque          is of a type that cannot be read
+    """
     examples: dict[str, str] = field(default_factory=dict)
-    """For messages: the first `word`, `unit`, `no date`, `either mark` and `either order`."""
+    """Messages quote the first `word`, `unit`, `no date`, `either mark` and `either order`."""
     numbers: Moments = field(default_factory=Moments)
     magnitudes: Magnitudes = field(default_factory=Magnitudes)
     markers: Markers = field(default_factory=Markers)
     whole: bool = True
+    """Whether all the numbers are integers."""
     value_counts: ValueCounts | None = field(default_factory=ValueCounts)
-    """Of all numbers. None once there are too many, as for `texts`."""
+    """Counts each distinct number. It becomes None once there are too many, as do the next two."""
     texts: Counter[str] | None = field(default_factory=Counter)
-    """Of the cells that `stored` does not count."""
+    """Counts each spelling, in the chunks that `stored` does not cover."""
     stored: ValueCounts | None = field(default_factory=ValueCounts)
-    """Of typed numbers, and of chunks of plain integers."""
+    """Counts the numbers whose value tells their spelling: typed ones, and plain integers."""
     units: Counter[str] = field(default_factory=Counter)
     dates: dict[str, Moments] = field(default_factory=dict)
-    """By date order."""
+    """The moments of the dates, when they are read in each order."""
     lengths: frozenset[int] = frozenset()
-    """The least and the greatest, of lists."""
+    """The least and the greatest length of the lists."""
     lists: Moments = field(default_factory=Moments)
     words: frozenset[str] = frozenset()
     """The first few spellings of the cells that are no number."""
@@ -75,7 +92,8 @@ class ColumnProfile:
             profile.cells["word"] = profile.cells["present"]
         elif is_number_type(column.type):
             profile._add_numbers(read_numerals(chunk, name).values)
-            profile.cells["present"], profile.stored = profile.cells["number"], profile.value_counts
+            profile.cells["present"] = profile.cells["number"]
+            profile.stored = profile.value_counts
         elif arrays.is_text(column):
             profile._add_written(chunk, name, read_numerals(chunk, name))
         elif not profile._add_lists(chunk, name):
@@ -83,7 +101,8 @@ class ColumnProfile:
         return profile
 
     def merge(self, other: "ColumnProfile") -> "ColumnProfile":
-        whole, lengths = self.whole and other.whole, self.lengths | other.lengths
+        whole = self.whole and other.whole
+        lengths = self.lengths | other.lengths
         dates = {
             order: self.dates.get(order, Moments()).merge(other.dates.get(order, Moments()))
             for order in self.dates | other.dates
@@ -95,11 +114,9 @@ class ColumnProfile:
             magnitudes=self.magnitudes.merge(other.magnitudes),
             markers=self.markers.merge(other.markers),
             whole=whole,
-            value_counts=self.value_counts
-            and other.value_counts
-            and self.value_counts.merge(other.value_counts, whole),
+            value_counts=add_value_counts(self.value_counts, other.value_counts, whole),
             texts=add_counts(self.texts, other.texts),
-            stored=self.stored and other.stored and self.stored.merge(other.stored, whole),
+            stored=add_value_counts(self.stored, other.stored, whole),
             units=Counter(dict((self.units + other.units).most_common(20))),
             dates=dates,
             lengths=frozenset({min(lengths), max(lengths)} if lengths else ()),
@@ -110,7 +127,7 @@ class ColumnProfile:
         )
 
     def counts(self, numeric: bool) -> Counter[str] | None:
-        """How often each value occurs: by its number, or as it is written."""
+        """Count each value, by its number or else as it is written. None means too many."""
         value_counts = self.value_counts if numeric else self.stored
         if value_counts is None:
             return None
@@ -120,7 +137,7 @@ class ColumnProfile:
         return counts if numeric else add_counts(counts, self.texts)
 
     def truths(self) -> Moments:
-        """Of a column of booleans, as 0 and 1."""
+        """Return the moments of a column of booleans, taken as 0 and 1."""
         moments = Moments()
         for text, count in (self.texts or {}).items():
             value = TRUTHS[text.lower()]
@@ -136,7 +153,8 @@ class ColumnProfile:
             values = values[np.abs(values) <= LARGEST]
         self.magnitudes = Magnitudes.of(values)
         self.markers = Markers.of(values, float(self.numbers.low), float(self.numbers.high))
-        self.whole = all(np.array_equal(part, np.rint(part)) for part in (values[:32], values))
+        # The first few values settle it for most columns of fractions.
+        self.whole = _are_whole(values[:32]) and _are_whole(values)
         self.value_counts = ValueCounts.of(values, self.whole)
 
     def _add_texts(self, column: pa.Array) -> None:
@@ -173,25 +191,30 @@ class ColumnProfile:
 
     def _add_dates(self, chunk: Chunk, name: str) -> None:
         dates = read_dates(chunk, name)
-        day_first, month_first = (~np.isnan(dates.seconds[order]) for order in ("dmy", "mdy"))
+        day_first = ~np.isnan(dates.seconds["dmy"])
+        month_first = ~np.isnan(dates.seconds["mdy"])
         self._count(chunk, name, "no date", dates.other)
         if not (day_first | month_first).any():
             return
         self.cells["date"] = int((day_first | month_first).sum())
         self.cells["dmy"] = int((day_first & ~month_first).sum())
         self.cells["mdy"] = int((month_first & ~day_first).sum())
-        if order := chunk.style.date_orders.get(name):
-            self.cells[order] += 1
-        self.cells["clock"] = int((np.fmax(*dates.seconds.values()) % DAY > 0).sum())
+        if name in chunk.style.date_orders:
+            self.cells[chunk.style.date_orders[name]] += 1
+        self.cells["clock"] = int((dates.in_either_order % DAY > 0).sum())
         self._count(chunk, name, "either order", dates.doubtful)
         self.dates = {order: Moments.of(seconds) for order, seconds in dates.seconds.items()}
 
     def _add_lists(self, chunk: Chunk, name: str) -> bool:
-        if (found := read_vectors(chunk, name)) is None:
+        """Count the cells as lists of numbers, and return False if they are not such lists."""
+        found = read_vectors(chunk, name)
+        if found is None:
             return False
-        values, lengths = found[0], found[1][found[1] > 0]
+        values, lengths = found
+        lengths = lengths[lengths > 0]
         self.cells["list"] = self.cells["word"] = len(lengths)
-        self.lengths = frozenset(map(int, (lengths.min(), lengths.max())) if len(lengths) else ())
+        if len(lengths):
+            self.lengths = frozenset({int(lengths.min()), int(lengths.max())})
         if len(self.lengths) == 1:
             self.lists = Moments.of(values.reshape(len(lengths), -1))
         self.texts = None
@@ -203,13 +226,17 @@ class ColumnProfile:
             self.examples.setdefault(kind, cell(chunk, name, cells))
 
 
+def _are_whole(values: arrays.Floats) -> bool:
+    return np.array_equal(values, np.rint(values))
+
+
 def _are_plain_integers(column: pa.Array) -> bool:
     return bool(arrays.matches(pc.unique(column).drop_null(), _INTEGER).all())
 
 
 @dataclass(frozen=True)
 class Profile:
-    """`Profile()` is that of no rows."""
+    """The profiles of all of a table's columns. `Profile()` describes no rows."""
 
     rows: int = 0
     columns: dict[str, ColumnProfile] = field(default_factory=dict)
@@ -222,7 +249,7 @@ class Profile:
         return cls(len(chunk), columns, chunk.notes, chunk.skipped)
 
     def merge(self, other: "Profile") -> "Profile":
-        """Neither is changed. `other` holds the later rows."""
+        """Return the profile of these rows followed by those of `other`."""
         columns = dict(self.columns)
         for name, column in other.columns.items():
             columns[name] = columns[name].merge(column) if name in columns else column
@@ -231,6 +258,8 @@ class Profile:
 
     @property
     def all_notes(self) -> list[str]:
-        """With a total, where there were too many to keep."""
-        total = f"In all, {self.skipped:,} row(s) that hold no data were skipped."
-        return [*self.notes, *[total] * (len(self.notes) == _MOST_NOTES and self.skipped > 0)]
+        """The notes, followed by a total if there were too many to keep."""
+        notes = list(self.notes)
+        if len(notes) == _MOST_NOTES and self.skipped:
+            notes.append(f"In all, {self.skipped:,} row(s) that hold no data were skipped.")
+        return notes

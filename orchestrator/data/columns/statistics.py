@@ -16,7 +16,7 @@ MAX_DISTINCT_FRACTIONS = 100
 
 @dataclass(frozen=True)
 class Moments:
-    """Of the finite values. Each field is a number, or for lists one number for each place."""
+    """Summarizes the finite values. For lists, each field has one number for each position."""
 
     count: Any = 0
     mean: Any = 0.0
@@ -25,11 +25,11 @@ class Moments:
     low: Any = np.inf
     high: Any = -np.inf
     gaps: Any = 0
-    """The values that were left out."""
+    """How many values were left out."""
 
     @classmethod
     def of(cls, values: Floats, largest: Any = LARGEST) -> "Moments":
-        """Over the first axis."""
+        """Summarize the values over their first axis."""
         if len(values) == 0:
             return cls()
         low, high = values.min(0), values.max(0)
@@ -46,7 +46,7 @@ class Moments:
         return cls(count, mean, squares, low, high, len(values) - count)
 
     def merge(self, other: "Moments") -> "Moments":
-        """Chan's formula, which keeps its precision where the mean dwarfs the spread."""
+        """Merge by Chan's formula, which keeps its precision where the mean dwarfs the spread."""
         count = self.count + other.count
         share, gap = other.count / np.maximum(count, 1), other.mean - self.mean
         return Moments(
@@ -60,7 +60,7 @@ class Moments:
 
     @property
     def deviation(self) -> Any:
-        """Exactly 0 where the values are all alike, or there are none."""
+        """The standard deviation. It is exactly 0 if the values are equal, or there are none."""
         return np.where(self.high > self.low, np.sqrt(self.squares / np.maximum(self.count, 1)), 0)
 
     @property
@@ -78,27 +78,41 @@ class ValueCounts:
 
     @classmethod
     def of(cls, values: Floats, whole: bool) -> "ValueCounts | None":
-        """Of finite values. None where there are too many distinct ones."""
-        limit = MAX_DISTINCT if whole else MAX_DISTINCT_FRACTIONS
-        if whole and len(values) and values.max() - (low := values.min()) < limit:
+        """Count finite values. Return None if there are too many distinct ones."""
+        limit = _most_distinct(whole)
+        if whole and len(values) and np.ptp(values) < limit:
+            low = values.min()
             counts = np.bincount((values - low).astype(np.intp))
-            return cls(np.arange(len(counts))[counts > 0] + low, counts[counts > 0].astype(float))
+            occurring = np.flatnonzero(counts)
+            return cls(occurring + low, counts[occurring].astype(float))
+        # The first values may show that there are too many, which saves sorting all of them.
         if len(values) > 4 * limit and len(np.unique(values[: 2 * limit])) > limit:
             return None
         distinct, counts = np.unique(values, return_counts=True)
         return cls(distinct, counts.astype(float)) if len(distinct) <= limit else None
 
-    def merge(self, other: "ValueCounts", whole: bool) -> "ValueCounts | None":
-        if np.array_equal(self.values, other.values):
-            return ValueCounts(self.values, self.counts + other.counts)
-        distinct, places = np.unique(np.append(self.values, other.values), return_inverse=True)
-        if len(distinct) > (MAX_DISTINCT if whole else MAX_DISTINCT_FRACTIONS):
-            return None
-        counts = np.bincount(places, np.append(self.counts, other.counts))
-        return ValueCounts(distinct, counts.astype(float))
+
+def _most_distinct(whole: bool) -> int:
+    return MAX_DISTINCT if whole else MAX_DISTINCT_FRACTIONS
+
+
+def add_value_counts(
+    one: ValueCounts | None, other: ValueCounts | None, whole: bool
+) -> ValueCounts | None:
+    """Add two counts of numbers. None stands for too many distinct values."""
+    if one is None or other is None:
+        return None
+    if np.array_equal(one.values, other.values):
+        return ValueCounts(one.values, one.counts + other.counts)
+    distinct, places = np.unique(np.append(one.values, other.values), return_inverse=True)
+    if len(distinct) > _most_distinct(whole):
+        return None
+    counts = np.bincount(places, np.append(one.counts, other.counts))
+    return ValueCounts(distinct, counts.astype(float))
 
 
 def add_counts(one: Counter[str] | None, other: Counter[str] | None) -> Counter[str] | None:
+    """Add two counts of texts. None stands for too many distinct values."""
     if one is None or other is None:
         return None
     total = one + other

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
-from orchestrator.data.columns import kinds
+from orchestrator.data.columns import checks, kinds
 from orchestrator.data.columns.features import Number
 from orchestrator.data.columns.keys import looser_key
 from orchestrator.data.columns.profile import ColumnProfile
@@ -32,12 +32,12 @@ def fit_target(
         raise InputError(f"data.target: column {name!r} has no value in any training row.")
     if kind in ("list", "opaque") or (kind == "date" and problem != "classification"):
         raise InputError(f"data.target: column {name!r} should hold numbers or labels.")
-    kinds.check_marks(whole)
+    checks.check_marks(whole)
     if kind == "text" and problem is None:
-        kinds.check_strays(name, whole, "set data.problem to classification")
+        checks.check_strays(name, whole, "set data.problem to classification")
     if problem == "regression" and kind == "text":
         raise InputError(
-            f"{kinds.stray_of(name, whole)} is not a number, which a target must be for "
+            f"{checks.stray_of(name, whole)} is not a number, which a target must be for "
             "regression, for a series, and beside other targets."
         )
     notes: list[str] = []
@@ -55,26 +55,35 @@ def fit_target(
     classes = _classes(name, whole, train, kind)
     if kind == "text" and whole.format > 2:
         classes = _one_spelling_each(classes, whole.texts or Counter())
-    shown = ", ".join(map(repr, classes[:6])) + ", …" * (len(classes) > 6)
-    notes += _alike(name, classes) + (_respelled(name, whole, classes) if kind == "text" else [])
+    notes += _alike(name, classes)
+    if kind == "text":
+        notes += _respelled(name, whole, classes)
+    shown = ", ".join(map(repr, classes[:6]))
+    if len(classes) > 6:
+        shown += ", …"
     return Target(f"target: {len(classes)} classes ({shown})", classes, notes=notes)
 
 
 def _infer(name: str, column: ColumnProfile) -> tuple[str, list[str]]:
+    """Choose the problem for a target of numbers, with a note if it could be the other one."""
     if not column.whole or column.value_counts is None or column.units:
         return "regression", []
     distinct = len(column.value_counts.values)
     repeated = 2 * distinct <= column.cells["number"]
     if distinct <= 2 or (repeated and (column.cells["code"] or _CLASS_NAME.search(name))):
         return "classification", []
-    chosen, other = "classification", "regression"
-    if not repeated or distinct > _FEW_CLASSES:
-        chosen, other = other, chosen
+    has_few_values = distinct <= _FEW_CLASSES
+    if not repeated and not has_few_values:
+        return "regression", []
+    if repeated and has_few_values:
+        chosen, other = "classification", "regression"
+    else:
+        chosen, other = "regression", "classification"
     note = (
         f"The target {name!r} has {distinct} distinct whole numbers and is used for {chosen}. "
         f"Set data.problem to {other} if that is wrong."
     )
-    return chosen, [note] * (repeated or distinct <= _FEW_CLASSES)
+    return chosen, [note]
 
 
 def _classes(name: str, whole: ColumnProfile, train: ColumnProfile, kind: str) -> tuple[Label, ...]:
@@ -98,22 +107,28 @@ def _classes(name: str, whole: ColumnProfile, train: ColumnProfile, kind: str) -
 
 
 def _one_spelling_each(classes: tuple[Label, ...], counts: Counter[str]) -> tuple[Label, ...]:
-    """`Spam`, `spam` and `spam.` are one class, under the commonest of these spellings."""
+    """Make one class of `Spam`, `spam` and `spam.`, under the commonest of these spellings."""
     spellings: dict[str, list[str]] = {}
     for label in map(str, classes):
         is_word = len(label.rstrip(".")) > 2 and any(map(str.isalpha, label))
-        spellings.setdefault(looser_key(label) if is_word else f" {label}", []).append(label)
-    for label in (label for group in spellings.values() if len(group) > 1 for label in group):
-        if label not in (label.lower(), label.upper(), label.title(), label.capitalize()):
+        key = looser_key(label) if is_word else f" {label}"  # No word's key begins with a space.
+        spellings.setdefault(key, []).append(label)
+    for group in spellings.values():
+        if len(group) > 1 and not all(map(_has_usual_case, group)):
             return classes  # Letter case has a meaning here, as in the genotype AaBb.
     if len(spellings) < 2:
         return classes
     return tuple(sorted(max(group, key=counts.__getitem__) for group in spellings.values()))
 
 
+def _has_usual_case(label: str) -> bool:
+    return label in (label.lower(), label.upper(), label.title(), label.capitalize())
+
+
 def _truths(counts: Counter[str]) -> list[Label]:
-    """Letter case makes no class of its own here."""
-    spellings = {text.lower(): text for text in sorted(counts, key=lambda t: (counts[t], t))}
+    """Return the classes of a boolean target, each in its commonest letter case."""
+    rarest_first = sorted(counts, key=lambda text: (counts[text], text))
+    spellings = {text.lower(): text for text in rarest_first}
     if spellings.keys() <= {"true", "false"}:
         return [word == "true" for word in sorted(spellings)]
     return [spellings[word] for word in sorted(spellings)]
@@ -121,16 +136,20 @@ def _truths(counts: Counter[str]) -> list[Label]:
 
 def _respelled(name: str, whole: ColumnProfile, classes: tuple[Label, ...]) -> list[str]:
     by_key = {looser_key(str(label)): label for label in classes}
-    others = sorted(set(whole.texts or ()) - set(classes))
-    pairs = [
-        f"{x!r} counts as {by_key[looser_key(x)]!r}" for x in others if looser_key(x) in by_key
-    ]
-    return [f"The target {name!r}: {', '.join(pairs[:5])}."] * bool(pairs)
+    pairs = []
+    for spelling in sorted(set(whole.texts or ()) - set(classes)):
+        key = looser_key(spelling)
+        if key in by_key:
+            pairs.append(f"{spelling!r} counts as {by_key[key]!r}")
+    if not pairs:
+        return []
+    return [f"The target {name!r}: {', '.join(pairs[:5])}."]
 
 
 def _alike(name: str, classes: tuple[Label, ...]) -> list[str]:
     seen: dict[str, Label] = {}
     for label in classes:
-        if (first := seen.setdefault(looser_key(str(label)), label)) != label:
+        first = seen.setdefault(looser_key(str(label)), label)
+        if first != label:
             return [f"{first!r} and {label!r} are two classes of {name!r}. Is one misspelt?"]
     return []

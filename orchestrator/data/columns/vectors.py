@@ -11,7 +11,7 @@ from orchestrator.data.io.arrays import Floats
 
 
 def read_vectors(chunk: Chunk, name: str) -> tuple[Floats, NDArray[np.int64]] | None:
-    """All the numbers, and how many each row has (0 if missing). None for other cells."""
+    """Return all the numbers and how many each row has, or None if the cells are not lists."""
     column = arrays.whole(chunk.table[name])
     if arrays.is_text(column):
         return _from_text(column)

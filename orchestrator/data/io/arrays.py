@@ -18,6 +18,7 @@ _DTYPES = {pa.from_numpy_dtype(np.dtype(code)).id: np.dtype(code) for code in "b
 
 
 def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """Return a column as one array."""
     if not isinstance(column, pa.ChunkedArray):
         return column
     if column.num_chunks == 0:
@@ -30,7 +31,7 @@ def is_text(column: pa.Array | pa.ChunkedArray) -> bool:
 
 
 def to_arrow(values: NDArray[Any]) -> pa.Array:
-    """Of numbers or booleans, in one dimension."""
+    """Convert a one-dimensional array of numbers or booleans."""
     data = np.packbits(values, bitorder="little") if values.dtype == bool else values
     buffer = pa.py_buffer(np.ascontiguousarray(data))
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [None, buffer])
@@ -43,12 +44,18 @@ def texts(values: Sequence[str]) -> pa.Array:
     return pa.Array.from_buffers(pa.string(), len(encoded), buffers)
 
 
+def struct_fields(column: pa.StructArray) -> dict[str, pa.Array]:
+    """Return the fields of a column of structs, such as a pattern's groups, by their names."""
+    names = [field.name for field in column.type]
+    return dict(zip(names, column.flatten(), strict=True))
+
+
 def rows(table: pa.Table) -> list[list[Any]]:
     return [list(row) for row in zip(*(c.to_pylist() for c in table.columns), strict=True)]
 
 
 def to_numpy(column: pa.Array | pa.ChunkedArray, dtype: type[Any]) -> NDArray[Any]:
-    """Perhaps a view, so it must not be written to. Nulls have arbitrary values."""
+    """Convert a column. The result may be a view, and has arbitrary values for nulls."""
     array = whole(column)
     if array.type.id not in _DTYPES:
         array = array.cast(pa.from_numpy_dtype(dtype), safe=False)
@@ -63,7 +70,7 @@ def present(column: pa.Array | pa.ChunkedArray) -> Mask:
 
 
 def mask(column: pa.Array | pa.ChunkedArray) -> Mask:
-    """Null is false."""
+    """Convert a column of booleans, with False for null."""
     array = whole(column)
     if len(array) == 0:
         return np.empty(0, bool)
@@ -74,7 +81,7 @@ def mask(column: pa.Array | pa.ChunkedArray) -> Mask:
 
 
 def floats(column: pa.Array | pa.ChunkedArray) -> Floats:
-    """Null is NaN."""
+    """Convert a column to float64, with NaN for null."""
     values = to_numpy(column, np.float64)
     return np.where(present(column), values, np.nan) if column.null_count else values
 
@@ -107,14 +114,14 @@ def _value_set(values: tuple[str, ...]) -> pc.SetLookupOptions:
 
 
 def without(column: pa.Array, unwanted: Mask) -> pa.Array:
-    """With null in the unwanted places."""
+    """Put null in the unwanted places."""
     if not unwanted.any():
         return column
     return pc.if_else(to_arrow(unwanted), pa.nulls(len(column), column.type), column)
 
 
 def distinct(column: pa.Array) -> tuple[pa.Array, NDArray[np.intp]]:
-    """The distinct values, and each row's place among them. A null's place is one past the end."""
+    """Return the distinct values, and each row's index among them. A null's is one past the end."""
     encoded = pc.dictionary_encode(column)
     places = np.where(present(column), to_numpy(encoded.indices, np.int32), len(encoded.dictionary))
     return encoded.dictionary, places.astype(np.intp)

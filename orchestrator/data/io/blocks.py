@@ -30,7 +30,7 @@ def empty(layout: Layout) -> Block:
 
 
 def take(block: Block, rows: Array) -> Block:
-    """A copy of some rows."""
+    """Copy some rows."""
     return {name: array.take(rows, axis=0) for name, array in block.items()}
 
 
@@ -39,7 +39,7 @@ def view(block: Block, start: int, stop: int | None = None) -> Block:
 
 
 def join(blocks: Sequence[Block]) -> Block:
-    """A copy of the blocks, one after the other."""
+    """Concatenate the blocks into a copy."""
     return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
 
 
@@ -61,7 +61,7 @@ def join_in_order(blocks: Sequence[Block], order: Array) -> Block:
 
 
 def recut(blocks: Iterable[Block], sizes: Iterable[int]) -> Iterator[Block]:
-    """The same rows in new blocks of the given sizes. The last holds what is left."""
+    """Yield the same rows in new blocks of the given sizes. The last holds what is left."""
     source = iter(blocks)
     rest = next(source, None)
     for size in sizes:
@@ -81,7 +81,7 @@ def recut(blocks: Iterable[Block], sizes: Iterable[int]) -> Iterator[Block]:
 
 
 def to_arrow(block: Block) -> pa.Table:
-    """Each row of an array becomes one binary value: Parquet copies those, but decodes lists."""
+    """Store each row of an array as one binary value, which Parquet reads faster than a list."""
     columns = {}
     for name, array in block.items():
         kind = pa.binary(array.itemsize * math.prod(array.shape[1:]))

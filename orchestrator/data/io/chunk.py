@@ -18,9 +18,9 @@ class Style:
     """How one file writes numbers and dates, as far as its settings and first rows tell."""
 
     decimal: str | None = "."
-    """None where 1.234 could be either number."""
+    """The decimal mark. It is None where 1.234 could be either number."""
     decimals: Mapping[str, str | None] = field(default_factory=dict)
-    """For the columns that differ from the rest."""
+    """The decimal marks of the columns that differ from the rest."""
     date_orders: Mapping[str, str] = field(default_factory=dict)
     """`dmy` or `mdy`, for the columns where it is known."""
     format: int = FORMAT
@@ -83,7 +83,7 @@ class Chunk(NumberedRows):
         return kept
 
     def with_rows(self, numbers: list[int], columns: list[pa.Array]) -> "Chunk":
-        """With further rows, each at the place that its number gives it."""
+        """Insert further rows, each at the place that its number gives it."""
         if not numbers:
             return self
         rows = np.append(self.rows, numbers)
@@ -96,9 +96,12 @@ class Chunk(NumberedRows):
         return replace(self, notes=(*self.notes, *notes))
 
     def skipping(self, rows: int, note: str) -> "Chunk":
-        """`note` tells of the first of them."""
-        more = f" That makes {rows:,} such rows." * (rows > 1)
-        return replace(self, skipped=self.skipped + rows).noting(note + more) if rows else self
+        """Count so many rows as skipped, with a note that tells of the first of them."""
+        if not rows:
+            return self
+        if rows > 1:
+            note += f" That makes {rows:,} such rows."
+        return replace(self, skipped=self.skipped + rows).noting(note)
 
 
 Piece = Callable[[], Iterator[Chunk]]

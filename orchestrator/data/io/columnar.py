@@ -59,7 +59,9 @@ def open_parquet(file: File) -> OpenedFile:
         if size >= PART_BYTES or end == len(groups):
             step = _rows_per_chunk(rows, size, group.num_columns)
             pieces.append(partial(_read_groups, file, selection, range(start, end), first, step))
-            start, first, rows, size = end, first + rows, 0, 0
+            start = end
+            first += rows
+            rows = size = 0
     return OpenedFile(str(file), selection.names, pieces, notes)
 
 
@@ -80,7 +82,7 @@ def open_arrow(file: File) -> OpenedFile:
 
 
 def _ipc_reader(handle: Any) -> Any:
-    """The suffix does not tell Arrow's two formats apart."""
+    """Open Arrow's file format or its stream format, which the suffix does not tell apart."""
     try:
         return pa.ipc.open_file(handle)
     except pa.ArrowInvalid:
@@ -97,7 +99,7 @@ def _read_arrow(file: File, selection: _Selection) -> Iterator[Chunk]:
 
 
 def open_in_memory(data: Any) -> OpenedFile:
-    """`data` is an Arrow table or batch, or a pandas frame."""
+    """Open an Arrow table or batch, or a pandas frame."""
     notes: list[str] = []
     table = pa.table(data) if isinstance(data, pa.Table | pa.RecordBatch) else _from_frame(data)
     selection = _Selection.of(table.schema, "the data", notes)
@@ -132,7 +134,7 @@ class InMemory:
         return self.selection.chunks([self.table], self.first)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A slice would be pickled with the whole table that it is cut from."""
+        """Copy the rows first, since a slice is pickled with the table that it is cut from."""
         columns = [pa.concat_arrays(column.chunks) for column in self.table.columns]
         table = pa.Table.from_arrays(columns, self.table.column_names)
         return InMemory, (table, self.selection, self.first)

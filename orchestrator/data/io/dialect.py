@@ -18,7 +18,10 @@ _NOTHING = r"\A(?!)()"
 
 
 class Dialect:
-    """A separator. Arrow lets any quote pass and knows no padding, so both are seen to first."""
+    """Parses lines that have one separator.
+
+    Arrow accepts a stray quote and keeps spaces before a quoted cell, so both are handled here.
+    """
 
     def __init__(self, separator: str, quoted: bool = True) -> None:
         self.separator, self.quoted = separator, quoted
@@ -30,37 +33,47 @@ class Dialect:
         self._regular_lines = ""
 
     def head(self, lines: str, most: int) -> list[list[str]]:
-        """The first rows of a sample, which may end anywhere."""
+        """Return the first rows of a sample of text, which may end within a row."""
         lines = next(re.finditer(f"{self._row}{{,{most}}}", lines))[0]
-        table, ragged = self.parse(lines + '"' * self._ends_in_quote(lines), 1)
-        single, numbers = iter(arrays.rows(table)), range(len(table) + len(ragged))
-        return [[cell.lstrip(" ") for cell in ragged.get(n) or next(single)] for n in numbers]
+        if self._ends_in_quote(lines):
+            lines += '"'
+        table, ragged = self.parse(lines, width=1)
+        rows_of_one_cell = iter(arrays.rows(table))
+        rows = []
+        for number in range(len(table) + len(ragged)):
+            row = ragged.get(number) or next(rows_of_one_cell)
+            rows.append([cell.lstrip(" ") for cell in row])
+        return rows
 
     def whole_rows(self, lines: str, text: Text) -> str:
-        """`lines`, and as much more of the text as their last row needs."""
+        """Return `lines`, with as much more of the text as their last row needs."""
         if self._is_regular(lines):
             return lines
-        more, size, is_open = [], 0, self._ends_in_quote(lines)
+        more = []
+        size = 0
+        is_open = self._ends_in_quote(lines)
         while is_open and size <= MAX_ROW_BYTES and (line := text.read()):
             more.append(line)
-            size, is_open = size + len(line), self._ends_in_quote('"' + line)
+            size += len(line)
+            is_open = self._ends_in_quote('"' + line)
         return lines + "".join(more)
 
     def check_quotes(self, lines: str, file: str, first: int) -> None:
-        """Of whole rows, which start at row `first`."""
+        """Refuse a quote that is not closed. `lines` are whole rows, numbered from `first`."""
         if self._is_regular(lines):
             return
         # A stray quote would join the rows up to the next quote into one cell.
         ending = re.compile(rf" *(?![^{self._gap}\r\n])")
         for found in self._quoted.finditer(lines):
-            spans_lines = "\n" in found[1] or "\r" in found[1]
-            is_stray = found[1].count('"') % 2 or (
-                spans_lines and not ending.match(lines, found.end())
-            )
-            if is_stray or len(found[1]) > MAX_ROW_BYTES:
+            cell = found[1]
+            spans_lines = "\n" in cell or "\r" in cell
+            is_unclosed = cell.count('"') % 2 == 1
+            ends_midway = spans_lines and not ending.match(lines, found.end())
+            is_too_long = len(cell) > MAX_ROW_BYTES
+            if is_unclosed or ends_midway or is_too_long:
                 above = self._quoted.sub("x", lines[: found.end()]).encode().splitlines()
                 where = f"{file}, row {first + len(above) - 1}"
-                if len(found[1]) > MAX_ROW_BYTES:
+                if is_too_long:
                     raise too_long(f"{where}, which may lack a closing quote,")
                 raise InputError(
                     f"{where} opens a quote and does not close it. If the quotes in this file are "
@@ -68,12 +81,12 @@ class Dialect:
                 )
 
     def blank_rows(self, lines: str, first: int) -> list[int]:
-        """Arrow gives a blank line the same cells as a row of separators."""
+        """Return the numbers of the blank lines, which Arrow parses like rows of separators."""
         lines = self._unpadded(self._quoted.sub("x", lines) if '"' in lines else lines)
         return [number for number, row in enumerate(lines.encode().splitlines(), first) if not row]
 
     def parse(self, lines: str, width: int, first: int = 0) -> tuple[pa.Table, Ragged]:
-        """The rows that have `width` cells, and the others."""
+        """Return a table of the rows that have `width` cells, and the other rows apart."""
         table, invalid = self._read(self._unpadded(lines), width)
         by_width = defaultdict(list)
         for row in invalid:
@@ -84,7 +97,9 @@ class Dialect:
                 found = [[""] * (cells - 1) + [row.text] for row in rows]
             else:
                 found = arrays.rows(self._read("\n".join(row.text for row in rows), cells)[0])
-            ragged.update(zip((first + row.number - 2 for row in rows), found, strict=True))
+            for row, row_cells in zip(rows, found, strict=True):
+                # Arrow counts from 1, and `_read` has put a blank line first.
+                ragged[first + row.number - 2] = row_cells
         return table, ragged
 
     def _is_regular(self, lines: str) -> bool:
@@ -100,10 +115,11 @@ class Dialect:
         return True
 
     def _ends_in_quote(self, lines: str) -> bool:
-        return any(cell.count('"') % 2 for cell in self._quoted.findall(lines)[-1:])
+        cells = self._quoted.findall(lines)
+        return bool(cells) and cells[-1].count('"') % 2 == 1
 
     def _unpadded(self, lines: str) -> str:
-        """Without spaces before a quoted cell, and with Arrow's delimiter between the cells."""
+        """Remove spaces before quoted cells, and put Arrow's delimiter between the cells."""
         if self.separator != " " and self.separator.isascii():
             is_padded = '"' in lines and ' "' in lines  # One character is far quicker to find.
             return "".join(self._quoted.split(lines)) if is_padded else lines
@@ -120,7 +136,8 @@ class Dialect:
             return "skip"
 
         # After a first, blank line Arrow neither finds the text empty nor drops a byte-order mark.
-        content = ("\n" + lines + "\n" * (lines[-1:] not in "\n")).encode()
+        last_line_end = "\n" if lines and not lines.endswith("\n") else ""
+        content = f"\n{lines}{last_line_end}".encode()
         names = [str(place) for place in range(width)]
         table = pyarrow.csv.read_csv(
             pa.BufferReader(content),

@@ -29,14 +29,16 @@ def of_arrays(arrays: Block) -> Iterator[bytes]:
 
 def _of_file(location: str) -> bytes:
     path = Folder(location).local
-    if path and path.is_file() and (status := path.stat()).st_size > _LARGE:
-        return _remembered(location, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    if path and path.is_file():
+        status = path.stat()
+        if status.st_size > _LARGE:
+            return _remembered(location, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     return _read(location)
 
 
 @lru_cache(maxsize=4096)
 def _remembered(location: str, *version: int) -> bytes:
-    """A sweep asks for each of its trials."""
+    """Hash each version of a file once, although a sweep asks for each of its trials."""
     return _read(location)
 
 

@@ -21,7 +21,10 @@ NODE = "ray.io/node-id"
 def run(
     engine: Engine, function: Callable[[Item], Result], items: Sequence[Item]
 ) -> Iterator[Result]:
-    """The function's small result for each item. Our errors and the disk's arrive as themselves."""
+    """Yield the function's result for each item, which should be small.
+
+    An OrchestratorError or an OSError in a Ray task is raised here as itself.
+    """
     if engine == "local":
         yield from map(function, items)
         return
@@ -50,14 +53,14 @@ def run(
 def stream(
     engine: Engine, read: Callable[[int], pa.Table], numbers: Sequence[int]
 ) -> Iterator[pa.Table]:
-    """The tables that `read` gives, with only a few of them in memory at once."""
+    """Yield the tables that `read` gives, with only a few of them in memory at once."""
     if engine == "local":
         return map(read, numbers)
     return tables_of(reading_ahead(_dataset(read, numbers, concurrency=1)))
 
 
 def hold(read: Callable[[int], pa.Table], numbers: Sequence[int]) -> list[Any]:
-    """References to the tables that `read` gives, in Ray's object store."""
+    """Put the tables that `read` gives into Ray's object store, and return their references."""
     return list(_dataset(read, numbers, concurrency=1).to_arrow_refs())
 
 
@@ -111,20 +114,25 @@ def _dataset(compute: Callable[[int], pa.Table], numbers: Sequence[int], concurr
 
 
 def missing_on_other_nodes(paths: Sequence[str]) -> list[tuple[dict[str, Any], list[str]]]:
-    """Each other node that answers, with the absolute paths or globs that it cannot see."""
+    """Return each other node that answers, with the absolute paths or globs that it cannot see."""
     import ray
 
     def missing() -> list[str]:
-        return [p for p in paths if not (Path(p).exists() or any(Path("/").glob(p[1:])))]
+        absent = [path for path in paths if not Path(path).exists()]
+        return [pattern for pattern in absent if not any(Path("/").glob(pattern[1:]))]
 
-    here, look = ray.get_runtime_context().get_node_id(), ray.remote(num_cpus=0)(missing)
-    others = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] != here]
-    asked = {look.options(label_selector={NODE: n["NodeID"]}).remote(): n for n in others}
-    answered, silent = ray.wait(list(asked), num_returns=len(asked), timeout=60)
+    task = ray.remote(num_cpus=0)(missing)
+    this_node = ray.get_runtime_context().get_node_id()
+    nodes_by_call = {}
+    for node in ray.nodes():
+        if node["Alive"] and node["NodeID"] != this_node:
+            call = task.options(label_selector={NODE: node["NodeID"]}).remote()
+            nodes_by_call[call] = node
+    answered, silent = ray.wait(list(nodes_by_call), num_returns=len(nodes_by_call), timeout=60)
     for call in silent:
         ray.cancel(call)
     found = []
     for call in answered:
         with contextlib.suppress(ray.exceptions.RayError):  # That node has just left.
-            found.append((asked[call], ray.get(call)))
+            found.append((nodes_by_call[call], ray.get(call)))
     return found

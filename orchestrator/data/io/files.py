@@ -1,6 +1,7 @@
 """Finding a table's files, and opening them wherever and however they are stored."""
 
 import contextlib
+import errno
 import fnmatch
 import glob
 import lzma
@@ -30,21 +31,23 @@ _CODECS = {"gz": "gzip", "gzip": "gzip", "bz2": "bz2", "zst": "zstd", "zstd": "z
 
 
 def suffix(location: "str | os.PathLike[str]") -> str:
-    """In small letters, without the dot and without that of a compression."""
+    """Return the suffix in lower case, without its dot: `csv` for `Sales.CSV.gz`."""
     return _suffixes(location)[0]
 
 
 def format_of(location: "str | os.PathLike[str]") -> str | None:
-    """The format of a table, by its suffix."""
+    """Tell the format of a table by its suffix."""
     return next((name for name, known in _SUFFIXES.items() if suffix(location) in known), None)
 
 
 def _suffixes(location: "str | os.PathLike[str]") -> tuple[str, str]:
-    """That of the content, and that of its compression."""
+    """Return the suffix of the content, and that of its compression."""
     text = os.fspath(location)
     path = Path((text.partition("?")[0] if is_uri(text) else text).lower())
     last = path.suffix[1:]
-    return (Path(path.stem).suffix[1:], last) if last in (*_CODECS, "xz", "zip") else (last, "")
+    if last in (*_CODECS, "xz", "zip"):
+        return Path(path.stem).suffix[1:], last
+    return last, ""
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class File:
     location: str
 
     def __str__(self) -> str:
-        """Without a URI's password and options."""
+        """Show the location without a URI's password and options."""
         if not is_uri(self.location):
             return self.location
         return re.sub(r"://[^/]*@", "://", self.location.partition("?")[0])
@@ -63,7 +66,7 @@ class File:
 
     @contextlib.contextmanager
     def open(self) -> Iterator[Any]:
-        """The bytes as stored, seekable. A failure to read them becomes an InputError."""
+        """Open the bytes as they are stored. A failure to read them becomes an InputError."""
         place = Folder(self.location)
         filesystem, path = place.arrow()
         try:
@@ -72,12 +75,14 @@ class File:
         except MemoryError:
             raise
         except (pa.ArrowException, OSError, EOFError, lzma.LZMAError, zipfile.BadZipFile) as error:
-            away = not place.local and re.search(r"Errno 5\]|NETWORK_CONNECTION", str(error))
-            raise (StorageError if away else InputError)(f"Cannot read {self}: {error}") from None
+            message = f"Cannot read {self}: {error}"
+            if not place.local and _is_network_failure(error):
+                raise StorageError(message) from None
+            raise InputError(message) from None
 
     @contextlib.contextmanager
     def unpacked(self) -> Iterator[Any]:
-        """The bytes, decompressed if need be."""
+        """Open the bytes, and decompress them if need be."""
         with self.open() as handle:
             if self.compression == "zip":
                 with zipfile.ZipFile(handle) as archive:
@@ -95,8 +100,15 @@ class File:
         return names[0]
 
 
+def _is_network_failure(error: Exception) -> bool:
+    if isinstance(error, OSError) and error.errno == errno.EIO:
+        return True
+    # Arrow raises a bare OSError for S3, whose error code is only in the message.
+    return "NETWORK_CONNECTION" in str(error)
+
+
 def find_files(source: "str | os.PathLike[str]") -> list[File]:
-    """The files that a path, folder, glob or URI stands for, with part-2 before part-10."""
+    """List the files that a path, folder, glob or URI stands for, with part-2 before part-10."""
     place = Folder.at(source)
     shown = File(place.location)
     try:
@@ -111,21 +123,23 @@ def find_files(source: "str | os.PathLike[str]") -> list[File]:
     if kind == "Directory":
         raise InputError(f"{shown} holds no CSV, TSV, Parquet, JSON Lines, Arrow or xlsx file.")
     nearby = [name for name in place.parent.names() if format_of(name)] if place.local else []
-    raise InputError(
-        f"There is no file {shown}. {suggest(place.name, nearby) if nearby else ''}".strip()
-    )
+    hint = f" {suggest(place.name, nearby)}" if nearby else ""
+    raise InputError(f"There is no file {shown}.{hint}")
 
 
 def _tables_among(names: list[str]) -> list[str]:
+    """Choose the files that hold tables, leaving out hidden files and Excel's lock files."""
     tables = [name for name in names if format_of(name) and not re.search(r"(^|/)([._]|~\$)", name)]
-    return [name for name in tables if suffix(name) not in _VAGUE_SUFFIXES] or [
-        name for name in tables if not name.lower().startswith("readme")
-    ]
+    certain = [name for name in tables if suffix(name) not in _VAGUE_SUFFIXES]
+    if certain:
+        return certain
+    return [name for name in tables if not name.lower().startswith("readme")]
 
 
 def _matching(pattern: Folder) -> list[str]:
     if pattern.is_folder():
         return [(pattern / name).location for name in _tables_among(pattern.files())]
+    # Go up to the folder in which the wildcards begin.
     root, parts = pattern, list[str]()
     while root.parent != root and not (root.local and root.exists()):
         if not glob.has_magic(str(File(root.location))):

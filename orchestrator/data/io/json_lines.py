@@ -13,16 +13,16 @@ import pyarrow as pa
 from orchestrator.data.io.cells import from_values
 from orchestrator.data.io.chunk import Chunk, OpenedFile
 from orchestrator.data.io.files import File
-from orchestrator.data.io.grid import noting_remarks
 from orchestrator.data.io.names import check_width, pair_up, tidy
+from orchestrator.data.io.odd_rows import noting_remarks
 from orchestrator.data.io.options import CHUNK_BYTES, CHUNK_ROWS, ReadOptions
 from orchestrator.data.io.text import Text, open_text
 from orchestrator.errors import InputError
 
 Records = dict[int, dict[str, Any]]
-"""By the number of their row."""
+"""Maps the number of each row to its object."""
 _SEARCHED_BLOCKS = 16
-"""So far is a file searched for keys before it is read."""
+"""So many blocks of a file are searched for keys before it is read."""
 
 
 def open_json_lines(file: File, options: ReadOptions) -> OpenedFile:
@@ -48,15 +48,17 @@ def _read(file: File, options: ReadOptions, names: list[str]) -> Iterator[Chunk]
             spellings: dict[str, list[str]] = {name: [] for name in names}
             notes = list(text.notes)
             for key in _keys(records):
-                if name := pair_up([tidy(key)], names).get(tidy(key)):
+                tidied = tidy(key)
+                name = pair_up([tidied], names).get(tidied)
+                if name:
                     spellings[name].append(key)
-                elif tidy(key) and options.format > 2 and not (options.hints or options.columns):
+                elif tidied and options.format > 2 and not (options.hints or options.columns):
                     number = next(number for number in records if key in records[number])
                     raise InputError(
                         f"{file}, row {number} has the key {key!r}, which all the first rows lack. "
                         "List such late keys in data.columns, or write them in the first row."
                     )
-                elif tidy(key):
+                elif tidied:
                     notes.append(f"{file}: {key!r} was left out, as the first rows lack it.")
             columns = [from_values(_values(records, keys)) for keys in spellings.values()]
             table = pa.Table.from_arrays(columns, names)
@@ -77,20 +79,26 @@ def _values(records: Records, keys: list[str]) -> list[Any]:
 
 
 def _blocks(text: Text, remarks: list[int]) -> Iterator[Records]:
-    """Adds the numbers of the rows that are remarks to `remarks`."""
-    file, lines, first = text.file, text.read(CHUNK_BYTES), 1
-    if lines.lstrip().startswith("["):
-        yield from _listed(lines + "".join(iter(lambda: text.read(CHUNK_BYTES), "")), file)
+    """Yield the records block by block, and append the numbers of comment lines to `remarks`."""
+    file = text.file
+    lines = text.read(CHUNK_BYTES)
+    if lines.lstrip().startswith("["):  # The file is one JSON list.
+        blocks = [lines]
+        while more := text.read(CHUNK_BYTES):
+            blocks.append(more)
+        yield from _listed("".join(blocks), file)
         return
+    number = 0
     while lines:
-        numbered = list(enumerate(io.StringIO(lines, newline=""), first))
-        remarks += [number for number, line in numbered if line.startswith(("#", "//"))]
-        yield {
-            number: _record(_parse(line, file, number), file, number)
-            for number, line in numbered
-            if line.strip() and not line.startswith(("```", "#", "//"))
-        }
-        lines, first = text.read(CHUNK_BYTES), first + len(numbered)
+        records = {}
+        for line in io.StringIO(lines, newline=""):
+            number += 1
+            if line.startswith(("#", "//")):
+                remarks.append(number)
+            elif line.strip() and not line.startswith("```"):
+                records[number] = _record(_parse(line, file, number), file, number)
+        yield records
+        lines = text.read(CHUNK_BYTES)
 
 
 def _listed(document: str, file: File) -> Iterator[Records]:

@@ -13,12 +13,12 @@ def tidy(name: str) -> str:
 
 
 def loose(name: str) -> str:
-    """What two spellings of one name have in common."""
+    """Reduce a name to a form without letter case, spaces and underscores."""
     return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", tidy(name)).casefold())
 
 
 def pair_up(wanted: Iterable[str], columns: Sequence[str]) -> dict[str, str]:
-    """The column for each wanted name that has exactly one. An exact spelling comes first."""
+    """Map each wanted name to its column, if just one matches. An exact spelling comes first."""
     names, present = list(wanted), set(columns)
     pairs = {name: name for name in names if name in present}
     if len(pairs) == len(names):
@@ -31,11 +31,13 @@ def pair_up(wanted: Iterable[str], columns: Sequence[str]) -> dict[str, str]:
 
 
 def match_column(name: str, columns: Sequence[str], key: str) -> str:
-    """The column that the setting `key` means by `name`."""
+    """Return the column that the setting `key` means by `name`."""
     name = str(name)
-    if found := pair_up([name], columns):
+    found = pair_up([name], columns)
+    if found:
         return found[name]
-    if alike := _by_loose_name(columns).get(loose(name)):
+    alike = _by_loose_name(columns).get(loose(name))
+    if alike:
         raise InputError(f"{key}: {name!r} could mean any of the columns {alike}.")
     advice = suggest(name, columns)
     if key.startswith("data.") and any(len(column.split()) > 3 for column in columns):
@@ -44,7 +46,7 @@ def match_column(name: str, columns: Sequence[str], key: str) -> str:
 
 
 def distinct_names(names: Sequence[str], file: str, notes: list[str]) -> list[str]:
-    """Tidy names, with one for each column that has none and a number after each repeat."""
+    """Tidy the names, name each column that has none, and number the repeats."""
     check_width(len(names), file)
     tidied = [tidy(name) or f"column {place}" for place, name in enumerate(names, 1)]
     taken, result = set(tidied), {}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 FORMAT = 3
-"""Of how data is read and prepared. Jobs and models keep the one that they began with.
+"""The version of the rules for reading and preparing data. Jobs and models keep their own.
 
 Format 1 knows no holes, no headers of several rows and no months before 1900.
 Format 2 takes every quote for CSV's, knows no spare columns, reads one sheet and the first JSON

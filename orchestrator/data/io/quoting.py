@@ -9,12 +9,46 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
+from orchestrator.data.io.dialect import Dialect
+from orchestrator.data.io.options import ReadOptions
 from orchestrator.data.io.samples import ColumnSample, fits, sample_columns
 
 _LINE_END = re.compile(r"\r\n?|\n")
 _SAMPLE_CHARACTERS = 2**17
 _SAMPLE_ROWS = 200
 _ENOUGH_SIGNS = 200
+_ALWAYS_QUOTED = ",; "
+"""Texts are full of these separators, so a file that has one must quote its cells."""
+
+
+class QuoteDetector:
+    """Decides what the quotes of one file mean, from the blocks that it has seen so far."""
+
+    def __init__(self, separator: str, options: ReadOptions) -> None:
+        self.separator = separator
+        self.joined_line: int | None = None
+        """The line of the last block where quotes join lines that may as well be rows."""
+        self.quoted = options.quoted if options.separator in (separator, None) else None
+        if options.quoted is not None and not options.hints:
+            self.quoted = options.quoted
+            self._is_settled = True
+        else:
+            # A stored job keeps its rows. New rows for its model are read like any others.
+            self._is_settled = separator == " " or (options.format < 3 and not options.keep_empty)
+
+    def dialect(self, lines: str, width: int | None = None) -> Dialect:
+        """Look at the next block, and return the dialect to parse it with."""
+        self.joined_line = None
+        if not self._is_settled:
+            signs = quote_signs(lines, self.separator, width)
+            if signs.quoted:
+                self.quoted = True
+                self._is_settled = True
+            elif signs.quoted is False and self.separator not in _ALWAYS_QUOTED:
+                self.quoted = False
+            elif self.quoted is None:
+                self.joined_line = signs.first_join
+        return Dialect(self.separator, quoted=self.quoted is not False)
 
 
 @dataclass
@@ -39,7 +73,7 @@ class QuoteSigns:
 
     @property
     def quoted(self) -> bool | None:
-        """None where nothing shows it."""
+        """Whether the quotes enclose cells, or None if nothing shows it."""
         against = self.joining + self.unclosed
         if self.plain >= max(2, 0.9 * self.lines) and self.plain > against:
             return True  # Every text is quoted, as R writes them.
@@ -51,7 +85,7 @@ class QuoteSigns:
 
 
 def quote_signs(text: str, separator: str, width: int | None = None) -> QuoteSigns:
-    """Of whole lines, the first of which starts a row. `width` is the cells in a row, if known."""
+    """Count the quotes in whole lines, the first of which starts a row of `width` cells."""
     signs = QuoteSigns()
     if '"' not in text:
         return signs

@@ -19,7 +19,7 @@ MEMORY_BYTES = 256 << 20
 """A larger split is streamed. The order of rows depends on this, so it is the same everywhere."""
 SHARD_BYTES = 32 << 20
 PIECE_BYTES = 256 << 10
-"""Of a streamed shard's row groups, which are read one at a time."""
+"""The size of a piece: a row group of a streamed shard, which is read on its own."""
 
 
 class Shard(NamedTuple):
@@ -38,9 +38,9 @@ class StoredSplit:
     piece_rows: int | None
     """The rows in a piece; None for a split that is not streamed."""
     segments: tuple[int, ...] = ()
-    """Of a series: the rows in each stretch that no window leaves."""
+    """A series has these lengths of stretches, which no window leaves."""
     places: "StoredSplit | None" = None
-    """Of a series that is not stored in order: each row's `place`."""
+    """If a series is not stored in order, this holds each row's `place` in time."""
 
     @property
     def rows(self) -> int:
@@ -52,8 +52,13 @@ class StoredSplit:
         return not self.piece_rows and sum(shard.size for shard in self.shards) <= 2 * MEMORY_BYTES
 
     def to_json(self) -> dict[str, Any]:
-        stored = {"shards": self.shards, "layout": self.layout, "piece_rows": self.piece_rows}
-        return stored | {"segments": self.segments, "places": self.places and self.places.to_json()}
+        return {
+            "shards": self.shards,
+            "layout": self.layout,
+            "piece_rows": self.piece_rows,
+            "segments": self.segments,
+            "places": self.places.to_json() if self.places else None,
+        }
 
     @classmethod
     def from_json(cls, folder: Folder, stored: Mapping[str, Any]) -> "StoredSplit":
@@ -73,7 +78,7 @@ class StoredSplit:
         return (blocks.from_arrow(self.read(n), self.layout) for n in range(len(self.shards)))
 
     def read(self, shard: int, pieces: Sequence[int] | None = None) -> pa.Table:
-        """One shard, or some of its pieces."""
+        """Read one shard, or some of its pieces."""
         filesystem, path = self.folder.arrow(self.shards[shard].name)
 
         def read() -> pa.Table:
@@ -91,7 +96,7 @@ class StoredSplit:
             ) from None
 
     def read_pieces(self, pieces: Sequence[tuple[int, int]]) -> Block:
-        """Pieces given as (shard, row group), one after the other."""
+        """Read pieces, each given as (shard, row group), into one block."""
         by_shard = itertools.groupby(pieces, key=lambda piece: piece[0])
         wanted = [(shard, [piece for _, piece in run]) for shard, run in by_shard]
         with ThreadPoolExecutor(1 if self.folder.local else 16) as pool:
@@ -115,7 +120,8 @@ class ShardWriter:
     def add(self, block: Block) -> None:
         if blocks.length(block):
             self._waiting.append(block)
-        if sum(a.nbytes for block in self._waiting for a in block.values()) >= SHARD_BYTES:
+        waiting_bytes = sum(array.nbytes for each in self._waiting for array in each.values())
+        if waiting_bytes >= SHARD_BYTES:
             self.flush()
 
     def flush(self) -> None:

@@ -64,10 +64,10 @@ class TableSource:
     columns: list[str]
     parts: list[Part]
     files: list[str]
-    """Paths or URIs; none for data in memory."""
+    """The paths or URIs. Data in memory has none."""
     notes: list[str]
     options: ReadOptions
-    """As given or as detected in the first file, marked as hints for reading other files."""
+    """The settings as given or as detected in the first file, as hints for other files."""
 
     def read(self) -> Iterator[Chunk]:
         for part in self.parts:
@@ -93,9 +93,11 @@ def open_table(source: Any, options: ReadOptions | None = None) -> TableSource:
     for one in opened:
         pairs = pair_up(columns, one.columns)
         found = pair_up(options.required, one.columns)
-        if len(opened) > 1 and (needed := [n for n in options.required if n not in found]):
+        needed = [name for name in options.required if name not in found]
+        if needed and len(opened) > 1:
             raise InputError(f"{one.name} has no column {needed[0]!r}, which the model needs.")
-        if absent := [name for name in columns if name not in pairs]:
+        absent = [name for name in columns if name not in pairs]
+        if absent:
             if options.format > 2:
                 _refuse_respelled(one, opened[0], absent)
             lacks = some(map(repr, absent), 8)
@@ -121,13 +123,14 @@ def open_table(source: Any, options: ReadOptions | None = None) -> TableSource:
 
 
 def _refuse_respelled(one: OpenedFile, first: OpenedFile, absent: list[str]) -> None:
-    """A column that one file spells differently would become two, each half empty."""
+    """Refuse a column that one file spells differently: it would become two, each half empty."""
     known = set(pair_up(first.columns, one.columns).values())
     new = [name for name in one.columns if name not in known]
     for name in absent:
         # Columns such as x1 and x2, or sales_2023 and sales_2024, are different ones.
         rivals = [other for other in new if re.sub(r"\D", "", other) == re.sub(r"\D", "", name)]
-        if name in first.columns and (close := difflib.get_close_matches(name, rivals, 1, 0.8)):
+        close = difflib.get_close_matches(name, rivals, n=1, cutoff=0.8)
+        if close and name in first.columns:
             raise InputError(
                 f"{one.name} has the column {close[0]!r} where {first.name} has {name!r}. Spell "
                 "it one way in all files, or give each file both columns."

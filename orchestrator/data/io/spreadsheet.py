@@ -15,21 +15,23 @@ import pyarrow as pa
 from orchestrator.data.io.cells import from_values
 from orchestrator.data.io.chunk import Chunk, OpenedFile, Style
 from orchestrator.data.io.files import File
-from orchestrator.data.io.grid import data_and_empty_rows, data_rows
 from orchestrator.data.io.header import HEAD_ROWS, Header, find_header
 from orchestrator.data.io.names import pair_up
+from orchestrator.data.io.odd_rows import RowFitter, data_and_empty_rows, data_rows
 from orchestrator.data.io.options import ReadOptions, chunk_rows
-from orchestrator.data.io.spills import RowFitter
 from orchestrator.errors import InputError, some, suggest
 
 Head = list[list[str]]
 
 
 def open_spreadsheet(file: File, options: ReadOptions) -> list[OpenedFile]:
-    """One for each sheet that is read."""
+    """Open each sheet that holds the table as a file of its own."""
     with _workbook(file) as book:
-        heads = {s.title: _head(s) for s in book.worksheets if s.sheet_state == "visible"}
-        heads = {title: head for title, head in heads.items() if any(map(any, head))}
+        heads = {}
+        for sheet in book.worksheets:
+            head = _head(sheet) if sheet.sheet_state == "visible" else []
+            if any(map(any, head)):
+                heads[sheet.title] = head
         if not heads:
             raise InputError(f"{file} is empty.")
         titles = _chosen(heads, file, options)
@@ -49,7 +51,7 @@ def open_spreadsheet(file: File, options: ReadOptions) -> list[OpenedFile]:
 
 
 def _chosen(heads: Mapping[str, Head], file: File, options: ReadOptions) -> list[str]:
-    """The titles of the sheets to read."""
+    """Return the titles of the sheets to read."""
     named = pair_up(options.sheet or (), list(heads))
     for title in options.sheet or ():
         if title not in named and not options.hints:
@@ -57,22 +59,24 @@ def _chosen(heads: Mapping[str, Head], file: File, options: ReadOptions) -> list
     if named:
         return list(named.values())
     # A sheet of one column before a wider one is a cover or a page of notes.
-    tables = [t for t, head in heads.items() if any(sum(map(bool, row)) > 1 for row in head)]
+    tables = [title for title, head in heads.items() if _has_several_columns(head)]
     if options.format < 3 and not options.keep_empty:
         return (tables or list(heads))[:1]
     names = {title: _names(head, options) for title, head in heads.items()}
 
-    def merit(title: str) -> tuple[int, bool, int]:
-        cells = sum(bool(cell) for row in heads[title] for cell in row)
-        return len(pair_up(options.wanted, names[title])), title in tables, cells
+    wanted_columns = {title: len(pair_up(options.wanted, names[title])) for title in heads}
 
-    best = max(heads, key=merit)
+    def score(title: str) -> tuple[int, bool, int]:
+        cells = sum(bool(cell) for row in heads[title] for cell in row)
+        return wanted_columns[title], title in tables, cells
+
+    best = max(heads, key=score)
 
     def is_alike(title: str) -> bool:
         if not names[title]:  # The rows may go on here, without a header.
             return title in tables and len(heads[title][0]) == len(heads[best][0])
         shared = len(pair_up(names[best], names[title]))
-        return 2 * shared > len(names[best]) and merit(title)[0] == merit(best)[0]
+        return 2 * shared > len(names[best]) and wanted_columns[title] == wanted_columns[best]
 
     alike = [title for title in heads if title == best or is_alike(title)]
     if len(alike) > 1 and not options.hints:
@@ -81,6 +85,10 @@ def _chosen(heads: Mapping[str, Head], file: File, options: ReadOptions) -> list
             "to the one to read, or to a list of those whose rows belong together."
         )
     return alike
+
+
+def _has_several_columns(head: Head) -> bool:
+    return any(sum(map(bool, row)) > 1 for row in head)
 
 
 def _names(head: Head, options: ReadOptions) -> list[str]:

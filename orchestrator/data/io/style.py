@@ -15,7 +15,7 @@ _BEFORE, _AFTER = r"^[-+−(]?\p{Sc}?[ \x{a0}]?-?", r"([eE][-+]?\d+)?[^\d.,]{0,8
 
 
 def _only_with(point: str, other: str) -> str:
-    """Numbers that make sense with one decimal mark only: not 1.234."""
+    """Make a pattern of the numbers that have `point` as their decimal mark, unlike 1.234."""
     forms = [
         rf"\d*{point}(\d{{1,2}}|\d{{4,}})",
         rf"(0?|\d{{4,}}){point}\d{{3}}",
@@ -88,14 +88,17 @@ def _telling_cells(column: pa.ChunkedArray) -> pa.ChunkedArray:
 def _decimal_marks(
     signs: dict[str, set[str]], separator: str | None, options: ReadOptions
 ) -> tuple[Style, str]:
+    """Decide the decimal marks from the signs in columns of numbers, and state any doubt."""
     if options.decimal and not options.hints:
         return Style(options.decimal), ""
-    marks = {name: shown for name in signs if (shown := signs[name] & {".", ","})}
+    marks = {name: found & {".", ","} for name, found in signs.items() if found & {".", ","}}
     if marks:
         shared = _only(set().union(*marks.values()))
-        odd = next((name for name in marks if "," in marks[name] and not shared), None)
-        doubt = f"commas in column {odd!r} seem to be decimal marks." if odd else ""
-        return Style(shared, {name: _only(shown) for name, shown in marks.items()}), doubt
+        style = Style(shared, {name: _only(shown) for name, shown in marks.items()})
+        if shared:
+            return style, ""
+        with_commas = next(name for name in marks if "," in marks[name])
+        return style, f"commas in column {with_commas!r} seem to be decimal marks."
     if options.decimal and options.separator == separator:
         return Style(options.decimal), ""
     grouped = [name for name in signs if "grouped" in signs[name]]
@@ -106,7 +109,7 @@ def _decimal_marks(
 
 
 def _shares(columns: list[pa.ChunkedArray]) -> dict[str, arrays.Floats]:
-    """For each sign, the share of each column's distinct values that show it."""
+    """Compute, for each sign, the share of each column's distinct values that show it."""
     values = [pc.unique(column).drop_null() for column in columns]
     sizes = np.array([len(distinct) for distinct in values], np.intp)
     joined = pa.concat_arrays(values) if values else arrays.texts([])
@@ -121,9 +124,14 @@ def _date_orders(signs: dict[str, set[str]], options: ReadOptions) -> dict[str, 
     given = options.date_order
     if given and not options.hints:
         return dict.fromkeys(signs, given)
-    own = {name: found & {"dmy", "mdy"} for name, found in signs.items()}
-    shared = _only(set().union(*own.values())) or given
-    return {name: order for name in signs if (order := _only(own[name]) or shared)}
+    shown = {name: found & {"dmy", "mdy"} for name, found in signs.items()}
+    shared = _only(set().union(*shown.values())) or given
+    orders = {}
+    for name in signs:
+        order = _only(shown[name]) or shared
+        if order:
+            orders[name] = order
+    return orders
 
 
 def _only(found: set[str]) -> str | None:

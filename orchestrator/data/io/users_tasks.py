@@ -10,7 +10,8 @@ _since: list[float] = []
 
 @contextlib.contextmanager
 def may_run() -> Iterator[None]:
-    _since.append(began := time.monotonic())
+    began = time.monotonic()
+    _since.append(began)
     try:
         yield
     finally:
@@ -18,4 +19,5 @@ def may_run() -> Iterator[None]:
 
 
 def may_be_starved() -> bool:
+    """Tell whether the user's tasks have taken so long that they may be waiting for a CPU."""
     return time.monotonic() - min(_since, default=float("inf")) > _PATIENCE_SECONDS

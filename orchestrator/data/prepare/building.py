@@ -1,132 +1,152 @@
-"""From opened sources to shards and the manifest that describes them."""
+"""Splitting and encoding opened sources into shards, and the manifest that describes them."""
 
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
+import numpy as np
+
+from orchestrator.data.io import blocks
+from orchestrator.data.io.blocks import Array
 from orchestrator.data.io.engines import Engine
 from orchestrator.data.io.shards import StoredSplit
+from orchestrator.data.kinds.base import Encoder
 from orchestrator.data.kinds.series import unused_rows
 from orchestrator.data.loader.examples import Examples
-from orchestrator.data.prepare import class_coverage, splitting, trained_rows
-from orchestrator.data.prepare.division import Division, divide
-from orchestrator.data.prepare.passes import EncodePass, Measures, Survey
-from orchestrator.data.prepare.positive import with_positive_class
-from orchestrator.data.prepare.quantiles import bin_edges
+from orchestrator.data.prepare import classes, splitting, trained_rows
+from orchestrator.data.prepare.classes import ClassRows
+from orchestrator.data.prepare.passes import EncodePass, Measures
 from orchestrator.data.prepare.raw_data import RawData
-from orchestrator.data.prepare.row_sets import OfClasses
 from orchestrator.data.prepare.series_splitting import SeriesSplits
+from orchestrator.data.prepare.split_plan import SplitPlan, plan_split
+from orchestrator.data.prepare.splitting import OfClasses
 from orchestrator.data.prepare.trained_rows import TrainedRows
+from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError, some
 from orchestrator.storage import Folder
+
+MOST_BIN_EDGES = 257
+_SAMPLE_SHARDS = 8
+_SAMPLE_ROWS = 200_000
 
 
 def build(
     raw: RawData, folder: Folder, engine: Engine, earlier: Mapping[str, TrainedRows]
 ) -> dict[str, Any]:
-    """`earlier` has the training rows of the models that this one learns from."""
-    division = trained_rows.without_learnt(divide(raw, engine), earlier, engine)
-    measures, trained = trained_rows.measure(division, engine)
-    if late := _late_classes(division, measures):
-        sentence = f"The few rows of {some(map(repr, late), 3)} all come late, and are trained on."
-        division = division.never_drawing([OfClasses(late)], sentence)
-        measures, trained = trained_rows.measure(division, engine)
+    """Write the shards into `folder`, and return their manifest.
 
-    raw, kind, survey = division.raw, division.raw.kind, division.survey
-    series, partial, plans = division.series, division.partial, division.plans
-    notes = [note for source in raw.opened.values() for note in source.notes]
-    notes += _count_rows(survey, partial)
-    notes += [note for own in series.values() for note in own.timeline.notes]
+    `earlier` has the training rows of the models that this one learns from.
+    """
+    split_plan, measures, trained = _split_and_measure(raw, engine, earlier)
+    raw, survey = split_plan.raw, split_plan.survey
 
-    train, sizes = measures.train, measures.sizes
-    sizes.update({name: own.usable for name, own in survey.totals.items() if name != "train"})
+    sizes = measures.sizes
+    for name, counts in survey.totals.items():
+        if name != "train":
+            sizes[name] += counts.usable
     _require_rows(raw, sizes, survey.totals["train"].usable)
-    classes = measures.classes if division.census and not partial else {}
-    class_coverage.require_trained(classes, division.report.line)
-    if classes and "validation" in survey.totals:
-        classes["validation"] = survey.totals["validation"].labels or Counter()
-    fitted = kind.fit(survey.summary, train)
+    class_rows = _checked_class_rows(split_plan, measures)
+
+    fitted = raw.kind.fit(survey.summary, measures.train)
+    encoder = fitted.encoder
     if raw.inherited:
-        fitted = replace(fitted, encoder=raw.inherited.encoder(fitted.encoder, raw.config))
-    labels = survey.totals["train"].labels
-    info, about_classes = with_positive_class(
-        fitted.encoder.info, raw.config.positive, labels, kind.format
+        encoder = raw.inherited.encoder(encoder, raw.config)
+    info, class_notes = classes.with_positive_class(
+        encoder.info, raw.config.positive, survey.totals["train"].labels, raw.kind.format
     )
-    notes += about_classes
-    notes += _count_windows(series, Examples(info).span, raw)
-    if not partial:
-        notes += _never_validated(division)
-        notes += _true_shares(raw, sizes, survey.totals["train"].usable)
 
-    if raw.teacher:
-        from orchestrator.data.prepare.teacher import Teacher
+    notes = _reading_notes(split_plan) + class_notes
+    notes += _check_windows(split_plan.series, Examples(info).span, raw)
+    if not split_plan.partial:
+        notes += _notes_on_unvalidated_classes(split_plan)
+        notes += _notes_on_split_sizes(raw, sizes, survey.totals["train"].usable)
 
-        dataset = raw.loaded["train"] if info.kind == "dataset" else None
-        Teacher(raw.teacher, kind, info, dataset).write(division.training, folder)
-    stored = {name: kind.stored_rows(rows, survey.summary) for name, rows in sizes.items()}
-    encoding = EncodePass(kind, fitted.encoder, info, folder, stored, raw.seed, bool(raw.teacher))
-    splits, finding = encoding.run(engine, plans)
-    if finding:
-        notes.append(str(finding))
-    for name, rows in sizes.items():
-        if rows and name not in splits:
-            raise InputError(f"data.{name}: its rows hold no text.")
-    if raw.config.weight and not partial:
-        _require_weight(raw.config.weight, splits)
-    for own in series.values():
-        splits |= {name: own.arranged(name, splits[name]) for name in own.taken}
+    splits, encoding_notes = _write_shards(split_plan, encoder, info, sizes, folder, engine)
+    notes += encoding_notes
+    notes += fitted.notes
     if info.category_sizes:
         info = replace(info, bin_edges=bin_edges(splits["train"], info.category_sizes))
         if raw.inherited:
-            info = raw.inherited.with_bin_edges(info, fitted.encoder)
+            info = raw.inherited.with_bin_edges(info, encoder)
     return {
         "splits": {name: split.to_json() for name, split in splits.items()},
         "info": info.to_json(),
-        "encoder": fitted.encoder.to_json(),
-        "notes": list(dict.fromkeys([*notes, *fitted.notes])),
+        "encoder": encoder.to_json(),
+        "notes": list(dict.fromkeys(notes)),
         "columns": fitted.columns,
-        "split": asdict(division.report),
-        "class_rows": classes,
+        "split": asdict(split_plan.report),
+        "class_rows": class_rows,
         trained_rows.KEY: trained.to_json() if trained else None,
     }
 
 
-def _late_classes(division: Division, measures: Measures) -> list[str]:
-    labels = division.survey.totals["train"].labels
-    if not (division.report.is_by_time and labels and measures.classes):
-        return []
-    return class_coverage.late_classes(measures.classes, labels)
+def _split_and_measure(
+    raw: RawData, engine: Engine, earlier: Mapping[str, TrainedRows]
+) -> tuple[SplitPlan, Measures, TrainedRows | None]:
+    """Plan the split and measure its training rows, again if a small class has none of them."""
+    split_plan = trained_rows.without_learnt(plan_split(raw, engine), earlier, engine)
+    measures, trained = trained_rows.measure(split_plan, engine)
+    labels = split_plan.survey.totals["train"].labels
+    if split_plan.report.is_by_time and labels and measures.classes:
+        late = classes.late_classes(measures.classes, labels)
+        if late:
+            names = some(map(repr, late), 3)
+            sentence = f"The few rows of {names} all come late, and are trained on."
+            split_plan = split_plan.never_drawing([OfClasses(late)], sentence)
+            measures, trained = trained_rows.measure(split_plan, engine)
+    return split_plan, measures, trained
 
 
-def _count_rows(survey: Survey, partial: bool) -> list[str]:
-    notes = []
-    for name, row_counts in survey.totals.items():
-        if lost := row_counts.rows - row_counts.usable:
-            notes.append(
-                f"data.{name}: left out {lost:,} of {row_counts.rows:,} rows for no target."
-            )
-    if partial:
-        notes.append(f"Only {survey.totals['train'].rows:,} rows of data.train were looked at.")
-    return notes
+def _write_shards(
+    split_plan: SplitPlan,
+    encoder: Encoder,
+    info: DataInfo,
+    sizes: Mapping[str, int],
+    folder: Folder,
+    engine: Engine,
+) -> tuple[dict[str, StoredSplit], list[str]]:
+    """Encode all rows. Return the stored splits, and the encoder's notes."""
+    raw, kind = split_plan.raw, split_plan.raw.kind
+    if raw.teacher:
+        from orchestrator.data.prepare.teacher import Teacher
+
+        dataset = raw.loaded["train"] if info.kind == "dataset" else None
+        Teacher(raw.teacher, kind, info, dataset).write(split_plan.training, folder)
+    stored = {
+        name: kind.stored_rows(rows, split_plan.survey.summary) for name, rows in sizes.items()
+    }
+    encoding = EncodePass(kind, encoder, info, folder, stored, raw.seed, bool(raw.teacher))
+    splits, finding = encoding.run(engine, split_plan.plans)
+
+    for name, rows in sizes.items():
+        if rows and name not in splits:
+            raise InputError(f"data.{name}: its rows hold no text.")
+    if raw.config.weight and not split_plan.partial:
+        _require_weight(raw.config.weight, splits)
+    for series in split_plan.series.values():
+        for name in series.taken:
+            splits[name] = series.arranged(name, splits[name])
+    return splits, [str(finding)] if finding else []
 
 
-def _true_shares(raw: RawData, sizes: Counter[str], rows: int) -> list[str]:
-    return [
-        f"data.{name} has {sizes[name] / rows:.1%} of the rows, and not {asked:.1%}, since the "
-        f"groups in {raw.config.group!r} stay whole."
-        for name, asked in splitting.held_out(raw.config, raw.fold).items()
-        if raw.config.group and isinstance(asked, float)
-        if abs(sizes[name] / rows - asked) > 0.1 * asked
-    ]
+def _checked_class_rows(split_plan: SplitPlan, measures: Measures) -> ClassRows:
+    """Return each split's rows of each class, and refuse a class that has no training row."""
+    if not split_plan.scan or split_plan.partial or not measures.classes:
+        return {}
+    class_rows = dict(measures.classes)
+    classes.require_trained(class_rows, split_plan.report.line)
+    if "validation" in split_plan.survey.totals:
+        class_rows["validation"] = split_plan.survey.totals["validation"].labels or Counter()
+    return class_rows
 
 
 def _require_rows(raw: RawData, sizes: Counter[str], rows: int) -> None:
     if not sizes["train"]:
-        raise InputError(
-            f"data.validation and data.test leave none of the {rows:,} rows to train on."
-            + " A series trains on the rows before them." * (raw.kind_name == "series")
-        )
+        message = f"data.validation and data.test leave none of the {rows:,} rows to train on."
+        if raw.kind_name == "series":
+            message += " A series trains on the rows before them."
+        raise InputError(message)
     unit = "group" if raw.config.group else "row"
     if raw.config.folds and not sizes["validation"]:
         raise InputError(f"data.folds: there are too few {unit}s for {raw.config.folds} folds.")
@@ -144,32 +164,111 @@ def _require_weight(column: str, splits: Mapping[str, StoredSplit]) -> None:
             raise InputError(f"data.weight: {column!r} is 0 in every row of data.{name}.")
 
 
-def _never_validated(division: Division) -> list[str]:
-    raw, survey, counts = division.raw, division.survey, division.survey.totals["train"]
-    if division.report.is_by_time:
-        return []
-    if not (raw.config.folds and raw.kind.stratifies(survey.summary) and counts.labels):
-        return []
-    units = (
-        Counter(label for label, _ in counts.groups.values()) if counts.groups else counts.labels
-    )
-    alone, unit = [name for name in units if units[name] == 1], "group" if counts.groups else "row"
-    text = f"data.folds: {len(alone)} class(es) have one {unit}, which no fold validates."
-    return [text] * bool(alone)
-
-
-def _count_windows(series: Mapping[str, SeriesSplits], span: int, raw: RawData) -> list[str]:
+def _check_windows(series: Mapping[str, SeriesSplits], span: int, raw: RawData) -> list[str]:
+    """Refuse a split that is too short for a window. Return notes on the rows that are in none."""
     notes = []
-    for source, own in series.items():
-        for name in own.taken:
-            if (segments := own.segments(name)).max(initial=0) >= span:
-                continue
-            stretch = " in its longest stretch of one series without a hole" * (len(segments) > 1)
-            holes = own.timeline.notes[-1] if len(own.timeline.holes) else ""
-            fold = f"data.folds: in fold {raw.fold + 1}, " * bool(raw.config.folds)
-            raise InputError(
-                f"{fold}data.{name} has {segments.max(initial=0):,} rows{stretch} to cut "
-                f"windows from, but data.window and data.horizon need {span:,}. {holes}".strip()
-            )
-        notes += [f"data.{source}: {note}" for note in unused_rows(own.unused_rows(span), span)]
+    for source, splits in series.items():
+        for name in splits.taken:
+            if splits.segments(name).max(initial=0) < span:
+                raise _too_short_for_a_window(splits, name, span, raw)
+        for note in unused_rows(splits.unused_rows(span), span):
+            notes.append(f"data.{source}: {note}")
     return notes
+
+
+def _too_short_for_a_window(splits: SeriesSplits, name: str, span: int, raw: RawData) -> InputError:
+    segments = splits.segments(name)
+    message = f"data.{name} has {segments.max(initial=0):,} rows"
+    if raw.config.folds:
+        message = f"data.folds: in fold {raw.fold + 1}, {message}"
+    if len(segments) > 1:
+        message += " in its longest stretch of one series without a hole"
+    message += f" to cut windows from, but data.window and data.horizon need {span:,}."
+    if len(splits.timeline.holes):
+        message += f" {splits.timeline.notes[-1]}"
+    return InputError(message)
+
+
+def _reading_notes(split_plan: SplitPlan) -> list[str]:
+    """Say what reading the sources has assumed or left out."""
+    totals = split_plan.survey.totals
+    notes: list[str] = []
+    for source in split_plan.raw.opened.values():
+        notes += source.notes
+    for name, counts in totals.items():
+        lost = counts.rows - counts.usable
+        if lost:
+            notes.append(f"data.{name}: left out {lost:,} of {counts.rows:,} rows for no target.")
+    if split_plan.partial:
+        notes.append(f"Only {totals['train'].rows:,} rows of data.train were looked at.")
+    for series in split_plan.series.values():
+        notes += series.timeline.notes
+    return notes
+
+
+def _notes_on_split_sizes(raw: RawData, sizes: Counter[str], rows: int) -> list[str]:
+    """Say where whole groups make a split a tenth larger or smaller than was asked."""
+    if not raw.config.group:
+        return []
+    notes = []
+    for name, asked in splitting.fractions_of(splitting.held_out(raw.config, raw.fold)).items():
+        share = sizes[name] / rows
+        if abs(share - asked) > 0.1 * asked:
+            notes.append(
+                f"data.{name} has {share:.1%} of the rows, and not {asked:.1%}, since the "
+                f"groups in {raw.config.group!r} stay whole."
+            )
+    return notes
+
+
+def _notes_on_unvalidated_classes(split_plan: SplitPlan) -> list[str]:
+    raw, survey = split_plan.raw, split_plan.survey
+    counts = survey.totals["train"]
+    if split_plan.report.is_by_time or not raw.config.folds:
+        return []
+    if not (raw.kind.stratifies(survey.summary) and counts.labels):
+        return []
+    if counts.groups:
+        unit = "group"
+        class_sizes = Counter(label for label, _ in counts.groups.values())
+    else:
+        unit = "row"
+        class_sizes = counts.labels
+    single = sum(size == 1 for size in class_sizes.values())
+    if not single:
+        return []
+    return [f"data.folds: {single} class(es) have one {unit}, which no fold validates."]
+
+
+def bin_edges(train: StoredSplit, category_sizes: tuple[int, ...]) -> tuple[tuple[float, ...], ...]:
+    """Compute `DataInfo.bin_edges` from a sample of the training rows. A category has none."""
+    shards = _evenly_spaced(len(train.shards), _SAMPLE_SHARDS)
+    samples = []
+    for shard in shards.tolist():
+        inputs = blocks.from_arrow(train.read(shard), train.layout)["inputs"]
+        samples.append(inputs[_evenly_spaced(len(inputs), _SAMPLE_ROWS // len(shards))])
+    columns = np.concatenate(samples).reshape(-1, len(category_sizes)).T
+    return tuple(
+        () if size else tuple(_quantiles(column).tolist())
+        for column, size in zip(columns, category_sizes, strict=True)
+    )
+
+
+def _quantiles(column: Array) -> Array:
+    """Return quantiles for which no value counts for more than one bin.
+
+    A column that is mostly 0 would otherwise have few edges left for its other values.
+    """
+    values, counts = np.unique(column, return_counts=True)
+    if len(values) <= MOST_BIN_EDGES:
+        return values
+    rows_per_bin = float(len(column))
+    for _ in range(20):  # A bin gets smaller as the common values are cut down to its size.
+        rows_per_bin = np.minimum(counts, rows_per_bin).sum() / (MOST_BIN_EDGES - 1)
+    totals = np.minimum(counts, rows_per_bin).cumsum()
+    places = np.searchsorted(totals, np.linspace(totals[0], totals[-1], MOST_BIN_EDGES))
+    return np.unique(values[places])
+
+
+def _evenly_spaced(length: int, most: int) -> Array:
+    return np.linspace(0, length - 1, min(length, most)).round().astype(np.int64)

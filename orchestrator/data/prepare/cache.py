@@ -16,12 +16,12 @@ from orchestrator.data.io.engines import Engine
 from orchestrator.data.io.shards import StoredSplit
 from orchestrator.data.kinds import classes_of, sources
 from orchestrator.data.kinds.table_sources import Table
-from orchestrator.data.prepare import class_coverage, earlier_models, overlap, trained_rows
+from orchestrator.data.prepare import classes, overlap, trained_rows
 from orchestrator.data.prepare.building import build
-from orchestrator.data.prepare.division import SplitReport
 from orchestrator.data.prepare.inherited import Inherited
 from orchestrator.data.prepare.prepared import Prepared, UserDataset
 from orchestrator.data.prepare.raw_data import RawData, kind_name, open_sources
+from orchestrator.data.prepare.split_plan import SplitReport
 from orchestrator.data.prepare.trained_rows import TrainedRows
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError, suggest
@@ -35,25 +35,30 @@ def check_sources(config: DataConfig, format: int = FORMAT, needs_target: bool =
     given = config.sources()
     hooks = {"transform": config.transform, "collate": config.collate}
     for key, reference in {**given, **hooks}.items():
-        if (file := source_file(reference)) and not file.is_file():
+        file = source_file(reference)
+        if file and not file.is_file():
             raise InputError(f"data.{key}: there is no file {file}.")
     loaded = {
         split: sources.load(source, f"data.{split}", seed=0)
         for split, source in given.items()
         if not (is_function(source) or sources.is_ray_dataset(source))
     }
-    if "train" in loaded and (name := kind_name(config, loaded["train"])) != "dataset":
-        kind, _ = classes_of(name, config)
-        config = sources.with_builtin_target(config)
-        train = open_sources(kind(config, None, format), loaded)["train"]
-        overlap.refuse_shared_files(loaded, name, format)
-        if name == "table" and isinstance(train, Table) and needs_target and not config.targets:
-            hint = suggest("target", train.columns)
-            raise InputError(f"data.target is missing. It names the column to predict. {hint}")
+    if "train" not in loaded:
+        return
+    name = kind_name(config, loaded["train"])
+    if name == "dataset":
+        return
+    kind, _ = classes_of(name, config)
+    config = sources.with_builtin_target(config)
+    train = open_sources(kind(config, None, format), loaded)["train"]
+    overlap.refuse_shared_files(loaded, name, format)
+    if name == "table" and isinstance(train, Table) and needs_target and not config.targets:
+        hint = suggest("target", train.columns)
+        raise InputError(f"data.target is missing. It names the column to predict. {hint}")
 
 
 def fingerprint(experiment: Experiment, format: int = FORMAT) -> str:
-    """A hash of the data's content and settings, which stays the same when files are moved."""
+    """Hash the data's content and settings. The hash stays the same when files are moved."""
     return _open(experiment, None, format).fingerprint()
 
 
@@ -77,10 +82,10 @@ def prepare(
         engine = "local"
     name = f"sample-{uuid.uuid4().hex}" if sample else raw.fingerprint()
     stem = name if format == 1 else f"{name}-{format}"
-    earlier = earlier_models.rows_of(experiment, raw, engine)
-    if start := earlier.get("train.init_from"):  # What is cached has been checked against it.
-        stem += f"-{zlib.crc32(start.hashes.encode()):08x}"
-    metric = class_coverage.metric_needing_two_classes(experiment)
+    earlier = trained_rows.of_earlier_models(experiment, raw, engine)
+    if "train.init_from" in earlier:  # What is cached has been checked against that model's rows.
+        stem += f"-{zlib.crc32(earlier['train.init_from'].hashes.encode()):08x}"
+    metric = classes.metric_needing_two_classes(experiment)
     if engine == "local" and not sample:
         raw = raw.parsed_once()
 
@@ -90,16 +95,18 @@ def prepare(
 
     first = prepare_fold(0)
     # One fold of a sample will do, unless all of them show whether a metric will have a value.
-    needs_all = not sample or (metric and first.class_rows)
-    others = [prepare_fold(n) for n in range(1, experiment.data.folds or 1)] if needs_all else []
+    others = []
+    if not sample or (metric and first.class_rows):
+        others = [prepare_fold(fold) for fold in range(1, experiment.data.folds or 1)]
     for other in others:
-        if lost := set(other.info.classes) ^ set(first.info.classes):
+        lost = set(other.info.classes) ^ set(first.info.classes)
+        if lost:
             raise InputError(
                 f"data.folds: one fold holds all the rows of the class {min(lost, key=str)!r}."
             )
     if metric:
         class_rows = [fold.class_rows for fold in (first, *others)]
-        class_coverage.require_two_classes(metric, class_rows, first.split.line)
+        classes.require_two_classes(metric, class_rows, first.split.line)
     return first if sample else replace(first, other_folds=others)
 
 
@@ -161,13 +168,15 @@ def _open(experiment: Experiment, sample: int | None, format: int) -> RawData:
 
 
 def _cached(folder: Folder) -> Any:
+    """Return the folder's manifest, or None if the data must be prepared again."""
     try:
         manifest = folder.read_json(_MANIFEST)
     except (FileNotFoundError, ValueError):
         return None
     if manifest["info"]["target_scale"] and "target_mean" not in manifest["info"]:
         return None  # An earlier release wrote it, and train.metrics needs that.
-    return manifest if all(s.intact() for s in _splits(folder, manifest).values()) else None
+    is_intact = all(split.intact() for split in _splits(folder, manifest).values())
+    return manifest if is_intact else None
 
 
 def _splits(folder: Folder, manifest: Mapping[str, Any]) -> dict[str, StoredSplit]:
@@ -177,7 +186,7 @@ def _splits(folder: Folder, manifest: Mapping[str, Any]) -> dict[str, StoredSpli
 
 
 def _through_ray(prepared: Prepared) -> Prepared:
-    """Ray Data loads the splits that fit, in one run, so that no worker needs a run of its own."""
+    """Load the splits that fit into Ray's object store, so that no worker has to run Ray Data."""
     splits = prepared.splits
     if splits["train"].piece_rows:
         # The stream needs the object store, and a worker would have the validation rows twice.

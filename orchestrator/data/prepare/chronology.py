@@ -11,19 +11,18 @@ from orchestrator.data.columns.numerals import read_numerals
 from orchestrator.data.columns.profile import ColumnProfile
 from orchestrator.data.io import Chunk
 from orchestrator.data.io.blocks import Array
-from orchestrator.data.prepare.draws import TRAIN, mix
-from orchestrator.data.prepare.folds import Fold
+from orchestrator.data.prepare.draws import TRAIN, Fold, mix
 from orchestrator.data.prepare.row_keys import cell_hashes
-from orchestrator.data.prepare.tally import Tally
+from orchestrator.data.prepare.sketch import Sketch
 from orchestrator.data.timeline.clock import Clock
 from orchestrator.errors import InputError
 
 ORDERS = ("dmy", "mdy")
 Times = Mapping[str, Array]
-"""Of each row, by the order in which its date is read. NaN where it has none."""
+"""Maps each date order to the rows' times when read in it. A row without a time has NaN."""
 
 UNUSED = -2
-"""In a draw's result: the rows after a fold, which it neither trains nor validates on."""
+"""Marks the rows after a fold in a draw's result. The fold neither trains nor validates on them."""
 _MOST_STEPS_BACK = 0.05
 _LEAST_CORRELATION = 0.95
 _RADIX = 1e6
@@ -39,35 +38,40 @@ _BIRTH = re.compile(r"birth|born|(?<![a-z])dob(?![a-z])", re.IGNORECASE)
 
 
 def read_times(clock: Clock, chunk: Chunk, strict: bool = False) -> Times:
-    """A row's time depends on that row alone, unlike in a series, which is read whole."""
+    """Read each row's time from that row alone, unlike in a series, which is read whole."""
     values = clock.read(chunk, strict)
-    roles = list(clock.roles.items())
-    in_seconds = [
-        n for n, (_, role) in enumerate(roles) if role != "number" and clock.counts_seconds
-    ]
+    calendar_roles = {}
+    calendar_places, counter_places = [], []
+    for place, (name, role) in enumerate(clock.roles.items()):
+        if clock.counts_seconds and role != "number":
+            calendar_roles[name] = role
+            calendar_places.append(place)
+        else:
+            counter_places.append(place)
     times = {}
     for reading, order in enumerate(ORDERS):
-        columns, time = values[:, :, reading], np.zeros(len(chunk))
-        if in_seconds:
-            time = Clock(dict(roles[n] for n in in_seconds)).times(columns[:, in_seconds])
-        for n in range(len(roles)):
-            if n not in in_seconds:  # Such as the week, after the year.
-                time = time * _RADIX + columns[:, n]
+        columns = values[:, :, reading]
+        time = np.zeros(len(chunk))
+        if calendar_roles:
+            time = Clock(calendar_roles).times(columns[:, calendar_places])
+        for place in counter_places:  # Such as the week, after the year.
+            time = time * _RADIX + columns[:, place]
         times[order] = time
     return times
 
 
 def clocks_of(head: Chunk, names: Sequence[str]) -> list[Clock]:
-    """Those that tell a date. A number such as `age` or `day` is no such thing."""
-    clocks: list[Clock] = []
+    """Find the columns that tell a date. A number such as `age` or `day` does not."""
     left = [name for name in names if not _BIRTH.search(name) and _may_tell_time(head, name)]
-    counted = [Clock({name: "number"}) for name in left if _counts_time(head, name)]
-    while left and (found := Clock.candidates(replace(head, table=head.table.select(left)), [])):
-        if not found[0].counts_seconds:
+    timestamps = [Clock({name: "number"}) for name in left if _counts_time(head, name)]
+    dates: list[Clock] = []
+    while left:
+        found = Clock.candidates(replace(head, table=head.table.select(left)), [])
+        if not found or not found[0].counts_seconds:
             break
-        clocks.append(found[0])
-        left.remove(next(iter(found[0].roles)))
-    return clocks + counted
+        dates.append(found[0])
+        left.remove(found[0].first_column)
+    return dates + timestamps
 
 
 def _is_counter(head: Chunk, name: str) -> bool:
@@ -90,7 +94,7 @@ def _counts_time(head: Chunk, name: str) -> bool:
 
 
 def _may_tell_time(head: Chunk, name: str) -> bool:
-    """Trying every spelling of a date on a thousand columns of measurements takes seconds."""
+    """Rule out plain measurements, since trying a thousand columns as dates takes seconds."""
     numerals = read_numerals(head, name)
     return bool(numerals.other.any() or _has_time_word(name) or _UNIT.fullmatch(name))
 
@@ -100,7 +104,7 @@ class Trend:
     """How the time moves from row to row."""
 
     rows: int = 0
-    """Those that have a time."""
+    """The number of rows that have a time."""
     rises: int = 0
     falls: int = 0
     first: float = np.nan
@@ -113,7 +117,8 @@ class Trend:
 
     @classmethod
     def of(cls, times: Array) -> "Trend":
-        if not len(known := times[~np.isnan(times)]):
+        known = times[~np.isnan(times)]
+        if not len(known):
             return cls()
         steps, centred = np.diff(known), known - known.mean()
         return cls(
@@ -145,7 +150,7 @@ class Trend:
 
     @property
     def correlation(self) -> float:
-        """Between a row's time and its place."""
+        """The correlation between a row's time and its position."""
         spread = self.squares * self.rows * (self.rows**2 - 1) / 12
         return float(self.products / np.sqrt(spread)) if spread else 0.0
 
@@ -165,46 +170,46 @@ class Chronology:
     """The times of a source's rows."""
 
     trends: Mapping[str, Trend]
-    tallies: Mapping[str, Tally]
-    """The rows of each time, which is the minimum `time`."""
+    sketches: Mapping[str, Sketch]
+    """They count the rows of each distinct time, and hold that time as the minimum `time`."""
     rows: int
 
     @classmethod
     def of(cls, times: Times) -> "Chronology":
-        tallies = {}
+        sketches = {}
         for order, each in times.items():
-            known = each[~np.isnan(each)] + 0.0
-            tallies[order] = Tally.of(mix(known.view(np.uint64)), minima={"time": known})
+            known = each[~np.isnan(each)] + 0.0  # Adding 0 turns -0 into 0.
+            sketches[order] = Sketch.of(mix(known.view(np.uint64)), minima={"time": known})
         trends = {order: Trend.of(each) for order, each in times.items()}
-        return cls(trends, tallies, len(times[ORDERS[0]]))
+        return cls(trends, sketches, len(times[ORDERS[0]]))
 
     def merge(self, later: "Chronology") -> "Chronology":
         return Chronology(
             {order: self.trends[order].merge(later.trends[order]) for order in ORDERS},
-            {order: self.tallies[order].merge(later.tallies[order]) for order in ORDERS},
+            {order: self.sketches[order].merge(later.sketches[order]) for order in ORDERS},
             self.rows + later.rows,
         )
 
     @property
     def order(self) -> str:
-        """The one in which more of the cells are dates, or else in which they are sorted."""
+        """The date order in which more cells are dates, or else in which they are sorted."""
         return min(ORDERS, key=lambda one: (-self.trends[one].rows, self.trends[one].disorder))
 
     @property
     def is_doubtful(self) -> bool:
         """Whether nothing shows which of the day and the month comes first."""
         day_first, month_first = (self.trends[order] for order in ORDERS)
-        alike = np.array_equal(self.tallies["dmy"].keys, self.tallies["mdy"].keys)
+        alike = np.array_equal(self.sketches["dmy"].keys, self.sketches["mdy"].keys)
         as_good = day_first.rows == month_first.rows
         return as_good and not alike and not self.trends[self.order].is_ordered
 
     @property
     def times(self) -> Array:
-        return self.tallies[self.order].minima["time"]
+        return self.sketches[self.order].minima["time"]
 
     @property
     def rows_by_time(self) -> Array:
-        return self.tallies[self.order].rows
+        return self.sketches[self.order].rows
 
     def orders_the_rows(self, clock: Clock) -> bool:
         trend, rows = self.trends[self.order], self.rows_by_time
@@ -214,24 +219,27 @@ class Chronology:
         if clock.counts_seconds or self.times.min() > _LEAST_DAY_NUMBER:
             return True
         # A count that starts again may be the day of the month, or a subject's day of treatment.
-        is_year = next(iter(clock.roles)).lower() == "year"
+        is_year = clock.first_column.lower() == "year"
         return len(rows) >= _FEWEST_COUNTS and (is_year or not trend.disorder)
 
 
 def best_clock(head: Chunk, names: Sequence[str]) -> Clock | None:
-    """The first whose times are in order in the first rows, or else the first of all.
+    """Choose the first time columns that order the first rows, or else the first of all.
 
     A counter will do only where there is no date.
     """
     clocks = clocks_of(head, names)
-    clocks = clocks or [Clock({name: "number"}) for name in names if _is_counter(head, name)]
-    trends = []
+    if not clocks:
+        clocks = [Clock({name: "number"}) for name in names if _is_counter(head, name)]
+    moving, constant = [], []
     for clock in clocks:
-        first = Chronology.of(read_times(clock, head))
-        trends.append(first.trends[first.order])
-    ordered = [pair for pair in zip(clocks, trends, strict=True) if pair[1].is_ordered]
-    moving = [clock for clock, trend in ordered if trend.rises + trend.falls]
-    ranked = [*moving, *(clock for clock, _ in ordered), *clocks]
+        times = Chronology.of(read_times(clock, head))
+        trend = times.trends[times.order]
+        if trend.is_ordered and (trend.rises or trend.falls):
+            moving.append(clock)
+        elif trend.is_ordered:
+            constant.append(clock)
+    ranked = [*moving, *constant, *clocks]
     return ranked[0] if ranked else None
 
 
@@ -258,7 +266,7 @@ class TimeDraw:
     edges: Array
     """The first time of each stretch but the first."""
     splits: Array
-    """That of each stretch."""
+    """The split of each stretch."""
     groups: GroupStarts | None = None
 
     def draw(self, chunk: Chunk) -> Array:
@@ -273,17 +281,20 @@ class TimeDraw:
 
 
 def stretches(fractions: Mapping[str, float], fold: Fold | None) -> list[tuple[int, float]]:
-    """In order of time: the split of each stretch, as a draw numbers it, and its share of rows."""
+    """List the stretches in order of time, each as its split's number and its share of the rows."""
     held = list(enumerate(fractions.values()))  # Validation comes before test.
     rest = 1 - sum(fractions.values())
     if fold is None:
         return [(TRAIN, rest), *held]
-    splits = [TRAIN] * (fold.number + 1) + [len(held)] + [UNUSED] * (fold.of - fold.number - 1)
+    earlier = [TRAIN] * (fold.number + 1)
+    later = [UNUSED] * (fold.of - fold.number - 1)
+    validation = len(held)
+    splits = [*earlier, validation, *later]
     return [(split, rest / len(splits)) for split in splits] + held
 
 
 def cut(times: Array, rows: Array, shares: Sequence[float], what: str) -> Array:
-    """The edges of stretches with about these shares of the rows. Equal times stay together."""
+    """Find the edges of stretches with about these shares of rows. Equal times stay together."""
     dated = ~np.isnan(times)
     distinct, places = np.unique(times[dated], return_inverse=True)
     if len(distinct) < len(shares):

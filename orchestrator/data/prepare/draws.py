@@ -1,14 +1,18 @@
-"""Seeded draws of the held-out rows, which any part of the data can make on its own."""
+"""Seeded draws of the held-out rows and of folds, which each part of the data can make alone."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from orchestrator.data.io.blocks import Array
 
 TRAIN = -1
-"""In a draw's result. The held-out splits count from 0."""
+"""Marks a training row in a draw's result, where the held-out splits count from 0."""
+
+Groups = Mapping[int, tuple[str, int]]
+"""Maps the hash of each group to its stratum and its number of rows."""
 
 
 def mix(values: Array) -> Array:
@@ -23,7 +27,7 @@ def salt(seed: int) -> np.uint64:
 
 
 def permute(ranks: Array, sizes: Array, keys: Array) -> Array:
-    """Where each rank lands in a random permutation of range(size), without building that.
+    """Find where each rank lands in a random permutation of range(size), without building it.
 
     A Feistel network permutes the next even power of two. Applying it again until the result is
     below `size` leaves a permutation of the smaller range.
@@ -43,15 +47,19 @@ def permute(ranks: Array, sizes: Array, keys: Array) -> Array:
 
 
 def apportion(sizes: Array, fractions: Sequence[float]) -> Array:
-    """[strata, fractions]: the rows that each stratum gives up. Each keeps at least one."""
+    """Count the rows that each stratum gives to each split, as [strata, fractions].
+
+    This is the method of largest remainders, except that each stratum keeps at least one row.
+    """
     quotas = np.zeros((len(sizes), len(fractions)), np.int64)
     for column, fraction in enumerate(fractions):
         spare = sizes - 1 - quotas.sum(1)
         ideal = sizes * fraction
         quota = np.minimum(np.floor(ideal).astype(np.int64), spare)
         missing = max(1, round(int(sizes.sum()) * fraction)) - int(quota.sum())
-        neediest = np.argsort(quota - ideal, kind="stable")
-        quota[neediest[(quota < spare)[neediest]][:missing]] += 1
+        by_remainder = np.argsort(quota - ideal, kind="stable")
+        has_spare_row = quota[by_remainder] < spare[by_remainder]
+        quota[by_remainder[has_spare_row][:missing]] += 1
         quotas[:, column] = quota
     return quotas
 
@@ -63,7 +71,7 @@ class RowDraw:
     strata: Mapping[str, int]
     sizes: Array
     limits: Array
-    """[strata, held-out splits]: the running sum of the quotas."""
+    """The running sum of each stratum's quotas, as [strata, held-out splits]."""
     seed: int
 
     @classmethod
@@ -74,17 +82,16 @@ class RowDraw:
         return cls(strata, sizes, apportion(sizes, fractions).cumsum(1), seed)
 
     def draw(self, strata: Array, seen: Array) -> Array:
-        """The split of each row. `seen` counts each stratum's earlier rows, and is moved on."""
+        """Return each row's split. `seen` counts each stratum's earlier rows, and is updated."""
         return _split_of(self.shuffled(strata, seen), self.limits[strata])
 
     def shuffled(self, strata: Array, seen: Array) -> Array:
-        """Each row's place in a random order of its stratum."""
+        """Return each row's place in a random order of its stratum."""
         counts = np.bincount(strata, minlength=len(seen))
         by_stratum = np.argsort(strata, kind="stable")
         ranks = np.empty(len(strata), np.int64)
-        ranks[by_stratum] = np.arange(len(strata)) + np.repeat(
-            seen - counts.cumsum() + counts, counts
-        )
+        starts = counts.cumsum() - counts
+        ranks[by_stratum] = np.arange(len(strata)) + np.repeat(seen - starts, counts)
         seen += counts
         keys = mix(strata.astype(np.uint64) + salt(self.seed))
         return permute(ranks, self.sizes[strata], keys)
@@ -99,19 +106,13 @@ class GroupDraw:
     chosen: Sequence[Array] | None
     """The groups of each held-out split. None for so many that chance gives the right sizes."""
     kept: Sequence[int] = ()
-    """Those that chance must leave for training."""
+    """The groups that chance must leave for training."""
 
     @classmethod
-    def plan(
-        cls, groups: Mapping[int, tuple[str, int]] | None, fractions: Sequence[float], seed: int
-    ) -> "GroupDraw":
-        """`groups` has each group's stratum and rows."""
+    def plan(cls, groups: Groups | None, fractions: Sequence[float], seed: int) -> "GroupDraw":
         if groups is None:
             return cls(fractions, seed, None)
-        hashes = np.fromiter(groups, np.uint64, len(groups))
-        left: dict[str, list[int]] = {}
-        for group in hashes[np.argsort(mix(hashes ^ salt(seed)))].tolist():
-            left.setdefault(groups[group][0], []).append(group)
+        left = _shuffled_strata(np.fromiter(groups, np.uint64, len(groups)), groups, seed)
         rows = {group: count for group, (_, count) in groups.items()}
         strata = [(members, sum(rows[group] for group in members)) for members in left.values()]
         chosen = [np.array(_pick(strata, rows, fraction), np.uint64) for fraction in fractions]
@@ -128,6 +129,94 @@ class GroupDraw:
 
     def keeps(self, hashes: Array) -> Array:
         return np.isin(hashes, np.array(self.kept, np.uint64))
+
+
+class Fold(NamedTuple):
+    """One fold of a cross-validation. Its `number` counts from 0."""
+
+    number: int
+    of: int
+
+    def rolling_span(self, end: int) -> tuple[int, int]:
+        """Return which of a series' first `end` rows it validates. It trains on all before."""
+        size = end // (self.of + 1)
+        start = end - (self.of - self.number) * size
+        return start, start + size
+
+
+@dataclass(frozen=True)
+class RowFold:
+    """Deals the rows that `others` leaves to the folds, in its shuffled order of each stratum.
+
+    The splits of `others` come first, and then the fold. A stratum's only row stays in training.
+    """
+
+    others: RowDraw
+    fold: Fold
+
+    @property
+    def strata(self) -> Mapping[str, int]:
+        return self.others.strata
+
+    def draw(self, strata: Array, seen: Array) -> Array:
+        places = self.others.shuffled(strata, seen)
+        limits = self.others.limits
+        taken = limits.max(1, initial=0)
+        left = self.others.sizes - taken
+        dealt = np.where(left > 1, left, 0)
+        # A stratum begins where the last has ended, so that the folds differ by one row at most.
+        dealt_before = dealt.cumsum() - dealt
+        folds = (places - taken[strata] + dealt_before[strata]) % self.fold.of
+        in_this_fold = (folds == self.fold.number) & (dealt[strata] > 0)
+        splits = (places[:, None] >= limits[strata]).sum(1)
+        in_other_split = splits < limits.shape[1]
+        return np.where(in_other_split | in_this_fold, splits, TRAIN)
+
+
+@dataclass(frozen=True)
+class GroupFold:
+    """Draws a fold from so many groups that chance gives the right sizes."""
+
+    others: GroupDraw
+    fold: Fold
+
+    def draw(self, hashes: Array) -> Array:
+        splits = self.others.draw(hashes)
+        folds = mix(hashes ^ salt(self.others.seed + 1)) % np.uint64(self.fold.of)
+        in_this_fold = (splits == TRAIN) & (folds == self.fold.number) & ~self.others.keeps(hashes)
+        return np.where(in_this_fold, len(self.others.fractions), splits)
+
+
+def group_fold(groups: Groups | None, others: GroupDraw, fold: Fold) -> GroupDraw | GroupFold:
+    """Give each group, the largest first, to the fold with the fewest rows of its stratum."""
+    if groups is None or others.chosen is None:
+        return GroupFold(others, fold)
+    hashes = np.fromiter(groups, np.uint64, len(groups))
+    strata = _shuffled_strata(hashes[others.draw(hashes) == TRAIN], groups, others.seed)
+    sizes = {group: rows for group, (_, rows) in groups.items()}
+    total_rows = [0] * fold.of
+    in_this_fold = []
+    for name in sorted(strata):
+        if len(strata[name]) == 1:  # A stratum's only group stays in training.
+            continue
+        stratum_rows = [0] * fold.of
+        for group in sorted(strata[name], key=sizes.__getitem__, reverse=True):
+            _, _, emptiest = min(zip(stratum_rows, total_rows, range(fold.of), strict=True))
+            stratum_rows[emptiest] += sizes[group]
+            total_rows[emptiest] += sizes[group]
+            if emptiest == fold.number:
+                in_this_fold.append(group)
+    chosen = [*others.chosen, np.array(in_this_fold, np.uint64)]
+    return GroupDraw([*others.fractions, 1 / fold.of], others.seed, chosen)
+
+
+def _shuffled_strata(hashes: Array, groups: Groups, seed: int) -> dict[str, list[int]]:
+    """Sort the groups that have these hashes into their strata, in a random order."""
+    strata: dict[str, list[int]] = {}
+    for group in hashes[np.argsort(mix(hashes ^ salt(seed)))].tolist():
+        stratum, _ = groups[group]
+        strata.setdefault(stratum, []).append(group)
+    return strata
 
 
 def _pick(
@@ -147,7 +236,9 @@ def _pick(
                 kept.append(group)
         members[:] = kept
     largest = max((members for members, _ in strata), key=len)
-    return picked or ([largest.pop()] if len(largest) > 1 else [])
+    if not picked and len(largest) > 1:  # No split should stay empty.
+        picked.append(largest.pop())
+    return picked
 
 
 def _split_of(values: Array, limits: Array) -> Array:

@@ -4,6 +4,7 @@ Three columns of a few categories allow only so many rows, and new data will rep
 """
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from orchestrator.data.io import Chunk, arrays
 from orchestrator.data.io.blocks import Array
 from orchestrator.data.prepare.entities import rank_of_name
 from orchestrator.data.prepare.row_keys import RowKeys, cell_hashes, number_hashes
-from orchestrator.data.prepare.tally import Tally
+from orchestrator.data.prepare.sketch import Sketch
 
 _NEGLIGIBLE = 1e-20
 _MOST_PLACES = 200
@@ -27,32 +28,42 @@ _FEW_ROWS = 20
 
 
 def without_row_ids(head: Chunk, names: Sequence[str]) -> list[str]:
-    """A copy of a row often has an ID of its own."""
+    """Leave out the columns of row IDs, since a copy of a row often has an ID of its own."""
     return [name for name in names if not _numbers_the_rows(head, name)] or list(names)
 
 
 def _numbers_the_rows(head: Chunk, name: str) -> bool:
-    if not (has_id_name(name) or rank_of_name(name) is not None):
-        if not arrays.is_text(column := arrays.whole(head.table[name])):
-            return False
-        if not arrays.matches(column.slice(0, 10), r"^[\w-]*[A-Za-z][\w-]*$").all():
-            return False
-        if not read_dates(head, name).other.any() or not read_numerals(head, name).other.any():
-            return False
+    is_named_like_an_id = has_id_name(name) or rank_of_name(name) is not None
+    if not (is_named_like_an_id or _holds_codes(head, name)):
+        return False
     return len(np.unique(cell_hashes(head, name))) > 0.9 * len(head)
 
 
+def _holds_codes(head: Chunk, name: str) -> bool:
+    """Tell whether a column holds single words with letters, which are not dates or numbers."""
+    column = arrays.whole(head.table[name])
+    if not arrays.is_text(column):
+        return False
+    if not arrays.matches(column.slice(0, 10), r"^[\w-]*[A-Za-z][\w-]*$").all():
+        return False
+    return bool(read_dates(head, name).other.any() and read_numerals(head, name).other.any())
+
+
 def chance_of_a_match(head: Any, keys: RowKeys) -> float:
-    """That two unrelated rows are equal, if their columns, words or values are independent."""
-    distinct = np.zeros(len(head), bool)
-    distinct[np.unique(keys.of(head), return_index=True)[1]] = True
+    """Estimate the probability that two unrelated rows are equal.
+
+    The rows' columns, words or values are taken to be independent.
+    """
+    _, first_of_each = np.unique(keys.of(head), return_index=True)
+    is_original = np.zeros(len(head), bool)
+    is_original[first_of_each] = True
     chance = 1.0
     for values, is_precise in _places(head, keys.names):
         # Two precise measurements are hardly ever equal, so their copies must not count.
-        counts = np.array(
-            list(Counter((values[distinct] if is_precise else values).tolist()).values())
-        )
-        if (rows := int(counts.sum())) > 1:
+        counted = values[is_original] if is_precise else values
+        counts = np.array(list(Counter(counted.tolist()).values()))
+        rows = len(counted)
+        if rows > 1:
             chance *= float((counts * (counts - 1)).sum() / (rows * (rows - 1)))
         if chance < _NEGLIGIBLE:
             return 0.0
@@ -60,7 +71,7 @@ def chance_of_a_match(head: Any, keys: RowKeys) -> float:
 
 
 def _places(head: Any, names: Sequence[str]) -> Iterator[tuple[Array, bool]]:
-    """What the rows hold in each column, word or place of an array, and whether that is precise."""
+    """Yield the values of each column, word or place of an array, and whether they are precise."""
     if isinstance(head, Chunk):
         for name in _without_conversions(head, names):
             yield from _places_in_column(head, name)
@@ -70,12 +81,13 @@ def _places(head: Any, names: Sequence[str]) -> Iterator[tuple[Array, bool]]:
         yield RowKeys(names).of(head), True
         return
     flat = inputs.reshape(len(inputs), -1)
-    for values in flat[:, :: -(-flat.shape[1] // _MOST_PLACES)].T.astype(np.float64):
+    step = math.ceil(flat.shape[1] / _MOST_PLACES)
+    for values in flat[:, ::step].T.astype(np.float64):
         yield number_hashes(values), _has_many_digits(values)
 
 
 def _without_conversions(head: Chunk, names: Sequence[str]) -> Iterator[str]:
-    """Numbers in the very order of earlier ones, as a price with tax, tell no more rows apart."""
+    """Skip each column that ranks the rows as an earlier one does, such as a price with tax."""
     orders = set()
     for name in names:
         numerals = read_numerals(head, name)
@@ -97,15 +109,19 @@ def _places_in_column(head: Chunk, name: str) -> Iterator[tuple[Array, bool]]:
 
 
 def _has_many_digits(values: Array) -> bool:
-    first = values[np.isfinite(values)][:50].tolist()
-    return any(f"{value:.6g}" != f"{float(f'{value:.4g}'):.6g}" for value in first)
+    """Tell whether one of the first values has more than four significant digits."""
+    for value in values[np.isfinite(values)][:50].tolist():
+        rounded = float(f"{value:.4g}")
+        if f"{value:.6g}" != f"{rounded:.6g}":
+            return True
+    return False
 
 
-def are_copies(rows: Tally, chance: float) -> bool:
+def are_copies(rows: Sketch, chance: float) -> bool:
     """Whether more rows are equal than `chance_of_a_match` explains."""
-    pairs = float((rows.rows * (rows.rows - 1.0)).sum() / 2 / rows.sampled_share)
+    equal_pairs = float((rows.rows * (rows.rows - 1.0)).sum() / 2 / rows.sampled_share)
     count = float(rows.rows.sum() / rows.sampled_share)
     if len(rows.keys) <= min(_FEW_ROWS, count / 5) or chance * count >= 0.5:
         return False
     # Columns that depend on each other make a match likelier.
-    return pairs > 3 * chance * count * (count - 1) / 2
+    return equal_pairs > 3 * chance * count * (count - 1) / 2

@@ -15,7 +15,7 @@ from orchestrator.data.io.blocks import Array
 from orchestrator.data.io.names import loose
 from orchestrator.data.prepare.chronology import Times
 from orchestrator.data.prepare.row_keys import MISSING, cell_hashes
-from orchestrator.data.prepare.tally import Tally
+from orchestrator.data.prepare.sketch import Sketch
 
 
 class Rank(IntEnum):
@@ -83,9 +83,14 @@ def _words(name: str) -> str:
 
 
 def candidates(head: Chunk, names: Sequence[str]) -> dict[str, Rank]:
-    """The columns whose names, or first cells, look like those of IDs."""
-    found = {name: rank for name in names if (rank := _rank(head, name)) is not None}
-    return dict(sorted(found.items(), key=lambda pair: pair[1])[:_MOST_CANDIDATES])
+    """Find the columns whose names, or first cells, look like those of IDs."""
+    ranks = {}
+    for name in names:
+        rank = _rank(head, name)
+        if rank is not None:
+            ranks[name] = rank
+    surest = sorted(ranks, key=ranks.__getitem__)[:_MOST_CANDIDATES]
+    return {name: ranks[name] for name in surest}
 
 
 def _rank(head: Chunk, name: str) -> Rank | None:
@@ -98,8 +103,8 @@ def _rank(head: Chunk, name: str) -> Rank | None:
     if not numerals.other.any():
         is_whole = not (np.nan_to_num(numerals.values, posinf=0, neginf=0) % 1).any()
         return rank if is_whole else None
-    are_codes = arrays.matches(column.drop_null(), r"^\S*\d\S*$").all()
     if rank is None:
+        are_codes = arrays.matches(column.drop_null(), r"^\S*\d\S*$").all()
         return Rank.UNNAMED if are_codes and read_dates(head, name).other.any() else None
     if arrays.matches(column, r"\d").any():
         return rank
@@ -107,8 +112,8 @@ def _rank(head: Chunk, name: str) -> Rank | None:
     return Rank.THING if are_kinds or _ALSO_CATEGORIES.fullmatch(name.lower()) else rank
 
 
-def tally(chunk: Chunk, name: str, measures: Sequence[Array], times: Times | None) -> Tally:
-    """For each value of a column: its rows, their `measures`, and their first and last time.
+def sketch(chunk: Chunk, name: str, measures: Sequence[Array], times: Times | None) -> Sketch:
+    """Aggregate, for each value of a column, its rows' `measures` and first and last time.
 
     The first of the measures is the target, and the others are inputs.
     """
@@ -121,23 +126,25 @@ def tally(chunk: Chunk, name: str, measures: Sequence[Array], times: Times | Non
     for order, each in (times or {}).items():
         minima[f"first {order}"] = each[known]
         minima[f"minus last {order}"] = -each[known]
-    return Tally.of(keys[known], sums, minima)
+    return Sketch.of(keys[known], sums, minima)
 
 
 @dataclass(frozen=True)
 class Entity:
+    """A column that may say whose rows these are, with the statistics of each of its values."""
+
     column: str
     rank: Rank
-    tally: Tally
+    sketch: Sketch
 
     @property
     def count(self) -> int:
-        return round(len(self.tally.keys) / self.tally.sampled_share)
+        return round(len(self.sketch.keys) / self.sketch.sampled_share)
 
     def explained(self, measure: int) -> float:
-        """The share of a measure's variance that lies between entities, beyond chance."""
-        rows, sums = self.tally.rows, self.tally.sums[f"sum {measure}"]
-        total, squares = int(rows.sum()), self.tally.sums[f"squares {measure}"].sum()
+        """Return the share of a measure's variance that lies between entities: adjusted R²."""
+        rows, sums = self.sketch.rows, self.sketch.sums[f"sum {measure}"]
+        total, squares = int(rows.sum()), self.sketch.sums[f"squares {measure}"].sum()
         if total == len(rows):
             return 0.0
         variance = (squares - sums.sum() ** 2 / total) / (total - 1)
@@ -150,11 +157,11 @@ class Entity:
 
     @property
     def gives_target_away(self) -> bool:
-        return self.explained(0) > 0.9 and self.tally.repeated_share > 0.5
+        return self.explained(0) > 0.9 and self.sketch.repeated_share > 0.5
 
     @property
     def explained_inputs(self) -> list[float]:
-        measures = sum(name.startswith("sum ") for name in self.tally.sums)
+        measures = sum(name.startswith("sum ") for name in self.sketch.sums)
         return [self.explained(number) for number in range(1, measures)]
 
     @property
@@ -169,20 +176,20 @@ class Entity:
 
     @property
     def is_plausible(self) -> bool:
-        """A few values with many rows each are a category, unless they are people."""
-        if not self.tally.repeated_share:
+        """Whether these are entities. A few values with many rows each are mostly a category."""
+        if not self.sketch.repeated_share:
             return False
         if self.rank <= Rank.EPISODE:
             may_count = _ALSO_COUNTS.fullmatch(loose(self.column))
             return self.count >= (_FEWEST_THINGS if may_count else _FEWEST)
-        if self.tally.repeated_share < 0.1:
+        if self.sketch.repeated_share < 0.1:
             return False
         is_fixture = re.search(rf"({_FIXTURES}) ?({_ID})?$", _words(self.column))
         if self.is_recognisable and self.explained(0) > 0.4 and not is_fixture:
             return self.count >= (_FEWEST_RECOGNISED if self.rank == Rank.THING else _FEWEST_THINGS)
         if self.count < _FEWEST_THINGS:
             return False
-        has_few_rows = bool(self.tally.rows.mean() <= _MOST_ROWS_OF_A_THING)
+        has_few_rows = bool(self.sketch.rows.mean() <= _MOST_ROWS_OF_A_THING)
         if not has_id_name(self.column):
             return has_few_rows and self.gives_target_away and self.shows_in_inputs
         could_be_known = self.hints_at_target and self.shows_in_inputs
@@ -192,23 +199,26 @@ class Entity:
         return self.count <= classes and self.explained(0) > 0.99
 
     def starts(self, order: str) -> Array:
-        return self.tally.minima[f"first {order}"]
+        return self.sketch.minima[f"first {order}"]
 
     def is_short_lived(self, order: str) -> bool:
         """Whether entities come and go, so that the latest of them have the latest rows."""
-        first, last = self.starts(order), -self.tally.minima[f"minus last {order}"]
-        if not (dated := ~np.isnan(first)).any():
+        first, last = self.starts(order), -self.sketch.minima[f"minus last {order}"]
+        dated = ~np.isnan(first)
+        if not dated.any():
             return False
-        lifetime = np.average((last - first)[dated], weights=self.tally.rows[dated])
+        lifetime = np.average((last - first)[dated], weights=self.sketch.rows[dated])
         return bool(lifetime < 0.25 * (last[dated].max() - first[dated].min()))
 
 
-def choose(ranks: Mapping[str, Rank], tallies: Mapping[str, Tally], classes: int) -> Entity | None:
-    """Of several, one that tells about the target. Then the surest, and then the coarsest.
+def choose(
+    ranks: Mapping[str, Rank], sketches: Mapping[str, Sketch], classes: int
+) -> Entity | None:
+    """Choose an entity that predicts the target, then the surest, and then the coarsest.
 
     Where the target's `classes` are the entities themselves, none of them can be held out.
     """
-    entities = (Entity(name, rank, tallies[name]) for name, rank in ranks.items())
+    entities = (Entity(name, rank, sketches[name]) for name, rank in ranks.items())
     return min(
         (entity for entity in entities if entity.is_plausible and not entity.is_class(classes)),
         key=lambda entity: (not entity.hints_at_target, entity.rank, entity.count),

@@ -37,7 +37,7 @@ class Inherited:
 
     @classmethod
     def of(cls, config: InitConfig | None, format: int) -> "Inherited | None":
-        """None for weights without a description. Jobs before format 3 fit their own encoding."""
+        """Read the model's encoding. Bare weights have none, and formats 1 and 2 fit their own."""
         if config is None or format < 3:
             return None
         from orchestrator.training.finetune import stored_preprocessing
@@ -49,7 +49,7 @@ class Inherited:
         return json.dumps(self.stored, sort_keys=True).encode()
 
     def encoder(self, fitted: Encoder, config: DataConfig) -> Encoder:
-        """`fitted` is what this run's rows would get by themselves."""
+        """Adapt the encoder that was `fitted` to this run's rows to the earlier model's."""
         old: Any = self._encoder_like(fitted)
         if old is None:
             return fitted
@@ -84,20 +84,22 @@ class Inherited:
         return fitted
 
     def with_bin_edges(self, info: DataInfo, encoder: Encoder) -> DataInfo:
-        """A number that has kept its scale keeps its bins."""
+        """Give each number that has kept its scale the bins that it had."""
         old, old_edges = self._encoder_like(encoder), self.stored["info"].get("bin_edges")
         if not (isinstance(old, RowEncoder) and isinstance(encoder, RowEncoder) and old_edges):
             return info
         edges, old_places = list(info.bin_edges), _places(old.columns)
         pairs = pair_up(encoder.feature_columns, old.feature_columns)
         for name, (feature, places) in _places(encoder.columns).items():
-            before, own = old_places.get(pairs.get(name, ""), (None, slice(0)))
-            if _same_scale(before, feature):
-                edges[places] = map(tuple, old_edges[own])
+            if name not in pairs:
+                continue
+            old_feature, old_slice = old_places[pairs[name]]
+            if _same_scale(old_feature, feature):
+                edges[places] = map(tuple, old_edges[old_slice])
         return replace(info, bin_edges=tuple(edges))
 
     def _encoder_like(self, fitted: Encoder) -> Encoder | None:
-        """None if the model was trained on another kind of data."""
+        """Load the earlier model's encoder, unless that is for another kind of data."""
         stored = self.stored["encoder"]
         if self.stored["info"]["kind"] != fitted.info.kind:
             return None
@@ -136,7 +138,7 @@ def _feature(old: Feature | None, new: Feature) -> Feature:
 
 
 def _category(old: Category, new: Category) -> Category:
-    """A value that is gone stays known, unless a new one needs its place."""
+    """Keep each value in its place. One that is gone stays, unless a new one needs the place."""
     wanted = _spelled_as(old.values, new.values)
     present, known = set(wanted), set(old.values)
     added = iter([value for value in wanted if value not in known])
@@ -146,19 +148,20 @@ def _category(old: Category, new: Category) -> Category:
 
 
 def _spelled_as(old: Sequence[str], new: Sequence[str]) -> list[str]:
-    """`paris` is the old `Paris`, as it would be for `predict`."""
+    """Give new values their old spellings: `paris` is the old `Paris`, as it is for `predict`."""
     exact, taken = set(old), set(new)
     free = {looser_key(value): value for value in old if value not in taken}
     return [value if value in exact else free.pop(looser_key(value), value) for value in new]
 
 
 def _channels(old: Sequence[Channel], new: Sequence[Channel]) -> list[Channel]:
-    return [
-        replace(now, mean=before.mean, std=before.std)
-        if before and before.unit == now.unit
-        else now
-        for before, now in zip(_namesakes(old, new), new, strict=True)
-    ]
+    channels = []
+    for before, now in zip(_namesakes(old, new), new, strict=True):
+        if before and before.unit == now.unit:
+            channels.append(replace(now, mean=before.mean, std=before.std))
+        else:
+            channels.append(now)
+    return channels
 
 
 def _labels(old: LabelCoder | None, new: LabelCoder) -> LabelCoder:
@@ -188,7 +191,7 @@ def _in_old_order(old: Sequence[Column], new: Sequence[Column]) -> list[Column]:
 
 
 def _placed(old: Sequence[Hashable], new: Sequence[T], key: Callable[[T], Hashable]) -> list[T]:
-    """`new`, in the places that their keys have in `old`."""
+    """Put the `new` items in the places that their keys have in `old`. Others fill the gaps."""
     known = set(old)
     kept = {key(item): item for item in new if key(item) in known}
     added = [item for item in reversed(new) if key(item) not in known]
@@ -202,7 +205,7 @@ def _placed(old: Sequence[Hashable], new: Sequence[T], key: Callable[[T], Hashab
 
 
 def _places(columns: TableEncoder) -> dict[str, tuple[Feature, slice]]:
-    """Each column's inputs among the model's."""
+    """Return each column's feature, and where its inputs lie among the model's."""
     places, start = {}, 0
     for feature in columns.inputs:
         places[feature.name] = (feature, slice(start, start + feature.width))

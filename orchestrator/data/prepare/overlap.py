@@ -11,8 +11,9 @@ from orchestrator.data.io.blocks import Array
 from orchestrator.data.io.files import File, find_files
 from orchestrator.data.kinds.image_sources import list_images
 from orchestrator.data.prepare import duplicates
-from orchestrator.data.prepare.census import Census
 from orchestrator.data.prepare.entities import Entity
+from orchestrator.data.prepare.leak_stats import LeakStats
+from orchestrator.data.prepare.sketch import Sketch
 from orchestrator.data.prepare.strategy import known_share
 from orchestrator.errors import InputError
 from orchestrator.storage import Folder
@@ -21,26 +22,27 @@ _TOLERATED = 0.05
 """The share of a held-out source that another may hold too, beyond what is to be expected."""
 _WORTH_TELLING = 0.01
 _MOST_EXPECTED = 0.45
-"""However many duplicates a source has."""
+"""No larger share is put down to a source's own duplicates, however many it has."""
 
 
 class Overlap(NamedTuple):
     first: str
     second: str
     share: float
-    """Of the rows of the second split, those that the first has too."""
+    """The share of the second split's rows that the first has too."""
 
     def __str__(self) -> str:
         return f"{self.share:.0%} of the rows of data.{self.second} are in data.{self.first} too"
 
 
 def refuse_shared_files(loaded: Mapping[str, Any], kind_name: str, format: int) -> None:
-    """Such as `train: d` with `test: d/test.csv`. Earlier formats go on as they began."""
+    """Refuse a file that two splits would read, as with `train: d` and `test: d/test.csv`."""
     if len(loaded) < 2 or format < 3:
         return
     files = {split: _files(source, kind_name) for split, source in loaded.items()}
     for first, second in itertools.combinations(files, 2):
-        if shared := [file for place, file in files[second].items() if place in files[first]]:
+        shared = [file for place, file in files[second].items() if place in files[first]]
+        if shared:
             more = f" and {len(shared) - 1:,} more" if len(shared) > 1 else ""
             raise InputError(
                 f"data.{second}: {shared[0]}{more} would be read for data.{first} too, so its "
@@ -50,7 +52,7 @@ def refuse_shared_files(loaded: Mapping[str, Any], kind_name: str, format: int) 
 
 
 def _files(source: Any, kind_name: str) -> dict[str, File]:
-    """By where each really lies."""
+    """Return a source's files by their real paths, with links resolved."""
     if not isinstance(source, str):
         return {}
     files = [file for file, _ in list_images(source)] if kind_name == "images" else []
@@ -66,27 +68,22 @@ def _real_place(file: File) -> str:
     return str(path.resolve() if path else file)
 
 
-def check_rows(censuses: Mapping[str, Census], chance: float, context: int = 0) -> list[Overlap]:
+def check_rows(
+    leak_stats: Mapping[str, LeakStats], chance: float, context: int = 0
+) -> list[Overlap]:
     """Refuse a large overlap, and return the lesser ones that chance does not explain.
 
     `context` rows may be shared: a series' held-out file may begin with a window of history.
     """
     lesser = []
-    for first, second in itertools.combinations(censuses, 2):
-        earlier, later = censuses[first].rows, censuses[second].rows
-        own, in_earlier = later.rows_in(earlier)
+    for first, second in itertools.combinations(leak_stats, 2):
+        earlier, later = leak_stats[first].rows, leak_stats[second].rows
+        in_later, in_earlier = later.rows_in(earlier)
         sampled = min(earlier.sampled_share, later.sampled_share)
-        rows = max(1, int(own.sum()))
-        share = (np.minimum(own, in_earlier).sum() - context * sampled) / rows
-        # A new row equals one of a source about as often as that source's own rows do.
-        expected = earlier.repeated_share
+        rows = max(1, int(in_later.sum()))
+        share = (np.minimum(in_later, in_earlier).sum() - context * sampled) / rows
         by_chance = not duplicates.are_copies(earlier, chance)
-        if not by_chance:
-            expected = min(expected, _MOST_EXPECTED)
-        elif chance:
-            expected = max(
-                expected, -math.expm1(-chance * earlier.rows.sum() / earlier.sampled_share)
-            )
+        expected = _expected_share(earlier, chance, by_chance)
         noise = 3 * math.sqrt(expected * (1 - expected) / rows)
         found = Overlap(first, second, float(share))
         if share > expected + noise + _TOLERATED:
@@ -99,23 +96,32 @@ def check_rows(censuses: Mapping[str, Census], chance: float, context: int = 0) 
     return lesser
 
 
+def _expected_share(source: Sketch, chance: float, by_chance: bool) -> float:
+    """Estimate the share of new rows that would equal a row of the source."""
+    # A new row equals one of a source about as often as that source's own rows do.
+    if not by_chance:
+        return min(source.repeated_share, _MOST_EXPECTED)
+    expected_matches = chance * source.rows.sum() / source.sampled_share
+    return max(source.repeated_share, -math.expm1(-expected_matches))
+
+
 def sentence_on(overlaps: Sequence[Overlap]) -> str | None:
     return f"{overlaps[0]}, which flatters its scores." if overlaps else None
 
 
-def shared_keys(censuses: Mapping[str, Census], overlaps: Sequence[Overlap]) -> Array:
-    """The keys of the held-out rows that `data.train` may have."""
-    train = censuses["train"].rows
-    held_out = np.concatenate([censuses[found.second].rows.keys for found in overlaps])
+def shared_keys(leak_stats: Mapping[str, LeakStats], overlaps: Sequence[Overlap]) -> Array:
+    """Return the keys of the held-out rows that `data.train` may have."""
+    train = leak_stats["train"].rows
+    held_out = np.concatenate([leak_stats[found.second].rows.keys for found in overlaps])
     return np.intersect1d(held_out, train.keys) if train.is_complete else held_out
 
 
-def check_entities(censuses: Mapping[str, Census], entity: Entity, refuse: bool) -> str | None:
+def check_entities(leak_stats: Mapping[str, LeakStats], entity: Entity, refuse: bool) -> str | None:
     """Refuse a held-out source with the training rows' entities, or return a sentence on it."""
-    train = censuses["train"]
+    train = leak_stats["train"]
     if not entity.hints_at_target:
         return None
-    for name, held_out in censuses.items():
+    for name, held_out in leak_stats.items():
         share = known_share(entity.column, train, held_out)
         if name == "train" or share < _WORTH_TELLING or _follows(held_out, train):
             continue
@@ -130,8 +136,8 @@ def check_entities(censuses: Mapping[str, Census], entity: Entity, refuse: bool)
     return None
 
 
-def _follows(held_out: Census, train: Census) -> bool:
-    """Whether it was cut off by time, as new rows would be."""
+def _follows(held_out: LeakStats, train: LeakStats) -> bool:
+    """Tell whether all held-out rows come after the training rows in time, as new rows would."""
     earlier, later = train.chronology, held_out.chronology
     if not (earlier and later and len(earlier.times) and len(later.times)):
         return False

@@ -17,8 +17,8 @@ from orchestrator.data.io.engines import Engine
 from orchestrator.data.io.shards import Shard, ShardWriter, StoredSplit
 from orchestrator.data.kinds.base import Encoder, Kind, Part, Summary, merged
 from orchestrator.data.loader.order import generator
-from orchestrator.data.prepare.census import Census, CensusPlan
 from orchestrator.data.prepare.draws import mix
+from orchestrator.data.prepare.leak_stats import LeakScan, LeakStats
 from orchestrator.data.prepare.row_keys import RowKeys
 from orchestrator.data.prepare.series_splitting import SeriesSplitter
 from orchestrator.data.prepare.splitting import Grouping, RowCounts, Splitter, count_labels
@@ -28,11 +28,12 @@ from orchestrator.storage import Folder
 
 @dataclass(frozen=True)
 class Survey:
+    """What the first pass has found. The mappings have an entry for each source."""
+
     summary: Any
     totals: Mapping[str, RowCounts]
-    """Of each source."""
     parts: Mapping[str, Sequence[RowCounts]]
-    censuses: Mapping[str, Census]
+    leak_stats: Mapping[str, LeakStats]
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class PartPlan:
     part: Part
     splitter: Splitter | SeriesSplitter
     first: int
-    """The source's rows before the part."""
+    """How many of the source's rows come before the part."""
 
     def divided(self, kind: Kind) -> Iterator[tuple[Any, dict[str, Array]]]:
         return self.splitter.divide(kind, self.part.read())
@@ -60,36 +61,37 @@ def survey(
     kind: Kind,
     parts: Mapping[str, Sequence[Part]],
     known: Any,
-    plan: CensusPlan | None,
+    scan: LeakScan | None,
 ) -> Survey:
-    every = [(source, part) for source, own in parts.items() for part in own]
+    """Run the first pass. `known` is the summary that the sources gave without being read."""
+    every = [(source, part) for source in parts for part in parts[source]]
     totals = {source: RowCounts() for source in parts}
     counted: dict[str, list[RowCounts]] = {source: [] for source in parts}
-    censuses: dict[str, Census] = {}
-    results = engines.run(engine, partial(_survey_part, kind, plan), every)
-    for (source, _), (row_counts, summary, census) in zip(every, results, strict=True):
+    leak_stats: dict[str, LeakStats] = {}
+    results = engines.run(engine, partial(_survey_part, kind, scan), every)
+    for (source, _), (row_counts, summary, stats) in zip(every, results, strict=True):
         known = merged(known, summary)
         totals[source].add(row_counts)
         labels = None if totals[source].labels is None else row_counts.labels
         counted[source].append(RowCounts(row_counts.rows, row_counts.usable, labels, None))
-        if census := merged(censuses.get(source), census):
-            censuses[source] = census
-    return Survey(known, totals, counted, censuses)
+        if stats:
+            _add_leak_stats(leak_stats, source, stats)
+    return Survey(known, totals, counted, leak_stats)
 
 
 def _survey_part(
-    kind: Kind, plan: CensusPlan | None, item: tuple[str, Part]
-) -> tuple[RowCounts, Summary | None, Census | None]:
+    kind: Kind, scan: LeakScan | None, item: tuple[str, Part]
+) -> tuple[RowCounts, Summary | None, LeakStats | None]:
     source, part = item
     row_counts = RowCounts(groups={} if source == "train" else None)
-    summary = census = None
+    summary = stats = None
     for chunk in filter(len, part.read()):
         summary = merged(summary, kind.survey(chunk))
         usable = chunk.filter(kind.usable(chunk))
         row_counts.count(kind, usable, len(chunk), Grouping())
-        if plan and len(usable):
-            census = merged(census, plan.count(usable))
-    return row_counts, summary, census
+        if scan and len(usable):
+            stats = merged(stats, scan.count(usable))
+    return row_counts, summary, stats
 
 
 def count_groups(
@@ -109,24 +111,27 @@ def _count_part(kind: Kind, grouping: Grouping, part: Part) -> RowCounts:
     return row_counts
 
 
-def census_of_splits(
-    engine: Engine, kind: Kind, census: CensusPlan, plans: Sequence[PartPlan]
-) -> dict[str, Census]:
-    """Of the rows that these plans give to each split."""
-    censuses: dict[str, Census] = {}
-    for found in engines.run(engine, partial(_census_of_part, kind, census), plans):
-        for split, own in found.items():
-            censuses[split] = censuses[split].merge(own) if split in censuses else own
-    return censuses
+def leak_stats_of_splits(
+    engine: Engine, kind: Kind, scan: LeakScan, plans: Sequence[PartPlan]
+) -> dict[str, LeakStats]:
+    """Gather the statistics of the rows that these plans give to each split."""
+    leak_stats: dict[str, LeakStats] = {}
+    for found in engines.run(engine, partial(_leak_stats_of_part, kind, scan), plans):
+        for split, of_part in found.items():
+            _add_leak_stats(leak_stats, split, of_part)
+    return leak_stats
 
 
-def _census_of_part(kind: Kind, census: CensusPlan, plan: PartPlan) -> dict[str, Census]:
-    censuses: dict[str, Census] = {}
+def _leak_stats_of_part(kind: Kind, scan: LeakScan, plan: PartPlan) -> dict[str, LeakStats]:
+    leak_stats: dict[str, LeakStats] = {}
     for chunk, masks in plan.divided(kind):
         for split, mask in masks.items():
-            own = census.count(chunk.filter(mask))
-            censuses[split] = censuses[split].merge(own) if split in censuses else own
-    return censuses
+            _add_leak_stats(leak_stats, split, scan.count(chunk.filter(mask)))
+    return leak_stats
+
+
+def _add_leak_stats(leak_stats: dict[str, LeakStats], split: str, later: LeakStats) -> None:
+    leak_stats[split] = leak_stats[split].merge(later) if split in leak_stats else later
 
 
 @dataclass
@@ -151,26 +156,27 @@ class Measures:
 
 @dataclass(frozen=True)
 class MeasurePass:
-    """The second pass."""
+    """The second pass, which summarizes the training rows and counts those of each split."""
 
     kind: Kind
     whole: Any
     has_classes: bool
     keys: RowKeys | None
     sampled_share: float
-    """Of the training rows, whose `keys` are wanted."""
+    """The share of the training rows whose `keys` are recorded."""
 
     def run(self, engine: Engine, plans: Sequence[PartPlan]) -> Measures:
         measures = Measures()
-        for own in engines.run(engine, self._measure_part, plans):
-            measures.add(own)
+        for of_part in engines.run(engine, self._measure_part, plans):
+            measures.add(of_part)
         return measures
 
     def _measure_part(self, plan: PartPlan) -> Measures:
         measures, first = Measures(), plan.first
         for chunk, masks in plan.divided(self.kind):
             found = Measures(sizes=Counter({name: int(mask.sum()) for name, mask in masks.items()}))
-            if self.has_classes and (labels := self.kind.labels(chunk)) is not None:
+            labels = self.kind.labels(chunk) if self.has_classes else None
+            if labels is not None:
                 for split, mask in masks.items():
                     found.classes[split] = count_labels(labels.filter(to_arrow(mask))) or Counter()
             if "train" in masks:
@@ -183,12 +189,14 @@ class MeasurePass:
     def _sampled_keys(self, chunk: Any, is_training: Array, first: int) -> list[Array]:
         numbers = np.arange(first, first + len(chunk), dtype=np.uint64)
         is_sampled = is_training & (mix(numbers) / 2.0**64 <= self.sampled_share)
-        return [self.keys.of(chunk.filter(is_sampled))] if self.keys and is_sampled.any() else []
+        if self.keys is None or not is_sampled.any():
+            return []
+        return [self.keys.of(chunk.filter(is_sampled))]
 
 
 @dataclass(frozen=True)
 class EncodePass:
-    """The last pass."""
+    """The last pass, which encodes the rows of all splits and writes them as shards."""
 
     kind: Kind
     encoder: Encoder
@@ -200,7 +208,7 @@ class EncodePass:
     has_teacher: bool
 
     def run(self, engine: Engine, plans: Sequence[PartPlan]) -> tuple[dict[str, StoredSplit], Any]:
-        """With what the encoder has found, if anything."""
+        """Return the stored splits, and what the encoder has to tell the user, if anything."""
         files: dict[str, list[Shard]] = {split: [] for split in self.sizes}
         layouts: dict[str, Layout] = {}
         found = None
@@ -209,43 +217,57 @@ class EncodePass:
             for split, (new, layout) in written.items():
                 files[split] += new
                 layouts[split] = layout
-        return {
-            split: StoredSplit(self.folder, tuple(own), layouts[split], self._piece_rows(split))
-            for split, own in files.items()
-            if own
-        }, found
+        splits = {}
+        for split, written_shards in files.items():
+            if written_shards:
+                splits[split] = StoredSplit(
+                    self.folder, tuple(written_shards), layouts[split], self._piece_rows(split)
+                )
+        return splits, found
 
     def _encode_part(self, plan: PartPlan) -> tuple[dict[str, tuple[list[Shard], Layout]], Any]:
         writers = {split: self._writer(split, plan) for split in self.sizes}
-        taught = self.has_teacher and plan.source == "train"
-        teacher = io.BytesIO(self.folder.read(plan.teacher_file)) if taught else None
-        info, found = self.info, None
+        teacher_logits = None
+        if self.has_teacher and plan.source == "train":
+            teacher_logits = io.BytesIO(self.folder.read(plan.teacher_file))
+        found = None
         for chunk, masks in plan.divided(self.kind):
             for split, mask in masks.items():
                 rows = chunk.filter(mask)
-                block = self.encoder.encode(rows, labelled=info.problem is not None)
+                block = self.encoder.encode(rows, labelled=self.info.problem is not None)
                 found = merged(found, self.encoder.finding(rows, block))
-                if (weights := self.kind.weights(rows)) is not None:
+                weights = self.kind.weights(rows)
+                if weights is not None:
                     block["weights"] = weights
                 if split == "train":
-                    soft = np.load(teacher) if teacher else self.kind.soft_logits(rows, info)
-                    block |= {} if soft is None else {"soft_logits": soft}
+                    if teacher_logits:
+                        soft_logits = np.load(teacher_logits)  # This reads the next array.
+                    else:
+                        soft_logits = self.kind.soft_logits(rows, self.info)
+                    if soft_logits is not None:
+                        block["soft_logits"] = soft_logits
                 writers[split].add(block)
-        for writer in writers.values():
+        written = {}
+        for split, writer in writers.items():
             writer.flush()
-        return {split: (w.shards, w.layout) for split, w in writers.items() if w.shards}, found
+            if writer.shards:
+                written[split] = (writer.shards, writer.layout)
+        return written, found
 
     def _writer(self, split: str, plan: PartPlan) -> ShardWriter:
         piece_rows = self._piece_rows(split)
-        scatters = piece_rows and split == "train" and self.kind.config.shuffle
-        scatter = generator(self.seed, plan.number) if scatters else None
+        scatter = None
+        if piece_rows and split == "train" and self.kind.config.shuffle:
+            scatter = generator(self.seed, plan.number)
         return ShardWriter(self.folder, f"{split}-{plan.number:05d}", piece_rows, scatter)
 
     def _piece_rows(self, split: str) -> int | None:
+        """Return the rows of a Parquet row group if the split is to be streamed, or else None."""
         info = self.encoder.info
         if info.kind in ("series", "dataset"):
             return None
-        each = self.encoder.input_bytes
-        row_bytes = each * math.prod(info.input_shape) + 4 * math.prod(info.label_shape)
-        streamed = self.sizes[split] * row_bytes > shards.MEMORY_BYTES
-        return max(1, shards.PIECE_BYTES // row_bytes) if streamed else None
+        input_bytes = self.encoder.input_bytes * math.prod(info.input_shape)
+        row_bytes = input_bytes + 4 * math.prod(info.label_shape)
+        if self.sizes[split] * row_bytes <= shards.MEMORY_BYTES:
+            return None
+        return max(1, shards.PIECE_BYTES // row_bytes)

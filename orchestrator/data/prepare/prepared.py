@@ -1,5 +1,6 @@
 """Prepared data as it is handed to workers."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -12,8 +13,8 @@ from orchestrator.data.kinds import sources
 from orchestrator.data.loader.examples import Examples
 from orchestrator.data.loader.stores import MemoryStore, Store
 from orchestrator.data.loader.stream import StreamStore
-from orchestrator.data.prepare.class_coverage import ClassRows
-from orchestrator.data.prepare.division import SplitReport
+from orchestrator.data.prepare.classes import ClassRows
+from orchestrator.data.prepare.split_plan import SplitReport
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import RunError
 from orchestrator.training.contract import TrialData
@@ -51,11 +52,11 @@ class Prepared:
     """How each column was read."""
     splits: Mapping[str, StoredSplit]
     config: DataConfig
-    """Without its sources."""
+    """It has a placeholder for each source."""
     engine: Engine = "local"
     sample: int | None = None
     datasets: Mapping[str, UserDataset] = field(default_factory=dict)
-    """By the split that each was given for."""
+    """The user's torch Datasets, by the split that each was given for."""
     held: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     """The blocks of each split that Ray Data has left in the object store."""
     other_folds: Sequence["Prepared"] = ()
@@ -70,7 +71,7 @@ class Prepared:
 
     @property
     def examples(self) -> Examples:
-        """Of the rows as they are stored, before any transform."""
+        """Cuts examples from the rows as they are stored, before any transform."""
         return Examples(DataInfo.from_json(self.preprocessing["info"]))
 
     def open(self, stores: dict[Any, dict[str, Store]] | None = None) -> TrialData:
@@ -79,15 +80,18 @@ class Prepared:
         from orchestrator.data.loader.rows import SplitRows
 
         stores = {} if stores is None else stores
-        if (key := self.splits["train"].folder) not in stores:
-            stores[key] = {name: self._store(name) for name in self.splits}
-        loaders = {name: cache(own.load) for name, own in self.datasets.items()}
-        hooks, rows = Hooks(self.config, self.preprocessing["format"]), {}
+        folder = self.splits["train"].folder
+        if folder not in stores:
+            stores[folder] = {name: self._store(name) for name in self.splits}
+        loaders = {name: cache(dataset.load) for name, dataset in self.datasets.items()}
+        hooks = Hooks(self.config, self.preprocessing["format"])
+        rows = {}
         for name in self.splits:
-            training, dataset = name == "train", loaders.get(name) or loaders.get("train")
+            training = name == "train"
             shuffle = training and self.config.shuffle
+            dataset = loaders.get(name) or loaders.get("train")
             rows[name] = SplitRows(
-                stores[key][name], self.examples, hooks, training, shuffle, dataset
+                stores[folder][name], self.examples, hooks, training, shuffle, dataset
             )
         validation, test = rows.get("validation"), rows.get("test")
         others = [fold.open(stores) for fold in self.other_folds]
@@ -101,5 +105,6 @@ class Prepared:
         starts = self.examples.starts(split.segments or [split.rows], stride)
         if self.sample:
             total = sum(other.rows for other in self.splits.values())
-            starts = starts[:: -(-len(starts) // max(1, self.sample * split.rows // total))]
+            wanted = max(1, self.sample * split.rows // total)
+            starts = starts[:: math.ceil(len(starts) / wanted)]
         return MemoryStore(split, self.examples, starts, self.held.get(name, ()))

@@ -26,40 +26,47 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Preprocessor:
-    """Can be pickled, so a task can run `chunk_batches` over one of `open(…).parts`."""
+    """Encodes new data as a model's training data was encoded.
+
+    It can be pickled, so a task can run `chunk_batches` over one of `open(…).parts`.
+    """
 
     kind: Kind
     encoder: Encoder
     others: Mapping[str, "Preprocessor"] = field(default_factory=dict)
-    """For a mean of fold models: their other encodings, by the suffix of their keys in a batch."""
+    """A mean of fold models has further encodings, each with a suffix for its keys in a batch."""
 
     @classmethod
     def from_json(cls, preprocessing: Mapping[str, Any]) -> "Preprocessor":
         if not preprocessing:
             raise InputError("This model was saved without its preprocessing.")
         check_format(preprocessing, "The model's preprocessing", FORMAT)
-        for key in masked_keys("data", preprocessing["settings"]):
+        key = next(iter(masked_keys("data", preprocessing["settings"])), None)
+        if key:
             raise InputError(f"{key} held a secret, which is not stored. Put it in model.json.")
         config = DataConfig(train="train", **preprocessing["settings"])
-        kind, encoder = classes_of(preprocessing["info"]["kind"], config)
-        others = {key: cls.from_json(own) for key, own in preprocessing.get("others", {}).items()}
-        own = kind(config, None, preprocessing["format"])
-        return cls(own, encoder.from_json(preprocessing["encoder"]), others)
+        kind_class, encoder_class = classes_of(preprocessing["info"]["kind"], config)
+        others = {
+            suffix: cls.from_json(stored)
+            for suffix, stored in preprocessing.get("others", {}).items()
+        }
+        kind = kind_class(config, None, preprocessing["format"])
+        return cls(kind, encoder_class.from_json(preprocessing["encoder"]), others)
 
     @cached_property
     def info(self) -> DataInfo:
-        """Of the rows as they are encoded, before any transform."""
+        """Describes the rows as they are encoded, before any transform."""
         return self.encoder.info
 
     @property
     def input_columns(self) -> list[str]:
-        """Those that the model reads, if it was trained on a table. Each fold may have its own."""
+        """The columns that a model of a table reads, in any of its folds."""
         names = getattr(self.encoder, "feature_columns", None) or self.kind.config.features or []
         others = [name for other in self.others.values() for name in other.input_columns]
         return list(dict.fromkeys([*names, *others]))
 
     def open(self, source: Any, *, labelled: bool, verbatim: Sequence[str] = ()) -> Source:
-        """The source's parts and notes. Not for a model that was trained on a torch Dataset.
+        """Open new data, unless the model was trained on a torch Dataset.
 
         The cells of the columns `verbatim` stay as they are written.
         """
@@ -73,7 +80,7 @@ class Preprocessor:
         return self.kind.open_unseen(self.load(source), encoder, labelled)
 
     def batches(self, source: Any, batch_size: int, *, labelled: bool) -> Iterator["Batch"]:
-        """In the source's order. Labelled batches leave out the rows that have no target.
+        """Yield batches in the source's order. Labelled ones leave out the rows without a target.
 
         Each series gives its last window, or if labelled all its windows.
         """
@@ -92,13 +99,14 @@ class Preprocessor:
         first: int = 0,
         timeline: Timeline | None = None,
     ) -> Iterator["Batch"]:
-        """`first` rows come before these. A row's place seeds the user's transform."""
-        each = {"": self, **self.others}
-        streams = zip(each.values(), itertools.tee(chunks, len(each)), strict=True)
-        cut = [
-            own._own_batches(rows, batch_size, labelled, first, timeline) for own, rows in streams
+        """Cut chunks into batches. `first` is their first row's index, which seeds a transform."""
+        by_suffix = {"": self, **self.others}
+        copies = itertools.tee(chunks, len(by_suffix))
+        streams = [
+            preprocessor._own_batches(copy, batch_size, labelled, first, timeline)
+            for preprocessor, copy in zip(by_suffix.values(), copies, strict=True)
         ]
-        return (joined(each, batches) for batches in zip(*cut, strict=True))
+        return (joined(by_suffix, batches) for batches in zip(*streams, strict=True))
 
     def _own_batches(
         self,
@@ -118,15 +126,17 @@ class Preprocessor:
         else:
             cut = blocks.recut(encoded, itertools.repeat(batch_size))
         for number, block in enumerate(map(Examples(self.info).widen, cut)):
-            block = block if labelled else {k: v for k, v in block.items() if k != "labels"}
+            if not labelled:
+                block = _without_labels(block)
             if not self._hooks:
                 yield tensors(block)
                 continue
             if self._hooks.collates and not labelled and self.info.problem:
                 block = block | {"labels": self._placeholders(block)}
-            rows, apart = range(blocks.length(block)), set_apart(block)
+            rows = range(blocks.length(block))
+            apart = set_apart(block)
             batch = self._hooks.batch(BlockItems(block), rows, first=first + number * batch_size)
-            yield batch | apart if labelled else {k: v for k, v in batch.items() if k != "labels"}
+            yield batch | apart if labelled else _without_labels(batch)
 
     def _encode(self, chunk: Any, labelled: bool) -> Block:
         block = self.encoder.encode(chunk, labelled)
@@ -134,7 +144,7 @@ class Preprocessor:
         return block if weights is None else block | {"weights": weights}
 
     def decode(self, outputs: Array, lengths: Array | None = None) -> pa.Table:
-        """One row for each row of outputs; for a series, one for each step of the horizon.
+        """Make a row of predictions for each row of outputs, or for each step of a horizon.
 
         With `lengths`, a prediction for each step ends where its row's padding begins.
         """
@@ -155,7 +165,7 @@ class Preprocessor:
         return "lengths" in info.named_inputs and info.label_shape[:1] == info.input_shape[:1]
 
     def _placeholders(self, block: Block) -> Array:
-        """Labels, so that `collate` gets items of the form that it got in training."""
+        """Make dummy labels, so that `collate` gets items of the form that it got in training."""
         shape = self.info.label_shape
         if self._labels_each_step:
             shape = (block["inputs"].shape[1], *shape[1:])
@@ -163,10 +173,12 @@ class Preprocessor:
         return np.zeros((blocks.length(block), *shape), dtype)
 
     def _next_tokens(self, outputs: Array, lengths: Array | None) -> pa.Table:
-        last = np.asarray(outputs[np.arange(len(outputs)), -1 if lengths is None else lengths - 1])
-        last = last[:, : self.info.num_classes].astype(np.float64)
-        chance = 1 / np.exp(last - last.max(1, keepdims=True)).sum(1)
-        return pa.table({**(self.encoder.decode(last.argmax(1)) or {}), "probability": chance})
+        last_step = -1 if lengths is None else lengths - 1
+        logits = np.asarray(outputs[np.arange(len(outputs)), last_step])
+        logits = logits[:, : self.info.num_classes].astype(np.float64)
+        probability = 1 / np.exp(logits - logits.max(1, keepdims=True)).sum(1)
+        columns = self.encoder.decode(logits.argmax(1)) or {}
+        return pa.table({**columns, "probability": probability})
 
     def _decoded(self, outputs: Array) -> pa.Table:
         outputs = np.asarray(outputs, np.float64)
@@ -182,8 +194,9 @@ class Preprocessor:
         columns = self.encoder.decode(best) or {"prediction": _labels(classes, best)}
         if best.ndim == 1:
             odds = np.exp(outputs - outputs.max(-1, keepdims=True))
-            shares = (odds / odds.sum(-1, keepdims=True)).T
-            columns |= {f"probability_{c}": p for c, p in zip(classes, shares, strict=False)}
+            probabilities = odds / odds.sum(-1, keepdims=True)
+            for label, column in zip(classes, probabilities.T, strict=False):
+                columns[f"probability_{label}"] = column
         return pa.table(columns)
 
     @cached_property
@@ -193,7 +206,7 @@ class Preprocessor:
         return Hooks(self.kind.config, self.kind.format)
 
     def load(self, source: Any) -> Any:
-        """A location, or data in memory. A function of the user's is called."""
+        """Return a source as a location or as data in memory, calling it if it is a function."""
         return sources.load(source, "The data", self.kind.config.seed or 0)
 
     def _item_batches(self, items: Any, batch_size: int, labelled: bool) -> Iterator["Batch"]:
@@ -207,7 +220,7 @@ class Preprocessor:
             batch = self._hooks.batch(items, rows, first=first)
             if labelled and self.info.problem and "labels" not in batch:
                 raise InputError("The items of the data have no labels to score the model on.")
-            yield batch if labelled else {k: v for k, v in batch.items() if k != "labels"}
+            yield batch if labelled else _without_labels(batch)
 
     def _windows(
         self, encoded: list[Block], timeline: Timeline, batch_size: int, labelled: bool
@@ -216,15 +229,25 @@ class Preprocessor:
         rows = blocks.take(blocks.join(encoded), timeline.rows)
         segments = np.bincount(timeline.segment_of).tolist()
         examples.fill_gaps(rows, segments)
-        last = timeline.lengths.cumsum()[timeline.last_segments() >= window] - window
-        starts = examples.starts(segments) if labelled else last
+        if labelled:
+            starts = examples.starts(segments)
+        else:  # Each series gives its last window, if no hole lies within that.
+            ends = timeline.lengths.cumsum()
+            starts = ends[timeline.last_segments() >= window] - window
         for first in range(0, len(starts), batch_size):
-            some = starts[first : first + batch_size]
-            steps = some[:, None] + np.arange(window)
-            yield examples.cut(rows, some) if labelled else {"inputs": rows["inputs"][steps]}
+            batch_starts = starts[first : first + batch_size]
+            if labelled:
+                yield examples.cut(rows, batch_starts)
+            else:
+                yield {"inputs": rows["inputs"][batch_starts[:, None] + np.arange(window)]}
+
+
+def _without_labels(batch: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: values for name, values in batch.items() if name != "labels"}
 
 
 def joined(suffixes: Iterable[str], batches: Iterable["Batch"]) -> "Batch":
+    """Merge batches into one, adding each one's suffix to its keys."""
     pairs = zip(suffixes, batches, strict=True)
     return {name + suffix: rows for suffix, batch in pairs for name, rows in batch.items()}
 

@@ -26,7 +26,7 @@ _HOOKS = {"transform", "collate"}
 @dataclass(frozen=True)
 class RawData:
     config: DataConfig
-    """With a placeholder for each source, so that it is small."""
+    """It has a placeholder for each source, so that it is small."""
     kind_name: str
     kind: Kind
     loaded: Mapping[str, Any]
@@ -44,12 +44,16 @@ class RawData:
     ) -> "RawData":
         given = sources.with_builtin_target(data)
         seed = seed if given.seed is None else given.seed
-        loaded = {n: sources.load(s, f"data.{n}", seed) for n, s in given.sources().items()}
+        loaded = {
+            split: sources.load(source, f"data.{split}", seed)
+            for split, source in given.sources().items()
+        }
         config = given.model_copy(update={name: name for name in loaded})
         name = kind_name(given, loaded["train"])
         # Tasks do not get the user's functions, whose modules may import torch.
         plain = config if name == "dataset" else config.model_copy(update=dict.fromkeys(_HOOKS))
-        kind = classes_of(name, plain)[0](plain, sample, format)
+        kind_class, _ = classes_of(name, plain)
+        kind = kind_class(plain, sample, format)
         opened = open_sources(kind, loaded)
         model = find_model(Folder.at(teacher), "train.distill.teacher") if teacher else None
         if model:
@@ -60,8 +64,11 @@ class RawData:
         """Whether this process would be done with it before Ray Data had started its own."""
         if self.kind_name == "text" or any(map(sources.is_ray_dataset, self.loaded.values())):
             return False
-        firsts = (list(itertools.islice(own.chunks(), 2)) for own in self.opened.values())
-        return all(len(chunks) == 1 for chunks in firsts)
+        for source in self.opened.values():
+            first_two = list(itertools.islice(source.chunks(), 2))
+            if len(first_two) != 1:
+                return False
+        return True
 
     def parsed_once(self) -> "RawData":
         """Return a copy that keeps the parsed rows of `data.train` in memory, if they fit."""
@@ -69,7 +76,7 @@ class RawData:
         return replace(self, opened={**self.opened, "train": with_cached_parts(train)})
 
     def settings(self) -> dict[str, Any]:
-        """Those that say how to read rows, as JSON."""
+        """Return the settings that say how to read rows, as JSON."""
         unwanted = {"train", "validation", "test", "loader_workers", *_HOOKS}
         return self.config.model_dump(mode="json", exclude=unwanted, exclude_defaults=True)
 
@@ -79,7 +86,9 @@ class RawData:
 
     def fingerprint(self) -> str:
         settings = self.settings() | self.config.model_dump(include={"validation", "test"})
-        settings |= {n: describe(getattr(self.config, n)).rpartition(":")[2] for n in self.hooks()}
+        for hook in self.hooks():  # Only the function's name counts, since its file may move.
+            _, _, function_name = describe(getattr(self.config, hook)).rpartition(":")
+            settings[hook] = function_name
         settings.pop("tokenizer", None)  # The source's content has it, wherever it lies.
         settings |= {"kind": self.kind_name, "seed": self.seed}
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
@@ -96,7 +105,7 @@ class RawData:
 
 
 def kind_name(config: DataConfig, train: Any) -> str:
-    """What a function returns is known only once it has been called."""
+    """Decide the kind of data from the settings and from the loaded training source."""
     name = config.inferred_kind()
     if name == "arrays" and not config.kind and not config.keys_unused_by("tokens"):
         return "tokens" if labels_each_token(train) else name
@@ -104,13 +113,14 @@ def kind_name(config: DataConfig, train: Any) -> str:
         return "table" if name == "dataset" else name
     if config.kind or config.window:
         raise InputError(f"data.train is a torch Dataset, which cannot be read as {name!r}.")
-    if idle := config.keys_unused_by("dataset"):
-        raise InputError(f"data.{idle[0]} would have no effect: data.train is a torch Dataset.")
+    unused = config.keys_unused_by("dataset")
+    if unused:
+        raise InputError(f"data.{unused[0]} would have no effect: data.train is a torch Dataset.")
     return "dataset"
 
 
 def open_sources(kind: Kind, loaded: Mapping[str, Any]) -> dict[str, Source]:
-    """`train` comes first. An error names the setting."""
+    """Open each source, beginning with `train`. An error's message names the setting."""
     opened: dict[str, Source] = {}
     for split, source in loaded.items():
         try:

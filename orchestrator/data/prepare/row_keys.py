@@ -31,7 +31,7 @@ class RowKeys:
     """The columns or arrays that tell rows apart."""
 
     def fit(self, chunk: Any) -> bool:
-        """Whether the chunk has all of them."""
+        """Tell whether the chunk has all the columns or arrays."""
         return len(pair_up(self.names, names_in(chunk))) == len(self.names)
 
     def of(self, chunk: Any) -> Array:
@@ -50,7 +50,7 @@ def names_in(chunk: Any) -> list[str]:
 
 
 def cell_hashes(chunk: Chunk, name: str) -> Array:
-    """A number counts by its value, so 1.50 in a text file equals 1.5 in Parquet."""
+    """Hash each cell. A number counts by its value, so 1.50 in a CSV equals 1.5 in Parquet."""
     column = arrays.whole(chunk.table[name])
     if pa.types.is_boolean(column.type) or is_date_type(column.type):
         return _text_hashes(as_text(chunk, name))
@@ -64,8 +64,16 @@ def cell_hashes(chunk: Chunk, name: str) -> Array:
     return hashes
 
 
+def group_hashes(groups: pa.Array) -> Array:
+    """Hash the name of each row's group."""
+    from pandas.util import hash_array
+
+    values = groups.fill_null("").to_numpy(zero_copy_only=False)
+    return np.asarray(hash_array(values))
+
+
 def number_hashes(values: Array) -> Array:
-    """Fractions count to the precision of float32, so that it agrees with float64."""
+    """Hash numbers. Fractions are rounded to float32, so that it agrees with float64."""
     with np.errstate(over="ignore", invalid="ignore"):
         rounded = np.where(values == np.rint(values), values, values.astype(np.float32))
     bits = (rounded.astype(np.float64) + 0.0).view(np.uint64)  # Adding 0 turns -0 into 0.
@@ -84,7 +92,7 @@ def _text_hashes(column: pa.Array) -> Array:
 
 
 def _short_text_hashes(texts: pa.Array) -> Array:
-    """Dates and IDs are many. Padded to one length, they are hashed eight bytes at a time."""
+    """Pad texts such as dates and IDs to one length, and hash them eight bytes at a time."""
     hashes = np.ones(len(texts), np.uint64)
     if len(texts):
         padded = pc.ascii_rpad(texts, _SHORT_BYTES, "\0").buffers()[2]
@@ -95,7 +103,8 @@ def _short_text_hashes(texts: pa.Array) -> Array:
 
 
 def _nested_hashes(chunk: Chunk, name: str) -> Array:
-    if (vectors := read_vectors(chunk, name)) is None:
+    vectors = read_vectors(chunk, name)
+    if vectors is None:
         return _byte_hashes(repr(cell).encode() for cell in chunk.table[name].to_pylist())
     values, lengths = vectors
     rows = np.split(values.astype(np.float32), lengths.cumsum()[:-1])

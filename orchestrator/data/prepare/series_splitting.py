@@ -9,8 +9,7 @@ import numpy as np
 from orchestrator.data.io.blocks import Array
 from orchestrator.data.io.shards import ShardWriter, StoredSplit
 from orchestrator.data.kinds.base import Kind
-from orchestrator.data.prepare.folds import Fold, rolling
-from orchestrator.data.prepare.splitting import Held, RowCounts, Spans, ranges
+from orchestrator.data.prepare.splitting import HeldOut, RowCounts, Spans, fold_of, ranges
 from orchestrator.data.timeline import Timeline
 from orchestrator.errors import InputError
 
@@ -24,15 +23,18 @@ class SeriesSplitter:
     def for_parts(self, parts: Iterable[RowCounts]) -> Iterator["SeriesSplitter"]:
         first = 0
         for part in parts:
-            yield SeriesSplitter({n: m[first : first + part.rows] for n, m in self.masks.items()})
+            yield SeriesSplitter(self._masks_of_rows(first, part.rows))
             first += part.rows
 
     def divide(self, kind: Kind, chunks: Iterable[Any]) -> Iterator[tuple[Any, dict[str, Array]]]:
         first = 0
         for chunk in filter(len, chunks):
-            masks = {name: mask[first : first + len(chunk)] for name, mask in self.masks.items()}
+            masks = self._masks_of_rows(first, len(chunk))
             first += len(chunk)
             yield chunk, {name: mask for name, mask in masks.items() if mask.any()}
+
+    def _masks_of_rows(self, first: int, count: int) -> dict[str, Array]:
+        return {name: mask[first : first + count] for name, mask in self.masks.items()}
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class SeriesSplits:
     """For each split, a mask over `timeline.rows`."""
 
     @classmethod
-    def of(cls, source: str, timeline: Timeline, held: Held, window: int) -> "SeriesSplits":
+    def of(cls, source: str, timeline: Timeline, held: HeldOut, window: int) -> "SeriesSplits":
         lengths = timeline.lengths.tolist()
         spans = {rows: _spans(source, held, rows, window) for rows in set(lengths)}
         taken = {name: np.zeros(len(timeline.rows), bool) for name in (source, *held)}
@@ -62,7 +64,7 @@ class SeriesSplits:
         return np.unique(self.timeline.segment_of[self.taken[split]], return_counts=True)[1]
 
     def unused_rows(self, span: int) -> int:
-        """Those that a split takes, and that are in no window."""
+        """Count the rows that a split takes, but that are in no window."""
         used = np.zeros(len(self.timeline.rows), bool)
         for name, mask in self.taken.items():
             segments = self.segments(name)
@@ -70,7 +72,7 @@ class SeriesSplits:
         return int((np.any(list(self.taken.values()), axis=0) & ~used).sum())
 
     def arranged(self, name: str, split: StoredSplit) -> StoredSplit:
-        """Rows are stored in the source's order, with their places in time beside them."""
+        """Add the split's segments, and store each row's place in time if that is not its own."""
         split = replace(split, segments=tuple(self.segments(name).tolist()))
         places = np.argsort(self.timeline.rows[self.taken[name]])
         if (np.diff(places) > 0).all():
@@ -82,12 +84,13 @@ class SeriesSplits:
         return replace(split, places=stored)
 
 
-def _spans(source: str, held: Held, rows: int, window: int) -> Spans:
-    """Training rows come first. A later split also gets the `window` rows before its own."""
+def _spans(source: str, held: HeldOut, rows: int, window: int) -> Spans:
+    """Cut one series into splits. Each held-out split also gets the `window` rows before it."""
     spans = ranges(held, rows)
     end = min((start for start, _ in spans.values()), default=rows)
     for name in ("test", "validation"):
-        if not isinstance(part := held.get(name), float):
+        part = held.get(name)
+        if not isinstance(part, float):
             continue
         if name == "test" and "validation" in spans:
             spans[name] = (rows - round(rows * part), rows)
@@ -99,8 +102,9 @@ def _spans(source: str, held: Held, rows: int, window: int) -> Spans:
         else:
             spans[name] = (max(0, end - round(rows * part)), end)
             end = spans[name][0]
-    if isinstance(fold := held.get("validation"), Fold):
-        spans["validation"] = rolling(end, fold)
+    fold = fold_of(held)
+    if fold:
+        spans["validation"] = fold.rolling_span(end)
         end = spans["validation"][0]
     reaching = {name: (max(0, start - window), stop) for name, (start, stop) in spans.items()}
     return {source: (0, end), **reaching}

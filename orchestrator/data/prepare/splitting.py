@@ -4,29 +4,80 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.config.data import DataConfig, RowRange
+from orchestrator.data.columns.keys import looser_key
 from orchestrator.data.io import arrays
 from orchestrator.data.io.blocks import Array
 from orchestrator.data.kinds.base import Kind
 from orchestrator.data.prepare.chronology import TimeDraw
-from orchestrator.data.prepare.draws import TRAIN, GroupDraw, RowDraw
-from orchestrator.data.prepare.folds import Fold, GroupFold, RowFold, group_fold
-from orchestrator.data.prepare.row_keys import RowKeys
-from orchestrator.data.prepare.row_sets import OfClasses, RowSet, group_hashes
+from orchestrator.data.prepare.draws import (
+    TRAIN,
+    Fold,
+    GroupDraw,
+    GroupFold,
+    RowDraw,
+    RowFold,
+    group_fold,
+)
+from orchestrator.data.prepare.row_keys import RowKeys, group_hashes
 from orchestrator.errors import InputError
 
 MAX_STRATA = 50_000
 MAX_COUNTED_GROUPS = 100_000
 
 Spans = dict[str, tuple[int, int]]
-Held = Mapping[str, float | RowRange | Fold]
+"""Maps a split to its first row and the row after its last."""
+HeldOut = Mapping[str, float | RowRange | Fold]
+"""Maps a held-out split to what it takes from `data.train`."""
 Draw = RowDraw | RowFold | GroupDraw | GroupFold | TimeDraw
+
+
+class RowSet(Protocol):
+    """Rows that are chosen by what they hold, wherever a draw would put them."""
+
+    def mask(self, kind: Kind, chunk: Any) -> Array: ...
+
+
+@dataclass(frozen=True)
+class OfClasses:
+    """The rows that have one of these labels, in any of its spellings."""
+
+    labels: Sequence[str]
+
+    def mask(self, kind: Kind, chunk: Any) -> Array:
+        keys = set(map(looser_key, self.labels))
+        spellings, places = arrays.distinct(kind.labels(chunk))
+        is_among = [looser_key(text) in keys for text in spellings.to_pylist()]
+        return np.array([*is_among, False])[places]
+
+
+@dataclass(frozen=True)
+class WithKeys:
+    """The rows whose key is among `hashes`, which have all 64 bits or the lower 32."""
+
+    keys: RowKeys
+    hashes: Array
+
+    def mask(self, kind: Kind, chunk: Any) -> Array:
+        return np.isin(self.keys.of(chunk).astype(self.hashes.dtype), self.hashes)
+
+
+@dataclass(frozen=True)
+class InGroups:
+    """The rows whose group has one of these hashes."""
+
+    hashes: Array
+
+    def mask(self, kind: Kind, chunk: Any) -> Array:
+        groups = kind.groups(chunk)
+        assert groups is not None
+        return np.asarray(np.isin(group_hashes(groups), self.hashes) & arrays.present(groups))
 
 
 @dataclass(frozen=True)
@@ -39,8 +90,9 @@ class Grouping:
     """The rows of each rare class. A group counts as its rarest, so that each split gets some."""
 
     def hashes(self, kind: Kind, chunk: Any) -> Array | None:
-        """Equal for the rows of one group. None where each row stands alone."""
-        if (groups := kind.groups(chunk)) is None:
+        """Return a hash of each row's group, or None if each row stands alone."""
+        groups = kind.groups(chunk)
+        if groups is None:
             return self.keys.of(chunk) if self.keys else None
         if self.keys and groups.null_count:
             return np.where(arrays.present(groups), group_hashes(groups), self.keys.of(chunk))
@@ -55,29 +107,32 @@ class RowCounts:
     usable: int = 0
     labels: Counter[str] | None = field(default_factory=Counter)
     groups: dict[int, tuple[str, int]] | None = field(default_factory=dict)
-    """By each group's hash, its first label, or else its rarest, and its rows."""
+    """Maps a group's hash to its label and its rows. That is its rarest label, or its first."""
     first_groups: dict[str, int] = field(default_factory=dict)
-    """By label, the hash of the first group that has it."""
+    """Maps a label to the hash of the first group that has it."""
     rare: Mapping[str, int] = field(default_factory=dict)
-    """As in `Grouping`."""
+    """Maps each rare class to its rows."""
 
     @property
     def has_groups(self) -> bool:
         return self.groups != {}
 
     def count(self, kind: Kind, usable: Any, rows: int, grouping: Grouping) -> None:
-        """`usable` is what has a target in a chunk of so many `rows`."""
+        """Count a chunk of so many `rows`. `usable` holds those of them that have a target."""
         found = RowCounts(rows, len(usable))
         labels = None if self.labels is None else kind.labels(usable)
         if labels is not None:
             found.labels = count_labels(labels)
-        wanted = self.groups is not None or (grouping.keys and found.labels)
-        if wanted and (groups := grouping.hashes(kind, usable)) is not None:
+        needs_first_groups = bool(grouping.keys and found.labels)
+        groups = None
+        if self.groups is not None or needs_first_groups:
+            groups = grouping.hashes(kind, usable)
+        if groups is not None:
             found.groups = self._describe(groups, labels)
-            if grouping.keys and labels is not None and found.labels:
+            if needs_first_groups and labels is not None:
                 names, places = arrays.distinct(labels)
-                first = np.unique(places, return_index=True)[1]
-                pairs = zip(names.to_pylist(), groups[first].tolist(), strict=False)
+                _, first_rows = np.unique(places, return_index=True)
+                pairs = zip(names.to_pylist(), groups[first_rows].tolist(), strict=False)
                 found.first_groups = dict(pairs)
         self.add(found)
 
@@ -89,8 +144,8 @@ class RowCounts:
             self.first_groups = other.first_groups | self.first_groups
         if self.groups is not None and other.groups is not None:
             for group, (label, rows) in other.groups.items():
-                if known := self.groups.get(group):
-                    first, before = known
+                if group in self.groups:
+                    first, before = self.groups[group]
                     rarest = self._rarer(first, label) if self.rare else first
                     self.groups[group] = (rarest, before + rows)
                 else:
@@ -101,11 +156,12 @@ class RowCounts:
             self.groups = None
 
     def _describe(self, groups: Array, labels: pa.Array | None) -> dict[int, tuple[str, int]]:
-        hashes, first, sizes = np.unique(groups, True, return_counts=True)
+        hashes, first, sizes = np.unique(groups, return_index=True, return_counts=True)
         strata = [""] * len(first) if labels is None else labels.take(first).to_pylist()
-        described = dict(
-            zip(hashes.tolist(), zip(strata, sizes.tolist(), strict=True), strict=True)
-        )
+        described = {
+            group: (stratum, size)
+            for group, stratum, size in zip(hashes.tolist(), strata, sizes.tolist(), strict=True)
+        }
         if labels is not None and self.rare:
             rows = np.flatnonzero(arrays.among(labels, list(self.rare)))
             rare_labels = labels.take(rows).to_pylist()
@@ -131,14 +187,15 @@ class Splitter:
     grouping: Grouping = field(default_factory=Grouping)
     only_labels: Sequence[str] | None = None
     first: int = 0
-    """The source's rows before the part."""
+    """How many of the source's rows come before the part."""
     seen: Array = field(default_factory=lambda: np.zeros(0, np.int64))
-    """Those of each stratum."""
+    """How many rows of each stratum come before the part."""
     never_drawn: Sequence[RowSet] = ()
     left_out: RowSet | None = None
     """Rows that the `rest` does not get."""
 
     def for_parts(self, parts: Iterable[RowCounts]) -> Iterator["Splitter"]:
+        """Yield a splitter for each part, which knows how many rows come before that."""
         strata = self.draw.strata if isinstance(self.draw, RowDraw | RowFold) else {}
         rows, seen = 0, np.zeros(len(strata), np.int64)
         for part in parts:
@@ -150,21 +207,28 @@ class Splitter:
                 seen[[strata[label] for label in part.labels]] += list(part.labels.values())
 
     def divide(self, kind: Kind, chunks: Iterable[Any]) -> Iterator[tuple[Any, dict[str, Array]]]:
-        """Each chunk of a part, with a mask for every split that has rows in it."""
+        """Yield each chunk of a part, with a mask for every split that has rows in it."""
         first, seen = self.first, self.seen.copy()
         for chunk in filter(len, chunks):
-            usable, rows = kind.usable(chunk), np.arange(first, first + len(chunk))
+            rows = np.arange(first, first + len(chunk))
             first += len(chunk)
+            usable = kind.usable(chunk)
             if self.only_labels is not None:
                 usable = usable & OfClasses(self.only_labels).mask(kind, chunk)
-            masks = {name: usable & (a <= rows) & (rows < b) for name, (a, b) in self.spans.items()}
-            free = usable & ~np.any([*masks.values(), ~usable], axis=0)
+
+            masks = {}
+            free = usable
+            for name, (start, stop) in self.spans.items():
+                masks[name] = usable & (start <= rows) & (rows < stop)
+                free = free & ~masks[name]
+
             drawn = np.full(len(chunk), TRAIN)
             if self.draw and usable.any():
                 drawn[usable] = self._draw(kind, chunk.filter(usable), seen)
             for kept in self.never_drawn:
                 drawn[kept.mask(kind, chunk)] = TRAIN
-            masks |= {name: free & (drawn == index) for index, name in enumerate(self.drawn)}
+            for index, name in enumerate(self.drawn):
+                masks[name] = free & (drawn == index)
             masks[self.rest] = free & (drawn == TRAIN)
             if self.left_out:
                 masks[self.rest] &= ~self.left_out.mask(kind, chunk)
@@ -184,24 +248,31 @@ class Splitter:
         return self.draw.draw(strata.to_numpy().astype(np.int64), seen)
 
 
-def held_out(config: DataConfig, fold: int) -> Held:
-    """The splits that are taken from `data.train`."""
+def held_out(config: DataConfig, fold: int) -> HeldOut:
+    """Return the splits that are taken from `data.train`."""
     validation = Fold(fold, config.folds) if config.folds else config.validation
     given = {"validation": validation, "test": config.test}
-    return {k: v for k, v in given.items() if isinstance(v, float | RowRange | Fold) and v}
+    return {
+        name: part
+        for name, part in given.items()
+        if isinstance(part, float | RowRange | Fold) and part
+    }
 
 
-def fractions_of(held: Held) -> dict[str, float]:
+def fractions_of(held: HeldOut) -> dict[str, float]:
     return {name: part for name, part in held.items() if isinstance(part, float)}
 
 
-def fold_of(held: Held) -> Fold | None:
+def fold_of(held: HeldOut) -> Fold | None:
     return next((part for part in held.values() if isinstance(part, Fold)), None)
 
 
-def drawn_splits(held: Held) -> list[str]:
-    """In the order in which a draw numbers them."""
-    return [*fractions_of(held), *(["validation"] if fold_of(held) else [])]
+def drawn_splits(held: HeldOut) -> list[str]:
+    """Return the splits that a draw fills, in the order in which it numbers them."""
+    names = list(fractions_of(held))
+    if fold_of(held):
+        names.append("validation")
+    return names
 
 
 def count_labels(labels: pa.Array) -> Counter[str] | None:
@@ -212,10 +283,12 @@ def count_labels(labels: pa.Array) -> Counter[str] | None:
 
 
 def split_rows(
-    held: Held, row_counts: RowCounts, stratify: bool, seed: int, grouping: Grouping
+    held: HeldOut, row_counts: RowCounts, stratify: bool, seed: int, grouping: Grouping
 ) -> Splitter:
-    """The splitter of a training source whose rows have no order."""
-    sizes, fold, drawn = list(fractions_of(held).values()), fold_of(held), drawn_splits(held)
+    """Make the splitter of a training source whose rows have no order."""
+    sizes = list(fractions_of(held).values())
+    fold = fold_of(held)
+    drawn = drawn_splits(held)
     draw: Draw | None = None
     if drawn and row_counts.has_groups:
         groups = row_counts.groups
@@ -233,7 +306,7 @@ def split_rows(
     return Splitter("train", ranges(held, row_counts.rows), draw, drawn, grouping)
 
 
-def ranges(held: Held, rows: int) -> Spans:
+def ranges(held: HeldOut, rows: int) -> Spans:
     spans = {name: part.rows for name, part in held.items() if isinstance(part, RowRange)}
     for name, (start, stop) in spans.items():
         if stop > rows:

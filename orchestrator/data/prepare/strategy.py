@@ -6,25 +6,24 @@ from typing import Any
 import numpy as np
 
 from orchestrator.data.columns.dates import doubtful_order
-from orchestrator.data.prepare import chronology, duplicates, entities, tally
-from orchestrator.data.prepare.census import Census, CensusPlan
+from orchestrator.data.prepare import chronology, duplicates, entities, sketch
 from orchestrator.data.prepare.chronology import GroupStarts, TimeDraw
-from orchestrator.data.prepare.draws import GroupDraw
+from orchestrator.data.prepare.draws import GroupDraw, GroupFold
 from orchestrator.data.prepare.entities import Entity, Rank
-from orchestrator.data.prepare.folds import GroupFold
+from orchestrator.data.prepare.leak_stats import LeakScan, LeakStats
 from orchestrator.data.prepare.passes import Survey
 from orchestrator.data.prepare.raw_data import RawData
-from orchestrator.data.prepare.splitting import Draw, Held, drawn_splits, fold_of, fractions_of
+from orchestrator.data.prepare.splitting import Draw, HeldOut, drawn_splits, fold_of, fractions_of
 from orchestrator.data.timeline.clock import Clock
 from orchestrator.errors import InputError
 
 _NOTABLE = 0.1
-"""A share of the rows."""
+"""An entity matters once this share of the rows repeats it."""
 
 
 @dataclass(frozen=True)
 class Strategy:
-    """With none of its fields, single rows are drawn at random."""
+    """How to split. If no field is set, single rows are drawn at random."""
 
     group: Entity | None = None
     """The column whose equal values stay together."""
@@ -36,40 +35,44 @@ class Strategy:
     """What `data.split: random` lets through."""
 
 
-def choose(raw: RawData, plan: CensusPlan, survey: Survey) -> Strategy:
-    config, train = raw.config, survey.censuses["train"]
+def choose(raw: RawData, scan: LeakScan, survey: Survey) -> Strategy:
+    config, train = raw.config, survey.leak_stats["train"]
     given = None
-    if config.group and plan.entities:
-        [(column, rank)] = plan.entities.items()
+    if config.group and scan.entities:
+        [(column, rank)] = scan.entities.items()
         given = Entity(column, rank, train.entities[column])
     if survey.totals["train"].has_groups and not given:  # They come from an array.
         return Strategy()
     if config.split == "time" or config.time:
-        return Strategy(given, plan.clock)
+        return Strategy(given, scan.clock)
     # Where each class is one row over and over, keeping copies together would hold out nothing.
     can_hold_out = len(train.rows.keys) > _classes(raw, survey)
-    copies = can_hold_out and duplicates.are_copies(train.rows, plan.chance)
-    found = _automatic(given or find_entity(raw, plan, survey), bool(given), copies, plan, train)
+    copies = can_hold_out and duplicates.are_copies(train.rows, scan.chance)
+    found = _automatic(given or find_entity(raw, scan, survey), bool(given), copies, scan, train)
     if config.split == "auto":
         return found
     if found.group and not given:
-        overruled = f"rows of one {found.group.column!r}"
-    elif found.clock:
-        overruled = f"rows from the same time in {found.clock}"
-    else:
-        overruled = "duplicate rows" if found.copies else ""
-    return Strategy(given, overruled=overruled or None)
+        return Strategy(overruled=f"rows of one {found.group.column!r}")
+    if found.clock:
+        return Strategy(given, overruled=f"rows from the same time in {found.clock}")
+    if found.copies:
+        return Strategy(given, overruled="duplicate rows")
+    return Strategy(given)
 
 
-def find_entity(raw: RawData, plan: CensusPlan, survey: Survey) -> Entity | None:
-    """Stores that a held-out source has too are a category, which new rows will share."""
-    censuses = survey.censuses
-    entity = entities.choose(plan.entities, censuses["train"].entities, _classes(raw, survey))
+def find_entity(raw: RawData, scan: LeakScan, survey: Survey) -> Entity | None:
+    """Find the column whose rows should stay together, if there is one.
+
+    Things such as stores that a held-out source has too are a category, which new rows will share.
+    """
+    leak_stats = survey.leak_stats
+    entity = entities.choose(scan.entities, leak_stats["train"].entities, _classes(raw, survey))
     if entity is None or entity.rank <= Rank.EPISODE or entity.gives_target_away:
         return entity
-    held_out = (census for name, census in censuses.items() if name != "train")
-    shares = (known_share(entity.column, censuses["train"], census) for census in held_out)
-    return None if max(shares, default=0) > _NOTABLE else entity
+    for name, held_out in leak_stats.items():
+        if name != "train" and known_share(entity.column, leak_stats["train"], held_out) > _NOTABLE:
+            return None
+    return entity
 
 
 def _classes(raw: RawData, survey: Survey) -> int:
@@ -77,7 +80,7 @@ def _classes(raw: RawData, survey: Survey) -> int:
     return len(labels) if labels and raw.kind.stratifies(survey.summary) else 0
 
 
-def known_share(column: str, train: Census, held_out: Census) -> float:
+def known_share(column: str, train: LeakStats, held_out: LeakStats) -> float:
     """The share of a held-out source's rows whose entity `data.train` has too."""
     if column not in held_out.entities:
         return 0.0
@@ -86,28 +89,28 @@ def known_share(column: str, train: Census, held_out: Census) -> float:
 
 
 def _automatic(
-    entity: Entity | None, is_given: bool, copies: bool, plan: CensusPlan, train: Census
+    entity: Entity | None, is_given: bool, copies: bool, scan: LeakScan, train: LeakStats
 ) -> Strategy:
     times = train.chronology
     # A few repeats among IDs matter less than the time, or than many copies with IDs of their own.
-    matters = entity is not None and (is_given or entity.tally.repeated_share >= _NOTABLE)
-    if not (times and plan.clock and times.orders_the_rows(plan.clock)):
-        outweighs_copies = entity and entity.tally.repeated_share >= train.rows.repeated_share
+    matters = entity is not None and (is_given or entity.sketch.repeated_share >= _NOTABLE)
+    if not (times and scan.clock and times.orders_the_rows(scan.clock)):
+        outweighs_copies = entity and entity.sketch.repeated_share >= train.rows.repeated_share
         if entity and (matters or outweighs_copies or not copies):
             return Strategy(entity)
         return Strategy(copies=copies)
     if entity is None or not matters:
-        return Strategy(clock=plan.clock)
+        return Strategy(clock=scan.clock)
     if entity.is_short_lived(times.order):
-        return Strategy(entity, plan.clock if entity.tally.is_complete else None)
+        return Strategy(entity, scan.clock if entity.sketch.is_complete else None)
     # Each entity has rows throughout, so no split can keep both the entities and the times apart.
     is_personal = entity.rank <= Rank.EPISODE and entity.hints_at_target
     if is_given or is_personal or entity.gives_target_away:
         return Strategy(entity)
-    return Strategy(clock=plan.clock)
+    return Strategy(clock=scan.clock)
 
 
-def time_draw(strategy: Strategy, train: Census, held: Held) -> TimeDraw:
+def time_draw(strategy: Strategy, train: LeakStats, held: HeldOut) -> TimeDraw:
     clock, times, group = strategy.clock, train.chronology, strategy.group
     assert clock and times
     if times.is_doubtful:
@@ -116,19 +119,19 @@ def time_draw(strategy: Strategy, train: Census, held: Held) -> TimeDraw:
     if group is None or not group.count:
         edges = chronology.cut(times.times, times.rows_by_time, shares, f"{clock} has")
         return TimeDraw(clock, times.order, edges, np.array(splits))
-    if not group.tally.is_complete:
+    if not group.sketch.is_complete:
         raise InputError(
-            f"data.group: a split by time can keep up to {tally.MAX_KEYS:,} groups whole, and "
+            f"data.group: a split by time can keep up to {sketch.MAX_KEYS:,} groups whole, and "
             f"{group.column!r} has more. Remove data.group, or data.split and data.time."
         )
-    starts = GroupStarts(group.column, group.tally.keys, group.starts(times.order))
+    starts = GroupStarts(group.column, group.sketch.keys, group.starts(times.order))
     what = f"the groups in {group.column!r} begin at"
-    edges = chronology.cut(starts.times, group.tally.rows, shares, what)
+    edges = chronology.cut(starts.times, group.sketch.rows, shares, what)
     return TimeDraw(clock, times.order, edges, np.array(splits), starts)
 
 
 def as_settings(strategy: Strategy, raw: RawData, is_sure: bool) -> dict[str, Any]:
-    """The `data` settings that spell out the choice. `is_sure` if all the rows were seen."""
+    """Return the `data` settings that spell out the choice. `is_sure` says all rows were seen."""
     group = {"group": strategy.group.column} if strategy.group else {}
     if strategy.clock and (is_sure or not group):
         names = list(strategy.clock.roles)
@@ -137,8 +140,8 @@ def as_settings(strategy: Strategy, raw: RawData, is_sure: bool) -> dict[str, An
     return {"split": "random" if is_plain else "auto", **group}
 
 
-def describe(strategy: Strategy, raw: RawData, held: Held, draw: Draw | None) -> str:
-    """One line for the user."""
+def describe(strategy: Strategy, raw: RawData, held: HeldOut, draw: Draw | None) -> str:
+    """Tell the user in one line how the data is split."""
     if not drawn_splits(held):
         if held or len(raw.opened) > 1:
             return "Split as given: the held-out rows are named in the settings."
@@ -157,7 +160,7 @@ def describe(strategy: Strategy, raw: RawData, held: Held, draw: Draw | None) ->
     return "Split at random, row by row."
 
 
-def _describe_time(strategy: Strategy, draw: TimeDraw, held: Held) -> str:
+def _describe_time(strategy: Strategy, draw: TimeDraw, held: HeldOut) -> str:
     what = "the latest rows are held out"
     if strategy.group:
         what = f"the rows of each {strategy.group.column!r} stay together, and {what}"
@@ -169,7 +172,7 @@ def _describe_time(strategy: Strategy, draw: TimeDraw, held: Held) -> str:
 
 
 def with_group(raw: RawData, strategy: Strategy) -> RawData:
-    """As if `data.group` named the entity that was found, which is then no input."""
+    """Set `data.group` to the entity column that was found, which is then no input."""
     if strategy.group is None or raw.config.group:
         return raw
     update = {"group": strategy.group.column}

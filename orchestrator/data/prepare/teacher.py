@@ -52,8 +52,9 @@ class Teacher:
             rows = torch.utils.data.Subset(self._dataset, chunk.arrays["index"].tolist())
             batches = self._preprocessor.batches(rows, _BATCH, labelled=False)
         outputs = [self._saved.task.predict(batch) for batch in batches]
-        logits = torch.cat([o.outputs if isinstance(o, Prediction) else o for o in outputs]).float()
-        if logits.ndim == 1 or logits.shape[-1] == 1:
+        tensors = [each.outputs if isinstance(each, Prediction) else each for each in outputs]
+        logits = torch.cat(tensors).float()
+        if logits.ndim == 1 or logits.shape[-1] == 1:  # One logit stands for the second class.
             logits = torch.nn.functional.pad(logits.reshape(len(logits), 1), (1, 0))
         if not logits.isfinite().all():
             raise InputError(f"{_KEY} gives logits that are not finite on the training rows.")
@@ -61,13 +62,14 @@ class Teacher:
 
 
 def _class_order(teacher: DataInfo, student: DataInfo) -> list[int]:
-    """Where each of the student's classes lies among the teacher's."""
+    """Return the index of each of the student's classes among the teacher's."""
     if teacher.problem != "classification" or student.problem != "classification":
         raise InputError(f"{_KEY}: the teacher and the student must both be classifiers.")
     if student.next_token or teacher.next_token:
         raise InputError(f"{_KEY}: next-token prediction cannot be distilled.")
     places = {str(label): place for place, label in enumerate(teacher.classes)}
-    if unknown := [label for label in student.classes if str(label) not in places]:
+    unknown = [label for label in student.classes if str(label) not in places]
+    if unknown:
         raise InputError(
             f"{_KEY} does not know the class {unknown[0]!r}. Its classes are "
             f"{', '.join(map(repr, teacher.classes[:20]))}."

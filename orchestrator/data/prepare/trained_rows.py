@@ -1,45 +1,57 @@
 """The rows that a model was trained on, so that no later model is scored on them."""
 
 import base64
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from orchestrator.checkpoint.model_folder import DESCRIPTION, WEIGHTS, read_description
+from orchestrator.config import yaml_io
+from orchestrator.config.data import DataConfig, is_function
+from orchestrator.config.experiment import Experiment
 from orchestrator.data.io import engines
 from orchestrator.data.io.blocks import Array
 from orchestrator.data.io.engines import Engine
 from orchestrator.data.io.names import loose
 from orchestrator.data.kinds.base import Kind
-from orchestrator.data.prepare.division import Division
+from orchestrator.data.prepare import passes
 from orchestrator.data.prepare.duplicates import are_copies
+from orchestrator.data.prepare.leak_stats import LeakScan
 from orchestrator.data.prepare.passes import MeasurePass, Measures, PartPlan
-from orchestrator.data.prepare.row_keys import RowKeys
-from orchestrator.data.prepare.row_sets import InGroups, RowSet, WithKeys, group_hashes
-from orchestrator.data.prepare.splitting import Splitter
+from orchestrator.data.prepare.raw_data import RawData
+from orchestrator.data.prepare.row_keys import RowKeys, group_hashes
+from orchestrator.data.prepare.split_plan import SplitPlan, plan_split
+from orchestrator.data.prepare.splitting import InGroups, RowSet, Splitter, WithKeys
 from orchestrator.errors import InputError
+from orchestrator.runs import layout
+from orchestrator.runs.journal import holds_run, read_events
+from orchestrator.storage import Folder
 
 KEY = "trained_rows"
-"""In a model's preprocessing."""
+"""A model's preprocessing holds the record under this key."""
 _MOST_RECORDED = 50_000
 _SAMPLED = 2048
-"""Of a source with more rows than are recorded."""
+"""So many rows are sampled from a source that is too large to record whole."""
 _TOLERATED = 0.05
 
 
 @dataclass(frozen=True)
 class TrainedRows:
+    """The record of a model's training rows, which is stored with it."""
+
     inputs: Sequence[str]
     targets: Sequence[str]
     hashes: str
     """32 bits of each sampled row's key, in base 64."""
     rows: int
-    """All that were trained on."""
+    """How many rows were trained on."""
     source_rows: int
-    """Those of its `data.train`, with the held-out ones."""
+    """How many rows its `data.train` had, including the held-out ones."""
     repeated: float
     """The share of the rows that equal another by chance, as those of other data may too."""
     seed: int
@@ -57,26 +69,26 @@ class TrainedRows:
         return asdict(self)
 
 
-def measure(division: Division, engine: Engine) -> tuple[Measures, TrainedRows | None]:
-    """The second pass, and the record of its training rows."""
-    raw, survey, census = division.raw, division.survey, division.census
+def measure(split_plan: SplitPlan, engine: Engine) -> tuple[Measures, TrainedRows | None]:
+    """Run the second pass, and make the record of the training rows."""
+    raw, survey, scan = split_plan.raw, split_plan.survey, split_plan.scan
     total = survey.totals["train"]
     has_classes = bool(total.labels) and raw.kind.stratifies(survey.summary)
-    keys = RowKeys([*census.keys.names, *census.targets]) if census else None
+    keys = RowKeys([*scan.keys.names, *scan.targets]) if scan else None
     share = 1.0 if total.usable <= _MOST_RECORDED else _SAMPLED / total.usable
     measuring = MeasurePass(raw.kind, survey.summary, has_classes, keys, share)
-    measures = measuring.run(engine, division.training)
-    if not (census and measures.sampled):
+    measures = measuring.run(engine, split_plan.training)
+    if not (scan and measures.sampled):
         return measures, None
-    rows = survey.censuses["train"].rows
+    rows = survey.leak_stats["train"].rows
     hashes = np.sort(np.concatenate(measures.sampled).astype("<u4"))
     return measures, TrainedRows(
-        inputs=list(census.keys.names),
-        targets=list(census.targets),
+        inputs=list(scan.keys.names),
+        targets=list(scan.targets),
         hashes=base64.b64encode(hashes.tobytes()).decode(),
         rows=measures.sizes["train"],
         source_rows=total.usable,
-        repeated=0.0 if are_copies(rows, census.chance) else rows.repeated_share,
+        repeated=0.0 if are_copies(rows, scan.chance) else rows.repeated_share,
         seed=raw.seed,
         split=raw.config.split if raw.kind.format >= 3 else "random",
     )
@@ -87,9 +99,9 @@ class _Search:
     """Where a model's training rows lie in this job's splits."""
 
     rows: Counter[str] = field(default_factory=Counter)
-    """By split, as are the next two."""
+    """The rows of each split."""
     unseen: Counter[str] = field(default_factory=Counter)
-    """The rows that are not recorded."""
+    """The rows of each split that are not in the record."""
     hits: dict[str, Array] = field(default_factory=dict)
     """For each recorded row, whether the split has it."""
     groups: list[Array] = field(default_factory=list)
@@ -104,38 +116,43 @@ class _Search:
 
 
 def without_learnt(
-    division: Division, earlier: Mapping[str, TrainedRows], engine: Engine
-) -> Division:
+    split_plan: SplitPlan, earlier: Mapping[str, TrainedRows], engine: Engine
+) -> SplitPlan:
     """Refuse a model that has learnt more than a few of the held-out rows.
 
     Fine-tuning on data that has changed since is ordinary, and no setting gives it the old split.
     There the learnt rows are trained on instead.
     """
-    if division.partial:  # A sample is split otherwise than the whole.
-        return division
+    if split_plan.partial:  # A sample is split otherwise than the whole.
+        return split_plan
     for key, trained in earlier.items():
-        found = _search(division, trained, engine)
-        if not (shares := _learnt_shares(found, trained)):
+        found = _search(split_plan, trained, engine)
+        shares = _learnt_shares(found, trained)
+        if not shares:
             continue
-        if key != "train.init_from" or _is_same_data(division, trained, found):
+        if key != "train.init_from" or _is_same_data(split_plan, trained, found):
+            split, share = next(iter(shares.items()))
             raise _refusal(
                 key,
-                *next(iter(shares.items())),
+                split,
+                share,
                 f"Split the data as its run did, with data.seed: {trained.seed}, data.split: "
                 f"{trained.split} and the same data.validation and data.test, or train it again "
                 "on this job's split.",
             )
-        splitter = division.training[0].splitter
+        splitter = split_plan.training[0].splitter
         drawn = splitter.drawn if isinstance(splitter, Splitter) else ()
+        is_fully_recorded = len(trained.sample) >= trained.rows
         for split, share in shares.items():
-            if split not in drawn or len(trained.sample) < trained.rows or not found.unseen[split]:
+            can_be_redrawn = split in drawn and is_fully_recorded and found.unseen[split] > 0
+            if not can_be_redrawn:
                 remedy = f"Give data.{split} a source with rows that this model has not learnt."
                 raise _refusal(key, split, share, remedy)
         learnt: list[RowSet] = [WithKeys(trained.keys, trained.sample)]
         if found.groups:
             learnt.append(InGroups(np.unique(np.concatenate(found.groups))))
-        division = division.never_drawing(learnt, f"What {key} has learnt is not held out.")
-    return division
+        split_plan = split_plan.never_drawing(learnt, f"What {key} has learnt is not held out.")
+    return split_plan
 
 
 def _refusal(key: str, split: str, share: float, remedy: str) -> InputError:
@@ -146,7 +163,7 @@ def _refusal(key: str, split: str, share: float, remedy: str) -> InputError:
 
 
 def _learnt_shares(found: _Search, trained: TrainedRows) -> dict[str, float]:
-    """Of the held-out splits of which it has learnt too much."""
+    """Return the share that the model has learnt of each held-out split where that is too much."""
     if "train" not in found.hits:
         return {}
     rows_for_each = trained.rows / len(trained.sample)
@@ -160,19 +177,19 @@ def _learnt_shares(found: _Search, trained: TrainedRows) -> dict[str, float]:
     return shares
 
 
-def _is_same_data(division: Division, trained: TrainedRows, found: _Search) -> bool:
+def _is_same_data(split_plan: SplitPlan, trained: TrainedRows, found: _Search) -> bool:
     has_all = bool(np.any(list(found.hits.values()), axis=0).all())
-    return has_all and division.survey.totals["train"].usable == trained.source_rows
+    return has_all and split_plan.survey.totals["train"].usable == trained.source_rows
 
 
-def _search(division: Division, trained: TrainedRows, engine: Engine) -> _Search:
-    assert division.census
+def _search(split_plan: SplitPlan, trained: TrainedRows, engine: Engine) -> _Search:
+    assert split_plan.scan
     found = _Search()
     # A model with other targets has learnt something else about the rows.
-    if sorted(map(loose, trained.targets)) == sorted(map(loose, division.census.targets)):
-        search = partial(_search_part, division.raw.kind, trained)
-        for own in engines.run(engine, search, division.plans):
-            found.add(own)
+    if sorted(map(loose, trained.targets)) == sorted(map(loose, split_plan.scan.targets)):
+        search = partial(_search_part, split_plan.raw.kind, trained)
+        for in_part in engines.run(engine, search, split_plan.plans):
+            found.add(in_part)
     return found
 
 
@@ -182,12 +199,74 @@ def _search_part(kind: Kind, trained: TrainedRows, plan: PartPlan) -> _Search:
         if not trained.keys.fit(chunk):
             break
         keys = trained.keys.of(chunk).astype("<u4")
-        is_learnt, own = np.isin(keys, sample), _Search()
+        is_learnt = np.isin(keys, sample)
+        in_chunk = _Search()
         for split, mask in masks.items():
-            own.rows[split] = int(mask.sum())
-            own.unseen[split] = int((mask & ~is_learnt).sum())
-            own.hits[split] = np.isin(sample, keys[mask])
-        if plan.source == "train" and (groups := kind.groups(chunk)) is not None:
-            own.groups.append(np.unique(group_hashes(groups)[is_learnt]))
-        found.add(own)
+            in_chunk.rows[split] = int(mask.sum())
+            in_chunk.unseen[split] = int((mask & ~is_learnt).sum())
+            in_chunk.hits[split] = np.isin(sample, keys[mask])
+        groups = kind.groups(chunk) if plan.source == "train" else None
+        if groups is not None:
+            in_chunk.groups.append(np.unique(group_hashes(groups)[is_learnt]))
+        found.add(in_chunk)
     return found
+
+
+def of_earlier_models(
+    experiment: Experiment, raw: RawData, engine: Engine
+) -> dict[str, TrainedRows]:
+    """Return the training rows of the teacher and of `train.init_from`, by those settings.
+
+    A model whose rows are unknown is left out.
+    """
+    if raw.kind.format < 3:
+        return {}
+    models = {"train.distill.teacher": raw.teacher}
+    if raw.inherited and experiment.train.init_from:
+        models["train.init_from"] = _model_at(Folder.at(experiment.train.init_from.path))
+    found = {key: _trained_rows(model, engine) for key, model in models.items() if model}
+    return {key: rows for key, rows in found.items() if rows}
+
+
+def _model_at(place: Folder) -> Folder | None:
+    folders = [place.parent] if place.name == WEIGHTS else [place / layout.BEST, place]
+    return next((folder for folder in folders if folder.exists(DESCRIPTION)), None)
+
+
+def _trained_rows(model: Folder, engine: Engine) -> TrainedRows | None:
+    preprocessing = read_description(model).get("preprocessing") or {}
+    if preprocessing.get(KEY):
+        return TrainedRows(**preprocessing[KEY])
+    if "encoder" not in preprocessing:
+        return None
+    try:
+        raw = _data_of_its_run(model, preprocessing)
+        return _split_again(raw, engine) if raw else None
+    except InputError:  # Its data is gone.
+        return None
+
+
+def _data_of_its_run(model: Folder, preprocessing: Mapping[str, Any]) -> RawData | None:
+    """Open the data of a model of format 1 or 2, which has no record, if the data is unchanged."""
+    fold = re.fullmatch(r"fold(\d+)", model.name)
+    run = model.parent.parent if fold else model.parent
+    if not (holds_run(run) and run.exists(layout.EXPERIMENT)):
+        return None
+    settings = yaml_io.parse(run.read(layout.EXPERIMENT).decode(), layout.EXPERIMENT)
+    given = {key: settings["data"].get(key) for key in ("train", "validation", "test")}
+    data = DataConfig(**given, **preprocessing["settings"])
+    if any(map(is_function, data.sources().values())):
+        return None
+    raw = RawData.of(data, settings.get("seed", 0), None, None, preprocessing["format"])
+    used = [event["fingerprint"] for event in read_events(run) if event.get("event") == "data"]
+    if raw.fingerprint() not in used:
+        return None
+    return replace(raw, fold=int(fold[1]) - 1 if fold else 0)
+
+
+def _split_again(raw: RawData, engine: Engine) -> TrainedRows | None:
+    split_plan, scan = plan_split(raw, engine), LeakScan.of(raw)
+    leak_stats = passes.leak_stats_of_splits(engine, raw.kind, scan, split_plan.training)
+    survey = replace(split_plan.survey, leak_stats=leak_stats)
+    _, trained = measure(replace(split_plan, survey=survey, scan=scan), engine)
+    return trained

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from orchestrator.data.columns.dates import DAY, read_dates, seconds_at
+from orchestrator.data.columns.dates import DAY, Dates, read_dates, seconds_at
 from orchestrator.data.columns.numerals import cell, is_number_type, read_numerals
 from orchestrator.data.io import Chunk, arrays
 from orchestrator.data.io.arrays import Floats
@@ -41,15 +41,18 @@ def has_time_name(name: str) -> bool:
 
 @dataclass(frozen=True)
 class Clock:
+    """The one or more columns that together give a row's time."""
+
     roles: Mapping[str, str]
-    """By column: `date`, `time of day`, a unit such as `year`, or `number`."""
+    """Maps each column to `date`, `time of day`, a unit such as `year`, or `number`."""
 
     @classmethod
     def named(cls, names: Sequence[str], first: Chunk) -> "Clock":
+        """Make the clock of the columns in `data.time`. `first` holds the table's first rows."""
         roles: dict[str, str] = {}
         for name in names:
             column = match_column(name, first.table.column_names, "data.time")
-            role = _role(first, column, True, "date" in roles.values())
+            role = _role(first, column, respell=True, after_date="date" in roles.values())
             if role is None:
                 raise InputError(f"data.time: {column!r} holds neither dates, times nor numbers.")
             roles[column] = role
@@ -57,22 +60,30 @@ class Clock:
 
     @classmethod
     def candidates(cls, first: Chunk, channels: Sequence[str]) -> list["Clock"]:
-        """The first column of dates, or else the numbers whose names suggest time."""
+        """Find the first column of dates, or else the numbers whose names suggest time.
+
+        `channels` are known to hold numbers, so they are not tried as dates such as 20160801.
+        """
         names = first.table.column_names
-        tries = [(name, False) for name in names] + [(n, True) for n in names if n not in channels]
-        dates = (name for name, respell in tries if _holds_dates(first, name, respell))
-        if date := next(dates, None):
+        date = _first_date_column(first, channels)
+        if date:
             return [cls({date: "date"} | _rest_of_the_day(first, date))]
         numbers = [name for name in names if _holds_numbers(first, name)]
         units = {_UNITS[loose(name)]: name for name in numbers if loose(name) in _UNITS}
-        if "hour" not in units:  # then `min` stands beside a `max`
+        if "hour" not in units:  # Then `min` stands beside a `max`.
             units.pop("minute", None)
-        calendar = [cls({name: unit for unit, name in units.items()})]
-        single = [cls({name: "number"}) for name in numbers if has_time_name(name)]
-        return calendar * ({"year", "month"} <= units.keys()) + single[:4]
+        clocks = []
+        if "year" in units and "month" in units:
+            clocks.append(cls({name: unit for unit, name in units.items()}))
+        counters = [name for name in numbers if has_time_name(name)]
+        return clocks + [cls({name: "number"}) for name in counters[:4]]
 
     def __str__(self) -> str:
         return " with ".join(map(repr, self.roles))
+
+    @property
+    def first_column(self) -> str:
+        return next(iter(self.roles))
 
     @property
     def has_dates(self) -> bool:
@@ -85,31 +96,28 @@ class Clock:
     @property
     def is_cyclic(self) -> bool:
         """Whether it is its nature to start again, as the hour does."""
-        return not self.counts_seconds and bool(_CYCLIC.match(loose(next(iter(self.roles)))))
+        return not self.counts_seconds and bool(_CYCLIC.match(loose(self.first_column)))
 
     def read(self, chunk: Chunk, strict: bool) -> Floats:
-        """[rows, columns, 2]: read day first, and month first. NaN for a missing cell."""
-        return np.stack([_read(chunk, *each, strict) for each in self.roles.items()], axis=1)
+        """Read the columns day first and month first, as [rows, columns, 2]. A gap is NaN."""
+        columns = [_read(chunk, name, role, strict) for name, role in self.roles.items()]
+        return np.stack(columns, axis=1)
 
     def times(self, values: Floats) -> Floats:
-        """From [rows, columns] to [rows]: in seconds since 1970, or in the last column's steps."""
-        columns = list(zip(self.roles.values(), values.T, strict=True))
+        """Combine [rows, columns] into seconds since 1970, or into steps of the last column."""
         if not self.counts_seconds:
-            times: Floats = columns[0][1]
-            known = times[~np.isnan(times)]
-            if ((known > 190000) & (known < 220000) & (known % 100 <= 53)).all():  # 201952, 202001
-                times = times // 100 * 53 + times % 100
-            for _, minor in columns[1:]:  # Such as the week, after the year.
-                times = times * (np.nanmax(minor) - np.nanmin(minor) + 1) + minor
-            return times
-        times = np.zeros(len(values))
+            return _combined_counters(values)
+        columns = list(zip(self.roles.values(), values.T, strict=True))
+        times: Floats = np.zeros(len(values))
         if not self.has_dates:
-            unit = dict(columns)
-            times = seconds_at(unit["year"], unit["month"], unit.get("day", times + 1))
+            by_unit = dict(columns)
+            days = by_unit.get("day", np.ones(len(values)))
+            times = seconds_at(by_unit["year"], by_unit["month"], days)
         for role, column in columns:
-            times = times + (
-                _in_day(column) if role == "number" else column * _SECONDS.get(role, 0)
-            )
+            if role == "number":
+                times = times + _in_day(column)
+            else:
+                times = times + column * _SECONDS.get(role, 0)
         return times
 
     def shown(self, time: float) -> str:
@@ -119,8 +127,31 @@ class Clock:
         return stamp.removesuffix("T00:00:00").replace("T", " ")
 
 
+def _combined_counters(values: Floats) -> Floats:
+    """Combine columns such as a year and its week, the coarsest first, into one count."""
+    times: Floats = values[:, 0]
+    known = times[~np.isnan(times)]
+    is_year_and_week = (known > 190000) & (known < 220000) & (known % 100 <= 53)  # As in 201952.
+    if is_year_and_week.all():
+        times = times // 100 * 53 + times % 100
+    for finer in values.T[1:]:
+        times = times * (np.nanmax(finer) - np.nanmin(finer) + 1) + finer
+    return times
+
+
+def _first_date_column(first: Chunk, channels: Sequence[str]) -> str | None:
+    names: list[str] = first.table.column_names
+    for name in names:
+        if _holds_dates(first, name, respell=False):
+            return name
+    for name in names:
+        if name not in channels and _holds_dates(first, name, respell=True):
+            return name
+    return None
+
+
 def _in_day(values: Floats) -> Floats:
-    """In seconds: 950 or 95000 for 09:50. Any other count, such as of half hours, fills the day."""
+    """Convert 950 or 95000 to the seconds at 09:50. Spread any other count over the day."""
     low, high = np.nanmin(values), np.nanmax(values)
     if high < 100 or (values % 100 >= 60).any():
         return values * float(DAY / (high - low + 1))
@@ -137,34 +168,48 @@ def _role(first: Chunk, name: str, respell: bool, after_date: bool) -> str | Non
 
 
 def _rest_of_the_day(first: Chunk, date: str) -> dict[str, str]:
-    """Where a column holds whole days, several times each, another may tell the hour."""
+    """Find the columns that tell the time of day, if `date` holds each day several times."""
     days = np.fmax(*_read(first, date, "date", strict=False).T)
     if (days % DAY > 0).any() or not (np.diff(days) == 0).any():
         return {}
     others = (name for name in first.table.column_names if name != date)
-    roles = {name: _role(first, name, False, True) for name in others}
-    if time := next((name for name, role in roles.items() if role == "time of day"), None):
-        return {time: "time of day"}
+    roles = {name: _role(first, name, respell=False, after_date=True) for name in others}
+    for name, role in roles.items():
+        if role == "time of day":
+            return {name: role}
     units = {name: role for name, role in roles.items() if role and role in _SECONDS}
-    digits = [n for n, role in roles.items() if role and loose(n).strip("<>") == "time"]
-    return units if "hour" in units.values() else dict.fromkeys(digits[:1], "number")
+    if "hour" in units.values():
+        return units
+    for name, role in roles.items():
+        if role and loose(name).strip("<>") == "time":
+            return {name: "number"}
+    return {}
 
 
 def _holds_dates(first: Chunk, name: str, respell: bool) -> bool:
+    """Tell whether most cells are dates. With `respell`, forms such as 20160801 count too."""
     if _holds_times_of_day(first, name):
         return False
-    for chunk in (first, *[respelled(first, name)] * respell):
-        dates = read_dates(chunk, name)
-        seconds = np.fmax(*dates.seconds.values())
-        # Some numbers of six or eight digits look like dates, but hardly all of a column.
-        is_number = chunk is not first and _holds_numbers(first, name)
-        if np.mean(~np.isnan(seconds)) > 0.5 and not (is_number and dates.other.any()):
-            if not is_number or has_time_name(name):
-                return True
-            return bool(
-                len(np.unique(seconds)) > 1 and np.nanmax(read_numerals(first, name).values) > 1e6
-            )
-    return False
+    if _is_mostly_dates(read_dates(first, name)):
+        return True
+    if not respell:
+        return False
+    dates = read_dates(respelled(first, name), name)
+    if not _is_mostly_dates(dates):
+        return False
+    if not _holds_numbers(first, name):
+        return True
+    # Some numbers of six or eight digits look like dates, but hardly all of a column.
+    if dates.other.any():
+        return False
+    if has_time_name(name):
+        return True
+    varies = len(np.unique(dates.in_either_order)) > 1
+    return bool(varies and np.nanmax(read_numerals(first, name).values) > 1e6)
+
+
+def _is_mostly_dates(dates: Dates) -> bool:
+    return bool(np.mean(~np.isnan(dates.in_either_order)) > 0.5)
 
 
 def _holds_times_of_day(first: Chunk, name: str) -> bool:
@@ -172,7 +217,7 @@ def _holds_times_of_day(first: Chunk, name: str) -> bool:
     if not arrays.is_text(column):
         return str(column.type).startswith(("time32", "time64"))
     # 10.05.00 is a date too, unless the column has a 00 or a 30 for the month.
-    as_date = np.fmax(*read_dates(first, name).seconds.values())
+    as_date = read_dates(first, name).in_either_order
     dotted = arrays.matches(column, r"^\d\d?\.\d\d\.\d\d$")
     if dotted.any() and not np.isnan(as_date[dotted]).any():
         return False
@@ -191,10 +236,14 @@ def _holds_numbers(first: Chunk, name: str) -> bool:
 def _read(chunk: Chunk, name: str, role: str, strict: bool) -> Floats:
     if role not in ("date", "time of day"):
         values = read_numerals(chunk, name).values
-        return np.stack([np.where(np.isfinite(values), values, np.nan)] * 2, axis=1)
-    dates = read_dates(chunk, name) if role == "date" else None
-    if dates is None or dates.other.any():
-        dates = read_dates((respelled if dates else with_colons)(chunk, name), name)
+        values = np.where(np.isfinite(values), values, np.nan)
+        return np.stack([values, values], axis=1)
+    if role == "time of day":
+        dates = read_dates(with_colons(chunk, name), name)
+    else:
+        dates = read_dates(chunk, name)
+        if dates.other.any():
+            dates = read_dates(respelled(chunk, name), name)
     if strict and dates.other.any():
         raise InputError(
             f"{cell(chunk, name, dates.other)} is not a {role}, unlike most of that column. "

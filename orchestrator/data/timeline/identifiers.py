@@ -16,7 +16,7 @@ from orchestrator.data.io.blocks import Array
 from orchestrator.data.io.names import loose
 from orchestrator.data.timeline.clock import has_time_name
 
-_MOST_SUSPECTS = 8
+_MOST_CANDIDATES = 8
 _FEW = 20
 _ENTITY = re.compile(
     r"(series|store|shop|ticker|symbol|sensor|station|unit|engine|machine|device|meter|item|sku"
@@ -41,12 +41,15 @@ class Codes:
 
     def add(self, chunk: Chunk) -> None:
         keys, places = arrays.distinct(as_text(chunk, self.name))  # 1.10 is not 1.1
-        spelt, codes = [*keys.to_pylist(), None], np.zeros(len(keys) + 1, np.int32)
-        for row in np.sort(np.unique(places, return_index=True)[1]).tolist():
-            if spelt[places[row]] not in self._known:
-                self._known[spelt[places[row]]] = len(self.values)
+        spellings = [*keys.to_pylist(), None]
+        codes = np.zeros(len(spellings), np.int32)
+        _, first_rows = np.unique(places, return_index=True)
+        for row in np.sort(first_rows).tolist():
+            spelling = spellings[places[row]]
+            if spelling not in self._known:
+                self._known[spelling] = len(self.values)
                 self.values.append(chunk.table[self.name][row].as_py())
-            codes[places[row]] = self._known[spelt[places[row]]]
+            codes[places[row]] = self._known[spelling]
         self._pieces.append(codes[places])
 
     @property
@@ -55,7 +58,7 @@ class Codes:
 
 
 def combined(columns: Sequence[Codes]) -> Array:
-    """One number for each combination of values, in the order in which they first come."""
+    """Number each combination of the columns' values, in the order in which they first come."""
     codes = columns[0].of_rows.astype(np.int64)
     for column in columns[1:]:
         pairs = arrays.to_arrow(codes * len(column.values) + column.of_rows)
@@ -63,8 +66,11 @@ def combined(columns: Sequence[Codes]) -> Array:
     return codes
 
 
-def suspects(first: Chunk, excluded: Sequence[str]) -> list[Codes]:
-    """Columns that could name series, likeliest first: words, whole numbers, or a few others."""
+def candidates(first: Chunk, excluded: Sequence[str]) -> list[Codes]:
+    """Find columns that could name series, the likeliest first.
+
+    They hold words, whole numbers, or only a few distinct values.
+    """
     found = []
     for name in first.table.column_names:
         column = arrays.whole(first.table[name])
@@ -78,11 +84,11 @@ def suspects(first: Chunk, excluded: Sequence[str]) -> list[Codes]:
         if is_key and (repeats or names_an_entity(name)):
             found.append(Codes(name, is_text))
     found.sort(key=lambda codes: (not names_an_entity(codes.name), not codes.is_text))
-    return found[:_MOST_SUSPECTS]
+    return found[:_MOST_CANDIDATES]
 
 
 def groupings(columns: Sequence[Codes]) -> Iterator[tuple[list[str], Array]]:
-    """By each column, and then by each two, as a shop and an item."""
+    """Group the rows by each column, and then by each pair, such as a shop and an item."""
     varying = [column for column in columns if len(column.values) > 1]
     for chosen in (*itertools.combinations(varying, 1), *itertools.combinations(varying, 2)):
         series = combined(chosen)
@@ -95,12 +101,11 @@ def is_laid_out_as_series(series: Array, least_rows: int) -> bool:
     count = int(series.max()) + 1
     if count < 2 or len(series) < count * least_rows:
         return False
-    in_blocks = np.count_nonzero(np.diff(series)) == count - 1
-    return bool(in_blocks or np.mean(series[count:] == series[:-count]) > 0.95 > _kept(series))
-
-
-def _kept(series: Array) -> float:
-    return float(np.mean(np.diff(series) == 0))
+    changes = np.diff(series) != 0
+    if changes.sum() == count - 1:
+        return True
+    comes_round_again = np.mean(series[count:] == series[:-count]) > 0.95
+    return bool(comes_round_again and np.mean(~changes) < 0.95)
 
 
 def describe(values: Mapping[str, Any]) -> str:

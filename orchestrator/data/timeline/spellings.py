@@ -29,17 +29,18 @@ _SPELLINGS = _spellings(r"\d{4}", r"(?:1\d|2[01])\d\d") | {
     r"^(\S+[ T]\d\d?)\.(\d\d)\.(\d\d)$": r"\1:\2:\3",
     **{rf"^(\d{{4}})[ -]?[Qq]{n + 1}$": rf"\1-{3 * n + 1}-01" for n in range(4)},
 }
-_IN_FORMAT_1 = _spellings(*[r"(?:1[7-9]|2[01])\d\d"] * 2)
+_YEAR_IN_FORMAT_1 = r"(?:1[7-9]|2[01])\d\d"
+_IN_FORMAT_1 = _spellings(_YEAR_IN_FORMAT_1, _YEAR_IN_FORMAT_1)
 _TIMES_OF_DAY = {r"^(\d\d?)\.(\d\d)\.(\d\d)$": r"\1:\2:\3"}
 
 
 def respelled(chunk: Chunk, column: str) -> Chunk:
-    """With that column's dates in a form that tables have too."""
+    """Rewrite a column's dates in a form that `read_dates` knows."""
     return _replaced(chunk, column, _SPELLINGS if chunk.style.format > 1 else _IN_FORMAT_1)
 
 
 def with_colons(chunk: Chunk, column: str) -> Chunk:
-    """With 18:00:00 for 18.00.00, in a column that is taken to hold times of day."""
+    """Rewrite 18.00.00 as 18:00:00, in a column that is taken to hold times of day."""
     return _replaced(chunk, column, _TIMES_OF_DAY)
 
 
@@ -58,7 +59,7 @@ def _replaced(chunk: Chunk, column: str, spellings: dict[str, str]) -> Chunk:
 
 
 def with_named_index(source: Any) -> Any:
-    """A frame's index is read only if it has a name, and one of dates holds the order."""
+    """Give a name to a frame's index of dates, since only a named index is read as a column."""
     if not hasattr(source, "iloc"):
         return source
     if source.index.inferred_type == "period":

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from orchestrator.data.prepare import splitting, tally
+from orchestrator.data.prepare import sketch, splitting
 from orchestrator.data.prepare.cache import prepare
 from orchestrator.data.prepare.chronology import Trend
 from orchestrator.errors import InputError
@@ -223,7 +223,7 @@ def test_duplicates_stay_together_although_each_has_an_id_of_its_own(make, in_fi
 def test_beyond_what_is_counted_duplicates_stay_together_and_rare_classes_train(
     make, in_files, monkeypatch
 ):
-    monkeypatch.setattr(tally, "MAX_KEYS", 32)
+    monkeypatch.setattr(sketch, "MAX_KEYS", 32)
     monkeypatch.setattr(splitting, "MAX_COUNTED_GROUPS", 32)
     once = visits(people=500, each=1).drop(columns="patient_id")
     once.loc[:19, "y"] = np.arange(2, 22)

@@ -1,13 +1,14 @@
-"""What the survey finds out about how the rows are related: copies, entities and time."""
+"""Statistics on what could leak between splits: duplicate rows, entities and time."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from orchestrator.config.data import DataConfig
 from orchestrator.data.columns.numerals import LARGEST, read_numerals
 from orchestrator.data.io import Chunk
 from orchestrator.data.io.blocks import Array
@@ -20,7 +21,7 @@ from orchestrator.data.prepare.chronology import Chronology
 from orchestrator.data.prepare.entities import Rank
 from orchestrator.data.prepare.raw_data import RawData
 from orchestrator.data.prepare.row_keys import RowKeys, cell_hashes, names_in
-from orchestrator.data.prepare.tally import Tally
+from orchestrator.data.prepare.sketch import Sketch
 from orchestrator.data.timeline.clock import Clock
 from orchestrator.errors import InputError
 
@@ -29,23 +30,25 @@ _MOST_MEASURED = 3
 
 
 @dataclass(frozen=True)
-class Census:
-    """Of one source, or one part of it."""
+class LeakStats:
+    """The statistics of one source, or of one part of it."""
 
-    rows: Tally
-    entities: Mapping[str, Tally]
+    rows: Sketch
+    """How often each distinct row occurs."""
+    entities: Mapping[str, Sketch]
+    """An entry for each column that may name an entity."""
     chronology: Chronology | None
 
-    def merge(self, later: "Census") -> "Census":
-        return Census(
+    def merge(self, later: "LeakStats") -> "LeakStats":
+        return LeakStats(
             self.rows.merge(later.rows),
-            {name: tally.merge(later.entities[name]) for name, tally in self.entities.items()},
+            {name: sketch.merge(later.entities[name]) for name, sketch in self.entities.items()},
             merged(self.chronology, later.chronology),
         )
 
 
 @dataclass(frozen=True)
-class CensusPlan:
+class LeakScan:
     """What to count, as chosen from the first rows of `data.train`.
 
     `features` and `ignore` have no say in it, so that trials which differ in them share a split.
@@ -53,7 +56,7 @@ class CensusPlan:
 
     keys: RowKeys
     chance: float
-    """That two unrelated rows have the same key."""
+    """The probability that two unrelated rows have the same key."""
     targets: Sequence[str] = ()
     entities: Mapping[str, Rank] = field(default_factory=dict)
     clock: Clock | None = None
@@ -63,7 +66,7 @@ class CensusPlan:
     """A few columns of numbers, which may show that rows belong to one entity."""
 
     @classmethod
-    def of(cls, raw: RawData) -> "CensusPlan":
+    def of(cls, raw: RawData) -> "LeakScan":
         head = _head(raw.opened["train"])
         if isinstance(head, Chunk):
             return cls._of_table(raw, head)
@@ -72,7 +75,7 @@ class CensusPlan:
         return cls(keys, duplicates.chance_of_a_match(head, keys), targets)
 
     @classmethod
-    def _of_table(cls, raw: RawData, head: Chunk) -> "CensusPlan":
+    def _of_table(cls, raw: RawData, head: Chunk) -> "LeakScan":
         config, columns = raw.config, names_in(head)
 
         def among_columns(*names: str | None) -> list[str]:
@@ -97,47 +100,59 @@ class CensusPlan:
         else:
             categories = among_columns(*config.categorical)
             ranks = entities.candidates(head, [name for name in free if name not in categories])
-        if config.time:
-            clock: Clock | None = Clock.named(config.time, head)
-        else:
-            clock = chronology.best_clock(head, free)
-        if config.split == "time" and not clock:
-            raise InputError("data.split is time, but no column holds dates. Set data.time.")
-        strict = bool(config.time) or config.split == "time"
-        rest = [name for name in keys.names if name not in ranks]
-        if not config.group and list(ranks) == keys.names and len(ranks) == 1:
-            ranks = {}  # Without it, there would be nothing to learn from.
-        numbers = (name for name in rest if not read_numerals(head, name).other.any())
-        measured = list(itertools.islice(numbers, _MOST_MEASURED)) if ranks else []
-        chance = duplicates.chance_of_a_match(head, keys)
-        return cls(keys, chance, targets, ranks, clock, strict, measured)
+            is_the_only_input = len(ranks) == 1 and list(ranks) == keys.names
+            if is_the_only_input:  # As a group it would leave nothing to learn from.
+                ranks = {}
+        clock = _time_columns(config, head, free)
+        return cls(
+            keys=keys,
+            chance=duplicates.chance_of_a_match(head, keys),
+            targets=targets,
+            entities=ranks,
+            clock=clock,
+            strict=bool(config.time) or config.split == "time",
+            measured=_first_number_columns(head, keys.names, ranks) if ranks else [],
+        )
 
-    def count(self, chunk: Any) -> Census:
-        """A held-out source may lack the columns of the time and of the entities."""
-        present, times = names_in(chunk), None
+    def count(self, chunk: Any) -> LeakStats:
+        """Gather a chunk's statistics. A held-out source may lack the time and the entities."""
+        present = names_in(chunk)
+        times = None
         if self.clock and set(self.clock.roles) <= set(present):
             times = chronology.read_times(self.clock, chunk, self.strict)
-        tallies = {}
-        if names := [name for name in self.entities if name in present]:
+        sketches = {}
+        entity_columns = [name for name in self.entities if name in present]
+        if entity_columns:
             target = _values(chunk, self.targets[0]) if self.targets else np.zeros(len(chunk))
-            measures = [
-                target,
-                *(_values(chunk, name) for name in self.measured if name in present),
-            ]
-            tallies = {name: entities.tally(chunk, name, measures, times) for name in names}
+            inputs = [_values(chunk, name) for name in self.measured if name in present]
+            for name in entity_columns:
+                sketches[name] = entities.sketch(chunk, name, [target, *inputs], times)
         keys = self.keys.of(chunk) if self.keys.fit(chunk) else np.zeros(0, np.uint64)
-        return Census(Tally.of(keys), tallies, Chronology.of(times) if times else None)
+        return LeakStats(Sketch.of(keys), sketches, Chronology.of(times) if times else None)
+
+
+def _time_columns(config: DataConfig, head: Chunk, names: Sequence[str]) -> Clock | None:
+    if config.time:
+        return Clock.named(config.time, head)
+    clock = chronology.best_clock(head, names)
+    if config.split == "time" and not clock:
+        raise InputError("data.split is time, but no column holds dates. Set data.time.")
+    return clock
+
+
+def _first_number_columns(head: Chunk, names: Sequence[str], excluded: Container[str]) -> list[str]:
+    others = (name for name in names if name not in excluded)
+    numbers = (name for name in others if not read_numerals(head, name).other.any())
+    return list(itertools.islice(numbers, _MOST_MEASURED))
 
 
 def _values(chunk: Chunk, name: str) -> Array:
-    """A cell that is no number, such as a class, stands for an arbitrary one."""
+    """Return a column's numbers. Any other cell, such as a class, gets one from its hash."""
     values = read_numerals(chunk, name).values
     is_number = np.abs(values) <= LARGEST
-    return (
-        values
-        if is_number.all()
-        else np.where(is_number, values, cell_hashes(chunk, name) / 2.0**64)
-    )
+    if is_number.all():
+        return values
+    return np.where(is_number, values, cell_hashes(chunk, name) / 2.0**64)
 
 
 def _in_every_source(raw: RawData, names: Sequence[str]) -> list[str]:
@@ -148,9 +163,10 @@ def _in_every_source(raw: RawData, names: Sequence[str]) -> list[str]:
 
 
 def _head(source: Source) -> Any:
-    """The first rows. Those of a table may come from several files."""
+    """Return a source's first rows. Those of a table may come from several files."""
     chunks = source.chunks()
-    if (head := next(chunks, None)) is None:
+    head = next(chunks, None)
+    if head is None:
         raise InputError("data.train has no rows.")
     while isinstance(head, Chunk) and len(head) < _HEAD_ROWS:
         following = next(chunks, None)

@@ -1,9 +1,13 @@
-"""Rows that people put among the data of a CSV file or a sheet: empty ones, headers, totals."""
+"""Rows of a CSV file or a sheet that are not plain data.
+
+They are empty, repeat the header, hold totals or footnotes, or have more cells than the header.
+"""
 
 import bisect
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,8 +15,9 @@ import pyarrow as pa
 from orchestrator.data.io import arrays
 from orchestrator.data.io.cells import trim
 from orchestrator.data.io.chunk import Chunk
-from orchestrator.data.io.samples import is_numeric
-from orchestrator.data.io.spills import count_filled
+from orchestrator.data.io.header import Header
+from orchestrator.data.io.samples import fits, is_numeric
+from orchestrator.errors import InputError, some
 
 _MOST_FOOTNOTES = 20
 _TOTAL = re.compile(
@@ -22,7 +27,8 @@ _TOTAL = re.compile(
 
 
 def data_rows(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-    held = None
+    """Yield the chunks without empty rows, repeated headers, and footnotes or totals at the end."""
+    held = None  # Each chunk is held back until it is known whether it is the last.
     for raw in chunks:
         chunk = _without_headers(_without_empty_rows(raw))
         if held is not None and len(chunk) == 0:
@@ -36,7 +42,7 @@ def data_rows(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
 
 
 def data_and_empty_rows(chunks: Iterable[Chunk], keep_last: bool = True) -> Iterator[Chunk]:
-    """With each empty row as a row of missing values. `keep_last` is for those at the end."""
+    """Do as `data_rows`, but keep empty rows. Those at the end are kept only with `keep_last`."""
     # They are set aside at first, as they are what marks the remarks below a table.
     empty: list[int] = []
     last_filled = 0
@@ -80,6 +86,7 @@ def noting_remarks(chunk: Chunk, rows: Sequence[int]) -> Chunk:
 
 
 def has_values(table: pa.Table) -> arrays.Mask:
+    """Return a mask of the rows that have a cell that is not blank."""
     keep = np.zeros(len(table), bool)
     for column in table.columns:
         keep |= arrays.present(trim(arrays.whole(column)))
@@ -90,12 +97,13 @@ def has_values(table: pa.Table) -> arrays.Mask:
 
 def _without_empty_rows(chunk: Chunk) -> Chunk:
     keep = has_values(chunk.table)
-    inner = np.flatnonzero(~keep[: len(np.trim_zeros(keep, "b"))])
+    up_to_last_filled = np.trim_zeros(keep, "b")
+    inner = np.flatnonzero(~up_to_last_filled)
     return noting_empty_rows(chunk, chunk.rows[inner].tolist()).filter(keep)
 
 
 def _without_headers(chunk: Chunk) -> Chunk:
-    """Files that were joined end to end have a header each."""
+    """Drop the rows that repeat the header, as files that were joined end to end have."""
     repeats = np.full(len(chunk), chunk.table.num_columns > 1)
     for name, column in zip(chunk.table.column_names, chunk.table.columns, strict=True):
         if not repeats.any() or not arrays.is_text(column) or is_numeric(name):
@@ -108,7 +116,7 @@ def _without_headers(chunk: Chunk) -> Chunk:
 
 
 def _without_footnotes(chunk: Chunk) -> Chunk:
-    """Last rows, below an empty one, that have only some words in their first cell."""
+    """Drop the last rows, below an empty one, if they have only words in their first cell."""
     gaps = np.flatnonzero(np.diff(chunk.rows) > 1)
     if chunk.table.num_columns < 2 or len(gaps) == 0 or len(chunk) - gaps[-1] > _MOST_FOOTNOTES:
         return chunk
@@ -121,18 +129,97 @@ def _without_footnotes(chunk: Chunk) -> Chunk:
 
 
 def _without_total(chunk: Chunk) -> Chunk:
-    """A last row of numbers and gaps, under a word such as Total that no other row has."""
+    """Drop a last row of numbers that begins with a word such as Total, which no other row has."""
     if len(chunk) < 2:
         return chunk
     [values] = arrays.rows(chunk.table.slice(len(chunk) - 1))
     last = ["" if value is None else str(value).strip() for value in values]
     words = [(i, cell) for i, cell in enumerate(last) if cell and not is_numeric(cell)]
-    if not words or any(last[: words[0][0]]) or not _TOTAL.fullmatch(words[0][1]):
+    if not words:
         return chunk
     place, word = words[0]
+    if any(last[:place]) or not _TOTAL.fullmatch(word):
+        return chunk
     if any(not re.search(r"\d", cell) for _, cell in words[1:]):
         return chunk
     if arrays.among(trim(arrays.whole(chunk.table.column(place))), [word]).sum() > 1:
         return chunk
     note = f"{chunk.where(len(chunk) - 1)} was taken for a row of totals and skipped."
     return chunk.filter(np.arange(len(chunk)) < len(chunk) - 1).skipping(1, note)
+
+
+@dataclass
+class RowFitter:
+    """Fits the rows of one chunk to the header, and remembers those that had more cells.
+
+    In such a row a text has spilled over at a separator, or a remark stands beside the table.
+    """
+
+    header: Header
+    file: str
+    separator: str
+    _joined: list[int] = field(default_factory=list)
+    _cut: list[int] = field(default_factory=list)
+
+    def named_cells(self, row: Sequence[Any], number: int) -> list[Any]:
+        """Return the cells of the named columns, from a row that is long enough to have them."""
+        places = self.header.places
+        cells = [row[place] for place in places]
+        if count_filled(row) == count_filled(cells):
+            return cells
+        strays = [i for i, cell in enumerate(row) if i not in places and count_filled([cell])]
+        in_spare_columns = places[-1] < strays[0] and strays[-1] < self.header.padded_width
+        if in_spare_columns:
+            repaired = self._repaired(row[: strays[-1] + 1], number)
+            if repaired:
+                return [repaired[place] for place in places]
+        raise InputError(
+            f"{self.file}, row {number} has {str(row[strays[0]])[:60]!r} in column "
+            f"{strays[0] + 1}, which has no name in the header. If a separator is part of a cell, "
+            "put that cell in double quotes. If it is a column, name it in the header."
+        )
+
+    def noting(self, chunk: Chunk) -> Chunk:
+        if self._joined:
+            chunk = chunk.noting(
+                f"{self.file}: in {_rows(self._joined)} a text had spilled into columns without a "
+                "name, and was joined again."
+            )
+        if self._cut:
+            chunk = chunk.noting(
+                f"{self.file}: in {_rows(self._cut)} the cells beside the table, in columns "
+                "without a name, were left out."
+            )
+        return chunk
+
+    def _repaired(self, row: Sequence[Any], number: int) -> Sequence[Any] | None:
+        """Join a spilled text, or accept a remark. Return None if cells may have moved."""
+        columns = self.header.columns
+        texts = ["" if cell is None else str(cell) for cell in row]
+        width, extra = len(columns), len(row) - len(columns)
+        prose = [place for place, column in enumerate(columns) if column.prose]
+        if len(prose) == 1 or width == 1:
+            start = prose[0] if prose else 0
+            stop = start + extra + 1
+            # A remark stands apart, or follows cells that are all in their places.
+            is_last = start == width - 1
+            moved = not fits(texts[start + 1 :], columns[start + 1 :])
+            if (is_last and texts[width].strip()) or moved:
+                if not fits(texts[stop:], columns[start + 1 :]):
+                    return None
+                self._joined.append(number)
+                return [*row[:start], self.separator.join(texts[start:stop]), *row[stop:]]
+        if texts[width].strip() and columns[-1].admits(texts[-1]):
+            return None
+        self._cut.append(number)
+        return row
+
+
+def count_filled(cells: Sequence[Any]) -> int:
+    return sum(cell is not None and bool(str(cell).strip()) for cell in cells)
+
+
+def _rows(numbers: list[int]) -> str:
+    if len(numbers) == 2:
+        return f"rows {numbers[0]} and {numbers[1]}"
+    return f"{'row' if len(numbers) == 1 else 'rows'} {some(map(str, numbers), 5)}"
