@@ -41,6 +41,8 @@ TRAINING = ("loss", "accuracy", "lr", "grad_norm", "memory_mb", "rows_per_s")
 FEW_SLOTS = 2
 EVERY_RESULT = {"time_budget": "24h"}
 """With a budget, every result goes through the Tuner, and not only those at a rung."""
+CHEAP_SEARCH = {"search": "random", "asha": {"grace": 1}}
+"""The time is to go to results, and not to a searcher's suggestions."""
 
 # Each trial trains for an epoch, and then waits until the memory has been read.
 WAITING = """
@@ -110,9 +112,10 @@ def results_per_second(slots: int, trials: int, tracking: bool) -> float:
         mock.patch.object(pool, "start_slot", start_slot),
     ):
         space = {"params.quality": {"uniform": [0, 1]}}
+        sweep = {"trials": trials, "concurrency": slots, "space": space}
         settings = {
             "run": never_called,
-            "sweep": {"trials": trials, "concurrency": slots, "space": space} | EVERY_RESULT,
+            "sweep": sweep | EVERY_RESULT | CHEAP_SEARCH,
             "tracking": {"uri": f"sqlite:///{scratch}/mlflow.db"} if tracking else False,
         }
         with contextlib.chdir(scratch):
