@@ -43,7 +43,9 @@ def forecast(
     if len(timed) < _FEWEST_TIMED or not own or not own[-1]["training_iteration"]:
         return None
     validation = statistics.median_low(result["time_this_iter_s"] for result in timed)
-    start = max(0, max(result["time_this_iter_s"] for result in own) - validation)
+    # The very first also includes what a job does once, such as imports.
+    firsts = [others[0]["time_this_iter_s"] for others in results.values() if others][1:]
+    start = max(0, statistics.median_low(firsts or [0]) - validation)
     per_step = validation * own[-1]["training_iteration"] / own[-1]["step"]
 
     completed = [other for other in state.searched if other.status == "completed"]

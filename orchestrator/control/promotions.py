@@ -11,7 +11,7 @@ from orchestrator.control.slots import Slots
 from orchestrator.control.trials import Phase, Trial, Trials
 from orchestrator.runs.recorder import Recorder
 from orchestrator.runs.trial_state import TrialState
-from orchestrator.search.messages import Finish, NoMoreTrials, Retire
+from orchestrator.search.messages import Finish, NoMoreTrials, Retire, Spare
 from orchestrator.search.planner import Planner
 from orchestrator.search.promotion import LEADERS
 from orchestrator.search.schedulers import promotes
@@ -19,9 +19,11 @@ from orchestrator.worker.runners import runner_for
 
 _MARGIN = 0.25
 """Under a time budget, the share that is added to the time that a leader seems to need."""
-_SPARE_SECONDS = 2
-_UNKNOWN_LENGTH = 0.4
-"""The share of the time budget that a training is taken to need, until one has ended."""
+_MARGIN_SECONDS = 2
+_SPARE_AFTER = 0.25
+"""After this share of the budget the leader trains on, if no trial has shown how long they are."""
+_UNKNOWN_LENGTH = 0.2
+"""The share of the budget that a training is taken to need, until one has ended."""
 
 
 class Promotions:
@@ -54,6 +56,7 @@ class Promotions:
         """Each goes on as soon as it can."""
         self._leaders: list[str] | None = None
         """Once the search is over, the trials that have been chosen to train to their end."""
+        self._spared: str | None = None
         self._all_drawn = False
 
     def on_promoted(self, key: str) -> None:
@@ -93,8 +96,10 @@ class Promotions:
         """End the search while there is still time to train a late leader whole."""
         if not self.is_open or self._budget is None or self._leaders is not None:
             return
-        leaders = self._state.ranked()[:LEADERS]
-        in_reach = [leader for leader in leaders if self._has_time_for(leader)]
+        ranked = self._state.ranked()
+        if self._log.seconds > _SPARE_AFTER * self._budget:
+            self._learn_length(ranked)
+        in_reach = [leader for leader in ranked[:LEADERS] if self._has_time_for(leader)]
         reserve = max(map(self._seconds_to_reserve, in_reach), default=0)
         if not reserve or self._seconds_left() > reserve:
             return
@@ -173,6 +178,17 @@ class Promotions:
 
     # Under a time budget.
 
+    def _learn_length(self, ranked: list[TrialState]) -> None:
+        """The length of the user's code, or of a trial with patience, shows only at its end."""
+        if any(record.status == "completed" for record in ranked):
+            return
+        going_on = [t for t in ranked if self._trials.get(t.key) or t.was_dismissed]
+        if not going_on or any(record.key == self._spared for record in going_on):
+            return
+        if self._has_patience or not going_on[0].total_steps:
+            self._spared = going_on[0].key
+            self._send(Spare(self._spared))
+
     def _seconds_left(self) -> float:
         assert self._budget is not None
         return self._budget - self._log.seconds
@@ -197,7 +213,7 @@ class Promotions:
         if times is None or not times.whole:
             return 0
         margin = max(_MARGIN * times.whole, times.validation)
-        return times.start + times.whole + margin + _SPARE_SECONDS
+        return times.start + times.whole + margin + _MARGIN_SECONDS
 
 
 def _may_delete_checkpoints(experiment: Experiment) -> bool:

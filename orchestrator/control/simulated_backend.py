@@ -47,7 +47,7 @@ class Workload:
     """Of an epoch."""
     steps_per_epoch: int = 1
     planned_epochs: int | None = None
-    """If the curves end before that, as by patience."""
+    """If the curves end before that, as by patience. 0 for code that does not tell its length."""
     checkpoint_every: int | None = None
     """In epochs. A trial also writes one when it pauses."""
     checkpoints: dict[str, int] = field(default_factory=dict)
@@ -227,7 +227,8 @@ class SimulatedBackend:
         workload, metric = self._workload, self._state.metric
         size, earlier = workload.steps_per_epoch, set(trial.verdicts)
         epoch = workload.checkpoints.get(trial.key, 0)
-        total = (workload.planned_epochs or len(scores)) * size
+        planned = len(scores) if workload.planned_epochs is None else workload.planned_epochs
+        total = planned * size or None
         events.append({"event": "started", "step": epoch * size, "total_steps": total})
         while epoch < len(scores):
             seconds = workload.seconds(trial)

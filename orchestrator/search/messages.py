@@ -53,7 +53,14 @@ class Finish:
     trials: tuple[str, ...]
 
 
-ToScheduler = Announce | Report | Retire | EndSearch | NoMoreTrials | Finish
+@dataclass(frozen=True)
+class Spare:
+    """This trial is promoted from every rung, while the search goes on."""
+
+    trial: str
+
+
+ToScheduler = Announce | Report | Retire | EndSearch | NoMoreTrials | Finish | Spare
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from orchestrator.search.messages import (
     Report,
     Retire,
     Settled,
+    Spare,
     ToScheduler,
 )
 from orchestrator.search.replay import Replay, Result
@@ -61,6 +62,7 @@ class Promotion:
         """Each candidate's rung, and its result there."""
         self._training: dict[str, int] = {}
         """How many validations each trial that is to train had when it was last heard of."""
+        self._spared: set[str] = set()
         self._no_more_trials = self._has_settled = False
         self._finishing: set[str] | None = None
         """Once the search is over, the only trials that go on."""
@@ -77,6 +79,10 @@ class Promotion:
             self._training.pop(message.trial, None)
         elif isinstance(message, NoMoreTrials):
             self._no_more_trials = True
+        elif isinstance(message, Spare):
+            self._spared.add(message.trial)
+            if message.trial in self._waiting:
+                answers = [Promoted(self._take(message.trial))]
         elif isinstance(message, Finish):
             self._finishing = {*(self._finishing or ()), *message.trials}
         if self._no_more_trials and self._finishing is None and not self._has_settled:
@@ -130,18 +136,18 @@ class Promotion:
         if not entry:
             return [Decided(trial, "stop", step)]
         self._add_candidate(level, entry)
-        return self._judge(level, entry, step, on_the_front)
+        return self._judge(level, entry, step, on_the_front or trial in self._spared)
 
     def _verdict_after_the_search(self, trial: str, step: int) -> Decided:
         return Decided(trial, "continue" if trial in (self._finishing or ()) else "pause", step)
 
     def _judge(
-        self, level: int, entry: _Entry, step: int, on_the_front: bool = False
+        self, level: int, entry: _Entry, step: int, always_goes_on: bool = False
     ) -> list[FromScheduler]:
         """Other trials are promoted before this one's verdict, which frees a slot for them."""
         trial, paused = entry.trial, self._rungs[level].paused
         bisect.insort(paused, entry)
-        promoted = [self._take(trial)] if on_the_front else []
+        promoted = [self._take(trial)] if always_goes_on else []
         promoted += self._promote()
         answers: list[FromScheduler] = [Promoted(other) for other in promoted if other != trial]
         if trial in promoted:

@@ -156,6 +156,15 @@ def test_trials_that_end_long_before_their_limit_leave_the_budget_to_the_search(
     assert 150 <= state.seconds <= 200
 
 
+@pytest.mark.parametrize("nodes", [1, 3])
+@pytest.mark.parametrize("budget", [32, 60, 100])
+def test_code_of_unknown_length_has_a_finished_winner_and_uses_its_budget(budget, nodes):
+    workload = Workload(noisy, lambda _: 1, planned_epochs=0)
+    state = turn_of(workload=workload, nodes=nodes, trials=10**4, time_budget=budget).run()
+    assert state.best.status == "completed"
+    assert budget - 1.25 * EPOCHS - 3 <= state.seconds <= budget
+
+
 @pytest.mark.parametrize("number", range(4))
 def test_a_paused_trial_can_be_stopped_before_a_resume_has_taken_it_up(number):
     def curve(trial):
