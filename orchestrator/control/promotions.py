@@ -57,6 +57,8 @@ class Promotions:
         self._leaders: list[str] | None = None
         """Once the search is over, the trials that have been chosen to train to their end."""
         self._spared: str | None = None
+        self._next_look = 0.0
+        """The job's seconds at which the budget is looked at again. Ranking many trials is slow."""
         self._all_drawn = False
 
     def on_promoted(self, key: str) -> None:
@@ -96,6 +98,9 @@ class Promotions:
         """End the search while there is still time to train a late leader whole."""
         if not self.is_open or self._budget is None or self._leaders is not None:
             return
+        if self._log.seconds < self._next_look:
+            return
+        self._next_look = self._log.seconds + min(1.0, self._seconds_left() / 100)
         ranked = self._state.ranked()
         if self._log.seconds > _SPARE_AFTER * self._budget:
             self._learn_length(ranked)
