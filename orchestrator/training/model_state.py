@@ -92,6 +92,7 @@ class ModelState:
         """The attributes that the model's code mentions."""
         self._containers, self._keys, self._values = walk.containers, walk.keys, walk.values
         self._sized, self._classes = walk.sized, walk.classes
+        self._objects, self._ordered = walk.objects, walk.ordered
         self._optimizer_states = optimizer.state.values() if optimizer else ()
         self._kept_states = list(self._optimizer_states)  # so that their ids stay theirs
         self._parameters = [tensor for tensor in self.tensors if isinstance(tensor, nn.Parameter)]
@@ -145,7 +146,10 @@ class ModelState:
         return (
             list(map(id, self._optimizer_states)),
             list(map(len, self._sized)),
+            list(map(list, self._ordered)),
+            list(map(type, self._objects)),
             list(map(Tensor.data_ptr, self.tensors)),
+            list(map(Tensor.stride, self._parameters)),
             list(map(_gradient_settings, self._parameters)),
         )
 
@@ -249,6 +253,10 @@ class _Walk:
         self.values: list[Any] = []
         self.sized: list[Any] = []
         """Containers whose length is watched too."""
+        self.ordered: list[dict[Any, Any]] = []
+        """Dictionaries whose order is watched too, such as a `Sequential`'s layers."""
+        self.objects: list[Any] = []
+        """Objects whose class is watched too."""
         self._seen: dict[int, int] = {}
         self.classes: dict[type, Mapping[str, Any]] = {}
         self._namespaces: list[_Namespace] = []
@@ -374,6 +382,8 @@ class _Walk:
             self._visit_all(container)
             return
         self.sized.append(container)
+        if isinstance(container, dict) and len(container) > 1:
+            self.ordered.append(container)
         self.description.append(f"{len(container)} members")
         keys = list(container) if isinstance(container, dict) else range(len(container))
         self._follow(container, keys)
@@ -480,6 +490,7 @@ class _Walk:
             return
         self._visit_class(kind, is_called=False)
         self.sized.append(members)
+        self.objects.append(value)
         skipped = {"position"} if isinstance(value, Task) else set()
         if kind.__module__.startswith("orchestrator.training."):
             skipped |= _BOOKKEEPING

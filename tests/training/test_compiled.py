@@ -63,6 +63,8 @@ def assert_as_eager(chosen, rows, path, reset=lambda: None, tolerance=2e-5):
     for step, logged in eager.logs.items():
         for name in logged.keys() - {"train/rows_per_s", "train/memory_mb"}:
             assert heard.logs[step][name] == pytest.approx(logged[name], abs=100 * tolerance)
+    for step, scores in eager.validations.items():
+        assert heard.validations[step] == pytest.approx(scores, abs=100 * tolerance)
     return notices_of(heard)
 
 
@@ -327,7 +329,6 @@ def tied(data, how):
         ({"train.lr_scales": {"0.*": 0.1}}, {"train.lr_scales": {"4.*": 0.1}}),
         ({"train.freeze": ["0.bias"]}, {"train.freeze": ["4.bias"]}),
         ({"model": {"name": tied, "how": "not"}}, {"model": {"name": tied, "how": "parameter"}}),
-        ({"model": {"name": tied, "how": "not"}}, {"model": {"name": tied, "how": "memory"}}),
         (
             {"model": {"name": ReadingItsRate, "rate": 0.2}},
             {"model": {"name": ReadingItsRate, "rate": 0.4}},
@@ -339,6 +340,32 @@ def test_a_run_does_not_take_the_graph_of_a_different_one(first, second, traces,
     run(chosen._with(first), rows, tmp_path / "first")
     assert Interpreted.calls == 5
     assert_as_eager(chosen._with(second), rows, tmp_path)
+
+
+def test_parameters_that_share_memory_do_not_take_the_graph_of_separate_ones(traces, tmp_path):
+    run(experiment({"name": tied, "how": "not"}, SGD, compile=True), table(), tmp_path / "apart")
+    (notice,) = assert_as_eager(experiment({"name": tied, "how": "memory"}, SGD), table(), tmp_path)
+    assert "share their memory" in notice
+
+
+def swap_class(model):
+    model[1].__class__ = nn.Sigmoid
+
+
+def reorder(model):
+    model._modules["0"] = model._modules.pop("0")
+    model._modules["3"] = model._modules.pop("3")
+
+
+def transpose(model):
+    model[0].weight.data = model[0].weight.data.t()
+
+
+@pytest.mark.parametrize("change", [swap_class, reorder, transpose])
+def test_a_late_change_that_replaces_no_object_takes_effect(change, traces, tmp_path):
+    callback = after_each_update(lambda run: change(run.model) if run.step == 3 else None)
+    chosen = experiment({"name": tied, "how": "not"}, SGD, callbacks=[callback])
+    assert len(assert_as_eager(chosen, table(rows=48), tmp_path)) == 1
 
 
 def test_a_replaced_function_of_torch_takes_effect(traces, monkeypatch, tmp_path):
