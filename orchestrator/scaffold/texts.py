@@ -9,6 +9,7 @@ from orchestrator.config import tree
 from orchestrator.config.data import DataConfig, is_function
 from orchestrator.config.model_data import NAME
 from orchestrator.data import columns
+from orchestrator.data.columns.checks import check_strays
 from orchestrator.data.columns.profile import ColumnProfile
 from orchestrator.data.io.names import pair_up
 from orchestrator.data.kinds import sources
@@ -81,7 +82,7 @@ def _is_input(name: str, column: ColumnProfile) -> bool:
     if kind != "text":
         return kind != "opaque"
     try:
-        columns.kinds.check_strays(name, column, "")
+        check_strays(name, column, "")
     except InputError:
         return True
     return not columns.kinds.is_free_text(column)
