@@ -9,8 +9,8 @@ import typer
 
 import orchestrator
 from orchestrator.cli.arguments import ExperimentName, Overrides
+from orchestrator.config.paths import describe_experiments
 from orchestrator.config.references import SHIPPED_MODELS
-from orchestrator.config.shipped import describe_experiments
 from orchestrator.errors import InputError
 from orchestrator.storage import Folder
 

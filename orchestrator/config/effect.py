@@ -2,15 +2,50 @@
 
 import itertools
 import re
-from collections.abc import Iterator
-from typing import TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol, Self, TypeVar
 
 from orchestrator.config import conditions, tree
+from orchestrator.config.data import DataConfig
+from orchestrator.config.model import ModelConfig
+from orchestrator.config.optimizer import OptimizerConfig
 from orchestrator.config.program import OF_OUR_LOOP
 from orchestrator.config.references import is_reference
+from orchestrator.config.scaling import ScalingConfig
 from orchestrator.config.section import Section
-from orchestrator.config.settings import Settings
+from orchestrator.config.sweep import SweepConfig
+from orchestrator.config.train import LOSS_KEYS, TrainConfig
 from orchestrator.errors import InputError
+
+
+class Settings(Protocol):
+    @property
+    def run(self) -> Any: ...
+
+    @property
+    def model(self) -> ModelConfig: ...
+
+    @property
+    def data(self) -> DataConfig: ...
+
+    @property
+    def train(self) -> TrainConfig: ...
+
+    @property
+    def optimizer(self) -> OptimizerConfig: ...
+
+    @property
+    def scaling(self) -> ScalingConfig: ...
+
+    @property
+    def sweep(self) -> SweepConfig: ...
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None) -> Self: ...
+
+    def _json(self) -> tree.Tree: ...
+
+    def _with(self, values: Mapping[str, Any]) -> Self: ...
+
 
 S = TypeVar("S", bound=Settings)
 
@@ -98,3 +133,12 @@ def goes_to_users_code(experiment: Settings, key: str) -> bool:
         return False
     own = getattr(experiment, section)
     return is_reference(own.name) and inner not in type(own).model_fields
+
+
+_OF_THE_SPLIT = ("validation", "test", "folds", "seed", "split", "group", "time", "series_id")
+_OF_THE_TARGETS = ("target", "horizon", "problem", "positive", "kind")
+
+OF_THE_PROBLEM = tuple(f"data.{name}" for name in (*_OF_THE_SPLIT, *_OF_THE_TARGETS))
+"""They change the held-out rows or their targets."""
+OF_THE_LOSS = (*(f"train.{name}" for name in LOSS_KEYS), "data.weight")
+"""They change what `val/loss` and `test/loss` measure."""

@@ -20,29 +20,22 @@ from orchestrator.config import (
     conditions,
     effect,
     lossless,
-    model_data,
     paths,
-    problems,
     program,
-    strategy,
     tree,
     variables,
     yaml_io,
 )
 from orchestrator.config import overrides as overriding
 from orchestrator.config.data import DataConfig, is_function
-from orchestrator.config.model import ModelConfig
-from orchestrator.config.optimizer import OptimizerConfig
+from orchestrator.config.model import ModelConfig, with_folders
+from orchestrator.config.optimizer import BUILT_IN_OPTIMIZERS, OptimizerConfig, ScheduleConfig
+from orchestrator.config.paths import find_experiment
 from orchestrator.config.references import describe, is_reference
-from orchestrator.config.scaling import ScalingConfig
-from orchestrator.config.schedule import ScheduleConfig
-from orchestrator.config.scoring import LossConfig
-from orchestrator.config.section import Section, Whole
-from orchestrator.config.shipped import find_experiment
-from orchestrator.config.sweep import SweepConfig
-from orchestrator.config.tracking import TrackingConfig
-from orchestrator.config.train import TrainConfig
-from orchestrator.config.variants import dotted, with_names_as_text
+from orchestrator.config.scaling import ScalingConfig, TrackingConfig
+from orchestrator.config.section import Section, Whole, explain
+from orchestrator.config.sweep import SweepConfig, dotted, with_names_as_text
+from orchestrator.config.train import LossConfig, TrainConfig
 from orchestrator.errors import InputError
 from orchestrator.redact import learn, with_options_joined
 
@@ -124,7 +117,7 @@ class Experiment(Section):
 
     @model_validator(mode="after")
     def _fits_its_strategy(self) -> Self:
-        strategy.refuse_conflicts(self)
+        _refuse_scaling_conflicts(self)
         return self
 
     @field_validator("model", "data", mode="wrap")
@@ -171,7 +164,7 @@ class Experiment(Section):
         written, changes = with_names_as_text(written), overriding.parse(overrides)
         settings = overriding.apply(paths.anchor("", written, base), changes, Path.cwd())
         overridden = any(key.startswith(("model", "data.tokenizer")) for key, _ in changes)
-        settings = model_data.with_folders(settings, [base, Path.cwd()][:: -1 if overridden else 1])
+        settings = with_folders(settings, [base, Path.cwd()][:: -1 if overridden else 1])
         if settings.get("run") is not None:
             settings.setdefault("project", str(base))
         experiment = cls._expanded(with_names_as_text(settings))
@@ -196,7 +189,7 @@ class Experiment(Section):
         try:
             return cls.model_validate(settings)
         except ValidationError as error:
-            raise InputError(problems.explain(error, cls)) from None
+            raise InputError(explain(error, cls)) from None
 
     def _with(self, values: Mapping[str, Any]) -> Self:
         """A copy with dotted keys set, as a trial sets them."""
@@ -279,3 +272,38 @@ def _given(value: Any) -> Any:
     if not isinstance(value, BaseModel):
         return value
     return {name: _given(item) for name, item in value if name in value.model_fields_set}
+
+
+_ELEMENTWISE = {
+    "AdamW",
+    "Adam",
+    "SGD",
+    "Adagrad",
+    "RMSprop",
+    "Adadelta",
+    "Adamax",
+    "NAdam",
+    "RAdam",
+}
+
+
+def _refuse_scaling_conflicts(experiment: Experiment) -> None:
+    scaling, train = experiment.scaling, experiment.train
+    if experiment.run and scaling.gpus_per_worker == "pack":
+        raise ValueError("scaling.gpus_per_worker: pack cannot measure `run`. Give a fraction")
+    if scaling.strategy != "fsdp":
+        return
+    optimizer = describe(experiment.optimizer.name)
+    kind = optimizer.replace(":", ".").rpartition(".")[2]
+    of_torch = optimizer.startswith("torch.optim") and kind in _ELEMENTWISE
+    conflicts = {
+        "`run`, which shares its model by itself": experiment.run,
+        "train.precision: fp16. Use bf16": train.precision == "fp16",
+        "train.ema_decay": train.ema_decay,
+        "train.compile": train.compile not in (False, "auto"),
+        "train.device: mps": train.device == "mps",
+        f"optimizer.name: {optimizer}, which may need whole matrices. Use one of torch's "
+        f"{', '.join(sorted(_ELEMENTWISE))}": not (optimizer in BUILT_IN_OPTIMIZERS or of_torch),
+    }
+    for conflict in filter(conflicts.get, conflicts):
+        raise ValueError(f"scaling.strategy: fsdp does not work with {conflict}")

@@ -8,7 +8,7 @@ from pydantic_core import to_jsonable_python
 
 from orchestrator.config import yaml_io
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.problems import section_in
+from orchestrator.config.section import section_in
 
 _HEAD = """\
 # Settings

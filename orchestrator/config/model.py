@@ -1,12 +1,18 @@
-"""The `model` section."""
+"""The `model` section, and what a shipped model means for the way that its data is read."""
 
-from typing import Any
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
 
-from pydantic import ConfigDict, field_validator
+from pydantic import ConfigDict, Field, field_validator
 
+from orchestrator.config import paths, tree
+from orchestrator.config.data import DataConfig
 from orchestrator.config.references import SHIPPED_MODELS
 from orchestrator.config.section import Named, Reference
-from orchestrator.errors import suggest
+from orchestrator.errors import InputError, suggest
+from orchestrator.hub import TextModel
 
 
 class ModelConfig(Named):
@@ -34,3 +40,85 @@ class ModelConfig(Named):
     @property
     def arguments(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
+
+
+NAME = "transformers"
+_ABOUT_LENGTH = ("model_type", "pad_token_id", "text_config", "position", "seq_len", "length")
+
+
+class HasModelAndData(Protocol):
+    """The part of an `Experiment` that this module reads. That class imports this module."""
+
+    @property
+    def run(self) -> Any: ...
+
+    @property
+    def model(self) -> ModelConfig: ...
+
+    @property
+    def data(self) -> DataConfig: ...
+
+
+class TextData(DataConfig):
+    """For a shipped model, which knows how many tokens it takes."""
+
+    text_model: Any = Field(default=None, exclude=True)
+    """A `TextModel`. One without settings has no limit."""
+
+
+def text_model_of(experiment: HasModelAndData) -> TextModel | None:
+    """For `transformers`, with only those changes that may bear on the length of a text."""
+    if experiment.run or experiment.model.name not in (NAME, SHIPPED_MODELS[NAME]):
+        return None
+    arguments = experiment.model.arguments
+    pretrained, revision = arguments.get("pretrained"), arguments.get("revision")
+    changes = arguments.get("config") or {}
+    if not isinstance(changes, Mapping) or not isinstance(pretrained, str | None):
+        raise InputError("model.pretrained should be text, and model.config a mapping.")
+    if not isinstance(revision, str | None):
+        raise InputError(f"model.revision should be text. Put {revision} in quotes.")
+    kept = {k: v for k, v in changes.items() if any(part in k for part in _ABOUT_LENGTH)}
+    if "transformers_version" in changes:
+        kept = dict(changes)
+    return TextModel(pretrained, revision, kept)
+
+
+def data_of(experiment: HasModelAndData) -> DataConfig:
+    """The `data` section as it is read.
+
+    For `transformers` that is as text, by default with the model's own tokenizer.
+    """
+    data, model = experiment.data, experiment.model
+    if model.name == "tabm" and not data.categories:
+        data = data.model_copy()
+        data.__dict__["categories"] = "ordinal"  # Still counts as unset.
+    if model.name == "ssm" and (data.kind == "text" or data.tokenizer):
+        return _for_model(data, TextModel())
+    if data.kind not in (None, "text") or (text_model := text_model_of(experiment)) is None:
+        return data
+    if model.name != NAME:  # Named by its class, it brings no defaults.
+        return _for_model(data, text_model)
+    own = text_model.pretrained
+    if own and text_model.revision and not Path(own).is_dir():
+        own = f"{own}@{text_model.revision}"
+    tokenizer = own if data.tokenizer in (None, text_model.pretrained) else data.tokenizer
+    data = data.model_copy(update={"kind": "text", "tokenizer": tokenizer})
+    return _for_model(data, text_model)
+
+
+def _for_model(data: DataConfig, model: TextModel) -> TextData:
+    return TextData.model_construct(data.model_fields_set, **dict(data), text_model=model)
+
+
+def with_folders(settings: Mapping[str, Any], bases: Sequence[Path]) -> Any:
+    """A hub name and a relative path look alike. It is a path if there is such a folder."""
+    is_ours = NAME in (settings.get("model"), tree.flatten(settings).get("model.name"))
+
+    def anchored(key: str, text: str) -> str:
+        if key != "data.tokenizer" and not (key == "model.pretrained" and is_ours):
+            return text
+        places = [Path(os.path.normpath(base / Path(text).expanduser())) for base in bases]
+        found = [place for place in places if place.is_dir()]
+        return str((found or places)[0]) if found or text.startswith((".", "~")) else text
+
+    return paths.map_texts("", settings, anchored)

@@ -1,14 +1,16 @@
-"""Making paths absolute where they are written, since workers run in other directories."""
+"""Finding experiment files, and making their paths absolute, as workers run in other folders."""
 
 import os
 import re
 from collections.abc import Callable, Mapping
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from orchestrator.config.program import is_script
 from orchestrator.config.references import source_file
 from orchestrator.config.tree import SPACE, VARIANTS
+from orchestrator.errors import InputError, suggest
 from orchestrator.redact import is_masked, with_options_joined
 from orchestrator.storage import is_uri
 
@@ -103,3 +105,26 @@ def _anchor_module(module: str, name: str, base: Path) -> str | None:
 
 def _absolute(text: str, base: Path) -> str:
     return os.path.normpath(base / os.path.expanduser(text))  # noqa: PTH111  (it takes any text)
+
+
+def shipped_experiments() -> dict[str, Path]:
+    folder = Path(str(resources.files("orchestrator.search_spaces")))
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def describe_experiments() -> dict[str, str]:
+    """Each begins with a comment of one line."""
+    files = shipped_experiments().items()
+    return {name: path.read_text("utf-8").partition("\n")[0].lstrip("# ") for name, path in files}
+
+
+def find_experiment(name: str) -> Path:
+    """A file of that name, or else the shipped experiment."""
+    path = Path(name).expanduser()
+    if path.exists() and not path.is_dir():
+        return path.absolute()
+    shipped = shipped_experiments()
+    if name in shipped:
+        return shipped[name]
+    nearby = [str(p) for pattern in ("*.yaml", "*.yml") for p in path.parent.glob(pattern)]
+    raise InputError(f"There is no experiment file {name}. {suggest(name, [*nearby, *shipped])}")

@@ -1,4 +1,4 @@
-"""The `scaling` section."""
+"""The `scaling` and `tracking` sections: where a job runs, and where it is recorded."""
 
 from typing import Annotated, Literal, Self
 
@@ -39,3 +39,9 @@ class ScalingConfig(Section):
         if self.accelerator_type and self.gpus_per_worker == 0:
             raise ValueError("accelerator_type would have no effect with gpus_per_worker: 0")
         return self
+
+
+class TrackingConfig(Section):
+    uri: str | None = None
+    """MLflow's tracking URI. Else `MLFLOW_TRACKING_URI`, else SQLite at `runs/mlflow.db`.
+    `tracking: false` records nothing in MLflow."""

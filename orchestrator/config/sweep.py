@@ -1,4 +1,4 @@
-"""The `sweep` section."""
+"""The `sweep` section, with its schedulers and variants."""
 
 import os
 from collections.abc import Mapping
@@ -6,15 +6,84 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from orchestrator.config import conditions, lossless
+from orchestrator.config import conditions, lossless, tree
 from orchestrator.config.direction import Mode
 from orchestrator.config.program import OF_OUR_LOOP
 from orchestrator.config.references import is_reference
-from orchestrator.config.schedulers import AshaConfig, PbtConfig
-from orchestrator.config.section import Count, Listed, Named, Reference, Seconds, Section
-from orchestrator.config.space import Dimension
-from orchestrator.config.variants import dotted, space_beside
-from orchestrator.errors import suggest
+from orchestrator.config.section import Count, Listed, Named, Real, Reference, Seconds, Section
+from orchestrator.config.space import Dimension, Space
+from orchestrator.errors import InputError, suggest
+
+
+def dotted(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Spell a variant's settings with dotted keys.
+
+    `model: {dropout: 0}` means `model.dropout: 0`. A mapping under a dotted key replaces what was
+    there, and so does one with a `name`, which stands for another model, optimizer or schedule.
+    """
+    values: dict[str, Any] = {}
+    for key, value in settings.items():
+        values |= {key: value} if "." in key else _opened(key, value)
+    return values
+
+
+def _opened(key: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping) or not value:
+        return {key: value}
+    names_another = "name" in value and not key.startswith("params")
+    if names_another or not all(isinstance(name, str) for name in value):
+        return {key: value}
+    values: dict[str, Any] = {}
+    for name, inner in value.items():
+        values |= _opened(f"{key}.{name}", inner)
+    return values
+
+
+def with_names_as_text(settings: tree.Tree) -> tree.Tree:
+    """YAML reads a variant's name such as 64 or 0.5 as a number."""
+    sweep = settings.get("sweep")
+    variants = sweep.get("variants") if isinstance(sweep, Mapping) else None
+    if not isinstance(variants, Mapping):
+        return settings
+    named = {str(name): own for name, own in variants.items()}
+    if len(named) < len(variants):
+        raise InputError("sweep.variants: each variant needs a name of its own.")
+    return tree.assign(settings, "sweep.variants", named)
+
+
+def space_beside(space: Space, values: Mapping[str, Any]) -> dict[str, Dimension]:
+    """Return the part of a search space that a variant with these values leaves open."""
+    held: dict[str, Any] = {}
+    for key, written in values.items():
+        value = tree.expand(key, written)
+        held[key] = held[key.removesuffix(".name")] = value
+        if isinstance(value, Mapping):
+            held |= tree.flatten(value, f"{key}.")
+    free = {key: {"when": space[key].when} for key in space if key not in held}
+    free = conditions.settled(free, {key: value for key, value in held.items() if key in space})
+    return {key: space[key].model_copy(update={"when": free[key].get("when")}) for key in free}
+
+
+class AshaConfig(Section):
+    grace: Count | Literal["auto"] = "auto"
+    """Validations that every trial gets before it is judged. `auto` is a fifth of a trial's, and
+    at most `train.patience`; with `run` it is 3."""
+    reduction_factor: Annotated[Real, Field(gt=1)] = 3
+    """About one trial in this many goes on at each rung."""
+    promote: bool | Literal["auto"] = "auto"
+    """Pause every trial at a rung and promote the best, in place of stopping the others. `auto`
+    does so if trials can pause and `search` is `bayes`, `random` or `grid`."""
+
+
+class PbtConfig(Named):
+    """Population-based training."""
+
+    name: Literal["pbt"]
+    population: Annotated[Count, Field(ge=2)] = 8
+    """Its members, which are the sweep's trials."""
+    every: Count = 2
+    """The validations of a generation, after which the worst members go on from the best."""
+
 
 SWEEPABLE = (*OF_OUR_LOOP, "params")
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from orchestrator.config import lossless
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.model_data import data_of
+from orchestrator.config.model import data_of
 from orchestrator.config.references import WithArguments
 from orchestrator.control.context import JobContext
 from orchestrator.errors import RunError

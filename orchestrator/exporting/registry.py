@@ -8,7 +8,7 @@ from pathlib import Path
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
-from orchestrator.config.tracking import TrackingConfig
+from orchestrator.config.scaling import TrackingConfig
 from orchestrator.errors import InputError, RunError
 from orchestrator.redact import redact
 from orchestrator.runs import layout

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from orchestrator.checkpoint.model_folder import read_description, require_single
-from orchestrator.config.model_data import NAME
+from orchestrator.config.model import NAME
 from orchestrator.config.references import SHIPPED_MODELS
 from orchestrator.data.kinds.text_encoder import TextEncoder
 from orchestrator.data.prepare.preprocessor import Preprocessor

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from orchestrator.checkpoint.model_folder import find_model
-from orchestrator.config.scoring import LossConfig
+from orchestrator.config.train import LossConfig
 from orchestrator.data.io.names import pair_up
 from orchestrator.data.kinds.base import Source
 from orchestrator.data.kinds.series import SeriesEncoder

@@ -7,7 +7,7 @@ from orchestrator.config.direction import Mode, infer_mode, required_mode
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.references import describe, is_reference
 from orchestrator.config.resolved import given_modes, mode_key
-from orchestrator.config.scoring import MetricConfig
+from orchestrator.config.train import MetricConfig
 from orchestrator.errors import InputError
 from orchestrator.training.arguments import parameters_of
 from orchestrator.usercode.resolving import resolve

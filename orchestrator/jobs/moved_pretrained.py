@@ -6,7 +6,7 @@ from typing import Any
 from orchestrator.checkpoint.model_folder import DESCRIPTION, fold_name, read_description
 from orchestrator.config import effect
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.model_data import text_model_of
+from orchestrator.config.model import text_model_of
 from orchestrator.errors import InputError
 from orchestrator.runs import layout
 from orchestrator.runs.state import JobState

@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.config import lossless, paths, tree, variables, yaml_io
 from orchestrator.config import overrides as overriding
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.model_data import data_of, text_model_of, with_folders
+from orchestrator.config.model import data_of, text_model_of, with_folders
 from orchestrator.config.program import words_of
 from orchestrator.config.references import describe, source_file
 from orchestrator.config.resolved import plain_variables, resolved

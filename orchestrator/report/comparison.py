@@ -9,8 +9,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 
 from orchestrator.config import tree
-from orchestrator.config.comparable_keys import OF_THE_LOSS, OF_THE_PROBLEM
 from orchestrator.config.direction import infer_mode
+from orchestrator.config.effect import OF_THE_LOSS, OF_THE_PROBLEM
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.resolved import resolved
 from orchestrator.redact import masked

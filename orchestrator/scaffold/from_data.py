@@ -15,8 +15,8 @@ from orchestrator.config import overrides as overriding
 from orchestrator.config import paths, tree
 from orchestrator.config.data import DataConfig
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.model_data import NAME as TRANSFORMERS
-from orchestrator.config.model_data import data_of, with_folders
+from orchestrator.config.model import NAME as TRANSFORMERS
+from orchestrator.config.model import data_of, with_folders
 from orchestrator.data.prepare.cache import check_sources, prepare
 from orchestrator.data.prepare.prepared import Prepared
 from orchestrator.datainfo import DataInfo

@@ -7,7 +7,7 @@ from typing import Any
 
 from orchestrator.config import tree
 from orchestrator.config.data import DataConfig, is_function
-from orchestrator.config.model_data import NAME
+from orchestrator.config.model import NAME
 from orchestrator.data import columns
 from orchestrator.data.columns.checks import check_strays
 from orchestrator.data.columns.profile import ColumnProfile

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from orchestrator.config.schedulers import AshaConfig
+from orchestrator.config.sweep import AshaConfig
 from orchestrator.runs.state import costs_of, dominates
 from orchestrator.search.replay import Result
 

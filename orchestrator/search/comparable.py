@@ -8,9 +8,9 @@ from pathlib import PurePath
 from typing import Any
 
 from orchestrator.config import effect
-from orchestrator.config.comparable_keys import OF_THE_LOSS, OF_THE_PROBLEM
+from orchestrator.config.effect import OF_THE_LOSS, OF_THE_PROBLEM
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.model_data import data_of
+from orchestrator.config.model import data_of
 from orchestrator.config.references import describe
 from orchestrator.config.resolved import given_modes
 from orchestrator.errors import InputError

@@ -8,7 +8,7 @@ import math
 
 from orchestrator.config import effect
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.schedulers import AshaConfig
+from orchestrator.config.sweep import AshaConfig
 from orchestrator.config.train import TrainConfig
 from orchestrator.runs.state import JobState
 from orchestrator.training.plan import Plan

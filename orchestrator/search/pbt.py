@@ -11,8 +11,8 @@ import numpy as np
 
 from orchestrator.config import conditions
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.schedulers import PbtConfig
 from orchestrator.config.space import Dimension, Draw, Space
+from orchestrator.config.sweep import PbtConfig
 from orchestrator.runs.state import JobState
 from orchestrator.runs.trial_state import TrialState
 from orchestrator.search.samplers import sample

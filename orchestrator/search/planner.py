@@ -8,7 +8,7 @@ from orchestrator.config import conditions
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.resolved import best_validation_by
 from orchestrator.config.space import Draw, fits
-from orchestrator.config.variants import dotted
+from orchestrator.config.sweep import dotted
 from orchestrator.runs.recorder import Recorder
 from orchestrator.runs.state import repeat_seed
 from orchestrator.runs.trial_state import TrialState, trial_key

@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from orchestrator.config.schedulers import AshaConfig
+from orchestrator.config.sweep import AshaConfig
 from orchestrator.runs.state import ENDED, JobState, costs_of
 from orchestrator.search.asha import ParetoFront, rungs_of
 from orchestrator.search.messages import (

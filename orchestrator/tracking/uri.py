@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Literal
 
-from orchestrator.config.tracking import TrackingConfig
+from orchestrator.config.scaling import TrackingConfig
 from orchestrator.environment import in_batch_job
 from orchestrator.errors import InputError
 from orchestrator.redact import MASK, learn, redact

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from orchestrator.config.references import describe
-from orchestrator.config.scoring import LossConfig
+from orchestrator.config.train import LossConfig
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError
 from orchestrator.training.arguments import check_arguments, parameters_of

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.config.references import describe, is_reference
-from orchestrator.config.scoring import METRICS, MetricConfig
+from orchestrator.config.train import METRICS, MetricConfig
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError
 from orchestrator.training.arguments import check_arguments, parameters_of

@@ -4,8 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from orchestrator.config.scoring import LossConfig
-from orchestrator.config.train import DistillConfig, TrainConfig
+from orchestrator.config.train import DistillConfig, LossConfig, TrainConfig
 from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError
 from orchestrator.task import Batch, Step

@@ -4,9 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.config.duration import in_updates
-from orchestrator.config.schedulers import AshaConfig
-from orchestrator.config.sweep import SweepConfig
+from orchestrator.config.section import in_updates
+from orchestrator.config.sweep import AshaConfig, SweepConfig
 from orchestrator.config.train import TrainConfig
 from orchestrator.errors import InputError
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from orchestrator import hub
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.model_data import text_model_of
+from orchestrator.config.model import text_model_of
 from orchestrator.errors import InputError
 from orchestrator.storage import Folder
 

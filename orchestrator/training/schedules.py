@@ -9,10 +9,10 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from orchestrator.config.duration import in_updates
 from orchestrator.config.experiment import Experiment
+from orchestrator.config.optimizer import SCHEDULE_KEYS, ScheduleConfig
 from orchestrator.config.references import describe, is_reference
-from orchestrator.config.schedule import SCHEDULE_KEYS, ScheduleConfig
+from orchestrator.config.section import in_updates
 from orchestrator.errors import InputError
 from orchestrator.training.arguments import parameters_of
 from orchestrator.usercode.resolving import resolve

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from orchestrator.checkpoint.weights import load_weights, weights_of
-from orchestrator.config.schedule import ScheduleConfig
+from orchestrator.config.optimizer import ScheduleConfig
 from orchestrator.errors import InputError
 from orchestrator.task import Number, Step
 from orchestrator.training.ddp import Reducer

@@ -7,12 +7,11 @@ from typing import Any
 
 from orchestrator.config import effect
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.model_data import NAME, data_of
+from orchestrator.config.model import NAME, data_of
 from orchestrator.config.references import WithArguments, describe, is_reference
 from orchestrator.config.resolved import given_modes
-from orchestrator.config.scoring import METRIC_NAMES, LossConfig
 from orchestrator.config.space import refuse_range
-from orchestrator.config.train import PARAMETERS
+from orchestrator.config.train import METRIC_NAMES, PARAMETERS, LossConfig
 from orchestrator.errors import InputError, OrchestratorError, suggest
 from orchestrator.failure import Failure
 from orchestrator.storage import Folder

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from orchestrator import Experiment, InputError
 from orchestrator.config import yaml_io
 from orchestrator.config.manual import settings_page
+from orchestrator.config.paths import shipped_experiments
 from orchestrator.config.resolved import ranking_of, resolved, resolved_text
-from orchestrator.config.shipped import shipped_experiments
 
 BASE = "model: mlp\ndata: {train: builtin:digits}\n"
 

@@ -5,8 +5,7 @@ import pytest
 from pydantic import ValidationError
 
 from orchestrator.config.direction import infer_mode
-from orchestrator.config.optimizer import BUILT_IN_OPTIMIZERS, OptimizerConfig
-from orchestrator.config.schedule import ScheduleConfig
+from orchestrator.config.optimizer import BUILT_IN_OPTIMIZERS, OptimizerConfig, ScheduleConfig
 from orchestrator.config.train import TrainConfig
 from orchestrator.training.arguments import parameters_of
 from orchestrator.training.optimizers import _BUILT_IN

@@ -48,7 +48,7 @@ def test_the_archive_has_ignored_data_the_imported_code_and_this_package(folder)
     assert sorted(path.name for path in (job / "inputs" / "0").iterdir()) == ["a.csv", "b.csv"]
     model = job / settings["model"]["name"].removesuffix(":Net")
     assert sorted(path.name for path in model.parent.iterdir()) == ["blocks.py", "net.py"]
-    script = "from orchestrator import models; from orchestrator.config.shipped import *; "
+    script = "from orchestrator import models; from orchestrator.config.paths import *; "
     script += "print(models.__file__, find_experiment('fastgrnn'))"
     found = subprocess.check_output([sys.executable, "-c", script], cwd=job, text=True).split()
     assert [path.startswith(str(job)) for path in found] == [True, True]

@@ -5,8 +5,8 @@ import math
 import pytest
 
 from orchestrator import Experiment
+from orchestrator.config.paths import shipped_experiments
 from orchestrator.config.references import SHIPPED_MODELS
-from orchestrator.config.shipped import shipped_experiments
 from orchestrator.data.prepare.cache import prepare
 from orchestrator.models.sample_data import held_out_digits, taught_digits
 from orchestrator.storage import Folder

@@ -10,7 +10,7 @@ import yaml
 from orchestrator.cli.main import run
 from orchestrator.config.direction import infer_mode
 from orchestrator.config.resolved import objectives_of
-from orchestrator.config.schedulers import AshaConfig
+from orchestrator.config.sweep import AshaConfig
 from orchestrator.jobs.preflight import preflight
 from orchestrator.search.asha import Asha
 from tests.runs.record import experiment_of

@@ -7,7 +7,7 @@ import pytest
 import orchestrator
 from orchestrator import Experiment, InputError
 from orchestrator.cli.main import run
-from orchestrator.config.schedulers import AshaConfig
+from orchestrator.config.sweep import AshaConfig
 from orchestrator.search.asha import Asha
 from orchestrator.search.start_from import read_start
 from tests.jobs.project import Project

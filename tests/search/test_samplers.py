@@ -8,8 +8,8 @@ from ray import tune
 from ray.tune.experiment import Trial
 from ray.tune.search.variant_generator import generate_variants
 
-from orchestrator.config.schedulers import AshaConfig
 from orchestrator.config.space import Dimension
+from orchestrator.config.sweep import AshaConfig
 from orchestrator.search.asha import Asha
 from orchestrator.search.idle_keys import keys_that_changed_no_score
 from orchestrator.search.searchers import open_sampler

@@ -12,7 +12,7 @@ from mlflow import MlflowClient
 
 from orchestrator import InputError, RunError
 from orchestrator.cli.main import run
-from orchestrator.config.tracking import TrackingConfig
+from orchestrator.config.scaling import TrackingConfig
 from orchestrator.storage import Folder
 from orchestrator.tracking import schema
 from orchestrator.tracking.remote_sqlite import RemoteSqlite

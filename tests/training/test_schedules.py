@@ -5,7 +5,7 @@ import math
 import pytest
 
 from orchestrator import InputError
-from orchestrator.config.schedule import SCHEDULE_KEYS, ScheduleConfig
+from orchestrator.config.optimizer import SCHEDULE_KEYS, ScheduleConfig
 from orchestrator.training.schedules import Schedule
 from tests.training.helpers import experiment, net, run, table
 

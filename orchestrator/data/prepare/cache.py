@@ -9,7 +9,7 @@ from typing import Any
 
 from orchestrator.config.data import DataConfig, is_function
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.model_data import data_of
+from orchestrator.config.model import data_of
 from orchestrator.config.references import source_file
 from orchestrator.data.io import FORMAT, engines
 from orchestrator.data.io.engines import Engine
