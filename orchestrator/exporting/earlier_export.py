@@ -16,7 +16,7 @@ _FILES_OF_VERSION_0_1 = {
     "mlflow": (
         *("MLmodel", "model.py", "conda.yaml", "python_env.yaml", "requirements.txt"),
         *("code/orchestrator/*.py", "code/orchestrator/py.typed", "code/orchestrator/*.yaml"),
-        *("code/orchestrator/report/templates/*", "artifacts/run/code/*"),
+        *("code/orchestrator/*/templates/*", "artifacts/run/code/*"),
         *("artifacts/run/best/*model.json", "artifacts/run/best/folds.json"),
         *("artifacts/run/best/*model.safetensors", "artifacts/run/frozen/*.safetensors"),
     ),
