@@ -116,7 +116,8 @@ class Learner:
             self.meter.add(step, update.loss if self.updater.precision.scales else 0.0)
         if type(task).after_update is not Task.after_update:
             self._place(task)
-            self._place(self.scored)
+            if self._ema is not None:
+                self._place(self._ema)
             with torch.no_grad():
                 task.after_update(self._ema)
         return update
