@@ -14,6 +14,10 @@ class InputError(OrchestratorError, ValueError):
     """A setting, file or argument is wrong. The command line exits with 2."""
 
 
+class DataSettingError(InputError):
+    """A key of `data` is wrong, and the message begins with that key."""
+
+
 class RunError(OrchestratorError, RuntimeError):
     """The input was good but the work could not be done. The command line exits with 1."""
 

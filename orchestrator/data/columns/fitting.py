@@ -21,7 +21,7 @@ from orchestrator.data.columns.profile import ColumnProfile, Profile
 from orchestrator.data.columns.statistics import MAX_DISTINCT, Moments
 from orchestrator.data.columns.targets import Target, fit_target
 from orchestrator.data.io.names import match_column
-from orchestrator.errors import InputError
+from orchestrator.errors import DataSettingError, InputError
 
 COMMON_CATEGORIES = 256
 """How many of a column's values get a one-hot input, unless `data.categorical` names the column."""
@@ -115,18 +115,22 @@ def _matched(spec: ColumnSpec, columns: list[str]) -> ColumnSpec:
     categorical = match(spec.categorical, "categorical")
     for name in targets:
         if name in (features or ()) and not spec.numeric_only:
-            raise InputError(f"data.features: {name!r} is the target, so it cannot be an input.")
+            raise DataSettingError(
+                f"data.features: {name!r} is the target, so it cannot be an input."
+            )
     for name in categorical:
         if name in targets:
-            raise InputError(f"data.categorical: {name!r} is the target. Set data.problem instead.")
+            raise DataSettingError(
+                f"data.categorical: {name!r} is the target. Set data.problem instead."
+            )
         if name in ignore or name not in (features or columns):
-            raise InputError(f"data.categorical: {name!r} is not among the inputs.")
+            raise DataSettingError(f"data.categorical: {name!r} is not among the inputs.")
     return replace(spec, targets=targets, features=features, ignore=ignore, categorical=categorical)
 
 
 def _fit_targets(whole: Profile, train: Profile, spec: ColumnSpec) -> dict[str, Target]:
     if len(spec.targets) > 1 and spec.problem == "classification":
-        raise InputError(
+        raise DataSettingError(
             "data.target: classification takes one column. Several are for regression."
         )
     problem = "regression" if len(spec.targets) > 1 or spec.numeric_only else spec.problem
@@ -157,7 +161,9 @@ def _choose(name: str, whole: Profile, train: Profile, spec: ColumnSpec) -> _Cho
     if reason:
         if asked:
             key = "categorical" if name in spec.categorical else "features"
-            raise InputError(f"data.{key}: column {name!r} cannot be an input: it holds {reason}.")
+            raise DataSettingError(
+                f"data.{key}: column {name!r} cannot be an input: it holds {reason}."
+            )
         return _Choice(None, f"left out: {reason}", [f"Left out {name!r}: it holds {reason}."])
     if kind == "number":
         checks.check_marks(column)

@@ -10,7 +10,7 @@ from orchestrator.data.columns.keys import looser_key
 from orchestrator.data.columns.profile import ColumnProfile
 from orchestrator.data.columns.statistics import MAX_DISTINCT
 from orchestrator.datainfo import Label
-from orchestrator.errors import InputError
+from orchestrator.errors import DataSettingError, InputError
 
 _FEW_CLASSES = 20
 _CLASS_NAME = re.compile(r"label|class|categor", re.IGNORECASE)
@@ -29,9 +29,9 @@ def fit_target(
 ) -> Target:
     kind = kinds.kind_of(whole)
     if kind == "empty" or not train.cells["present"]:
-        raise InputError(f"data.target: column {name!r} has no value in any training row.")
+        raise DataSettingError(f"data.target: column {name!r} has no value in any training row.")
     if kind in ("list", "opaque") or (kind == "date" and problem != "classification"):
-        raise InputError(f"data.target: column {name!r} should hold numbers or labels.")
+        raise DataSettingError(f"data.target: column {name!r} should hold numbers or labels.")
     checks.check_marks(whole)
     if kind == "text" and problem is None:
         checks.check_strays(name, whole, "set data.problem to classification")
@@ -48,7 +48,7 @@ def fit_target(
         scale = Number(name, *Number.statistics(moments, True), kinds.unit_of(whole) or "")
         return Target("target: a number", scale=scale, notes=notes)
     if problem is None and kind == "text" and kinds.is_free_text(whole):
-        raise InputError(
+        raise DataSettingError(
             f"data.target: most values of {name!r} occur only once, as IDs and free text do. "
             "If they are classes all the same, set data.problem to classification."
         )
@@ -90,7 +90,7 @@ def _classes(name: str, whole: ColumnProfile, train: ColumnProfile, kind: str) -
     numeric = kinds.by_number(whole)
     counts = train.counts(numeric)
     if counts is None:
-        raise InputError(
+        raise DataSettingError(
             f"data.target: column {name!r} has too many distinct values to be classes; the limit "
             f"is {MAX_DISTINCT:,}. If they are measurements, set data.problem to regression."
         )
@@ -100,7 +100,7 @@ def _classes(name: str, whole: ColumnProfile, train: ColumnProfile, kind: str) -
     elif kind == "boolean":
         classes = _truths(counts)
     if len(classes) < 2:
-        raise InputError(
+        raise DataSettingError(
             f"data.target: the training rows have fewer than two classes in {name!r}: {classes}."
         )
     return tuple(classes)

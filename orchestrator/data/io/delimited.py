@@ -18,7 +18,7 @@ from orchestrator.data.io.options import CHUNK_BYTES, MAX_ROW_BYTES, ReadOptions
 from orchestrator.data.io.quoting import QuoteDetector
 from orchestrator.data.io.samples import ColumnSample, is_numeric, is_remark, without_remarks
 from orchestrator.data.io.text import count_lines, open_text
-from orchestrator.errors import InputError
+from orchestrator.errors import DataSettingError, InputError
 
 _HEAD_BYTES = 2**17
 _SEPARATORS = ("\t", ";", ",", "|")
@@ -61,7 +61,7 @@ def _separator(head: str, options: ReadOptions) -> str:
     """Return the separator that is set or announced, or else the one that gives regular rows."""
     given = options.separator and _SEPARATOR_NAMES.get(options.separator, options.separator)
     if given and (len(given) != 1 or given in '"\r\n'):
-        raise InputError(f"data.separator: {given!r} should be one character, such as ';'.")
+        raise DataSettingError(f"data.separator: {given!r} should be one character, such as ';'.")
     if given and not options.hints:
         return given
     announced = re.match(r'"?sep=(.)"?\s', head)

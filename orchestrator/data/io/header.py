@@ -10,7 +10,7 @@ from orchestrator.data.io.first_rows import SEARCHED_ROWS, FirstRows
 from orchestrator.data.io.names import check_width, distinct_names, pair_up, tidy
 from orchestrator.data.io.options import ReadOptions
 from orchestrator.data.io.samples import ColumnSample, Row, sample_columns
-from orchestrator.errors import InputError
+from orchestrator.errors import DataSettingError, InputError
 
 HEAD_ROWS = 200
 """So many rows of a file are looked at to find its header."""
@@ -178,7 +178,7 @@ def _given_header(first_rows: FirstRows, at: int | None, file: str, options: Rea
         absent = pair_up(options.optional, names).values()
         names = [name for name in names if name not in absent]
     if not filled <= len(names) <= first_rows.width:
-        raise InputError(
+        raise DataSettingError(
             f"data.columns has {len(options.columns or ())} names, but {file} has {filled} "
             "columns. If its cells were parted wrongly, set data.separator, such as to space."
         )

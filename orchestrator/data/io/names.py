@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 
 from orchestrator.data.io.options import MAX_COLUMNS
-from orchestrator.errors import InputError, suggest
+from orchestrator.errors import DataSettingError, InputError, suggest
 
 
 def tidy(name: str) -> str:
@@ -36,13 +36,15 @@ def match_column(name: str, columns: Sequence[str], key: str) -> str:
     found = pair_up([name], columns)
     if found:
         return found[name]
+    is_setting = key.startswith("data.")  # Otherwise it is the name of a file.
+    error = DataSettingError if is_setting else InputError
     alike = _by_loose_name(columns).get(loose(name))
     if alike:
-        raise InputError(f"{key}: {name!r} could mean any of the columns {alike}.")
+        raise error(f"{key}: {name!r} could mean any of the columns {alike}.")
     advice = suggest(name, columns)
-    if key.startswith("data.") and any(len(column.split()) > 3 for column in columns):
+    if is_setting and any(len(column.split()) > 3 for column in columns):
         advice += " If the file has no header, name its columns with data.columns."
-    raise InputError(f"{key}: there is no column {name!r}. {advice}")
+    raise error(f"{key}: there is no column {name!r}. {advice}")
 
 
 def distinct_names(names: Sequence[str], file: str, notes: list[str]) -> list[str]:

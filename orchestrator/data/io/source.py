@@ -20,7 +20,7 @@ from orchestrator.data.io.names import check_width, pair_up
 from orchestrator.data.io.options import ReadOptions
 from orchestrator.data.io.spreadsheet import open_spreadsheet
 from orchestrator.data.io.style import detect_style
-from orchestrator.errors import InputError, some
+from orchestrator.errors import DataSettingError, InputError, some
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def open_table(source: Any, options: ReadOptions | None = None) -> TableSource:
         )
     has_sheets = any(format_of(file.location) == "xlsx" for file in files)
     if options.sheet and not (has_sheets or options.hints or options.held_out):
-        raise InputError("data.sheet would have no effect: the data is not in a workbook.")
+        raise DataSettingError("data.sheet would have no effect: the data is not in a workbook.")
     opened = [one for file in files for one in _open_file(file, options)]
     opened = opened or [open_in_memory(source)]
     notes = [note for one in opened for note in one.notes]

@@ -19,7 +19,7 @@ from orchestrator.data.io.header import HEAD_ROWS, Header, find_header
 from orchestrator.data.io.names import pair_up
 from orchestrator.data.io.odd_rows import RowFitter, data_and_empty_rows, data_rows
 from orchestrator.data.io.options import ReadOptions, chunk_rows
-from orchestrator.errors import InputError, some, suggest
+from orchestrator.errors import DataSettingError, InputError, some, suggest
 
 Head = list[list[str]]
 
@@ -55,7 +55,9 @@ def _chosen(heads: Mapping[str, Head], file: File, options: ReadOptions) -> list
     named = pair_up(options.sheet or (), list(heads))
     for title in options.sheet or ():
         if title not in named and not options.hints:
-            raise InputError(f"data.sheet: {file} has no sheet {title!r}. {suggest(title, heads)}")
+            raise DataSettingError(
+                f"data.sheet: {file} has no sheet {title!r}. {suggest(title, heads)}"
+            )
     if named:
         return list(named.values())
     # A sheet of one column before a wider one is a cover or a page of notes.

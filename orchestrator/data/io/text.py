@@ -10,7 +10,7 @@ import chardet
 from orchestrator.charset import detect_encoding
 from orchestrator.data.io.files import File
 from orchestrator.data.io.options import MAX_ROW_BYTES, ReadOptions
-from orchestrator.errors import InputError
+from orchestrator.errors import DataSettingError, InputError
 
 _HEAD_BYTES = 4 * 2**20
 """So much of a file decides its encoding."""
@@ -40,7 +40,7 @@ class Text:
         try:
             self._stream = io.TextIOWrapper(stream, self.encoding, newline="")
         except LookupError:
-            raise InputError(
+            raise DataSettingError(
                 f"data.encoding: {self.encoding!r} is no encoding. Try utf-8 or cp1252."
             ) from None
 

@@ -21,7 +21,7 @@ from orchestrator.data.kinds.labels import (
 )
 from orchestrator.data.kinds.numpy_files import ArrayChunk, open_arrays
 from orchestrator.datainfo import DataInfo
-from orchestrator.errors import InputError
+from orchestrator.errors import DataSettingError, InputError
 
 
 @dataclass(frozen=True)
@@ -170,7 +170,7 @@ class ArraysKind(LabelledArrays):
         shape = tuple(self.config.shape or stored)
         steps_kept = not padded or (len(shape) > 1 and shape[0] == stored[0])
         if math.prod(shape) != math.prod(stored) or not steps_kept:
-            raise InputError(
+            raise DataSettingError(
                 f"data.shape {list(shape)} does not fit the rows of {whole.file}, whose shape is "
                 f"{list(stored)}."
             )

@@ -13,7 +13,7 @@ from orchestrator.data.io.blocks import Array, Block
 from orchestrator.data.kinds.base import Encoder, Fitted, Kind, Source
 from orchestrator.data.kinds.table_sources import Table, open_rows, read_options
 from orchestrator.datainfo import DataInfo
-from orchestrator.errors import InputError
+from orchestrator.errors import DataSettingError, InputError
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,9 @@ class CharactersKind(Kind):
         options = read_options(config, train, self.format)
         table = open_rows(source, replace(options, missing=config.missing or []))
         if len(config.features or ()) != 1 or len(config.targets) != 1:
-            raise InputError("data.features and data.target of tokens each name one text column.")
+            raise DataSettingError(
+                "data.features and data.target of tokens each name one text column."
+            )
         match_column(self._names[0], table.columns, "data.features")
         match_column(self._names[1], table.columns, "data.target")
         if config.group and train is None:

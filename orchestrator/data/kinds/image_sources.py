@@ -18,7 +18,7 @@ from orchestrator.data.io.names import match_column, pair_up
 from orchestrator.data.kinds.base import Part, Source
 from orchestrator.data.kinds.numpy_files import ArrayChunk
 from orchestrator.data.kinds.table_sources import open_rows
-from orchestrator.errors import InputError
+from orchestrator.errors import DataSettingError, InputError
 from orchestrator.storage import Folder
 
 _CHUNK_IMAGES = 128
@@ -115,7 +115,7 @@ def open_column(source: Any, config: DataConfig, labelled: bool, grouped: bool) 
     pictures = [field.name for field in schema if _holds_images(field.type)]
     chosen = [match_column(name, table.columns, "data.features") for name in config.features or ()]
     if len(chosen or pictures) != 1 or not set(chosen) <= set(pictures):
-        raise InputError(
+        raise DataSettingError(
             "data.features should name one column that holds images as bytes. The table has "
             f"{', '.join(map(repr, pictures)) or 'none'}."
         )

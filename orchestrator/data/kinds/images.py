@@ -14,7 +14,7 @@ from orchestrator.data.kinds.base import Encoder, Fitted, Part, Source
 from orchestrator.data.kinds.labels import LabelCoder
 from orchestrator.data.kinds.numpy_files import ArrayChunk, open_arrays
 from orchestrator.datainfo import DataInfo
-from orchestrator.errors import InputError
+from orchestrator.errors import DataSettingError, InputError
 
 _SAMPLED_IMAGES = 512
 _LARGEST_SHAPE = 2048 * 2048
@@ -134,7 +134,7 @@ class ImagesKind(LabelledArrays):
 
     def _refuse_columns(self, keys: Sequence[str]) -> None:
         if given := [key for key in keys if getattr(self.config, key)]:
-            raise InputError(
+            raise DataSettingError(
                 f"data.{given[0]} would have no effect: the images are not in a table."
             )
 
@@ -219,12 +219,12 @@ class ImagesKind(LabelledArrays):
         size = self.config.shape or _default_size(sizes)
         shape = tuple(size) if len(size) == 3 else (sizes.channels, *size)
         if len(shape) != 3 or shape[0] not in (1, 3, sizes.channels):
-            raise InputError(
+            raise DataSettingError(
                 "data.shape of images should be [height, width] or [channels, height, width] with "
                 f"1 or 3 channels, not {list(size)}."
             )
         if shape[1] * shape[2] > _LARGEST_SHAPE:
-            raise InputError(f"data.shape is above the limit of {_LARGEST_SHAPE:,} pixels.")
+            raise DataSettingError(f"data.shape is above the limit of {_LARGEST_SHAPE:,} pixels.")
         return shape
 
 
@@ -371,5 +371,7 @@ def _channels_first(chunk: ArrayChunk) -> Array:
 
 def _per_channel(values: Any, channels: int, key: str) -> tuple[float, ...]:
     if np.size(values) not in (1, channels):
-        raise InputError(f"data.{key} has {len(values)} values for images of {channels} channels.")
+        raise DataSettingError(
+            f"data.{key} has {len(values)} values for images of {channels} channels."
+        )
     return tuple(np.broadcast_to(values, channels).tolist())

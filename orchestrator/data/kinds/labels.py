@@ -10,7 +10,7 @@ from orchestrator.data.columns.statistics import Moments
 from orchestrator.data.io.blocks import Array
 from orchestrator.data.kinds.numpy_files import ArrayChunk
 from orchestrator.datainfo import DataInfo, Label
-from orchestrator.errors import InputError, suggest
+from orchestrator.errors import DataSettingError, InputError, suggest
 
 IGNORED = -100
 MAX_CLASSES = 50_000
@@ -127,7 +127,9 @@ class LabelCoder:
     def fit(cls, train: LabelSummary, problem: Problem) -> "LabelCoder":
         if problem == "regression":
             if train.moments is None:
-                raise InputError(f"data.problem is regression, but {train.file} has text labels.")
+                raise DataSettingError(
+                    f"data.problem is regression, but {train.file} has text labels."
+                )
             mean, std = train.moments.mean.tolist(), train.moments.scale.tolist()
             return cls(train.shape or (1,), mean=tuple(mean), std=tuple(std))
         if train.values is None or len(train.values) > MAX_CLASSES:

@@ -9,7 +9,7 @@ from orchestrator.data.columns import match_column, numbers
 from orchestrator.data.io import Chunk
 from orchestrator.data.io.blocks import Array
 from orchestrator.datainfo import DataInfo, Label
-from orchestrator.errors import InputError, suggest
+from orchestrator.errors import DataSettingError, InputError, suggest
 
 _KEY = "data.soft_targets"
 _SMALLEST = 1e-6
@@ -28,7 +28,7 @@ def by_class(config: DataConfig, info: DataInfo) -> dict[Label, str]:
     if not names:
         return {}
     if info.problem != "classification":
-        raise InputError(f"{_KEY} are probabilities of classes, but the target is a number.")
+        raise DataSettingError(f"{_KEY} are probabilities of classes, but the target is a number.")
     if isinstance(config.soft_targets, dict):
         column_of = {
             _class_named(key, info.classes): name for key, name in config.soft_targets.items()
@@ -37,9 +37,9 @@ def by_class(config: DataConfig, info: DataInfo) -> dict[Label, str]:
         column_of = {_class_in_suffix(name, info, alone=len(names) == 1): name for name in names}
     absent = [label for label in info.classes if label not in column_of]
     if len(column_of) < len(names):
-        raise InputError(f"{_KEY}: two columns belong to one class. Write {{class: column}}.")
+        raise DataSettingError(f"{_KEY}: two columns belong to one class. Write {{class: column}}.")
     if absent and len(info.classes) > 2:
-        raise InputError(f"{_KEY} has no column for the class {absent[0]!r}.")
+        raise DataSettingError(f"{_KEY} has no column for the class {absent[0]!r}.")
     return column_of
 
 
@@ -65,7 +65,9 @@ def _class_named(key: object, classes: tuple[Label, ...]) -> Label:
     for label in classes:
         if str(label).lower() == str(key).lower():
             return label
-    raise InputError(f"{_KEY}: there is no class {key!r}. {suggest(str(key), map(str, classes))}")
+    raise DataSettingError(
+        f"{_KEY}: there is no class {key!r}. {suggest(str(key), map(str, classes))}"
+    )
 
 
 def _class_in_suffix(name: str, info: DataInfo, alone: bool) -> Label:
@@ -75,7 +77,7 @@ def _class_in_suffix(name: str, info: DataInfo, alone: bool) -> Label:
         return max(endings, key=lambda label: len(str(label)))
     if alone and len(classes) == 2:
         return classes[info.positive]
-    raise InputError(
+    raise DataSettingError(
         f"{_KEY}: the column {name!r} does not end in the name of a class. Tie each column to its "
         f"class, as in {{{classes[0]}: {name}}}."
     )

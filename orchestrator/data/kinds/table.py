@@ -20,7 +20,7 @@ from orchestrator.data.kinds import soft_targets
 from orchestrator.data.kinds.base import Encoder, Fitted, Kind, Source
 from orchestrator.data.kinds.table_sources import Table, TableSummary, open_rows, read_options
 from orchestrator.datainfo import DataInfo
-from orchestrator.errors import InputError, suggest
+from orchestrator.errors import DataSettingError, InputError, suggest
 
 _WEIGHT_ADVICE = "data.weight needs a number of 0 or more in each row that has a target."
 
@@ -118,7 +118,7 @@ class Tabular(Kind):
         for name in pair_up(named["weight"], table.columns).values():
             for key in ("target", "features", "categorical"):
                 if name in pair_up(named[key], table.columns).values():
-                    raise InputError(
+                    raise DataSettingError(
                         f"data.{key}: {name!r} is data.weight, so it can be nothing else."
                     )
 
@@ -169,7 +169,7 @@ class TableKind(Tabular):
         fitted = columns.fit(whole.profile, train, self.spec())
         shape = tuple(self.config.shape or [fitted.width])
         if math.prod(shape) != fitted.width:
-            raise InputError(
+            raise DataSettingError(
                 f"data.shape {list(shape)} holds {math.prod(shape)} values, but a row's columns "
                 f"give {fitted.width}. {' '.join(fitted.notes[:3])}".strip()
             )

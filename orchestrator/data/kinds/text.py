@@ -21,7 +21,7 @@ from orchestrator.data.kinds.text_encoder import TextEncoder, texts_of
 from orchestrator.data.kinds.text_lengths import Lengths, Longest, longer_of, longest_texts
 from orchestrator.data.kinds.text_sources import open_columns, open_plain, plain_files
 from orchestrator.data.kinds.tokenizer import Tokenizer
-from orchestrator.errors import InputError, some
+from orchestrator.errors import DataSettingError, InputError, some
 
 _PROSE_WORDS = 3
 
@@ -176,17 +176,17 @@ class TextKind(TableKind):
         if not features and len(free) == 1:
             features = free
         if not features or (config.targets and len(features) > 2):
-            raise InputError(
+            raise DataSettingError(
                 "data.features should name the column of texts, or a pair of them, out of: "
                 f"{some(map(repr, free))}."
             )
         for name in features:
             if name not in free and name not in named["group"]:
-                raise InputError(
+                raise DataSettingError(
                     f"data.features: {name!r} is the target, so it cannot be an input."
                 )
         if not any(pc.any(pc.not_equal(texts_of(first, name), "")).as_py() for name in features):
-            raise InputError(f"data.features: {features[0]!r} is empty in the first rows.")
+            raise DataSettingError(f"data.features: {features[0]!r} is empty in the first rows.")
         return features
 
     def _width(self, whole: TextSummary) -> int:

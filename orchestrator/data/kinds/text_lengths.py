@@ -12,7 +12,7 @@ from orchestrator.data.io import Chunk
 from orchestrator.data.io.names import pair_up
 from orchestrator.data.kinds.text_encoder import texts_of
 from orchestrator.data.kinds.tokenizer import NO_LIMIT, Tokenizer
-from orchestrator.errors import InputError
+from orchestrator.errors import DataSettingError
 
 USUAL_LENGTH = 512
 _SHORT_BYTES = 240
@@ -46,7 +46,7 @@ class Lengths:
         if given and limit and given > limit:
             raise hub.too_long(limit)
         if given and tokenizer.longest and given > tokenizer.longest:
-            raise InputError(
+            raise DataSettingError(
                 f"data.max_length: {config.tokenizer} takes at most {tokenizer.longest} "
                 f"tokens, not {given}."
             )
@@ -58,7 +58,7 @@ class Lengths:
             len(config.features or ()) > 1
         )
         if least <= max(special_tokens, 1):
-            raise InputError(f"data.max_length: {least} leaves no room for a text.")
+            raise DataSettingError(f"data.max_length: {least} leaves no room for a text.")
         return cls(least, most if format >= 3 else least, model is not None)
 
     def width(self, found: Sequence[Longest], special_tokens: int, rows: int, size: int) -> int:
@@ -67,7 +67,7 @@ class Lengths:
         stored = 4 * width * rows
         if width > self.least and stored > max(_HARMLESS_BYTES, _MOST_GROWTH * size):
             longest = max(found, key=lambda text: text.tokens)
-            raise InputError(
+            raise DataSettingError(
                 f"data.max_length: the text at {longest.where} has {longest.tokens:,} tokens, far "
                 f"more than the others, and all rows at that length would take {stored / 1e9:.0f} "
                 "GB. Remove it, or set a lower data.max_length to cut texts there."

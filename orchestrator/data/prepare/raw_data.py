@@ -16,7 +16,7 @@ from orchestrator.data.kinds.base import Kind, Source
 from orchestrator.data.kinds.tokens import labels_each_token
 from orchestrator.data.prepare.cached_parts import with_cached_parts
 from orchestrator.data.prepare.inherited import Inherited
-from orchestrator.errors import InputError
+from orchestrator.errors import DataSettingError, InputError
 from orchestrator.redact import masked
 from orchestrator.storage import Folder
 
@@ -126,7 +126,7 @@ def open_sources(kind: Kind, loaded: Mapping[str, Any]) -> dict[str, Source]:
         try:
             opened[split] = kind.open(source, opened.get("train"))
         except InputError as error:
-            if split == "train" and str(error).startswith("data."):
+            if split == "train" and isinstance(error, DataSettingError):
                 raise
             raise InputError(f"data.{split}: {error}") from None
     return opened

@@ -12,7 +12,7 @@ from orchestrator.data.io import Chunk, arrays
 from orchestrator.data.io.arrays import Floats
 from orchestrator.data.io.names import loose, match_column
 from orchestrator.data.timeline.spellings import respelled, with_colons
-from orchestrator.errors import InputError
+from orchestrator.errors import DataSettingError, InputError
 
 _UNITS = {
     **{unit: unit for unit in ("year", "month", "day", "hour", "minute", "second")},
@@ -54,7 +54,9 @@ class Clock:
             column = match_column(name, first.table.column_names, "data.time")
             role = _role(first, column, respell=True, after_date="date" in roles.values())
             if role is None:
-                raise InputError(f"data.time: {column!r} holds neither dates, times nor numbers.")
+                raise DataSettingError(
+                    f"data.time: {column!r} holds neither dates, times nor numbers."
+                )
             roles[column] = role
         return cls(roles)
 
