@@ -15,6 +15,7 @@ from orchestrator.errors import InputError
 Ragged = dict[int, list[str]]
 """Rows with an unusual number of cells, by their number."""
 _NOTHING = r"\A(?!)()"
+_EMPTY_LINE = r"^[\r\n]|\n[\r\n]|\r\r"
 
 
 class Dialect:
@@ -82,6 +83,9 @@ class Dialect:
 
     def blank_rows(self, lines: str, first: int) -> list[int]:
         """Return the numbers of the blank lines, which Arrow parses like rows of separators."""
+        keeps_spaces = self.separator != " " and self.separator.isascii()
+        if keeps_spaces and not arrays.matches(arrays.texts([lines]), _EMPTY_LINE)[0]:
+            return []
         lines = self._unpadded(self._quoted.sub("x", lines) if '"' in lines else lines)
         return [number for number, row in enumerate(lines.encode().splitlines(), first) if not row]
 

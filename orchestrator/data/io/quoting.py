@@ -9,6 +9,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
+from orchestrator.data.io import arrays
 from orchestrator.data.io.dialect import Dialect
 from orchestrator.data.io.options import ReadOptions
 from orchestrator.data.io.samples import ColumnSample, fits, sample_columns
@@ -89,7 +90,14 @@ def quote_signs(text: str, separator: str, width: int | None = None) -> QuoteSig
     signs = QuoteSigns()
     if '"' not in text:
         return signs
+    signs.lines = max(text.count("\n"), text.count("\r"))
     ends = rf"{re.escape(separator)}\r\n"
+    # Many programs quote every text. One match of the whole block is far quicker than the loop.
+    plain_cell = rf'(?:"[^"{ends}]*"|[^"{ends}]*)'
+    if arrays.matches(arrays.texts([text]), rf"^(?:{plain_cell}[{ends}])*{plain_cell}$")[0]:
+        signs.plain = text.count('"') // 2
+        return signs
+
     quotes = re.compile(rf'"(?:(?:[^"]+|"")*+"(?= *(?![^{ends}])))?')
     table, position = _Unquoted(text, separator, width), 0
     while found := quotes.search(text, position):
@@ -103,7 +111,6 @@ def quote_signs(text: str, separator: str, width: int | None = None) -> QuoteSig
             _count_cell(signs, table, start, position)
         if signs.needed + signs.joining + signs.unclosed >= _ENOUGH_SIGNS:
             break
-    signs.lines = max(text.count("\n"), text.count("\r"))
     return signs
 
 
