@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol, Self, TypeVar
 
-from orchestrator.config import conditions, tree
+from orchestrator.config import tree
 from orchestrator.config.data import DataConfig
 from orchestrator.config.model import ModelConfig
 from orchestrator.config.optimizer import OptimizerConfig
@@ -13,6 +13,7 @@ from orchestrator.config.program import OF_OUR_LOOP
 from orchestrator.config.references import is_reference
 from orchestrator.config.scaling import ScalingConfig
 from orchestrator.config.section import Section
+from orchestrator.config.space import active_values, keys_in_order, places_allowed_by
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.config.train import LOSS_KEYS, TrainConfig
 from orchestrator.errors import InputError
@@ -64,7 +65,7 @@ def with_swept_arguments(experiment: S) -> S:
     given = tree.flatten(experiment._json())
     keys = [k for k in experiment.sweep.space if k not in given and _ARGUMENT.match(k)]
     space = experiment.sweep.space
-    drawn = conditions.active(space, {k: given.get(k, d.extremes()[0]) for k, d in space.items()})
+    drawn = active_values(space, {k: given.get(k, d.extremes()[0]) for k, d in space.items()})
     return experiment._with({key: drawn[key] for key in keys if key in drawn})
 
 
@@ -88,16 +89,16 @@ def variants(experiment: S, section: str) -> Iterator[S]:
 def _extremes(experiment: S, section: str) -> Iterator[S]:
     space = experiment.sweep.space
     options = {k: d.extremes() for k, d in space.items() if k.partition(".")[0] == section}
-    for key in reversed(conditions.in_order(space)):  # and the values that its conditions need
+    for key in reversed(keys_in_order(space)):  # and the values that its conditions need
         for name, wanted in (space[key].when or {}).items() if key in options else ():
             known = options.get(name, space[name].extremes())
-            more = map(space[name].value_at, conditions.allowing(space[name], wanted))
+            more = map(space[name].value_at, places_allowed_by(space[name], wanted))
             options[name] = known + [value for value in more if value not in known]
     combinations = itertools.islice(itertools.product(*options.values()), MAX_COMBINATIONS + 1)
     trials = [dict(zip(options, values, strict=True)) for values in combinations]
     if len(trials) > MAX_COMBINATIONS:
         trials = [trials[0] | {key: value} for key in options for value in options[key]]
-    for values in (conditions.active(space, trial) for trial in trials):
+    for values in (active_values(space, trial) for trial in trials):
         try:
             yield experiment._with(values)
         except InputError as error:

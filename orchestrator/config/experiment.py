@@ -17,7 +17,6 @@ from pydantic import (
 from pydantic_core import PydanticKnownError, to_jsonable_python
 
 from orchestrator.config import (
-    conditions,
     effect,
     lossless,
     paths,
@@ -34,6 +33,7 @@ from orchestrator.config.paths import find_experiment
 from orchestrator.config.references import describe, is_reference
 from orchestrator.config.scaling import ScalingConfig, TrackingConfig
 from orchestrator.config.section import Section, Whole, explain
+from orchestrator.config.space import inactive_keys
 from orchestrator.config.sweep import SweepConfig, dotted, with_names_as_text
 from orchestrator.config.train import LossConfig, TrainConfig
 from orchestrator.errors import InputError
@@ -194,7 +194,7 @@ class Experiment(Section):
     def _with(self, values: Mapping[str, Any]) -> Self:
         """A copy with dotted keys set, as a trial sets them."""
         changed = tree.assign_all(_given(self), values)
-        for key in conditions.ruled_out(self.sweep.space, values):
+        for key in inactive_keys(self.sweep.space, values):
             if key.startswith(("optimizer.", "schedule.")):  # Another name has other keys.
                 changed = tree.without(changed, key)
         touched = {tree.split(key)[0] for key in values}

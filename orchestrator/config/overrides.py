@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config import conditions, paths, tree, yaml_io
+from orchestrator.config import paths, tree, yaml_io
+from orchestrator.config.space import resolve_conditions
 from orchestrator.config.sweep import DEFAULT_SPACE
 from orchestrator.errors import InputError
 
@@ -82,7 +83,7 @@ def _hold(settings: tree.Tree, key: str, value: Any) -> tree.Tree:
     if isinstance(value, Mapping):
         held |= tree.flatten(value, f"{key}.")
     free = {k: v for k, v in space.items() if k not in held and v is not None}
-    free = conditions.settled(free, {k: v for k, v in held.items() if k in space})
+    free = resolve_conditions(free, {k: v for k, v in held.items() if k in space})
     section, _, inner = key.partition(".")
     if inner and section in free and tree.CARRIED.get(section) != inner:
         free[key] = {"choice": [value]}  # each choice of the section would drop it otherwise

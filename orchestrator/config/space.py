@@ -1,13 +1,14 @@
-"""The syntax of the search space."""
+"""The search space: the values that each key may take, and the conditions (`when`) on it."""
 
+import graphlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from orchestrator.config.section import Real, Section, Whole
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, suggest
 
 Draw = dict[str, float]
 """For each key a number, or the index of a choice: Tune never looks inside the user's values."""
@@ -174,3 +175,146 @@ def without_retired(written: Mapping[str, Any]) -> dict[str, Any]:
     if retired := plain.pop("retired", None):
         plain["choice"] = [c for place, c in enumerate(plain["choice"]) if place not in retired]
     return plain
+
+
+_MAX_PARENT_VALUES = 1000
+"""A key that a condition names may have at most this many values."""
+
+
+def condition_holds(wanted: Any, value: Any) -> bool:
+    """Whether a value is the wanted one, or in a list of them. A mapping matches by name too."""
+    spellings = [value]
+    if isinstance(value, dict) and "name" in value:
+        spellings.append(value["name"])
+    if wanted in spellings:
+        return True
+    return isinstance(wanted, list) and any(spelling in wanted for spelling in spellings)
+
+
+def places_allowed_by(parent: Dimension, wanted: Any) -> list[int]:
+    """Return the places of a key at which a condition on it holds."""
+    places = parent.places or ()
+    return [place for place in places if condition_holds(wanted, parent.value_at(place))]
+
+
+def keys_in_order(space: Space) -> list[str]:
+    """Sort the keys so that each comes after those that its conditions name."""
+    graph = {key: list(dimension.when or ()) for key, dimension in space.items()}
+    return list(graphlib.TopologicalSorter(graph).static_order())
+
+
+def check_conditions(space: Space) -> None:
+    """Raise ValueError for a condition that can never hold."""
+    for key, dimension in space.items():
+        for parent, wanted in (dimension.when or {}).items():
+            _check_condition(f"`when` of {key}", space, parent, wanted)
+    try:
+        keys_in_order(space)
+    except graphlib.CycleError as error:
+        raise ValueError(f"the conditions form a cycle: {' -> '.join(error.args[1])}") from None
+    if not any(dimension.when for dimension in space.values()):
+        return
+    reachable: set[str] = set()
+    for fixed, free in conditional_branches(space):
+        reachable.update(fixed, free)
+    for key in space:
+        if key not in reachable:
+            raise ValueError(f"`when` of {key} contradicts the conditions of the keys it names")
+
+
+def _check_condition(where: str, space: Space, name: str, wanted: Any) -> None:
+    if name not in space:
+        raise ValueError(f"{where} names {name}, which is not swept. {suggest(name, space)}")
+    parent = space[name]
+    if parent.size > _MAX_PARENT_VALUES:
+        raise ValueError(
+            f"{where} names {name}, which must be a choice, or at most "
+            f"{_MAX_PARENT_VALUES:,} integers"
+        )
+    lists_alternatives = isinstance(wanted, list) and wanted and wanted not in (parent.choice or ())
+    alternatives = wanted if lists_alternatives else [wanted]
+    for value in alternatives:
+        if not places_allowed_by(parent, value):
+            raise ValueError(f"{where} needs {name} to be {value!r}, which it never is")
+
+
+def active_values(space: Space, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Keep the values whose conditions hold. A condition on a key that is absent is ignored."""
+    kept = dict(values)
+    for key in keys_in_order(space):
+        for parent, wanted in (space[key].when or {}).items():
+            if parent not in values:
+                continue
+            if parent not in kept or not condition_holds(wanted, kept[parent]):
+                kept.pop(key, None)
+    return kept
+
+
+def inactive_keys(space: Space, values: Mapping[str, Any]) -> list[str]:
+    """Return the keys that these values lack because a condition fails."""
+    absent = [key for key in space if space[key].when and key not in values]
+    return [key for key in absent if key not in active_values(space, {**values, key: None})]
+
+
+def active_draw(space: Space, draw: Draw) -> Draw:
+    """Drop the keys of a draw whose conditions fail."""
+    values = active_values(space, {key: space[key].value_at(place) for key, place in draw.items()})
+    return {key: draw[key] for key in space if key in values}
+
+
+def conditional_branches(space: Space) -> Iterator[tuple[Draw, list[str]]]:
+    """Yield each way to set the keys that conditions name, with the other keys then active."""
+    parents = {name for dimension in space.values() for name in dimension.when or ()}
+
+    def is_active(key: str, fixed: Draw) -> bool:
+        for parent, wanted in (space[key].when or {}).items():
+            if parent not in fixed:
+                return False
+            if not condition_holds(wanted, space[parent].value_at(fixed[parent])):
+                return False
+        return True
+
+    def branches(fixed: Draw, unset: list[str]) -> Iterator[tuple[Draw, list[str]]]:
+        if not unset:
+            yield fixed, [key for key in space if key not in parents and is_active(key, fixed)]
+            return
+        parent, *others = unset
+        if not is_active(parent, fixed):
+            yield from branches(fixed, others)
+            return
+        for place in space[parent].places or ():
+            yield from branches(fixed | {parent: place}, others)
+
+    return branches({}, [key for key in keys_in_order(space) if key in parents])
+
+
+def count_combinations(space: Space, keys: list[str]) -> float:
+    return math.prod(space[key].size for key in keys)
+
+
+def space_size(space: Space) -> float:
+    """Count the distinct configurations in a space."""
+    return sum(count_combinations(space, free) for _, free in conditional_branches(space))
+
+
+def resolve_conditions(space: Mapping[str, Any], fixed: Mapping[str, Any]) -> dict[str, Any]:
+    """Simplify a space, as the user writes it, once some of its former keys have fixed values.
+
+    A condition that those values meet is removed, and so is a key whose condition they fail.
+    """
+    remaining = dict(space)
+    for key, written in space.items():
+        when = written.get("when") if isinstance(written, Mapping) else None
+        if not isinstance(when, Mapping):
+            continue
+        decided = when.keys() & fixed.keys()
+        if not decided:
+            continue
+        if not all(condition_holds(when[name], fixed[name]) for name in decided):
+            del remaining[key]
+            # No condition matches a new object, so the keys that depend on this one go too.
+            return resolve_conditions(remaining, {**fixed, key: object()})
+        undecided = {name: wanted for name, wanted in when.items() if name not in fixed}
+        dimension = {**written, "when": undecided}
+        remaining[key] = {field: value for field, value in dimension.items() if value != {}}
+    return remaining

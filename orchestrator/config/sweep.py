@@ -6,12 +6,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from orchestrator.config import conditions, lossless, tree
+from orchestrator.config import lossless, tree
 from orchestrator.config.direction import Mode
 from orchestrator.config.program import OF_OUR_LOOP
 from orchestrator.config.references import is_reference
 from orchestrator.config.section import Count, Listed, Named, Real, Reference, Seconds, Section
-from orchestrator.config.space import Dimension, Space
+from orchestrator.config.space import (
+    Dimension,
+    Space,
+    check_conditions,
+    resolve_conditions,
+    space_size,
+)
 from orchestrator.errors import InputError, suggest
 
 
@@ -60,7 +66,7 @@ def space_beside(space: Space, values: Mapping[str, Any]) -> dict[str, Dimension
         if isinstance(value, Mapping):
             held |= tree.flatten(value, f"{key}.")
     free = {key: {"when": space[key].when} for key in space if key not in held}
-    free = conditions.settled(free, {key: value for key, value in held.items() if key in space})
+    free = resolve_conditions(free, {key: value for key, value in held.items() if key in space})
     return {key: space[key].model_copy(update={"when": free[key].get("when")}) for key in free}
 
 
@@ -291,7 +297,7 @@ class SweepConfig(Section):
     def _sweepable(cls, space: dict[str, Dimension]) -> dict[str, Dimension]:
         for key in space:
             _require_sweepable(key, "swept")
-        conditions.check(space)
+        check_conditions(space)
         return space
 
     @model_validator(mode="after")
@@ -400,5 +406,5 @@ class SweepConfig(Section):
         if self.search not in ("grid", "bayes"):
             return trials
         is_capped = self.search == "bayes" or self.pbt or "trials" in self.model_fields_set
-        size = conditions.size(self.space)
+        size = space_size(self.space)
         return int(min(size, trials) if is_capped else size)

@@ -7,10 +7,10 @@ ever append to that list, and mark a removed choice as `retired`. Likewise `star
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.config import conditions, paths, tree, variables, yaml_io
+from orchestrator.config import paths, tree, variables, yaml_io
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.resolved import plain_variables
-from orchestrator.config.space import Dimension, fits, named, without_retired
+from orchestrator.config.space import Dimension, fits, named, space_size, without_retired
 from orchestrator.errors import InputError, some
 from orchestrator.redact import masked
 from orchestrator.runs.state import Event, JobState
@@ -124,7 +124,7 @@ def _planned_trials(state: JobState, experiment: Experiment) -> int:
     planned = sweep.planned_trials
     if sweep.variants or sweep.pbt:
         return planned
-    if sweep.search not in ("grid", "bayes") or planned != conditions.size(sweep.space):
+    if sweep.search not in ("grid", "bayes") or planned != space_size(sweep.space):
         return planned
     if outside := sum(not fits(sweep.space, trial.draw) for trial in state.searched):
         planned = max(planned + outside, len(state.searched))
@@ -206,7 +206,7 @@ def refuse_unsound_search(
         _refuse_for_population(plan, state, after, starts_over)
     elif plan.changed_keys and plan.planned <= len(state.searched) and not starts_over:
         advice = "Raise sweep.trials as well."
-        if after.sweep.planned_trials == conditions.size(after.sweep.space) < after.sweep.trials:
+        if after.sweep.planned_trials == space_size(after.sweep.space) < after.sweep.trials:
             advice = "All its settings have been tried."
         raise InputError(
             f"{tree.SPACE}{plan.changed_keys[0]} would have no effect, since no trial is left to "

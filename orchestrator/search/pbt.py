@@ -9,9 +9,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from orchestrator.config import conditions
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.space import Dimension, Draw, Space
+from orchestrator.config.space import Dimension, Draw, Space, active_draw
 from orchestrator.config.sweep import PbtConfig
 from orchestrator.runs.state import JobState
 from orchestrator.runs.trial_state import TrialState
@@ -111,7 +110,7 @@ class Pbt:
             else:
                 options = _neighbours(dimension, draw[key])
                 changed[key] = options[int(generator.integers(len(options)))]
-        return conditions.pruned(self._space, changed)
+        return active_draw(self._space, changed)
 
 
 def _neighbours(dimension: Dimension, place: float) -> Sequence[float]:

@@ -4,10 +4,9 @@ import math
 from collections import Counter
 from typing import Any
 
-from orchestrator.config import conditions
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.resolved import best_validation_by
-from orchestrator.config.space import Draw, fits
+from orchestrator.config.space import Draw, active_draw, fits
 from orchestrator.config.sweep import dotted
 from orchestrator.runs.recorder import Recorder
 from orchestrator.runs.state import repeat_seed
@@ -89,7 +88,7 @@ class Planner:
         if given is None or not fits(self.space, given):  # A resume has narrowed the space.
             return None
         drawn = RandomSearch(self.space, self._experiment.seed).for_all_keys(number)
-        draw = conditions.pruned(self.space, drawn | given)
+        draw = active_draw(self.space, drawn | given)
         if number >= len(self.state.first_draws):  # A resume has added it, and checked it then.
             return draw
         before = ((t.draw, self._unswept(t.number)) for t in self.state.searched[:number])

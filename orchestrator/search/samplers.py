@@ -8,8 +8,15 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from orchestrator.config import conditions
-from orchestrator.config.space import Dimension, Draw, Space
+from orchestrator.config.space import (
+    Dimension,
+    Draw,
+    Space,
+    active_draw,
+    conditional_branches,
+    count_combinations,
+    space_size,
+)
 
 
 class Observation(NamedTuple):
@@ -35,7 +42,7 @@ class RandomSearch:
         self._space, self._seed = space, seed
 
     def suggest(self, number: int, history: History, running: Sequence[Draw] = ()) -> Draw:
-        return conditions.pruned(self._space, self.for_all_keys(number))
+        return active_draw(self._space, self.for_all_keys(number))
 
     def for_all_keys(self, number: int) -> Draw:
         generator = np.random.default_rng([self._seed, number])
@@ -58,25 +65,25 @@ def sample(dimension: Dimension, generator: np.random.Generator) -> float:
 
 class GridSearch:
     def __init__(self, space: Space) -> None:
-        self._space, self._branches = space, list(conditions.branches(space))
+        self._space, self._branches = space, list(conditional_branches(space))
 
     def suggest(self, number: int, history: History, running: Sequence[Draw] = ()) -> Draw:
         """In the order of Tune's own grid, in which the first key by name changes fastest."""
         for fixed, free in self._branches:
-            if number >= (size := conditions.count(self._space, free)):
+            if number >= (size := count_combinations(self._space, free)):
                 number -= int(size)
                 continue
             draw = dict(fixed)
             for key in sorted(free):
-                number, place = divmod(number, int(conditions.count(self._space, [key])))
+                number, place = divmod(number, int(count_combinations(self._space, [key])))
                 draw[key] = (self._space[key].places or ())[place]
-            return conditions.pruned(self._space, draw)
+            return active_draw(self._space, draw)
         raise IndexError("The grid has no such point.")
 
     def untried(self, tried: Iterable[Draw]) -> Iterator[Draw]:
         """Yield the points that are not among `tried`, in the grid's order."""
         seen = {frozenset(draw.items()) for draw in tried}
-        for number in range(int(conditions.size(self._space))):
+        for number in range(int(space_size(self._space))):
             draw = self.suggest(number, ())
             if frozenset(draw.items()) not in seen:
                 yield draw

@@ -4,11 +4,19 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from orchestrator.config import conditions, tree
+from orchestrator.config import tree
 from orchestrator.config.direction import infer_mode
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.resolved import given_modes, resolved
-from orchestrator.config.space import Dimension, Draw, fits
+from orchestrator.config.space import (
+    Dimension,
+    Draw,
+    active_values,
+    condition_holds,
+    fits,
+    keys_in_order,
+    places_allowed_by,
+)
 from orchestrator.config.sweep import SWEEPABLE
 from orchestrator.errors import InputError, suggest
 from orchestrator.runs.journal import read_state
@@ -93,9 +101,9 @@ def _given_draw(experiment: Experiment, number: int) -> Draw:
             allowed = space[key].offered or list(space[key].bounds or ())
             raise InputError(f"{_KEY}: {key}={value!r} is not in its {space[key].kind}, {allowed}.")
         draw[key] = place
-    for key in reversed(conditions.in_order(space)):
+    for key in reversed(keys_in_order(space)):
         for name, wanted in (space[key].when or {}).items() if key in draw else ():
-            allowed = conditions.allowing(space[name], wanted)
+            allowed = places_allowed_by(space[name], wanted)
             if draw.setdefault(name, allowed[0]) not in allowed:
                 raise InputError(f"{_KEY}: {key} is set only when {name} is {wanted}.")
     return draw
@@ -134,13 +142,13 @@ def _translated(
         chosen = chosen_for(before, earlier, trial)
         # The defaults of a section that is chosen whole are not those of the file's.
         settings = tree.assign_all({k: v for k, v in fixed.items() if k not in chosen}, chosen)
-        values = conditions.active(space, {key: _value(settings, chosen, key) for key in space})
+        values = active_values(space, {key: _value(settings, chosen, key) for key in space})
         places = {key: space[key].place_of(value, bounded=False) for key, value in values.items()}
         lost = [key for key, place in places.items() if place is None and key in chosen]
         places |= {key: _nearest(space[key], values[key]) for key in lost}
         if all(places[key] is not None for key in lost):
             near.append((trial, {k: place for k, place in places.items() if place is not None}))
-            same = all(conditions.holds(_value(now, {}, k), chosen[k]) for k in held if k in chosen)
+            same = all(condition_holds(_value(now, {}, k), chosen[k]) for k in held if k in chosen)
             if same and not lost:
                 exact.append(near[-1])
     return exact or near

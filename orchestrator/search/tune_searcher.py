@@ -10,9 +10,8 @@ import numpy as np
 from pydantic_core import to_jsonable_python
 from ray import tune
 
-from orchestrator.config import conditions
 from orchestrator.config.experiment import Experiment
-from orchestrator.config.space import Dimension, Draw, fits
+from orchestrator.config.space import Dimension, Draw, active_draw, fits
 from orchestrator.errors import RunError
 from orchestrator.runs.trial_state import TrialState
 from orchestrator.search.components import build_searcher
@@ -162,7 +161,7 @@ class TuneSearcher(Searcher):
             key: _drawn(key, suggestion[key], dimension, self._choices[key])
             for key, dimension in self._space.items()
         }
-        return conditions.pruned(self._space, draw)
+        return active_draw(self._space, draw)
 
 
 def _domain(dimension: Dimension, choices: list[Any] | None) -> Any:

@@ -7,8 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial.distance import cdist
 
-from orchestrator.config import conditions
-from orchestrator.config.space import Dimension, Draw, Space
+from orchestrator.config.space import (
+    Dimension,
+    Draw,
+    Space,
+    active_draw,
+    keys_in_order,
+    places_allowed_by,
+)
 
 Points = NDArray[np.float64]
 """[points, keys]. NaN stands for a key that a point does not have."""
@@ -70,16 +76,16 @@ class UnitCube:
         for (key, axis), share in zip(self._axes.items(), np.nan_to_num(point), strict=True):
             [place] = axis.places(np.array([share])).tolist()
             draw[key] = int(place) if self._space[key].places else place
-        return conditions.pruned(self._space, draw)
+        return active_draw(self._space, draw)
 
     def settled(self, points: Points) -> Points:
         """As `points_of` gives them for their draws."""
         places = {
             k: a.places(np.nan_to_num(points[:, i])) for i, (k, a) in enumerate(self._axes.items())
         }
-        for key in conditions.in_order(self._space):
+        for key in keys_in_order(self._space):
             for name, wanted in (self._space[key].when or {}).items():
-                allowed = np.isin(places[name], conditions.allowing(self._space[name], wanted))
+                allowed = np.isin(places[name], places_allowed_by(self._space[name], wanted))
                 places[key] = np.where(allowed, places[key], np.nan)
         return np.column_stack([axis.shares(places[key]) for key, axis in self._axes.items()])
 
