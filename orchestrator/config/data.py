@@ -14,28 +14,49 @@ Kind = Literal["table", "series", "tokens", "text", "images", "arrays", "dataset
 
 BUILTIN_PREFIX = "builtin:"
 OBJECT_PREFIX = "<python object: "
-"""Begins what stands in a saved experiment for data that was handed over in memory."""
+"""In a saved experiment, the placeholder for data that was passed in memory begins so."""
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
 
 _FUNCTION = re.compile(r"(.+\.py|[^\W\d][\w.]*):[^\W\d][\w.]*")
-_READING = {"columns", "separator", "decimal", "encoding", "missing", "date_order"}
-_READING |= {"quoted", "sheet"}
-_COMMON = {"train", "validation", "test", "folds", "kind", "seed", "shuffle"}
-_COMMON |= {"transform", "collate", "loader_workers", "positive", "split"}
-_KEYS: dict[Kind, set[str]] = {
-    "table": _READING
+_READER_KEYS = {
+    "columns",
+    "separator",
+    "decimal",
+    "encoding",
+    "missing",
+    "date_order",
+    "quoted",
+    "sheet",
+}
+_COMMON_KEYS = {
+    "train",
+    "validation",
+    "test",
+    "folds",
+    "kind",
+    "seed",
+    "shuffle",
+    "transform",
+    "collate",
+    "loader_workers",
+    "positive",
+    "split",
+}
+_KEYS_BY_KIND: dict[Kind, set[str]] = {
+    "table": _READER_KEYS
     | {"target", "features", "ignore", "categorical", "problem", "normalize", "shape"}
     | {"soft_targets", "group", "categories", "weight", "time"},
-    "series": _READING
+    "series": _READER_KEYS
     | {"target", "features", "ignore", "normalize", "window", "horizon", "stride"}
     | {"series_id", "time"},
-    "tokens": _READING - {"decimal", "date_order"} | {"target", "features", "group"},
-    "text": _READING - {"date_order"}
+    "tokens": _READER_KEYS - {"decimal", "date_order"} | {"target", "features", "group"},
+    "text": _READER_KEYS - {"date_order"}
     | {"target", "features", "ignore", "problem", "group", "time", "tokenizer", "max_length"},
     "images": {"target", "features", "normalize", "shape", "mean", "std", "group"},
     "arrays": {"problem", "normalize", "shape", "group"},
     "dataset": {"target", "problem"},
 }
+"""The keys that each kind of data uses, besides the common ones."""
 
 
 def is_function(source: object) -> bool:
@@ -53,41 +74,48 @@ class RowRange(Section):
     """The first row, and the one after the last."""
 
 
-def _function(value: Any) -> Any:
+def _validate_function(value: Any) -> Any:
     if value is None or isinstance(value, str | WithArguments) or callable(value):
         return value
-    if not isinstance(value, dict) or not (
-        is_function(value.get("name")) or "." in str(value.get("name"))
-    ):
-        raise ValueError("should be file.py:function, or {name: file.py:function, key: value}")
-    return WithArguments(**value)
+    if isinstance(value, dict):
+        name = value.get("name")
+        if is_function(name) or "." in str(name):
+            return WithArguments(**value)
+    raise ValueError("should be file.py:function, or {name: file.py:function, key: value}")
 
 
-def _source(value: Any) -> Any:
+def _validate_source(value: Any) -> Any:
     if isinstance(value, dict) and is_function(value.get("name")):
-        return _function(value)
+        return _validate_function(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    wrong = value is None or isinstance(value, int | float | dict | list | tuple | bytes)
-    if wrong or (isinstance(value, str) and not value.strip()):
+    has_wrong_type = value is None or isinstance(value, int | float | dict | list | tuple | bytes)
+    if has_wrong_type or (isinstance(value, str) and not value.strip()):
         raise ValueError("should be a file, folder, glob, URI, builtin:NAME or file.py:function")
     return value
 
 
-def _held_out(value: Any) -> Any:
+def _validate_row_range(value: dict[Any, Any]) -> RowRange:
+    rows = value.get("rows")
+    if len(value) == 1 and isinstance(rows, list | tuple) and len(rows) == 2:
+        start, stop = rows
+        if type(start) is int and type(stop) is int and 0 <= start < stop:
+            return RowRange(rows=(start, stop))
+    raise ValueError("as a range should be {rows: [start, stop]}, with 0 <= start < stop")
+
+
+def _validate_held_out(value: Any) -> Any:
     if value is None or value is False:
         return 0.0
+    if isinstance(value, RowRange):
+        return value
     if isinstance(value, dict) and "name" not in value:
-        rows = value.get("rows")
-        pair = isinstance(rows, list | tuple) and [type(row) for row in rows] == [int, int]
-        if len(value) != 1 or not pair or not 0 <= value["rows"][0] < value["rows"][1]:
-            raise ValueError("as a range should be {rows: [start, stop]}, with 0 <= start < stop")
-        return RowRange(**value)
+        return _validate_row_range(value)
     if isinstance(value, int | float):
         if not 0 <= value < 1:
             raise ValueError("as a fraction should be at least 0 and below 1")
         return float(value)
-    return value if isinstance(value, RowRange) else _source(value)
+    return _validate_source(value)
 
 
 def _dump_source(value: Any, info: Any) -> Any:
@@ -98,15 +126,15 @@ def _dump_source(value: Any, info: Any) -> Any:
     return stored(value) if is_function(value) else f"{OBJECT_PREFIX}{type(value).__name__}>"
 
 
-def _text(value: Any) -> Any:
-    """A column called 2024, or a cell that reads -999, is a number to YAML."""
+def _number_as_text(value: Any) -> Any:
+    """Read a number as text, since YAML makes a number of a column called 2024."""
     return str(value) if isinstance(value, int | float) and not isinstance(value, bool) else value
 
 
-Source = Annotated[Any, PlainValidator(_source), PlainSerializer(_dump_source)]
-HeldOut = Annotated[Any, PlainValidator(_held_out), PlainSerializer(_dump_source)]
-Function = Annotated[Any, PlainValidator(_function), PlainSerializer(_dump_source)]
-Name = Annotated[str, BeforeValidator(_text)]
+Source = Annotated[Any, PlainValidator(_validate_source), PlainSerializer(_dump_source)]
+HeldOut = Annotated[Any, PlainValidator(_validate_held_out), PlainSerializer(_dump_source)]
+Function = Annotated[Any, PlainValidator(_validate_function), PlainSerializer(_dump_source)]
+Name = Annotated[str, BeforeValidator(_number_as_text)]
 Names = Annotated[list[Name], Listed]
 
 
@@ -119,7 +147,7 @@ class DataConfig(Section):
     validation: HeldOut = 0.2
     """A fraction of `train` (0 for none), its rows as {rows: [start, stop]}, or another source."""
     test: HeldOut = 0.0
-    """As `validation`. Scored once, with the best model."""
+    """Given as `validation` is. It is scored once, with the best model."""
     split: Literal["auto", "random", "time"] = "auto"
     """How fractions and folds are taken. `auto` keeps duplicates and the rows of one entity
     together, and holds out the latest rows of a table that a date orders. `random` draws rows, and
@@ -138,14 +166,14 @@ class DataConfig(Section):
     """Numeric columns to read as categories."""
     categories: Literal["one_hot", "ordinal"] | None = None
     """`ordinal` makes a column of categories one input, which holds a code for the model to embed.
-    By default that for `tabm`, and else `one_hot`."""
+    The default is `ordinal` for `tabm`, and otherwise `one_hot`."""
     problem: Literal["classification", "regression"] | None = None
     """Whether the target holds classes or values. Inferred unless given."""
     positive: Name | bool | None = None
     """Of two classes, the one that precision, recall and F1 are about. By default 1, true or yes,
     and otherwise the rarer."""
     normalize: bool = True
-    """Z-scores, fitted on the training rows alone."""
+    """Convert to z-scores, fitted on the training rows alone."""
     shape: Annotated[list[Count], Listed, Field(min_length=1)] | None = None
     """Reshape each row's features. For images, the [height, width] or [channels, height, width] to
     bring them to."""
@@ -157,7 +185,7 @@ class DataConfig(Section):
     columns: Names | None = None
     """Column names for a file without a header."""
     separator: str | None = None
-    """Between cells. Detected unless given."""
+    """The character between cells. Detected unless given."""
     quoted: bool | None = None
     """Whether double quotes enclose cells, or are part of their text. Detected unless given."""
     sheet: Annotated[Names, Field(min_length=1)] | None = None
@@ -167,7 +195,7 @@ class DataConfig(Section):
     date_order: Literal["dmy", "mdy"] | None = None
     """Whether 01/02/2024 has the day or the month first. Detected unless given."""
     encoding: str | None = None
-    """Of a text file. Detected unless given."""
+    """The encoding of a text file. Detected unless given."""
     missing: Names | None = None
     """The spellings of a missing value. By default the usual ones. Once it is given, a number such
     as -9999 or a label `NA` that it does not list is a real value."""
@@ -188,7 +216,7 @@ class DataConfig(Section):
     """Text: the most tokens in a row. By default all that the model takes; without a target, texts
     are packed in rows of at most 512."""
     seed: Annotated[Whole, Field(ge=0)] | None = None
-    """Of the split. By default the experiment's."""
+    """The seed of the split. By default the experiment's."""
     group: Name | None = None
     """A column, or an array of an .npz, whose equal values keep their rows in one split. Detected
     unless given."""
@@ -207,7 +235,7 @@ class DataConfig(Section):
     """Processes of each worker that run your dataset, `transform` and `collate`."""
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_consistency(self) -> Self:
         if self.features is not None and self.ignore:
             raise ValueError("give `features` or `ignore`, not both")
         if self.features == [] or self.target == []:
@@ -237,12 +265,12 @@ class DataConfig(Section):
         return [self.target] if isinstance(self.target, str) else list(self.target or [])
 
     def sources(self) -> dict[str, Any]:
-        """The splits that have data of their own, by name."""
+        """Return the splits that have data of their own, by name."""
         given = {"train": self.train, "validation": self.validation, "test": self.test}
         return {k: v for k, v in given.items() if not isinstance(v, float | RowRange)}
 
     def inferred_kind(self) -> Kind:
-        """`kind`, or what the settings and the names of the files say."""
+        """Return `kind`, or infer it from the other settings and the names of the files."""
         if self.kind:
             return self.kind
         if self.window:
@@ -255,29 +283,32 @@ class DataConfig(Section):
         return "table" if self.target or is_frame else "dataset"
 
     def keys_unused_by(self, kind: Kind) -> list[str]:
-        return sorted(self._given() - _COMMON - _KEYS[kind])
+        return sorted(self._changed_keys() - _COMMON_KEYS - _KEYS_BY_KIND[kind])
 
     def idle_keys(self) -> dict[str, str]:
-        given, kind = self._given(), self.inferred_kind()
+        given, kind = self._changed_keys(), self.inferred_kind()
         reason = f"data of the kind {kind!r} does not use it"
         idle = dict.fromkeys(self.keys_unused_by(kind), reason)
         fractions = [part for part in (self.validation, self.test) if isinstance(part, float)]
-        # In a table it also keeps its column out of the inputs, and is looked for in other splits.
-        if not (self.folds or any(fractions) or kind in ("table", "text")):
-            idle |= dict.fromkeys(given & {"group"}, "no split is a fraction of data.train")
-        if self.split == "time" and "time" not in _KEYS[kind]:
+        # In a table, `group` also keeps its column out of the inputs, and is checked across splits.
+        uses_group = self.folds or any(fractions) or kind in ("table", "text")
+        if "group" in given and not uses_group:
+            idle["group"] = "no split is a fraction of data.train"
+        if self.split == "time" and "time" not in _KEYS_BY_KIND[kind]:
             idle["split"] = f"data of the kind {kind!r} has no column of times"
-        if self.split == "random":
-            idle |= dict.fromkeys(given & {"time"}, "data.split is random")
-        if kind != "dataset" and not (self.transform or self.collate or is_function(self.train)):
-            reason = "there is no dataset, transform or collate function of yours to run"
-            idle |= dict.fromkeys(given & {"loader_workers"}, reason)
+        if "time" in given and self.split == "random":
+            idle["time"] = "data.split is random"
+        has_function = self.transform or self.collate or is_function(self.train)
+        if "loader_workers" in given and kind != "dataset" and not has_function:
+            idle["loader_workers"] = (
+                "there is no dataset, transform or collate function of yours to run"
+            )
         if not self.normalize:
             idle |= dict.fromkeys(given & {"mean", "std"}, "data.normalize is false")
         return idle
 
-    def _given(self) -> set[str]:
-        """A saved experiment spells out every default, and those are no mistake."""
+    def _changed_keys(self) -> set[str]:
+        """Return the keys that differ from their defaults. A saved experiment sets them all."""
         fields = type(self).model_fields
         keys = self.model_fields_set - {"train", "validation", "test"}
         return {key for key in keys if getattr(self, key) != fields[key].default}
@@ -294,17 +325,22 @@ def _kind_of_files(location: str) -> Kind:
         if name.startswith(BUILTIN_PREFIX) or "*" in name or not folder.is_folder():
             return "table"
     except OSError:
-        return "table"  # Reading it will say what is wrong.
-    names = [name for name in folder.names() if not name.startswith(".")]
-    if any(name.endswith("inputs.npy") for name in names):
+        return "table"  # Reading it will say what is has_wrong_type.
+    if any(entry.endswith("inputs.npy") for entry in _visible_names(folder)):
         return "tokens"
     return "images" if _holds_images(folder, depth=2) else "table"
 
 
 def _holds_images(folder: Folder, depth: int) -> bool:
-    """In it, in class folders, or in a split's class folders. Only the first few are opened."""
-    names = [name for name in folder.names() if not name.startswith(".")]
+    """Look for images in a folder, and in its first few subfolders down to `depth`."""
+    names = _visible_names(folder)
     if any(name.lower().endswith(IMAGE_SUFFIXES) for name in names):
         return True
-    inner = (folder / name for name in names[:5] if depth and (folder / name).is_folder())
-    return any(_holds_images(below, depth - 1) for below in inner)
+    if depth == 0:
+        return False
+    children = [folder / name for name in names[:5]]
+    return any(child.is_folder() and _holds_images(child, depth - 1) for child in children)
+
+
+def _visible_names(folder: Folder) -> list[str]:
+    return [name for name in folder.names() if not name.startswith(".")]

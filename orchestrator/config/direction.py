@@ -10,7 +10,7 @@ Mode = Literal["min", "max"]
 
 # A term of several words is written as one: `crossentropy` finds cross_entropy and CrossEntropy.
 _ERRORS = {"loss", "error", "err"}
-_LOWER = _ERRORS | {
+_LOWER_IS_BETTER = _ERRORS | {
     *("mse", "rmse", "mae", "mape", "smape", "wape", "wmape", "mase", "msle", "rmsle", "nmse"),
     *("nrmse", "crps", "pinball", "deviance", "huber", "cost", "regret", "aic", "bic"),
     *("nll", "negloglikelihood", "negativeloglikelihood", "negelbo", "negativeelbo", "logloss"),
@@ -23,7 +23,7 @@ _LOWER = _ERRORS | {
     *("rmspe", "medae", "absrel", "hd95", "mmd", "emd"),
 }
 _RATES = {"accuracy", "accuracies", "acc", "precision", "recall"}
-_HIGHER = _RATES | {
+_HIGHER_IS_BETTER = _RATES | {
     *("f1", "f2", "fbeta", "fscore", "fmeasure", "sensitivity", "specificity", "tpr", "tnr"),
     *("auc", "auroc", "aucroc", "rocauc", "auprc", "aupr", "aucpr", "prauc", "ap", "map"),
     *("mcc", "matthews", "kappa", "qwk", "exactmatch", "em", "topk", "top1", "top3", "top5"),
@@ -38,27 +38,27 @@ _HIGHER = _RATES | {
     *("sharpe", "sharperatio", "throughput"),
     *("dsc", "ppv", "npv", "cosinesimilarity", "eprew", "logprob", "reciprocalrank"),
 }
-_DOUBTS = {
+_MODIFIERS = {
     *("neg", "negative", "negated", "minus", "inv", "inverse", "std", "stddev", "var", "variance"),
     *("gap", "drop", "delta", "diff", "difference", "change", "gain", "improvement", "reduction"),
     *("increase", "decrease", "ratio", "scale", "threshold", "timeto", "stepsto", "epochsto"),
     *("until", "anti", "complement", "skill", "errorfree", "savings"),
 }
-"""They may turn a metric round, or make it one of something else: accuracy_drop, loss_scale."""
+"""These words may reverse a metric or change its meaning, as in accuracy_drop and loss_scale."""
 _SHORTFALLS = {"distance", "penalty", "degradation", "miss", "missed", "risk", "drawdown"}
-"""Doubts beside a term that is best at its highest: dice_distance, but not chamfer_distance."""
+"""These are ambiguous beside a higher-is-better term: dice_distance, but not chamfer_distance."""
 _NAMES_OF_LOSSES = {"var", "variance", "scale", "diff", "difference", "ratio", "change", "delta"}
-"""Doubts that only say which loss it is, if they come before that word."""
-_TERMS = _LOWER | _HIGHER | _DOUBTS | _SHORTFALLS
+"""Before the word loss, these modifiers only say which loss it is."""
+_TERMS = _LOWER_IS_BETTER | _HIGHER_IS_BETTER | _MODIFIERS | _SHORTFALLS
 
-_PIECE = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
-_SPELLING = re.compile(r"(?:validation|valid|val|eval|test|train|dev|mean|avg|m)(\w{3,})")
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")
+_PREFIXED = re.compile(r"(?:validation|valid|val|eval|test|train|dev|mean|avg|m)(\w{3,})")
 _ONE_MINUS = re.compile(r"(^|[/(_ ])1 ?- ?[A-Za-z]")
-_MOST_PIECES = 4
+_MAX_WORDS_PER_TERM = 4
 
 
 def infer_mode(name: str) -> Mode | None:
-    """None where the name is unknown, or its words conflict."""
+    """Infer a metric's direction. Return None if its name is unknown, or its words conflict."""
     if _ONE_MINUS.search(name):
         return None
     terms = list(known_terms(name))
@@ -66,38 +66,41 @@ def infer_mode(name: str) -> Mode | None:
     for place, term in enumerate(terms):
         if term in _SHORTFALLS or _names_a_loss(term, terms[:place], terms[place + 1 :]):
             continue
-        if term in _DOUBTS:
+        if term in _MODIFIERS:
             return None
-        modes.add("min" if term in _LOWER else "max")
+        modes.add("min" if term in _LOWER_IS_BETTER else "max")
     if "max" in modes and _SHORTFALLS.intersection(terms):
         return None
     return modes.pop() if len(modes) == 1 else None
 
 
 def _names_a_loss(term: str, before: list[str], after: list[str]) -> bool:
-    """As in dice_loss, loss_iou, var_loss and top5_error. accuracy_loss could be either."""
-    if term in _DOUBTS:
+    """Whether a term only says which loss is meant, as in dice_loss, loss_iou and top5_error."""
+    if term in _MODIFIERS:
         return term in _NAMES_OF_LOSSES and "loss" in after
-    if term in _RATES or term in _ERRORS:
+    if term in _RATES or term in _ERRORS:  # accuracy_loss may be a loss or a drop in accuracy.
         return False
     return not _ERRORS.isdisjoint(after) or before[-1:] == ["loss"]
 
 
 def known_terms(name: str) -> Iterator[str]:
-    """In the name's order, each as long as it can be."""
-    pieces = [piece.lower() for piece in _PIECE.findall(name)]
-    while pieces:
-        for count in range(min(_MOST_PIECES, len(pieces)), 0, -1):
-            if term := _term("".join(pieces[:count]), is_one_word=count == 1):
+    """Yield the known terms in a metric's name, in order, taking the longest match each time."""
+    words = [word.lower() for word in _WORD.findall(name)]
+    start = 0
+    while start < len(words):
+        longest = min(_MAX_WORDS_PER_TERM, len(words) - start)
+        for length in range(longest, 0, -1):
+            term = _term("".join(words[start : start + length]), is_one_word=length == 1)
+            if term:
                 yield term
                 break
-        del pieces[:count]
+        start += length
 
 
 def _term(word: str, is_one_word: bool) -> str | None:
-    """Also in the plural, and after a prefix, as in valloss and miou."""
+    """Look a word up, also as a plural, or after a prefix as in valloss and miou."""
     stems = [word]
-    if is_one_word and (prefixed := _SPELLING.fullmatch(word)):
+    if is_one_word and (prefixed := _PREFIXED.fullmatch(word)):
         stems.append(prefixed[1])
     for stem in stems:
         if stem in _TERMS:
@@ -109,7 +112,7 @@ def _term(word: str, is_one_word: bool) -> str | None:
 
 
 def required_mode(metric: str, key: str) -> Mode:
-    """`key` is the setting that would have said it."""
+    """Infer a metric's direction, or else ask the user to give it in the setting `key`."""
     if mode := infer_mode(metric):
         return mode
     raise InputError(

@@ -1,4 +1,4 @@
-"""Finding the settings that would have no effect in any trial."""
+"""What settings affect: those that no trial would use, and those that change what is scored."""
 
 import itertools
 import re
@@ -13,13 +13,15 @@ from orchestrator.config.program import OF_OUR_LOOP
 from orchestrator.config.references import is_reference
 from orchestrator.config.scaling import ScalingConfig
 from orchestrator.config.section import Section
-from orchestrator.config.space import active_values, keys_in_order, places_allowed_by
+from orchestrator.config.space import Space, active_values, keys_in_order, places_allowed_by
 from orchestrator.config.sweep import SweepConfig
 from orchestrator.config.train import LOSS_KEYS, TrainConfig
 from orchestrator.errors import InputError
 
 
 class Settings(Protocol):
+    """The part of an `Experiment` that these checks use. That class imports this module."""
+
     @property
     def run(self) -> Any: ...
 
@@ -52,21 +54,25 @@ S = TypeVar("S", bound=Settings)
 
 _ARGUMENT = re.compile(r"(params|train\.loss|data\.(train|validation|test|transform|collate))\.")
 MAX_COMBINATIONS = 512
-"""Of one section's values. Beyond it, each key is tried on its own."""
+"""If one section's values have more combinations, each key is tried on its own."""
 
 
 def sections(experiment: Settings) -> tuple[str, ...]:
-    """Those whose keys we know the effect of."""
+    """Return the sections whose keys have effects that are known here."""
     return () if experiment.run else OF_OUR_LOOP
 
 
 def with_swept_arguments(experiment: S) -> S:
-    """With a value for each argument of the user's code that only the search space has."""
-    given = tree.flatten(experiment._json())
-    keys = [k for k in experiment.sweep.space if k not in given and _ARGUMENT.match(k)]
+    """Give a value to each argument of the user's code that only the search space has."""
     space = experiment.sweep.space
-    drawn = active_values(space, {k: given.get(k, d.extremes()[0]) for k, d in space.items()})
-    return experiment._with({key: drawn[key] for key in keys if key in drawn})
+    given = tree.flatten(experiment._json())
+    values = {key: given.get(key, dimension.extremes()[0]) for key, dimension in space.items()}
+    missing = {
+        key: value
+        for key, value in active_values(space, values).items()
+        if key not in given and _ARGUMENT.match(key)
+    }
+    return experiment._with(missing)
 
 
 def with_variant(experiment: S, name: str) -> S:
@@ -88,17 +94,14 @@ def variants(experiment: S, section: str) -> Iterator[S]:
 
 def _extremes(experiment: S, section: str) -> Iterator[S]:
     space = experiment.sweep.space
-    options = {k: d.extremes() for k, d in space.items() if k.partition(".")[0] == section}
-    for key in reversed(keys_in_order(space)):  # and the values that its conditions need
-        for name, wanted in (space[key].when or {}).items() if key in options else ():
-            known = options.get(name, space[name].extremes())
-            more = map(space[name].value_at, places_allowed_by(space[name], wanted))
-            options[name] = known + [value for value in more if value not in known]
-    combinations = itertools.islice(itertools.product(*options.values()), MAX_COMBINATIONS + 1)
-    trials = [dict(zip(options, values, strict=True)) for values in combinations]
+    candidates = _values_to_try(space, section)
+    combinations = itertools.islice(itertools.product(*candidates.values()), MAX_COMBINATIONS + 1)
+    trials = [dict(zip(candidates, values, strict=True)) for values in combinations]
     if len(trials) > MAX_COMBINATIONS:
-        trials = [trials[0] | {key: value} for key in options for value in options[key]]
-    for values in (active_values(space, trial) for trial in trials):
+        first = trials[0]
+        trials = [first | {key: value} for key in candidates for value in candidates[key]]
+    for trial in trials:
+        values = active_values(space, trial)
         try:
             yield experiment._with(values)
         except InputError as error:
@@ -106,16 +109,32 @@ def _extremes(experiment: S, section: str) -> Iterator[S]:
             raise InputError(f"sweep.space allows {shown}, but {error}") from None
 
 
+def _values_to_try(space: Space, section: str) -> dict[str, list[Any]]:
+    """Return the extremes of a section's keys, and the values that their conditions need."""
+    candidates = {key: space[key].extremes() for key in space if key.partition(".")[0] == section}
+    for key in reversed(keys_in_order(space)):
+        if key not in candidates:
+            continue
+        for name, wanted in (space[key].when or {}).items():
+            parent = space[name]
+            known = candidates.get(name, parent.extremes())
+            needed = [parent.value_at(place) for place in places_allowed_by(parent, wanted)]
+            candidates[name] = known + [value for value in needed if value not in known]
+    return candidates
+
+
 def refuse_idle_settings(experiment: Settings) -> None:
-    """A setting must matter to `train`, or else to some trial of the sweep."""
+    """Refuse a setting that has no effect, neither on `train` nor on any trial of the sweep."""
     for section in sections(experiment):
         for key, reason in getattr(experiment, section).idle_keys().items():
-            if not any(_matters(getattr(v, section), key) for v in variants(experiment, section)):
+            if not any(
+                _has_effect(getattr(v, section), key) for v in variants(experiment, section)
+            ):
                 raise InputError(f"{section}.{key} would have no effect: {reason}.")
 
 
 def refuse_idle_dimensions(experiment: Settings) -> None:
-    """Every value of the search space must be valid, and every key matter to some trial."""
+    """Refuse a search space with an invalid value, or with a key that affects no trial."""
     for section in sections(experiment):
         idle = [getattr(v, section).idle_keys() for v in variants(experiment, section)]
         for key, reason in idle[0].items():
@@ -123,12 +142,12 @@ def refuse_idle_dimensions(experiment: Settings) -> None:
                 raise InputError(f"sweep.space: {section}.{key} would have no effect: {reason}.")
 
 
-def _matters(section: Section, key: str) -> bool:
+def _has_effect(section: Section, key: str) -> bool:
     return key in section.model_fields_set and key not in section.idle_keys()
 
 
 def goes_to_users_code(experiment: Settings, key: str) -> bool:
-    """Whether a key is an argument of the user's model or optimizer, which may pass over it."""
+    """Whether a key is an argument of the user's model or optimizer, which may ignore it."""
     section, _, inner = key.partition(".")
     if section not in ("model", "optimizer") or not inner:
         return False
@@ -136,10 +155,10 @@ def goes_to_users_code(experiment: Settings, key: str) -> bool:
     return is_reference(own.name) and inner not in type(own).model_fields
 
 
-_OF_THE_SPLIT = ("validation", "test", "folds", "seed", "split", "group", "time", "series_id")
-_OF_THE_TARGETS = ("target", "horizon", "problem", "positive", "kind")
+_SPLIT_KEYS = ("validation", "test", "folds", "seed", "split", "group", "time", "series_id")
+_TARGET_KEYS = ("target", "horizon", "problem", "positive", "kind")
 
-OF_THE_PROBLEM = tuple(f"data.{name}" for name in (*_OF_THE_SPLIT, *_OF_THE_TARGETS))
-"""They change the held-out rows or their targets."""
+OF_THE_PROBLEM = tuple(f"data.{name}" for name in (*_SPLIT_KEYS, *_TARGET_KEYS))
+"""These settings change the held-out rows or their targets, so that scores are not comparable."""
 OF_THE_LOSS = (*(f"train.{name}" for name in LOSS_KEYS), "data.weight")
-"""They change what `val/loss` and `test/loss` measure."""
+"""These settings change what `val/loss` and `test/loss` measure."""

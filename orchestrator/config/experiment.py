@@ -39,7 +39,8 @@ from orchestrator.config.train import LossConfig, TrainConfig
 from orchestrator.errors import InputError
 from orchestrator.redact import learn, with_options_joined
 
-_BESIDE_RUN: Any = None
+_NONE_WITH_RUN: Any = None
+"""With `run` there is no `model` and no `data`. Callers check `run`, so the types omit None."""
 
 
 class Experiment(Section):
@@ -72,8 +73,8 @@ class Experiment(Section):
     resumable: bool = False
     """`run` saves a checkpoint in `trial.folder` at each validation, and goes on from it when it
     starts again. So its trials may be paused."""
-    model: ModelConfig = Field(default=_BESIDE_RUN, validate_default=True)
-    data: DataConfig = Field(default=_BESIDE_RUN, validate_default=True)
+    model: ModelConfig = Field(default=_NONE_WITH_RUN, validate_default=True)
+    data: DataConfig = Field(default=_NONE_WITH_RUN, validate_default=True)
     train: TrainConfig = Field(default_factory=TrainConfig)
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
     schedule: ScheduleConfig = Field(default_factory=ScheduleConfig)
@@ -86,29 +87,35 @@ class Experiment(Section):
     _written: tree.Tree = PrivateAttr(default_factory=dict)
     """The settings with their `${env:NAME}`, if they have any."""
     _variables: dict[str, str] = PrivateAttr(default_factory=dict)
-    """The values of those, since a worker's environment need not have them."""
+    """The values of those variables, since a worker's environment need not have them."""
     _spelling: Any = PrivateAttr(default=None)
     """How the script's parser takes each parameter, once the checks of a job have asked it."""
 
     @model_validator(mode="before")
     @classmethod
-    def _one_way_to_train(cls, given: Any) -> Any:
+    def _refuse_keys_of_the_other_mode(cls, given: Any) -> Any:
+        """An experiment has either `run`, or the sections of the built-in training loop."""
         if not isinstance(given, Mapping):
             return given
-        runs = given.get("run") is not None
-        for key in program.OF_OUR_LOOP if runs else program.OF_A_PROGRAM:
-            if given.get(key) and (key, given[key]) != ("arguments", "auto"):
-                advice = "beside `run`. Put what your code takes under `params`"
+        if given.get("run") is None:
+            for key in program.OF_A_PROGRAM:
+                is_default = key == "arguments" and given.get(key) == "auto"
+                if given.get(key) and not is_default:
+                    raise ValueError(f"{key} would have no effect without `run`")
+            return given
+        for key in program.OF_OUR_LOOP:
+            if given.get(key):
                 raise ValueError(
-                    f"{key} would have no effect {advice if runs else 'without `run`'}"
+                    f"{key} would have no effect beside `run`. Put what your code takes under "
+                    "`params`"
                 )
         sweep = given.get("sweep", {})
-        if runs and isinstance(sweep, Mapping) and "space" not in sweep:
+        if isinstance(sweep, Mapping) and "space" not in sweep:
             return {**given, "sweep": {**sweep, "space": {}}}
         return given
 
     @model_validator(mode="after")
-    def _sweeps_what_it_has(self) -> Self:
+    def _check_swept_keys(self) -> Self:
         for key in self.sweep.space:
             if key.startswith("params.") != (self.run is not None):
                 why = "with `run` a key is params.NAME" if self.run else "there is no `run`"
@@ -116,16 +123,22 @@ class Experiment(Section):
         return self
 
     @model_validator(mode="after")
-    def _fits_its_strategy(self) -> Self:
-        _refuse_scaling_conflicts(self)
+    def _check_scaling(self) -> Self:
+        if self.run and self.scaling.gpus_per_worker == "pack":
+            raise ValueError("scaling.gpus_per_worker: pack cannot measure `run`. Give a fraction")
+        if self.scaling.strategy == "fsdp" and (conflict := _conflict_with_fsdp(self)):
+            raise ValueError(f"scaling.strategy: fsdp does not work with {conflict}")
         return self
 
     @field_validator("model", "data", mode="wrap")
     @classmethod
-    def _unless_run(cls, value: Any, validate: Any, info: ValidationInfo) -> Any:
-        if value is None and info.data.get("run", "invalid") is None:
+    def _required_without_run(cls, value: Any, validate: Any, info: ValidationInfo) -> Any:
+        if value is not None:
+            return validate(value)
+        # A `run` that is not valid is absent from `info.data`, and has an error of its own.
+        if "run" in info.data and info.data["run"] is None:
             raise PydanticKnownError("missing")
-        return value if value is None else validate(value)
+        return None
 
     @field_validator("name", mode="before")
     @classmethod
@@ -134,7 +147,7 @@ class Experiment(Section):
 
     @field_validator("tracking", mode="before")
     @classmethod
-    def _switched_on(cls, value: Any) -> Any:
+    def _true_means_defaults(cls, value: Any) -> Any:
         return {} if value is True else value
 
     @classmethod
@@ -159,15 +172,21 @@ class Experiment(Section):
 
     @classmethod
     def _load(cls, written: tree.Tree, base: Path, overrides: Iterable[str]) -> Self:
+        """Build an experiment from the user's settings, whose relative paths start at `base`."""
         # A section with nothing under its heading reads as null.
         written = {k: v for k, v in written.items() if v is not None or k not in cls.model_fields}
-        written, changes = with_names_as_text(written), overriding.parse(overrides)
+        written = with_names_as_text(written)
+        changes = overriding.parse(overrides)
         settings = overriding.apply(paths.anchor("", written, base), changes, Path.cwd())
-        overridden = any(key.startswith(("model", "data.tokenizer")) for key, _ in changes)
-        settings = with_folders(settings, [base, Path.cwd()][:: -1 if overridden else 1])
+
+        if any(key.startswith(("model", "data.tokenizer")) for key, _ in changes):
+            settings = with_folders(settings, [Path.cwd(), base])
+        else:
+            settings = with_folders(settings, [base, Path.cwd()])
         if settings.get("run") is not None:
             settings.setdefault("project", str(base))
         experiment = cls._expanded(with_names_as_text(settings))
+
         space = overriding.apply(written, changes, None).get("sweep", {}).get("space", {})
         choices = {key: kinds["choice"] for key, kinds in space.items() if "choice" in kinds}
         experiment._written_choices = to_jsonable_python(choices, fallback=describe)
@@ -176,7 +195,7 @@ class Experiment(Section):
 
     @classmethod
     def _expanded(cls, settings: Mapping[str, Any]) -> Self:
-        """With the environment's values for its variables."""
+        """Validate the settings, with the environment's value for each `${env:NAME}`."""
         experiment = cls._checked(variables.expand(settings))
         if names := variables.names_in(settings):
             experiment._variables = {name: os.environ[name] for name in names}
@@ -192,10 +211,10 @@ class Experiment(Section):
             raise InputError(explain(error, cls)) from None
 
     def _with(self, values: Mapping[str, Any]) -> Self:
-        """A copy with dotted keys set, as a trial sets them."""
-        changed = tree.assign_all(_given(self), values)
+        """Return a copy with dotted keys set, as a trial sets them."""
+        changed = tree.assign_all(_set_fields(self), values)
         for key in inactive_keys(self.sweep.space, values):
-            if key.startswith(("optimizer.", "schedule.")):  # Another name has other keys.
+            if key.startswith(("optimizer.", "schedule.")):  # Each name has its own keys.
                 changed = tree.without(changed, key)
         touched = {tree.split(key)[0] for key in values}
         kept = {name: getattr(self, name) for name in self.model_fields_set - touched}
@@ -209,17 +228,21 @@ class Experiment(Section):
 
     def _as_chosen(self, key: str, value: Any) -> Any:
         """Return a value of the search space or of a variant as it was written."""
-        variants = self._written.get("sweep", {}).get("variants") or {}
-        for name, own in variants.items():
-            used = dotted(self.sweep.variants.get(name, {}))
-            if key in used and used[key] is value:
-                return dotted(own)[key]
-        written = self._written.get("sweep", {}).get("space", {}).get(key, {}).get("choice", [])
-        choices = (self.sweep.space[key].choice or []) if written else []
-        return next((w for w, c in zip(written, choices, strict=True) if c is value), value)
+        written_sweep = self._written.get("sweep", {})
+        for name, written_variant in (written_sweep.get("variants") or {}).items():
+            variant = dotted(self.sweep.variants.get(name, {}))
+            if key in variant and variant[key] is value:
+                return dotted(written_variant)[key]
+        written_choices = written_sweep.get("space", {}).get(key, {}).get("choice")
+        if written_choices:
+            choices = self.sweep.space[key].choice or []
+            for written, choice in zip(written_choices, choices, strict=True):
+                if choice is value:
+                    return written
+        return value
 
     def _learn_secrets(self) -> None:
-        """So that this process keeps them out of its log and its errors."""
+        """Register the settings' secrets, so that this process masks them in logs and errors."""
         settings = self.model_dump(mode="json", exclude_unset=True, fallback=describe)
         paths.map_texts("", with_options_joined(settings), lambda key, text: learn(text, key))
         for name, value in self._variables.items():
@@ -227,36 +250,43 @@ class Experiment(Section):
 
     @property
     def _arguments(self) -> dict[str, Any]:
-        """Those that go to the user's code as they are."""
+        """The arguments that go to the user's code as they are."""
         return self.params if self.run else self.model.arguments
 
     def _references(self) -> Iterator[tuple[str, Any]]:
-        """The keys that name the user's code for a trial, with what they name."""
+        """Yield each key that names code of the user's for a trial, with what it names."""
         if self.run:
-            yield from [("run", self.run)] * (program.kind_of(self.run) == "function")
+            if program.kind_of(self.run) == "function":
+                yield "run", self.run
             return
-        data = {
-            **self.data.sources(),
-            "transform": self.data.transform,
-            "collate": self.data.collate,
-        }
-        named = [("model", self.model.name), ("optimizer.name", self.optimizer.name)]
-        named += [("schedule.name", self.schedule.name)]
-        named += [("train.callbacks", callback.name) for callback in self.train.callbacks]
-        named += [("train.metrics", metric.name) for metric in self.train.metrics]
+        names = [
+            ("model", self.model.name),
+            ("optimizer.name", self.optimizer.name),
+            ("schedule.name", self.schedule.name),
+        ]
+        names += [("train.callbacks", callback.name) for callback in self.train.callbacks]
+        names += [("train.metrics", metric.name) for metric in self.train.metrics]
         if isinstance(self.train.loss, LossConfig):
-            named += [("train.loss", self.train.loss.name)]
-        yield from ((key, name) for key, name in named if is_reference(name))
-        for key, value in data.items():
-            if is_function(value) if key in self.data.sources() else value:
-                yield f"data.{key}", value
+            names.append(("train.loss", self.train.loss.name))
+        for key, name in names:
+            if is_reference(name):
+                yield key, name
+        for split, source in self.data.sources().items():
+            if is_function(source):
+                yield f"data.{split}", source
+        if self.data.transform:
+            yield "data.transform", self.data.transform
+        if self.data.collate:
+            yield "data.collate", self.data.collate
 
     def _json(self, *, defaults: bool = False) -> tree.Tree:
-        """The settings as plain data, with Python objects named, and variables as written."""
+        """Return the settings as plain data, with objects by name and variables as written."""
         settings = self.model_dump(mode="json", exclude_unset=not defaults, fallback=describe)
-        # That has made text of whole-number keys, and null of infinities.
-        for key in program.OF_OUR_LOOP if self.run else program.OF_A_PROGRAM:
+        unused_keys = program.OF_OUR_LOOP if self.run else program.OF_A_PROGRAM
+        for key in unused_keys:
             settings.pop(key, None)
+        # The dump turns whole-number keys into text and infinities into null, so the arguments
+        # of the user's code are converted separately.
         for key in settings.keys() & {"model", "params"}:
             settings[key] |= lossless.plain(self._arguments, describe)
         for key, written in settings.get("sweep", {}).get("space", {}).items():
@@ -267,14 +297,14 @@ class Experiment(Section):
         return dict(variables.as_written(settings, self._written))
 
 
-def _given(value: Any) -> Any:
-    """Like `model_dump(exclude_unset=True)`, but the user's own objects pass untouched."""
+def _set_fields(value: Any) -> Any:
+    """Dump the fields that were set, as `model_dump` would, but leave the user's objects alone."""
     if not isinstance(value, BaseModel):
         return value
-    return {name: _given(item) for name, item in value if name in value.model_fields_set}
+    return {name: _set_fields(item) for name, item in value if name in value.model_fields_set}
 
 
-_ELEMENTWISE = {
+_ELEMENTWISE_OPTIMIZERS = {
     "AdamW",
     "Adam",
     "SGD",
@@ -287,23 +317,25 @@ _ELEMENTWISE = {
 }
 
 
-def _refuse_scaling_conflicts(experiment: Experiment) -> None:
-    scaling, train = experiment.scaling, experiment.train
-    if experiment.run and scaling.gpus_per_worker == "pack":
-        raise ValueError("scaling.gpus_per_worker: pack cannot measure `run`. Give a fraction")
-    if scaling.strategy != "fsdp":
-        return
+def _conflict_with_fsdp(experiment: Experiment) -> str | None:
+    """Name the first setting that does not work with a sharded model."""
+    train = experiment.train
+    if experiment.run:
+        return "`run`, which shares its model by itself"
+    if train.precision == "fp16":
+        return "train.precision: fp16. Use bf16"
+    if train.ema_decay:
+        return "train.ema_decay"
+    if train.compile not in (False, "auto"):
+        return "train.compile"
+    if train.device == "mps":
+        return "train.device: mps"
     optimizer = describe(experiment.optimizer.name)
-    kind = optimizer.replace(":", ".").rpartition(".")[2]
-    of_torch = optimizer.startswith("torch.optim") and kind in _ELEMENTWISE
-    conflicts = {
-        "`run`, which shares its model by itself": experiment.run,
-        "train.precision: fp16. Use bf16": train.precision == "fp16",
-        "train.ema_decay": train.ema_decay,
-        "train.compile": train.compile not in (False, "auto"),
-        "train.device: mps": train.device == "mps",
+    class_name = optimizer.replace(":", ".").rpartition(".")[2]
+    is_elementwise = optimizer.startswith("torch.optim") and class_name in _ELEMENTWISE_OPTIMIZERS
+    if optimizer in BUILT_IN_OPTIMIZERS or is_elementwise:
+        return None
+    return (
         f"optimizer.name: {optimizer}, which may need whole matrices. Use one of torch's "
-        f"{', '.join(sorted(_ELEMENTWISE))}": not (optimizer in BUILT_IN_OPTIMIZERS or of_torch),
-    }
-    for conflict in filter(conflicts.get, conflicts):
-        raise ValueError(f"scaling.strategy: fsdp does not work with {conflict}")
+        f"{', '.join(sorted(_ELEMENTWISE_OPTIMIZERS))}"
+    )

@@ -1,4 +1,4 @@
-"""Users' arguments through JSON, which by itself turns the key 0 into "0"."""
+"""Storing users' arguments as JSON, which by itself would turn the key 0 into "0"."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,7 +7,7 @@ _PAIRS = "$pairs"
 
 
 def plain(value: Any, otherwise: Callable[[Any], Any]) -> Any:
-    """As YAML could have given it, with `otherwise(object)` in place of anything else."""
+    """Convert a value to plain data, with `otherwise(object)` for each object that is not."""
     if isinstance(value, Mapping):
         return {_key(key, otherwise): plain(item, otherwise) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -28,6 +28,7 @@ def is_plain(value: Any) -> bool:
 
 
 def pack(value: Any) -> Any:
+    """Prepare plain data for JSON: a mapping with other keys than text becomes a list of pairs."""
     if isinstance(value, list):
         return [pack(item) for item in value]
     if not isinstance(value, Mapping):
@@ -38,8 +39,10 @@ def pack(value: Any) -> Any:
 
 
 def unpack(stored: Any) -> Any:
+    """Undo `pack`."""
     if isinstance(stored, list):
         return [unpack(item) for item in stored]
     if not isinstance(stored, Mapping):
         return stored
-    return {key: unpack(item) for key, item in stored.get(_PAIRS) or stored.items()}
+    pairs = stored.get(_PAIRS) or stored.items()
+    return {key: unpack(item) for key, item in pairs}

@@ -24,7 +24,8 @@ def settings_page() -> str:
 
 def _section(section: type[BaseModel], name: str) -> Iterator[str]:
     fields = section.model_fields
-    yield f"## {f'`{name}`' if name else 'Top level'}\n"
+    title = f"`{name}`" if name else "Top level"
+    yield f"## {title}\n"
     yield "| Key | Default | Meaning |\n|---|---|---|"
     for key, field in fields.items():
         if field.description:

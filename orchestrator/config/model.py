@@ -9,7 +9,7 @@ from pydantic import ConfigDict, Field, field_validator
 
 from orchestrator.config import paths, tree
 from orchestrator.config.data import DataConfig
-from orchestrator.config.references import SHIPPED_MODELS
+from orchestrator.config.references import SHIPPED_MODELS, is_reference
 from orchestrator.config.section import Named, Reference
 from orchestrator.errors import InputError, suggest
 from orchestrator.hub import TextModel
@@ -23,14 +23,14 @@ class ModelConfig(Named):
 
     @field_validator("name")
     @classmethod
-    def _known(cls, name: Any) -> Any:
+    def _check_name(cls, name: Any) -> Any:
         if hasattr(name, "state_dict") and not isinstance(name, type):
             raise ValueError("give the class, or a function that builds the model, not an instance")
         if not isinstance(name, str) or name in SHIPPED_MODELS:
             return name
         if name.endswith(".py"):
             raise ValueError(f"name the class too, as in {name}:Net")
-        if not {":", "."} & set(name):
+        if not is_reference(name):
             raise ValueError(
                 f"there is no shipped model {name!r}. {suggest(name, SHIPPED_MODELS)} "
                 "Your own is written file.py:Class"
@@ -43,7 +43,7 @@ class ModelConfig(Named):
 
 
 NAME = "transformers"
-_ABOUT_LENGTH = ("model_type", "pad_token_id", "text_config", "position", "seq_len", "length")
+_LENGTH_KEY_PARTS = ("model_type", "pad_token_id", "text_config", "position", "seq_len", "length")
 
 
 class HasModelAndData(Protocol):
@@ -60,14 +60,14 @@ class HasModelAndData(Protocol):
 
 
 class TextData(DataConfig):
-    """For a shipped model, which knows how many tokens it takes."""
+    """The `data` section for a shipped model that knows how many tokens it takes."""
 
     text_model: Any = Field(default=None, exclude=True)
     """A `TextModel`. One without settings has no limit."""
 
 
 def text_model_of(experiment: HasModelAndData) -> TextModel | None:
-    """For `transformers`, with only those changes that may bear on the length of a text."""
+    """Describe a `transformers` model, with only those changes that may limit the text length."""
     if experiment.run or experiment.model.name not in (NAME, SHIPPED_MODELS[NAME]):
         return None
     arguments = experiment.model.arguments
@@ -77,16 +77,16 @@ def text_model_of(experiment: HasModelAndData) -> TextModel | None:
         raise InputError("model.pretrained should be text, and model.config a mapping.")
     if not isinstance(revision, str | None):
         raise InputError(f"model.revision should be text. Put {revision} in quotes.")
-    kept = {k: v for k, v in changes.items() if any(part in k for part in _ABOUT_LENGTH)}
+    kept = {k: v for k, v in changes.items() if any(part in k for part in _LENGTH_KEY_PARTS)}
     if "transformers_version" in changes:
         kept = dict(changes)
     return TextModel(pretrained, revision, kept)
 
 
 def data_of(experiment: HasModelAndData) -> DataConfig:
-    """The `data` section as it is read.
+    """Return the `data` section with the defaults that the model brings.
 
-    For `transformers` that is as text, by default with the model's own tokenizer.
+    `transformers` reads text, by default with the model's own tokenizer.
     """
     data, model = experiment.data, experiment.model
     if model.name == "tabm" and not data.categories:
@@ -94,7 +94,10 @@ def data_of(experiment: HasModelAndData) -> DataConfig:
         data.__dict__["categories"] = "ordinal"  # Still counts as unset.
     if model.name == "ssm" and (data.kind == "text" or data.tokenizer):
         return _for_model(data, TextModel())
-    if data.kind not in (None, "text") or (text_model := text_model_of(experiment)) is None:
+    if data.kind not in (None, "text"):
+        return data
+    text_model = text_model_of(experiment)
+    if text_model is None:
         return data
     if model.name != NAME:  # Named by its class, it brings no defaults.
         return _for_model(data, text_model)
@@ -111,14 +114,21 @@ def _for_model(data: DataConfig, model: TextModel) -> TextData:
 
 
 def with_folders(settings: Mapping[str, Any], bases: Sequence[Path]) -> Any:
-    """A hub name and a relative path look alike. It is a path if there is such a folder."""
-    is_ours = NAME in (settings.get("model"), tree.flatten(settings).get("model.name"))
+    """Make `model.pretrained` and `data.tokenizer` absolute where they name a local folder.
+
+    A hub name and a relative path look alike. It is a path if one of `bases` has such a folder.
+    """
+    keys = ["data.tokenizer"]
+    if NAME in (settings.get("model"), tree.flatten(settings).get("model.name")):
+        keys.append("model.pretrained")
 
     def anchored(key: str, text: str) -> str:
-        if key != "data.tokenizer" and not (key == "model.pretrained" and is_ours):
+        if key not in keys:
             return text
-        places = [Path(os.path.normpath(base / Path(text).expanduser())) for base in bases]
-        found = [place for place in places if place.is_dir()]
-        return str((found or places)[0]) if found or text.startswith((".", "~")) else text
+        candidates = [os.path.normpath(base / Path(text).expanduser()) for base in bases]
+        for candidate in candidates:
+            if Path(candidate).is_dir():
+                return candidate
+        return candidates[0] if text.startswith((".", "~")) else text
 
     return paths.map_texts("", settings, anchored)

@@ -17,14 +17,14 @@ from orchestrator.config.section import (
 )
 from orchestrator.errors import suggest
 
-_SHARED = ("maximize", "foreach", "fused")
-_ADAM = ("betas", "eps", "amsgrad", "capturable", *_SHARED)
+_COMMON_OPTIMIZER_KEYS = ("maximize", "foreach", "fused")
+_ADAM_KEYS = ("betas", "eps", "amsgrad", "capturable", *_COMMON_OPTIMIZER_KEYS)
 # Listed here so that a misspelling is caught without importing torch.
 BUILT_IN_OPTIMIZERS = {
-    "adamw": _ADAM,
-    "adam": _ADAM,
-    "sgd": ("momentum", "dampening", "nesterov", *_SHARED),
-    "adagrad": ("lr_decay", "initial_accumulator_value", "eps", *_SHARED),
+    "adamw": _ADAM_KEYS,
+    "adam": _ADAM_KEYS,
+    "sgd": ("momentum", "dampening", "nesterov", *_COMMON_OPTIMIZER_KEYS),
+    "adagrad": ("lr_decay", "initial_accumulator_value", "eps", *_COMMON_OPTIMIZER_KEYS),
 }
 
 
@@ -49,13 +49,13 @@ class OptimizerConfig(Named):
 
     @field_validator("name")
     @classmethod
-    def _known_name(cls, name: Any) -> Any:
+    def _check_name(cls, name: Any) -> Any:
         if not is_reference(name) and name not in BUILT_IN_OPTIMIZERS:
             raise ValueError(f"{name!r} is no optimizer. {suggest(name, BUILT_IN_OPTIMIZERS)}")
         return name
 
     @model_validator(mode="after")
-    def _fit_the_optimizer(self) -> Self:
+    def _check_arguments(self) -> Self:
         if self.name != "adamw" and "weight_decay" not in self.model_fields_set:
             self.__dict__["weight_decay"] = None  # Still counts as unset.
         if isinstance(self.name, str) and self.name in BUILT_IN_OPTIMIZERS:
@@ -69,20 +69,20 @@ class OptimizerConfig(Named):
 
 Rate = Annotated[Real, Field(ge=0)]
 
-_COMMON = ("warmup_steps", "total_steps")
+_LENGTH_KEYS = ("warmup_steps", "total_steps")
 SCHEDULE_KEYS = {
     "constant": ("warmup_steps",),
-    "linear": (*_COMMON, "final_lr"),
-    "cosine": (*_COMMON, "min_lr"),
-    "polynomial": (*_COMMON, "final_lr", "power"),
-    "step": (*_COMMON, "factor", "every", "milestones"),
-    "exponential": (*_COMMON, "rate", "every"),
+    "linear": (*_LENGTH_KEYS, "final_lr"),
+    "cosine": (*_LENGTH_KEYS, "min_lr"),
+    "polynomial": (*_LENGTH_KEYS, "final_lr", "power"),
+    "step": (*_LENGTH_KEYS, "factor", "every", "milestones"),
+    "exponential": (*_LENGTH_KEYS, "rate", "every"),
     "one_cycle": ("total_steps", "warmup_pct"),
-    "noam": (*_COMMON, "model_size"),
+    "noam": (*_LENGTH_KEYS, "model_size"),
     "inverse_sqrt": ("warmup_steps",),
-    "wsd": (*_COMMON, "decay_steps", "min_lr"),
-    "cyclical": (*_COMMON, "period", "min_lr"),
-    "warm_restarts": (*_COMMON, "period", "mult", "min_lr"),
+    "wsd": (*_LENGTH_KEYS, "decay_steps", "min_lr"),
+    "cyclical": (*_LENGTH_KEYS, "period", "min_lr"),
+    "warm_restarts": (*_LENGTH_KEYS, "period", "mult", "min_lr"),
     "plateau": ("warmup_steps", "factor", "patience", "threshold", "cooldown", "min_lr"),
 }
 
@@ -134,13 +134,13 @@ class ScheduleConfig(Named):
 
     @field_validator("name")
     @classmethod
-    def _known_name(cls, name: Any) -> Any:
+    def _check_name(cls, name: Any) -> Any:
         if not is_reference(name) and name not in SCHEDULE_KEYS:
             raise ValueError(f"{name!r} is no schedule. {suggest(name, SCHEDULE_KEYS)}")
         return name
 
     @model_validator(mode="after")
-    def _fit_the_schedule(self) -> Self:
+    def _check_arguments(self) -> Self:
         if self.name == "step" and self.every and self.milestones:
             raise ValueError("give schedule.every or schedule.milestones, not both")
         if self.name == "plateau" and (self.factor or 0) >= 1:
@@ -149,10 +149,11 @@ class ScheduleConfig(Named):
 
     def idle_keys(self) -> dict[str, str]:
         name = "user's own" if is_reference(self.name) else str(self.name)
-        used = SCHEDULE_KEYS.get(name, _COMMON)
-        return {
-            key: f"the {name} schedule does not use it; it is for "
-            + ", ".join(other for other, keys in SCHEDULE_KEYS.items() if key in keys)
-            for key, value in self
-            if key != "name" and value is not None and key not in used
-        }
+        used = SCHEDULE_KEYS.get(name, _LENGTH_KEYS)
+        idle = {}
+        for key, value in self:
+            if key == "name" or value is None or key in used:
+                continue
+            users = [schedule for schedule, keys in SCHEDULE_KEYS.items() if key in keys]
+            idle[key] = f"the {name} schedule does not use it; it is for {', '.join(users)}"
+        return idle

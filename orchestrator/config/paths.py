@@ -28,12 +28,15 @@ _SQLITE = "sqlite:///"
 
 
 def anchor(key: str, value: Any, base: Path) -> Any:
-    """`value`, as the setting `key` ("" for a whole experiment), with paths taken from `base`."""
+    """Make the paths in the setting `key` absolute, from `base`. The key "" is all settings."""
     return map_texts(key, value, lambda key, text: _anchor_text(key, text, base))
 
 
 def map_texts(key: str, value: Any, change: Callable[[str, str], Any]) -> Any:
-    """With `change(key, text)` for each text. A value for another key counts as that key."""
+    """Replace each text in a setting with `change(key, text)`.
+
+    A text in the search space, a variant or `start_from` comes with the key that it would set.
+    """
     if key.startswith(VARIANTS):
         key = key.removeprefix(VARIANTS).partition(".")[2]
     if isinstance(value, Mapping):
@@ -52,7 +55,7 @@ def map_texts(key: str, value: Any, change: Callable[[str, str], Any]) -> Any:
 
 
 def masked_keys(key: str, value: Any) -> list[str]:
-    """Those below `key` whose secrets were not stored."""
+    """List the keys below `key` whose secrets were masked when they were stored."""
     found: list[str] = []
 
     def note(key: str, text: str) -> None:
@@ -64,7 +67,7 @@ def masked_keys(key: str, value: Any) -> list[str]:
 
 
 def is_model_argument(key: str) -> bool:
-    """Only the user's code knows what such a text means, so it is passed on as it was written."""
+    """Whether a key goes to the user's code, which gets its text as it was written."""
     return key.startswith(("model.", "params.", "metrics.")) and key != "model.name"
 
 
@@ -86,13 +89,15 @@ def _anchor_text(key: str, text: str, base: Path) -> str:
 
 
 def _names_a_file(word: str, base: Path) -> bool:
-    """Of a command. Other paths in it are found from `workdir` all the same."""
-    spelt_so = re.fullmatch(r"\.\.?/[^\s{:]+|[^\s={:]+\.py", word)
-    return bool(spelt_so) or (("/" in word or "." in word) and is_script(_absolute(word, base)))
+    """Whether a word of a command is a script. Its other paths start at `workdir`."""
+    is_spelled_as_path = re.fullmatch(r"\.\.?/[^\s{:]+|[^\s={:]+\.py", word)
+    if is_spelled_as_path:
+        return True
+    return ("/" in word or "." in word) and is_script(_absolute(word, base))
 
 
 def _anchor_module(module: str, name: str, base: Path) -> str | None:
-    """A module of the user's project is not installed, so it has to be found by its file."""
+    """Name a module of the user's project by its file, since it is not installed."""
     if module.partition(".")[0] == "orchestrator":
         return None
     stem = module.replace(".", "/")
@@ -113,13 +118,13 @@ def shipped_experiments() -> dict[str, Path]:
 
 
 def describe_experiments() -> dict[str, str]:
-    """Each begins with a comment of one line."""
+    """Describe each shipped experiment by the comment on its first line."""
     files = shipped_experiments().items()
     return {name: path.read_text("utf-8").partition("\n")[0].lstrip("# ") for name, path in files}
 
 
 def find_experiment(name: str) -> Path:
-    """A file of that name, or else the shipped experiment."""
+    """Return the file of that name, or else the shipped experiment."""
     path = Path(name).expanduser()
     if path.exists() and not path.is_dir():
         return path.absolute()

@@ -12,36 +12,49 @@ from orchestrator.config.references import describe
 OF_OUR_LOOP = ("model", "data", "train", "optimizer", "schedule")
 """The sections whose place `run` takes."""
 OF_A_PROGRAM = (
-    *("run", "params", "arguments", "config_file", "metrics"),
-    *("workdir", "project", "shared", "resumable"),
+    "run",
+    "params",
+    "arguments",
+    "config_file",
+    "metrics",
+    "workdir",
+    "project",
+    "shared",
+    "resumable",
 )
+"""The keys that have an effect only with `run`."""
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
-_SCRIPTS = (".py", ".sh", ".R", ".jl", ".js", ".lua", ".pl", ".rb")
+_SCRIPT_SUFFIXES = (".py", ".sh", ".R", ".jl", ".js", ".lua", ".pl", ".rb")
 
 
 def words_of(run: Any) -> list[str]:
-    """Of a script or a command. A function has none."""
-    if isinstance(run, str):
-        return [] if ":" in run and not run.endswith(_SCRIPTS) else [run]
-    return run if isinstance(run, list) else []
+    """Return the command line of a script or a command, or no words for a function."""
+    if isinstance(run, list):
+        return run
+    if not isinstance(run, str):
+        return []
+    names_a_function = ":" in run and not run.endswith(_SCRIPT_SUFFIXES)
+    return [] if names_a_function else [run]
 
 
 def kind_of(run: Any) -> Literal["function", "script", "command"]:
     words = words_of(run)
-    return "function" if not words else "script" if words[0].endswith(".py") else "command"
+    if not words:
+        return "function"
+    return "script" if words[0].endswith(".py") else "command"
 
 
 def is_script(word: str) -> bool:
     """Whether a word of a command names a file of the user's code, which a run keeps a copy of."""
     if not (word.startswith("/") and os.path.isfile(word)):  # noqa: PTH113  (it takes any text)
         return False
-    if word.endswith(_SCRIPTS):
+    if word.endswith(_SCRIPT_SUFFIXES):
         return True
     with Path(word).open("rb") as file:
         return file.read(2) == b"#!" and Path(word).parent.name != "bin"
 
 
-def _run(value: Any) -> Any:
+def _validate_run(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if value is None or callable(value):
@@ -61,7 +74,7 @@ def _run(value: Any) -> Any:
     return value
 
 
-def _pattern(text: str) -> str:
+def _validate_pattern(text: str) -> str:
     try:
         groups = re.compile(text).groups
     except re.error as error:
@@ -71,7 +84,7 @@ def _pattern(text: str) -> str:
     return text
 
 
-def _config_file(path: str) -> str:
+def _validate_config_file(path: str) -> str:
     if not path.lower().endswith(CONFIG_SUFFIXES):
         raise ValueError(f"{Path(path).name} should end in .yaml, .yml, .json or .toml")
     return path
@@ -81,19 +94,21 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _shared_folder(name: str) -> str:
+def _validate_shared_folder(name: str) -> str:
     folder = os.path.normpath(name)
     if folder == ".":
         raise ValueError("to have all trials run in one folder, write `workdir: .`")
     return folder
 
 
-def _dump(value: Any) -> Any:
+def _dump_run(value: Any) -> Any:
     return describe(value) if callable(value) else value
 
 
-Run = Annotated[Any, PlainValidator(_run), PlainSerializer(_dump, when_used="json")]
-Pattern = Annotated[str, AfterValidator(_pattern)]
+Run = Annotated[Any, PlainValidator(_validate_run), PlainSerializer(_dump_run, when_used="json")]
+Pattern = Annotated[str, AfterValidator(_validate_pattern)]
 Style = Literal["auto", "options", "equals", "hydra"]
-ConfigFile = Annotated[str, AfterValidator(_config_file)]
-Shared = Annotated[list[Annotated[str, AfterValidator(_shared_folder)]], BeforeValidator(_as_list)]
+ConfigFile = Annotated[str, AfterValidator(_validate_config_file)]
+Shared = Annotated[
+    list[Annotated[str, AfterValidator(_validate_shared_folder)]], BeforeValidator(_as_list)
+]

@@ -32,14 +32,14 @@ class WithArguments(BaseModel):
 
 
 def stored(reference: Any) -> Any:
-    """A reference as plain data, with its arguments."""
+    """Convert a reference to plain data, with its arguments."""
     if isinstance(reference, WithArguments):
         return {"name": describe(reference), **lossless.plain(reference.arguments, describe)}
     return describe(reference)
 
 
 def describe(reference: "str | Callable[..., Any] | WithArguments") -> str:
-    """A reference as text, for the record."""
+    """Spell a reference as text, for storing or showing."""
     if isinstance(reference, str):
         return reference
     if isinstance(reference, WithArguments):
@@ -49,7 +49,7 @@ def describe(reference: "str | Callable[..., Any] | WithArguments") -> str:
 
 
 def source_file(reference: object) -> Path | None:
-    """The file of a `file.py:name` reference; None for anything else."""
+    """Return the file of a `file.py:name` reference, or None for anything else."""
     if isinstance(reference, WithArguments):
         reference = reference.name
     if not isinstance(reference, str):

@@ -13,12 +13,12 @@ from orchestrator.redact import masked, names_a_secret
 
 
 def mode_key(experiment: Experiment, kind: str) -> str:
-    """The setting that gives the directions, for a job of the kind `train` or `sweep`."""
+    """Name the setting that gives the directions, for a job of the kind `train` or `sweep`."""
     return "train.mode" if kind == "train" and not experiment.run else "sweep.mode"
 
 
 def given_modes(experiment: Experiment, kind: str) -> dict[str, Mode | None]:
-    """The metrics that rank such a job, each with its direction if the settings give one."""
+    """Return the metrics that rank a job, each with its direction if the settings give one."""
     train, sweep = experiment.train, experiment.sweep
     if mode_key(experiment, kind) == "train.mode":
         return {train.metric: train.mode}
@@ -29,75 +29,83 @@ def given_modes(experiment: Experiment, kind: str) -> dict[str, Mode | None]:
 
 
 def objectives_of(experiment: Experiment, kind: str) -> dict[str, Mode]:
-    """Those metrics and their directions, given or inferred."""
+    """Return the metrics that rank a job, each with its given or inferred direction."""
     key, given = mode_key(experiment, kind), given_modes(experiment, kind)
     return {metric: mode or required_mode(metric, key) for metric, mode in given.items()}
 
 
 def ranking_of(experiment: Experiment, kind: str) -> tuple[str, Mode]:
-    """The first of them, which decides the winner."""
+    """Return a job's first objective, which decides the winner."""
     return next(iter(objectives_of(experiment, kind).items()))
 
 
 def best_validation_by(objectives: Mapping[str, Any]) -> tuple[str, Any] | None:
-    """The first objective that tells a trial's validations apart."""
-    return next((pair for pair in objectives.items() if pair[0] != PARAMETERS), None)
+    """Return the first objective that can differ between a trial's validations."""
+    for metric, mode in objectives.items():
+        if metric != PARAMETERS:
+            return metric, mode
+    return None
 
 
 def resolved(experiment: Experiment) -> tree.Tree:
-    """Settings that load as the same experiment, for `train` and for `sweep`."""
-    settings, given = experiment._json(defaults=True), experiment._json()
-    ranked_by = given_modes(experiment, "sweep")
-    modes = [mode or infer_mode(metric) for metric, mode in ranked_by.items()]
-    for key, values in (("metric", list(ranked_by)), ("mode", modes)):
-        settings["sweep"][key] = values if len(values) > 1 else values[0]
-    if None in modes:  # which a single run can do without
-        del settings["sweep"]["mode"]
-    settings["sweep"]["trials"] = experiment.sweep.trials_per_variant
-    space = settings["sweep"]["space"]
-    settings["sweep"]["space"] = {key: without_retired(written) for key, written in space.items()}
-    if "timeout" not in given.get("scaling", {}):  # One that is given also limits silence.
+    """Spell out the defaults, as settings that load as the same `train` and the same `sweep`."""
+    settings = experiment._json(defaults=True)
+    given = experiment._json()
+    _resolve_sweep(settings["sweep"], experiment)
+    if "timeout" not in given.get("scaling", {}):  # A given timeout would also limit silence.
         del settings["scaling"]["timeout"]
-    if experiment.run:
-        return settings
-    # These defaults depend on another key, so they must stay unset where that one is swept.
-    for section, key, decisive in _DEPENDENT:
-        if key not in given.get(section, {}) and decisive in experiment.sweep.varied_keys:
-            del settings[section][key]
+    if not experiment.run:
+        _drop_unsafe_defaults(settings, given, experiment)
+    return settings
+
+
+def _resolve_sweep(sweep: tree.Tree, experiment: Experiment) -> None:
+    objectives = given_modes(experiment, "sweep")
+    metrics = list(objectives)
+    modes = [mode or infer_mode(metric) for metric, mode in objectives.items()]
+    sweep["metric"] = metrics if len(metrics) > 1 else metrics[0]
+    if None in modes:  # A single run needs no `sweep.mode`.
+        del sweep["mode"]
+    else:
+        sweep["mode"] = modes if len(modes) > 1 else modes[0]
+    sweep["trials"] = experiment.sweep.trials_per_variant
+    sweep["space"] = {key: without_retired(written) for key, written in sweep["space"].items()}
+
+
+def _drop_unsafe_defaults(settings: tree.Tree, given: tree.Tree, experiment: Experiment) -> None:
+    """Remove the defaults that are empty, or that would mean something else if they were given."""
+    # These two defaults depend on another key, so they stay unset where that key is swept.
+    varied = experiment.sweep.varied_keys
+    if "train.max_steps" in varied and "epochs" not in given.get("train", {}):
+        del settings["train"]["epochs"]
+    if "optimizer.name" in varied and "weight_decay" not in given.get("optimizer", {}):
+        del settings["optimizer"]["weight_decay"]
     for section in ("data", "schedule"):
-        kept = {key for key, value in given.get(section, {}).items() if value == []}
-        settings[section] = {
-            k: v for k, v in settings[section].items() if v not in (None, []) or k in kept
-        }
+        for key, value in list(settings[section].items()):
+            given_as_empty = given.get(section, {}).get(key) == []
+            if value in (None, []) and not given_as_empty:
+                del settings[section][key]
     if experiment.data.folds or "data.folds" in experiment.sweep.space:
         del settings["data"]["validation"]
     if "test" not in given["data"]:
         del settings["data"]["test"]
-    return settings
 
 
 def resolved_text(experiment: Experiment) -> str:
     return yaml_io.dump(masked(resolved(experiment)))
 
 
-_DEPENDENT = [
-    ("train", "epochs", "train.max_steps"),
-    ("optimizer", "weight_decay", "optimizer.name"),
-]
-
-
 def plain_variables(experiment: Experiment) -> dict[str, Any]:
-    """Those that a run keeps: numbers, and fixed words without which its settings are not valid."""
+    """Return the variables that a run stores: numbers, and words that validation depends on."""
     settings = masked(experiment._json())
     values = {
         name: variables.typed(experiment._variables[name]) for name in variables.names_in(settings)
     }
 
     def is_plain(name: str) -> bool:
+        others = {other: value for other, value in values.items() if other != name}
         try:
-            Experiment._checked(
-                variables.fill(settings, {n: values[n] for n in values if n != name})
-            )
+            Experiment._checked(variables.fill(settings, others))
         except InputError:
             return True
         as_text = variables.fill(settings, {name: "any text at all"})

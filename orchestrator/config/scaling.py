@@ -13,7 +13,7 @@ class ScalingConfig(Section):
     strategy: Literal["ddp", "fsdp"] = "ddp"
     """With `ddp` each worker holds the whole model, and with `fsdp` a share of it."""
     cpus_per_worker: Count | Literal["auto"] = "auto"
-    """Also torch's threads. `auto` shares the CPUs among the workers."""
+    """The CPUs of each worker, and so torch's threads. `auto` shares the CPUs among the workers."""
     gpus_per_worker: Annotated[Real, Field(ge=0, le=1)] | Literal["auto", "pack"] = "auto"
     """0, 1, or a fraction for one-worker trials that share a GPU. `auto` is 1 if there are GPUs.
     `pack` takes the fraction from the memory that the first trial used."""
@@ -27,7 +27,7 @@ class ScalingConfig(Section):
 
     @property
     def longest_silence(self) -> float | None:
-        """A long fit that says nothing is no hang, unless the user has said so."""
+        """How long a trial may be silent. There is a limit only if the user gave `timeout`."""
         return self.timeout if "timeout" in self.model_fields_set else None
 
     @model_validator(mode="after")

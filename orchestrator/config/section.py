@@ -1,5 +1,6 @@
 """What all sections of the experiment file share: base classes, types and error messages."""
 
+import os
 import re
 import typing
 from collections.abc import Callable, Iterator, Mapping
@@ -37,11 +38,17 @@ def _seconds(value: Any) -> Any:
     return sum(float(number) * units[unit[0]] for number, unit in re.findall(part, value))
 
 
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [] if value is None else [value]
+def as_list(value: Any) -> Any:
+    if value is None:
+        return []
+    return value if isinstance(value, list | tuple) else [value]
 
 
-Listed = BeforeValidator(_listed)
+def path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Listed = BeforeValidator(as_list)
 Whole = Annotated[int, BeforeValidator(_no_boolean)]
 Real = Annotated[float, BeforeValidator(_no_boolean), Field(allow_inf_nan=False)]
 Count = Annotated[Whole, Field(gt=0)]
@@ -59,7 +66,7 @@ class Section(BaseModel):
     )
 
     def idle_keys(self) -> dict[str, str]:
-        """The keys that were given but have no effect beside the others, each with the reason.
+        """Return the given keys that the other keys leave without effect, each with the reason.
 
         One is an error only if it is idle in every trial, which a section cannot know.
         """
@@ -96,24 +103,25 @@ def _check_duration(value: Any) -> int | str:
 
 def _check_interval(value: Any) -> int | str:
     duration = _check_duration(value)
-    if not _split(duration)[0]:
+    if not _amount_and_unit(duration)[0]:
         raise ValueError("should be greater than 0")
     return duration
 
 
-def _split(duration: int | str) -> tuple[float, str]:
+def _amount_and_unit(duration: int | str) -> tuple[float, str]:
     match = _WITH_UNIT.fullmatch(str(duration))
     return (float(match[1]), match[2]) if match else (float(duration), "")
 
 
 Duration = Annotated[int | str, PlainValidator(_check_duration, json_schema_input_type=int | str)]
+"""A length of training is in updates (`100`), epochs (`20ep`) or a part of the run (`5%`)."""
 Interval = Annotated[int | str, PlainValidator(_check_interval, json_schema_input_type=int | str)]
-"""A duration above zero."""
+"""An interval is a duration above zero."""
 
 
 def in_updates(duration: int | str, *, epoch: int | None, total: int) -> int:
-    """A duration in updates, given those of an epoch and of the run. Only zero rounds to zero."""
-    amount, unit = _split(duration)
+    """Convert a duration to updates, given those of an epoch and the run. Only 0 becomes 0."""
+    amount, unit = _amount_and_unit(duration)
     if unit == "ep":
         if epoch is None:
             raise ValueError(f"{duration} needs the number of updates in an epoch")
@@ -124,29 +132,35 @@ def in_updates(duration: int | str, *, epoch: int | None, total: int) -> int:
 
 
 def explain(error: ValidationError, root: type[BaseModel]) -> str:
-    """One line for each key at fault."""
-    found: dict[str, list[Mapping[str, Any]]] = {}
+    """Turn pydantic's errors into one sentence for each key at fault."""
+    by_key: dict[str, list[Mapping[str, Any]]] = {}
     for problem in error.errors():
-        key = _walk(root, problem["loc"], problem["type"] == "extra_forbidden")
-        found.setdefault(key, []).append(problem)
+        key = _dotted_key(root, problem["loc"], problem["type"] == "extra_forbidden")
+        by_key.setdefault(key, []).append(problem)
+
+    def has_deeper_error(key: str) -> bool:
+        return bool(key) and any(other.startswith(f"{key}.") for other in by_key)
+
     # Of a union's members, the one that got furthest is the one that was meant.
-    keys = [k for k in found if not k or not any(other.startswith(f"{k}.") for other in found)]
-    unknown = [k for k in keys if found[k][0]["type"] == "extra_forbidden"]
-    return "\n".join(_sentence(root, key, found[key]) for key in unknown or keys)
+    keys = [key for key in by_key if not has_deeper_error(key)]
+    unknown = [key for key in keys if by_key[key][0]["type"] == "extra_forbidden"]
+    return "\n".join(_sentence(root, key, by_key[key]) for key in unknown or keys)
 
 
 def _sentence(root: type[BaseModel], key: str, problems: list[Mapping[str, Any]]) -> str:
     first = problems[0]
     if first["type"] == "extra_forbidden":
-        return f"{key} is not a setting. {_nearest(root, key)}"
+        return f"{key} is not a setting. {_suggest_key(root, key)}"
     if first["type"] == "missing":
         is_item = isinstance(first["loc"][-1], int)
         return f"{key} has too few values." if is_item else f"{key} is required."
-    if own := next((p for p in problems if p["type"] == "value_error"), None):
-        text = str(own["ctx"]["error"])
-        text = text if not key or text.startswith(key) else f"{key}: {text}"
+    from_validators = [problem for problem in problems if problem["type"] == "value_error"]
+    if from_validators:
+        text = str(from_validators[0]["ctx"]["error"])
+        if not text.startswith(key):
+            text = f"{key}: {text}"
         return text if text.endswith((".", "?")) else f"{text}."
-    wanted = " or ".join(dict.fromkeys(_wanted(problem) for problem in problems))
+    wanted = " or ".join(dict.fromkeys(_requirement(problem) for problem in problems))
     sentence = f"{key} should {wanted}, not {repr(first['input'])[:80]}."
     if first["type"] == "literal_error" and isinstance(first["input"], str):
         hint = suggest(first["input"], first["ctx"]["expected"].split("'")[1::2])
@@ -154,7 +168,7 @@ def _sentence(root: type[BaseModel], key: str, problems: list[Mapping[str, Any]]
     return sentence
 
 
-def _wanted(problem: Mapping[str, Any]) -> str:
+def _requirement(problem: Mapping[str, Any]) -> str:
     if problem["type"] in ("model_type", "dict_type", "model_attributes_type"):
         return "be a mapping of settings"
     if problem["type"] == "callable_type":
@@ -164,47 +178,52 @@ def _wanted(problem: Mapping[str, Any]) -> str:
     return str(problem["msg"]).partition("should ")[2].partition(", ")[0] or "be valid"
 
 
-def _walk(root: type[BaseModel], location: tuple[int | str, ...], unknown: bool) -> str:
-    """The dotted key of a location, without the steps that pydantic adds for unions."""
+def _dotted_key(root: type[BaseModel], location: tuple[int | str, ...], unknown: bool) -> str:
+    """Convert an error's location to a dotted key, without the steps that unions add."""
     steps: list[str] = []
     section: type[BaseModel] | None = root
-    keyed = False
+    in_mapping = False
     for index, step in enumerate(location):
-        if keyed or (unknown and index == len(location) - 1):
+        if in_mapping or (unknown and index == len(location) - 1):
             steps.append(str(step))
-            keyed = False
+            in_mapping = False
         elif section and step in section.model_fields:
             steps.append(str(step))
             annotation = section.model_fields[str(step)].annotation
-            keyed = typing.get_origin(annotation) is dict
+            in_mapping = typing.get_origin(annotation) is dict
             section = section_in(annotation)
     return ".".join(steps)
 
 
 def section_in(annotation: Any) -> type[BaseModel] | None:
-    """The section that a field holds, perhaps inside a union, list or mapping."""
+    """Return the section that a field holds, perhaps inside a union, list or mapping."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
-    return next(filter(None, map(section_in, typing.get_args(annotation))), None)
+    for argument in typing.get_args(annotation):
+        if section := section_in(argument):
+            return section
+    return None
 
 
-def _keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
+def _all_keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
         yield f"{prefix}{name}"
         if inner := section_in(field.annotation):
-            yield from _keys(inner, f"{prefix}{name}.")
+            yield from _all_keys(inner, f"{prefix}{name}.")
 
 
-def _nearest(root: type[BaseModel], key: str) -> str:
-    known = list(_keys(root))
-    parent, _, name = key.rpartition(".")
-    parent = "sweep.space" if split(key)[:2] == ["sweep", "space"] else parent
+def _suggest_key(root: type[BaseModel], key: str) -> str:
+    known = list(_all_keys(root))
     if key in known:
         return "Nest the keys, as in train: {epochs: 3}."
-    siblings = [k.rpartition(".")[2] for k in known if k.rpartition(".")[0] == parent]
-    hint = suggest(name, siblings)
-    elsewhere = [k for k in known if k.endswith(f".{_SYNONYMS.get(name, name)}")]
-    return f"Did you mean {elsewhere[0]!r}?" if elsewhere else hint
+    parent, _, name = key.rpartition(".")
+    for candidate in known:
+        if candidate.endswith(f".{_SYNONYMS.get(name, name)}"):
+            return f"Did you mean {candidate!r}?"
+    if split(key)[:2] == ["sweep", "space"]:
+        parent = "sweep.space"
+    siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == parent]
+    return suggest(name, siblings)
 
 
 _SYNONYMS = {

@@ -11,13 +11,13 @@ from orchestrator.config.section import Real, Section, Whole
 from orchestrator.errors import InputError, suggest
 
 Draw = dict[str, float]
-"""For each key a number, or the index of a choice: Tune never looks inside the user's values."""
+"""A draw gives each key a place: a number in its range, or the index of one of its choices."""
 
 KINDS = ("choice", "uniform", "loguniform", "randint", "lograndint")
 
 
 def refuse_range(key: str, value: Any) -> None:
-    """For a value that is to be a number. Only a whole key of the search space is drawn."""
+    """Refuse a range where a number is expected. Only a whole key of the space is drawn."""
     if isinstance(value, dict) and _has_one_kind(value) and value.keys() <= {*KINDS, "when"}:
         raise InputError(
             f"{key} is {value}, but a range is drawn only as a key of its own in sweep.space, not "
@@ -41,7 +41,7 @@ class Dimension(Section):
     randint: tuple[Whole, Whole] | None = None
     """A whole number from low to high, both included."""
     lograndint: tuple[Whole, Whole] | None = None
-    """The same, each order of magnitude equally likely."""
+    """A whole number in [low, high], each order of magnitude equally likely."""
     when: dict[str, Any] | None = Field(default=None, min_length=1)
     """Other swept keys, each with a value or a list of values. Otherwise this one is not set."""
     # The indices of the choices that a resume has removed. They stay in `choice`, since earlier
@@ -50,7 +50,7 @@ class Dimension(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _one_kind(cls, value: Any) -> Any:
+    def _check_one_kind(cls, value: Any) -> Any:
         if isinstance(value, cls):
             return value
         if not isinstance(value, dict) or not _has_one_kind(value) or None in value.values():
@@ -61,7 +61,7 @@ class Dimension(Section):
         return value
 
     @model_validator(mode="after")
-    def _ordered(self) -> Self:
+    def _check_bounds(self) -> Self:
         if self.bounds and self.bounds[0] >= self.bounds[1]:
             raise ValueError(f"needs [low, high] with low below high, not {list(self.bounds)}")
         if self.loguniform and self.loguniform[0] <= 0:
@@ -97,7 +97,7 @@ class Dimension(Section):
 
     @property
     def places(self) -> Sequence[int] | None:
-        """All that a new draw can hold for it, unless that is a continuum."""
+        """The places that a new draw can have, or None for a range of real numbers."""
         if whole := self.randint or self.lograndint:
             return range(whole[0], whole[1] + 1)
         if not self.choice:
@@ -118,7 +118,7 @@ class Dimension(Section):
         return [self.choice[place] for place in self.places or ()] if self.choice else []
 
     def written_choices(self, at_first: list[Any] | None) -> list[Any]:
-        """`choice`, with those that the job began with spelled as the user wrote them."""
+        """Return `choice`, with the job's original choices spelled as the user wrote them."""
         written = at_first or []
         return [*written, *(self.choice or [])[len(written) :]]
 
@@ -126,11 +126,13 @@ class Dimension(Section):
         return self.choice[int(place)] if self.choice else place
 
     def place_of(self, value: Any, *, bounded: bool = True) -> float | None:
-        """The inverse of `value_at`. None for a value that it does not have."""
+        """Invert `value_at`. Return None for a value that this dimension does not have."""
         if self.choice:
             equal = [i for i in self.places or () if named(self.choice[i]) == named(value)]
-            alike = (i for i in equal if type(self.choice[i]) is type(value))  # 1 == True
-            return next(alike, equal[0] if equal else None)
+            for place in equal:
+                if type(self.choice[place]) is type(value):  # 1 equals True, so prefer its type.
+                    return place
+            return equal[0] if equal else None
         assert self.bounds
         if type(value) not in (int, float) or not math.isfinite(value):
             return None
@@ -141,7 +143,7 @@ class Dimension(Section):
         return int(value) if self.is_whole else float(value)
 
     def extremes(self) -> list[Any]:
-        """Enough values to tell whether all are valid: every choice, or both bounds.
+        """Return enough values to tell whether all are valid: every choice, or both bounds.
 
         Bounds may be whole where the values between them are not, so one of those comes too.
         """
@@ -151,7 +153,7 @@ class Dimension(Section):
 
 
 def named(value: Any) -> Any:
-    """`sgd` and {name: sgd} are one setting."""
+    """Shorten {name: sgd} to `sgd`, which is the same setting."""
     return value["name"] if isinstance(value, dict) and value.keys() == {"name"} else value
 
 

@@ -1,6 +1,5 @@
 """The `sweep` section, with its schedulers and variants."""
 
-import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -10,7 +9,17 @@ from orchestrator.config import lossless, tree
 from orchestrator.config.direction import Mode
 from orchestrator.config.program import OF_OUR_LOOP
 from orchestrator.config.references import is_reference
-from orchestrator.config.section import Count, Listed, Named, Real, Reference, Seconds, Section
+from orchestrator.config.section import (
+    Count,
+    Listed,
+    Named,
+    Real,
+    Reference,
+    Seconds,
+    Section,
+    as_list,
+    path_as_text,
+)
 from orchestrator.config.space import (
     Dimension,
     Space,
@@ -29,11 +38,11 @@ def dotted(settings: Mapping[str, Any]) -> dict[str, Any]:
     """
     values: dict[str, Any] = {}
     for key, value in settings.items():
-        values |= {key: value} if "." in key else _opened(key, value)
+        values |= {key: value} if "." in key else _flatten_section(key, value)
     return values
 
 
-def _opened(key: str, value: Any) -> dict[str, Any]:
+def _flatten_section(key: str, value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping) or not value:
         return {key: value}
     names_another = "name" in value and not key.startswith("params")
@@ -41,12 +50,12 @@ def _opened(key: str, value: Any) -> dict[str, Any]:
         return {key: value}
     values: dict[str, Any] = {}
     for name, inner in value.items():
-        values |= _opened(f"{key}.{name}", inner)
+        values |= _flatten_section(f"{key}.{name}", inner)
     return values
 
 
 def with_names_as_text(settings: tree.Tree) -> tree.Tree:
-    """YAML reads a variant's name such as 64 or 0.5 as a number."""
+    """Convert the variants' names to text, since YAML reads 64 or 0.5 as a number."""
     sweep = settings.get("sweep")
     variants = sweep.get("variants") if isinstance(sweep, Mapping) else None
     if not isinstance(variants, Mapping):
@@ -59,14 +68,11 @@ def with_names_as_text(settings: tree.Tree) -> tree.Tree:
 
 def space_beside(space: Space, values: Mapping[str, Any]) -> dict[str, Dimension]:
     """Return the part of a search space that a variant with these values leaves open."""
-    held: dict[str, Any] = {}
-    for key, written in values.items():
-        value = tree.expand(key, written)
-        held[key] = held[key.removesuffix(".name")] = value
-        if isinstance(value, Mapping):
-            held |= tree.flatten(value, f"{key}.")
-    free = {key: {"when": space[key].when} for key in space if key not in held}
-    free = resolve_conditions(free, {key: value for key, value in held.items() if key in space})
+    fixed: dict[str, Any] = {}
+    for key, value in values.items():
+        fixed |= tree.keys_set_by(key, value)
+    free = {key: {"when": space[key].when} for key in space if key not in fixed}
+    free = resolve_conditions(free, {key: value for key, value in fixed.items() if key in space})
     return {key: space[key].model_copy(update={"when": free[key].get("when")}) for key in free}
 
 
@@ -86,7 +92,7 @@ class PbtConfig(Named):
 
     name: Literal["pbt"]
     population: Annotated[Count, Field(ge=2)] = 8
-    """Its members, which are the sweep's trials."""
+    """The number of members, which are the sweep's trials."""
     every: Count = 2
     """The validations of a generation, after which the worst members go on from the best."""
 
@@ -101,7 +107,7 @@ DEFAULT_SPACE: dict[str, Any] = {
 
 
 def _with_population(sweep: Mapping[str, Any]) -> dict[str, Any]:
-    """A population is drawn at random by default, and `trials` can give its size."""
+    """Fill in PBT's defaults: random search, and a population of `trials`."""
     scheduler = sweep["scheduler"]
     scheduler = {"name": scheduler} if isinstance(scheduler, str) else dict(scheduler)
     if "trials" in sweep:
@@ -109,7 +115,7 @@ def _with_population(sweep: Mapping[str, Any]) -> dict[str, Any]:
     return {"search": "random", **sweep, "scheduler": scheduler}
 
 
-def _name(component: Any) -> Any:
+def _component_name(component: Any) -> Any:
     if isinstance(component, PbtConfig):
         return component.name
     return component.get("name", "") if isinstance(component, Mapping) else component
@@ -121,11 +127,12 @@ def _require_sweepable(key: str, verb: str) -> None:
             f"seed cannot be {verb}: the luckiest would win. Set sweep.seeds, which trains each "
             "configuration on several seeds and gives their mean"
         )
-    if (section := key.partition(".")[0]) not in SWEEPABLE:
-        raise ValueError(
-            f"{key} cannot be {verb}: a key starts with one of {', '.join(SWEEPABLE)}"
-            + ("" if section == "scaling" else f". {suggest(section, SWEEPABLE)}")
-        )
+    section = key.partition(".")[0]
+    if section not in SWEEPABLE:
+        message = f"{key} cannot be {verb}: a key starts with one of {', '.join(SWEEPABLE)}"
+        if section != "scaling":  # That one is no misspelling.
+            message += f". {suggest(section, SWEEPABLE)}"
+        raise ValueError(message)
 
 
 class ConfirmConfig(Section):
@@ -161,16 +168,16 @@ class SweepConfig(Section):
     metric: str | Annotated[list[str], Field(min_length=1)] = "val/loss"
     """What ranks the trials. Follows `train.metric` if that is set. Several give a Pareto front."""
     mode: Mode | list[Mode] = "min"
-    """One for each metric. By default it follows from the name, and an unknown name needs it."""
+    """`min` or `max` for each metric. By default it follows from the name, if that is known."""
     search: Literal["random", "bayes", "tpe", "grid"] | ComponentConfig = "bayes"
     """`bayes` and `tpe` learn from the trials; `grid` tries every combination. Or a searcher of
     Tune."""
     start_from: Annotated[list[str | dict[str, Any]], Listed] = Field(default=[])
     """Settings to try first, and the folders of earlier sweeps to learn from."""
     scheduler: Literal["asha"] | PbtConfig | ComponentConfig = "asha"
-    """Or, in the place of `asha`, `pbt` or a scheduler of Ray Tune, given as `search` is."""
+    """`asha`, `pbt`, or a scheduler of Ray Tune, which is given as a searcher is."""
     callbacks: Annotated[list[ComponentConfig], Listed] = Field(default=[])
-    """Ray Tune's, such as its loggers."""
+    """Callbacks of Ray Tune, such as its loggers."""
     asha: AshaConfig | Literal[False] = AshaConfig()
     """Stops poor trials early. `false` runs all to the end."""
     concurrency: Count | Literal["auto"] = "auto"
@@ -194,7 +201,9 @@ class SweepConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _one_scheduler(cls, given: Any) -> Any:
-        name = _name(given.get("scheduler", "")) if isinstance(given, Mapping) else None
+        if not isinstance(given, Mapping):
+            return given
+        name = _component_name(given.get("scheduler", ""))
         if name == "pbt":
             given = _with_population(given)
         elif not is_reference(name):
@@ -205,16 +214,18 @@ class SweepConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _whole_runs_by_default(cls, given: Any) -> Any:
+    def _asha_off_for_seeds_and_variants(cls, given: Any) -> Any:
         if not isinstance(given, Mapping):
             return given
         if given.get("variants"):
             return {"asha": False, "space": {}, **given}
-        return given if given.get("seeds", 1) in (1, "1") else {"asha": False, **given}
+        if given.get("seeds", 1) not in (1, "1"):
+            return {"asha": False, **given}
+        return given
 
     @field_validator("variants", mode="before")
     @classmethod
-    def _named(cls, value: Any) -> Any:
+    def _check_variant_names(cls, value: Any) -> Any:
         """YAML reads a name with nothing under it as null."""
         if not isinstance(value, Mapping):
             return {} if value is None else value
@@ -224,14 +235,14 @@ class SweepConfig(Section):
 
     @field_validator("variants")
     @classmethod
-    def _may_vary(cls, variants: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    def _check_variant_keys(cls, variants: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
         for name, settings in variants.items():
             for key in dotted(settings):
                 _require_sweepable(key, f"set by the variant {name}")
         return variants
 
     @model_validator(mode="after")
-    def _means_are_of_whole_runs(self) -> Self:
+    def _check_seeds_and_variants(self) -> Self:
         if self.seeds > 1 and self.confirm:
             raise ValueError(
                 "sweep.seeds repeats every configuration, and sweep.confirm only the best. "
@@ -248,8 +259,8 @@ class SweepConfig(Section):
 
     @field_validator("search", "scheduler", mode="before")
     @classmethod
-    def _built_in(cls, value: Any, info: ValidationInfo) -> Any:
-        if is_reference(name := _name(value)):
+    def _parse_component(cls, value: Any, info: ValidationInfo) -> Any:
+        if is_reference(name := _component_name(value)):
             return ComponentConfig.model_validate(value)
         known: tuple[str, ...] = ("random", "bayes", "tpe", "grid")
         if info.field_name == "scheduler":
@@ -267,7 +278,7 @@ class SweepConfig(Section):
 
     @field_validator("metric", mode="before")
     @classmethod
-    def _chosen(cls, value: Any) -> Any:
+    def _require_metric(cls, value: Any) -> Any:
         if value is None:
             raise ValueError(
                 "is not chosen yet. Name the score that ranks the trials, best one on validation "
@@ -277,24 +288,26 @@ class SweepConfig(Section):
 
     @field_validator("metric", "mode")
     @classmethod
-    def _one_or_several(cls, value: Any) -> Any:
+    def _unwrap_single(cls, value: Any) -> Any:
         return value[0] if isinstance(value, list) and len(value) == 1 else value
 
     @field_validator("start_from", mode="before")
     @classmethod
     def _paths_as_text(cls, value: Any) -> Any:
-        entries = value if isinstance(value, list | tuple) else [value] * (value is not None)
-        return [os.fspath(e) if isinstance(e, os.PathLike) else e for e in entries]
+        return [path_as_text(entry) for entry in as_list(value)]
 
     @field_validator("asha", "confirm", mode="before")
     @classmethod
-    def _switch(cls, value: Any, info: ValidationInfo) -> Any:
-        off = value is False and info.field_name == "confirm"
-        return {} if value is True else None if off else value
+    def _expand_switch(cls, value: Any, info: ValidationInfo) -> Any:
+        if value is True:
+            return {}
+        if value is False and info.field_name == "confirm":
+            return None
+        return value
 
     @field_validator("space")
     @classmethod
-    def _sweepable(cls, space: dict[str, Dimension]) -> dict[str, Dimension]:
+    def _check_space(cls, space: dict[str, Dimension]) -> dict[str, Dimension]:
         for key in space:
             _require_sweepable(key, "swept")
         check_conditions(space)
@@ -309,7 +322,7 @@ class SweepConfig(Section):
         return self
 
     @model_validator(mode="after")
-    def _countable(self) -> Self:
+    def _check_grid(self) -> Self:
         if self.search == "grid":
             for key, dimension in self.space.items():
                 if dimension.uniform or dimension.loguniform:
@@ -319,7 +332,7 @@ class SweepConfig(Section):
         return self
 
     @model_validator(mode="after")
-    def _fits_its_population(self) -> Self:
+    def _check_pbt(self) -> Self:
         if not self.pbt:
             return self
         sizes = (self.pbt.population, self.planned_trials)
@@ -343,7 +356,7 @@ class SweepConfig(Section):
         return self.scheduler if isinstance(self.scheduler, ComponentConfig) else None
 
     def values_of(self, draw: Mapping[str, float]) -> dict[str, Any]:
-        """The settings that a draw stands for: it has a number, or the index of a choice."""
+        """Convert a draw to the settings that it stands for."""
         return {key: self.space[key].value_at(place) for key, place in draw.items()}
 
     @property
@@ -372,11 +385,15 @@ class SweepConfig(Section):
         return swept, {key: value for key, value in given.items() if key not in swept}
 
     def _dotted(self, settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for key, value in ((f"{prefix}{name}", value) for name, value in settings.items()):
-            nested = key not in self.space and isinstance(value, Mapping) and value
-            found |= self._dotted(value, f"{key}.") if nested else {key: value}
-        return found
+        """Flatten settings to dotted keys, but keep the value of a swept key whole."""
+        flat: dict[str, Any] = {}
+        for name, value in settings.items():
+            key = f"{prefix}{name}"
+            if key not in self.space and isinstance(value, Mapping) and value:
+                flat |= self._dotted(value, f"{key}.")
+            else:
+                flat[key] = value
+        return flat
 
     @property
     def metrics(self) -> list[str]:
@@ -397,7 +414,7 @@ class SweepConfig(Section):
 
     @property
     def planned_trials(self) -> int:
-        """The configurations of all variants, without their runs on further seeds."""
+        """The number of configurations over all variants, not counting repeats on more seeds."""
         if self.variants:
             return sum(self.of_variant(name).planned_trials for name in self.variants)
         if not self.space:

@@ -1,13 +1,12 @@
 """The `train` section, with its losses and metrics."""
 
-import os
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from orchestrator.config import lossless, section
+from orchestrator.config import lossless
 from orchestrator.config.direction import Mode, required_mode
 from orchestrator.config.references import describe, is_reference
 from orchestrator.config.section import (
@@ -19,6 +18,8 @@ from orchestrator.config.section import (
     Real,
     Reference,
     Section,
+    Whole,
+    path_as_text,
 )
 from orchestrator.errors import suggest
 
@@ -27,8 +28,15 @@ LOSSES = get_args(Loss)
 
 METRICS = {
     "classification": (
-        *("accuracy", "balanced_accuracy", "f1", "precision", "recall"),
-        *("auc", "average_precision", "mcc", "kappa"),
+        "accuracy",
+        "balanced_accuracy",
+        "f1",
+        "precision",
+        "recall",
+        "auc",
+        "average_precision",
+        "mcc",
+        "kappa",
     ),
     "regression": ("mse", "mae", "rmse", "mape", "r2", "pearson", "spearman"),
 }
@@ -37,7 +45,7 @@ AVERAGES = ("macro", "weighted", "micro")
 _AVERAGED = ("f1", "precision", "recall")
 
 
-class _Code(Named):
+class _LossOrMetric(Named):
     model_config = ConfigDict(extra="allow")
 
     name: Reference
@@ -57,14 +65,14 @@ class _Code(Named):
         return self
 
 
-class LossConfig(_Code):
+class LossConfig(_LossOrMetric):
     """A loss of torch's or of your own. Any further key is an argument."""
 
     name: Reference
     """A loss class, or a function of (outputs, labels). Any other key goes to it."""
 
 
-class MetricConfig(_Code):
+class MetricConfig(_LossOrMetric):
     """One further metric. `as` names it, and any other key is an argument."""
 
     name: Reference
@@ -77,13 +85,13 @@ class MetricConfig(_Code):
 
     @property
     def label(self) -> str:
-        """What follows `val/`: for a class, its name in snake case."""
+        """The metric's name after `val/`. For a class that is its name in snake case."""
         own = re.split("[:.]", describe(self.name))[-1]
         words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", own)
         return str((self.model_extra or {}).get("as", words.lower()))
 
     @model_validator(mode="after")
-    def _known(self) -> Self:
+    def _check_name_and_arguments(self) -> Self:
         if not re.fullmatch(r"\w+", self.label) or self.label in ("loss", "rows"):
             raise ValueError(f"a metric cannot be called {self.label!r}. Name it with `as: NAME`")
         if is_reference(self.name):
@@ -108,11 +116,7 @@ PARAMETERS = "model/parameters"
 """A metric of every validation: how many numbers the model's parameters hold."""
 
 
-def _as_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-Location = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
+Location = Annotated[str, BeforeValidator(path_as_text), Field(min_length=1)]
 Patterns = Annotated[list[str], Listed]
 
 
@@ -180,7 +184,7 @@ class TrainConfig(Section):
     """The interval between checkpoints, beside those at validations."""
     log_every: Interval = 10
     """The interval between training metrics."""
-    keep_checkpoints: Annotated[section.Whole, Field(ge=0)] | Literal["all"] = 2
+    keep_checkpoints: Annotated[Whole, Field(ge=0)] | Literal["all"] = 2
     """How many to keep, or `all`. With 0 the best model is still saved."""
     gradient_checkpointing: Count | None = None
     """Recompute activations, in segments of this many layers."""
@@ -225,7 +229,7 @@ class TrainConfig(Section):
 
     @property
     def direction(self) -> Mode:
-        """`mode`, given or inferred."""
+        """The given `mode`, or the one that follows from the name of the metric."""
         return self.mode or required_mode(self.metric, "train.mode")
 
     @field_validator("loss", mode="before")
@@ -240,28 +244,31 @@ class TrainConfig(Section):
                 f"not {name!r}. {suggest(str(name), LOSSES)}"
             )
         if isinstance(value, Mapping) and len(value) > 1:
-            hint = ". Set train.huber_delta" * (name == "huber")
+            hint = ". Set train.huber_delta" if name == "huber" else ""
             raise ValueError(f"{name} takes no arguments{hint}")
         return name
 
     @field_validator("class_weights", mode="before")
     @classmethod
     def _classes_as_text(cls, value: Any) -> Any:
-        """As JSON and dotted keys have them."""
-        return (
-            {str(k): v for k, v in value.items()} or None if isinstance(value, Mapping) else value
-        )
+        """Spell the classes as text, as JSON and dotted keys do."""
+        if not isinstance(value, Mapping):
+            return value
+        return {str(label): weight for label, weight in value.items()} or None
 
     @field_validator("metrics")
     @classmethod
     def _distinct_names(cls, metrics: list[MetricConfig]) -> list[MetricConfig]:
         labels = [metric.label for metric in metrics]
-        for label in (label for label in labels if labels.count(label) > 1):
-            raise ValueError(f"two are called {label!r}. Give one another name, with `as: NAME`")
+        for label in labels:
+            if labels.count(label) > 1:
+                raise ValueError(
+                    f"two are called {label!r}. Give one another name, with `as: NAME`"
+                )
         return metrics
 
     @model_validator(mode="after")
-    def _fit_together(self) -> Self:
+    def _check_length(self) -> Self:
         if self.max_steps and "epochs" not in self.model_fields_set:
             self.__dict__["epochs"] = None  # Still counts as unset.
         if not self.epochs and not self.max_steps:
@@ -269,18 +276,18 @@ class TrainConfig(Section):
         return self
 
     def idle_keys(self) -> dict[str, str]:
-        needs = {
-            "loss_scale": (self.precision == "fp16", "only train.precision fp16 scales the loss"),
-            "huber_delta": (self.loss == "huber", "train.loss is not huber"),
-            "label_smoothing": (
-                self.loss in (None, "cross_entropy", "binary"),
-                "train.loss is neither cross_entropy nor binary",
-            ),
-            "save_every": (self.keep_checkpoints != 0, "train.keep_checkpoints is 0"),
-            "memory_check_every": (self.max_memory_mb, "train.max_memory_mb is not set"),
-        }
+        unused = {}
+        if self.precision != "fp16":
+            unused["loss_scale"] = "only train.precision fp16 scales the loss"
+        if self.loss != "huber":
+            unused["huber_delta"] = "train.loss is not huber"
+        if self.loss not in (None, "cross_entropy", "binary"):
+            unused["label_smoothing"] = "train.loss is neither cross_entropy nor binary"
+        if self.keep_checkpoints == 0:
+            unused["save_every"] = "train.keep_checkpoints is 0"
+        if not self.max_memory_mb:
+            unused["memory_check_every"] = "train.max_memory_mb is not set"
+        fields = type(self).model_fields
         return {
-            key: reason
-            for key, (used, reason) in needs.items()
-            if not used and getattr(self, key) != type(self).model_fields[key].default
+            key: why for key, why in unused.items() if getattr(self, key) != fields[key].default
         }

@@ -11,7 +11,7 @@ NAMED_SECTIONS = ("model", "optimizer", "schedule")
 """Sections that may be written as just their name."""
 
 CARRIED = {"optimizer": "lr", "schedule": "warmup_steps"}
-"""What outlives the replacement of its section, so that it can be set or swept on its own."""
+"""These keys survive when their section is replaced, so that each can be swept on its own."""
 
 SPACE = "sweep.space."
 VARIANTS = "sweep.variants."
@@ -38,14 +38,14 @@ def split(key: str) -> list[str]:
 
 
 def expand(section: str, value: Any) -> Any:
-    """A section that is written as its name, as a mapping."""
+    """Convert a section that is written as just its name to a mapping."""
     if section in NAMED_SECTIONS and (isinstance(value, str) or callable(value)):
         return {"name": value}
     return value
 
 
 def assign(tree: Mapping[str, Any], key: str, value: Any) -> Tree:
-    """A copy of `tree` with `key` set. A mapping replaces what was there."""
+    """Return a copy of `tree` with `key` set. A mapping replaces what was there."""
     steps = split(key)
     if not all(steps):
         raise InputError(f"{key!r} is not a key. Write it like train.epochs.")
@@ -53,28 +53,38 @@ def assign(tree: Mapping[str, Any], key: str, value: Any) -> Tree:
     old = tree.get(key)
     if isinstance(value, Mapping) and isinstance(old, Mapping) and CARRIED.get(key) in old:
         value = {CARRIED[key]: old[CARRIED[key]], **value}
-    return _assign(tree, steps, value, free=steps[0] == "params")
+    return _assign(tree, steps, value, in_params=steps[0] == "params")
 
 
-def _assign(tree: Mapping[str, Any], steps: list[str], value: Any, free: bool = False) -> Tree:
+def _assign(tree: Mapping[str, Any], steps: list[str], value: Any, in_params: bool) -> Tree:
+    """Set a nested key. Below `params` the keys are the user's own, and have no short forms."""
     first, *rest = steps
     if not rest:
         return {**tree, first: value}
-    if free and _is_kept_dotted(tree, steps):
+    if in_params and _is_kept_dotted(tree, steps):
         return {**tree, ".".join(steps): value}
-    inner = tree.get(first) if free else expand(first, tree.get(first))
-    if not free and first in _HAVE_A_SHORT_FORM and (isinstance(inner, str) or callable(inner)):
-        inner = {"path" if first == "init_from" else "name": inner}
-    return {**tree, first: _assign(inner if isinstance(inner, Mapping) else {}, rest, value, free)}
+    inner = tree.get(first)
+    if not in_params:
+        inner = _long_form(first, inner)
+    if not isinstance(inner, Mapping):
+        inner = {}
+    return {**tree, first: _assign(inner, rest, value, in_params)}
+
+
+def _long_form(key: str, value: Any) -> Any:
+    """Convert a setting that is written as a bare name or path to a mapping."""
+    if key in _HAVE_A_SHORT_FORM and (isinstance(value, str) or callable(value)):
+        return {"path" if key == "init_from" else "name": value}
+    return expand(key, value)
 
 
 def _is_kept_dotted(params: Mapping[str, Any], steps: list[str]) -> bool:
-    """It may be written so, or lie below a value that has to stay, as `optim: adam` for Hydra."""
+    """Whether a key is dotted in `params` already, or is below a value like `optim: adam`."""
     return ".".join(steps) in params or not isinstance(params.get(steps[0]), Mapping | None)
 
 
 def assign_all(tree: Mapping[str, Any], values: Mapping[str, Any]) -> Tree:
-    """Whole sections first, so that they do not undo the keys inside them."""
+    """Set several keys, whole sections first so that they do not undo the keys inside them."""
     result = dict(tree)
     for key in sorted(values, key=lambda key: key.count(".")):
         result = assign(result, key, values[key])
@@ -82,10 +92,21 @@ def assign_all(tree: Mapping[str, Any], values: Mapping[str, Any]) -> Tree:
 
 
 def without(tree: Mapping[str, Any], key: str) -> Tree:
+    """Return a copy of `tree` without the key `section.name`."""
     section, _, name = key.partition(".")
-    if not isinstance(own := tree.get(section), Mapping):
+    settings = tree.get(section)
+    if not isinstance(settings, Mapping):
         return dict(tree)
-    return {**tree, section: {k: v for k, v in own.items() if k != name}}
+    return {**tree, section: {k: v for k, v in settings.items() if k != name}}
+
+
+def keys_set_by(key: str, value: Any) -> Tree:
+    """Return all the dotted keys that `key=value` decides, each with its value."""
+    value = expand(key, value)
+    keys = {key: value, key.removesuffix(".name"): value}
+    if isinstance(value, Mapping):
+        keys |= flatten(value, f"{key}.")
+    return keys
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:

@@ -18,7 +18,7 @@ def names_in(settings: Any) -> list[str]:
 
 
 def expand(settings: Any, key: str = "") -> Any:
-    """With the environment's values. A relative path in one starts at the working directory."""
+    """Fill in the environment's values. A relative path in one starts at the working directory."""
 
     def expanded(key: str, text: str) -> Any:
         if not (names := VARIABLE.findall(text)):
@@ -35,7 +35,7 @@ def expand(settings: Any, key: str = "") -> Any:
 
 
 def typed(text: str) -> Any:
-    """A number, true, false or null if it spells one, and else the text."""
+    """Parse a text that spells a number, true, false or null. Return any other as it is."""
     try:
         value = json.loads(text, parse_constant=str)
     except ValueError:
@@ -44,13 +44,15 @@ def typed(text: str) -> Any:
 
 
 def fill(settings: Any, values: Mapping[str, Any]) -> Any:
-    """With `values` for the settings that are nothing but one of those variables."""
-    whole = {f"${{env:{name}}}": value for name, value in values.items()}
-    return paths.map_texts("", settings, lambda _, t: whole.get(t, t)) if whole else settings
+    """Replace each setting that consists of just one of these variables with its value."""
+    if not values:
+        return settings
+    by_spelling = {f"${{env:{name}}}": value for name, value in values.items()}
+    return paths.map_texts("", settings, lambda _, text: by_spelling.get(text, text))
 
 
 def as_written(used: Any, written: Any) -> Any:
-    """`used` with the variables of `written`, which may be in a short form, put back."""
+    """Put the variables of `written`, which may be in a short form, back into `used`."""
     if not names_in(written):
         return used
     if isinstance(used, list):

@@ -19,10 +19,10 @@ logger = logging.getLogger(__name__)
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
 MAX_VALUES = 50_000
-"""With every alias expanded."""
+"""This counts the values with every alias expanded."""
 
 _PLAIN_TEXT = re.compile(r"[A-Za-z_/][\w./:-]*")
-_OTHER_THAN_TEXT = {"y", "n", "yes", "no", "on", "off", "true", "false", "null"}
+_YAML_KEYWORDS = {"y", "n", "yes", "no", "on", "off", "true", "false", "null"}
 
 
 class _Constructor(SafeConstructor):
@@ -37,7 +37,7 @@ class _Representer(SafeRepresenter):
         return True
 
     def text(self, value: str) -> Any:
-        plain = _PLAIN_TEXT.fullmatch(value) and value.lower() not in _OTHER_THAN_TEXT
+        plain = _PLAIN_TEXT.fullmatch(value) and value.lower() not in _YAML_KEYWORDS
         return self.represent_scalar("tag:yaml.org,2002:str", value, style=None if plain else '"')
 
     def number(self, value: float) -> Any:
@@ -60,7 +60,7 @@ def _yaml() -> YAML:
 
 
 def dump(value: Any, *, inline: bool = False) -> str:
-    """A document, or with `inline` a value on one line."""
+    """Write a YAML document, or with `inline` a value on one line."""
     yaml, text = _yaml(), io.StringIO()
     yaml.representer.default_flow_style = inline
     yaml.dump(value, text)
@@ -68,7 +68,7 @@ def dump(value: Any, *, inline: bool = False) -> str:
 
 
 def parse(text: str, origin: str) -> Any:
-    """`origin` names the file or the override in errors."""
+    """Parse YAML. `origin` names the file or the override in errors."""
     try:
         _check_size(text, origin)
         return _yaml().load(text)
@@ -105,7 +105,7 @@ def read(path: Path) -> Any:
 
 
 def _check_size(text: str, origin: str) -> None:
-    """Count on the stream of events, before anything is built or expanded."""
+    """Refuse a document that is too deep or too large, before any of it is built."""
     total = 0
     unclosed: list[tuple[str | None, int]] = []
     sizes: dict[str | None, int] = {}
