@@ -102,7 +102,9 @@ class Job:
                 error = verdict(self._state)
                 if not error:
                     detaching.let_go(self._run)
-            except (Exception, KeyboardInterrupt) as raised:
+            except KeyboardInterrupt as raised:
+                error = raised
+            except Exception as raised:
                 logger.warning("The job ended with an exception.", exc_info=True)
                 error = raised
             progress.close()

@@ -18,6 +18,12 @@ from tests.waiting import wait_for
 
 pytestmark = pytest.mark.ray
 
+# No table and no MLflow, since baselines and tracking each cost a job one more process.
+LEAN = {
+    "model": "net.py:Reader",
+    "data": {"train": "net.py:Sentences", "target": None},
+    "tracking": False,
+}
 # A trial's 400 updates would take 800 s, which no machine needs for the scene.
 SLOW = """
 import os, time
@@ -83,7 +89,7 @@ def test_a_lab_shares_one_ray(tmp_path, empty_mlflow_store, monkeypatch):
     sweep = slow.write(
         train={"epochs": 20, "batch_size": 8, "callbacks": callbacks, "compile": False},
         sweep=grid("optimizer.lr", [0.01, 0.02], concurrency="auto"),
-        tracking=False,
+        **LEAN,
     )
     with contextlib.ExitStack() as stack:
         lab = Lab(tmp_path, stack)
@@ -93,7 +99,7 @@ def test_a_lab_shares_one_ray(tmp_path, empty_mlflow_store, monkeypatch):
         lab.wait_for_training(first=1, second=1)
 
         # A short train comes through, although both sweeps have minutes to go.
-        short = lab.start("b", "short", "train", quick.write(tracking=False))
+        short = lab.start("b", "short", "train", quick.write(**LEAN))
         assert short.wait(120) == 0, lab.said("short")
         assert lab.state("short").owner == "b"
         lab.wait_for_training(first=1, second=1)
@@ -102,7 +108,7 @@ def test_a_lab_shares_one_ray(tmp_path, empty_mlflow_store, monkeypatch):
         first.kill()
         lab.wait_for_training(second=2)
 
-        wide = quick.write(pause_at=2, scaling={"workers": 2}, tracking=False)
+        wide = quick.write(pause_at=2, scaling={"workers": 2}, **LEAN)
         urgent = lab.start("a", "urgent", "train", wide, "--priority", 1)
         quick.wait_for_pause()
         assert lab.queue() == [

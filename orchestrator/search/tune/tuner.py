@@ -53,6 +53,7 @@ from orchestrator.search.tune.trials import (
 from orchestrator.storage import Folder
 
 _TUNE_VARIABLES = {
+    "RAY_AIR_NEW_OUTPUT": "0",  # or else Tune prints its own settings to the log, even if silent
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_GLOBAL_CHECKPOINT_S": "1e9",  # Tune's own snapshots are never read
     "TUNE_MAX_PENDING_TRIALS_PG": "10000",  # the controller knows how many there is room for
