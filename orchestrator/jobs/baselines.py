@@ -1,4 +1,4 @@
-"""When a job fits baselines, and on which data: the leader's, and in the end the winner's."""
+"""Fitting baselines beside a job's trials: on the leader's data, and in the end the winner's."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import json
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from orchestrator.baselines import has_baselines, process
 from orchestrator.config.data import is_function
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from orchestrator.data.prepare.prepared import Prepared
 
 PATIENCE_SECONDS = 30
-"""The longest that a job waits for them at its end."""
+"""A job waits at most this long for its baselines at its end."""
 _POLL_SECONDS = 0.1
 _RANKING_SECONDS = 2
 _SCORING_KEYS = {*LOSS_KEYS, "metrics"}
@@ -32,27 +32,32 @@ _SCORING_KEYS = {*LOSS_KEYS, "metrics"}
 
 
 def warm_up(experiment: Experiment) -> None:
-    """For a job that is about to begin, if its settings are enough to tell that it has a table."""
+    """Start the baselines' process early, if the settings show that the data is a table."""
     if not runner_for(experiment).has_data or experiment.data.transform or experiment.data.collate:
         return
     if experiment.data.inferred_kind() == "table":
         process.warm_up()
 
 
+class _RunningFit(NamedTuple):
+    key: str
+    fitting: Fitting
+
+
 class Baselines:
-    """All calls come from the thread that records in the journal. Only `finish` waits."""
+    """The baselines of one job. Call it from the journal's thread. Only `finish` blocks."""
 
     def __init__(self, journal: Journal, signals: Signals) -> None:
         self._journal, self._state, self._signals = journal, journal.state, signals
         self._offered: dict[str, tuple[Callable[[], Prepared], TrainConfig, str]] = {}
         self._tried: set[str] = set()
-        self._running: tuple[str, Fitting] | None = None
-        self._first: TrialState | None = None
+        self._running: _RunningFit | None = None
+        self._first_started: TrialState | None = None
         self._ranking_due = 0.0
-        journal.listeners.append(self._hear)
+        journal.listeners.append(self._on_event)
 
     def offer(self, trial: str, experiment: Experiment, prepared: Prepared) -> None:
-        """The trial is about to use this data."""
+        """Register the data that a trial is about to use, so that baselines can be fitted on it."""
         splits = (prepared.splits.get(name) for name in ("validation", "test"))
         if not has_baselines(prepared.info) or not any(own and own.rows for own in splits):
             return
@@ -68,13 +73,13 @@ class Baselines:
             self._journal.record("compared", trial=trial, baselines=key)
 
     def tick(self) -> None:
-        """Records what is ready, and turns to the leader. Nothing begins before a trial has."""
-        if self._running and self._running[1].wait(0):
+        """Record a finished fit and start the leader's. No fit starts before a trial has."""
+        if self._running and self._running.fitting.wait(0):
             self._record()
-        if self._first and not self._running and time.monotonic() > self._ranking_due:
+        if self._first_started and not self._running and time.monotonic() > self._ranking_due:
             self._ranking_due = time.monotonic() + _RANKING_SECONDS
             if any(map(self._is_missing, self._offered)):
-                self._begin((self._state.best or self._first).baselines)
+                self._begin((self._state.best or self._first_started).baselines)
 
     def finish(
         self,
@@ -83,18 +88,18 @@ class Baselines:
         prepare: Callable[[], Prepared],
         tick: Callable[[], None],
     ) -> None:
-        """Waits for the winner's. `prepare` is for a resume in which it has not run."""
+        """Wait for the winner's baselines. `prepare` gives its data if it ran before a resume."""
         if not (key := winner.baselines):
             return
         if key not in self._offered and _is_read_without_ray(experiment):
             self._offered[key] = prepare, experiment.train, experiment.data.inferred_kind()
-        if self._running and self._running[0] != key:
+        if self._running and self._running.key != key:
             self.close()
         if not self._running:
             self._begin(key)
         if self._running:
             deadline = time.monotonic() + PATIENCE_SECONDS
-            while not self._running[1].wait(_POLL_SECONDS):
+            while not self._running.fitting.wait(_POLL_SECONDS):
                 if self._signals.received or time.monotonic() > deadline:
                     break
                 tick()
@@ -102,22 +107,22 @@ class Baselines:
 
     def close(self) -> None:
         if self._running:
-            self._running[1].close()
+            self._running.fitting.close()
         self._running = None
 
-    def _hear(self, event: Event) -> None:
-        if event["event"] == "started":
-            self._first = self._first or self._state.trials[event["trial"]]
+    def _on_event(self, event: Event) -> None:
+        if event["event"] == "started" and self._first_started is None:
+            self._first_started = self._state.trials[event["trial"]]
 
     def _is_missing(self, key: str) -> bool:
-        """Those that failed or were cut short are tried again at each resume."""
+        """Return whether these baselines are still needed. Each resume retries incomplete ones."""
         return key not in self._tried and not self._state.baselines.get(key, {}).get("whole")
 
     def _begin(self, key: str | None) -> None:
         if key and key in self._offered and self._is_missing(key) and not self._signals.received:
             from orchestrator.baselines.fitting import Fitting
 
-            self._running = key, Fitting(*self._offered[key])
+            self._running = _RunningFit(key, Fitting(*self._offered[key]))
 
     def _record(self) -> None:
         assert self._running
@@ -128,13 +133,13 @@ class Baselines:
 
 
 def _without_ray(prepared: Prepared) -> Prepared:
-    """Read from its shards, it holds nothing in the object store and outlives the cluster."""
+    """Return the data as read from its shards, so that it outlives the cluster."""
     others = [_without_ray(fold) for fold in prepared.other_folds]
     return replace(prepared, engine="local", held={}, other_folds=others)
 
 
 def _is_read_without_ray(experiment: Experiment) -> bool:
-    """A function may well return a Ray dataset."""
+    """Return whether no source is a Ray dataset, or a function that might return one."""
     from orchestrator.data.kinds.sources import is_ray_dataset
 
     return not any(is_function(s) or is_ray_dataset(s) for s in experiment.data.sources().values())

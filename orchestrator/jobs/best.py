@@ -16,7 +16,7 @@ from orchestrator.storage import Folder
 
 
 def fill_best(winner: TrialState, run: Folder, journal: Journal) -> None:
-    """Raises unless `best/` then holds the winner's files, or its whole model."""
+    """Put the winner's files, or its whole model, in `best/`. Raise if that is impossible."""
     if journal.state.runs_program:
         _copy_files(winner, run, journal)
     elif journal.state.kind == "sweep":
@@ -31,7 +31,7 @@ def fill_best(winner: TrialState, run: Folder, journal: Journal) -> None:
 
 
 def is_being_replayed(trial: TrialState, run: Folder) -> bool:
-    """It went back to a checkpoint, and has yet to reach the best validation that it had."""
+    """Return whether a trial went back to a checkpoint, and has yet to regain its best model."""
     if trial.status in ENDED:
         return False
     own = whole_description(layout.trial_folder(run, "sweep", trial.key) / layout.BEST)
@@ -39,7 +39,7 @@ def is_being_replayed(trial: TrialState, run: Folder) -> bool:
 
 
 def needs_restoring(state: JobState, run: Folder) -> bool:
-    """Whether a completed single run has lost its model, and gets it back by being taken up."""
+    """Return whether a completed single run has lost a model that its checkpoints can restore."""
     if state.kind != "train" or state.runs_program:
         return False
     if not any(trial.status == "completed" for trial in state.searched):
@@ -49,7 +49,7 @@ def needs_restoring(state: JobState, run: Folder) -> bool:
 
 
 def set_damaged_model_aside(run: Folder) -> None:
-    """What looks damaged may be weights that the user has put there."""
+    """Move a damaged model to `set-aside/`, since it may be weights that the user put there."""
     names = (run / layout.BEST).files()
     ours = [name for name in names if name.rpartition("/")[2] in (WEIGHTS, DESCRIPTION)]
     SetAside(run).move(f"{layout.BEST}/{name}" for name in ours)
@@ -60,20 +60,23 @@ def _copy_files(winner: TrialState, run: Folder, journal: Journal) -> None:
     if not (copied and copied.is_of(winner)):
         _replace(winner, run, journal)
         return
-    source, target = _own_files(winner.key, run, journal.state), run / layout.BEST
+    source, target = _files_of_trial(winner.key, run, journal.state), run / layout.BEST
     _copy(source, [name for name in source if not target.has_entry(name)], target)
 
 
 def _copy_model(winner: TrialState, run: Folder, journal: Journal) -> None:
-    """Only a whole model is copied, and never over a whole copy of itself."""
-    source, state = layout.trial_folder(run, "sweep", winner.key) / layout.BEST, journal.state
-    own, held = whole_description(source), whole_description(run / layout.BEST)
-    if held and _has_score_of(held, winner, state.metric):
-        if not own:
+    """Copy the winner's model, unless it is damaged or `best/` has a whole copy already."""
+    state = journal.state
+    source = layout.trial_folder(run, "sweep", winner.key) / layout.BEST
+    original = whole_description(source)
+    copy = whole_description(run / layout.BEST)
+    if copy and _has_score_of(copy, winner, state.metric):
+        if not original:
             journal.notice(f"The model in {source} is damaged. Its copy in best/ is whole.")
-        if not own or (state.best_copy and state.best_copy.is_of(winner)):
             return
-    if not own:
+        if state.best_copy and state.best_copy.is_of(winner):
+            return
+    if not original:
         raise RunError(
             f"Trial {winner.key} has won, but its model in {source} is damaged, so best/ is as it "
             "was. Restore that folder from a copy."
@@ -85,8 +88,8 @@ def _has_score_of(model: dict[str, Any], trial: TrialState, metric: str) -> bool
     return (model["step"], model["metrics"].get(metric)) == (trial.best_step, trial.score(metric))
 
 
-def _own_files(key: str, run: Folder, state: JobState) -> dict[str, Folder]:
-    """What `best/` is to hold if this trial wins, and the folder in which each file lies."""
+def _files_of_trial(key: str, run: Folder, state: JobState) -> dict[str, Folder]:
+    """Map each file that `best/` holds if this trial wins to the folder in which it lies."""
     trial = layout.trial_folder(run, state.kind, key)
     return files_of_winner(trial) if state.runs_program else _files_in(trial / layout.BEST)
 
@@ -101,26 +104,30 @@ def _copy(files: dict[str, Folder], names: list[str], target: Folder) -> None:
 
 
 def _replace(winner: TrialState, run: Folder, journal: Journal) -> None:
-    """An earlier winner's files leave `best/`. The user's own stay, unless their names are needed.
+    """Replace an earlier winner's files. The user's own stay, unless their names are needed.
 
     A file that leaves is set aside, unless the earlier winner's folder has the very same.
     """
     earlier = journal.state.best_copy
-    source, target = _own_files(winner.key, run, journal.state), run / layout.BEST
+    source, target = _files_of_trial(winner.key, run, journal.state), run / layout.BEST
     wanted = _checksums(source)
     present = _checksums(_files_in(target))
-    put_there = earlier.files if earlier else {}
-    elsewhere = _checksums(_own_files(earlier.trial, run, journal.state)) if earlier else {}
+    copied_earlier = earlier.files if earlier else {}
+    in_earlier_trial = (
+        _checksums(_files_of_trial(earlier.trial, run, journal.state)) if earlier else {}
+    )
     same_trial = earlier is not None and earlier.trial == winner.key
 
     last_copies, stale = [], []
     for name, checksum in present.items():
-        users_own = name not in wanted and name not in put_there and name not in elsewhere
+        users_own = (
+            name not in wanted and name not in copied_earlier and name not in in_earlier_trial
+        )
         if users_own or wanted.get(name) == checksum:
             continue
         # The trial has gone on since it was copied, and has a later version of this file.
-        outdated = same_trial and name in wanted and put_there.get(name) == checksum
-        if not outdated and elsewhere.get(name) != checksum:
+        outdated = same_trial and name in wanted and copied_earlier.get(name) == checksum
+        if not outdated and in_earlier_trial.get(name) != checksum:
             last_copies.append(name)
         elif name not in wanted:
             stale.append(name)

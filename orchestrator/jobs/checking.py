@@ -22,17 +22,20 @@ from orchestrator.worker.runners import program_of
 
 
 def check_experiment(experiment: Experiment, verbose: bool = False) -> Iterator[str]:
-    """Paragraphs for the user, each as soon as it is known. `verbose` adds the settings."""
+    """Yield paragraphs for the user, each as soon as it is known. `verbose` adds the settings."""
     tracking_uri(experiment.tracking)
     sweep = experiment.sweep
-    if "sweep" in experiment.model_fields_set and (sweep.space or sweep.variants):
-        experiment = preflight(experiment, "sweep") if validates(experiment) else experiment
-    variants = {f"Variant {name}:\n": with_variant(experiment, name) for name in sweep.variants}
-    for place, (heading, own) in enumerate((variants or {"": experiment}).items()):
-        complete = preflight(with_swept_arguments(own), "train")
-        if verbose and place == 0:
+    is_sweep = "sweep" in experiment.model_fields_set and (sweep.space or sweep.variants)
+    if is_sweep and validates(experiment):
+        experiment = preflight(experiment, "sweep")
+    by_heading = {f"Variant {name}:\n": with_variant(experiment, name) for name in sweep.variants}
+    if not by_heading:
+        by_heading = {"": experiment}
+    for index, (heading, variant) in enumerate(by_heading.items()):
+        complete = preflight(with_swept_arguments(variant), "train")
+        if verbose and index == 0:
             yield resolved_text(experiment)
-        found = _check_program(complete) if own.run else _check_model(complete, own)
+        found = _check_program(complete) if variant.run else _check_model(complete, variant)
         yield plain(heading).plain + found
 
 
@@ -67,19 +70,19 @@ class _FirstReport(Supervisor):
 
 
 def _check_program(experiment: Experiment) -> str:
-    heard = _FirstReport(distributed=experiment.scaling.workers > 1)
-    with tempfile.TemporaryDirectory() as scratch, contextlib.closing(heard.forker):
+    first_report = _FirstReport(distributed=experiment.scaling.workers > 1)
+    with tempfile.TemporaryDirectory() as scratch, contextlib.closing(first_report.forker):
         try:
-            outcome = run_program(program_of(experiment, Folder.at(scratch)), heard)
-        except RuntimeError as error:
+            outcome = run_program(program_of(experiment, Folder.at(scratch)), first_report)
+        except RuntimeError as error:  # Ray Train has no type for this error.
             if "outside of a Ray Train" not in str(error):
                 raise
             return "The code runs as far as its first call of Ray Train, which needs real workers."
     if outcome.status == "diverged":
         raise RunError(f"At the first report, {outcome.reason}")
     lines = [
-        *heard.notices,
-        f"First report: {pairs(heard.metrics)}",
+        *first_report.notices,
+        f"First report: {pairs(first_report.metrics)}",
         "The experiment is ready to run.",
     ]
     return plain("\n".join(lines)).plain

@@ -38,7 +38,7 @@ from orchestrator.usercode.snapshot import edited_sources, files_of, locate_code
 
 @dataclass(frozen=True)
 class CodePlan:
-    """What a resume is to do about the user's edits. Making one changes nothing."""
+    """What a resume is to do about the user's edits. Making the plan changes nothing."""
 
     located: Experiment
     """The experiment, with the code that is to run."""
@@ -50,24 +50,24 @@ class CodePlan:
 
 
 def plan_code(state: JobState, experiment: Experiment, run: Folder) -> CodePlan:
-    """Refuses changed code of which the run has no copy to go on with."""
+    """Choose the code that a resume runs. Refuse changed code of which the run has no copy."""
     if project := read_frozen(experiment, run):
         return _plan_project(state, experiment, project, run)
     edited = edited_sources(run)
     sweep = experiment.sweep
-    trained = files_of(dict(experiment) | {"sweep": [sweep.space, sweep.variants]})
+    training_files = files_of(dict(experiment) | {"sweep": [sweep.space, sweep.variants]})
     components = [sweep.search, sweep.scheduler, sweep.callbacks]
-    searching = files_of([c for c in components if not files_of(c) & trained])
+    search_only_files = files_of([c for c in components if not files_of(c) & training_files])
     may_start_over = _may_start_over(state)
     if may_start_over:
         taken = edited
     elif state.status == "failed":  # No score depends on the code of a searcher or a logger.
-        taken = [file for file in edited if Path(file).resolve() in searching]
+        taken = [file for file in edited if Path(file).resolve() in search_only_files]
     else:
         taken = []
     located = locate_code(experiment, run, but=taken)
     changed = _objects_to_take(state, located)
-    retrains = any(Path(file).resolve() not in searching for file in taken)
+    retrains = any(Path(file).resolve() not in search_only_files for file in taken)
     return CodePlan(located, tuple(taken), retrains or bool(changed))
 
 
@@ -77,12 +77,15 @@ def _plan_project(
     edited: list[str] = []
     if _may_start_over(state) and Path(project.path(project.home)).is_dir():
         now = survey(experiment, run)
-        added = {*map(now.path, [*now.files, *now.in_place])}
-        added -= {*map(project.path, [*project.files, *project.in_place])}
+        added = _paths_in(now) - _paths_in(project)
         edited = [*project.edited(), *sorted(filter(is_code, added))]
     located = experiment if edited else as_frozen(experiment, project, run)
     starts_over = bool(_objects_to_take(state, located) or edited)
     return CodePlan(located, tuple(edited), starts_over, is_frozen=True)
+
+
+def _paths_in(project: FrozenProject) -> set[str]:
+    return {project.path(name) for name in [*project.files, *project.in_place]}
 
 
 def _objects_to_take(state: JobState, located: Experiment) -> list[str]:
@@ -96,7 +99,7 @@ def _objects_to_take(state: JobState, located: Experiment) -> list[str]:
 
 
 def store_code(experiment: Experiment, run: Folder) -> list[str]:
-    """For a new job. Returns notices."""
+    """Copy the user's code into the run folder, and return notices for the user."""
     if not experiment.run:
         snapshot_code(experiment, run)
         return []
@@ -109,7 +112,7 @@ def edited_code(experiment: Experiment, run: Folder) -> list[str]:
 
 
 def take_edits(plan: CodePlan, experiment: Experiment, journal: Journal, run: Folder) -> None:
-    """In an order in which a kill leaves the job whole, on its old code or on the new."""
+    """Adopt edited code. A kill at any point leaves the job whole, on the old code or the new."""
     if not (plan.edited_files or plan.starts_over):
         return
     aside, state = SetAside(run), journal.state
@@ -135,7 +138,7 @@ def take_edits(plan: CodePlan, experiment: Experiment, journal: Journal, run: Fo
 
 
 def refuse_other_objects(located: Experiment, given: Mapping[str, Any]) -> None:
-    """A class or a function that was given for a setting that names a file, or a shipped model."""
+    """Refuse a given class or function that is not the one which the job's settings name."""
     for key, code in given.items():
         stored = located.run if key == "run" else located.model.name
         if isinstance(stored, str):
@@ -153,7 +156,7 @@ def other_code(key: str, given: Any, stored: Any) -> InputError:
 
 
 def code_digests(experiment: Experiment) -> dict[str, str]:
-    """By setting, of the user's functions and classes that `code/` has no copy of."""
+    """Return, by setting, a digest of the functions and classes that `code/` has no copy of."""
     found: dict[str, list[Any]] = {}
     for key, reference in _named_code(experiment):
         if isinstance(reference, WithArguments):
@@ -177,15 +180,20 @@ def _named_code(experiment: Experiment) -> Iterator[tuple[str, Any]]:
             yield f"{section}.{name}", value
     for key in experiment.sweep.space.keys() & {"model", "model.name"}:
         for choice in experiment.sweep.space[key].choice or ():
-            model = choice.get("name") if isinstance(choice, Mapping) else choice
-            if callable(model) or ":" in str(model):
+            model = _model_reference(choice)
+            if model is not None:
                 yield f"sweep.space.{key}", model
     for name in experiment.sweep.variants:
         values = experiment.sweep.variant_values(name)
-        chosen = values.get("model.name", values.get("model"))
-        model = chosen.get("name") if isinstance(chosen, Mapping) else chosen
-        if callable(model) or ":" in str(model):
+        model = _model_reference(values.get("model.name", values.get("model")))
+        if model is not None:
             yield f"sweep.variants.{name}.model", model
+
+
+def _model_reference(setting: Any) -> Any:
+    """Return the code that a `model` section or name refers to, or None for a shipped model."""
+    name = setting.get("name") if isinstance(setting, Mapping) else setting
+    return name if callable(name) or ":" in str(name) else None
 
 
 def _changed_objects(state: JobState, located: Experiment) -> list[str]:
@@ -201,18 +209,20 @@ def _may_start_over(state: JobState) -> bool:
     trials = state.searched
     if state.status != "failed" or any(trial.status == "completed" for trial in trials):
         return False
-    blamed = any(trial.status == "failed" and trial.cause != "machine" for trial in trials)
-    return blamed or not any(trial.steps for trial in trials)
+    code_failed = any(trial.status == "failed" and trial.cause != "machine" for trial in trials)
+    return code_failed or not any(trial.steps for trial in trials)
 
 
 def _results_of(state: JobState, experiment: Experiment) -> list[str]:
-    """The names in the run folder that its trials have written."""
+    """Return the names in the run folder that the trials have written."""
     if state.kind == "sweep":
         names = [layout.BEST, layout.TRIALS, layout.WINNER, layout.NEXT]
-        return [*names, layout.TUNE] if experiment.sweep.callbacks else names
+        if experiment.sweep.callbacks:
+            names.append(layout.TUNE)
+        return names
     if experiment.run:
         logs = [layout.output_log(rank) for rank in range(experiment.scaling.workers)]
         return list(dict.fromkeys([layout.BEST, *layout.OF_A_PROGRAM, *logs]))
     if state.folds:
         return [layout.BEST, layout.FOLDS]
-    return [layout.BEST, "last", layout.CHECKPOINTS, "history.json", layout.ARTIFACTS]
+    return [layout.BEST, "last", layout.CHECKPOINTS, layout.HISTORY, layout.ARTIFACTS]

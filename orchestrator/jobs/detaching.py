@@ -18,14 +18,14 @@ from orchestrator.storage import Folder
 _PIPE_VARIABLE = "ORCHESTRATOR_DETACHED"
 
 _pipe: int | None = None
-"""In a detached process, for as long as the command waits."""
+"""A detached process holds this pipe for as long as the command waits."""
 _has_let_go = False
 
 
 @dataclass(frozen=True)
 class Detached:
     run: Folder | None
-    """None if the job has ended instead."""
+    """The job's folder, or None if the job has ended already."""
     exit_code: int
     out: str
     err: str
@@ -37,7 +37,7 @@ def start(arguments: list[str]) -> Detached:
     reading, writing = os.pipe()
     # Files, since whoever reads this command's output would wait for all that hold its pipes.
     with (
-        os.fdopen(reading, "rb") as news,
+        os.fdopen(reading, "rb") as pipe,
         tempfile.TemporaryFile("a+b") as out,
         tempfile.TemporaryFile("a+b") as err,
     ):
@@ -52,7 +52,7 @@ def start(arguments: list[str]) -> Detached:
                 start_new_session=True,
             )
         try:
-            location = news.read()
+            location = pipe.read()
         except KeyboardInterrupt:
             process.send_signal(signal.SIGINT)
             location = b""
@@ -85,7 +85,7 @@ def let_go(run: Folder) -> None:
 
 
 def has_let_go() -> bool:
-    """Whether nobody would see an error that this process prints."""
+    """Return whether the command has returned, so that nobody sees what this process prints."""
     return _has_let_go
 
 

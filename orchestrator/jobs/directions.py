@@ -14,7 +14,7 @@ from orchestrator.usercode.resolving import resolve
 
 
 def with_directions(experiment: Experiment, kind: str, code: bool = True) -> Experiment:
-    """With a `mode` wherever only a metric's class tells it. An unknown direction is refused.
+    """Fill in each `mode` that only a metric's class tells, and refuse an unknown direction.
 
     Without `code` a class cannot be imported, and is left to the machine that runs the job.
     """
@@ -48,7 +48,7 @@ def _mode_of_class(config: MetricConfig, metric: str, key: str) -> Mode | None:
 
 
 def _higher_is_better(config: MetricConfig) -> Any:
-    """A function, or a class that picks another by `task`, says so only once it is called."""
+    """Return a metric's `higher_is_better`, building the metric if only an instance has it."""
     factory = resolve(config.name, "train.metrics")
     higher = getattr(factory, "higher_is_better", None)
     if higher is None:

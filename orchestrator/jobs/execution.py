@@ -1,4 +1,4 @@
-"""Running what is left of a job, and crowning its winner."""
+"""Running what is left of a job, and choosing its winner."""
 
 import contextlib
 import importlib
@@ -59,7 +59,7 @@ class Execution:
     def run(
         self, address: str | None, in_process: bool, before_training: Callable[[], None]
     ) -> None:
-        """Ray is started only if there is something to run.
+        """Run the remaining trials and test the winner. Ray starts only if there is work for it.
 
         `before_training` is called once the cluster has been found fit for the job.
         """
@@ -74,20 +74,25 @@ class Execution:
                     loop = self._loop(backend)
                     loop.run()
                     importance.warm_up(len(self._state.searched))
-                winner = self._crown()
+                winner = self._record_winner()
                 if self._signals.received and self._planner.outstanding():
                     raise KeyboardInterrupt
-                if winner and (untested := self._untested(winner)):
-                    loop = loop or self._loop(
-                        stack.enter_context(self._backend(address, in_process))
-                    )
+                untested = self._untested(winner) if winner else []
+                if untested:
+                    if loop is None:
+                        backend = stack.enter_context(self._backend(address, in_process))
+                        loop = self._loop(backend)
                     loop.run(*map(TestRequested, untested))
-                    if not self._state.tested.keys() >= set(untested):
+                    if any(key not in self._state.tested for key in untested):
                         raise KeyboardInterrupt
             if winner and winner.key in self._state.tested:  # Baselines need no cluster.
-                won = self._planner.experiment_for(winner)
-                prepare = partial(prepare_for, self._journal, self._run, won, "local")
-                self._baselines.finish(winner, won, prepare, self._tick_without_trials)
+                winning_experiment = self._planner.experiment_for(winner)
+                prepare = partial(
+                    prepare_for, self._journal, self._run, winning_experiment, "local"
+                )
+                self._baselines.finish(
+                    winner, winning_experiment, prepare, self._tick_without_trials
+                )
 
     def _choose_first_rung(self, backend: Backend, in_process: bool) -> None:
         claim = EarlyClaim(backend, self._journal)
@@ -121,8 +126,8 @@ class Execution:
         self._tick_job()
         self._stop_requests.poll()
 
-    def _crown(self) -> TrialState | None:
-        """The leader's files go to best/ even if the job has been interrupted."""
+    def _record_winner(self) -> TrialState | None:
+        """Choose the winner and put its files in `best/`, even if the job has been interrupted."""
         state, journal, planner = self._state, self._journal, self._planner
         winner = planner.choose_winner()
         if not winner or (self._runner.has_data and best.is_being_replayed(winner, self._run)):
@@ -131,8 +136,13 @@ class Execution:
         if state.kind == "sweep":
             write_winner(planner.experiment_for(winner), self._run)
         journal.record("won", trial=winner.key)
-        if planner.outstanding():
-            return winner
+        if not planner.outstanding():
+            self._warn_about(winner)
+        return winner
+
+    def _warn_about(self, winner: TrialState) -> None:
+        """Tell the user what makes the result of a finished search doubtful."""
+        state, journal, planner = self._state, self._journal, self._planner
         if state.kind == "sweep" and winner.status == "stopped" and not self._runner.has_data:
             journal.notice(
                 f"Trial {winner.key} has won although it was stopped, so best/ lacks what your "
@@ -148,7 +158,6 @@ class Execution:
                 f"Warning: {key} is swept, but trials that differ in it have the very same "
                 "scores. See whether the code uses it."
             )
-        return winner
 
     def _untested(self, winner: TrialState) -> list[str]:
         """Return the runs that have yet to be scored on the test split, the winner first."""
@@ -200,9 +209,12 @@ class Execution:
             yield connection
 
     def _import_backend(self) -> None:
-        """Before joining: another node on this machine may then unpack a submitted job anew."""
-        modules = ["orchestrator.control.ray_backend", "orchestrator.cluster.process_group"]
-        modules.append("ray.train.torch")
+        """Import before joining, when another node on this machine may unpack the job anew."""
+        modules = [
+            "orchestrator.control.ray_backend",
+            "orchestrator.cluster.process_group",
+            "ray.train.torch",
+        ]
         if self._state.kind == "sweep":
             modules.append("orchestrator.search.tune.tuner")
         for module in modules:
@@ -210,14 +222,15 @@ class Execution:
 
 
 def verdict(state: JobState) -> OrchestratorError | None:
-    """Why a job whose trials have had their turn is not finished."""
+    """Return why a job whose trials have had their turn is not finished, or None if it is."""
     trials = list(state.trials.values())
     if waiting := [trial for trial in trials if trial.status not in ENDED]:
         return RunError(f"{len(waiting)} of the trials stopped at a checkpoint before their end.")
     if state.winner:
         return None
     errors = list(dict.fromkeys(trial.error for trial in trials if trial.error))
-    kind = InputError if trials and all(t.cause == "input" for t in trials) else RunError
+    is_bad_input = bool(trials) and all(trial.cause == "input" for trial in trials)
+    kind = InputError if is_bad_input else RunError
     if state.kind == "train" and trials and trials[0].cause != "code":
         reason = trials[0].error or f"The run {trials[0].status}. {trials[0].reason or ''}"
         return kind(reason.strip())

@@ -24,7 +24,7 @@ def record_first_rung(
     engine: Literal["local", "ray"],
     tick: Callable[[], None],
 ) -> None:
-    """`tick` is called while the data is being prepared, and may raise to end the wait."""
+    """Choose and record ASHA's first rung. `tick` runs meanwhile, and may raise to end the wait."""
     asha = experiment.sweep.asha
     if not asha or asha.grace != "auto" or journal.state.grace:
         return

@@ -21,13 +21,15 @@ _NOT_OF_THE_FOLDER = ("_name_or_path", "transformers_version", "pad_token_id")
 def refuse_other_pretrained(state: JobState, experiment: Experiment, run: Folder) -> None:
     # Later trials and folds start from the original weights. A checkpoint has its own.
     needs_weights = state.kind == "sweep" or bool(state.folds)
-    old, new = _name(Experiment._checked(state.settings)), _name(experiment)
-    has_moved = old != _name(Experiment._checked(experiment._json()))  # Variables stay as written.
+    old, new = _pretrained_name(Experiment._checked(state.settings)), _pretrained_name(experiment)
+    has_moved = old != _pretrained_name(
+        Experiment._checked(experiment._json())
+    )  # Variables stay as written.
     if has_moved and not Path(str(new)).is_dir():
         raise InputError(f"model.pretrained: there is no folder {new}.")
     if recorded := pretrained_source.first_files(run):
         trials = effect.variants(experiment, "model") if state.kind == "sweep" else [experiment]
-        names = {name for trial in trials if (name := _name(trial))}
+        names = {name for name in map(_pretrained_name, trials) if name}
         if len(names) == 1:  # Every record is then of this model, wherever it lay.
             recorded = dict.fromkeys(names, next(iter(recorded.values())))
         for name in sorted(names & recorded.keys()):
@@ -38,7 +40,7 @@ def refuse_other_pretrained(state: JobState, experiment: Experiment, run: Folder
         _refuse_other_content(state, experiment, run, str(old), needs_weights)
 
 
-def _name(experiment: Experiment) -> str | None:
+def _pretrained_name(experiment: Experiment) -> str | None:
     model = text_model_of(experiment)
     return model.pretrained if model else None
 
@@ -46,8 +48,8 @@ def _name(experiment: Experiment) -> str | None:
 def _refuse_other_content(
     state: JobState, experiment: Experiment, run: Folder, old: str, needs_weights: bool
 ) -> None:
-    """A job of format 2 has no record of the files. Its models show what they were built from."""
-    new = str(_name(experiment))
+    """Compare by the saved models, for a job of format 2, which has no record of the files."""
+    new = str(_pretrained_name(experiment))
     if Path(old).is_dir():
         pretrained_source.refuse_other_files(pretrained_source.files_in(old), new, weights=True)
         return
@@ -70,7 +72,7 @@ def _refuse_other_content(
 def _any_model(
     state: JobState, experiment: Experiment, run: Folder
 ) -> tuple[Experiment, dict[str, Any]] | None:
-    """A trial's settings, and the description of a model that it has saved."""
+    """Return some trial's settings, and the description of a model that it has saved."""
     for trial in state.searched:
         own = layout.trial_folder(run, state.kind, trial.key)
         for place in (own, own / layout.FOLDS / fold_name(0)):
@@ -81,7 +83,7 @@ def _any_model(
 
 
 def _differing_part(trial: Experiment, model: dict[str, Any], weights: bool) -> str | None:
-    """Builds the trial's model anew, and compares its configuration and frozen weights."""
+    """Rebuild the trial's model, and name the first setting or frozen weight that differs."""
     from orchestrator.checkpoint.frozen import digest
     from orchestrator.checkpoint.weights import weights_of
     from orchestrator.datainfo import DataInfo
@@ -92,8 +94,10 @@ def _differing_part(trial: Experiment, model: dict[str, Any], weights: bool) -> 
     for key in sorted(before.keys() & now.keys()):
         if key not in _NOT_OF_THE_FOLDER and before[key] != now[key]:
             return str(key)
+    if not weights:
+        return None
     tensors = weights_of(task)
-    for name, expected in model["frozen"].items() if weights else ():
+    for name, expected in model["frozen"].items():
         if name not in tensors or digest(tensors[name]) != expected:
             return str(name)
     return None

@@ -5,7 +5,6 @@ from orchestrator.config.experiment import Experiment
 from orchestrator.config.resolved import objectives_of
 from orchestrator.errors import InputError
 from orchestrator.jobs.directions import with_directions
-from orchestrator.jobs.variant_checks import check_each_variant
 from orchestrator.programs.checks import check_delivery
 from orchestrator.runs.journal import FORMAT
 from orchestrator.search.comparable import refuse_other_targets, refuse_unlike_settings
@@ -27,9 +26,9 @@ def preflight(
     format: int = FORMAT,
     new: bool = True,
 ) -> Experiment:
-    """Returns the experiment to run, which has the directions that its metrics' classes give, and
-    knows how its script takes each parameter.
+    """Check an experiment, and return it ready to run.
 
+    The result has the directions of its metrics, and knows how its script takes each parameter.
     `data` and `code` say whether this machine can read the inputs and import the model.
     `format` is that of the job's journal.
     """
@@ -53,18 +52,40 @@ def preflight(
 
 
 def _check_job(experiment: Experiment, scope: Scope) -> None:
-    kind, data, code, new = scope.kind, scope.data, scope.code, scope.new
-    if kind == "sweep":
-        _check_sweep(experiment)
-        if new and data:
-            read_start(experiment)
-        if new:
-            refuse_unlike_settings(experiment)
-        check_each_variant(experiment, lambda variant: _check_trials(variant, scope))
-        if new and data and code and runner_for(experiment).has_data:
-            refuse_other_targets(effect.with_swept_arguments(experiment))
+    if scope.kind != "sweep":
+        _check_trials(experiment, scope)
+        return
+    _check_sweep(experiment)
+    if scope.new and scope.data:
+        read_start(experiment)
+    if scope.new:
+        refuse_unlike_settings(experiment)
+    if experiment.sweep.variants:
+        _check_variants(experiment, scope)
     else:
         _check_trials(experiment, scope)
+    if scope.new and scope.data and scope.code and runner_for(experiment).has_data:
+        refuse_other_targets(effect.with_swept_arguments(experiment))
+
+
+def _check_variants(experiment: Experiment, scope: Scope) -> None:
+    """Check each variant as an experiment of its own."""
+    for name in experiment.sweep.variants:
+        variant = effect.with_variant(experiment, name)
+        try:
+            _refuse_idle_keys(variant, list(experiment.sweep.variant_values(name)))
+            _check_trials(variant, scope)
+        except InputError as error:
+            raise InputError(f"sweep.variants.{name}: {error}") from None
+
+
+def _refuse_idle_keys(variant: Experiment, keys: list[str]) -> None:
+    """Refuse a key that a variant sets, if it has no effect in any of the variant's trials."""
+    for section in effect.sections(variant):
+        idle = [getattr(trial, section).idle_keys() for trial in effect.variants(variant, section)]
+        for key, reason in idle[0].items():
+            if f"{section}.{key}" in keys and all(key in each for each in idle):
+                raise InputError(f"{section}.{key} would have no effect: {reason}.")
 
 
 def _check_trials(experiment: Experiment, scope: Scope) -> None:

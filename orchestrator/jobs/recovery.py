@@ -11,10 +11,10 @@ from orchestrator.storage import Folder
 
 
 def discard_unrecorded_work(state: JobState, run: Folder) -> list[str]:
-    """Returns the trials that start again, so that the scheduler judges each validation.
+    """Set aside the trials whose folders are ahead of the journal, and return their keys.
 
-    The folder of a trial that the journal does not know might be taken for another draw's.
-    Their folders move to `set-aside/`.
+    They start again, so that the scheduler judges each validation. The folder of a trial that the
+    journal does not know goes too, since it might be taken for another draw's.
     """
     if state.kind != "sweep":
         return []
@@ -26,15 +26,18 @@ def discard_unrecorded_work(state: JobState, run: Folder) -> list[str]:
 
 
 def _is_ahead(trial: TrialState, run: Folder) -> bool:
-    folder, before = layout.trial_folder(run, "sweep", trial.key), 0
-    count = len((folder / layout.FOLDS).names())
-    for place in [folder / layout.FOLDS / fold_name(i) for i in range(count)] or [folder]:
+    """Return whether the trial's folder has a validation that the journal lacks."""
+    folder = layout.trial_folder(run, "sweep", trial.key)
+    folds = folder / layout.FOLDS
+    fold_folders = [folds / fold_name(index) for index in range(len(folds.names()))]
+    steps_before = 0
+    for place in fold_folders or [folder]:
         try:
-            entries = place.read_json("history.json")["history"]
+            entries = place.read_json(layout.HISTORY)["history"]
         except (FileNotFoundError, ValueError, KeyError):
             return False
-        validated = [before + entry["step"] for entry in entries if "val/rows" in entry]
+        validated = [steps_before + entry["step"] for entry in entries if "val/rows" in entry]
         if any(step not in trial.verdicts for step in validated):
             return True
-        before = max(validated, default=before)
+        steps_before = max(validated, default=steps_before)
     return False

@@ -28,25 +28,40 @@ from orchestrator.tracking.uri import tracking_uri, with_password
 from orchestrator.usercode.resolving import resolve
 
 _SOURCES = ("data.train", "data.validation", "data.test", "data.tokenizer", "train.distill.teacher")
-"""They may move. Their content is checked by its fingerprint."""
+"""These inputs may move, since their content is checked by its fingerprint."""
 
 _OF_A_TEXT_MODEL = ("model.pretrained", "data.tokenizer")
 """Each is a folder or a name on the hub."""
 
-_FREE = (
-    *("scaling", "tracking", "workdir", "project", "shared", "data.loader_workers"),
-    *("train.device", "train.grad_accum_steps", "train.init_from.path"),
-    *("sweep.trials", "sweep.concurrency", "sweep.time_budget", "sweep.confirm", "sweep.callbacks"),
+_MAY_CHANGE = (
+    "scaling",
+    "tracking",
+    "workdir",
+    "project",
+    "shared",
+    "data.loader_workers",
+    "train.device",
+    "train.grad_accum_steps",
+    "train.init_from.path",
+    "train.max_memory_mb",
+    "train.memory_check_every",
+    "train.memory_cleanup_every",
+    "train.save_every",
+    "train.keep_checkpoints",
+    "sweep.trials",
+    "sweep.concurrency",
+    "sweep.time_budget",
+    "sweep.confirm",
+    "sweep.callbacks",
     "sweep.seeds",
-    *("train.max_memory_mb", "train.memory_check_every", "train.memory_cleanup_every"),
-    *("train.save_every", "train.keep_checkpoints"),
 )
+"""A resume may change these settings and sections, since no finished result depends on them."""
 
 
 def continued_experiment(
     state: JobState, run: Folder, overrides: Iterable[str], objects: Mapping[str, Any]
 ) -> Experiment:
-    """The journal's settings, with the user's edits of experiment.yaml and then the overrides.
+    """Return the journal's settings, with the edits of experiment.yaml and then the overrides.
 
     `objects` stand in for the classes and frames that the journal could only name.
     """
@@ -71,7 +86,7 @@ def continued_experiment(
         earlier = Experiment._checked(_relocated(state.settings, state, run))
         settings = with_earlier_search(settings, earlier, run)
         _refuse_masked(settings, state, run)
-    _refuse_misfit(state, before, Experiment._expanded(settings))
+    _refuse_incompatible(state, before, Experiment._expanded(settings))
     settings = tree.assign_all(settings, {**_python_objects(state), **objects})
     return Experiment._expanded(paths.map_texts("", settings, _from_main))
 
@@ -81,7 +96,7 @@ def _relocated(settings: tree.Tree, state: JobState, run: Folder) -> tree.Tree:
 
 
 def restated_experiment(state: JobState, run: Folder, given: Experiment) -> Experiment:
-    """For `--resume`. Where `given` differs from the journal's settings, it counts as overrides."""
+    """Return the experiment for `--resume`. What `given` changes counts as overrides."""
     before = Experiment._checked(state.settings)
     # As the journal has them, so that a variable with another number is seen as a change.
     settings = variables.fill(given._json(), plain_variables(given))
@@ -99,11 +114,11 @@ def restated_experiment(state: JobState, run: Folder, given: Experiment) -> Expe
         )
     if state.kind == "sweep":
         after = Experiment._expanded(with_earlier_search(settings, before, run))
-    _refuse_misfit(state, before, after)
+    _refuse_incompatible(state, before, after)
     return after
 
 
-def _refuse_misfit(state: JobState, before: Experiment, after: Experiment) -> None:
+def _refuse_incompatible(state: JobState, before: Experiment, after: Experiment) -> None:
     if state.kind == "sweep":
         _refuse_other_seeds(before, after)
     _refuse_changes(before, after, state.kind)
@@ -130,19 +145,19 @@ def _refuse_other_seeds(before: Experiment, after: Experiment) -> None:
 
 def may_change(key: str) -> bool:
     """Whether a resume may give a setting another value, or its input another place."""
-    return key in _SOURCES or _is_free(key)
+    return key in _SOURCES or _is_operational(key)
 
 
-def _is_free(key: str) -> bool:
-    return any(key == name or key.startswith(f"{name}.") for name in _FREE)
+def _is_operational(key: str) -> bool:
+    return any(key == name or key.startswith(f"{name}.") for name in _MAY_CHANGE)
 
 
 def split_objects(
     state: JobState, objects: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those that stand in for what the journal could only name, and those that are not needed.
+    """Split given objects into those that the journal could only name, and spare ones.
 
-    The second are for `refuse_other_objects`. Code of another name is refused here.
+    The spare ones are for `refuse_other_objects`. Code of another name is refused here.
     """
     settings = Experiment._checked(state.settings)
     needed, spare = dict(objects), {}
@@ -159,19 +174,19 @@ def split_objects(
 
 
 def _own_name(reference: str) -> str:
-    """Without the module or the function that it was defined in."""
+    """Return a reference without the module or the function that it was defined in."""
     return reference.rpartition(":")[2].rpartition(".")[2]
 
 
 def python_arguments(experiment: Experiment) -> dict[str, str | None]:
-    """For `JobState.python_arguments`. A class or a function can be found again by its name."""
-    return {
-        f"{'params' if experiment.run else 'model'}.{key}": describe(value)
-        if hasattr(value, "__qualname__")
-        else None
-        for key, value in experiment._arguments.items()
-        if not lossless.is_plain(value)
-    }
+    """Return the arguments that are Python objects, each with its reference if it has one."""
+    section = "params" if experiment.run else "model"
+    references: dict[str, str | None] = {}
+    for key, value in experiment._arguments.items():
+        if not lossless.is_plain(value):
+            is_importable = hasattr(value, "__qualname__")  # A class or a function.
+            references[f"{section}.{key}"] = describe(value) if is_importable else None
+    return references
 
 
 def _python_objects(state: JobState) -> dict[str, Any]:
@@ -185,7 +200,7 @@ def _python_objects(state: JobState) -> dict[str, Any]:
 
 
 def continued_tracking_uri(state: JobState, experiment: Experiment, run: Folder) -> str | None:
-    """The store that has the job's runs, wherever the user is now, unless they name another."""
+    """Return the store that has the job's runs, unless the user names another."""
     given = experiment.tracking and experiment.tracking.uri
     if experiment.tracking is False or (given and MASK not in given) or not state.tracking_uri:
         return tracking_uri(experiment.tracking, run)
@@ -216,7 +231,7 @@ def refuse_changed_pretrained(state: JobState, experiment: Experiment, run: Fold
 
 
 def _refuse_masked(settings: tree.Tree, state: JobState, run: Folder) -> None:
-    """The store's password may also come from the environment: see `continued_tracking_uri`."""
+    """Refuse masked secrets. `continued_tracking_uri` finds the store's password."""
     unused = ("tracking", "sweep") if state.kind == "train" else ("tracking",)
     needed = {section: value for section, value in settings.items() if section not in unused}
     if keys := paths.masked_keys("", needed):
@@ -246,35 +261,43 @@ def _edits(before: Experiment, state: JobState, run: Folder) -> tree.Tree:
 
 
 def _differences(before: Experiment, after: Experiment) -> dict[str, tuple[Any, Any]]:
-    old, new = (tree.flatten(resolved(experiment)) for experiment in (before, after))
-    return {k: (old.get(k), new.get(k)) for k in old | new if old.get(k) != new.get(k)}
+    """Return the old and the new value of each setting that differs."""
+    old = tree.flatten(resolved(before))
+    new = tree.flatten(resolved(after))
+    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
 
 
 def _refuse_changes(before: Experiment, after: Experiment, kind: str) -> None:
     refused = []
     for key, (old, new) in _differences(before, after).items():
         old, new = masked(old, key), masked(new, key)
-        if _is_given_again(key, old, new) or may_change_in_sweep(key, old, new):
-            continue
-        ranks = after.run and key in ("sweep.metric", "sweep.mode")  # in a single run too
-        of_one_run = kind == "train" and key.startswith(("sweep.", *LENGTHS)) and not ranks
-        if not (_is_a_move(key, old, new, after) or _is_free(key) or of_one_run):
+        if not _is_allowed_change(key, old, new, after, kind):
             refused.append(f"{key} from {old!r} to {new!r}")
-    if refused and all(text.startswith(LENGTHS) for text in refused):
+    if not refused:
+        return
+    changes = "; ".join(refused)
+    if all(text.startswith(LENGTHS) for text in refused):
         raise InputError(
-            f"A sweep cannot change {'; '.join(refused)}: its trials would not compare. Train its "
+            f"A sweep cannot change {changes}: its trials would not compare. Train its "
             f"{layout.WINNER} for longer, or start a new sweep with sweep.start_from."
         )
-    if refused and kind == "sweep":
-        raise InputError(
-            f"A resumed job cannot change {'; '.join(refused)}: its results would not belong "
-            "together. Start a new sweep, with sweep.start_from to learn from this one."
-        )
-    if refused:
-        raise InputError(
-            f"A resumed job cannot change {'; '.join(refused)}: its results would not belong "
-            "together. Start a new run, with train.init_from to keep the weights."
-        )
+    if kind == "sweep":
+        advice = "Start a new sweep, with sweep.start_from to learn from this one."
+    else:
+        advice = "Start a new run, with train.init_from to keep the weights."
+    raise InputError(
+        f"A resumed job cannot change {changes}: its results would not belong together. {advice}"
+    )
+
+
+def _is_allowed_change(key: str, old: Any, new: Any, after: Experiment, kind: str) -> bool:
+    if _same_but_for_secrets(key, old, new) or may_change_in_sweep(key, old, new):
+        return True
+    if _is_a_move(key, old, new, after) or _is_operational(key):
+        return True
+    if after.run and key in ("sweep.metric", "sweep.mode"):
+        return False  # They rank a program's reports in a single run too.
+    return kind == "train" and key.startswith(("sweep.", *LENGTHS))
 
 
 def _is_a_move(key: str, old: Any, new: Any, after: Experiment) -> bool:
@@ -286,15 +309,15 @@ def _is_a_move(key: str, old: Any, new: Any, after: Experiment) -> bool:
     return key in _SOURCES
 
 
-def _is_given_again(key: str, old: Any, new: Any) -> bool:
-    """A secret may change, as a token does, and may become a variable."""
+def _same_but_for_secrets(key: str, old: Any, new: Any) -> bool:
+    """Return whether two values are the same, but for a secret, which may change."""
     if old == new or not paths.masked_keys(key, old):
         return bool(old == new)
     return bool(masked(variables.expand(new, key), key) == old)
 
 
 def _from_main(key: str, value: str) -> Any:
-    """What a script or a notebook defined exists only here, so workers must get the object."""
+    """Resolve a reference to what a script or a notebook defined, which workers cannot import."""
     if not (value.startswith("__main__:") or "<locals>" in value or value.endswith("<lambda>")):
         return value
     try:

@@ -13,7 +13,7 @@ _SHOW_CURSOR = b"\x1b[?25h\n"
 
 
 class Signals:
-    """Only the main thread can catch signals; on another one this does nothing."""
+    """Catches the signals while a job runs. Off the main thread it does nothing."""
 
     def __init__(self) -> None:
         self.received: int | None = None
@@ -59,7 +59,7 @@ class Signals:
 
 
 def _leave_lost_terminal() -> None:
-    """A terminal that has hung up is a device that is no terminal, and each write to it fails."""
+    """Send output to /dev/null if its terminal has hung up, since each write would fail."""
     for descriptor in (1, 2):
         with contextlib.suppress(OSError):
             if stat.S_ISCHR(os.fstat(descriptor).st_mode) and not os.isatty(descriptor):

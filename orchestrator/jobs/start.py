@@ -30,7 +30,7 @@ Location = str | os.PathLike[str]
 
 
 @contextlib.contextmanager
-def _driving(run: Folder) -> Iterator[Callable[[], None]]:
+def _locked(run: Folder) -> Iterator[Callable[[], None]]:
     try:
         with permissions.private_files(run), lock.drive(run) as confirm:
             stop_requests.clear(run)
@@ -76,7 +76,7 @@ def _start(
 ) -> Result:
     from orchestrator.jobs.job import Job
 
-    with claimed_folder(out, experiment.name) as run, _driving(run) as confirm:
+    with claimed_folder(out, experiment.name) as run, _locked(run) as confirm:
         refuse_taken(run)
         clear_false_start(run)
         try:
@@ -93,7 +93,7 @@ def _start(
 
 
 def _further_names(experiment: Experiment, kind: str) -> list[str]:
-    """What this job writes in its folder, besides what any job may."""
+    """Return the names that this job writes in its folder, besides those that any job may."""
     if kind == "sweep":
         return [layout.TUNE] if experiment.sweep.callbacks else []
     if experiment.run:
@@ -110,7 +110,7 @@ def start_or_resume(
     in_process: bool = False,
     priority: int = 0,
 ) -> Result:
-    """`--resume`: one command that can be run again and again until its job is finished."""
+    """Start the job in `out`, or resume it if it has begun. This is `--resume`."""
     if out is None:
         raise InputError("--resume needs --out, the folder in which to look for the job.")
     if not journal.has_begun(run := Folder.at(out)):
@@ -137,7 +137,7 @@ def _refuse_options(address: str | None, priority: int, in_process: bool) -> Non
 
 
 def _refuse_what_needs_ray(experiment: Experiment, kind: str, in_process: bool) -> None:
-    """Tune's searchers need no Ray, but its schedulers and callbacks work on a Tuner's trials."""
+    """Refuse Tune's schedulers and callbacks in process, since they need a Tuner's trials."""
     if not in_process or kind != "sweep":
         return
     sweep = experiment.sweep
@@ -170,8 +170,11 @@ def resume(
     A job that was given Python objects needs them again: `model` is the class, and `data` the
     training data or a mapping with `train`, `validation` and `test`. `run` is the function.
     """
-    folder, splits = Folder.at(directory), data if isinstance(data, Mapping) else {"train": data}
-    objects = {"model.name": model, "run": run} | {f"data.{s}": rows for s, rows in splits.items()}
+    folder = Folder.at(directory)
+    splits = data if isinstance(data, Mapping) else {"train": data}
+    objects: dict[str, Any] = {"model.name": model, "run": run}
+    for split, rows in splits.items():
+        objects[f"data.{split}"] = rows
     given = {key: value for key, value in objects.items() if value is not None}
 
     needed, spare = resuming.split_objects(read_state(folder), given) if given else ({}, {})
@@ -194,13 +197,13 @@ def _resume(
     spare_objects: Mapping[str, Any] | None = None,
     overridden: Container[str] = (),
 ) -> Result:
-    """Nothing in the folder changes until every check has passed.
+    """Check and run a resume. Nothing in the folder changes until every check has passed.
 
     A variable in a setting that is `overridden` may have another value than it had.
     """
     _refuse_options(address, priority, in_process)
     read_state(run)  # before the lock makes a folder of a misspelt name
-    with _driving(run) as confirm:
+    with _locked(run) as confirm:
         state = read_state(run)
         experiment = experiment_of(state)
         _refuse_what_needs_ray(experiment, state.kind, in_process)
@@ -220,6 +223,5 @@ def _resume(
         refuse_unsound_search(search, state, code.located, run, code.starts_over)
         from orchestrator.jobs.job import Job
 
-        return Job(experiment, run, state, uri, confirm, code).run(
-            address, quiet, in_process, priority
-        )
+        job = Job(experiment, run, state, uri, confirm, code)
+        return job.run(address, quiet, in_process, priority)

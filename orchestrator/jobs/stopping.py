@@ -19,12 +19,12 @@ PATIENCE_SECONDS = 30
 
 
 class StopRequests:
-    """The job's end. It is interrupted as by Ctrl-C, and a trial's stop goes to the controller."""
+    """Reads requests inside the job. It interrupts the job, or passes on a trial's stop."""
 
     def __init__(self, run: Folder, journal: Journal, signals: Signals) -> None:
         self._run, self._journal, self._signals = run, journal, signals
         self._read: list[str | None] = []
-        """Their files stay until the journal has what came of them, for a resume to know."""
+        """The files of these requests stay until the journal has their outcome, for a resume."""
         self._poll_at = 0.0
 
     def poll(self) -> list[StopRequested]:
@@ -47,12 +47,12 @@ class StopRequests:
 
 
 def stop_job(run: Folder) -> str:
-    """Returns what came of it, as a line for the user."""
+    """Interrupt a running job, and return the outcome as a line for the user."""
     read_state(run)  # for its error, if the folder holds no run
     if not is_driven(run):
         return f"Nothing to stop: the job is {current_state(run).status}."
     _ask(run, None)
-    if not _comes_true(lambda: not is_driven(run), run):
+    if not _wait_until(lambda: not is_driven(run), run):
         unread = None in stop_requests.pending(run)
         doing = "has not read the request yet" if unread else "is still writing its checkpoints"
         return f"The job {doing}. Follow it with `orchestrator status --watch`."
@@ -64,14 +64,17 @@ def stop_job(run: Folder) -> str:
 
 
 def stop_trial(run: Folder, number: int | str) -> str:
-    """As `stop_job`."""
+    """Stop one trial for good, and return the outcome as a line for the user."""
     state, key = current_state(run), str(number)
     if key not in state.trials:
         count = len(state.searched)
-        known = f"Trials 0 to {count - 1} have begun." if count > 1 else "Only trial 0 has begun."
-        raise InputError(
-            f"--trial: there is no trial {key} in {run}. {known if count else 'None has begun.'}"
-        )
+        if count > 1:
+            known = f"Trials 0 to {count - 1} have begun."
+        elif count == 1:
+            known = "Only trial 0 has begun."
+        else:
+            known = "None has begun."
+        raise InputError(f"--trial: there is no trial {key} in {run}. {known}")
     if (status := state.trials[key].status) in ENDED:
         return f"Nothing to stop: trial {key} has ended already ({status})."
     if not is_driven(run):
@@ -81,7 +84,7 @@ def stop_trial(run: Folder, number: int | str) -> str:
     _refuse_losing_a_single_run(state)
     _ask(run, key)
     follower = Follower(run)
-    _comes_true(lambda: not is_driven(run) or key not in follower.catch_up().unfinished, run)
+    _wait_until(lambda: not is_driven(run) or key not in follower.catch_up().unfinished, run)
     state = current_state(run)
     trial = state.trials[key]
     if trial.status == "stopped":
@@ -112,7 +115,7 @@ def _ask(run: Folder, trial: str | None) -> None:
         raise InputError(f"Cannot write the request to stop in {run}: {cause}.") from None
 
 
-def _comes_true(condition: Callable[[], bool], run: Folder) -> bool:
+def _wait_until(condition: Callable[[], bool], run: Folder) -> bool:
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not condition():
         if time.monotonic() > deadline:
@@ -122,5 +125,5 @@ def _comes_true(condition: Callable[[], bool], run: Folder) -> bool:
 
 
 def _poll_seconds(run: Folder) -> float:
-    """An object store charges for each request."""
+    """Return the pause between polls. It is longer for an object store, where each one costs."""
     return 0.25 if run.local else 2.0

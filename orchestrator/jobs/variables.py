@@ -19,7 +19,7 @@ _OF_THE_MACHINE = re.compile(
 
 
 def check_digits(experiment: Experiment, salt: str) -> dict[str, str]:
-    """Of the variables whose values are neither stored nor secrets."""
+    """Return a short hash of each variable whose value is neither stored nor a secret."""
     stored = plain_variables(experiment)
     return {
         name: _digits(redact(os.environ[name]), salt)
@@ -31,7 +31,7 @@ def check_digits(experiment: Experiment, salt: str) -> dict[str, str]:
 def refuse_changed_variables(
     state: JobState, experiment: Experiment, may_change: Callable[[str], bool]
 ) -> None:
-    """`may_change` says so of a setting."""
+    """Refuse a variable with another value, unless `may_change` holds for all its settings."""
     uses = _uses(experiment)
     for name, digits in check_digits(experiment, state.salt).items():
         before = state.check_digits.get(name, digits)
@@ -49,7 +49,7 @@ def refuse_changed_variables(
 
 
 def _uses(experiment: Experiment) -> dict[str, list[str]]:
-    """For each variable, the settings that it is in."""
+    """Map each variable to the settings that use it."""
     uses: dict[str, list[str]] = {}
 
     def note(key: str, text: str) -> None:
@@ -61,5 +61,5 @@ def _uses(experiment: Experiment) -> dict[str, list[str]]:
 
 
 def _digits(value: str, salt: str) -> str:
-    """Enough to notice that a value has changed, and too few to find it by."""
+    """Return enough of a hash to notice a change, and too little to find the value by."""
     return hashlib.sha256(os.fsencode(salt + value)).hexdigest()[:3]

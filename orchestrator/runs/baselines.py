@@ -18,7 +18,7 @@ TITLES = {
 @dataclass(frozen=True)
 class Baselines:
     metrics: dict[str, dict[str, float]]
-    """By baseline, on the best model's own validation and test rows."""
+    """These are each baseline's scores, on the best model's own validation and test rows."""
     comparable: list[str]
     """The metrics that are known to mean the same for that model, the deciding one first."""
     better: dict[str, list[str]]

@@ -25,7 +25,7 @@ def show(value: Any) -> str:
 def as_html(
     lines: Sequence[str], rows: Sequence[Mapping[str, Any]], total: int, first: Iterable[str]
 ) -> str:
-    """`rows` are the leading ones of `total` trials. The `first` metrics come before the others."""
+    """Render the leading `rows` of `total` trials, with the `first` metrics before the others."""
     parts = [f"<p>{_text(line, _LONGEST_LINE)}</p>" for line in lines]
     if rows:
         reported = dict.fromkeys(name for row in rows for name in row["metrics"])
@@ -33,7 +33,7 @@ def as_html(
         metrics = list(dict.fromkeys([*leading, *reported]))
         params = list(dict.fromkeys(key for row in rows for key in row["params"]))
         parts.append(_table(rows, metrics[:_MOST_METRICS], params[:_MOST_PARAMS]))
-        if total > len(rows) or metrics[_MOST_METRICS:] or params[_MOST_PARAMS:]:
+        if total > len(rows) or len(metrics) > _MOST_METRICS or len(params) > _MOST_PARAMS:
             parts.append("<p><code>to_pandas()</code> has every trial and column.</p>")
     return f'<div class="{_NO_MATH}">{"".join(parts)}</div>'
 

@@ -8,7 +8,7 @@ from orchestrator.storage import Folder
 
 
 def write_editable(run: Folder, name: str, content: bytes, *, keep_edits: bool = True) -> None:
-    """An edited file is set aside before it is replaced.
+    """Write a file, and first set aside the user's edited version of it.
 
     With `keep_edits` it stays in its place until the job has something else to write there.
     """

@@ -71,7 +71,7 @@ def learning_curves(history: History, metrics: Sequence[str] | None, best: int |
 
 
 def _usual_metrics(history: History, curves: Mapping[str, Mapping[int | str, Curve]]) -> list[str]:
-    """Those that rank, and then the losses and validation scores that have a course to show."""
+    """Return the objectives, and then the losses and validation scores that change over time."""
     changing = [
         metric
         for metric, by_trial in curves.items()
@@ -82,7 +82,7 @@ def _usual_metrics(history: History, curves: Mapping[str, Mapping[int | str, Cur
 
 
 def _styles(trials: Sequence[int | str]) -> dict[int | str, dict[str, Any]]:
-    """For trials in the order of their rank."""
+    """Return the line style of each trial. `trials` has the best first."""
     faintness = max(0.08, min(0.6, 3 / math.sqrt(len(trials) or 1)))
     styles: dict[int | str, dict[str, Any]] = {}
     for rank, number in enumerate(trials):

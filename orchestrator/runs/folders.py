@@ -14,12 +14,12 @@ from orchestrator.runs.set_aside import SetAside
 from orchestrator.storage import Folder
 
 _SEGMENT = re.compile(r"\d{8}(\.\d{8})?\.jsonl")
-_OF_A_SNAPSHOT = re.compile(r"project-[0-9a-f]{8}|index\.json|\.\w+\.tmp")
+_SNAPSHOT_ENTRY = re.compile(r"project-[0-9a-f]{8}|index\.json|\.\w+\.tmp")
 
 
 def refuse_taken(run: Folder, also: Sequence[str] = ()) -> None:
-    spent = _false_start(run)
-    if journal.holds_run(run) and journal.FOLDER not in spent:
+    leftovers = _false_start(run)
+    if journal.holds_run(run) and journal.FOLDER not in leftovers:
         raise InputError(
             f"{run} already holds a run. Go on with it by `orchestrator resume` or --resume, or "
             "choose another --out."
@@ -27,7 +27,7 @@ def refuse_taken(run: Folder, also: Sequence[str] = ()) -> None:
     names = [*layout.OURS, *also]
     if run.exists(journal.FOLDER) and (run / journal.FOLDER).names():
         names.append(journal.FOLDER)
-    if clashes := [name for name in names if name not in spent and run.has_entry(name)]:
+    if clashes := [name for name in names if name not in leftovers and run.has_entry(name)]:
         raise InputError(f"A run in {run} would overwrite its {clashes[0]}. Choose another --out.")
 
 
@@ -39,9 +39,9 @@ def clear_false_start(run: Folder) -> None:
 
 
 def _false_start(run: Folder) -> list[str]:
-    """What a job left that was killed before it began. The journal, which proves it, comes last."""
+    """List what a job left that was killed before it began. The journal, its proof, is last."""
     code = run / layout.CODE
-    copied = code.is_folder() and all(map(_OF_A_SNAPSHOT.fullmatch, code.names()))
+    copied = code.is_folder() and all(map(_SNAPSHOT_ENTRY.fullmatch, code.names()))
     left = [layout.CODE] if copied else []
     if not journal.holds_run(run):
         return left if run.exists(lock.FILE) else []
@@ -53,7 +53,7 @@ def _false_start(run: Folder) -> list[str]:
 
 @contextlib.contextmanager
 def claimed_folder(out: str | os.PathLike[str] | None, name: str) -> Iterator[Folder]:
-    """The folder of a new job, closed to others. If the job is refused, it is as it was before."""
+    """Yield a new job's folder, closed to others. Restore it if the job is refused."""
     run = _new_folder(name) if out is None else Folder.at(out)
     if not run.local:
         yield run
@@ -79,7 +79,7 @@ def claimed_folder(out: str | os.PathLike[str] | None, name: str) -> Iterator[Fo
 
 
 def relocated(text: str, old: str, run: Folder) -> str:
-    """A submitted job has its data and its store in its own folder, and they move with that."""
+    """Update the path of a submitted job's data or store, after its folder has moved."""
     if not old or old == redact(str(run)):
         return text
     if text == layout.own_store(Folder(old)):

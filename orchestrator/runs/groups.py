@@ -33,7 +33,7 @@ class Group:
     """One configuration, with its runs on several seeds or folds."""
 
     name: str
-    """Its variant's name, or else one such as `trial 3`."""
+    """This is the variant's name, or else one such as `trial 3`."""
     configuration: int
     """The number of its first trial."""
     params: dict[str, Any]

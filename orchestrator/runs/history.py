@@ -23,7 +23,7 @@ class Reported:
     redone: Sequence[Point]
 
     def curves(self) -> dict[str, Curve]:
-        """Of a step that was done again the latest value counts, and none of a lost attempt."""
+        """Return each metric's curve. A step's last attempt counts, and a lost one does not."""
         latest = {point.metric: point for point in self.redone}
         points = self.points
         if latest:
@@ -38,7 +38,7 @@ class Reported:
 
 
 def _is_lost(point: Point, latest_redone: Point | None) -> bool:
-    """Whether an earlier attempt reported it, beyond the step that the last attempt came to."""
+    """Return whether an earlier attempt reported a point beyond the last attempt's end."""
     if latest_redone is None:
         return False
     return point.step > latest_redone.step and point.time < latest_redone.time

@@ -38,7 +38,7 @@ class Cursor:
         self._upgrader = Upgrader()
 
     def new_events(self) -> Iterator[Event]:
-        """Those that no earlier call has given. A line that is still being written comes later."""
+        """Yield the events that no earlier call has. A half-written line comes in a later call."""
         found = segments.read(self._run / FOLDER, self._positions)
         if not found:
             raise InputError(
@@ -76,7 +76,7 @@ class Follower:
         self._run, self._cursor = run, Cursor(run)
 
     def new_events(self) -> Iterator[Event]:
-        """Each is in `state` by the time it is given."""
+        """Apply each new event to `state`, and then yield it."""
         for event in self._cursor.new_events():
             try:
                 self.state.apply(event)
@@ -96,7 +96,7 @@ class Follower:
 
 
 def read_events(run: Folder) -> Iterator[Event]:
-    """Those since the job last started over, if it has."""
+    """Yield the job's events, from where it last started over if it has."""
     events: list[Event] = []
     for event in Cursor(run).new_events():
         if event["event"] == "restarted":
@@ -110,7 +110,7 @@ def read_state(run: Folder) -> JobState:
 
 
 def current_state(run: Folder) -> JobState:
-    """A job that its journal leaves running, but that no process drives, was killed."""
+    """Read the state. A job that is live in its journal but has no process is interrupted."""
     follower = Follower(run)
     state = follower.catch_up()
     if state.is_live and not is_driven(run):
@@ -132,11 +132,12 @@ class Journal(Recorder):
         super().__init__(state, lambda: time.time(), self.append)
         self.listeners: list[Callable[[Event], None]] = []
         self._folder, self._confirm = run / FOLDER, confirm
-        self._writer = (segments.DiskWriter if run.local else segments.ObjectWriter)(self._folder)
+        writer_class = segments.DiskWriter if run.local else segments.ObjectWriter
+        self._writer = writer_class(self._folder)
         self._unwritten = bytearray()
 
     def append(self, entry: Event) -> None:
-        """An event that the state has already."""
+        """Queue an event that the state has already, and pass it to the listeners."""
         self._unwritten += f"{json.dumps(entry)}\n".encode()
         for listener in self.listeners:
             listener(entry)

@@ -9,28 +9,28 @@ WINNER = "winner.yaml"
 NEXT = "next.yaml"
 """The sweep to run after this one."""
 FOLDS = "folds"
-"""In a trial's folder: a run for each of `data.folds`."""
+"""A trial's folder has a run for each of `data.folds` here."""
 LOG = "orchestrator.log"
 BEST = "best"
 CODE = "code"
 FROZEN = "frozen"
 PRETRAINED = "pretrained"
-"""Which pretrained models the job began with."""
+"""This records which pretrained models the job began with."""
 TRIALS = "trials"
 FILES = "files"
-"""In a trial's folder: `trial.folder`."""
+"""This part of a trial's folder is what the code knows as `trial.folder`."""
 WRITTEN_FILES = "written"
-"""In a trial's folder: what the code has written in its working directory."""
+"""A trial's folder keeps here what the code has written in its working directory."""
 AT_BEST, AT_BEST_INDEX = "at-best", "at-best.json"
-"""In a trial's folder: its files as they were at the best report, and the names of all of them."""
+"""A trial's folder keeps here its files as they were at the best report, and a list of all."""
 PAUSED = "paused"
-"""In a trial's folder: `resumable` code was ended when its files fitted its last report."""
+"""This marks a trial whose `resumable` code was ended when its files fitted its last report."""
 TUNE = "tune"
 """What Tune's loggers wrote, in a folder for each trial."""
 INPUTS = "inputs"
 """The data that came with a submitted job."""
 SAMPLE_OUTPUTS, SAMPLE_OUTPUTS_FORMAT = "showcase.json", 1
-"""In the winner's folder: some of its outputs, for the report."""
+"""The winner's folder keeps some of its outputs here, for the report."""
 CHECKPOINTS = "checkpoints"
 HISTORY = "history.json"
 ARTIFACTS = "artifacts"
@@ -42,18 +42,24 @@ _OF_TRIALS = ("last", TRIALS, CHECKPOINTS, HISTORY, SAMPLE_OUTPUTS)
 _OF_THE_JOB = (EXPERIMENT, RESULT, REPORT, WINNER, NEXT, WRITTEN, CODE, FROZEN, PRETRAINED)
 OURS = (*_OF_THE_JOB, BEST, *_OF_TRIALS)
 """What any job may write over."""
-_OF_THE_COMMAND = ("command.txt", *(f"trial-config.{s}" for s in ("yaml", "yml", "json", "toml")))
+_OF_THE_COMMAND = (
+    "command.txt",
+    "trial-config.yaml",
+    "trial-config.yml",
+    "trial-config.json",
+    "trial-config.toml",
+)
 _OF_ITS_FILES = (FILES, WRITTEN_FILES, AT_BEST, AT_BEST_INDEX, PAUSED)
 OF_A_PROGRAM = (*_OF_ITS_FILES, "output.log", *_OF_THE_COMMAND)
 
 
 def trial_folder(run: Folder, kind: str, key: str) -> Folder:
-    """A single run keeps its models and checkpoints at the top."""
+    """Return a trial's folder. That of a single run is the run folder itself."""
     return run if kind == "train" else run / TRIALS / key
 
 
 def output_log(rank: int = 0) -> str:
-    """In a trial's folder: what the code under `run` has printed."""
+    """Return the name of the file in a trial's folder that has what the code printed."""
     return f"output-rank{rank}.log" if rank else "output.log"
 
 

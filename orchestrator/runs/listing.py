@@ -19,7 +19,7 @@ DEPTH = 4
 """The levels of folders that are searched."""
 _END_BYTES = 64 << 10
 _THREADS = 16
-"""For an object store, where each request is a wait."""
+"""This many threads read runs in an object store, where each request is a wait."""
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
 
 
@@ -27,7 +27,7 @@ _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
 class Entry:
     run: Folder
     status: str
-    """That of the job, or `damaged`."""
+    """The job's status, or `damaged`."""
     metric: str | None = None
     score: float | None = None
     error: str | None = None

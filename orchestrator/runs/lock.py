@@ -36,7 +36,7 @@ def is_driven(run: Folder) -> bool:
 
 @contextlib.contextmanager
 def drive(run: Folder) -> Iterator[Callable[[], None]]:
-    """On a disk the system frees the lock of a killed process; in an object store it expires.
+    """Lock a run folder. A killed process's lock is freed on a disk, and expires in a bucket.
 
     Yields a function to call before writing, which raises if another process has taken over.
     """

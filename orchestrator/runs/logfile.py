@@ -60,7 +60,7 @@ def quiet_terminal(run: Folder, confirm: Callable[[], None]) -> Iterator[Streams
 
 @contextlib.contextmanager
 def open_terminal(run: Folder, confirm: Callable[[], None]) -> Iterator[Streams]:
-    """As `quiet_terminal`, but what the user's code prints is seen, and so is a debugger."""
+    """Open the job's streams and its log, and leave the user's prints and debugger visible."""
     with _log_file(run, confirm) as log, contextlib.ExitStack() as stack:
         out, err = (stack.enter_context(lasting_stream(s)) for s in (sys.stdout, sys.stderr))
         _move_handlers((sys.stdout, sys.stderr), log)

@@ -15,7 +15,7 @@ _OTHERS = stat.S_IRWXO
 
 
 def make_private_folder(folder: Path) -> None:
-    """For a folder that holds only what we write. One that exists is closed, if it is ours."""
+    """Create a folder that is closed to others, or close an existing one that we own."""
     try:
         folder.mkdir(mode=0o777 & ~_OTHERS, parents=True)
     except FileExistsError:
@@ -25,7 +25,7 @@ def make_private_folder(folder: Path) -> None:
 
 
 def make_private_store(database: Path, artifacts: Path, *, ours: bool) -> None:
-    """For an SQLite store. One that exists is closed only if it is `ours`, not the user's."""
+    """Create an SQLite store that is closed to others. Close an existing one if it is `ours`."""
     if database.exists() and not ours:
         return
     database.parent.mkdir(parents=True, exist_ok=True)
@@ -37,7 +37,7 @@ def make_private_store(database: Path, artifacts: Path, *, ours: bool) -> None:
 
 
 def close_to_others(path: Path) -> None:
-    """What another user owns, or what everybody was invited to write in, is left alone."""
+    """Close a path to others, unless another user owns it or everybody may write in it."""
     found = path.stat()
     if found.st_uid != os.geteuid() or found.st_mode & stat.S_IWOTH:
         return
@@ -49,14 +49,14 @@ def close_to_others(path: Path) -> None:
 
 
 def make_run_folder(run: Folder) -> None:
-    """A folder that holds files of the user's keeps its permissions: see `private_files`."""
+    """Create a private run folder. One that holds the user's files keeps its permissions."""
     if run.local and not run.names():
         make_private_folder(run.local)
 
 
 @contextlib.contextmanager
 def private_files(run: Folder) -> Iterator[None]:
-    """In a folder that others may enter, the job's own files are closed to them.
+    """Close the job's own files to others, if others may enter its folder.
 
     Workers take on the driver's umask.
     """

@@ -33,7 +33,7 @@ def provenance(experiment: Experiment) -> dict[str, str]:
 
 
 def commit_of(experiment: Experiment) -> str | None:
-    """Of the model's file, or else of this folder; `-dirty` where tracked files have changed."""
+    """Return the commit of the model's file or the project, with `-dirty` after an edit."""
     file = None if experiment.run else source_file(experiment.model.name)
     folder = file.parent if file else experiment.project or experiment.workdir or Path.cwd()
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]

@@ -8,8 +8,14 @@ from orchestrator.runs.state import Event, JobState
 
 _PROSE = ("text", "error", "reason")
 _NEVER_SECRET = (
-    *("metrics", "draw", "first_draws", "further_starts", "files"),
-    *("check_digits", "code_digests", "python_arguments"),
+    "metrics",
+    "draw",
+    "first_draws",
+    "further_starts",
+    "files",
+    "check_digits",
+    "code_digests",
+    "python_arguments",
 )
 """Fields that may have a secret's key, but not its value."""
 
@@ -26,7 +32,7 @@ class Recorder:
 
     @property
     def seconds(self) -> float:
-        """For which the job has run until now, over all its resumes."""
+        """The time for which the job has run until now, over all its resumes."""
         if self.state.is_queued:
             return self.state.seconds
         return self.state.seconds + max(0.0, self._clock() - self.state.updated)

@@ -33,7 +33,7 @@ class Best:
     step: int
     params: dict[str, Any]
     metrics: dict[str, float]
-    """Those of the model in `best/`. Means over seeds are in `groups`."""
+    """These are the metrics of the model in `best/`. Means over seeds are in `groups`."""
     variant: str | None = None
 
 
@@ -45,11 +45,11 @@ class Trial:
     steps: int
     params: dict[str, Any]
     metrics: dict[str, float]
-    """Those of its best validation, and the last value of every other that it reported."""
+    """These are the best validation's metrics, and the last value of every other."""
     mlflow_run_id: str | None
     error: str | None
     seconds: float = field(default=0.0, compare=False)
-    """For which it ran, over all its attempts."""
+    """The trial ran for this long, over all its attempts."""
     usage: dict[str, float] = field(default_factory=dict, compare=False)
     """Our loop's last speed and memory. Unlike `metrics`, they differ when a run is repeated."""
     configuration: int | None = None
@@ -105,7 +105,10 @@ class Result:
         """Return the content of `result.json`. JSON has no NaN, so such a metric is null."""
         document = {"format": FORMAT, **dataclasses.asdict(self)}
         runs = [*document["trials"], *(document["repeats"] or ())]
-        for entry in (document, document["best"] or {}, *runs):
+        entries = [document, *runs]
+        if document["best"]:
+            entries.append(document["best"])
+        for entry in entries:
             for optional in (*_OPTIONAL, *_OF_A_REPEAT):
                 if entry.get(optional) is None:
                     entry.pop(optional, None)
@@ -251,7 +254,7 @@ def _folds(state: JobState, trial: TrialState, whole: Trial) -> list[Trial]:
 
 
 def all_metrics(state: JobState, trial: TrialState) -> dict[str, float]:
-    """Those of its best validation and its test, and the last value of every other."""
+    """Return a trial's best validation and test metrics, and the last value of every other."""
     metrics = trial.metrics | state.tested.get(trial.key, {})
     for name, value in trial.last_reported.items():
         if name not in metrics and math.isfinite(value) and _may_be_added(state, name):
@@ -260,14 +263,14 @@ def all_metrics(state: JobState, trial: TrialState) -> dict[str, float]:
 
 
 def _may_be_added(state: JobState, name: str) -> bool:
-    """A score that the best validation lacks was not finite there, and no other stands in."""
+    """Return whether a last value may be shown. None stands in for a validation's score."""
     if name in state.objectives:
         return False
     return state.runs_program or not (name.startswith("val/") or name in _USAGE)
 
 
 def _best_of_fold(state: JobState, trial: TrialState, name: str) -> float:
-    """For a name such as `fold2/val/loss`, the score that went into the mean."""
+    """Return the score that went into the mean, for a name such as `fold2/val/loss`."""
     mode = state.objectives.get(name.partition("/")[2])
     if not (mode and name.startswith("fold")):
         return trial.last_reported[name]

@@ -17,7 +17,7 @@ _OPEN_BYTES = 64 << 10
 _MERGED_BYTES = 32 << 20
 _NAME = re.compile(r"\d+(\.\d+)?\.jsonl")
 _KEPT_FOR_READERS = 2
-"""Of the segments that were replaced last, since a reader may have listed them."""
+"""This many replaced segments are kept, since a reader may have listed them."""
 
 
 def _span(name: str) -> tuple[int, int]:

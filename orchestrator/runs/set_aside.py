@@ -19,11 +19,11 @@ class SetAside:
         self._folder = run / self.name
 
     def copy(self, names: Iterable[str]) -> None:
-        """Files or folders. What is absent is passed over."""
+        """Copy files or folders here, and skip those that do not exist."""
         self._run.copy_together(self._files_of(names), self._folder)
 
     def move(self, names: Iterable[str]) -> None:
-        """As `copy`."""
+        """Move files or folders here, and skip those that do not exist."""
         for name in [name for name in names if self._run.has_entry(name)]:
             if self._run.local and self._folder.local:
                 (self._folder.local / name).parent.mkdir(parents=True, exist_ok=True)

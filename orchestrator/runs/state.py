@@ -15,15 +15,41 @@ ENDED = ("completed", "stopped", "diverged", "failed")
 LIVE = ("waiting", "running")
 """The statuses of a job that a process drives."""
 _SET_BY_OPENING = (
-    *("settings", "folder", "planned", "status", "error"),
-    *("tracking_uri", "confirmation", "winner", "check_digits", "owner", "priority"),
-    *("further_starts", "inherited"),
+    "settings",
+    "folder",
+    "planned",
+    "status",
+    "error",
+    "tracking_uri",
+    "confirmation",
+    "winner",
+    "check_digits",
+    "owner",
+    "priority",
+    "further_starts",
+    "inherited",
 )
+"""A refused resume puts these fields back as they were."""
 _RESULTS = (
-    *("trials", "searched", "unfinished", "data", "notices", "seconds", "_exhausted"),
-    *("confirmation", "winner", "best_copy", "tested", "own_metrics", "baselines"),
-    *("mlflow_run_id", "several_fits", "generation", "grace"),
+    "trials",
+    "searched",
+    "unfinished",
+    "data",
+    "notices",
+    "seconds",
+    "_exhausted",
+    "confirmation",
+    "winner",
+    "best_copy",
+    "tested",
+    "own_metrics",
+    "baselines",
+    "mlflow_run_id",
+    "several_fits",
+    "generation",
+    "grace",
 )
+"""A job that starts over resets these fields."""
 
 
 @dataclass(frozen=True)
@@ -32,22 +58,25 @@ class BestCopy:
 
     trial: str
     attempts: int
-    """That trial's, at the time."""
+    """How many attempts the trial had had when it was copied."""
     files: Mapping[str, str]
-    """Each with its checksum. Journals of formats 1 and 2 list none."""
+    """The checksum of each copied file. Journals of formats 1 and 2 list none."""
 
     def is_of(self, trial: TrialState) -> bool:
-        """Whether it is of this trial, which has not run since."""
+        """Return whether the copy is of this trial, and the trial has not run since."""
         return (self.trial, self.attempts) == (trial.key, trial.attempts)
 
 
 def costs_of(metrics: Mapping[str, float], objectives: Mapping[str, str]) -> tuple[float, ...]:
-    """For each objective a number of which less is better: infinite if there is none."""
-    signed = (
-        metrics.get(name, math.nan) * (1 if mode == "min" else -1)
-        for name, mode in objectives.items()
-    )
-    return tuple(cost if math.isfinite(cost) else math.inf for cost in signed)
+    """Return a cost for each objective: less is better, and a missing score is infinite."""
+    costs = []
+    for name, mode in objectives.items():
+        value = metrics.get(name, math.nan)
+        if not math.isfinite(value):
+            costs.append(math.inf)
+        else:
+            costs.append(value if mode == "min" else -value)
+    return tuple(costs)
 
 
 def dominates(costs: Sequence[float], others: Sequence[float]) -> bool:
@@ -61,11 +90,11 @@ def repeat_seed(seed: int, repeat: int) -> int:
 @dataclass
 class JobState:
     id: str = ""
-    """By which MLflow knows the job's runs. A job that starts over gets a new one."""
+    """MLflow knows the job's runs by this id. A job that starts over gets a new one."""
     salt: str = ""
-    """Of `check_digits`."""
+    """The salt of the hashes in `check_digits`."""
     format: int = 1
-    """That of the release which began the job."""
+    """The journal format of the release that began the job."""
     name: str = "experiment"
     kind: str = "train"
     settings: dict[str, Any] = field(default_factory=dict)
@@ -77,7 +106,7 @@ class JobState:
     """`metric` and any others, each with its mode."""
     first_draws: list[dict[str, float]] = field(default_factory=list)
     inherited: list[Event] = field(default_factory=list)
-    """Both from `sweep.start_from`: what to try first, and the trials of earlier sweeps."""
+    """`sweep.start_from` gives `first_draws` to try first, and these trials of earlier sweeps."""
     further_starts: list[Event] = field(default_factory=list)
     """What resumes have added to try: each a `draw`, the number of its `trial` unless an earlier
     trial had it, and the index of its `entry` in `SweepConfig.given` if it has one."""
@@ -86,25 +115,25 @@ class JobState:
     """What the job has chosen for `sweep.asha.grace: auto`."""
     status: str = "running"
     reason: str | None = None
-    """Why it is `waiting`."""
+    """Why the job is `waiting`."""
     is_queued: bool = False
-    """It is `waiting` for room on the cluster, and not just starting."""
+    """Whether the job is `waiting` for room on the cluster, and not just starting."""
     owner: str | None = None
-    """Who last started or resumed it. Formats 1 and 2 do not say."""
+    """Who last started or resumed the job. Formats 1 and 2 do not say."""
     priority: int = 0
     slots: int = 0
-    """How many it holds."""
+    """How many slots the job holds."""
     error: str | None = None
     began: float = 0.0
     """When the job was first started."""
     updated: float = 0.0
     seconds: float = 0.0
-    """Spent running, over all resumes. Waiting for room on the cluster does not count."""
+    """The time spent running, over all resumes. Waiting for room on the cluster is left out."""
     trials: dict[str, TrialState] = field(default_factory=dict)
     searched: list[TrialState] = field(default_factory=list)
     """The trials without their repeats on further seeds."""
     unfinished: dict[str, TrialState] = field(default_factory=dict)
-    """Kept apart, so that planning takes no longer as a sweep grows."""
+    """The trials that have not ended, kept apart so that planning stays fast as a sweep grows."""
     data: dict[str, Event] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
     generation: int = 0
@@ -116,7 +145,7 @@ class JobState:
     best_copy: BestCopy | None = None
     tested: dict[str, dict[str, float]] = field(default_factory=dict)
     own_metrics: dict[str, list[str] | None] = field(default_factory=dict)
-    """For each of those trials, the names that its model defines in its own way, if known."""
+    """The metrics that each tested trial's model defines in its own way, if they are known."""
     baselines: dict[str, Event] = field(default_factory=dict)
     tracking_uri: str | None = None
     mlflow_run_id: str | None = None
@@ -125,25 +154,22 @@ class JobState:
     python_arguments: dict[str, str | None] = field(default_factory=dict)
     """The model's arguments that were Python objects, each with its reference if it has one."""
     code_digests: dict[str, str] = field(default_factory=dict)
-    """By setting, of the user's functions and classes that `code/` has no copy of."""
+    """A digest, by setting, of the user's functions and classes that `code/` has no copy of."""
     values: dict[str, Any] = field(default_factory=dict)
-    """Of the `${env:NAME}` that are numbers or fixed words. `settings` has them filled in."""
+    """The values of the `${env:NAME}` that are numbers or fixed words, as `settings` has them."""
     check_digits: dict[str, str] = field(default_factory=dict)
-    """Of the other variables, unless their names say that they are secrets."""
+    """A short hash of each other variable, unless its name says that it is a secret."""
     damage: list[str] = field(default_factory=list)
     """What the journal has lost, in words."""
-    _undo: Event | None = None
+    has_worked: bool = True
+    """Whether a trial has been given to a slot since the job was last opened."""
+    _before_opening: Event = field(default_factory=dict)
     _exhausted: int = 0
     """How many trials had been planned when a searcher or a scheduler ended the search."""
 
     @property
     def is_live(self) -> bool:
         return self.status in LIVE
-
-    @property
-    def has_worked(self) -> bool:
-        """Whether a trial has been given to a slot since the job was last opened."""
-        return self._undo is None
 
     @property
     def runs_program(self) -> bool:
@@ -157,7 +183,7 @@ class JobState:
 
     @property
     def seeds(self) -> int:
-        """On how many seeds each configuration is trained."""
+        """The number of seeds on which each configuration is trained."""
         return int(self._sweep.get("seeds", 1))
 
     @property
@@ -166,7 +192,7 @@ class JobState:
 
     @property
     def compares_means(self) -> bool:
-        """Whether it is a sweep with `seeds` or `variants`."""
+        """Whether the job is a sweep with `seeds` or `variants`."""
         return self.seeds > 1 or bool(self.variants)
 
     @property
@@ -185,27 +211,29 @@ class JobState:
 
     def mean_metrics(self, first: TrialState) -> dict[str, float]:
         """Return what ranks a searched trial: with `seeds`, the means of its completed runs."""
-        whole = self._whole_runs(first) if self.seeds > 1 else []
-        if not whole:
+        completed = self._completed_runs(first) if self.seeds > 1 else []
+        if not completed:
             return first.metrics
-        names = [name for name in whole[0].metrics if all(name in run.metrics for run in whole)]
-        return {name: statistics.mean(run.metrics[name] for run in whole) for name in names}
+        names = [
+            name for name in completed[0].metrics if all(name in run.metrics for run in completed)
+        ]
+        return {name: statistics.mean(run.metrics[name] for run in completed) for name in names}
 
-    def _whole_runs(self, first: TrialState) -> list[TrialState]:
+    def _completed_runs(self, first: TrialState) -> list[TrialState]:
         runs = self.runs_of(first) if self.seeds > 1 else [first]
         return [r for r in runs if r.status == "completed" and r.score(self.metric) is not None]
 
     def _missing_runs(self, first: TrialState) -> int:
-        """A mean of the runs that survived flatters, so it ranks below those of all seeds."""
+        """Count the seeds without a score. A mean of survivors flatters, so it ranks lower."""
         if not (self.variants or (self.seeds > 1 and len(self.trials) > len(self.searched))):
             return 0
-        return self.seeds - len(self._whole_runs(first))
+        return self.seeds - len(self._completed_runs(first))
 
     def costs(self, metrics: Mapping[str, float]) -> tuple[float, ...]:
         return costs_of(metrics, self.objectives)
 
     def ranked(self) -> list[TrialState]:
-        """The search's trials that have a score, best first; the earlier wins a tie."""
+        """Return the searched trials that have a score, best first. The earlier wins a tie."""
         scored = [t for t in self.searched if t.score(self.metric) is not None]
         return sorted(scored, key=self._rank)
 
@@ -214,7 +242,7 @@ class JobState:
         return self._lacks_folds(trial), self._missing_runs(trial), costs
 
     def contenders(self) -> list[TrialState]:
-        """Of those, the ones that can win."""
+        """Return the ranked trials that can win, which leaves out those that lack a fold."""
         return [trial for trial in self.ranked() if not self._lacks_folds(trial)]
 
     def _lacks_folds(self, trial: TrialState) -> bool:
@@ -222,7 +250,7 @@ class JobState:
         return has_parts and self.kind == "sweep" and trial.status != "completed"
 
     def pareto(self) -> list[TrialState]:
-        """The contenders that no other beats in one objective without being worse in any."""
+        """Return the contenders that no other beats in one objective and equals in the rest."""
         front: list[tuple[TrialState, tuple[float, ...]]] = []
         for trial in self.contenders():  # in an order in which none dominates an earlier one
             if front and self._missing_runs(trial) > self._missing_runs(front[0][0]):
@@ -238,7 +266,7 @@ class JobState:
         return self.trials[self.winner] if self.winner else next(iter(self.contenders()), None)
 
     def deserves_retry(self, trial: TrialState) -> bool:
-        """On a resume: after a fault of the machine, or when the user has had to mend something."""
+        """Return whether a resume retries a trial: after a machine's fault, or a failed job."""
         return trial.status == "failed" and (trial.cause == "machine" or self.status == "failed")
 
     @property
@@ -256,7 +284,7 @@ class JobState:
         handler(event)
 
     def abandon(self, status: str) -> None:
-        """Nothing is running any more."""
+        """Give the job this status, with no slot held and no trial running."""
         self.status, self.slots = status, 0
         self.reason, self.is_queued = None, False
         for trial in self.unfinished.values():
@@ -274,7 +302,8 @@ class JobState:
         self.python_arguments = event["python_arguments"]
 
     def _on_opened(self, event: Event) -> None:
-        self._undo = {name: getattr(self, name) for name in _SET_BY_OPENING}
+        self._before_opening = {name: getattr(self, name) for name in _SET_BY_OPENING}
+        self.has_worked = False
         self.abandon("running")
         self.settings = variables.fill(lossless.unpack(event["settings"]), event["values"])
         self.name = event["name"]
@@ -292,7 +321,9 @@ class JobState:
 
     def _on_refused(self, event: Event) -> None:
         """A resume was refused before it did anything, and the job is as it was."""
-        vars(self).update(self._undo or {})
+        if not self.has_worked:
+            for name, value in self._before_opening.items():
+                setattr(self, name, value)
         self.abandon("interrupted" if self.is_live else self.status)
         for trial in [trial for trial in self.unfinished.values() if trial._reopened_from]:
             trial.status, trial._reopened_from = str(trial._reopened_from), None
@@ -304,7 +335,8 @@ class JobState:
         for name in _RESULTS:
             setattr(self, name, getattr(fresh, name))
         self.id, self.code_digests, self.began = event["id"], event["code_digests"], event["time"]
-        self.planned, self._undo = event["planned"], None
+        self.planned = event["planned"]
+        self.has_worked = True
 
     def _on_waiting(self, event: Event) -> None:
         self.status, self.reason, self.is_queued = "waiting", event["reason"], event["queued"]
@@ -324,9 +356,14 @@ class JobState:
         self.notices.append(event["text"])
 
     def _on_trial(self, event: Event) -> None:
-        fields = [event[name] for name in ("number", "repeat", "draw", "params", "time")]
-        trial = TrialState(*fields)
-        trial.variant = event.get("variant")
+        trial = TrialState(
+            number=event["number"],
+            repeat=event["repeat"],
+            draw=event["draw"],
+            params=event["params"],
+            created=event["time"],
+            variant=event.get("variant"),
+        )
         self.trials[trial.key] = self.unfinished[trial.key] = trial
         if not trial.repeat:
             self.searched.append(trial)
@@ -336,7 +373,8 @@ class JobState:
 
     def _on_exhausted(self, event: Event) -> None:
         """The searcher has nothing more to suggest."""
-        self._exhausted, self.planned = max(self._exhausted, self.planned), len(self.searched)
+        self._exhausted = max(self._exhausted, self.planned)
+        self.planned = len(self.searched)
 
     def _on_drawing_ended(self, event: Event) -> None:
         """The time budget leaves no room for more trials, until a resume has a larger one."""
@@ -364,7 +402,7 @@ class JobState:
         trial.checkpointed, trial._reopened_from = False, None
         trial.attempts += 1
         self.tested.pop(trial.key, None)
-        self._undo = None
+        self.has_worked = True
 
     def _on_started(self, event: Event) -> None:
         trial = self.trials[event["trial"]]
@@ -396,7 +434,9 @@ class JobState:
         trial.count_time(event["time"])
         trial.status, trial.reason = "pending", event["reason"]
         trial.losses += event["lost"]
-        trial.steps, trial.checkpointed = event.get("steps", trial.steps), "steps" in event
+        trial.checkpointed = "steps" in event
+        if trial.checkpointed:
+            trial.steps = event["steps"]
 
     def _on_ended(self, event: Event) -> None:
         trial = self.trials[event["trial"]]

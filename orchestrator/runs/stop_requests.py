@@ -10,15 +10,19 @@ _JOB, _TRIAL = "job", "trial-"
 
 
 def ask(run: Folder, trial: str | None) -> None:
-    """For one trial, or with None for the whole job."""
+    """Request the stop of one trial, or with None of the whole job."""
     (run / FOLDER).write(_name(trial), b"")
 
 
 def pending(run: Folder) -> list[str | None]:
-    """Trials first, so that they are stopped even if the job is about to end."""
+    """Return the requests. Trials come first, so that they stop even if the job is to end."""
     names = (run / FOLDER).names()
-    trials = [name.removeprefix(_TRIAL) for name in names if name.startswith(_TRIAL)]
-    return [*trials, *[None] * (_JOB in names)]
+    requests: list[str | None] = [
+        name.removeprefix(_TRIAL) for name in names if name.startswith(_TRIAL)
+    ]
+    if _JOB in names:
+        requests.append(None)
+    return requests
 
 
 def remove(run: Folder, trial: str | None) -> None:
@@ -26,7 +30,7 @@ def remove(run: Folder, trial: str | None) -> None:
 
 
 def clear(run: Folder) -> None:
-    """For a process that takes a job over: what is there was meant for an earlier one."""
+    """Remove the requests that were meant for an earlier process of the job."""
     for trial in pending(run):
         remove(run, trial)
 

@@ -18,11 +18,11 @@ class Copy:
     """Under PBT a member went on from the checkpoint of a better one, with other settings."""
 
     generation: int
-    """The one that had just ended, counted from 1."""
+    """The generation that had just ended, counted from 1."""
     donor: str
     step: int
     validations: int
-    """How many the donor's model had had by then."""
+    """How many validations the donor's model had had by then."""
     donor_params: dict[str, Any]
     params: dict[str, Any]
     params_before: dict[str, Any]
@@ -34,51 +34,51 @@ class TrialState:
     repeat: int
     """0 in the search; from 1 on, the same settings on a fresh seed."""
     draw: dict[str, float]
-    """For each key of the search space a number, or the index of a choice."""
+    """The draw holds a number, or the index of a choice, for each key of the search space."""
     params: dict[str, Any]
     """The values that the draw stands for, as the user wrote them."""
     created: float
     variant: str | None = None
-    """Its name in `sweep.variants`."""
+    """The trial's name in `sweep.variants`."""
     status: str = "pending"
     steps: int = 0
     total_steps: int | None = None
     seconds: float = 0.0
-    """Spent on a slot, over all its attempts, until it was last heard of."""
+    """The time spent on a slot, over all attempts, up to the trial's last event."""
     points: list[Point] = field(default_factory=list)
     redone: list[Point] = field(default_factory=list)
-    """Reported for a step that `points` had come to already, as after a retry."""
+    """Points that were reported for a step which `points` had reached, as after a retry."""
     last_reported: dict[str, float] = field(default_factory=dict)
     """The last value of each metric, but for the scores on our test split."""
     verdicts: dict[int, bool] = field(default_factory=dict)
-    """For the step of each validation, whether the trial was let go on."""
+    """Whether the trial was allowed to go on, by the step of each validation."""
     best_step: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
-    """Of the best validation; until there is one, of the latest."""
+    """The metrics of the best validation, or of the latest until there is a best."""
     artifacts: list[str] = field(default_factory=list)
     attempts: int = 0
-    """How often it has been given to a slot."""
+    """How often the trial has been given to a slot."""
     losses: int = 0
     """Workers lost since the job was last started or resumed."""
     checkpointed: bool = False
-    """It left its slot with a checkpoint, so its folder is not ahead of the journal."""
+    """Whether the trial left its slot with a checkpoint, so its folder matches the journal."""
     promoted_at: int | None = None
     """The step of the validation from which it was last promoted."""
     copies: list[Copy] = field(default_factory=list)
-    """Its `params` are those of the last, and its score is the best since then."""
+    """PBT's copies into this trial. Its `params` and its score date from the last one."""
     stop_requested: bool = False
-    """By `orchestrator stop`."""
+    """Whether `orchestrator stop` has asked for this trial to end."""
     reason: str | None = None
     error: str | None = None
     cause: str | None = None
-    """Of a failure: `input`, `code`, or `machine` for one that another try may not meet."""
+    """The cause of a failure: `input`, `code`, or `machine` if another try may not meet it."""
     ended: float | None = None
     mlflow_run_id: str | None = None
     baselines: str | None = None
-    """Which of the job's sets of baselines has its data and its way of scoring."""
-    _latest: dict[str, int] = field(default_factory=dict)
+    """The key of the baselines that share the trial's data and its way of scoring."""
+    _latest_steps: dict[str, int] = field(default_factory=dict)
     _reopened_from: str | None = None
-    _heard_at: float = 0.0
+    _last_event_time: float = 0.0
 
     @property
     def key(self) -> str:
@@ -86,18 +86,18 @@ class TrialState:
 
     @property
     def shown_status(self) -> str:
-        """Its status, but `paused` if it has left its slot with a checkpoint to go on from."""
+        """The status, or `paused` if the trial has left its slot with a checkpoint."""
         return "paused" if self.status == "pending" and self.checkpointed else self.status
 
     @property
     def was_dismissed(self) -> bool:
-        """It has ended while it was paused, so that a promotion can take it up again."""
+        """Whether the trial was stopped while paused, so that a promotion can take it up again."""
         was_paused = bool(self.verdicts) and all(self.verdicts.values())
         return self.status == "stopped" and was_paused and not self.stop_requested
 
     @property
     def name(self) -> int | str:
-        """What a result calls it: its number, or the key of a run on a further seed."""
+        """The trial's name in a result: its number, or the key of a run on a further seed."""
         return self.key if self.repeat else self.number
 
     @property
@@ -106,12 +106,12 @@ class TrialState:
 
     @property
     def last_validation(self) -> int:
-        """Its step, or 0 if there has been none."""
+        """The step of the last validation, or 0 if there has been none."""
         return max(self.verdicts, default=0)
 
     @property
     def is_checkpoint_current(self) -> bool:
-        """It has left its slot with a checkpoint that is not behind its last validation."""
+        """Whether the trial has left its slot with a checkpoint of its last validation or later."""
         return self.checkpointed and self.steps >= self.last_validation
 
     def validations_up_to(self, step: int) -> int:
@@ -126,7 +126,7 @@ class TrialState:
     def go_on_from(
         self, donor: "TrialState", generation: int, draw: dict[str, float], params: dict[str, Any]
     ) -> None:
-        """Its own model is given up, and its score with it. If it had diverged, it lives again."""
+        """Replace the trial's model and score with the donor's checkpoint, even if it diverged."""
         step = donor.last_validation
         count = donor.validations_up_to(step)
         copy = Copy(generation, donor.key, step, count, donor.params, params, self.params)
@@ -136,34 +136,38 @@ class TrialState:
         self.status, self.reason, self.ended, self.checkpointed = "pending", None, None, True
 
     def score(self, metric: str) -> float | None:
-        """None for a trial that cannot win."""
+        """Return the trial's best value of a metric, or None if the trial cannot win."""
         value = self.metrics.get(metric)
-        sound = self.best_step is not None and self.status not in ("diverged", "failed")
-        return value if sound and value is not None and math.isfinite(value) else None
+        if self.best_step is None or self.status in ("diverged", "failed"):
+            return None
+        if value is None or not math.isfinite(value):
+            return None
+        return value
 
     def validations(self, metric: str) -> list[tuple[int, dict[str, float]]]:
-        """The step and the metrics of each."""
+        """Return the step and the metrics of each validation that has this metric."""
         found: dict[int, dict[str, float]] = {step: {} for step in sorted(self.verdicts)}
-        for point in (point for point in self.points if point.step in found):
-            found[point.step][point.metric] = point.value
+        for point in self.points:
+            if point.step in found:
+                found[point.step][point.metric] = point.value
         if self.best_step in found:
             found[self.best_step] |= self.metrics
         return [(step, metrics) for step, metrics in found.items() if metric in metrics]
 
     def add_points(self, metrics: Mapping[str, float], step: int, time: float) -> None:
-        """Steps that are done again after a resume keep the points they have."""
+        """Add reported values. Those of a step that is done again go to `redone`."""
         self.steps = max(self.steps, step)
         for name, value in metrics.items():
-            if step > self._latest.get(name, -1):
-                self._latest[name] = step
+            if step > self._latest_steps.get(name, -1):
+                self._latest_steps[name] = step
                 self.points.append(Point(name, value, step, time))
             else:
                 self.redone.append(Point(name, value, step, time))
 
     def count_time(self, now: float) -> None:
-        if self.status == "running" and now > self._heard_at:
-            self.seconds += now - self._heard_at
-        self._heard_at = now
+        if self.status == "running" and now > self._last_event_time:
+            self.seconds += now - self._last_event_time
+        self._last_event_time = now
 
 
 def trial_key(number: int, repeat: int = 0) -> str:

@@ -39,7 +39,7 @@ _AS_IF_INSTALLED = {
     "[pytorch_lightning.callbacks_factory]\n"
     "orchestrator = orchestrator.integrations.lightning:standalone_callbacks\n",
 }
-"""So that Lightning finds its callback."""
+"""The archive has this package's metadata, so that Lightning finds its callback."""
 
 
 class Bundle:
@@ -48,7 +48,7 @@ class Bundle:
         self._shared += map(Path, shared)  # on the cluster it may be no link
         self._files = own_files() | {"sitecustomize.py": Path(interpreter.__file__)}
         self._folders: list[str] = []
-        """Those of the project, since its code may write into one that is empty."""
+        """The project's folders are shipped too, since its code may write into an empty one."""
         self._inputs: dict[str, str] = {}
         self.reads_elsewhere = False
         """Some input is not shipped, but read where it lies."""
@@ -72,14 +72,15 @@ class Bundle:
                     self._files[f"code{os.path.realpath(text)}"] = Path(text)
                 return f"code{os.path.realpath(text)}"
             if key == "run" and is_script(text) and not self._is_shared(text):
-                return self._take_code(key, Path(text), ":")[:-1]
+                return self._take_code(key, Path(text))
             if key == "run" and text.startswith("/") and not source_file(text):
                 self.imports_elsewhere |= self._is_shared(text)
                 name = f"code{os.path.realpath(text)}"
                 return f"./{name}" if name in self._files else text
             if file := source_file(text):
                 if not self._is_shared(text):
-                    return self._take_code(key, file, text)
+                    attribute = text.rpartition(":")[2]
+                    return f"{self._take_code(key, file)}:{attribute}"
                 self.imports_elsewhere |= not file.is_file()
                 return text
             if key not in paths.FILES or not (is_uri(text) or text.startswith("/")):
@@ -94,7 +95,7 @@ class Bundle:
         return dict(paths.map_texts("", settings, shipped))
 
     def take_project(self, experiment: Experiment) -> None:
-        """What a run would keep a copy of. It comes before `take`."""
+        """Add the project's files that a run would keep a copy of. Call this before `take`."""
         home = home_of(experiment)
         if self._is_shared(home):
             return
@@ -114,7 +115,7 @@ class Bundle:
             self.left_behind = [name for name in named if places[name] not in self._files]
 
     def take_wheel(self, file: Path) -> str | None:
-        """Returns its name in the archive, or None if the cluster has it."""
+        """Add a wheel and return its name in the archive, or None if the cluster has it."""
         if self._is_shared(str(file)):
             return None
         if not file.is_file():
@@ -139,16 +140,16 @@ class Bundle:
     def _is_shared(self, text: str) -> bool:
         return any(Path(text).is_relative_to(folder) for folder in self._shared)
 
-    def _take_code(self, key: str, file: Path, reference: str) -> str:
-        """Each file keeps its whole path, so that imports between them work as they do here."""
+    def _take_code(self, key: str, file: Path) -> str:
+        """Add code under its whole path, so that imports between files work as they do here."""
         if not file.is_file():
             raise InputError(f"{key}: there is no file {file}.")
         if key != "run" or not self._folders:  # or else it has come with the project
             self._files |= {f"code{path}": path for path in needed_files(file.resolve())}
-        return f"code{file.resolve()}:{reference.rpartition(':')[2]}"
+        return f"code{file.resolve()}"
 
     def _take_input(self, key: str, path: Path) -> str:
-        """A file, a folder or a glob. Returns its name in the archive, and in the run folder."""
+        """Add a file, a folder or a glob. Return its name in the archive and the run folder."""
         root = next(folder for folder in path.parents if folder.is_dir())
         pattern = path.relative_to(root)
         matches = [path] if path.exists() else sorted(root.glob(str(pattern)))

@@ -44,7 +44,7 @@ class Jobs:
             os.environ.pop(name, None)  # Ray would prefer them to the address that it is given
         logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.WARNING)
         with self._explained():
-            self._client = JobSubmissionClient(self.address, headers=self._greet())
+            self._client = JobSubmissionClient(self.address, headers=self._handshake())
 
     def start(self, archive: Path, pip: Sequence[str], environment: Mapping[str, str]) -> str:
         runtime: dict[str, Any] = {
@@ -67,14 +67,14 @@ class Jobs:
         code = {"succeeded": 0, "stopped": 143, "failed": failure}.get(state)
         # Where the command itself ran, the log has the cause, and Ray's message repeats the log.
         said = info.message if state == "failed" and info.driver_exit_code is None else None
-        return JobStatus(state, code, _in_pips_words(said or ""))
+        return JobStatus(state, code, _pip_failure(said or ""))
 
     def stop(self, job: str) -> None:
         with self._explained(job):
             self._client.stop_job(job)
 
     def lines(self, job: str, *, follow: bool) -> Iterator[str]:
-        """The job's log; with `follow`, until the job ends."""
+        """Yield the lines of the job's log, and with `follow` go on until the job ends."""
         shown = 0
         while True:
             over = not follow or self.status(job).exit_code is not None
@@ -83,14 +83,17 @@ class Jobs:
             yield from whole[shown:]
             shown = max(shown, len(whole))
             if over:
-                yield from filter(None, [rest])
+                if rest:
+                    yield rest
                 return
             time.sleep(_POLL_SECONDS)
 
-    def _greet(self) -> dict[str, str]:
-        """Checks the version. Returns a token that is needed, which Ray 2.59 would not send."""
-        url, headers = f"{self.address}/api/version", dict[str, str]()
-        if (answer := requests.get(url, timeout=30)).status_code == 401:
+    def _handshake(self) -> dict[str, str]:
+        """Check Ray's version. Return the header of a needed token, which Ray 2.59 omits."""
+        url = f"{self.address}/api/version"
+        headers: dict[str, str] = {}
+        answer = requests.get(url, timeout=30)
+        if answer.status_code == 401:
             headers = {"Authorization": f"Bearer {_token()}"}
             answer = requests.get(url, headers=headers, timeout=30)
         if not answer.ok:  # Ray's client may get in by other means, such as Kubernetes' tokens.
@@ -118,14 +121,14 @@ class Jobs:
                 f"No Ray dashboard answers at {self.address}. It is usually on port 8265 of the "
                 "head, and `ray dashboard cluster.yaml` forwards that to this machine."
             ) from None
-        except RuntimeError as error:
+        except RuntimeError as error:  # Ray has one type for every HTTP status.
             if job and "404" in str(error):
                 raise InputError(f"The cluster at {self.address} has no job {job}.") from None
             raise RunError(f"{self.address}: {' '.join(str(error).split())}") from None
 
 
-def _in_pips_words(message: str) -> str:
-    """Ray wraps the output of a pip that has failed in a traceback of its own."""
+def _pip_failure(message: str) -> str:
+    """Return pip's own output from the traceback in which Ray wraps it."""
     found = re.search(r"'pip', 'install'.*?Last \d+ lines of stdout:\n(.*)", message, re.S)
     if not found:
         return message
@@ -134,4 +137,7 @@ def _in_pips_words(message: str) -> str:
 
 def _token() -> str:
     file = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token").expanduser()
-    return (os.environ.get("RAY_AUTH_TOKEN") or (file.read_text() if file.exists() else "")).strip()
+    token = os.environ.get("RAY_AUTH_TOKEN", "")
+    if not token and file.exists():
+        token = file.read_text()
+    return token.strip()

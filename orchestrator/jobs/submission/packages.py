@@ -9,14 +9,14 @@ from orchestrator.jobs.submission.bundle import Bundle
 from orchestrator.redact import redact
 
 _UNPACKED = "${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}"
-"""Where Ray has unpacked the archive when it runs pip."""
+"""Ray has unpacked the archive in this folder by the time that it runs pip."""
 _OTHER_FILE = re.compile(r"(?:-r|--requirement)[ =]*(?!\w+://)([^ =].*)")
 _PATH_OPTION = re.compile(r"(?:-[cef]|--constraint|--editable|--find-links)[ =]*(.+)")
 _WHEEL = re.compile(r"(.+\.whl)(\[[\w, .-]+\])?")
 
 
 def requirements(given: Sequence[str], bundle: Bundle) -> list[str]:
-    """Each is a requirement, a wheel, or a `.txt` file of them. Wheels go into the bundle."""
+    """Return pip's lines for requirements, wheels and `.txt` files. Wheels join the bundle."""
     lines = (f"-r {entry}" if _names_a_file(entry) else entry for entry in given)
     return [_on_the_cluster(line, bundle) for line in _expanded(lines, Path(), ())]
 
