@@ -32,15 +32,16 @@ class Checkpoint:
     files: Mapping[str, bytes]
     shard_files: list[str] = field(default_factory=list)
     shard_rows: Mapping[str, int] = field(default_factory=dict)
-    """Of each sharded tensor, as a whole."""
+    """The number of rows of each sharded tensor as a whole."""
 
     def state(self, *place: int) -> dict[str, Any]:
-        """With a rank and a number of workers, what was sharded comes as that worker's `Shard`."""
+        """Return the state. Given a rank and a worker count, sharded tensors come as `Shard`s."""
         # Copied, because tensors that are read from bytes do not own their memory.
         tensors: dict[str, Any] = from_bytes(self.files[TENSORS], TENSORS)
         tensors = {name: tensor.clone() for name, tensor in tensors.items()}
         rows = self.shard_rows
-        for name, part in read_rows(self.folder, self.shard_files, rows, *place or (0, 1)).items():
+        rank, workers = place or (0, 1)
+        for name, part in read_rows(self.folder, self.shard_files, rows, rank, workers).items():
             tensors[name] = Shard(part, rows[name]) if place else part
         state: dict[str, Any] = state_tree.join(self.tree, tensors)
         return state
@@ -51,7 +52,7 @@ def name_of(step: int) -> str:
 
 
 def write_shards(folder: Folder, step: int, state: Mapping[str, Any], file: str) -> dict[str, str]:
-    """One worker's part of a checkpoint in `folder`. Returns the file with its checksum."""
+    """Write one worker's part of a checkpoint, and return the file with its checksum."""
     tensors: dict[str, Any] = {}
     state_tree.split(state, tensors)
     content = to_bytes({name: v.part for name, v in tensors.items() if isinstance(v, Shard)})
@@ -63,7 +64,10 @@ class Checkpoints:
     def __init__(self, folder: Folder, keep: int | Literal["all"]) -> None:
         self._folder = folder
         self._keep = keep
-        found = [(int(m[1]), m[0]) for name in folder.names() if (m := _NAME.fullmatch(name))]
+        found = []
+        for name in folder.names():
+            if match := _NAME.fullmatch(name):
+                found.append((int(match[1]), name))
         self._names = [name for _, name in sorted(found)]
 
     def __len__(self) -> int:
@@ -87,15 +91,18 @@ class Checkpoints:
         tree = json.dumps(state_tree.split(state, found))
         tensors = {name: value for name, value in found.items() if isinstance(value, Tensor)}
         rows = {name: value.rows for name, value in found.items() if isinstance(value, Shard)}
-        files = {TENSORS: to_bytes(tensors), **({BEST: best} if best else {})}
-        head: dict[str, Any] = {
-            "format": FORMAT_WITH_PARTS if rows or "frozen" in state else FORMAT
-        }
-        shards = {"shards": {"crc32": shard_sums, "rows": rows}} if rows else {}
+        files = {TENSORS: to_bytes(tensors)}
+        if best:
+            files[BEST] = best
+        version = FORMAT_WITH_PARTS if rows or "frozen" in state else FORMAT
 
         def write() -> None:
             sums = {name: checksum(content) for name, content in files.items()}
-            described = head | {"crc32": sums | {"state": checksum(tree.encode())}} | shards
+            sums["state"] = checksum(tree.encode())
+            described: dict[str, Any] = {"format": version, "crc32": sums}
+            if rows:
+                described["shards"] = {"crc32": shard_sums, "rows": rows}
+            # The state is JSON text already, so it goes in before the closing brace.
             manifest = f'{json.dumps(described)[:-1]},\n"state": {tree}}}\n'
             self._write(name_of(step), {**files, **(beside or {}), MANIFEST: manifest.encode()})
 
@@ -117,7 +124,7 @@ class Checkpoints:
             self._folder.remove(self._names.pop(0))
 
     def load_latest(self, notice: Callable[[str], None]) -> Checkpoint | None:
-        """The newest good one. Newer ones that are damaged are announced and removed."""
+        """Load the newest sound checkpoint. Newer, damaged ones are announced and removed."""
         faults: dict[str, str] = {}
         for name in reversed(self._names):
             found = _read(self._folder / name)
@@ -143,7 +150,7 @@ class Checkpoints:
 
 
 def _read(folder: Folder) -> Checkpoint | str:
-    """The checkpoint, or what is wrong with it."""
+    """Return the checkpoint, or a text that says what is wrong with it."""
     if not folder.exists(MANIFEST):
         return "it was not written to the end"
     try:

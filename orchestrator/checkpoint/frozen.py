@@ -22,12 +22,12 @@ def digest(tensor: Tensor) -> str:
 
 
 def store(job: Folder, tensors: Mapping[str, Tensor], digests: Mapping[str, str]) -> None:
-    """Trials that write the same file at once write the same bytes."""
-    there = (job / "frozen").sizes()
+    """Write the frozen weights that the job lacks. Trials that race write the same bytes."""
+    sizes = (job / "frozen").sizes()
     missing = {
         frozen_file(content): tensors[name]
         for name, content in digests.items()
-        if there.get(frozen_file(content).partition("/")[2], 0) <= tensors[name].nbytes
+        if sizes.get(frozen_file(content).partition("/")[2], 0) <= tensors[name].nbytes
     }
     for file, tensor in missing.items():
         job.write(file, to_bytes({_KEY: tensor}))
@@ -36,7 +36,7 @@ def store(job: Folder, tensors: Mapping[str, Tensor], digests: Mapping[str, str]
 
 
 def read(folder: Folder, digests: Mapping[str, str]) -> dict[str, Tensor]:
-    """Those that a checkpoint or a model in `folder` leaves out, by name."""
+    """Read, by name, the frozen weights that a checkpoint or a model in `folder` leaves out."""
     tensors = {}
     job = find_frozen(folder, digests)
     for name, content in digests.items():

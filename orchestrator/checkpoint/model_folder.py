@@ -19,25 +19,24 @@ from orchestrator.redact import masked, redact
 from orchestrator.storage import Damaged, Folder
 
 FORMAT = 1
-"""Of the JSON files that the trainer writes."""
+"""The format of the JSON files that the trainer writes."""
 FORMAT_WITH_PARTS = 2
-"""Of a model or a checkpoint that leaves out frozen weights, or is sharded."""
+"""The format of a model or a checkpoint that leaves out frozen weights, or is sharded."""
 WEIGHTS = "model.safetensors"
 DESCRIPTION = "model.json"
 FOLDS = "folds.json"
-"""In place of those two, beside a model folder for each fold. It has the `step` and `metrics`."""
+"""A folder with a model for each fold has this file instead, with the `step` and `metrics`."""
 _TRAIN_KEYS = {*LOSS_KEYS, "batch_size", "grad_accum_steps", "metric", "mode", "metrics"}
 
 
 def find_model(place: Folder, key: str | None = None) -> Folder:
-    """A run's `best/`, or `place` if it is a model folder. `key` is the setting that names it."""
+    """Return a run's `best/`, or `place` if it is a model folder. `key` is its setting."""
     runs = [place, place.parent] if place.name == "best" else [place]
     for run in runs:
-        if run.exists("experiment.yaml") and re.search(
-            rb"^run:", run.read("experiment.yaml"), re.M
-        ):
+        if _runs_program(run):
+            prefix = f"{key}: " if key else ""
             raise InputError(
-                f"{f'{key}: ' if key else ''}{redact(str(run))} holds code that trains by itself, "
+                f"{prefix}{redact(str(run))} holds code that trains by itself, "
                 "and this needs a model in our format. Load the files in best/ with your own code."
             )
     for folder in (place / "best", place):
@@ -51,12 +50,18 @@ def find_model(place: Folder, key: str | None = None) -> Folder:
     raise InputError(redact(f"{key}: {problem}" if key else problem))
 
 
+def _runs_program(run: Folder) -> bool:
+    if not run.exists("experiment.yaml"):
+        return False
+    return re.search(rb"^run:", run.read("experiment.yaml"), re.MULTILINE) is not None
+
+
 def frozen_file(digest: str) -> str:
     return f"frozen/{digest}.safetensors"
 
 
 def find_frozen(folder: Folder, digests: Mapping[str, str]) -> Folder:
-    """The folder, or the nearest above it, whose `frozen/` has these weights."""
+    """Return the folder, or the nearest above it, whose `frozen/` has these weights."""
     wanted, place = {frozen_file(digest) for digest in digests.values()}, folder
     while wanted and not any(map(place.exists, sorted(wanted)[:2])):
         if place.parent == place:
@@ -68,15 +73,14 @@ def find_frozen(folder: Folder, digests: Mapping[str, str]) -> Folder:
             )
         place = place.parent
     there = {f"frozen/{name}" for name in (place / "frozen").names()} if wanted else set()
-    for file in sorted(wanted - there):
-        raise InputError(
-            redact(f"{folder} needs the frozen weight {place / file}, which is missing.")
-        )
+    if missing := wanted - there:
+        file = place / min(missing)
+        raise InputError(redact(f"{folder} needs the frozen weight {file}, which is missing."))
     return place
 
 
 def frozen_files(folder: Folder) -> dict[str, Folder]:
-    """The files of frozen weights that a model needs, each with the folder that it is below."""
+    """Return the files of frozen weights that a model needs, each with its base folder."""
     files: dict[str, Folder] = {}
     for member in members(folder):
         digests = read_description(member).get("frozen", {})
@@ -89,7 +93,7 @@ def fold_name(index: int) -> str:
 
 
 def members(folder: Folder) -> list[Folder]:
-    """The folds' models, or else the one model."""
+    """Return the folders of the folds' models, or else that of the one model."""
     if not folder.exists(FOLDS):
         return [folder]
     return [folder / fold_name(i) for i in range(folder.read_versioned(FOLDS, FORMAT)["folds"])]
@@ -116,22 +120,26 @@ def read_description(folder: Folder) -> dict[str, Any]:
 
 
 def whole_description(folder: Folder) -> dict[str, Any] | None:
-    """None unless the folder holds a model whose weights are as they were written."""
+    """Return a model's description, or None unless its weights are as they were written."""
     try:
         if folder.exists(FOLDS):
             each = [whole_description(member) for member in members(folder)]
-            return folder.read_versioned(FOLDS, FORMAT) | {"members": each} if all(each) else None
+            if not all(each):
+                return None
+            return folder.read_versioned(FOLDS, FORMAT) | {"members": each}
         stored = folder.read_versioned(DESCRIPTION, FORMAT_WITH_PARTS)
         weights = folder.read(WEIGHTS)
         if "crc32" not in stored:  # as first released
             safetensors.deserialize(weights)
     except (FileNotFoundError, Damaged, safetensors.SafetensorError):
         return None
-    return stored if "crc32" not in stored or stored["crc32"] == checksum(weights) else None
+    if "crc32" in stored and stored["crc32"] != checksum(weights):
+        return None
+    return stored
 
 
 def checksum(content: bytes) -> str:
-    """It is there to notice damage. SHA-256 can cost a tenth of a short epoch."""
+    """Return a CRC-32, which shows damage. SHA-256 can cost a tenth of a short epoch."""
     return f"{zlib.crc32(content):08x}"
 
 
@@ -159,12 +167,17 @@ class ModelWriter:
     def describe_task(
         self, saved_arguments: Mapping[str, Any], frozen: Mapping[str, str], compiled: bool = False
     ) -> None:
-        """What is known only once the task is built. `frozen` is what the weights leave out."""
+        """Add what is known once the task is built. `frozen` is what the weights leave out."""
         if compiled:
             self._shared = f"{self._shared},\n{_lines(compiled=True)}"
-        parts = {"saved_arguments": dict(saved_arguments), "frozen": dict(frozen)}
-        if parts := {key: value for key, value in parts.items() if value}:
-            self._format, self._shared = FORMAT_WITH_PARTS, f"{self._shared},\n{_lines(**parts)}"
+        parts: dict[str, Any] = {}
+        if saved_arguments:
+            parts["saved_arguments"] = dict(saved_arguments)
+        if frozen:
+            parts["frozen"] = dict(frozen)
+        if parts:
+            self._format = FORMAT_WITH_PARTS
+            self._shared = f"{self._shared},\n{_lines(**parts)}"
 
     def write(
         self, folder: Folder, weights: bytes, step: int, metrics: Mapping[str, float]
@@ -175,5 +188,5 @@ class ModelWriter:
 
 
 def _lines(**members: Any) -> str:
-    """Members of a JSON object, one to a line. `json.dumps(indent=…)` is many times slower."""
+    """Encode members of a JSON object, one to a line. `json.dumps(indent=…)` is far slower."""
     return ",\n".join(f'  "{key}": {json.dumps(value)}' for key, value in members.items())

@@ -16,12 +16,12 @@ class Shard:
 
     part: Tensor
     rows: int
-    """Of the whole."""
+    """The number of rows of the whole tensor."""
 
 
 def rows_of_rank(rows: int, rank: int, workers: int) -> range:
-    """As `torch.chunk` and FSDP cut. The last workers may get none."""
-    each = -(-rows // workers)
+    """Return a worker's rows, as `torch.chunk` and FSDP cut. The last workers may get none."""
+    each = (rows + workers - 1) // workers
     return range(min(rank * each, rows), min((rank + 1) * each, rows))
 
 
@@ -32,12 +32,13 @@ def shard_file(rank: int, workers: int) -> str:
 def read_rows(
     folder: Folder, files: Sequence[str], rows: Mapping[str, int], rank: int, workers: int
 ) -> dict[str, Tensor]:
-    """One worker's part of each tensor, however many wrote them. It holds one file at a time."""
+    """Read one worker's part of each tensor, one file at a time, however many wrote them."""
     pieces: dict[str, list[Tensor]] = {name: [] for name in rows}
     for writer, file in enumerate(files):
         wanted = {}
         for name, count in rows.items():
-            has, needs = rows_of_rank(count, writer, len(files)), rows_of_rank(count, rank, workers)
+            has = rows_of_rank(count, writer, len(files))
+            needs = rows_of_rank(count, rank, workers)
             start, stop = max(has.start, needs.start), min(has.stop, needs.stop)
             if start < stop:
                 wanted[name] = slice(start - has.start, stop - has.start)

@@ -15,7 +15,7 @@ from orchestrator.dashboard.logs import Log, log_of
 from orchestrator.dashboard.paging import Order, page_of
 from orchestrator.dashboard.timeline import timeline
 from orchestrator.errors import InputError, OrchestratorError
-from orchestrator.report import ablation, curves, tables
+from orchestrator.report import ablation, curves, failures
 from orchestrator.report.bands import bands
 from orchestrator.report.comparison import Comparison, settings_of
 from orchestrator.report.held_out import held_out
@@ -203,7 +203,7 @@ def _sweep(run: LiveRun, query: Query, log: Log) -> dict[str, Any]:
         "drawn": len(drawn),
         "board": board,
         "page": page_of(board.rows, cell_of, order, _TRIALS_PER_PAGE),
-        "troubles": tables.troubles(job),
+        "troubles": failures.troubles(job),
         "settings": yaml_io.dump(state.settings),
     }
 

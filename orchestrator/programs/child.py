@@ -26,7 +26,8 @@ class ProcessFailed(Exception):
 
 def run_child(words: Sequence[str], script: bool, directory: str, listener: Listener) -> None:
     supervisor = listener.supervisor
-    os.umask(umask := os.umask(0o022))
+    umask = os.umask(0o022)  # The only way to read it is to set it.
+    os.umask(umask)
     with (
         _pipe() as (reading, writing),
         listener.listening(lambda: _read(reading), pipe=reading) as own,
@@ -66,7 +67,7 @@ def _has_answer(fork: Fork) -> bool:
 
 
 def _wait(fork: Fork, pid: int, listener: Listener) -> int:
-    """Code that has been told of its stop first gets time to end by itself."""
+    """Return the exit code, after any SIGTERM and SIGKILL. Code told to stop gets time first."""
     sent: int | None = None
     while not _has_answer(fork):
         if listener.ending_since is None:
@@ -75,9 +76,11 @@ def _wait(fork: Fork, pid: int, listener: Listener) -> int:
         kill_at = terminate_at + GRACE_SECONDS
         with contextlib.suppress(OSError):  # It has ended meanwhile.
             if sent is None and time.monotonic() > terminate_at:
-                fork.send_signal(sent := signal.SIGTERM)
+                sent = signal.SIGTERM
+                fork.send_signal(sent)
             elif sent == signal.SIGTERM and time.monotonic() > kill_at:
-                fork.send_signal(sent := signal.SIGKILL)
+                sent = signal.SIGKILL
+                fork.send_signal(sent)
     try:
         return fork.receive()
     except (EOFError, OSError):
@@ -106,7 +109,7 @@ def _read(descriptor: int) -> bytes:
 
 
 def _environment(listener: Listener, directory: str) -> dict[str, str]:
-    """With torchrun's variables only for several workers: many scripts take them for a GPU job."""
+    """Return the child's variables. A lone worker gets none of torchrun's, which suggest a GPU."""
     environment = os.environ | {"PYTHONUNBUFFERED": "1", "PWD": directory}
     if own := listener.program.placement.import_path:
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [*own, os.getenv("PYTHONPATH")]))

@@ -1,4 +1,4 @@
-"""From `run` and `params` to the words of a command. No shell ever sees them."""
+"""Building the words of a command from `run` and `params`. No shell ever sees them."""
 
 import json
 import os
@@ -18,7 +18,7 @@ ARGS, CONFIG = "{trial.args}", "{trial.config}"
 
 
 def with_trial(params: Any, folder: Path, seed: int) -> Any:
-    """With `{trial.folder}` and `{trial.seed}` filled in."""
+    """Return `params` with `{trial.folder}` and `{trial.seed}` filled in."""
     if type(params) is dict:
         return {name: with_trial(value, folder, seed) for name, value in params.items()}
     if not isinstance(params, str):

@@ -30,7 +30,7 @@ _SETTING = re.compile(r"""((?<![\w.-])([\w.-]+)["']? *[:=] *["']?)([^\s"']+)""")
 
 
 class _Float(float):
-    """It keeps its text, on which YAML 1.1 decides whether it is a number."""
+    """A float that keeps its text, on which YAML 1.1 decides whether it is a number."""
 
     text: str
 
@@ -59,7 +59,7 @@ _Representer.add_representer(type(None), _Representer.null)
 
 
 def read_config(file: Path) -> dict[str, Any]:
-    """Its content as plain values."""
+    """Return a config file's content as plain values."""
     content: dict[str, Any] = _plain(_parse(_text_of(file), file))
     return content
 
@@ -199,7 +199,7 @@ def _plain(value: Any) -> Any:
 
 
 def _as_yaml(value: Any) -> Any:
-    """To be read alike by YAML 1.1, which takes `1e-05` for text and `no` for false."""
+    """Convert a value so that YAML 1.1, where `1e-05` is text and `no` false, reads it alike."""
     if isinstance(value, dict):
         return {_as_yaml(key): _as_yaml(item) for key, item in value.items()}
     if isinstance(value, list):

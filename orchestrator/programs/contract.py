@@ -55,7 +55,7 @@ class Supervisor(Observer):
     distributed: bool = False
     """Whether the code expects several workers, even if this one stands for them all."""
     host: str = "127.0.0.1"
-    """At which the other ranks reach this one."""
+    """The address at which the other ranks reach this one."""
     shared: dict[str, Any] = field(default_factory=dict)
     """What the ranks know of each other: the validations that rank 0 has `passed`, the rank by
     whose doing the trial is `over`, the validation after which it is `pausing`, the `rendezvous`,

@@ -28,19 +28,19 @@ class Curve:
         self._step_is_new = False
         """Whether the code has printed a step since its last score."""
         self._lowest_step = math.inf
-        """That the code has named since its last validation."""
+        """The lowest step that the code has named since its last validation."""
         self._steps = Steps(
             program.metric, max(self.last_step, program.copied_at or 0) if was_paused else 0
         )
         self._scores_of_the_fit: dict[int, float] = {}
-        """By the code's own step."""
+        """The current fit's scores, by the code's own step."""
         self._logged: defaultdict[int, dict[str, float]] = defaultdict(dict)
         self._objectives: dict[str, float] = {}
         """The latest of the sweep's other metrics that came apart from a validation."""
         self._uncounted: dict[str, float] = {}
         """The latest of each metric that comes without a step."""
         self._frequent: dict[int, dict[str, float]] = {}
-        """For each validation, those of them that come more often than validations."""
+        """For each validation, the metrics without a step that come more often than validations."""
 
     @property
     def last_step(self) -> int:
@@ -48,7 +48,7 @@ class Curve:
 
     @property
     def can_pause(self) -> bool:
-        """A later fit's steps could not be told from the first's, once the code starts again."""
+        """Whether the code is in its first fit. On a restart, a later one would look the same."""
         is_in_doubt = self._continuation is not None and self._continuation.is_in_doubt
         return self.fits.count == 1 and not is_in_doubt
 
@@ -67,7 +67,8 @@ class Curve:
         """Add a metric that came without the sweep's. Returns its step."""
         if given is None:
             given = self.printed_step
-        step = self._steps.latest[name] = self._steps.of_other(name, given)
+        step = self._steps.of_other(name, given)
+        self._steps.latest[name] = step
         if name in self._program.other_metrics:
             self._objectives[name] = value
         if math.isfinite(value):
@@ -80,7 +81,7 @@ class Curve:
     def add_validation(
         self, values: Mapping[str, float], given: int | None, *, closing: bool, last: bool
     ) -> int | None:
-        """Returns its step, or None if it only repeats a score, as in "best: 0.3 at epoch 2"."""
+        """Add a validation and return its step, or None for a repeat like "best: 0.3 at 2"."""
         score = values[self._metric]
         if given is None and self._step_is_new and not last:
             given = self.printed_step
@@ -90,7 +91,8 @@ class Curve:
         if given is not None:
             self._lowest_step = min(self._lowest_step, given)
         if given is None:
-            closing |= self._steps.given(self._metric) is not None
+            if self._steps.given(self._metric) is not None:
+                closing = True  # Earlier scores came with a step, so this one sums them up.
         elif self._scores_of_the_fit.get(given) == score and not self._is_first_step(given):
             return None
         else:
@@ -115,7 +117,7 @@ class Curve:
         return self._mean_of_folds()
 
     def score(self) -> tuple[int | None, dict[str, float]]:
-        """The best step, with its metrics."""
+        """Return the best step, with its metrics."""
         best = self.fits.best
         if not self.fits.folds:
             return best, {} if best is None else self._metrics_at(best)
@@ -124,7 +126,7 @@ class Curve:
         return best, self._mean_of_folds() | self._metrics_at(best)
 
     def _goes_on(self, continuation: Continuation, given: int | None, score: float) -> bool:
-        """False for a score from before any training, which the trial has long had."""
+        """Check a resumed score. Return False for one from before training, which is known."""
         has_not_counted = given is None and STEP in self._program.patterns
         if self._metric not in self._steps.latest and (given == 0 or has_not_counted):
             continuation.saw_step_zero()
@@ -133,7 +135,7 @@ class Curve:
         return True
 
     def _is_first_step(self, given: int) -> bool:
-        """Every fold may begin with the same score, that of the untrained model."""
+        """Return whether a fold starts, as each may with the untrained model's score."""
         first = next(iter(self._scores_of_the_fit))
         return given == first == 0 and len(self._scores_of_the_fit) > 1
 
@@ -149,7 +151,7 @@ class Curve:
             self._notice("A report's step did not rise, and counts as the next one.")
 
     def _returns_to_a_checkpoint(self, given: int) -> bool:
-        """As when the best epoch is scored again. A fold would have begun at the beginning."""
+        """Return whether an earlier epoch is scored again. A new fold would start at the first."""
         trained = [step for step in self._scores_of_the_fit if step > 0]
         return given in trained and self._lowest_step > min(trained)
 
@@ -172,7 +174,7 @@ class Curve:
         self.fits.choose_among(own)
 
     def _guessed_step(self, score: float) -> int:
-        """While the code repeats the scores that it had, it repeats those steps. None is lost."""
+        """Guess an uncounted step: an earlier one while the scores repeat, or else the next."""
         metric, earlier = self._metric, self.validations
         previous = self._steps.latest.get(metric)
         possible = earlier if previous is None else [previous + 1]
@@ -186,9 +188,13 @@ class Curve:
 
     def _store(self, step: int, values: Mapping[str, float]) -> None:
         latest = self._steps.latest
-        self._frequent[step] = {n: v for n, v in self._uncounted.items() if latest[n] > step}
-        latest |= dict.fromkeys(values, step)
-        logged = {n: v for n, v in self._logged[step].items() if n in self._program.other_metrics}
+        self._frequent[step] = {
+            name: value for name, value in self._uncounted.items() if latest[name] > step
+        }
+        for name in values:
+            latest[name] = step
+        objectives = self._program.other_metrics
+        logged = {name: value for name, value in self._logged[step].items() if name in objectives}
         # A value that is not finite must not give way to an earlier one.
         self.validations[step] = self._objectives | logged | dict(values)
 
@@ -197,7 +203,7 @@ class Curve:
         return finite(self._objectives | self.validations[step] | logged)
 
     def _mean_of_folds(self) -> dict[str, float]:
-        """Of the metrics that all of them have."""
+        """Return the mean over the folds of each metric that all of them have."""
         folds = [
             fit.afterwards | self._metrics_at(fit.scored_step)
             for fit in [*self.fits.folds, self.fits.current]

@@ -18,7 +18,7 @@ class Stamp(NamedTuple):
 
 
 def stamps_below(folder: str) -> dict[str, Stamp]:
-    """Of every file, link and folder, by its path. A folder's does not depend on its content."""
+    """Return the stamp of every file, link and folder by path. A folder's ignores its content."""
     stamps, pending = {}, [folder]
     while pending:
         with contextlib.suppress(OSError), os.scandir(pending.pop()) as items:

@@ -34,7 +34,7 @@ class Fits:
         self._cost = cost
         self.current = Fit()
         self.folds: list[Fit] = []
-        """The finished ones."""
+        """The folds that have finished."""
         self.count = 1
         self.summary: int | None = None
         self._closings_before = 0
@@ -52,7 +52,7 @@ class Fits:
         return self._start is not None
 
     def start(self, start: Start) -> None:
-        """It takes effect at the next validation, so that a fit without one counts for nothing."""
+        """Announce a new fit. It begins at its first validation, so one without any is ignored."""
         if self._start is None or start == "fold":
             self._start = start
 
@@ -68,14 +68,15 @@ class Fits:
             fit.closing, fit.afterwards = [], {}
         self.summary = None
         if self.count > 1 and (last or len(fit.closing) > self._closings_before):
-            self.summary = fit.best = step
+            self.summary = step
+            fit.best = step
 
     def add_other(self, name: str, value: float) -> None:
         if not self._start:
             self.current.afterwards[name] = value
 
     def choose_among(self, steps: Collection[int]) -> None:
-        """For a retry or a resume, which keeps some of the earlier validations."""
+        """Choose the best among the validations that a retry or a resume has kept."""
         self.current.best = min(steps, key=self._cost, default=None)
 
     def _begin_fit(self, start: Start) -> None:
@@ -108,7 +109,7 @@ class LibraryFits:
         self._step = 0
 
     def begin(self, step: int, weights: Collection[int]) -> Start | None:
-        """None if the last fit merely goes on."""
+        """Return how a beginning fit relates to the last, or None if the last merely goes on."""
         is_trained = not self._trained.isdisjoint(weights)
         start: Start | None
         if not self.has_begun:
@@ -123,7 +124,7 @@ class LibraryFits:
         return start
 
     def advance(self, step: int | None, weights: Collection[int]) -> None:
-        """Each validation counts, since the next stage may load the checkpoint of any."""
+        """Remember a validation's weights, since the next stage may load any checkpoint."""
         if self.phase == "training":
             self._step = max(self._step, step or 0)
             self._trained |= set(weights) - self._initial

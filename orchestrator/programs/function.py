@@ -24,7 +24,7 @@ _after_write: list[Callable[[], None]] = []
 
 
 class _Stream(io.TextIOWrapper):
-    """Where code that only prints is told to stop."""
+    """An output stream through which code that only prints is told to stop."""
 
     def __init__(self, descriptor: int) -> None:
         raw = io.FileIO(descriptor, "w", closefd=False)
@@ -32,8 +32,9 @@ class _Stream(io.TextIOWrapper):
 
     def write(self, text: str) -> int:
         count = super().write(text)
-        for notify in _after_write if text.endswith("\n") else ():
-            notify()
+        if text.endswith("\n"):
+            for notify in _after_write:
+                notify()
         return count
 
 
@@ -71,7 +72,8 @@ def call(function: Callable[[], Any], directory: str, listener: Listener) -> Non
             supervisor.abandon(reports.error or reports.outcome())
 
     seed_generators(listener.program.seed, accelerators=True)
-    returned, failure = None, None
+    returned = None
+    failure: BaseException | None = None
     with (
         _captured(stop_if_due) as read,
         listener.listening(read, give_up_if_overdue) as own,
@@ -82,14 +84,16 @@ def call(function: Callable[[], Any], directory: str, listener: Listener) -> Non
         trial._known = {own[trial._ADDRESS]: listener.facts}
         try:
             returned = function()
-        except (Exception, SystemExit) as error:
-            failure = error if not isinstance(error, SystemExit) or error.code else None
+        except SystemExit as exit_request:
+            if exit_request.code:
+                failure = exit_request
+        except Exception as error:
+            failure = error
         finally:
             loop_end.cancel()
     # Ranks that left at different places may have a collective under way.
-    supervisor.needs_restart |= supervisor.workers > 1 and bool(
-        failure or reports.ending == "interrupted"
-    )
+    if supervisor.workers > 1 and (failure or reports.ending == "interrupted"):
+        supervisor.needs_restart = True
     if failure and reports.is_own_failure():
         raise failure
     if returned is not None and reports.ending == "interrupted" and not listener.told:
@@ -116,7 +120,7 @@ def script_as_function(words: Sequence[str]) -> Callable[[], None]:
 
 @contextlib.contextmanager
 def group_of_one() -> Iterator[None]:
-    """For `check` and `--in-process`. A worker has its process group already."""
+    """Provide a process group of one, for `check` and `--in-process`, unless there is one."""
     import torch.distributed as dist
 
     with contextlib.ExitStack() as stack:
@@ -130,7 +134,7 @@ def group_of_one() -> Iterator[None]:
 
 @contextlib.contextmanager
 def as_under_torchrun(supervisor: Supervisor) -> Iterator[None]:
-    """For a script in this process, which makes its process group itself."""
+    """Set torchrun's variables for a script in this process, which makes its own group."""
     with environment.variables(**ranks.torchrun_variables(supervisor)):
         try:
             yield
@@ -146,7 +150,7 @@ def _leave_group() -> None:
 
 @contextlib.contextmanager
 def _captured(after_write: Callable[[], None]) -> Iterator[Callable[[], bytes]]:
-    """Into a file, since a full pipe would stop code that holds the GIL, and its reader too."""
+    """Capture output in a file. A full pipe would block code that holds the GIL, and its reader."""
     with tempfile.TemporaryFile("ab+") as file, contextlib.ExitStack() as stack:
         done = 0
 

@@ -38,7 +38,7 @@ class Arguments:
     style: str = "auto"
     config_file: str | None = None
     spelling: Spelling | None = None
-    """None if no job has asked the parser."""
+    """How the script takes each parameter, or None if no job has asked its parser."""
 
     @classmethod
     def of(cls, experiment: Experiment) -> Self:

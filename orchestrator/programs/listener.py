@@ -1,4 +1,4 @@
-"""The thread that hears the running code: its output, and its calls of `trial.report`."""
+"""The thread that reads the running code's output, and answers its calls of `trial.report`."""
 
 import contextlib
 import json
@@ -22,10 +22,10 @@ from orchestrator.programs.workspace import Workspace
 
 POLL_SECONDS = 0.02
 GRACE_SECONDS = 5.0
-"""For code that is to end, before the next and harder way to end it."""
+"""Code that is to end gets this long before the next and harder way to end it."""
 _PAUSING_POLL_SECONDS = 0.003
 _LEAST_PATIENCE_SECONDS = 30.0
-"""For interrupted `resumable` code to come to a point at which it loses nothing."""
+"""Interrupted `resumable` code gets at least this long to reach a point where it loses nothing."""
 
 
 @dataclass
@@ -36,14 +36,14 @@ class Listener:
     reports: Reports
     output: Output
     told: bool = False
-    """Whether the code has heard that it is to stop."""
+    """Whether the code has been told to stop."""
     ending_since: float | None = None
     """When it became clear that the trial is to end."""
     code: RunningCode | None = None
-    """None for a function."""
+    """The code's process group, or None for a function that runs in this process."""
     validations: int = 0
     told_to_pause_at: int | None = None
-    """The `validations` when the code took it upon itself to leave at the end of its round."""
+    """The value of `validations` when the code was told to leave at the end of its round."""
     _closing: threading.Event = field(default_factory=threading.Event)
 
     def __post_init__(self) -> None:
@@ -62,70 +62,79 @@ class Listener:
         tick: Callable[[], None] = lambda: None,
         pipe: int | None = None,
     ) -> Iterator[dict[str, str]]:
-        """Yields the code's variables. `read` gives the output so far, and does not wait.
+        """Run the thread, and yield the variables through which the code finds it.
 
-        If that comes through a `pipe`, a score is heard at once, before the next save if possible.
+        `read` returns the output so far, and does not wait. If the output comes through a `pipe`,
+        a score is read at once, before the next save if possible.
         """
         # Not below TMPDIR, as a socket's path must be short.
-        with tempfile.TemporaryDirectory(dir="/tmp") as own, socket.socket(socket.AF_UNIX) as door:
-            door.bind(f"{own}/trial")
-            door.listen()
-            self._bell, ear = socket.socketpair()
+        with (
+            tempfile.TemporaryDirectory(dir="/tmp") as socket_folder,
+            socket.socket(socket.AF_UNIX) as server,
+        ):
+            server.bind(f"{socket_folder}/trial")
+            server.listen()
+            self._catch_up_client, catch_up_server = socket.socketpair()
             thread = threading.Thread(
-                target=self._run, args=(door, ear, read, tick, pipe), daemon=True
+                target=self._run, args=(server, catch_up_server, read, tick, pipe), daemon=True
             )
             thread.start()
             try:
-                yield {trial._ADDRESS: f"{own}/trial", trial._WORKERS: str(self.supervisor.workers)}
+                yield {
+                    trial._ADDRESS: f"{socket_folder}/trial",
+                    trial._WORKERS: str(self.supervisor.workers),
+                }
             finally:
                 self._closing.set()
-                with socket.socket(socket.AF_UNIX) as knock:
-                    knock.connect(f"{own}/trial")
+                with socket.socket(socket.AF_UNIX) as wake_up:
+                    wake_up.connect(f"{socket_folder}/trial")
                 thread.join()
-                self._bell.close()
+                self._catch_up_client.close()
 
     def catch_up(self) -> None:
-        """For a function's thread. Returns once all that it has printed has had its verdict."""
+        """Wait, in a function's thread, until all that it has printed has had its verdict."""
         with contextlib.suppress(OSError):
-            self._bell.sendall(b"?")
-            self._bell.recv(1)
+            self._catch_up_client.sendall(b"?")
+            self._catch_up_client.recv(1)
 
     def _run(
         self,
-        door: socket.socket,
-        ear: socket.socket,
+        server: socket.socket,
+        catch_up_server: socket.socket,
         read: Callable[[], bytes],
         tick: Callable[[], None],
         pipe: int | None,
     ) -> None:
-        watched = [door.fileno(), ear.fileno()]
+        watched = [server.fileno(), catch_up_server.fileno()]
         if pipe is not None and self.program.patterns:
             watched.append(pipe)
         last, busy = False, False
-        with ear:
+        with catch_up_server:
             while not last:
-                patience = _PAUSING_POLL_SECONDS if self.reports.is_pausing else POLL_SECONDS
-                ready = select.select(watched, [], [], 0 if busy else patience)[0]
-                called, last = door.fileno() in ready, self._closing.is_set()
+                timeout = _PAUSING_POLL_SECONDS if self.reports.is_pausing else POLL_SECONDS
+                ready, _, _ = select.select(watched, [], [], 0 if busy else timeout)
+                called = server.fileno() in ready
+                last = self._closing.is_set()
                 with self._noting_errors():  # The output first, as it was printed before the call.
-                    busy = self._hear(read(), called, last)
+                    busy = self._on_output(read(), called, last)
                     self.workspace.tick()
                 if last:
                     return
                 self.reports.heed_others()
                 if called:
-                    self._answer(door.accept()[0])
-                if ear.fileno() in ready:
-                    ear.sendall(ear.recv(1))
+                    self._answer(server.accept()[0])
+                if catch_up_server.fileno() in ready:
+                    catch_up_server.sendall(catch_up_server.recv(1))
                 with self._noting_errors():
                     self._pause_if_saved(read)
                 if self.reports.ending and self.ending_since is None:
                     self.ending_since = time.monotonic()
-                    self.told |= self.told_to_pause_at is not None
+                    if self.told_to_pause_at is not None:
+                        self.told = True
                 tick()
 
     def _pause_if_saved(self, read: Callable[[], bytes]) -> None:
-        """End code that is to leave, and that no call of its own lets us tell so."""
+        """End code that is due to pause and makes no calls, once its files fit its last report."""
         reports, saves, code = self.reports, self._saves, self.code
         if not saves or reports.ending:
             return
@@ -136,10 +145,11 @@ class Listener:
                 reports.leave(has_saved=False)
                 return
         is_due = reports.is_pausing or reports.interrupted_at is not None
-        if not (code and is_due and self.told_to_pause_at is None and saves.fit_last_report()):
+        leaves_by_itself = self.told_to_pause_at is not None
+        if not code or not is_due or leaves_by_itself or not saves.fit_last_report():
             return
         with code.frozen():
-            self._hear(read(), called=False, last=False)
+            self._on_output(read(), called=False, last=False)
             if reports.ending or not saves.fit_last_report():
                 return
             if code.files_being_written().isdisjoint(map(os.path.realpath, saves.saved())):
@@ -148,16 +158,16 @@ class Listener:
                 reports.leave(has_saved=True)
 
     def returned(self, metrics: Mapping[str, float | None]) -> None:
-        """What a function returns is its last report."""
+        """Take what a function has returned as its last report."""
         self._report(metrics, last=True)
 
     def finish(self) -> None:
-        """After the code has ended without an error of its own."""
+        """Complete the reports of code that has ended without an error of its own."""
         if means := self.reports.pending_mean_of_folds():
             self._report(means, last=True)
         self.reports.finish()
 
-    def _hear(self, content: bytes, called: bool, last: bool) -> bool:
+    def _on_output(self, content: bytes, called: bool, last: bool) -> bool:
         if content:
             self.supervisor.alive()
         for printed in self.output.add(content, settle=called, last=last):
@@ -169,32 +179,34 @@ class Listener:
 
     def _answer(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError, ValueError):
-            question = json.loads(connection.makefile("rb").readline())
-            answer = self.facts if not question else {}
-            if question:
+            request = json.loads(connection.makefile("rb").readline())
+            answer: dict[str, Any] = {}
+            if not request:
+                answer = self.facts
+            else:
                 with self._noting_errors():
-                    self._take(question)
-            if "metrics" in question or "leaving" in question:
+                    self._on_request(request)
+            if "metrics" in request or "leaving" in request:
                 self.told = bool(self.reports.ending)
                 answer = {"stop": self.told, "pause": self.told_to_pause_at is not None}
             connection.sendall(json.dumps(answer, default=repr).encode() + b"\n")
 
-    def _take(self, question: dict[str, Any]) -> None:
-        if "leaving" in question:
+    def _on_request(self, request: dict[str, Any]) -> None:
+        if "leaving" in request:
             self._leave_after_round()
             return
-        step = question["step"]
-        if "phase" in question:
-            self.reports.on_library_phase(question["phase"], step, question["weights"])
+        step = request["step"]
+        if "phase" in request:
+            self.reports.on_library_phase(request["phase"], step, request["weights"])
             return
-        self.reports.library.advance(step, question["weights"])
-        self._report(question["metrics"], step, automatic=question["automatic"])
+        self.reports.library.advance(step, request["weights"])
+        self._report(request["metrics"], step, automatic=request["automatic"])
         self.reports.heed_others()
         if self.reports.is_pausing:
-            self._pause_at_report(question["automatic"] and not question["ends_fit"])
+            self._pause_at_report(request["automatic"] and not request["ends_fit"])
 
     def _pause_at_report(self, is_after_checkpoint: bool) -> None:
-        """A library's callback reports after the checkpoint. Other code finishes its round."""
+        """Pause now if a library has just saved, or else once the code has finished its round."""
         told_at = self.told_to_pause_at
         has_no_loop = told_at is not None and self.validations > told_at
         if has_no_loop or (is_after_checkpoint and self.reports.library.phase == "training"):
@@ -208,7 +220,7 @@ class Listener:
             self._saves.expect_save()
 
     def _leave_after_round(self) -> None:
-        """The round may be that of a small loop around the report, before the save."""
+        """Pause, unless the round that ended was an inner loop and the save is yet to come."""
         is_alone = self.supervisor.workers == 1  # Several ranks can only leave at the same place.
         has_moved_on = self.validations != self.told_to_pause_at
         is_too_early = is_alone and self._saves is not None and self._saves.is_save_outstanding()

@@ -14,7 +14,7 @@ STEP = "step"
 """The key in `metrics` for the script's own count."""
 
 _MOST_SECONDS = 2.0
-"""Of processor time: for one line, and for all lines beyond what they are granted."""
+"""The most CPU time for one line, and for all lines beyond what they are granted."""
 _GRANTED_PER_LINE = 0.0002
 _GRANTED_SHARE_OF_TIME = 0.1
 _LONGEST_NUMBER = 200

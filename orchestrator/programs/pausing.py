@@ -1,4 +1,4 @@
-"""When `resumable` code that is not waiting for us can be ended: its files fit its last report."""
+"""Finding the moment to end `resumable` code: when its files fit its last report."""
 
 import contextlib
 import os
@@ -16,12 +16,12 @@ _RECORD = re.compile(
 )
 """The name of a log, or of a copy of the settings. Writing one is not saving."""
 _FIRST_INTERVAL_SECONDS = 0.2
-"""It stands for the time between two reports, until there are two."""
+"""The time between two reports is taken to be this, until there are two."""
 _LEAST_QUIET_SECONDS, _MOST_QUIET_SECONDS = 0.005, 0.5
 
 
 class Saves:
-    """Code either has saved by the time that it reports, or saves afterwards.
+    """Watches when the code saves, which is either before each report or after it.
 
     The first report of an attempt shows which. A later save belongs to the nearer report.
     """
@@ -33,7 +33,7 @@ class Saves:
         self._saves_late = False
         self._before_save: Files | None = None
         self._went_on_at = 0.0
-        """After the last report."""
+        """When the code went on after its last report."""
         self._halfway_to_last_report = 0.0
         self.interval = _FIRST_INTERVAL_SECONDS
         """The seconds that the code ran between its last two reports."""
@@ -52,7 +52,7 @@ class Saves:
             self._went_on_at = time.time()
 
     def saved(self) -> dict[str, float]:
-        """The path and the time of each file of this attempt that may be part of a checkpoint."""
+        """Return the path and time of each file of this attempt that may be in a checkpoint."""
         return {
             path: stamp.modified
             for name, (path, stamp) in self._files().items()
@@ -107,7 +107,7 @@ class RunningCode:
             os.killpg(self._pid, number)
 
     def files_being_written(self) -> set[str]:
-        """Their real paths. Text that is added to a file kept open is a log, and is left out."""
+        """Return the real paths that are open for writing, but for logs and appended text."""
         import psutil
 
         found = set()

@@ -17,26 +17,26 @@ from orchestrator.storage import Folder
 from orchestrator.usercode.frozen_project import FrozenProject, read_frozen, survey
 
 _copies: dict[Folder | None, ProjectCopy] = {}
-"""At most one, by the run that it is for. A slot keeps it from trial to trial."""
+"""This process's one copy, by the run that it is for. A slot keeps it from trial to trial."""
 
 
 @dataclass(frozen=True)
 class Placement:
     experiment: Experiment
-    """With the paths of the code and the config that are to be used."""
+    """The experiment, with the paths of the code and the config that are to be used."""
     directory: str
     own_copy: ProjectCopy | None = None
     """The copy that `directory` is in, unless all trials run in one folder."""
     import_path: tuple[str, ...] = ()
     """The copy's folders for those of the project that are on Python's path."""
     late_path: tuple[str, ...] = ()
-    """For the end of Python's path: the copy's folders of packages with an editable install."""
+    """The copy's folders of packages with an editable install, for the end of Python's path."""
     is_frozen: bool = True
     """False for a job of format 1 or 2, which keeps neither its project nor versions of files."""
 
 
 def place(experiment: Experiment, run: Folder | None = None) -> Placement:
-    """Without a run, in a new copy of the project as it is now."""
+    """Choose where a trial runs. Without a run, that is a new copy of the project as it is now."""
     project = read_frozen(experiment, run) if run else survey(experiment)
     if project is None:
         return replace(_in_place(experiment), is_frozen=False)
@@ -50,7 +50,7 @@ def place(experiment: Experiment, run: Folder | None = None) -> Placement:
 
 
 def place_for_a_look(experiment: Experiment) -> Placement:
-    """For importing the code, or asking for its options, which may write a file or two."""
+    """Choose where to import the code or ask for its options, which may write a few files."""
     if experiment.workdir:
         return _in_place(experiment)
     project = survey(experiment, runs_here=False)
@@ -58,7 +58,7 @@ def place_for_a_look(experiment: Experiment) -> Placement:
 
 
 def as_frozen(experiment: Experiment, project: FrozenProject, run: Folder) -> Experiment:
-    """For the checks before a resume, which must see the source that the trials will."""
+    """Return the experiment with the source that a resume's trials will see, for its checks."""
     if project.is_intact():
         return experiment
     copy = ProjectCopy(project, experiment, run, "source")
@@ -66,22 +66,27 @@ def as_frozen(experiment: Experiment, project: FrozenProject, run: Folder) -> Ex
 
 
 def remove_copies() -> None:
-    """This process's, and those of workers on this machine that have ended."""
+    """Remove this process's copy, and those of workers on this machine that have ended."""
     while _copies:
-        _copies.popitem()[1].scratch.close()
+        _, copy = _copies.popitem()
+        copy.scratch.close()
     remove_abandoned_copies()
 
 
 def directory_for(run: object, workdir: str | None) -> str:
-    """On a node that lacks `workdir`, the folder of the code."""
-    file = source_file(run) or next((Path(w) for w in words_of(run) if is_script(w)), None)
-    places = (workdir and Path(workdir), file and file.parent, Path.cwd())
-    return str(next(place for place in places if place and place.is_dir()))
+    """Return the working directory. On a node that lacks `workdir`, it is the code's folder."""
+    if workdir and Path(workdir).is_dir():
+        return str(Path(workdir))
+    scripts = (Path(word) for word in words_of(run) if is_script(word))
+    file = source_file(run) or next(scripts, None)
+    if file and file.parent.is_dir():
+        return str(file.parent)
+    return str(Path.cwd())
 
 
 @contextlib.contextmanager
 def entered(placement: Placement) -> Iterator[None]:
-    """For code that runs in this process."""
+    """Set the working directory and Python's path for code that runs in this process."""
     added = {*placement.import_path, *placement.late_path}
     sys.path[:] = [*placement.import_path, *sys.path, *placement.late_path]
     try:
@@ -97,13 +102,13 @@ def _in_place(experiment: Experiment) -> Placement:
 
 
 def _in_copy(experiment: Experiment, copy: ProjectCopy) -> Placement:
-    import_path = tuple(own for entry in sys.path if (own := copy.locate(entry)) != entry)
+    import_path = tuple(copy.locate(entry) for entry in sys.path if copy.locate(entry) != entry)
     late_path = tuple(map(copy.locate, _folders_of_editable_packages(copy.project)))
     return Placement(_located(experiment, copy), copy.directory, copy, import_path, late_path)
 
 
 def _folders_of_editable_packages(project: FrozenProject) -> list[str]:
-    """pip may install one through an import hook, which is asked only after Python's path."""
+    """Find the folders of editable packages, whose import hooks come after Python's path."""
     folders = set()
     for name in project.files:
         if not name.endswith("/__init__.py"):

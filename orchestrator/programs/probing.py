@@ -46,7 +46,7 @@ class Target:
     script: str | None
     module: str | None
     start: int
-    """Where its arguments begin among the command's words."""
+    """The index among the command's words at which the script's arguments begin."""
     is_launched: bool = False
     """Whether torchrun or the like starts it."""
 

@@ -54,7 +54,7 @@ class ProjectCopy:
         self._fresh = stamps_below(self._top)
 
     def locate(self, path: str) -> str:
-        """Where a file or a folder of the project is in this copy. Other paths stay."""
+        """Return the path of a project's file or folder in this copy. Other paths stay."""
         if path in self.project.named:
             return self._top + self.project.path(self.project.named[path])
         if not path.startswith("/") or "\0" in path:

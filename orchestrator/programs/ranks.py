@@ -14,7 +14,7 @@ PLACES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK")
 """The variables that a worker has of itself."""
 _POLL_SECONDS = 0.02
 _LEAVING_SECONDS = 11
-"""By then the other ranks of a trial that is over have been killed."""
+"""After this long, the other ranks of a trial that is over have been killed."""
 
 
 def own_places() -> dict[str, str]:
@@ -22,14 +22,14 @@ def own_places() -> dict[str, str]:
 
 
 def torchrun_variables(supervisor: Supervisor) -> dict[str, str]:
-    """With a new port for each trial."""
+    """Return the variables that torchrun would set, with a new port for each trial."""
     places = own_places()
-    news: dict[str, Any] = {f"node of {supervisor.rank}": places["NODE_RANK"]}
+    announced: dict[str, Any] = {f"node of {supervisor.rank}": places["NODE_RANK"]}
     if not supervisor.rank:
         with socket.socket() as unused:
             unused.bind(("", 0))
-            news["rendezvous"] = [supervisor.host, unused.getsockname()[1]]
-    supervisor.sync_ranks(**news)
+            announced["rendezvous"] = [supervisor.host, unused.getsockname()[1]]
+    supervisor.sync_ranks(**announced)
     node_keys = [f"node of {rank}" for rank in range(supervisor.workers)]
     shared = _wait_for(supervisor, node_keys)
     host, port = shared.get("rendezvous", (supervisor.host, 0))
@@ -51,7 +51,7 @@ def torchrun_variables(supervisor: Supervisor) -> dict[str, str]:
 
 @contextlib.contextmanager
 def places_hidden(hidden: bool) -> Iterator[None]:
-    """Code that finds RANK takes itself for one of several processes."""
+    """Hide the rank variables, since code that finds RANK takes itself for one of several."""
     before = {name: os.environ.pop(name) for name in PLACES if hidden and name in os.environ}
     try:
         yield
@@ -81,12 +81,13 @@ def common_directory(own: str, supervisor: Supervisor) -> Iterator[str]:
 
 
 def _wait_for(supervisor: Supervisor, keys: list[str], patience: float = 0) -> dict[str, Any]:
-    """Once the trial is over, for no more than `patience` seconds."""
+    """Wait until the ranks share these keys, or `patience` seconds after the trial's end."""
     give_up_at = None
     while True:
         shared = supervisor.sync_ranks()
         if give_up_at is None and (shared.get("interrupt") or "over" in shared):
             give_up_at = time.monotonic() + patience
-        if all(key in shared for key in keys) or (give_up_at and time.monotonic() >= give_up_at):
+        has_timed_out = give_up_at is not None and time.monotonic() >= give_up_at
+        if has_timed_out or all(key in shared for key in keys):
             return shared
         time.sleep(_POLL_SECONDS)

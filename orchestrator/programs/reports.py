@@ -25,32 +25,34 @@ class ProgramOutcome(Outcome):
 
 
 class Reports:
-    """For one thread at a time. `kept_files` says that the code may go on from its own files."""
+    """Judges one trial's reports. Only one thread at a time may use it."""
 
     def __init__(
         self, program: Program, supervisor: Supervisor, kept_files: bool, was_paused: bool = False
     ) -> None:
+        """`kept_files` says that the code may go on from its own files."""
         self._program, self._supervisor = program, supervisor
         self.ending: Ending | None = None
         self.is_pausing = False
         """The code is to leave once it has saved. Its reports count until then."""
         self.interrupted_at: float | None = None
-        """When `resumable` code was found to be wanted off its slot."""
+        """When `resumable` code was first asked to give up its slot."""
         self.error: Exception | None = None
         """What went wrong on our side, while the code ran."""
         self.library = LibraryFits()
         self._curve = Curve(program, kept_files, supervisor.notice, was_paused)
         self._reason: str | None = None
         self._is_pause_due = False
-        self._count = 0
-        """Of the reports with the sweep's metric, which every rank makes alike."""
+        self._validation_count = 0
+        """The number of reports with the sweep's metric, which is the same on every rank."""
         self._names: dict[str, None] = {}
-        self._no_numbers: dict[str, str | None] = {}
-        """With the text that a pattern captured."""
+        self._non_numeric: dict[str, str | None] = {}
+        """The metrics whose value was no number, each with the text that its pattern captured."""
         self._reports_itself = program.metric in program.patterns
         self._names_of_the_fit: set[str] = set()
         if kept_files:
-            self._names_of_the_fit.update(*(metrics for _, metrics in program.earlier))
+            for _, metrics in program.earlier:
+                self._names_of_the_fit.update(metrics)
         if not supervisor.rank:
             step = max(self._curve.last_step, program.copied_at or 0)
             supervisor.started(step if kept_files else 0, None)
@@ -63,9 +65,9 @@ class Reports:
         automatic: bool = False,
         last: bool = False,
     ) -> bool | None:
-        """A library's callback is `automatic`. No verdict cuts a trial short at its `last`.
+        """Add a report. For a validation, return whether it is the best so far.
 
-        For a validation, returns whether it is the best so far.
+        A library's callback is `automatic`. No verdict cuts a trial short at its `last` report.
         """
         metric = self._program.metric
         self._supervisor.alive()
@@ -78,18 +80,19 @@ class Reports:
         }
         if automatic:
             values = self._wanted_from_library(values)
-        else:
-            self._reports_itself |= metric in values
+        elif metric in values:
+            self._reports_itself = True
         self._names |= dict.fromkeys(values)
         if self._supervisor.rank:
-            self._follow(metric in values)
+            if metric in values:
+                self._wait_for_verdict()
             return None
         if not automatic:
-            self._note_what_is_no_number(given)
+            self._note_non_numeric(given)
         is_after_fit = self.library.has_begun and self.library.phase == "idle"
         if metric in values:
             return self._validate(values, step, closing=is_after_fit and not automatic, last=last)
-        if automatic and is_after_fit and self._count:
+        if automatic and is_after_fit and self._validation_count:
             step = None  # A Trainer that is made for the test counts from 0.
         for name, value in values.items():
             at = self._curve.add_other(name, value, step)
@@ -98,7 +101,7 @@ class Reports:
         return None
 
     def saw_step(self, step: int) -> None:
-        """The code has printed its count."""
+        """Take note of a step that the code has printed."""
         self._curve.saw_step(step)
 
     def on_library_phase(self, phase: Phase, step: int | None, weights: Collection[int]) -> None:
@@ -111,11 +114,11 @@ class Reports:
         self.library.phase = phase
 
     def pending_mean_of_folds(self) -> dict[str, float]:
-        """The last report of code that has come to its end without summing up its folds."""
+        """Return the mean that closes code which has ended without summing up its folds."""
         return {} if self.ending else self._curve.pending_mean_of_folds()
 
     def heed_others(self) -> None:
-        """The job may be interrupted, or another rank may have ended the trial."""
+        """End the trial if the job is interrupted, or another rank has ended it."""
         shared = self._supervisor.shared
         if self.ending:
             return
@@ -135,10 +138,12 @@ class Reports:
             self._supervisor.sync_ranks(over=0)
 
     def fail(self, error: Exception) -> None:
-        self.error, self.ending = self.error or error, "stopped"
+        if self.error is None:
+            self.error = error
+        self.ending = "stopped"
 
     def is_own_failure(self) -> bool:
-        """Of code that has failed: not because it was told to end, or because another rank did."""
+        """Return whether failed code was neither told to end nor ended by another rank."""
         if not self.ending:
             shared = self._supervisor.sync_ranks(over=self._supervisor.rank)
             if shared["over"] != self._supervisor.rank or shared.get("interrupt"):
@@ -153,7 +158,7 @@ class Reports:
         return ProgramOutcome(status, steps, best_step, metrics, self._reason, fits)
 
     def finish(self) -> None:
-        """After the code has ended without an error of its own."""
+        """Raise if code that ended without an error left out a report, or we had an error."""
         if self.error:
             raise self.error
         if self.ending or self._supervisor.rank:
@@ -162,7 +167,7 @@ class Reports:
             self._supervisor.sync_ranks(passed=math.inf)
         if not self._curve.validations:
             raise self._never_reported(self._program.metric)
-        if not self._count:  # An earlier attempt has done it all.
+        if not self._validation_count:  # An earlier attempt has done it all.
             return
         for name in self._program.other_metrics:
             if name not in self._names:
@@ -172,11 +177,11 @@ class Reports:
 
     def _never_reported(self, metric: str) -> NeverReported:
         pattern = self._program.patterns.get(metric)
-        if (text := self._no_numbers.get(metric)) is not None:
+        if (text := self._non_numeric.get(metric)) is not None:
             return NeverReported(
                 f"metrics.{metric}: '{pattern}' captured {text!r}, which is no number."
             )
-        if metric in self._no_numbers:
+        if metric in self._non_numeric:
             return NeverReported(f"sweep.metric: what the code gave for {metric} was no number.")
         if pattern:
             return NeverReported(f"metrics.{metric}: '{pattern}' matched no line of the output.")
@@ -194,19 +199,19 @@ class Reports:
             taken |= {self._program.metric, *self._program.patterns}
         return {name: value for name, value in values.items() if name not in taken}
 
-    def _note_what_is_no_number(self, given: Mapping[str, float | str | None]) -> None:
+    def _note_non_numeric(self, given: Mapping[str, float | str | None]) -> None:
         for name, value in given.items():
-            if (value is None or isinstance(value, str)) and name not in self._no_numbers:
-                self._no_numbers[name] = value
+            if (value is None or isinstance(value, str)) and name not in self._non_numeric:
+                self._non_numeric[name] = value
                 self._supervisor.notice(f"{name}: what is no number is not recorded.")
 
-    def _follow(self, validates: bool) -> None:
+    def _wait_for_verdict(self) -> None:
         """Wait for rank 0's verdict, so that all ranks leave at the same report."""
-        self._count += validates
-        while validates and not self.ending:
+        self._validation_count += 1
+        while not self.ending:
             shared = self._supervisor.sync_ranks()
-            if shared.get("passed", 0) >= self._count:
-                self.is_pausing = shared.get("pausing", math.inf) <= self._count
+            if shared.get("passed", 0) >= self._validation_count:
+                self.is_pausing = shared.get("pausing", math.inf) <= self._validation_count
                 return
             if "over" in shared:
                 self.ending = "stopped"
@@ -229,18 +234,19 @@ class Reports:
             supervisor.flush()
         if verdict == "pause" and not self._program.resumable:
             raise InputError("sweep.scheduler pauses trials, which needs `resumable: true`.")
-        self._count += 1
+        self._validation_count += 1
         if self._program.resumable:
             self.heed_others()
-        self._is_pause_due |= verdict == "pause"
+        if verdict == "pause":
+            self._is_pause_due = True
         is_due = (self._is_pause_due and curve.can_pause) or self.interrupted_at is not None
         if is_due and not (last or self.is_pausing):
             self.is_pausing = True
             if supervisor.workers > 1:
-                supervisor.sync_ranks(pausing=self._count)
+                supervisor.sync_ranks(pausing=self._validation_count)
         if verdict == "stop" and not last and curve.fits.summary is None:
             self.ending = "stopped"
             supervisor.sync_ranks(over=0)
         elif supervisor.workers > 1:
-            supervisor.sync_ranks(passed=self._count)
+            supervisor.sync_ranks(passed=self._validation_count)
         return is_best

@@ -17,13 +17,13 @@ PARENT = "_parent_"
 """Stands for `..` in the name of a file that a trial has written."""
 _LOCK = "lock"
 _ATTEMPT = "attempt.json"
-"""In a scratch folder, while a trial runs there: where its files belong."""
+"""While a trial runs in a scratch folder, this file there says where its files belong."""
 _CLAIM = ".scratch"
-"""In the trial's folder meanwhile: the scratch folder of its latest attempt."""
+"""This file in a running trial's folder names the scratch folder of its latest attempt."""
 
 
 class Scratch:
-    """It is locked for as long as its process lives."""
+    """A temporary folder, which is locked for as long as its process lives."""
 
     def __init__(self) -> None:
         remove_abandoned_copies()
@@ -35,7 +35,7 @@ class Scratch:
         atexit.register(self.close)
 
     def begin_attempt(self, directory: str, written: Path) -> None:
-        """After a kill, what was written from now on is moved to the trial's folder `written`."""
+        """Arrange that what is written from now on moves to `written`, even after a kill."""
         (written.parent / _CLAIM).write_bytes(os.fsencode(self.path))
         attempt = {"directory": directory, "written": str(written.absolute())}
         (self.path / _ATTEMPT).write_text(json.dumps(attempt))
@@ -53,7 +53,7 @@ class Scratch:
 
 
 def name_in_run(path: str, directory: str) -> str:
-    """Of a file that a trial has written, from its working directory."""
+    """Return the name of a file that a trial has written, relative to its working directory."""
     parts = os.path.relpath(path, directory).split("/")
     return "/".join(PARENT if part == ".." else part for part in parts)
 
@@ -64,7 +64,7 @@ def rescue_killed_attempt(written: Path) -> None:
 
 
 def remove_abandoned_copies() -> None:
-    """A worker is usually killed, and so cannot remove its own."""
+    """Remove the copies of ended processes. A worker is usually killed, and leaves its own."""
     for lock in Path(tempfile.gettempdir()).resolve().glob(f"{SCRATCH_PREFIX}*/{_LOCK}"):
         with contextlib.suppress(OSError), lock.open("r+") as file:
             if not lock.parent.is_symlink() and lock.parent.stat().st_uid == os.getuid():

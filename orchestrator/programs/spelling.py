@@ -200,7 +200,7 @@ def _reads_its_params(target: Target) -> bool:
 
 
 def _looks_for_the_flag(target: Target, name: str) -> bool:
-    """As `"--amp" in sys.argv` does."""
+    """Return whether the script tests for the flag itself, as in `"--amp" in sys.argv`."""
     test = re.compile(rf"""--{re.escape(name)}["'] (not )?in """)
     return any(map(test.search, target.sources()))
 

@@ -14,7 +14,7 @@ class Steps:
         self._laps: dict[str, int] = {}
         self._offsets = [0]
         self._lap = 0
-        """That of the current fit."""
+        """The lap of the current fit."""
 
     def given(self, name: str) -> int | None:
         return self._given.get(name) if self._laps.get(name, 0) >= self._lap else None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 _LONGEST_LINE = 2**20
 _MOST_ROWS = 500
-"""That a display is taken to redraw."""
+"""A display is taken to redraw at most this many rows."""
 _SETTLE_SECONDS = 0.1
 """Nested bars leave the outer one's line and come back to it within this time."""
 
@@ -37,9 +37,9 @@ class _Row:
     overwritten: str = ""
     written_at: float = 0.0
     is_bar: bool = False
-    """It was drawn after a carriage return, or another move of the cursor."""
+    """Whether the row was drawn after a carriage return, or another move of the cursor."""
     is_live: bool = False
-    """It belongs to a display of several lines, which may be redrawn at any time."""
+    """Whether the row belongs to a display of several lines, which may be redrawn at any time."""
 
 
 class Terminal:

@@ -84,7 +84,7 @@ def _log_ticks(low: float, high: float) -> list[float]:
 
 
 def _label(value: float) -> str:
-    """With the fewest digits that still give each tick its own value."""
+    """Format a tick with the fewest digits that still tell it from its neighbours."""
     value = float(f"{value:.10g}")
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if 1e4 <= abs(value) < 1e12 and abs(value) >= size:

@@ -12,7 +12,7 @@ Pair = tuple[float, float]
 
 class Line(NamedTuple):
     points: str
-    """In thousandths of the plot's width and height."""
+    """The coordinates, in thousandths of the plot's width and height."""
     style: str
     tip: str
 

@@ -52,13 +52,13 @@ class Comparison:
 
     @property
     def metrics(self) -> list[str]:
-        """Those that rank a job's models, and then the other validation and test metrics."""
+        """The jobs' objectives, and then the other validation and test metrics."""
         names = [name for job in self.jobs for name in job.state.objectives]
         names += [name for job in self.jobs for name in held_out_names(job.scores)]
         return list(dict.fromkeys(names))
 
     def mode(self, metric: str) -> str | None:
-        """None if its name leaves it open, or the jobs disagree."""
+        """Return a metric's direction, or None if its name leaves it open or the jobs disagree."""
         names = (metric, f"val/{metric.removeprefix('test/')}")
         ranked_by = [pair for job in self.jobs for pair in job.state.objectives.items()]
         modes = {mode for name, mode in ranked_by if name in names}
@@ -92,7 +92,7 @@ class Comparison:
         return rows
 
     def settings(self) -> list[Row]:
-        """Those that differ, with the defaults filled in. Only sweeps have a `sweep` section."""
+        """Return the settings that differ, with defaults. Only sweeps have a `sweep` section."""
         searches = [_search(job) if job.is_sweep else None for job in self.jobs]
         rows = _differing([_settings(job) for job in self.jobs]) + _differing(searches)
         sections = list(Experiment.model_fields)
@@ -173,7 +173,7 @@ def _differing(columns: Sequence[Mapping[str, Any] | None]) -> list[Row]:
 
 
 def _told_apart(values: Sequence[Any]) -> list[str]:
-    """With more digits where the usual four would make different numbers look the same."""
+    """Format values, with more digits if the usual four would make two look the same."""
     cells = [ABSENT if value is None else show(value) for value in values]
     numbers = {value for value in values if isinstance(value, float)}
     if len(set(map(show, numbers))) == len(numbers):

@@ -48,8 +48,9 @@ class Progress:
                 redirect_stderr=False,
             )
         self._errors: dict[str, str] = {}
-        self._shown = time.monotonic()
-        self._origin: tuple[float, float] | None = None
+        self._shown_at = time.monotonic()
+        self._pace_start: tuple[float, float] | None = None
+        """The time, and the fraction done, when this process saw its first trial start."""
 
     def say(self, text: str, style: str = "") -> None:
         self._out.print(plain(text, style))
@@ -62,9 +63,9 @@ class Progress:
         if kind == "notice":
             self.say(event["text"])
         elif kind == "waiting":
-            self._origin = None  # The wait says nothing of the job's pace.
+            self._pace_start = None  # The wait says nothing of the job's pace.
         elif kind == "started":
-            self._origin = self._origin or (time.monotonic(), self._fraction())
+            self._pace_start = self._pace_start or (time.monotonic(), self._fraction())
         elif kind == "paused" and trial and trial.reason:
             self.say(f"Trial {trial.key} is paused: {trial.reason}", "yellow")
         elif kind == "failed" and trial:
@@ -77,12 +78,12 @@ class Progress:
             self._line(f"{step}  {scores(event['metrics'], self._state.metric)}")
 
     def tick(self) -> None:
-        waited = time.monotonic() - self._shown
+        waited = time.monotonic() - self._shown_at
         if self._live and waited > _REFRESH_SECONDS:
             self._live.start()
             self._live.update(self._board(), refresh=True)
-            self._shown = time.monotonic()
-        elif not self._live and waited > _LINE_SECONDS and self._origin:
+            self._shown_at = time.monotonic()
+        elif not self._live and waited > _LINE_SECONDS and self._pace_start:
             self._line(tally(self._state))
 
     def close(self) -> None:
@@ -92,7 +93,7 @@ class Progress:
     def _line(self, text: str) -> None:
         left = self._time_left()
         self.say(f"{text}  ({left})" if left else text)
-        self._shown = time.monotonic()
+        self._shown_at = time.monotonic()
 
     def _report_end(self, trial: TrialState) -> None:
         if self._state.kind == "sweep" and not self._live:
@@ -117,7 +118,7 @@ class Progress:
 
     def _board(self) -> RenderableType:
         state, bar = self._state, Table.grid(padding=(0, 2))
-        left = self._time_left() if self._origin else "starting the workers"
+        left = self._time_left() if self._pace_start else "starting the workers"
         if state.is_queued:
             left = "waiting"
         bar.add_row(ProgressBar(1, self._fraction(), width=20), plain(tally(state)), left)
@@ -130,7 +131,7 @@ class Progress:
         return Group("", plain(scores(loss | latest, "train/loss")), bar)
 
     def _fraction(self) -> float:
-        """Most trials that ASHA has paused never go on, so they count as done until they do."""
+        """Return how much of the job is done. Trials that ASHA has paused count as done."""
         state = self._state
         has_asha = state.kind == "sweep" and self._sweep().get("asha") is not False
         missing = 0.0
@@ -141,14 +142,16 @@ class Progress:
         return (len(state.trials) - missing) / planned
 
     def _time_left(self) -> str:
-        """At the pace since this process saw its first trial start, and within a time budget."""
-        if not self._origin:
+        """Estimate the time left from the pace since the first trial, within any time budget."""
+        if not self._pace_start:
             return ""
-        state, spent, now = self._state, time.monotonic() - self._origin[0], self._fraction()
-        if now <= self._origin[1] or now >= 1 or spent < 1:
+        start_time, start_fraction = self._pace_start
+        spent = time.monotonic() - start_time
+        fraction = self._fraction()
+        if fraction <= start_fraction or fraction >= 1 or spent < 1:
             return ""
-        left = spent * (1 - now) / (now - self._origin[1])
-        budget = self._sweep().get("time_budget")
+        left = spent * (1 - fraction) / (fraction - start_fraction)
+        state, budget = self._state, self._sweep().get("time_budget")
         if state.kind == "sweep" and budget and budget > state.seconds:
             left = min(left, budget - state.seconds)
         return f"about {clock(left)} left"

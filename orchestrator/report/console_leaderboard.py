@@ -30,7 +30,7 @@ class ConsoleLeaderboard:
     progress: list[_Column]
     """The status and the steps."""
     metrics: list[_Column]
-    """The deciding one first."""
+    """The metrics' columns, with the deciding one first."""
     keys: list[_Column]
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
@@ -75,7 +75,7 @@ def console_leaderboard(state: JobState, most: int) -> ConsoleLeaderboard:
 
 
 def _key_columns(all_keys: Sequence[str], rows: Sequence[Row]) -> list[_Column]:
-    """Keys in which the trials differ come first."""
+    """Return the columns of the settings, first those in which the trials differ."""
     keys = [key for key in all_keys if any(row.param(key).text for row in rows)]
     values = {key: [row.param(key).text for row in rows] for key in keys}
     titles = _titles(keys)
@@ -84,7 +84,7 @@ def _key_columns(all_keys: Sequence[str], rows: Sequence[Row]) -> list[_Column]:
 
 
 def _titles(keys: Sequence[str]) -> dict[str, str]:
-    """For each key its shortest ending that no other key has."""
+    """Give each key the shortest ending that no other key has as its title."""
     endings = {}
     for key in keys:
         parts = key.split(".")

@@ -52,10 +52,13 @@ def savings(job: JobView) -> Savings | None:
 
 
 def sweep_curves(job: JobView, trials: Sequence[TrialState] | None = None) -> Chart | None:
-    """By validation, as ASHA counts: trials with other batch sizes differ in their updates."""
+    """Chart the trials by validation, as ASHA counts, since their updates may differ."""
     metric = job.state.metric
     drawn = job.layered if trials is None else trials
-    curves = [(trial, curve) for trial in drawn if (curve := _by_validation(trial, metric))]
+    curves = []
+    for trial in drawn:
+        if curve := _by_validation(trial, metric):
+            curves.append((trial, curve))
     if not job.is_sweep or not curves:
         return None
     longest = max(curve[-1][0] for _, curve in curves)

@@ -20,7 +20,7 @@ _FEWEST_GOOD = 5
 class Importance:
     note: str
     shares: dict[str, float] = field(default_factory=dict)
-    """They add up to 1, and the largest comes first."""
+    """Each key's share of the importance. They add up to 1, and the largest comes first."""
 
 
 def warm_up(trials: int) -> None:
@@ -30,7 +30,7 @@ def warm_up(trials: int) -> None:
 
 
 def importance(job: JobView) -> Importance:
-    """From the ranks of the trials that have ended. One that diverged ranks last."""
+    """Estimate importance from the ranks of the ended trials. One that diverged ranks last."""
     sign, metric = 1 if job.state.mode == "min" else -1, job.state.metric
     scored = [t for t in job.ranked if t.status in ("completed", "stopped")]
     costs = [sign * job.state.mean_metrics(trial)[metric] for trial in scored]
@@ -76,7 +76,7 @@ def _ped_anova(
 
 
 def _distribution(dimension: Dimension, drawn: list[float]) -> Any:
-    """It spans all that was drawn, since a resume may have narrowed the range."""
+    """Return a distribution that spans all draws, since a resume may have narrowed the range."""
     from optuna import distributions
 
     if dimension.choice:

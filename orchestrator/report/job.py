@@ -45,7 +45,7 @@ class JobView:
 
     @cached_property
     def layered(self) -> list[TrialState]:
-        """In the order to draw them, so that the better lie on top."""
+        """The trials in the order to draw them, so that the better lie on top."""
         worst_first = self.order[::-1]
         return sorted(worst_first, key=lambda trial: self.style(trial) == "winner")
 
@@ -55,7 +55,7 @@ class JobView:
 
     @cached_property
     def scores(self) -> dict[str, float]:
-        """Of the best trial's best validation, and all that it reported besides."""
+        """The metrics of the best trial's best validation, and all that it reported besides."""
         return all_metrics(self.state, self.best) if self.best else {}
 
     def folder(self, trial: TrialState) -> Folder:

@@ -22,9 +22,9 @@ class Cell(NamedTuple):
 class Row(NamedTuple):
     trial: TrialState
     rank: int | None
-    """None for a trial without a score, and for a run that confirms another."""
+    """The rank is None for a trial without a score, and for a run that confirms another."""
     metrics: dict[str, float]
-    """Those that rank it, which are means with `sweep.seeds`. Empty if it has no score."""
+    """The metrics that rank the trial: means with `sweep.seeds`, and none without a score."""
 
     def metric(self, name: str) -> Cell:
         return _cell(self.metrics.get(name, ""))

@@ -41,11 +41,11 @@ class Lineage:
     keys: list[str]
     charts: list[Chart]
     copies: int
-    """In the whole population."""
+    """The number of copies in the whole population."""
 
 
 def stages_of(state: JobState, trial: TrialState) -> list[Stage]:
-    """From the first update to the trial's best validation."""
+    """Return a trial's stages, from the first update to its best validation."""
     stages = []
     end, params, generation = trial.best_step or trial.steps, trial.params, math.inf
     while earlier := [copy for copy in trial.copies if copy.generation < generation]:

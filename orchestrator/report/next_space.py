@@ -130,7 +130,7 @@ def write_next(job: JobView) -> str | None:
 
 
 def _next_values(own: _Range, narrows: bool) -> list[Any]:
-    """Its choices or its bounds."""
+    """Return a key's choices, or its bounds, for the next sweep."""
     if choice := own.dimension.offered:
         if own.best[0] not in choice:  # A resume has removed it.
             return sorted({*choice, own.best[0]})

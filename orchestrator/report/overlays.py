@@ -15,7 +15,8 @@ def overlaid_curves(comparison: Comparison) -> list[Chart]:
     """Job i has the style `run<i>`. A dot marks its best model."""
     held_out = [name for name in comparison.metrics if not name.startswith("test")]
     names = dict.fromkeys([*held_out[:1], "train/loss", *held_out])
-    return [chart for name in names if (chart := _chart(comparison, name))][:_MOST_CHARTS]
+    charts = [_chart(comparison, name) for name in names]
+    return [chart for chart in charts if chart][:_MOST_CHARTS]
 
 
 def _chart(comparison: Comparison, metric: str) -> Chart | None:

@@ -11,7 +11,7 @@ import jinja2
 
 from orchestrator.config import yaml_io
 from orchestrator.redact import redact
-from orchestrator.report import curves, next_space, parameters, pareto, tables
+from orchestrator.report import curves, failures, next_space, parameters, pareto
 from orchestrator.report.ablation import overview
 from orchestrator.report.bands import bands
 from orchestrator.report.baselines import comparison
@@ -34,7 +34,7 @@ from orchestrator.storage import Folder
 
 
 def write_report(state: JobState, run: Folder) -> None:
-    """Of a job in any state. Nothing is read but `run`, which may have moved since."""
+    """Write the report of a job in any state. Nothing is read but `run`, which may have moved."""
     run.write(layout.REPORT, _rendered("page.html", _contents(JobView(state, run))))
 
 
@@ -73,7 +73,7 @@ def _contents(job: JobView) -> dict[str, Any]:
         "history": curves.trial_curves(job),
         "outputs": outputs(job),
         "pictures": pictures(job),
-        "troubles": tables.troubles(job),
+        "troubles": failures.troubles(job),
         "settings": yaml_io.dump(state.settings),
     }
 

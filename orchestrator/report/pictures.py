@@ -9,7 +9,7 @@ from orchestrator.report.job import JobView
 from orchestrator.runs.trial_state import TrialState
 
 MOST_BYTES = 2_000_000
-"""Of all embedded files together."""
+"""All embedded files together may be this large."""
 
 # A browser runs no script in an SVG file that is shown as an image.
 _TYPES = {
@@ -28,7 +28,7 @@ _STEP = re.compile(r"-(\d{8,})(?=\.\w+$)")
 class Picture(NamedTuple):
     name: str
     source: str | None
-    """None for one that is too large to embed."""
+    """The picture as a data URI, or None if it is too large to embed."""
 
 
 def pictures(job: JobView) -> list[Picture]:
@@ -49,7 +49,7 @@ def pictures(job: JobView) -> list[Picture]:
 
 
 def _chosen(trial: TrialState) -> list[str]:
-    """Of each file that is kept for every validation, the best model's, or else the latest."""
+    """Choose one version of each picture: the best model's, or else the latest."""
     versions: dict[str, list[str]] = {}
     for name in filter(_type, trial.artifacts):
         versions.setdefault(_STEP.sub("", name), []).append(name)

@@ -29,7 +29,7 @@ def blank_store() -> bytes:
 
 
 def fill_if_empty(file: Path) -> None:
-    """In one transaction. A kill during MLflow's own migrations would leave a broken store."""
+    """Fill an empty store in one transaction. A kill in MLflow's migrations would break it."""
     with contextlib.closing(sqlite3.connect(file, timeout=BUSY_SECONDS)) as store:
         if store.execute("SELECT 1 FROM sqlite_master").fetchall():
             return

@@ -20,7 +20,7 @@ _VOLATILE = ("RAY_", "TORCH", "KMP_", "PYTHONBREAKPOINT", "PYTEST_")
 """Variables that other libraries set as they go, and that mean nothing to MLflow."""
 _ROUND_SECONDS = 0.5
 _SLOW_ROUND_SECONDS = 5.0
-"""After a problem, and for a journal in an object store, which charges for each request."""
+"""Rounds are this far apart after a problem, and in an object store, where requests cost."""
 _RESTART_SECONDS = 60.0
 _LAST_TRIES = 2
 _LAST_TRIES_IF_THROTTLED = 12

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 @dataclass
 class Outcome:
     run_ids: dict[str | None, str] = field(default_factory=dict)
-    """Of the runs that were found or created, by trial. A sweep's own is under None."""
+    """The ids of the runs that were found or created, by trial. A sweep's own is under None."""
     notices: list[str] = field(default_factory=list)
     problem: str | None = None
     """Why MLflow lacks something that it should have by now."""

@@ -26,7 +26,7 @@ _writers: dict[Folder, "Writer"] = {}
 
 
 def prepare(uri: str) -> None:
-    """All that can be done without touching the store."""
+    """Do the slow imports and setup that do not touch the store."""
     sidecar.imported("orchestrator.tracking.writer")
     from orchestrator.tracking.databases import blank_store
 

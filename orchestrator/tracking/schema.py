@@ -112,7 +112,7 @@ def free_backup_name(folder: Folder, name: str) -> str:
 
 @functools.cache
 def _revisions() -> list[str]:
-    """Of the schema, as the installed MLflow knows them. The latest comes first."""
+    """Return the schema's revisions that the installed MLflow knows, the latest first."""
     from alembic.script import ScriptDirectory
 
     scripts = ScriptDirectory(str(resources.files("mlflow") / "store" / "db_migrations"))

@@ -14,7 +14,7 @@ from orchestrator.tracking.schema import ensure_current
 
 
 def ui_command(directory: str | None, port: int) -> list[str]:
-    """For the default store, or for the one that the run in `directory` recorded in."""
+    """Return the command that serves the default store, or that of the run in `directory`."""
     run = Folder.at(directory) if directory else None
     uri = _store_of(run) if run else uris.default_uri()
     if not uri:

@@ -50,7 +50,7 @@ def tracking_uri(
 
 
 def is_own_store(uri: str, run: Folder | None) -> bool:
-    """Whether it is one that jobs get by default: here, or where the job in `run` was started."""
+    """Return whether the store is the default one, here or where the job in `run` began."""
     file = sqlite_file(uri)
     if file and f"{SQLITE}{file.resolve()}" == default_uri():
         return True
@@ -71,7 +71,7 @@ def connection_uri(uri: str) -> str:
 
 
 def is_remote_sqlite(uri: str) -> bool:
-    """Whether it names an SQLite file in an object store."""
+    """Return whether the URI names an SQLite file in an object store."""
     return uri.startswith(("s3://", "gs://", "hdfs://", "abfs://"))
 
 

@@ -50,7 +50,7 @@ class View:
     """Costly to work out, and needed only once."""
     tags: dict[str, Any]
     points: list[Point]
-    """Only ever grows, like `files`."""
+    """`points` and `files` only ever grow."""
     files: list[tuple[Folder, str]] = field(default_factory=list)
     final_files: list[tuple[Folder, str]] = field(default_factory=list)
     """Sent each time that the trial has ended. A promotion may take it up again."""
@@ -59,7 +59,7 @@ class View:
 
 
 def view_of(state: JobState, run: Folder, key: str | None) -> View:
-    """Of a trial, or with None of a sweep. A single run stands for its trial and its job."""
+    """Return the view of a trial, or with None of the sweep. A single run's has both."""
     if key is None:
         return _of_sweep(state, run)
     view = _of_trial(state, run, state.trials[key])

@@ -29,11 +29,11 @@ class Scope:
     code: bool
     """Whether the user's code can be imported here."""
     format: int
-    """That of the job's journal."""
+    """The format of the job's journal."""
     new: bool
 
     def variants(self, experiment: Experiment, section: str) -> list[Experiment]:
-        """With each choice and bound that a sweep has for the section."""
+        """Return the experiment with each choice and bound that a sweep has for the section."""
         return list(effect.variants(experiment, section)) if self.kind == "sweep" else [experiment]
 
 
@@ -171,7 +171,7 @@ def check_metrics(experiment: Experiment, kind: str) -> None:
 
 
 def _check_metric(experiment: Experiment, metric: str) -> None:
-    """Only the model knows its own metrics, so one that is unusual for the data is tried out."""
+    """Check a metric's name. An unusual one is tried out, as only the model knows its own."""
     if metric in ("val/loss", PARAMETERS):
         return
     from orchestrator.worker.dry_run import dry_run, usual_metrics

@@ -13,7 +13,7 @@ _FROM_GLOO = re.compile(r"\[[^\]]*gloo/[^\]]*:\d+\]")
 
 
 def require_gpu(device: str) -> None:
-    """On a worker for which one is booked."""
+    """Refuse to train if torch cannot use the GPU that is booked for this worker."""
     if device == "auto" and not torch.cuda.is_available():
         built = f"was built for CUDA {torch.version.cuda}" if torch.version.cuda else "has no CUDA"
         raise InputError(
@@ -24,7 +24,7 @@ def require_gpu(device: str) -> None:
 
 
 def gpu_share() -> float:
-    """The most of the card's memory that was taken in the last run, CUDA's own part included."""
+    """Return the last run's peak share of the GPU's memory, with CUDA's own part."""
     if not torch.cuda.is_initialized():
         return 0.0
     free, total = torch.cuda.mem_get_info()
@@ -40,12 +40,12 @@ def is_collective(error: BaseException) -> bool:
 
 
 def needs_restart(error: BaseException) -> bool:
-    """cuBLAS and cuDNN raise plain RuntimeErrors, so after any error the device is tried."""
+    """Return whether the process is unfit for another trial, trying the GPU if need be."""
     if isinstance(error, torch.AcceleratorError | torch.OutOfMemoryError | MemoryError):
         return True
     if not torch.cuda.is_initialized():
         return False
-    try:
+    try:  # cuBLAS and cuDNN raise plain RuntimeErrors, so the type does not tell.
         ones = torch.ones(8, 8, device="cuda")
         return (ones @ ones).sum().item() != 8**3
     except Exception:

@@ -85,7 +85,7 @@ def usual_metrics(experiment: Experiment) -> list[str]:
 
 
 def dry_run(experiment: Experiment, space: Mapping[str, Dimension] | None = None) -> DryRun:
-    """Also tries whether the user's code takes up the keys of `space`."""
+    """Train for one update, and try whether the user's code uses the keys of `space`."""
     brief = experiment._with(_ONE_UPDATE)
     if for_gpu := _asks_for_a_gpu(experiment):  # Its real batches might take this CPU an hour.
         train = experiment.train

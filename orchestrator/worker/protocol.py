@@ -33,15 +33,15 @@ class TrialRequest:
     action: Action
     experiment: "Experiment"
     folder: Folder
-    """The trial's own."""
+    """The trial's own folder."""
     run: Folder
     data_key: str = ""
-    """Equal for the requests that have the same prepared data."""
+    """Requests that have the same prepared data have the same key."""
     earlier: Earlier = ()
     rungs: frozenset[int] | None = frozenset()
     """The validations, counted from 1, whose verdict the worker waits for. None stands for all."""
     rivals: Mapping[str, Any] = field(default_factory=dict)
-    """With `test`: for each swept key whose effect is in doubt, another trial's value."""
+    """A `test` request has another trial's value for each swept key whose effect is in doubt."""
     membership: Membership = field(default_factory=Membership)
 
 
@@ -57,7 +57,7 @@ class Tested:
 @dataclass(frozen=True)
 class WorkerMessage:
     events: list[dict[str, Any]] = field(default_factory=list)
-    """For the journal, in their order."""
+    """The events for the journal, in their order."""
     wants_verdict: bool = False
     """The last event is a validation, and the reply is to hold its verdict."""
     active: bool = True
@@ -66,22 +66,22 @@ class WorkerMessage:
     """`cut off` is a failure of a collective, and so most likely the echo of another rank's.
     `declined` is a request that only a new process can take."""
     result: Any = None
-    """With `done`: an `Outcome`, or `Tested`."""
+    """A `done` message has an `Outcome` or a `Tested` here."""
     failure: Failure | None = None
     needs_restart: bool = False
     """The device or the process cannot be trusted with another trial."""
     gpu_share: float | None = None
-    """With `done`: the most that the request held of its card's memory."""
+    """A `done` message has the largest share of the GPU's memory that the request held."""
 
 
 @dataclass(frozen=True)
 class Reply:
-    """Its arrival also says that the worker's events are safe in the journal."""
+    """The controller's answer, which also says that the worker's events are in the journal."""
 
     verdict: Verdict = "continue"
     interrupt: bool = False
     shared: dict[str, Any] = field(default_factory=dict)
-    """As `Supervisor.shared`."""
+    """What the ranks of the trial have shared, for `Supervisor.shared`."""
 
 
 class Delivery(Protocol):
@@ -90,7 +90,7 @@ class Delivery(Protocol):
     def request(self) -> TrialRequest: ...
 
     def data(self) -> "Prepared":
-        """Fetched anew for each trial, since the user's dataset and transform may keep state."""
+        """Fetch the data anew, since the user's dataset and transform may keep state."""
 
 
 class Channel(Protocol):

@@ -43,7 +43,7 @@ class Reporter(Supervisor):
         self._events.append({"event": "logged", "step": step, "metrics": dict(metrics)})
 
     def validated(self, step: int, metrics: Mapping[str, float], best: bool) -> Verdict:
-        """It waits only where the verdict can be other than "continue"."""
+        """Report a validation, and wait only if the verdict can be other than "continue"."""
         event = {"event": "validated", "step": step, "metrics": dict(metrics), "best": best}
         event["seconds"] = round(time.monotonic() - self._validated_at, 4)
         repeated = step in self._validated_steps

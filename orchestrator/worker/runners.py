@@ -30,11 +30,11 @@ from orchestrator.worker.protocol import Earlier, Tested, TrialRequest
 
 class Runner(Protocol):
     can_pause: bool
-    """It leaves with a checkpoint when it is told to, and goes on from that."""
+    """Whether a trial leaves with a checkpoint when it is told to, and goes on from that."""
     notices_hung_ranks: bool
-    """Its ranks find out in a collective that one of them hangs."""
+    """Whether a trial's ranks find out in a collective that one of them hangs."""
     has_data: bool
-    """We prepare its data. So we also score its winner on the test split, and fit baselines."""
+    """Whether we prepare the data, and so also test the winner and fit baselines."""
     own_process: bool
     """The user's code runs in a process of its own, which cannot change the worker."""
 
@@ -121,7 +121,7 @@ class LoopRunner:
 
 
 class ProgramRunner:
-    """For code that trains by itself."""
+    """Runs code that trains by itself."""
 
     notices_hung_ranks = False
     has_data = False

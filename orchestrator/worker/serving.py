@@ -15,7 +15,7 @@ from orchestrator.worker.runners import runner_for
 
 
 class Worker:
-    """It undoes nothing between requests. That suits a single run, and code in its own process."""
+    """Serves requests with no reset between them, as suits a single run or a child process."""
 
     def __init__(self, channel: Channel, **place: Any) -> None:
         """`place` has the fields of a `Supervisor`."""

@@ -188,7 +188,7 @@ def test_the_console_counts_paused_trials_and_expects_no_more_of_them(monkeypatc
 
     monkeypatch.setattr("time.monotonic", lambda: now[0])
     progress = Progress(state, open_console(said), open_console(said))
-    progress._origin, now[0] = (0, 0), 60
+    progress._pace_start, now[0] = (0, 0), 60
     progress.tick()
     assert said.getvalue() == "0 of 10 trials: 5 paused  (about 1 min 0 s left)\n"
     state.settings, now[0] = {"sweep": {"time_budget": state.seconds + 20}}, 90

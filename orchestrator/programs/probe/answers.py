@@ -33,7 +33,7 @@ def described(parser: Parser, fixed: list[str]) -> Answer:
 
 
 def tried(parser: Parser, case: Mapping[str, Any], style: str) -> Answer:
-    """For one trial's `params`, between the words `before` and `after`.
+    """Try one trial's `params` on the parser, between the words `before` and `after`.
 
     `forms` has the name, the value and the form of each that the parser knows, and `unknown` the
     name and the value of the others. A `refusal` has the name, if there is one, and the reason.

@@ -111,7 +111,7 @@ def _is_list(value: Any) -> bool:
 
 
 class Jsonargparse(Argparse):
-    """Its options read YAML, and those of a class that is yet to be named are not declared."""
+    """A parser whose options read YAML, and that declares a class's only once it is named."""
 
     name = "jsonargparse"
 

@@ -13,7 +13,7 @@ Layout = Literal["fixed", "apart", "joined", "spread", "repeated", "counted"]
 
 @dataclass(frozen=True)
 class Form:
-    """For the flag `--x` and the value `[1, 2]`, or 2 if it is counted:
+    """How a value is written. For the flag `--x` and `[1, 2]` (2 if counted) the layouts are:
 
     fixed: `--x`, whatever the value. apart: `--x [1,2]`. joined: `--x=[1,2]`. spread: `--x 1 2`.
     repeated: `--x 1 --x 2`. counted: `--x --x`.
@@ -77,7 +77,7 @@ def _json(value: Any) -> str:
 
 
 def _python(value: Any) -> str:
-    """For `ast.literal_eval`, after a split at the equals sign."""
+    """Write a value so that `ast.literal_eval` reads it after a split at the equals sign."""
     if isinstance(value, float) and math.isinf(value):
         return repr(value).replace("inf", "1e999")
     return repr(value).replace("=", r"\x3d")
@@ -129,7 +129,7 @@ def arranged(before: list[str], params: list[Placed], after: list[str]) -> list[
 
 
 def conventional_form(name: str, value: Any, style: str) -> Form:
-    """For a program whose parser is not known."""
+    """Return the usual form of a parameter, for a program whose parser is not known."""
     if style == "hydra":
         return Form(name, "joined", "hydra")
     if style == "equals":

@@ -26,7 +26,7 @@ class Hydra:
         self._hydra, self._config_name, self._parser = hydra, config_name, parser
         self._composed: dict[tuple[str, ...], dict[str, Any]] = {}
         self._config: dict[str, Any] = {}
-        """With the chosen options of its groups, and no other parameter."""
+        """The config with the chosen options of its groups, and no other parameter."""
 
     def select(self, fixed: Sequence[str], params: Mapping[str, Any]) -> None:
         groups = [

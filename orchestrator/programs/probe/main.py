@@ -69,7 +69,7 @@ class Probe:
         self._end(None)
 
     def _end(self, problem: str | None) -> NoReturn:
-        """At once, so that no `finally` and no exit handler of the script's runs."""
+        """Write the answer and exit at once, so that no `finally` or exit handler runs."""
         if not self._stages:
             self._answer["problem"] = problem
         self._answer_file.write_text(json.dumps(self._answer | {"stages": self._stages}))

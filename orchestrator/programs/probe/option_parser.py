@@ -43,9 +43,9 @@ class Option:
     choices: list[Any] | None = None
     required: bool = False
     comes_first: bool = False
-    """Whether it names a config, which would undo the options before it."""
+    """Whether the option names a config, which would undo the options before it."""
     comes_last: bool = False
-    """Whether it takes all the words that follow it."""
+    """Whether the option takes all the words that follow it."""
     level: int = 0
     """The number of subcommands that precede it."""
 
@@ -213,7 +213,7 @@ def _counted(option: Option, value: Any) -> Choice:
 
 
 def _written(option: Option, flag: str, value: Any, style: str) -> Choice:
-    """With the value spelt out after the flag."""
+    """Choose the form in which the value is spelt out after the flag."""
     layout: Layout = "joined" if style == "equals" and flag.startswith("--") else "apart"
     items, skipped = [value], 0
     if (option.several or option.repeats) and value is not None:

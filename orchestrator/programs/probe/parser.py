@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from orchestrator.programs.probe.forms import Form
 
 UNSEEN: Any = object()
-"""For a value that the probe cannot look at."""
+"""This stands for a value that the probe cannot look at."""
 
 
 class Unknown(Exception):
@@ -27,10 +27,10 @@ class Declared:
     """Something that a script lets its user set."""
 
     name: str
-    """Its key under `params`."""
+    """The option's key under `params`."""
     flags: list[str]
     default: Any = None
-    """None also stands for one that is no plain value."""
+    """The default. It is None also if it is no plain value."""
     type: str = ""
     """int, float, str, bool, list, or empty."""
     choices: list[Any] | None = None
@@ -99,7 +99,7 @@ def is_same(found: Any, wanted: Any) -> bool:
 
 
 def has_arrived(found: Any, wanted: Any) -> bool:
-    """Of a value that was written out. What a script makes of a text is its own affair."""
+    """Return whether a written value reached the script, which may convert a text as it likes."""
     if found is UNSEEN or wanted is UNSEEN or is_same(found, wanted):
         return True
     if wanted is None or isinstance(wanted, bool):
@@ -129,7 +129,7 @@ def is_plain(value: Any) -> bool:
 
 
 def as_plain(value: Any) -> Any:
-    """As it would be written under `params`, or None."""
+    """Return a value as it would be written under `params`, or None if it cannot be."""
     if isinstance(value, enum.Enum):
         return as_plain(value.value)
     if isinstance(value, os.PathLike):

@@ -26,7 +26,7 @@ class Trouble:
 
 
 def troubles(job: JobView) -> list[Trouble]:
-    """The commonest first."""
+    """Group the trials that went wrong by their message, the commonest first."""
     found: dict[tuple[str, str], Trouble] = {}
     for trial in job.state.trials.values():
         if met := _trouble(trial):
