@@ -44,7 +44,7 @@ __all__ = [
 ]
 
 # Loaded on first use, so that the command line starts without torch or Ray.
-_HOMES = {
+_NAMES_BY_MODULE = {
     "api": ["load", "status", "sweep", "train"],
     "config.experiment": ["Experiment"],
     "datainfo": ["DataInfo"],
@@ -61,9 +61,9 @@ environment.set_defaults()
 
 
 def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
+    for module, names in _NAMES_BY_MODULE.items():
         if name in names:
             if not environment.is_posix():
                 raise RunError(environment.USE_WSL)
-            return getattr(importlib.import_module(f"orchestrator.{home}"), name)
+            return getattr(importlib.import_module(f"orchestrator.{module}"), name)
     raise AttributeError(f"module 'orchestrator' has no attribute {name!r}")

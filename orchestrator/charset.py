@@ -10,7 +10,7 @@ _CANDIDATES = (
 
 
 def detect_encoding(content: bytes) -> str | None:
-    """The name of a codec, or None for what is not text."""
+    """Return the name of the content's codec, or None if it is not text."""
     return chardet.detect(
         content, max_bytes=len(content) + 1, include_encodings=_CANDIDATES, compat_names=False
     )["encoding"]

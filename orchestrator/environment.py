@@ -12,6 +12,7 @@ from typing import Any
 
 VERSION = "0.2.0"
 LIBRARY_FOLDERS = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
+_PACKAGES_FOLDER = re.compile(r"/(site|dist)-packages(/|$)")
 
 USE_WSL = (
     "orchestrator runs on Linux and macOS, so on Windows please install it in WSL: "
@@ -19,9 +20,9 @@ USE_WSL = (
 )
 
 NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "ROCR_VISIBLE_DEVICES": ""}
-"""For a process that has booked no GPU. Ray would leave them all in its sight."""
+"""These hide the GPUs from a process that has reserved none. Ray would leave them all visible."""
 _APPLE_CHIP = re.compile(r"accelerator_type:M\d(-Pro|-Max|-Ultra)?")
-"""One digit, since M10, M40 and M60 are NVIDIA's."""
+"""Apple's chips have one digit, whereas M10, M40 and M60 are NVIDIA's."""
 
 _DEFAULTS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -32,7 +33,7 @@ _DEFAULTS = {
 
 
 def set_defaults() -> None:
-    """Those that are read on import. Whatever the user has set stays."""
+    """Set the variables that libraries read on import, unless the user has set them."""
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
     # Slurm names a job's AMD GPUs in ROCR's variable, and `import ray` raises unless HIP's is set
@@ -43,11 +44,14 @@ def set_defaults() -> None:
 
 
 def usable_resources(node: Mapping[str, Any]) -> dict[str, float]:
-    """Those of an entry of `ray.nodes()`, but for Apple's GPU, which is no CUDA device."""
+    """Return the resources of an entry of `ray.nodes()`, without Apple's non-CUDA GPU."""
     resources: dict[str, float] = dict(node["Resources"])
     types = [name for name in resources if name.startswith("accelerator_type:")]
     # Ray names the type after the chip, if it can make that out.
-    is_apple = any(map(_APPLE_CHIP.fullmatch, types)) if types else platform.system() == "Darwin"
+    if types:
+        is_apple = any(_APPLE_CHIP.fullmatch(name) for name in types)
+    else:
+        is_apple = platform.system() == "Darwin"
     if is_apple:
         resources.pop("GPU", None)
     return resources
@@ -56,6 +60,11 @@ def usable_resources(node: Mapping[str, Any]) -> dict[str, float]:
 def in_batch_job() -> bool:
     """Whether Slurm, PBS or LSF runs this process."""
     return any(name in os.environ for name in ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"))
+
+
+def is_installed(path: str) -> bool:
+    """Whether a file or folder belongs to Python or to an installed library."""
+    return path.startswith(LIBRARY_FOLDERS) or bool(_PACKAGES_FOLDER.search(path))
 
 
 def is_posix() -> bool:
@@ -69,7 +78,7 @@ def is_posix() -> bool:
 
 @contextlib.contextmanager
 def variables(**values: str) -> Iterator[None]:
-    """Set for the block alone, so that the caller's own use of Ray is as it was."""
+    """Set variables for the block alone, so that the caller's own use of Ray is unaffected."""
     before = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:

@@ -33,25 +33,33 @@ class TextModel(NamedTuple):
     changes: Mapping[str, Any] = {}
 
     def config(self, vocab_size: int | None = None, **more: Any) -> Any:
-        """`vocab_size` is for a new model. `more` are settings that are not the user's."""
+        """Build the configuration. `vocab_size` is for a new model, and `more` are our changes."""
         from transformers import CONFIG_MAPPING
 
         stored = self._stored(vocab_size)
-        made = CONFIG_MAPPING[stored["model_type"]]
-        changes = {made.attribute_map.get(key, key): value for key, value in self.changes.items()}
+        config_class = CONFIG_MAPPING[stored["model_type"]]
+        changes = {
+            config_class.attribute_map.get(key, key): value for key, value in self.changes.items()
+        }
         if "transformers_version" not in changes:  # A whole config may have keys of its own.
             with quietly():
-                known = {*stored, *made().to_dict(), *made.attribute_map, "attn_implementation"}
-            for key in sorted(changes.keys() - known):
+                known = {
+                    *stored,
+                    *config_class().to_dict(),
+                    *config_class.attribute_map,
+                    "attn_implementation",
+                }
+            if unknown := changes.keys() - known:
+                key = min(unknown)
                 raise InputError(
                     f"model.config.{key} is no setting of this model. {suggest(key, known)}"
                 )
-        for key in changes.keys() & stored.keys() & made.sub_configs.keys():
+        for key in changes.keys() & stored.keys() & config_class.sub_configs.keys():
             if isinstance(stored[key], Mapping) and isinstance(changes[key], Mapping):
                 changes[key] = {**stored[key], **changes[key]}
         try:
             with quietly():
-                return made.from_dict(stored | changes | more)
+                return config_class.from_dict(stored | changes | more)
         except Exception as error:  # The library's validation has errors of its own.
             raise InputError(f"model.config: {' '.join(str(error).split())}") from None
 
@@ -80,14 +88,14 @@ class TextModel(NamedTuple):
 
 
 def positions_follow_padding(config: Any) -> bool:
-    """RoBERTa and its kin number their positions from the padding token's number plus one."""
+    """Whether positions are numbered from the padding token plus one, as in RoBERTa."""
     config = config.get_text_config()
     is_rotary = getattr(config, "position_embedding_type", None) == "rotary"
     return config.model_type in _POSITIONS_FOLLOW_PADDING and not is_rotary
 
 
 def most_tokens(config: Any) -> int | None:
-    """In one text. None for a model without a limit."""
+    """Return the most tokens that the model takes in one text, or None if it has no limit."""
     config = config.get_text_config()
     limits = [getattr(config, key, None) for key in _POSITION_LIMITS]
     most = min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
@@ -103,11 +111,13 @@ def too_long(most: int) -> InputError:
 
 def end_tokens(config: Any) -> list[int]:
     ends = getattr(config.get_text_config(), "eos_token_id", None)
-    return [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
+    if ends is None:
+        return []
+    return [ends] if isinstance(ends, int) else list(ends)
 
 
 def commit_of(model: TextModel) -> str | None:
-    """What the revision of a model on the hub stood for when its `config` was last read."""
+    """Return the commit that a hub model's revision stood for when its config was last read."""
     from huggingface_hub import try_to_load_from_cache
 
     if not model.pretrained or Path(model.pretrained).is_dir():
@@ -125,30 +135,30 @@ def require_extra(purpose: str, *packages: str) -> None:
 
 
 def version_of(name: str) -> tuple[int, ...]:
-    """Changes when a local folder's files do. For the key of a cache."""
+    """Return a cache key that changes when a local folder's files do."""
     files = sorted(Path(name).iterdir()) if Path(name).is_dir() else []
     return tuple(file.stat().st_mtime_ns for file in files)
 
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Without the library's progress bars and its reports on layers that are new."""
-    from transformers.utils import logging as theirs
+    """Hide the library's progress bars, and its reports on newly initialised layers."""
+    from transformers.utils import logging as library_logging
 
-    had_bars = theirs.is_progress_bar_enabled()
+    had_bars = library_logging.is_progress_bar_enabled()
     with warnings.catch_warnings(action="ignore"), log_level("transformers", logging.ERROR):
-        theirs.disable_progress_bar()
+        library_logging.disable_progress_bar()
         try:
             with log_level("huggingface_hub", logging.ERROR):
                 yield
         finally:
             if had_bars:
-                theirs.enable_progress_bar()
+                library_logging.enable_progress_bar()
 
 
 @contextlib.contextmanager
 def loading(name: str, key: str) -> Iterator[None]:
-    """The hub's client, its HTTP library and the file formats each have errors of their own."""
+    """Turn any failure to load a model or a tokenizer into an InputError that names `key`."""
     if Path(name).is_absolute() and not Path(name).is_dir():
         raise InputError(f"{key}: there is no folder {name}.")
     try:
@@ -173,4 +183,9 @@ def loading(name: str, key: str) -> Iterator[None]:
 def _is_gated(error: BaseException) -> bool:
     from huggingface_hub.errors import GatedRepoError
 
-    return isinstance(error, GatedRepoError) or "gated repo" in str(error)
+    cause: BaseException | None = error
+    while cause is not None:  # transformers raises an OSError from the hub's error.
+        if isinstance(cause, GatedRepoError):
+            return True
+        cause = cause.__cause__
+    return False

@@ -47,7 +47,7 @@ def before_next_round(callback: Callable[[], None]) -> None:
 
 
 _watched: list[tuple[FrameType, Any]] = []
-"""Each with the trace function that it had, such as a debugger's."""
+"""The watched frames, each with the trace function that it had, such as a debugger's."""
 _earlier_tracers: list[Any] = []
 
 

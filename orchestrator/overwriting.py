@@ -33,7 +33,7 @@ def require_ours(file: Folder, mark: bytes, what: str) -> None:
 
 @contextlib.contextmanager
 def making_parents(path: Path) -> Iterator[None]:
-    """The folders above `path` that this makes are removed again if the block fails."""
+    """Create the missing folders above `path`, and remove them again if the block fails."""
     absent = list(itertools.takewhile(lambda folder: not folder.exists(), path.parents))
     path.parent.mkdir(parents=True, exist_ok=True)
     try:

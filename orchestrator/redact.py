@@ -65,24 +65,24 @@ _known: set[str] = set()
 
 
 def redact(text: str) -> str:
-    """With the secrets of its URIs and connection strings masked."""
-    return _replaced(text, _spans_in_prose(text))
+    """Mask the secrets in the URIs and connection strings of a text."""
+    return _mask_spans(text, _spans_in_prose(text))
 
 
 def without_secrets(text: str) -> str:
-    """For a log or an error, which may repeat a secret of the settings in any form."""
+    """Mask the settings' known secrets too, for a log or an error that may repeat them."""
     for secret in sorted(_known, key=len, reverse=True):
         text = text.replace(secret, MASK)
     return redact(text)
 
 
 def has_known_secret(text: str) -> bool:
-    """Whether it repeats a secret of the settings."""
+    """Whether a text repeats a secret of the settings."""
     return any(secret in text for secret in _known if secret.strip("*"))
 
 
 def masked(settings: Any, key: str = "") -> Any:
-    """Settings as they may be stored. A text is also a secret if its key or its option says so."""
+    """Mask settings for storage. A whole text is a secret if its key or its option says so."""
     if isinstance(settings, Mapping):
         return {
             name: masked(value, key if name == "choice" else f"{key}.{name}")
@@ -93,11 +93,15 @@ def masked(settings: Any, key: str = "") -> Any:
         return [masked(item, option or key) for option, item in zip(options, settings, strict=True)]
     if type(settings) is int and re.search(_PASSWORD, key, re.IGNORECASE):
         return MASK
-    return _replaced(settings, _spans(key, settings)) if isinstance(settings, str) else settings
+    return (
+        _mask_spans(settings, _secret_spans(key, settings))
+        if isinstance(settings, str)
+        else settings
+    )
 
 
 def with_options_joined(settings: Any) -> Any:
-    """With `[--token, abc]` as `[--token, "--token='abc'"]`, for looking at one text at a time."""
+    """Join each secret word of a command to its option, so that it is known as one alone."""
     if isinstance(settings, Mapping):
         return {name: with_options_joined(value) for name, value in settings.items()}
     if not isinstance(settings, list):
@@ -109,7 +113,7 @@ def with_options_joined(settings: Any) -> Any:
 
 
 def is_masked(key: str, text: str) -> bool:
-    return any(text[start:end] == MASK for start, end in _spans(key, text))
+    return any(text[start:end] == MASK for start, end in _secret_spans(key, text))
 
 
 def names_a_secret(key: str = "", variable: str = "") -> bool:
@@ -118,7 +122,7 @@ def names_a_secret(key: str = "", variable: str = "") -> bool:
 
 def learn(text: str, key: str = "", variable: str = "") -> str:
     """Note the secrets in a setting or a variable, for `without_secrets`."""
-    secrets = [text[start:end] for start, end in _spans(key, text)]
+    secrets = [text[start:end] for start, end in _secret_spans(key, text)]
     if names_a_secret(variable=variable):
         secrets.append(text)
     for secret in secrets:
@@ -128,7 +132,7 @@ def learn(text: str, key: str = "", variable: str = "") -> str:
 
 
 def _options_before(words: Sequence[Any]) -> list[str | None]:
-    """For each word of a command, the option whose secret value it is."""
+    """Return, for each word of a command, the option whose secret value it is, or None."""
     options: list[str | None] = [None] * len(words)
     for place, (before, word) in enumerate(itertools.pairwise(words), 1):
         if not (isinstance(before, str) and _OPTION_WORD.fullmatch(before)):
@@ -139,7 +143,7 @@ def _options_before(words: Sequence[Any]) -> list[str | None]:
 
 
 def _is_secret(key: str, text: str) -> bool:
-    """Whether the whole text is one."""
+    """Whether the whole text is a secret, judging by its key and its looks."""
     if text.lower() in ("", "true", "false", "none", "null") or VARIABLE.search(text):
         return False
     key = re.sub(r"(?<=[a-z])(?=Key$|Token$|Secret$)", "_", key)
@@ -161,7 +165,7 @@ def _looks_generated(text: str) -> bool:
 
 
 def _has_random_piece(text: str) -> bool:
-    """Unlike the name of a column, a layer or a file, which consists of words and numbers."""
+    """Whether a text has a part that is no word or number, unlike the name of a column or file."""
     return _could_be_a_key(text) and not all(map(_WORD.fullmatch, re.split(r"[_.~/:-]", text)))
 
 
@@ -169,7 +173,7 @@ def _could_be_a_key(text: str) -> bool:
     return len(text) >= _SHORTEST_GENERATED and bool(re.fullmatch(r"[\w.~+/=:-]+", text, re.ASCII))
 
 
-def _spans(key: str, text: str) -> list[tuple[int, int]]:
+def _secret_spans(key: str, text: str) -> list[tuple[int, int]]:
     if _is_secret(key, text):
         return [(0, len(text))]
     # As a whole setting, a URI may have spaces and quotes in its password.
@@ -191,18 +195,22 @@ def _spans_in_command(text: str) -> Iterator[tuple[int, int]]:
 
 def _spans_in_prose(text: str) -> list[tuple[int, int]]:
     spans = []
-    for match in _CONNECTION_STRING.finditer(text) if "=" in text else ():
-        if not _NO_VALUE.fullmatch(match[1]):
-            spans.append(match.span(1))
-    for match in _URI.finditer(text) if "://" in text else ():
-        uri = match[0].rstrip("'),.") or match[0]
-        spans += [(match.start() + a, match.start() + b) for a, b in _spans_in_uri(uri)]
+    if "=" in text:  # These tests spare most texts the slower patterns.
+        for match in _CONNECTION_STRING.finditer(text):
+            if not _NO_VALUE.fullmatch(match[1]):
+                spans.append(match.span(1))
+    if "://" in text:
+        for match in _URI.finditer(text):
+            uri = match[0].rstrip("'),.") or match[0]
+            for start, end in _spans_in_uri(uri):
+                spans.append((match.start() + start, match.start() + end))
     return spans
 
 
 def _spans_in_uri(uri: str) -> Iterator[tuple[int, int]]:
     start = uri.index("://") + 3
-    user, colon, password = (credentials := _credentials(uri, start)).partition(":")
+    credentials = _credentials(uri, start)
+    user, colon, password = credentials.partition(":")
     if "http" in uri[:start].lower() and user and password in ("", "x-oauth-basic"):
         yield start, start + len(user)  # On the web, a user without a password is a token.
     elif password:
@@ -213,7 +221,7 @@ def _spans_in_uri(uri: str) -> Iterator[tuple[int, int]]:
 
 
 def _credentials(uri: str, start: int) -> str:
-    """What precedes the host. SQLAlchemy, unlike the standard, lets a password hold / ? and #."""
+    """Return what precedes the host. SQLAlchemy lets a password hold / ? and #, unlike RFC 3986."""
     loose = re.split(r"\?[\w.-]+=", uri[start:])[0].rpartition("@")[0]
     try:
         parts = urlsplit(uri)
@@ -225,8 +233,8 @@ def _credentials(uri: str, start: int) -> str:
     return max(strict, loose, key=len) if re.match(r"[^/\[:]*:", loose) else strict
 
 
-def _replaced(text: str, spans: list[tuple[int, int]]) -> str:
-    """Spans that overlap get one mask."""
+def _mask_spans(text: str, spans: list[tuple[int, int]]) -> str:
+    """Replace the spans with masks, one for those that overlap."""
     pieces, done = [], 0
     for start, end in sorted(spans):
         if VARIABLE.fullmatch(text[start:end].strip("'")):

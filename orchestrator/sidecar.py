@@ -52,7 +52,7 @@ class Sidecar:
         import loky  # type: ignore[import-untyped]
 
         self._purpose, self._setup = purpose, setup
-        self._retirement: threading.Timer | None = None
+        self._idle_timer: threading.Timer | None = None
         # With a safe path, no file in the working directory is taken for a module of Python's.
         with variables(PYTHONSAFEPATH="1"):
             # The trackers remove loky's semaphores after a kill, and would warn that they do.
@@ -60,7 +60,7 @@ class Sidecar:
             with variables(PYTHONWARNINGS="ignore"), _interrupts_blocked():
                 multiprocessing.resource_tracker.ensure_running()
                 self._executor = loky.ProcessPoolExecutor(
-                    1, initializer=_begin, initargs=(os.getpid(),), env=_VARIABLES
+                    1, initializer=_initialize, initargs=(os.getpid(),), env=_VARIABLES
                 )
             with _interrupts_blocked(), _as_no_daemon():
                 self._executor.submit(os.getpid)  # which starts it
@@ -76,28 +76,28 @@ class Sidecar:
         return future
 
     def release(self) -> None:
-        """Leave it for the next `take`. As Python exits, it waits for the calls that are left."""
+        """Keep the process for the next `take`. As Python exits, it waits for the pending calls."""
         _end(self._purpose)
-        self._retirement = threading.Timer(_IDLE_SECONDS, _end, [self._purpose])
-        self._retirement.daemon = True
-        self._retirement.start()
+        self._idle_timer = threading.Timer(_IDLE_SECONDS, _end, [self._purpose])
+        self._idle_timer.daemon = True
+        self._idle_timer.start()
         _idle[self._purpose] = self
 
     def kill(self) -> None:
-        """From any thread. A call that is under way raises."""
+        """End the process, from any thread. A call that is under way raises."""
         self._executor.shutdown(kill_workers=True)
 
     def _wake(self, setup: object) -> bool:
-        """Whether it can serve another job."""
-        if self._retirement:
-            self._retirement.cancel()
+        """Cancel the idle timeout, and return whether the process can serve another job."""
+        if self._idle_timer:
+            self._idle_timer.cancel()
         probe = self.submit(os.getpid)
         has_died = probe.done() and probe.exception()
         return setup == self._setup and not has_died
 
 
 def take(purpose: str, setup: object = None) -> Sidecar:
-    """The idle process for that purpose, or a new one, with this one's directory, path and umask.
+    """Return the idle process for a purpose, or a new one, with our directory, path and umask.
 
     `setup` is what its library reads once and keeps. A process that began with another is replaced.
     """
@@ -123,7 +123,7 @@ def _end(purpose: str) -> None:
 
 
 def _libraries_first(path: list[str]) -> list[str]:
-    """The driver had imported `random` before a project with a random.py came first on its path."""
+    """Sort libraries before projects, so that a project's random.py hides no module."""
 
     def is_project(folder: str) -> bool:
         return not (folder.startswith(LIBRARY_FOLDERS) or any(Path(folder).glob("*.dist-info")))
@@ -133,7 +133,7 @@ def _libraries_first(path: list[str]) -> list[str]:
 
 @contextlib.contextmanager
 def _interrupts_blocked() -> Iterator[None]:
-    """A new process inherits this, and so is safe until it has come to ignore them."""
+    """Block interrupts. A new process inherits that, and is safe until it ignores them."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, _INTERRUPTS)
     try:
         yield
@@ -143,7 +143,7 @@ def _interrupts_blocked() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _as_no_daemon() -> Iterator[None]:
-    """A worker of a `multiprocessing.Pool` may start no process, lest that outlive it."""
+    """Clear the daemon flag, with which a `multiprocessing.Pool` worker may start no process."""
     current = multiprocessing.current_process()
     was_daemon, current.daemon = current.daemon, False
     try:
@@ -162,7 +162,7 @@ _output: int | None = None
 
 
 def printed() -> str:
-    """What this sidecar has printed or logged since the last call."""
+    """Return what this sidecar has printed or logged since the last call."""
     if _output is None:
         return ""
     sys.stdout.flush()
@@ -174,7 +174,7 @@ def printed() -> str:
 
 
 def imported(name: str) -> ModuleType:
-    """A fifth of the time of a large import would go to looking for garbage that is not there."""
+    """Import a module with garbage collection off, which saves a fifth of a large import."""
     if name in sys.modules:
         return sys.modules[name]
     gc.disable()
@@ -185,7 +185,7 @@ def imported(name: str) -> ModuleType:
         gc.enable()
 
 
-def _begin(driver: int) -> None:
+def _initialize(driver: int) -> None:
     global _output
     for number in _INTERRUPTS:
         signal.signal(number, signal.SIG_IGN)
@@ -198,10 +198,10 @@ def _begin(driver: int) -> None:
     logging.disable(logging.INFO)
     gc.set_threshold(50_000)
     atexit.register(os._exit, 0)  # The driver would wait while the libraries are unloaded.
-    threading.Thread(target=_end_with, args=[driver], daemon=True).start()
+    threading.Thread(target=_exit_with_driver, args=[driver], daemon=True).start()
 
 
-def _end_with(driver: int) -> None:
+def _exit_with_driver(driver: int) -> None:
     while os.getppid() == driver:
         time.sleep(_WATCH_SECONDS)
     os._exit(0)

@@ -9,24 +9,25 @@ import re
 import shutil
 import threading
 import time
-import uuid
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import unquote, urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
+from orchestrator.durable import drafting_together, sync_folder
 from orchestrator.errors import InputError, check_format
 
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 300
-_MANY_FILES = 64
-_LASTING = re.compile(r"ACCESS_DENIED|NO_SUCH|INVALID_ACCESS|SIGNATURE|Permission|status 40[034]")
-_EXPIRED = re.compile(r"ExpiredToken|token has expired")
+# Arrow raises a bare OSError for a store's failures, so only the text tells them apart.
+_PERMANENT_ERROR = re.compile(
+    r"ACCESS_DENIED|NO_SUCH|INVALID_ACCESS|SIGNATURE|Permission|status 40[034]"
+)
+_EXPIRED_TOKEN = re.compile(r"ExpiredToken|token has expired")
 _reached: set[str] = set()
 """The stores that have answered, so that their silence is an outage and no wrong address."""
 _waiting = threading.local()
@@ -34,7 +35,7 @@ _in_outage: set[int] = set()
 """The threads that are waiting for a store to come back."""
 
 REWRITE_SECONDS = 1.1
-"""Between two writes to one object. Google Cloud Storage and Cloudflare R2 take one a second."""
+"""The least time between writes to an object. Google Cloud Storage and R2 take one a second."""
 _last_written: dict[str, float] = {}
 """When each object that was written within that time was complete, oldest first."""
 _last_written_lock = threading.Lock()
@@ -42,51 +43,6 @@ _last_written_lock = threading.Lock()
 
 class Damaged(InputError):
     """A file of ours cannot be read."""
-
-
-@contextlib.contextmanager
-def drafting(target: Path) -> Iterator[Path]:
-    """A file that takes the target's place if the block ends well."""
-    with _drafting_together([target]) as [draft]:
-        yield draft
-
-
-@contextlib.contextmanager
-def _drafting_together(targets: Sequence[Path]) -> Iterator[list[Path]]:
-    """A draft is on the disk before it replaces a file, or a power cut could take both."""
-    drafts = [target.with_name(f".{uuid.uuid4().hex}.tmp") for target in targets]
-    for folder in {target.parent for target in targets}:
-        folder.mkdir(parents=True, exist_ok=True)
-    try:
-        yield drafts
-        if any(target.exists() for target in targets):
-            for draft in drafts:
-                _fsync(draft)
-        for draft, target in zip(drafts, targets, strict=True):
-            draft.replace(target)
-    finally:
-        for draft in drafts:
-            draft.unlink(missing_ok=True)
-
-
-def _fsync(path: Path) -> None:
-    """Of a file, or of a folder's list of names."""
-    if path.is_symlink():
-        return
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # as some mounts say
-            raise
-    finally:
-        os.close(descriptor)
-
-
-def _fsync_if_readable(path: Path) -> None:
-    """A folder above may be one that we can enter but not read."""
-    with contextlib.suppress(PermissionError):
-        _fsync(path)
 
 
 def is_uri(location: str) -> bool:
@@ -103,7 +59,21 @@ def _filesystem(root: str) -> Any:
         raise InputError(f"Cannot open {urlsplit(root).scheme}:// storage: {error}") from None
 
 
-def _arrived(location: str, reached: bool) -> "Folder":
+def _bucket_of(uri: SplitResult) -> str:
+    """Return the bucket or container that a URI names before its path, if it does."""
+    before_host, _, host = uri.netloc.rpartition("@")
+    if uri.scheme == "hdfs":
+        return ""
+    if uri.scheme.startswith("abfs"):
+        if before_host and ":" not in before_host:  # container@account.host
+            return before_host
+        if "." in host:  # account.host/container
+            return ""
+    return host
+
+
+def _unpickle_folder(location: str, reached: bool) -> "Folder":
+    """Unpickle a folder, and with it the knowledge that its store has answered before."""
     folder = Folder(location)
     if reached:
         _reached.add(folder._root)
@@ -128,20 +98,20 @@ class Folder:
         return self.location
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrived, (self.location, self._root in _reached)
+        return _unpickle_folder, (self.location, self._root in _reached)
 
     def __truediv__(self, name: str) -> "Folder":
-        base, mark, query = self._cut()
+        base, mark, query = self._split_query()
         return Folder(f"{base.rstrip('/')}/{name}{mark}{query}")
 
     @property
     def name(self) -> str:
-        return self._cut()[0].rsplit("/", 1)[-1]
+        return self._split_query()[0].rsplit("/", 1)[-1]
 
     @property
     def parent(self) -> "Folder":
         """The folder above; a bucket or the root is its own parent."""
-        base, mark, query = self._cut()
+        base, mark, query = self._split_query()
         above = base.rsplit("/", 1)[0] or "/"
         return self if above.endswith(":/") else Folder(f"{above}{mark}{query}")
 
@@ -151,7 +121,7 @@ class Folder:
 
     @property
     def limits_rewrites(self) -> bool:
-        """Whether an object may take only one write a second. Any S3 but Amazon's is held to."""
+        """Whether an object takes only one write a second, as any S3 but Amazon's is assumed to."""
         if self.location.startswith("s3://"):
             elsewhere = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
             return bool(elsewhere) or "endpoint_override=" in self.location
@@ -159,7 +129,7 @@ class Folder:
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[None]:
-        """Around an upload: waits until the store takes another write to that object.
+        """Wait until the store takes another write to that object, and note when it ends.
 
         This is the last resort. What changes often is written less often, or under new names.
         """
@@ -167,36 +137,36 @@ class Folder:
             yield
             return
         key = str(self / name)
-        if (wait := _last_written.get(key, -math.inf) + REWRITE_SECONDS - time.monotonic()) > 0:
+        wait = _last_written.get(key, -math.inf) + REWRITE_SECONDS - time.monotonic()
+        if wait > 0:
             time.sleep(wait)
         yield
         with _last_written_lock:
             now = time.monotonic()
             _last_written.pop(key, None)
             _last_written[key] = now
-            while _last_written[oldest := next(iter(_last_written))] < now - REWRITE_SECONDS:
+            oldest = next(iter(_last_written))
+            while _last_written[oldest] < now - REWRITE_SECONDS:
                 del _last_written[oldest]
+                oldest = next(iter(_last_written))
 
     def arrow(self, name: str = "") -> tuple[Any, str]:
-        """The pyarrow file system, and the path in it of this folder or of a file in it."""
+        """Return the pyarrow file system, and the path in it of this folder or of one file."""
         if self.local:
             from pyarrow import fs
 
             return fs.LocalFileSystem(), str(self.local / name)
         parts = urlsplit(self.location)
-        before, _, host = parts.netloc.rpartition("@")
-        if parts.scheme.startswith("abfs"):  # container@account.host, or account.host/container
-            top = before if before and ":" not in before else "" if "." in host else host
-        else:
-            top = "" if parts.scheme == "hdfs" else host
-        path = f"{top}{parts.path}/{name}".rstrip("/")
+        path = f"{_bucket_of(parts)}{parts.path}/{name}".rstrip("/")
         return _filesystem(self._root), path if parts.scheme == "hdfs" else path.lstrip("/")
 
     def patiently(self, action: Callable[[], T]) -> T:
-        """Repeats the action for some minutes while an object store is away."""
+        """Run an action, and retry it for some minutes during an outage of the object store."""
         if self.local or getattr(_waiting, "already", False):
             return action()
-        _waiting.already, end, pause = True, time.monotonic() + PATIENCE_SECONDS, 0.5
+        _waiting.already = True
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        pause = 0.5
         try:
             while True:
                 try:
@@ -204,11 +174,12 @@ class Folder:
                 except OSError as error:
                     if not self.is_outage(error):
                         raise
-                    if time.monotonic() > end or _EXPIRED.search(str(error)):
+                    if time.monotonic() > deadline or _EXPIRED_TOKEN.search(str(error)):
                         _reached.discard(self._root)  # so that what follows does not wait again
                         raise OSError(errno.EIO, str(error), self.location) from None
                     _in_outage.add(threading.get_ident())
-                    time.sleep(pause := min(2 * pause, 10))
+                    pause = min(2 * pause, 10)
+                    time.sleep(pause)
                 else:
                     _reached.add(self._root)
                     return result
@@ -220,11 +191,11 @@ class Folder:
         """Whether a store that has answered before now fails, through no fault of the request."""
         if isinstance(error, FileNotFoundError):
             return False
-        lasting = _LASTING.search(str(error)) and not _EXPIRED.search(str(error))
-        return not (self.local or error.errno or lasting) and self._root in _reached
+        is_permanent = _PERMANENT_ERROR.search(str(error)) and not _EXPIRED_TOKEN.search(str(error))
+        return not (self.local or error.errno or is_permanent) and self._root in _reached
 
     def info(self, name: str = "") -> Any:
-        """Arrow's `FileInfo`, also of what is absent."""
+        """Return Arrow's `FileInfo`, also for what does not exist."""
         filesystem, path = self.arrow(name)
         return self.patiently(lambda: filesystem.get_file_info(path))
 
@@ -234,30 +205,30 @@ class Folder:
         return bool(self.info(name).type.name != "NotFound")
 
     def has_entry(self, name: str) -> bool:
-        """As `exists`, but a link counts even if it leads nowhere."""
+        """Whether a name exists, even as a broken link."""
         return os.path.lexists(self.local / name) if self.local else self.exists(name)
 
     def is_folder(self) -> bool:
         return self.local.is_dir() if self.local else self.info().type.name == "Directory"
 
     def names(self) -> list[str]:
-        """The files and folders directly inside, sorted."""
+        """List the files and folders directly inside, sorted."""
         if self.local:
             return sorted(p.name for p in self.local.iterdir()) if self.local.is_dir() else []
         return sorted(entry.base_name for entry in self._entries(recursive=False))
 
     def folders(self) -> list[str]:
-        """Those of `names` that are folders."""
+        """List the folders directly inside, sorted."""
         if self.local:
             return [name for name in self.names() if (self.local / name).is_dir()]
         return sorted(e.base_name for e in self._entries(recursive=False) if not e.is_file)
 
     def files(self) -> list[str]:
-        """Every file below, by relative name, sorted."""
+        """List every file below by its relative name, sorted."""
         return sorted(self.sizes())
 
     def files_and_links(self) -> list[str]:
-        """As `files`, but a symbolic link is listed itself, and is not followed."""
+        """List every file and symbolic link below, without following links."""
         if not self.local:
             return self.files()
         found = []
@@ -267,7 +238,7 @@ class Folder:
         return sorted(path.relative_to(self.local).as_posix() for path in found)
 
     def checksum(self, name: str) -> str:
-        """Of a file's content, or of where a symbolic link leads."""
+        """Return a checksum of a file's content, or the target of a symbolic link."""
         if not self.local:
             content = self.read(name)
             return f"{len(content)}-{zlib.crc32(content):08x}"
@@ -281,12 +252,12 @@ class Folder:
             return f"{file.tell()}-{crc:08x}"
 
     def sizes(self) -> dict[str, int]:
-        """Of every file below."""
+        """Return the size of every file below, by its relative name."""
         start = len(self.arrow()[1]) + 1
         return {e.path[start:]: e.size for e in self._entries(recursive=True) if e.is_file}
 
     def read(self, name: str) -> bytes:
-        """Raises FileNotFoundError, on any storage."""
+        """Read a file. A missing one raises FileNotFoundError, on any storage."""
         if self.local:
             return (self.local / name).read_bytes()
         filesystem, path = self.arrow(name)
@@ -298,7 +269,7 @@ class Folder:
         return self.patiently(download)
 
     def read_start(self, name: str, count: int) -> bytes:
-        """The first `count` bytes of a file, or all of a shorter one."""
+        """Read the first `count` bytes of a file, or all of a shorter one."""
 
         def download() -> bytes:
             with self._open_seekable(name) as file:
@@ -307,7 +278,7 @@ class Folder:
         return self.patiently(download)
 
     def read_end(self, name: str, count: int) -> bytes:
-        """The last `count` bytes of a file, or all of a shorter one."""
+        """Read the last `count` bytes of a file, or all of a shorter one."""
 
         def download() -> bytes:
             with self._open_seekable(name) as file:
@@ -321,22 +292,22 @@ class Folder:
         self.write_together({name: content})
 
     def write_together(self, files: Mapping[str, bytes]) -> None:
-        """On a disk none is replaced unless all could be written."""
+        """Write several files. On a disk, none is replaced unless all could be written."""
         if not self.local:
             for name, content in files.items():
                 self.patiently(partial(self._upload, name, content))
             return
-        with _drafting_together([self.local / name for name in files]) as drafts:
+        with drafting_together([self.local / name for name in files]) as drafts:
             for draft, content in zip(drafts, files.values(), strict=True):
                 draft.write_bytes(content)
 
     def copy_together(self, names: Sequence[str], other: "Folder") -> None:
-        """As `write_together`. Between disks a link stays a link."""
+        """Copy files as `write_together` writes them. Between disks a link stays a link."""
         if not (self.local and other.local):
             for name in names:
                 other.write(name, self.read(name))
             return
-        with _drafting_together([other.local / name for name in names]) as drafts:
+        with drafting_together([other.local / name for name in names]) as drafts:
             for name, draft in zip(names, drafts, strict=True):
                 shutil.copy2(self.local / name, draft, follow_symlinks=False)
 
@@ -344,20 +315,13 @@ class Folder:
         """Make this folder, with all in it, outlast a power cut. An upload does so by itself."""
         if not self.local or not self.local.is_dir():
             return
-        files = [self.local / name for name in self.files_and_links()]
-        folders = {file.parent for file in files} | {self.local}
-        if len(files) > _MANY_FILES:  # A disk then commits many of them at once.
-            with ThreadPoolExecutor(_MANY_FILES) as pool:
-                list(pool.map(_fsync_if_readable, files))
-            files = []
-        for path in [*files, *folders, self.local.parent]:
-            _fsync_if_readable(path)
+        sync_folder(self.local, [self.local / name for name in self.files_and_links()])
 
     def read_json(self, name: str) -> Any:
         return json.loads(self.read(name))
 
     def read_versioned(self, name: str, newest: int) -> dict[str, Any]:
-        """A JSON file with a `format`. Raises `Damaged` if it is not one."""
+        """Read a JSON file that has a `format`. Raise `Damaged` if it is not one."""
         try:
             document: dict[str, Any] = self.read_json(name)
             found = {"format": int(document["format"])}
@@ -410,8 +374,8 @@ class Folder:
         with self.writing(name), filesystem.open_output_stream(path, compression=None) as stream:
             stream.write(content)
 
-    def _cut(self) -> tuple[str, str, str]:
-        """A URI may end in options for its file system, such as `?endpoint_override=…`."""
+    def _split_query(self) -> tuple[str, str, str]:
+        """Split off the options that a URI may end in, such as `?endpoint_override=…`."""
         return self.location.partition("?") if is_uri(self.location) else (self.location, "", "")
 
 

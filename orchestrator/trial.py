@@ -44,16 +44,17 @@ def report(metrics: Mapping[str, Any] | float, step: int | None = None) -> None:
 def _report(
     metrics: Any, step: Any, automatic: bool, weights: Sequence[int] = (), ends_fit: bool = False
 ) -> None:
-    if _ADDRESS not in os.environ or _is_a_rank_of_its_own():
+    if _ADDRESS not in os.environ or _is_secondary_rank():
         return
     values = _numbers(metrics)
-    whole = _number(step)
-    if values is None or (step is not None and (whole is None or whole % 1 or whole < 0)):
+    number = _number(step)
+    is_valid_step = step is None or (number is not None and number >= 0 and number % 1 == 0)
+    if values is None or not is_valid_step:
         raise InputError(
             "trial.report takes a mapping of numbers, and perhaps a whole step from 0 on, not "
             f"{metrics!r:.80} and step={step!r}."
         )
-    step = None if whole is None else int(whole)
+    step = None if number is None else int(number)
     question = {"metrics": values, "step": step, "weights": weights}
     answer = _ask(question | {"automatic": automatic, "ends_fit": ends_fit})
     if answer["stop"]:
@@ -71,22 +72,23 @@ def _leave() -> None:
 
 def _announce(phase: str, step: int | None = None, weights: Sequence[int] = ()) -> None:
     """A library's trainer enters a phase: `sanity check`, `training` or `idle`."""
-    if _ADDRESS in os.environ and not _is_a_rank_of_its_own():
+    if _ADDRESS in os.environ and not _is_secondary_rank():
         _ask({"phase": phase, "step": step, "weights": weights})
 
 
-def _is_a_rank_of_its_own() -> bool:
-    """Ranks that the code starts by itself share the trial's one worker, and the first reports."""
+def _is_secondary_rank() -> bool:
+    """Whether the code started this rank itself, and it is not the first, which reports."""
     dist = sys.modules.get("torch.distributed")
     rank = dist.get_rank() if dist and dist.is_initialized() else os.environ.get("RANK", "0")
     return os.environ[_WORKERS] == "1" and str(rank) != "0"
 
 
 def _numbers(metrics: Any) -> dict[str, float | None] | None:
-    """A bare number has the name "". What is no number is None."""
+    """Convert metrics to floats by name. A bare number gets the empty name."""
     if isinstance(metrics, Mapping):
         return {str(name): _number(value) for name, value in metrics.items()}
-    return None if (value := _number(metrics)) is None else {"": value}
+    value = _number(metrics)
+    return None if value is None else {"": value}
 
 
 def _number(value: Any) -> float | None:

@@ -12,6 +12,7 @@ from pyarrow import fs
 from orchestrator import (
     storage,  # (which also turns telemetry off before Ray or MLflow is imported)
 )
+from orchestrator.durable import drafting
 
 # The test processes share the cores, and torch's threads stall when one of them has to wait.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -134,7 +135,7 @@ def writable_bucket(bucket, monkeypatch):
     """As in an object store, an upload is whole or absent, and needs no folder to be made."""
 
     def upload(folder, name, content):
-        with storage.drafting(bucket.parent / folder.arrow(name)[1]) as draft:
+        with drafting(bucket.parent / folder.arrow(name)[1]) as draft:
             draft.write_bytes(content)
 
     monkeypatch.setattr(storage.Folder, "_upload", upload)

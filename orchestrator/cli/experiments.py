@@ -40,7 +40,12 @@ def init(
     else:
         text = file_for_script(Path(data), output, overrides or [])
     Folder.at(output.parent).write(output.name, text.encode())
-    command = "check" if data.endswith(".py") else "sweep" if "\nsweep:" in text else "train"
+    if data.endswith(".py"):
+        command = "check"
+    elif "\nsweep:" in text:
+        command = "sweep"
+    else:
+        command = "train"
     print(f"Wrote {output}.\nNext: orchestrator {command} {shlex.quote(str(output))}")
 
 

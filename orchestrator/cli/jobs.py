@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shlex
 import sys
 from collections.abc import Callable
 from typing import Annotated
@@ -18,10 +19,40 @@ from orchestrator.cli.arguments import (
     Overrides,
     Priority,
 )
-from orchestrator.cli.detach import Detach, go_to_background
 from orchestrator.errors import Interrupted
-from orchestrator.runs.result import Result
+from orchestrator.redact import redact
+from orchestrator.runs.journal import current_state
+from orchestrator.runs.result import Result, result_of
 from orchestrator.storage import Folder
+
+Detach = Annotated[
+    bool,
+    typer.Option("--detach", help="Check the job, start it in the background, print its folder."),
+]
+
+
+def go_to_background(context: typer.Context, as_json: bool) -> None:
+    """Start the job in a background process and exit. Only that process returns from here."""
+    from orchestrator.jobs import detaching
+
+    if detaching.is_the_background_process():
+        return
+    job = detaching.start(context.obj)
+    if not job.run:
+        print(job.out, end="")
+        print(job.err, end="", file=sys.stderr)
+        raise typer.Exit(job.exit_code)
+    # Its notices and warnings so far. Under --json they are all in `err`.
+    print(job.err if as_json else job.err + job.out, end="", file=sys.stderr)
+    folder = redact(str(job.run))
+    if as_json:
+        print_json(result_of(current_state(job.run), job.run))
+    else:
+        print(folder)
+    follow = f"orchestrator logs {shlex.quote(folder)} --follow"
+    print(f"The job runs in the background. Follow it with: {follow}", file=sys.stderr)
+    raise typer.Exit
+
 
 InProcess = Annotated[
     bool, typer.Option("--in-process", help="Run the trials in this process, without Ray.")
@@ -102,7 +133,7 @@ def stop(
 
 
 def run_job(job: Callable[[], Result], deliver: Callable[[Result], None] | None) -> None:
-    """A job that fails or is interrupted has a result too."""
+    """Run a job and deliver its result, which one that fails or is interrupted has too."""
     result = None
     try:
         with contextlib.redirect_stdout(sys.stderr if deliver else sys.stdout):

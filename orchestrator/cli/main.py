@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from orchestrator.cli import dashboard, experiments, jobs, models, queue, remote, results, standby
+from orchestrator.cli import cluster, experiments, jobs, models, remote, results
 from orchestrator.errors import InputError
 from orchestrator.failure import Failure
 from orchestrator.redact import redact
@@ -20,25 +20,27 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    *(experiments.init, experiments.check, jobs.train, jobs.sweep, jobs.resume, jobs.stop),
-    *(
-        queue.queue,
-        results.runs,
-        results.status,
-        results.logs,
-        results.table,
-        results.compare,
-        results.report,
-    ),
-    *(
-        models.evaluate,
-        models.predict,
-        models.export,
-        remote.submit,
-        dashboard.dashboard,
-        results.ui,
-    ),
-    *(standby.up, standby.down),
+    experiments.init,
+    experiments.check,
+    jobs.train,
+    jobs.sweep,
+    jobs.resume,
+    jobs.stop,
+    cluster.queue,
+    results.runs,
+    results.status,
+    results.logs,
+    results.table,
+    results.compare,
+    results.report,
+    models.evaluate,
+    models.predict,
+    models.export,
+    remote.submit,
+    results.dashboard,
+    results.ui,
+    cluster.up,
+    cluster.down,
 ):
     app.command()(command)
 app.command("list")(experiments.list_shipped)
@@ -47,7 +49,7 @@ app.add_typer(remote.job, name="job")
 
 
 def run(arguments: list[str]) -> int:
-    """The exit code: 0 done, 1 failed, 2 bad input, 128 and the signal's number if interrupted."""
+    """Run a command, and return 0 if done, 1 if it failed, 2 for bad input, or 128 + a signal."""
     try:
         app(arguments, prog_name="orchestrator", obj=arguments)  # --detach runs them again
     except SystemExit as end:

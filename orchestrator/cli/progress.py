@@ -13,7 +13,7 @@ from orchestrator.environment import log_level
 
 @contextlib.contextmanager
 def row_bar(doing: str, estimate: int | None) -> Iterator[Callable[[int], None]]:
-    """Yields the function to tell the rows done. Only a terminal gets the bar."""
+    """Yield a function that takes the number of rows done. Only a terminal gets the bar."""
     console = Console(file=sys.stderr)
     bar = Progress(
         doing,
@@ -26,11 +26,14 @@ def row_bar(doing: str, estimate: int | None) -> Iterator[Callable[[int], None]]
         disable=not console.is_terminal,
     )
     task = bar.add_task(doing, total=estimate)
-    with bar, _messages():  # In this order, the bar keeps what is logged above itself.
+
+    def show(rows: int) -> None:
         # The estimate may be low, and the bar must not look finished before it is.
-        yield lambda rows: bar.update(
-            task, completed=rows, total=estimate and max(estimate, rows + 1)
-        )
+        total = max(estimate, rows + 1) if estimate else estimate
+        bar.update(task, completed=rows, total=total)
+
+    with bar, _messages():  # In this order, the bar keeps what is logged above itself.
+        yield show
 
 
 @contextlib.contextmanager

@@ -61,9 +61,12 @@ def submit(
     """Run train, sweep or resume as a Ray job, and follow its log."""
     from orchestrator.jobs.submission import submitting
 
-    if any("=" not in pair[1:] for pair in env or []):
-        raise InputError("--env takes NAME=VALUE.")
-    environment = {name: value for name, _, value in (pair.partition("=") for pair in env or [])}
+    environment = {}
+    for pair in env or []:
+        if "=" not in pair[1:]:
+            raise InputError("--env takes NAME=VALUE.")
+        variable, _, value = pair.partition("=")
+        environment[variable] = value
     submission = submitting.Submission(
         action.value, target, overrides or [], out, pip or [], environment, shared or [], priority
     )
@@ -115,7 +118,7 @@ def stop(name: JobId, address: Dashboard) -> None:
 
 
 def submitted() -> None:
-    """The job's own side of `submit`."""
+    """Run the request of `submit`, inside the Ray job."""
     from orchestrator.jobs.submission.entry import asks_for_queue, run_request
 
     if asks_for_queue():

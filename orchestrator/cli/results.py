@@ -1,5 +1,6 @@
 """The commands that find runs and look at them. None of them loads torch or Ray."""
 
+import contextlib
 import json
 import os
 import sys
@@ -18,20 +19,27 @@ from orchestrator.runs.journal import current_state
 from orchestrator.runs.result import result_of
 from orchestrator.storage import Folder
 
+RunsFolder = Annotated[
+    str | None, typer.Argument(metavar="[FOLDER]", help="A folder or URI. By default runs/.")
+]
+
+
+def _runs_folder(given: str | None) -> Folder:
+    root = Folder.at(given or "runs")
+    if given and not root.is_folder():
+        raise InputError(f"There is no folder {root}.")
+    return root
+
 
 def runs(
-    folder: Annotated[
-        str | None, typer.Argument(metavar="[FOLDER]", help="A folder or URI. By default runs/.")
-    ] = None,
+    folder: RunsFolder = None,
     as_json: Json = False,
 ) -> None:
     """List the runs under a folder, each with its status and its best score."""
     from orchestrator.report.listing import run_lines
     from orchestrator.runs.listing import list_runs
 
-    root = Folder.at(folder or "runs")
-    if folder and not root.is_folder():
-        raise InputError(f"There is no folder {root}.")
+    root = _runs_folder(folder)
     found = list_runs(root)
     if as_json:
         print(json.dumps([entry.to_dict() for entry in found], indent=2))
@@ -170,3 +178,23 @@ def ui(
     command = ui_command(directory, port)
     print(f"MLflow is starting at http://127.0.0.1:{port}. Ctrl-C stops it.", flush=True)
     os.execv(command[0], command)
+
+
+def dashboard(
+    folder: RunsFolder = None,
+    port: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", min=0, max=65535, help="On 127.0.0.1. By default 8420, or else a free one."
+        ),
+    ] = None,
+) -> None:
+    """Serve a live page of all runs under a folder, for this machine only."""
+    from orchestrator.dashboard.server import Dashboard
+
+    root = _runs_folder(folder)
+    with contextlib.suppress(KeyboardInterrupt):
+        server = Dashboard(root, port)
+        print(server.address)
+        print(f"It shows the runs in {redact(str(root))}. Ctrl-C closes it.", flush=True)
+        server.serve()

@@ -27,7 +27,7 @@ from orchestrator.forking.server import limit_threads
 from orchestrator.search.messages import ToScheduler
 from orchestrator.search.replay import Replay
 from orchestrator.search.schedulers import Scheduler, open_scheduler
-from orchestrator.usercode.resolving import forget_imported
+from orchestrator.usercode.modules import forget_imported
 from orchestrator.worker.protocol import Disconnected, Reply, TrialRequest, WorkerMessage
 from orchestrator.worker.runners import runner_for
 from orchestrator.worker.serving import IsolatingWorker, Worker

@@ -22,9 +22,10 @@ from orchestrator.data.io.files import File, find_files
 from orchestrator.data.io.names import pair_up
 from orchestrator.data.timeline.clock import has_time_name
 from orchestrator.data.timeline.identifiers import names_an_entity
+from orchestrator.durable import drafting
 from orchestrator.errors import InputError, RunError
 from orchestrator.overwriting import making_parents, not_ours
-from orchestrator.storage import Folder, drafting
+from orchestrator.storage import Folder
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _SUFFIXES = (*_SEPARATORS, ".parquet", ".pq")

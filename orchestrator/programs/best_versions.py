@@ -9,9 +9,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from orchestrator.durable import drafting
 from orchestrator.programs.file_copies import Stamp, copy_file, copy_link, remove
 from orchestrator.runs import layout
-from orchestrator.storage import Folder, drafting
+from orchestrator.storage import Folder
 
 Files = dict[str, tuple[str, Stamp]]
 """The path and the stamp of each file, by its name."""

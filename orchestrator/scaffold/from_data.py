@@ -32,7 +32,7 @@ _MOST_INPUTS_FOR_TABM = 300
 
 
 def file_for_data(data: str, target: str | None, output: Path, overrides: list[str]) -> str:
-    """A commented experiment that runs as it is from `output`."""
+    """Return the text of a commented experiment that runs as it is from `output`."""
     here = Path.cwd()
     chosen = tree.flatten(overriding.apply({}, overriding.parse(overrides), None))
     # `model=NAME` picks the recipe. Applied as well, it would replace the recipe's arguments.
@@ -65,9 +65,9 @@ def _only_names_the_model(override: str) -> bool:
 def _model_and_data(
     data: tree.Tree, chosen: Mapping[str, Any], overrides: list[str]
 ) -> tuple[tree.Tree, Prepared]:
-    """Those two sections, and a sample of the data as that model reads it."""
-    of_data = [text for text in overrides if text.lstrip().startswith(("data", "seed"))]
-    config = Experiment.from_dict({"model": "mlp", "data": data}, of_data).data
+    """Choose the `model` and `data` sections, and prepare a sample as that model reads it."""
+    data_overrides = [text for text in overrides if text.lstrip().startswith(("data", "seed"))]
+    config = Experiment.from_dict({"model": "mlp", "data": data}, data_overrides).data
     named = chosen.get("model.name")
     if named is None and chosen.keys() & {"model.pretrained", "model.lora.r"}:
         named = TRANSFORMERS
@@ -79,11 +79,11 @@ def _model_and_data(
         return sections, _sample(sections, overrides)
     if named is None and config.inferred_kind() == "table":
         sections = {"model": "tabm", "data": data}
-        prepared = _sample(sections, of_data)
+        prepared = _sample(sections, data_overrides)
         if _suits_tabm(prepared.info):
             return sections, prepared
     sections = {"model": named or "mlp", "data": data}
-    return sections, _sample(sections, of_data)
+    return sections, _sample(sections, data_overrides)
 
 
 def _suits_tabm(info: DataInfo) -> bool:
@@ -106,7 +106,8 @@ def _comments(prepared: Prepared) -> Iterator[str]:
         yield "#\n# How each column was read (see data.ignore, data.categorical and data.problem):"
         width = max(len(name) for name, _ in columns)
         yield from (f"#   {name:{width}}  {_printable(text, 200)}" for name, text in columns)
-    if (more := len(prepared.columns) - len(columns)) > 0:
+    more = len(prepared.columns) - len(columns)
+    if more > 0:
         yield f"#   and {more:,} more"
     yield "#"
     for note in [*prepared.split.sentences, *prepared.notes[:_LISTED_COLUMNS]]:
@@ -116,6 +117,6 @@ def _comments(prepared: Prepared) -> Iterator[str]:
 
 
 def _printable(text: str, most: int) -> str:
-    """A line break in a name would end the comment, and YAML forbids control characters."""
+    """Shorten a text for a YAML comment, and escape its line breaks and control characters."""
     shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
     return shown if len(shown) <= most else f"{shown[: most - 1]}…"

@@ -22,6 +22,7 @@ _NAMES_A_CLASS = ("_target_", "class_path")
 
 
 def file_for_script(script: Path, output: Path, overrides: list[str]) -> str:
+    """Return the text of a commented experiment that sweeps a script."""
     if not script.is_file():
         raise InputError(f"There is no file {script}.")
     here = Path.cwd()
@@ -54,12 +55,12 @@ def file_for_script(script: Path, output: Path, overrides: list[str]) -> str:
 
 
 def _examine(script: Path, folders: list[Path], config: str | None) -> tuple[Source, Style]:
-    """The paths in the script and in its settings tell in which of the folders it is run."""
+    """Read the script, and find its working folder from the paths in it and in its settings."""
     folders = [folder for folder in folders if folder.is_dir()] or folders
     source = Source(script, folders[0])
     # Hydra's config_path starts at the script, wherever that is run.
-    of_hydra = {keyword(call, "config_path") for call in source.calls("main")}
-    texts = [text_of(node) for node in source.nodes if node not in of_hydra]
+    hydra_paths = {keyword(call, "config_path") for call in source.calls("main")}
+    texts = [text_of(node) for node in source.nodes if node not in hydra_paths]
     source.project = working_folder(folders, texts)
     style = style_of(source, Path(config).absolute() if config else None)
     source.project = working_folder(folders, [*texts, *style.values.values()])
@@ -78,7 +79,7 @@ def _settings(source: Source, style: Style, scores: Scores) -> dict[str, Any]:
     space = space_for(style.values)
     params = dict(style.params)
     for key, dimension in space.items():
-        # `train` uses these.
+        # `train` uses the script's own value, or else the geometric mean of the range.
         [(low, high)] = dimension.values()
         params[key] = style.values[key] or float(f"{(low * high) ** 0.5:.3g}")
     for key, value in params.items():

@@ -13,7 +13,7 @@ _LENGTH_KEYS = {"train.epochs", "train.max_steps", "train.eval_every"}
 
 
 def with_recipe(settings: tree.Tree, model: str, rows: int, chosen: Mapping[str, Any]) -> tree.Tree:
-    """`rows` counts the training rows, and `chosen` are the user's own settings."""
+    """Apply a model's recipe, given the training rows and the user's own settings, `chosen`."""
     for name in _recipe_names(model, chosen):
         recipe = yaml_io.read(_FOLDER / f"{name}.yaml")
         for key, value in (recipe["settings"] | _for_size(recipe, rows)).items():

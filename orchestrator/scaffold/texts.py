@@ -23,13 +23,13 @@ _MOST_OTHER_COLUMNS = 3
 
 
 def data_settings(data: DataConfig, model: str | None) -> tree.Tree | None:
-    """What makes the data read as text, or None if it is none. `model` is the user's choice."""
+    """Return the settings that read the data as text, or None if it is not text."""
     is_asked_for = data.inferred_kind() == "text" or model == NAME
     is_plain_table = data.inferred_kind() == "table" and not data.kind
     if not is_asked_for and (model or not is_plain_table or data.keys_unused_by("text")):
         return None
     features: list[str] | None = None
-    with contextlib.suppress(InputError):  # Reading it for good will say what is wrong.
+    with contextlib.suppress(InputError):  # Preparing the data will say what is wrong.
         features = _text_columns(data)
     if not is_asked_for and features is None:
         return None
@@ -39,39 +39,61 @@ def data_settings(data: DataConfig, model: str | None) -> tree.Tree | None:
 
 
 def model_settings(data: DataConfig, chosen: Mapping[str, Any]) -> tree.Tree:
-    """A small pretrained model with LoRA, unless the user describes one to train from scratch."""
+    """Choose a small pretrained model with LoRA, unless the user configures a new one."""
     if any(key.startswith("model.config") for key in chosen) and "model.pretrained" not in chosen:
         return {"name": NAME}
     return {"name": NAME, "pretrained": ENCODER if data.targets else DECODER, "lora": {"r": 8}}
 
 
 def _text_columns(data: DataConfig) -> list[str] | None:
-    """Empty for plain files, and None for a table that has more to offer than its texts."""
+    """Return the columns of text, [] for plain text files, or None if the data is not text."""
     if is_function(data.train):
         return None
     source = sources.load(data.train, "data.train", seed=0)
     files = plain_files(source)
-    if files and data.targets == [LABEL] and len({Folder(f.location).parent for f in files}) > 1:
-        return []
-    if files and not (data.targets or data.columns or data.separator or data.features):
+    if files and data.targets == [LABEL]:
+        class_folders = {Folder(file.location).parent for file in files}
+        if len(class_folders) > 1:
+            return []
+    has_table_settings = data.targets or data.columns or data.separator or data.features
+    if files and not has_table_settings:
         with files[0].unpacked() as stream:
-            words = stream.read(2**16).split()
-        return [] if sum(w.isalpha() or not w.isascii() for w in words) > len(words) / 2 else None
+            return [] if _is_mostly_words(stream.read(2**16)) else None
     kind = TableKind(data)
-    chunk = next(kind.open(source, None).chunks())
-    profile, spec = columns.Profile.of(chunk), kind.spec()
-    wanted = pair_up(data.features or [*profile.columns], [*profile.columns]).values()
-    unused = pair_up([*spec.targets, *spec.ignore, *spec.categorical], [*profile.columns]).values()
+    return _prose_of_table(data, kind, next(kind.open(source, None).chunks()))
+
+
+def _is_mostly_words(content: bytes) -> bool:
+    tokens = content.split()
+    words = [token for token in tokens if token.isalpha() or not token.isascii()]
+    return len(words) > len(tokens) / 2
+
+
+def _prose_of_table(data: DataConfig, kind: TableKind, chunk: Any) -> list[str] | None:
+    """Return a table's one or two columns of prose, unless it has more to offer than those."""
+    profiles = columns.Profile.of(chunk).columns
+    spec = kind.spec()
+    all_names = list(profiles)
+    wanted = pair_up(data.features or all_names, all_names).values()
+    unused = pair_up([*spec.targets, *spec.ignore, *spec.categorical], all_names).values()
     names = [name for name in wanted if name not in unused]
-    varied = [name for name in names if columns.kinds.is_free_text(profile.columns[name])]
-    short, sentences, long = (prose_columns(chunk, words) for words in (3, 5, 8))
-    prose = [name for name in names if name in sentences or (name in short and name in varied)]
-    others = sum(_is_input(name, profile.columns[name]) for name in names if name not in prose)
-    room = 0
-    if set(prose) & set(long) & set(varied) and importlib.util.find_spec("transformers"):
-        room = _MOST_OTHER_COLUMNS
-    fits = 1 <= len(prose) <= 2 and others <= room and (data.targets or len(profile.columns) == 1)
-    return prose if fits else None
+
+    free_text = [name for name in names if columns.kinds.is_free_text(profiles[name])]
+    phrases = prose_columns(chunk, 3)
+    sentences = prose_columns(chunk, 5)
+    long_texts = prose_columns(chunk, 8)
+    prose = [name for name in names if name in sentences or (name in phrases and name in free_text)]
+    if not 1 <= len(prose) <= 2 or not (data.targets or len(all_names) == 1):
+        return None
+
+    other_inputs = [name for name in names if name not in prose and _is_input(name, profiles[name])]
+    if not other_inputs:
+        return prose
+    # Long texts are worth giving up a few other columns for, if a pretrained model can read them.
+    has_long_texts = any(name in long_texts and name in free_text for name in prose)
+    if has_long_texts and len(other_inputs) <= _MOST_OTHER_COLUMNS:
+        return prose if importlib.util.find_spec("transformers") else None
+    return None
 
 
 def _is_input(name: str, column: ColumnProfile) -> bool:

@@ -26,7 +26,7 @@ _REMARKS = {
 
 
 def as_yaml(settings: tree.Tree, output: Path) -> str:
-    """For the file `output`, from which its paths then start."""
+    """Write the settings as the text of the file `output`, with paths relative to it."""
     settings = _relative("", settings, Path(os.path.normpath(Path.cwd() / output)).parent)
     if settings.get("project") == ".":
         del settings["project"]
@@ -35,7 +35,7 @@ def as_yaml(settings: tree.Tree, output: Path) -> str:
 
 
 def _relative(key: str, value: Any, folder: Path) -> Any:
-    """Undoes `paths.anchor`, for what has more than the root in common with `folder`."""
+    """Undo `paths.anchor` for the paths that have more than the root in common with `folder`."""
     if isinstance(value, Mapping):
         return {k: _relative(f"{key}.{k}".lstrip("."), v, folder) for k, v in value.items()}
     if isinstance(value, list):

@@ -32,7 +32,7 @@ from orchestrator.training.distributed import ProcessGroup
 from orchestrator.training.evaluation import evaluating, placed_batches
 from orchestrator.training.randomness import keeping_random_state, seed_all
 from orchestrator.training.records import finite
-from orchestrator.usercode.imports import Project, active
+from orchestrator.usercode.modules import Project, active
 from orchestrator.usercode.resolving import resolve
 from orchestrator.usercode.snapshot import code_as_trained
 

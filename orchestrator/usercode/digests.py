@@ -10,11 +10,13 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from orchestrator.environment import is_installed
+
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
 
 
 def digest_of(code: Any) -> str:
-    """Of its bytecode and constants, and those of the user's functions and classes that it names.
+    """Hash the bytecode and constants of some code, and of the user's code that it names.
 
     Comments, docstrings, its place in a file and the values of global variables do not count.
     Installed code counts by its name. Digests of two versions of Python cannot be compared.
@@ -30,7 +32,7 @@ def is_users(code: Any) -> bool:
         return True
     if top == "orchestrator" or top in sys.stdlib_module_names:
         return False
-    return "-packages" not in (getattr(sys.modules.get(top), "__file__", None) or "")
+    return not is_installed(getattr(sys.modules.get(top), "__file__", None) or "")
 
 
 def _parts(value: Any, seen: set[int]) -> Iterator[str]:

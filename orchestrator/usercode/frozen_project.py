@@ -15,6 +15,7 @@ from pathlib import Path, PurePosixPath
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.program import is_script, words_of
 from orchestrator.config.references import source_file
+from orchestrator.environment import is_installed
 from orchestrator.errors import RunError
 from orchestrator.storage import Folder
 from orchestrator.usercode import project_files
@@ -25,11 +26,14 @@ from orchestrator.usercode.project_size import MOST_FILES, check_size
 from orchestrator.usercode.resolving import import_folders
 
 FORMAT = 1
-CODE, INDEX = "code", "index.json"
+CODE = "code"
+INDEX = "index.json"
 WITHHELD = "withheld"
-"""Beside `code/`, but not for MLflow: a config with its own secret, or what git ignores."""
+"""This folder has the copies that MLflow must not get: configs with secrets, and ignored files."""
 
-LARGEST_SOURCE, MOST_SOURCE_BYTES, MOST_SOURCE_FILES = 2**20, 50 * 2**20, 10_000
+LARGEST_SOURCE = 2**20
+MOST_SOURCE_BYTES = 50 * 2**20
+MOST_SOURCE_FILES = 10_000
 _MOST_TEXTS_IN_A_FOLDER = 100
 
 
@@ -48,7 +52,7 @@ class FrozenProject:
     """The digest of each file that the run has a copy of."""
     executable: list[str]
     withheld: list[str]
-    """Those of `files` that are not in `code/`."""
+    """The names in `files` whose copies are in `withheld/`, and not in `code/`."""
     in_place: list[str]
     """Source that was there, but of which the run has no copy."""
     copies: str
@@ -59,7 +63,7 @@ class FrozenProject:
         return os.path.normpath(f"{self.root}/{name}")
 
     def read(self, name: str, run: Folder | None) -> bytes:
-        """From the original while that is unchanged, which spares a download."""
+        """Read a file as it was frozen, from the original if unchanged, or else from the run."""
         content = _content_of(self.path(name))
         if run is None or (content is not None and _digest(content) == self.files[name]):
             return content or b""
@@ -72,7 +76,7 @@ class FrozenProject:
         return run / (WITHHELD if name in self.withheld else CODE) / self.copies
 
     def edited(self) -> list[str]:
-        """The files that are still there, but differ from their copies."""
+        """List the files that are still there, but differ from their copies."""
         edited = []
         for name, digest in self.files.items():
             content = _content_of(self.path(name))
@@ -94,7 +98,7 @@ def shared_folders(experiment: Experiment) -> list[str]:
 
 
 def linked_paths(experiment: Experiment, run: Folder | None) -> set[str]:
-    """What is no part of the project, even where it lies in its folder."""
+    """Return the paths that are no part of the project, even where they lie in its folder."""
     linked = set(shared_folders(experiment))
     if run and run.local:
         linked.add(str(run.local))
@@ -107,7 +111,7 @@ def linked_paths(experiment: Experiment, run: Folder | None) -> set[str]:
 def survey(
     experiment: Experiment, run: Folder | None = None, runs_here: bool = True
 ) -> FrozenProject:
-    """The project as it is now. Refuses one that is too large for each slot to have a copy."""
+    """Describe the project as it is now. Refuse one too large for each slot to have a copy."""
     home, linked = home_of(experiment), linked_paths(experiment, run)
     scripts = {str(file): os.path.realpath(file) for file in _scripts_of(experiment)}
     named = dict(scripts)
@@ -126,11 +130,11 @@ def survey(
     notices = []
     if runs_here and not experiment.workdir:
         notices = check_size(entries, sources, home, experiment.shared)
-    private = _private(sources, entries)
+    private = _private_files(sources, entries)
     # What the experiment names is kept all the same, unless that would store the job's secret.
     named_configs = set(named.values()) - set(scripts.values())
-    unkept = (private - set(named.values())) | set(filter(_has_the_jobs_secret, named_configs))
-    files, over_limit = _digests(path for path in sources if path not in unkept)
+    not_stored = (private - set(named.values())) | set(filter(_has_the_jobs_secret, named_configs))
+    files, over_limit = _digests(path for path in sources if path not in not_stored)
     if over_limit:
         notices.append(
             f"The project has more source than a run keeps, so {over_limit:,} files are read in "
@@ -182,7 +186,7 @@ def freeze(experiment: Experiment, run: Folder) -> FrozenProject:
 
 
 def read_frozen(experiment: Experiment, run: Folder) -> FrozenProject | None:
-    """None for a job that keeps only its scripts and their imports, as those of format 2 do."""
+    """Read a run's frozen project. A run that keeps only scripts, as in format 2, has None."""
     code = run / CODE
     if not (experiment.run and code.exists(INDEX)):
         return None
@@ -192,7 +196,8 @@ def read_frozen(experiment: Experiment, run: Folder) -> FrozenProject | None:
     if experiment.project and Path(experiment.project).is_dir():  # A resume may say that it moved.
         home, below = Path(home_of(experiment)), PurePosixPath(project.home).parts
         if not below or home.parts[-len(below) :] == below:
-            return replace(project, root=str([home, *home.parents][len(below)]))
+            root = home.parents[len(below) - 1] if below else home
+            return replace(project, root=str(root))
     return project
 
 
@@ -201,11 +206,11 @@ def _scripts_of(experiment: Experiment) -> list[Path]:
     file = None if words else source_file(experiment.run)
     if file and file.is_file():
         return [file]
-    return [Path(word) for word in words if is_script(word) and "-packages/" not in word]
+    return [Path(word) for word in words if is_script(word) and not is_installed(word)]
 
 
 def _outermost(folders: Collection[str]) -> list[str]:
-    """A folder in a crowded one stays, as that does not take in all that lies below it."""
+    """Drop the folders that lie inside another, unless that one is crowded (see `is_crowded`)."""
 
     def is_inside(folder: str, other: str) -> bool:
         return folder.startswith(f"{other}/") and not project_files.is_crowded(other)
@@ -214,7 +219,7 @@ def _outermost(folders: Collection[str]) -> list[str]:
 
 
 def _sources_among(entries: list[Entry], crowded: bool) -> list[str]:
-    """The most surely needed first."""
+    """Pick the source files, code before other text and shallow paths before deep ones."""
     small = [e.path for e in entries if e.kind == "file" and e.size <= LARGEST_SOURCE]
     small.sort(key=lambda path: path.count("/"))
     code = [p for p in small if project_files.is_code(p) or project_files.is_shell_script(p)]
@@ -223,8 +228,8 @@ def _sources_among(entries: list[Entry], crowded: bool) -> list[str]:
     return code + [p for p in texts if counts[p.rpartition("/")[0]] <= _MOST_TEXTS_IN_A_FOLDER]
 
 
-def _private(sources: Collection[str], entries: dict[str, list[Entry]]) -> set[str]:
-    """Those that must not reach MLflow."""
+def _private_files(sources: Collection[str], entries: dict[str, list[Entry]]) -> set[str]:
+    """Return the sources that must not reach MLflow: secrets, and what git ignores."""
     groups = {tree: [p for p in sources if p.startswith(f"{tree}/")] for tree in entries}
     for path in set(sources).difference(*groups.values()):
         groups.setdefault(str(Path(path).parent), []).append(path)
@@ -256,7 +261,7 @@ def _has_the_jobs_secret(path: str) -> bool:
 
 
 def _digests(paths: Iterable[str]) -> tuple[dict[str, str], int]:
-    """As far as the limits allow. Also returns how many files were left."""
+    """Hash files until the limits are reached. Also return how many files were left over."""
     digests: dict[str, str] = {}
     size = left = 0
     for path in paths:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 def ignored_files(folder: str, files: Iterable[str], repositories: Collection[str]) -> set[str]:
-    """Of files below a folder. `repositories` are the folders below it that have their own `.git`.
+    """Return the files that git ignores. `repositories` are subfolders with their own `.git`.
 
     Where git cannot tell, every file that lies under a `.gitignore` counts as ignored.
     """
@@ -29,24 +29,28 @@ def ignored_files(folder: str, files: Iterable[str], repositories: Collection[st
 
 def _ignored(top: str, paths: Sequence[str]) -> set[str]:
     if shutil.which("git"):
-        found = _ask_git(top, [top, *paths])
+        found = _check_ignore(top, [top, *paths])
         # A repository that ignores the whole project, such as one of dotfiles, is not its own.
         if found is None or top in found:
             with tempfile.TemporaryDirectory() as empty:
                 _git(top, ["init", "--quiet", "--bare", "--template=", empty])
-                found = _ask_git(top, paths, f"--git-dir={empty}", f"--work-tree={top}")
+                found = _check_ignore(top, paths, f"--git-dir={empty}", f"--work-tree={top}")
         if found is not None:
             return found
-    return {path for path in paths if any((p / ".gitignore").exists() for p in Path(path).parents)}
+    return {path for path in paths if _is_below_a_gitignore(path)}
 
 
-def _ask_git(top: str, paths: Sequence[str], *options: str) -> set[str] | None:
-    question = b"\0".join(map(os.fsencode, paths))
-    done = _git(top, [*options, "check-ignore", "--stdin", "-z"], question)
+def _is_below_a_gitignore(path: str) -> bool:
+    return any((folder / ".gitignore").exists() for folder in Path(path).parents)
+
+
+def _check_ignore(top: str, paths: Sequence[str], *options: str) -> set[str] | None:
+    listed = b"\0".join(map(os.fsencode, paths))
+    done = _git(top, [*options, "check-ignore", "--stdin", "-z"], listed)
     if done.returncode > 1:
         return None
     return set(map(os.fsdecode, done.stdout.split(b"\0")))
 
 
-def _git(top: str, words: list[str], given: bytes = b"") -> subprocess.CompletedProcess[bytes]:
-    return subprocess.run(["git", *words], cwd=top, input=given, capture_output=True, check=False)
+def _git(top: str, words: list[str], stdin: bytes = b"") -> subprocess.CompletedProcess[bytes]:
+    return subprocess.run(["git", *words], cwd=top, input=stdin, capture_output=True, check=False)

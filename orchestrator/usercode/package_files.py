@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def own_files() -> dict[str, Path]:
-    """By their names in a wheel. In an editable install, two subpackages lie beside the package."""
+    """Map this package's files by their names in a wheel, also in an editable install."""
     files = {}
     for package in ("orchestrator", "orchestrator.models", "orchestrator.search_spaces"):
         root = Path(str(resources.files(package)))

@@ -19,11 +19,12 @@ from torch import backends
 from orchestrator.environment import LIBRARY_FOLDERS
 
 Settings = dict[str, Any]
-_VARIABLE = "$"
+_VARIABLE_PREFIX = "$"
 
 
 def _umask() -> int:
-    os.umask(mask := os.umask(0o022))
+    mask = os.umask(0o022)  # It can be read only by setting it.
+    os.umask(mask)
     return mask
 
 
@@ -46,15 +47,15 @@ def _attributes() -> Iterator[tuple[Any, str]]:
     yield from ((getattr(mkldnn, name), "fp32_precision") for name in ("matmul", "conv", "rnn"))
 
 
-def _readable(get: Callable[[], Any]) -> Any:
-    """torch refuses to read its older precision flags once the newer ones contradict them."""
+def _read_or_none(get: Callable[[], Any]) -> Any:
+    """Read a precision flag. torch refuses an older one once the newer ones contradict it."""
     try:
         return get()
     except RuntimeError:
         return None
 
 
-_ACCESS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
+_ACCESSORS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
     "directory": (os.getcwd, os.chdir),
     "umask": (_umask, os.umask),
     "recursion limit": (sys.getrecursionlimit, sys.setrecursionlimit),
@@ -82,11 +83,11 @@ _ACCESS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
         for kernel in ("flash", "mem_efficient", "math", "cudnn")
     },
     "matmul": (
-        partial(_readable, torch.get_float32_matmul_precision),
+        partial(_read_or_none, torch.get_float32_matmul_precision),
         torch.set_float32_matmul_precision,
     ),
     "cudnn tf32": (
-        partial(_readable, lambda: backends.cudnn.allow_tf32),
+        partial(_read_or_none, lambda: backends.cudnn.allow_tf32),
         partial(setattr, backends.cudnn, "allow_tf32"),
     ),
     **{
@@ -94,29 +95,32 @@ _ACCESS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
         for place, (owner, name) in enumerate(_attributes())
     },
 }
+"""Each setting of the process, with the functions that read it and write it."""
 
 
 def read_settings() -> Settings:
-    variables = {_VARIABLE + name: value for name, value in os.environ.items()}
-    return variables | {name: _now(name) for name in _ACCESS}
+    variables = {_VARIABLE_PREFIX + name: value for name, value in os.environ.items()}
+    return variables | {name: _read_setting(name) for name in _ACCESSORS}
 
 
-def _now(name: str) -> Any:
+def _read_setting(name: str) -> Any:
+    read, _ = _ACCESSORS[name]
     try:
-        return _ACCESS[name][0]()
+        return read()
     except FileNotFoundError:  # the working directory has been deleted
         return None
 
 
 def restore_settings(settings: Settings) -> None:
-    for name in [name for name in os.environ if _VARIABLE + name not in settings]:
+    for name in [name for name in os.environ if _VARIABLE_PREFIX + name not in settings]:
         del os.environ[name]
     for name, value in settings.items():
-        if name.startswith(_VARIABLE):
-            os.environ[name.removeprefix(_VARIABLE)] = value
-        elif value is not None and _now(name) != value:
-            _ACCESS[name][1](value)
-    torch.set_flush_denormal(False)  # which cannot be read
+        if name.startswith(_VARIABLE_PREFIX):
+            os.environ[name.removeprefix(_VARIABLE_PREFIX)] = value
+        elif value is not None and _read_setting(name) != value:
+            _, write = _ACCESSORS[name]
+            write(value)
+    torch.set_flush_denormal(False)  # This one cannot be read.
 
 
 @contextlib.contextmanager
@@ -132,11 +136,12 @@ class Patches:
     """Puts back the functions and classes of torch and NumPy that users' code has replaced."""
 
     def __init__(self) -> None:
-        modules = (torch, torch.nn, torch.nn.functional, torch.nn.init, torch.nn.utils, torch.optim)
-        classes = [c for m in (torch.nn, torch.optim) for c in vars(m).values() if type(c) is type]
-        owners = (*modules, np, np.random, random, torch.Tensor, *classes)
+        owners: list[Any] = [torch, torch.nn, torch.nn.functional, torch.nn.init, torch.nn.utils]
+        owners += [torch.optim, np, np.random, random, torch.Tensor]
+        for module in (torch.nn, torch.optim):
+            owners += [member for member in vars(module).values() if type(member) is type]
         self._originals = [(owner, dict(vars(owner))) for owner in owners]
-        self._known = {id(value) for _, own in self._originals for value in own.values()}
+        self._known = {id(value) for _, members in self._originals for value in members.values()}
 
     def undo(self) -> None:
         for owner, originals in self._originals:
@@ -146,7 +151,7 @@ class Patches:
                 if (
                     value is originals.get(name)
                     or not callable(value)
-                    or self._is_a_librarys(value)
+                    or self._was_added_by_a_library(value)
                 ):
                     continue
                 if name in originals:
@@ -154,38 +159,41 @@ class Patches:
                 elif isinstance(owner, type):  # it hides an inherited method
                     delattr(owner, name)
 
-    def _is_a_librarys(self, function: Any) -> bool:
-        """torch wraps some of its own functions when they are first needed, and only once."""
+    def _was_added_by_a_library(self, function: Any) -> bool:
+        """Whether a library made this function, as torch wraps some of its own on first use."""
         file = getattr(getattr(function, "__code__", None), "co_filename", "")
         return file.startswith(LIBRARY_FOLDERS) and id(function) not in self._known
 
 
 def _has_same_values(members: Mapping[str, Any], originals: Mapping[str, Any]) -> bool:
-    """The very same objects under the same names. Nearly every namespace passes, and quickly."""
+    """Whether a namespace still has the very same objects under the same names."""
     is_same = all(map(operator.is_, members.values(), originals.values()))
     return is_same and list(members) == list(originals)
 
 
 def patches_a_library(users: list[ModuleType]) -> bool:
-    """Whether a function of theirs is in a module or class that they import, or in one of its."""
+    """Whether the user's modules have put a function of theirs into a library.
+
+    This looks in the modules and classes that they import, and one level further.
+    """
     namespaces = {id(vars(module)) for module in users}
     names = {module.__name__ for module in users}
 
     def members(owners: Iterable[Any]) -> list[Any]:
         return [value for owner in owners for value in list(vars(owner).values())]
 
-    def of_libraries(values: list[Any]) -> list[Any]:
+    def library_namespaces(values: list[Any]) -> list[Any]:
         modules = [v for v in values if issubclass(type(v), ModuleType) and v not in users]
         classes = [v for v in values if issubclass(type(v), type) and v.__module__ not in names]
         return modules + classes
 
-    near = members(of_libraries(members(users)))
-    values = near + members(of_libraries(near))
+    near = members(library_namespaces(members(users)))
+    values = near + members(library_namespaces(near))
     return any(type(v) is FunctionType and id(v.__globals__) in namespaces for v in values)
 
 
-def sample_of_arithmetic() -> Any:
-    """Differs under what cannot be read or undone, such as a hook on every module."""
+def probe_training_step() -> Any:
+    """Run one tiny update, whose result shows changes that cannot be read, such as a hook."""
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
         layers = torch.nn.Linear(4, 4), torch.nn.ReLU(), torch.nn.Dropout(), torch.nn.Linear(4, 1)

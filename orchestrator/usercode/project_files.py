@@ -14,7 +14,7 @@ from orchestrator.redact import has_known_secret, masked
 
 SCRATCH_PREFIX = "orchestrator-work-"
 MIRROR = "at"
-"""In a scratch folder: what stands for the root of the file system."""
+"""In a scratch folder, this subfolder stands for the root of the file system."""
 BYTECODE = "__pycache__"
 
 _CODE_SUFFIXES = frozenset(
@@ -42,12 +42,13 @@ _NO_VALUE = re.compile(r"null|none|true|false|~|\?\?\?|\$.*", re.IGNORECASE)
 _LONGEST_SETTINGS = 2**16
 _TOP_LEVEL_KEY = re.compile(r'(?:^|")(run|params|sweep|metrics|tracking)"? *:', re.MULTILINE)
 
-_TOOLS = frozenset({".git", ".hg", ".svn", ".dvc", ".tox", ".nox", ".pixi", "node_modules"})
-_TOOLS |= {".mypy_cache", ".ruff_cache", "__pypackages__", ".orchestrator-cache"}
-_TOOLS |= {"mlruns", "mlartifacts", "mlflow-artifacts"}
-_MARKS = ("pyvenv.cfg", "conda-meta")
+_TOOL_FOLDERS = frozenset({".git", ".hg", ".svn", ".dvc", ".tox", ".nox", ".pixi", "node_modules"})
+_TOOL_FOLDERS |= {".mypy_cache", ".ruff_cache", "__pypackages__", ".orchestrator-cache"}
+_TOOL_FOLDERS |= {"mlruns", "mlartifacts", "mlflow-artifacts"}
+_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 _STORED_COPY = re.compile(r"/(code|withheld)/project-[0-9a-f]{8}$")
-_SMALL_ENTRIES, _SMALL_BYTES = 1000, 100 * 2**20
+_SMALL_ENTRIES = 1000
+_SMALL_BYTES = 100 * 2**20
 _MOST_NEIGHBOURS = 30
 
 
@@ -60,9 +61,9 @@ class Entry(NamedTuple):
 
 
 def walk(folder: str, linked: Collection[str], most_each: int | None = None) -> Iterator[Entry]:
-    """Everything below a folder, each folder before its content.
+    """Yield everything below a folder, each folder before its content.
 
-    Of each of its own subfolders come at most `most_each` entries, so that data hides no source.
+    Each subfolder yields at most `most_each` entries, so that data hides no source.
     """
     try:
         with os.scandir(folder) as found:
@@ -82,7 +83,7 @@ def walk(folder: str, linked: Collection[str], most_each: int | None = None) -> 
 
 
 def by_top_level(entries: Iterable[Entry], folder: str) -> dict[str, list[Entry]]:
-    """For each item of a folder, its own entry and those below it."""
+    """Group entries by the item directly in `folder` that they are, or lie below."""
     groups = defaultdict(list)
     for entry in entries:
         name = entry.path.removeprefix(f"{folder}/").partition("/")[0]
@@ -91,7 +92,7 @@ def by_top_level(entries: Iterable[Entry], folder: str) -> dict[str, list[Entry]
 
 
 def small_neighbours(folder: str, linked: Collection[str]) -> Iterator[Entry]:
-    """What lies beside a folder and is quickly copied, such as `../models`."""
+    """Yield what lies beside a folder and is quickly copied, such as `../models`."""
     parent = str(Path(folder).parent)
     try:
         with os.scandir(parent) as found:
@@ -110,20 +111,20 @@ def small_neighbours(folder: str, linked: Collection[str]) -> Iterator[Entry]:
 
 
 def as_original(text: str) -> str:
-    """With the project's own paths in the place of those in a copy of it."""
+    """Replace the paths of a project's copy in a text with the project's own."""
     scratch = re.escape(f"{os.path.realpath(tempfile.gettempdir())}/{SCRATCH_PREFIX}")
     return re.sub(rf"{scratch}\w+/{MIRROR}(?=/)", "", text)
 
 
 def is_crowded(folder: str) -> bool:
-    """Whether it holds much else besides the project, as the home folder does."""
-    real = os.path.realpath
-    return Path(real(Path.home())).is_relative_to(folder) or folder == real(tempfile.gettempdir())
+    """Whether a folder holds much else besides the project, as the home folder does."""
+    home = Path(os.path.realpath(Path.home()))
+    return home.is_relative_to(folder) or folder == os.path.realpath(tempfile.gettempdir())
 
 
 def _entry_of(item: os.DirEntry[str], linked: Collection[str]) -> Entry:
     link = Entry(item.path, "link")
-    if item.path in linked or item.name in _TOOLS or item.name.startswith("mlflow.db"):
+    if item.path in linked or item.name in _TOOL_FOLDERS or item.name.startswith("mlflow.db"):
         return link
     try:
         if item.is_dir(follow_symlinks=False):
@@ -137,11 +138,11 @@ def _entry_of(item: os.DirEntry[str], linked: Collection[str]) -> Entry:
 
 
 def _belongs_to_a_tool(folder: str) -> bool:
-    """A virtual environment, a run of ours, or MLflow's copy of a run's code."""
+    """Whether a folder is a virtual environment, a run, or MLflow's copy of a run's code."""
     if _STORED_COPY.search(folder):
         return True
     is_run = os.path.lexists(f"{folder}/orchestrator.log") and os.path.lexists(f"{folder}/journal")
-    return is_run or any(os.path.lexists(f"{folder}/{mark}") for mark in _MARKS)
+    return is_run or any(os.path.lexists(f"{folder}/{mark}") for mark in _ENVIRONMENT_MARKS)
 
 
 def _is_small(item: os.DirEntry[str], linked: Collection[str]) -> bool:
@@ -153,7 +154,7 @@ def _is_small(item: os.DirEntry[str], linked: Collection[str]) -> bool:
 
 
 def is_code(path: str) -> bool:
-    """By its name: source, or a config."""
+    """Whether a file's name is that of source code or of a config."""
     return _suffix(path) in _CODE_SUFFIXES or path.rpartition("/")[2] in _CODE_NAMES
 
 
@@ -169,11 +170,11 @@ def is_shell_script(path: str) -> bool:
 
 
 def has_secret_name(name: str) -> bool:
-    """Of a path below the project. Hidden files and folders count, as tools keep logins there."""
+    """Whether a path in the project suggests a secret. Hidden ones do: tools keep logins there."""
     parts = name.split("/")
     hidden = any(part.startswith(".") and part not in _CODE_NAMES for part in parts)
-    in_vault = any(part.lower() in ("secrets", "credentials") for part in parts[:-1])
-    return hidden or in_vault or bool(_SECRET_NAME.search(parts[-1]))
+    in_secret_folder = any(part.lower() in ("secrets", "credentials") for part in parts[:-1])
+    return hidden or in_secret_folder or bool(_SECRET_NAME.search(parts[-1]))
 
 
 def holds_private_key(content: bytes) -> bool:
@@ -181,8 +182,9 @@ def holds_private_key(content: bytes) -> bool:
 
 
 def holds_a_secret_of_the_settings(path: str, content: bytes) -> bool:
-    """An experiment file's own may be too short to look for, or may have been overridden.
+    """Whether a file repeats a secret of the job, or is an experiment file that sets one.
 
+    The second test finds secrets that are too short to look for, or that were overridden.
     Python source does not count: a password such as `postgres` is in it by chance.
     """
     if _suffix(path) == ".py":

@@ -11,8 +11,10 @@ from typing import NamedTuple
 from orchestrator.errors import InputError
 from orchestrator.usercode.project_files import Entry, by_top_level
 
-MOST_BYTES, MOST_FILES = 20 * 2**30, 100_000
-NOTICEABLE_BYTES, NOTICEABLE_FILES = 2**30, 20_000
+MOST_BYTES = 20 * 2**30
+MOST_FILES = 100_000
+NOTICEABLE_BYTES = 2**30
+NOTICEABLE_FILES = 20_000
 
 
 class Size(NamedTuple):
@@ -25,14 +27,14 @@ class Size(NamedTuple):
 
     @property
     def cost(self) -> float:
-        """Of a copy. From 1 on, it takes a while."""
+        """The cost of a copy, where 1 or more takes noticeable time."""
         return max(self.bytes / NOTICEABLE_BYTES, self.files / NOTICEABLE_FILES)
 
 
 def check_size(
     entries: Mapping[str, list[Entry]], sources: Collection[str], home: str, shared: Sequence[str]
 ) -> list[str]:
-    """Of the entries of each tree. Returns a notice if the copies will take a while."""
+    """Refuse a project that is too large to copy. Return a notice if copying will be slow."""
     groups: dict[str, list[Entry]] = {}
     for tree, own in entries.items():
         groups |= by_top_level((entry for entry in own if entry.path not in sources), tree)
@@ -57,7 +59,7 @@ def check_size(
 
 
 def too_costly(groups: Mapping[str, list[Entry]], room: float = MOST_BYTES) -> list[str]:
-    """The costliest groups, without which the rest is quickly copied."""
+    """Return the costliest groups, without which the rest is quickly copied."""
     sizes = {path: Size.of(group) for path, group in groups.items()}
     costly, kept = [], Size(0, 0)
     for path in sorted(sizes, key=lambda path: sizes[path].cost):

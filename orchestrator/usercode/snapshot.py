@@ -4,7 +4,6 @@ import atexit
 import dataclasses
 import functools
 import hashlib
-import itertools
 import logging
 import shutil
 import tempfile
@@ -19,12 +18,16 @@ from orchestrator.config.experiment import Experiment
 from orchestrator.config.program import is_script, words_of
 from orchestrator.config.references import source_file
 from orchestrator.storage import Folder, is_uri
-from orchestrator.usercode.imports import Project, needed_files, project_root
+from orchestrator.usercode.imports import needed_files, project_root
+from orchestrator.usercode.modules import Project
 
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
-_FOLDER, _INDEX = "code", "index.json"
+_FOLDER = "code"
+_INDEX = "index.json"
+_MAX_MODEL_DEPTH = 5
+"""A model lies in run/best, or at the deepest in run/trials/<trial>/folds/<fold>/best."""
 T = TypeVar("T")
 
 
@@ -41,11 +44,11 @@ class _Source:
 
     @property
     def folder(self) -> str:
-        """Of the copies. No identifier, so that it is never taken for a package."""
+        """The folder of the copies. Its name is no identifier, and so no package's."""
         return f"project-{_digest(self.root.encode())[:8]}"
 
     def is_named_by(self, file: Path) -> bool:
-        """A run that went on from the copy names that, wherever it lay then."""
+        """Whether `file` is the original, or a copy from which an earlier resume ran."""
         return str(file) == self.original or file.as_posix().endswith(f"/{self.folder}/{self.main}")
 
     def is_unchanged(self) -> bool:
@@ -70,7 +73,7 @@ def snapshot_code(settings: object, run: Folder, only: Container[str] | None = N
             sources[str(file)] = _copy(file, code)
         return reference
 
-    _replaced(settings, copy)
+    _map_references(settings, copy)
     if sources and settings:
         stored = [dataclasses.asdict(source) for source in sources.values()]
         code.write_json(_INDEX, {"format": FORMAT, "sources": stored})
@@ -86,12 +89,12 @@ def uncopied_sources(settings: object, run: Folder) -> list[str]:
             found.append(str(file))
         return reference
 
-    _replaced(settings, note)
+    _map_references(settings, note)
     return found
 
 
 def files_of(settings: object) -> set[Path]:
-    """The user's source files that the settings name, and those that these import."""
+    """Return the user's source files that the settings name, and those that these import."""
     if isinstance(settings, str):
         file = None if is_uri(settings) else source_file(settings)
         return set(needed_files(file.resolve())) if file and file.is_file() else set()
@@ -99,7 +102,7 @@ def files_of(settings: object) -> set[Path]:
 
 
 def locate_code(settings: T, run: Folder, but: Container[str] = ()) -> T:
-    """An experiment, or prepared data, with the run's copy of each source gone or edited.
+    """Point an experiment, or prepared data, at the run's copy of each missing or edited source.
 
     The sources in `but` stay where they are.
     """
@@ -107,34 +110,37 @@ def locate_code(settings: T, run: Folder, but: Container[str] = ()) -> T:
     def locate(reference: str, file: Path) -> str:
         if str(file) in but or not (source := _source_of(file, run)):
             return reference
-        if source.is_unchanged() if str(file) == source.original else file.is_file():
+        names_the_original = str(file) == source.original
+        is_usable = source.is_unchanged() if names_the_original else file.is_file()
+        if is_usable:
             return reference
-        return _pointed(reference, _copied_root(source, run) / source.main)
+        return _with_file(reference, _copied_root(source, run) / source.main)
 
-    return _replaced(settings, locate)  # type: ignore[no-any-return]
+    return _map_references(settings, locate)  # type: ignore[no-any-return]
 
 
 def edited_sources(run: Folder) -> list[str]:
-    """The files that are still there, but that differ from the run's copy, or whose imports do."""
+    """List the sources that still exist, but that differ from the run's copy, imports included."""
     sources = _read_index(run / _FOLDER)
     return [s.original for s in sources if Path(s.original).is_file() and not s.is_unchanged()]
 
 
 def code_as_trained(reference: str, model: Folder, projects: list[Project]) -> str:
-    """The original of a saved model's reference if that is unchanged, or else its run's copy.
+    """Point a saved model's reference at the original if unchanged, or else at its run's copy.
 
-    `projects` gets the one that must be active while that code runs.
+    The project that must be active while that code runs is appended to `projects`.
     """
     if (file := source_file(reference)) is None:
         return reference
-    # A model lies in run/best, or at the deepest in run/trials/<trial>/folds/<fold>/best.
-    for run in itertools.accumulate(range(5), lambda folder, _: folder.parent, initial=model):
+    run = model
+    for _ in range(_MAX_MODEL_DEPTH + 1):
         if source := _source_of(file, run):
             root = Path(source.root) if source.is_unchanged() else _copied_root(source, run)
             if root != Path(source.root) and Path(source.original).is_file():
                 logger.warning(f"{source.original} has changed. The model runs on the run's copy.")
             projects.append(Project(root / source.main, [root / name for name in source.files]))
-            return _pointed(reference, root / source.main)
+            return _with_file(reference, root / source.main)
+        run = run.parent
     return reference
 
 
@@ -162,12 +168,12 @@ def _copied_root(source: _Source, run: Folder) -> Path:
     code = run / _FOLDER
     if code.local and not Path(source.root).is_dir():
         return code.local / source.folder
-    return _laid_out(code / source.folder, source.root, tuple(source.files.items()))
+    return _copy_among_links(code / source.folder, source.root, tuple(source.files.items()))
 
 
 @functools.cache
-def _laid_out(copies: Folder, root: str, files: tuple[tuple[str, str], ...]) -> Path:
-    """The copies, among links to all else in the project, since code reads files beside itself."""
+def _copy_among_links(copies: Folder, root: str, files: tuple[tuple[str, str], ...]) -> Path:
+    """Put the copies among links to the rest of the project, as code reads files beside itself."""
     scratch = Path(tempfile.mkdtemp(prefix="orchestrator-code-")).resolve()
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
     folder = scratch / copies.name
@@ -182,7 +188,7 @@ def _laid_out(copies: Folder, root: str, files: tuple[tuple[str, str], ...]) -> 
     return folder
 
 
-def _pointed(reference: str, file: Path) -> str:
+def _with_file(reference: str, file: Path) -> str:
     return f"{file}:{reference.rpartition(':')[2]}"
 
 
@@ -190,8 +196,8 @@ def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def _replaced(value: Any, change: Callable[[str, Path], str]) -> Any:
-    """With each `file.py:name` in it changed. What holds no change is returned as it is."""
+def _map_references(value: Any, change: Callable[[str, Path], str]) -> Any:
+    """Apply `change` to each `file.py:name` in a value. Unchanged parts are not copied."""
     if isinstance(value, str):
         file = None if is_uri(value) else source_file(value)
         return change(value, file) if file else value
@@ -199,27 +205,35 @@ def _replaced(value: Any, change: Callable[[str, Path], str]) -> Any:
         return value
     old = _members(value)
     if isinstance(value, Experiment) and value.run:
-        return value.model_copy(update={"run": _in_program(value.run, change)})
-    new = {key: _replaced(member, change) for key, member in old.items()}
-    if not (changed := {key: member for key, member in new.items() if member is not old[key]}):
+        return value.model_copy(update={"run": _map_run(value.run, change)})
+    new = {key: _map_references(member, change) for key, member in old.items()}
+    changed = {key: member for key, member in new.items() if member is not old[key]}
+    if not changed:
         return value
     if isinstance(value, BaseModel):
         return value.model_copy(update=changed)
-    if isinstance(value, dict | list | tuple):
-        return new if isinstance(value, dict) else type(value)(new.values())
+    if isinstance(value, dict):
+        return new
+    if isinstance(value, list | tuple):
+        return type(value)(new.values())
     return dataclasses.replace(value, **changed)
 
 
-def _in_program(run: Any, change: Callable[[str, Path], str]) -> Any:
-    """A script among its words counts as a reference to nothing in that file."""
+def _map_run(run: Any, change: Callable[[str, Path], str]) -> Any:
+    """Apply `change` to the function or the scripts of `run`."""
     if not (words := words_of(run)):
-        return _replaced(run, change)
-    words = [change(f"{w}:", Path(w))[:-1] if w.startswith("/") else w for w in words]
-    return words[0] if isinstance(run, str) else words
+        return _map_references(run, change)
+    changed = []
+    for word in words:
+        if word.startswith("/"):  # A script is treated as `file:name` with an empty name.
+            changed.append(change(f"{word}:", Path(word)).removesuffix(":"))
+        else:
+            changed.append(word)
+    return changed[0] if isinstance(run, str) else changed
 
 
 def _members(value: Any) -> dict[Any, Any]:
-    """The user's own objects, such as a dataset, are not looked into."""
+    """Return the parts of a container or of one of our objects. The user's objects have none."""
     if type(value) in (dict, list, tuple):
         return value if isinstance(value, dict) else dict(enumerate(value))
     if not type(value).__module__.startswith("orchestrator."):

@@ -14,7 +14,7 @@ from orchestrator.scaffold.script.space import has_rate
 
 SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 _FOLDERS = ("config", "configs", "conf", "cfg", "cfgs", "settings", "options", "experiments")
-_OF_OTHER_TOOLS = (
+_OTHER_TOOLS_NAMES = (
     *("pyproject", "package", "environment", "docker-compose", "mkdocs", "ruff", "dvc"),
     *("codecov", "conda", "pixi", "result", "results", "metrics"),
 )
@@ -28,7 +28,7 @@ def values_in(file: Path) -> dict[str, Any]:
 
 
 def files_near(source: Source, suffixes: tuple[str, ...] = SUFFIXES) -> list[Path]:
-    """Beside the script or in a folder of configs, the shallowest first."""
+    """List the config files beside the script or in a folder of configs, shallowest first."""
     files: list[Path] = []
     for folder in source.folders:
         files += sorted(folder.iterdir())
@@ -39,7 +39,7 @@ def files_near(source: Source, suffixes: tuple[str, ...] = SUFFIXES) -> list[Pat
 
 
 def existing(source: Source, name: object) -> Path | None:
-    """The config file that a text in the script names."""
+    """Return the config file that a string in the script names, if it exists."""
     if not isinstance(name, str) or not name.endswith(SUFFIXES):
         return None
     paths = [Path(os.path.normpath(folder / name)) for folder in source.folders]
@@ -47,13 +47,16 @@ def existing(source: Source, name: object) -> Path | None:
 
 
 def named_in(source: Source) -> Path | None:
-    files = [file for node in source.nodes if (file := existing(source, text_of(node)))]
+    files = []
+    for node in source.nodes:
+        if file := existing(source, text_of(node)):
+            files.append(file)
     readable = dict(_readable(files))
     return max(readable, key=lambda file: has_rate(readable[file]), default=None)
 
 
 def likeliest(source: Source, wanted: set[str]) -> Path | None:
-    """The one with the most keys among the `wanted` words."""
+    """Pick the config file that has a learning rate and the most keys among the `wanted` words."""
     fitness = {}
     for file, values in _readable(files_near(source)):
         keys = {step for key in values for step in key.split(".")}
@@ -64,7 +67,7 @@ def likeliest(source: Source, wanted: set[str]) -> Path | None:
 
 def _readable(files: list[Path]) -> Iterator[tuple[Path, dict[str, Any]]]:
     for file in files:
-        is_foreign = file.stem in _OF_OTHER_TOOLS or file.name.startswith(".")
+        is_foreign = file.stem in _OTHER_TOOLS_NAMES or file.name.startswith(".")
         if is_foreign or file.stat().st_size > _LARGEST_FILE:
             continue
         with contextlib.suppress(InputError):

@@ -11,38 +11,43 @@ from orchestrator.scaffold.script.source import Source, called_name, keyword, li
 
 _USUAL_FOLDERS = ("data", "dataset", "datasets", "cache", ".cache")
 _DATA_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet", ".npy", ".npz", ".h5")
-_OF_DATA = re.compile(r"data|cache|download|corpus", re.IGNORECASE)
-_OF_A_FOLDER = re.compile(r"dir|root|folder|path|home|cache", re.IGNORECASE)
-_OF_OUTPUT = re.compile(r"out|save|ckpt|checkpoint|log|result|run_?dir|model_?dir", re.IGNORECASE)
+_DATA_WORDS = re.compile(r"data|cache|download|corpus", re.IGNORECASE)
+_FOLDER_WORDS = re.compile(r"dir|root|folder|path|home|cache", re.IGNORECASE)
+_OUTPUT_WORDS = re.compile(
+    r"out|save|ckpt|checkpoint|log|result|run_?dir|model_?dir", re.IGNORECASE
+)
 _PATH = re.compile(r"[\w.][\w./ -]{0,200}")
 _WRITES = ("save", "savez", "savefig", "to_csv", "save_pretrained", "save_checkpoint")
 
 
 def working_folder(candidates: list[Path], texts: Iterable[Any]) -> Path:
-    """The first of those from which the most relative paths lead somewhere."""
+    """Pick the first candidate from which the most relative paths exist."""
     paths = {path for text in texts if (path := _relative_path(text))}
     return max(candidates, key=lambda folder: sum((folder / path).exists() for path in paths))
 
 
 def is_output(name: str) -> bool:
-    return bool(_OF_OUTPUT.search(name.replace("dropout", "")))
+    return bool(_OUTPUT_WORDS.search(name.replace("dropout", "")))
 
 
 def data_for(option: str, project: Path) -> str | None:
-    """For an option such as `data_dir` or `train_file`, if only one thing in the project fits."""
+    """Find the data for an option such as `data_dir` or `train_file`, if only one thing fits."""
     found = re.fullmatch(r"(data|train|val|test)[a-z]*[_-]?(\w*)", option)
-    if not found or found[2] not in ("", "dir", "root", "folder", "path", "file", "data", "csv"):
+    if not found:
         return None
-    if found[1] == "data" and found[2] not in ("file", "csv") and (project / "data").is_dir():
+    prefix, suffix = found.groups()
+    if suffix not in ("", "dir", "root", "folder", "path", "file", "data", "csv"):
+        return None
+    if prefix == "data" and suffix not in ("file", "csv") and (project / "data").is_dir():
         return "data"
-    name = "*" if found[1] == "data" else f"{found[1]}*"
+    name = "*" if prefix == "data" else f"{prefix}*"
     files = [*project.glob(name), *project.glob(f"data/{name}")]
     files = [file for file in files if file.suffix in _DATA_SUFFIXES]
     return str(files[0].relative_to(project)) if len(files) == 1 else None
 
 
 def shared_folders(source: Source, values: Mapping[str, Any]) -> list[str]:
-    """Those that hold data or a cache, or will once the script has downloaded it."""
+    """List the folders that hold data or a cache, or will once the script has downloaded it."""
     named = [*values.items(), *_named_texts(source)]
     folders = [Path(name) for name in _USUAL_FOLDERS if (source.project / name).is_dir()]
     folders += _downloads(source, dict(named))
@@ -51,11 +56,11 @@ def shared_folders(source: Source, values: Mapping[str, Any]) -> list[str]:
     for name, value in named:
         if not (path := _relative_path(value)):
             continue
-        if is_output(name.rpartition(".")[2]) and not _OF_DATA.search(name):
+        if is_output(name.rpartition(".")[2]) and not _DATA_WORDS.search(name):
             outputs.append(path)
-        elif _OF_DATA.search(name) and (source.project / path).exists():
+        elif _DATA_WORDS.search(name) and (source.project / path).exists():
             folders.append(path if (source.project / path).is_dir() else path.parent)
-        elif _OF_DATA.search(name) and _OF_A_FOLDER.search(name.rpartition(".")[2]):
+        elif _DATA_WORDS.search(name) and _FOLDER_WORDS.search(name.rpartition(".")[2]):
             folders.append(path.parent if path.suffix else path)
     folders += [Path(text) for text in source.words() if _is_made(text, source)]
 
@@ -68,7 +73,7 @@ def shared_folders(source: Source, values: Mapping[str, Any]) -> list[str]:
 
 
 def _relative_path(value: Any) -> Path | None:
-    """Also after the project's root, as in `${paths.root_dir}/data`."""
+    """Read a value as a relative path, also in the form `${paths.root_dir}/data`."""
     if not isinstance(value, str):
         return None
     text = re.sub(r"^\$\{[^}]*(root|cwd|work_dir)[^}]*\}/", "", value)
@@ -76,7 +81,7 @@ def _relative_path(value: Any) -> Path | None:
 
 
 def _named_texts(source: Source) -> Iterator[tuple[str, str]]:
-    """Texts that the code assigns to a name, or passes under one."""
+    """Yield the strings that the code assigns to a name, or passes under one."""
     for node in source.nodes:
         match node:
             case ast.Assign(targets=[target]) | ast.AnnAssign(target=target):
@@ -96,7 +101,7 @@ def _named_texts(source: Source) -> Iterator[tuple[str, str]]:
 
 
 def _downloads(source: Source, named: Mapping[str, Any]) -> Iterator[Path]:
-    """As in `MNIST("mnist", download=True)`."""
+    """Yield the folders of calls such as `MNIST("mnist", download=True)`."""
     for call in source.calls():
         root = keyword(call, "root") or next(iter(call.args), None)
         if root and keyword(call, "download"):

@@ -22,7 +22,7 @@ _FILLERS = {
     *("done", "finished", "results", "and", "value", *_COUNTS),
 }
 _SUMMARIES = ("best", "final", "lowest", "highest", "initial", "baseline")
-_SPELT_OUT = {"acc": "accuracy", "ppl": "perplexity", "err": "error"}
+_ABBREVIATIONS = {"acc": "accuracy", "ppl": "perplexity", "err": "error"}
 _WORD = re.compile(r"[A-Za-z][A-Za-z\d]*(?:[@-]\d+)?")
 _SEPARATOR = re.compile(r"[,;|\t]| -+ |\. ")
 _SAMPLE = 7000
@@ -39,13 +39,13 @@ class Printed:
 
 
 def split_in(text: str) -> str | None:
-    """`train`, `val` or `test`, if the text names just one of them."""
+    """Return `train`, `val` or `test`, if the text names just one of them."""
     splits = {_split_of(word) for word in _words(text)} - {None}
     return splits.pop() if len(splits) == 1 else None
 
 
 def is_summary(name: str) -> bool:
-    """Such as the best loss so far, which is no validation of its own."""
+    """Whether a name is that of a summary, such as the best loss so far."""
     return any(word in _SUMMARIES for word in _words(name))
 
 
@@ -64,7 +64,7 @@ def scores_in(lines: list[Line]) -> list[Printed]:
 
 
 def count_for(score: Printed, lines: list[Line]) -> Printed | None:
-    """The script's own count at that score: in the same line, or in a heading above it."""
+    """Find the step or epoch printed with a score: in the same line, or in a heading above it."""
     counts = _counts_in(score.line)
     if len(counts) > 1:  # A step within an epoch starts again, and an epoch may come twice.
         counts = [count for count in counts if "global" in count.line.values[count.place]]
@@ -79,13 +79,16 @@ def count_for(score: Printed, lines: list[Line]) -> Printed | None:
 
 
 def pattern_for(value: Printed, known: list[Printed], lines: list[Line]) -> str | None:
-    """The shortest that finds the value, and in no line a value of another name."""
+    """Find the shortest pattern that captures the value, and no value of another name."""
     alike = [own for own in [value, *known] if own.name == value.name]
+
+    def captures_another(pattern: str, line: Line) -> bool:
+        allowed = {own.place for own in alike if own.line == line}
+        return not _places(pattern, line) <= allowed
+
     for pattern in _candidates(value, lines):
-        if value.place in _places(pattern, value.line) and all(
-            _places(pattern, line) <= {own.place for own in alike if own.line == line}
-            for line in lines
-        ):
+        finds_the_value = value.place in _places(pattern, value.line)
+        if finds_the_value and not any(captures_another(pattern, line) for line in lines):
             return pattern
     return None
 
@@ -120,16 +123,16 @@ def _split_of(word: str) -> str | None:
     return next((split for split, words in _SPLITS.items() if re.fullmatch(words, word)), None)
 
 
-def _split_of_value(line: Line, place: int, of_the_line: str | None) -> str | None:
-    """Where its label names none. A function called `train` often validates too."""
-    of_function = split_in(line.function) if line.function != "train" else None
-    if of_function == "train" and not re.search("epoch|step|batch", line.function):
-        of_function = None
-    return of_the_line or split_in(line.values[place]) or of_function
+def _split_of_value(line: Line, place: int, line_split: str | None) -> str | None:
+    """Infer a value's split from its line, its code or its function, if its label names none."""
+    function_split = split_in(line.function)
+    if function_split == "train" and not re.search("epoch|step|batch", line.function):
+        function_split = None  # A function called `train` often validates too.
+    return line_split or split_in(line.values[place]) or function_split
 
 
 def _label(line: Line, place: int) -> str:
-    """The words before a value. They may have a count among them: "Loss at epoch 3: 0.1"."""
+    """Return the words before a value, which may hold a count: "Loss at epoch 3: 0.1"."""
     texts = line.text.split(VALUE)
     label = texts[place]
     if _announces_a_count(label):
@@ -145,7 +148,7 @@ def _announces_a_count(text: str) -> bool:
 
 
 def _score_name(label: str) -> str | None:
-    """`recon_loss` for "Val Recon Loss:". None for "loss weight:" or "saved to"."""
+    """Convert a label such as "Val Recon Loss:" to `recon_loss`, or to None if it is no score."""
     heading, _, clause = label.rstrip(" :=([").rpartition(": ")
     words = _words(clause)
     splits = [place for place, word in enumerate(words) if _split_of(word)]
@@ -163,7 +166,7 @@ def _score_name(label: str) -> str | None:
 
 def _spelt_out(word: str) -> str:
     stem = word.partition("@")[0]
-    return word.replace(stem, _SPELT_OUT.get(stem, stem), 1)
+    return word.replace(stem, _ABBREVIATIONS.get(stem, stem), 1)
 
 
 def _ends_in_a_term(name: str) -> bool:
@@ -172,7 +175,7 @@ def _ends_in_a_term(name: str) -> bool:
 
 
 def _candidates(value: Printed, lines: list[Line]) -> Iterator[str]:
-    """With ever more of the line before the value."""
+    """Yield patterns for a value, with more and more of the line before it."""
     texts = value.line.text.split(VALUE)
     before = VALUE.join(texts[: value.place + 1]).rstrip(" ")
     group = r"\s*(\d+)" if value.name in _COUNTS else rf"\s*({_number(texts[value.place + 1 :])})"
@@ -191,7 +194,7 @@ def _candidates(value: Printed, lines: list[Line]) -> Iterator[str]:
 
 
 def _number(after: list[str]) -> str:
-    """Up to the next space, unless more than punctuation comes before that."""
+    """Return a pattern for a number, given the texts that follow it in the line."""
     if after[0] == "/" and len(after) > 1:  # A fraction, which is read as one number.
         return _number(after[1:])
     if after[0].strip() == "/" and len(after) > 1:
@@ -212,7 +215,7 @@ def _escaped(text: str) -> str:
 
 
 def _places(pattern: str, line: Line) -> set[int]:
-    """Which of a line's values the pattern captures."""
+    """Return the indices of the line's values that the pattern captures."""
     first, *rest = line.text.split(VALUE)
     sample = first + "".join(f"{_SAMPLE + place}{text}" for place, text in enumerate(rest))
     numbers = [re.match(r"\d+", found) for found in re.findall(pattern, sample)]

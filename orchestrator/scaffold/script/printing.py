@@ -49,7 +49,7 @@ def printed_lines(source: Source) -> list[Line]:
 
 
 def _goes_elsewhere(call: ast.Call) -> bool:
-    """To a file, or to a tracker such as `wandb.log`."""
+    """Whether a call writes to a file, or to a tracker as `wandb.log` does."""
     if file := keyword(call, "file"):
         return not re.search("stdout|stderr", ast.unparse(file))
     if called_name(call) == "write":
@@ -61,18 +61,23 @@ def _goes_elsewhere(call: ast.Call) -> bool:
 
 def _printed(call: ast.Call, source: Source) -> list[Part]:
     separator = text_of(keyword(call, "sep"))
+    arguments = [_parts(_assigned(argument, source)) for argument in call.args]
+    return _joined(" " if separator is None else separator, arguments)
+
+
+def _joined(separator: str, groups: list[list[Part]]) -> list[Part]:
     parts: list[Part] = []
-    for argument in call.args:
+    for group in groups:
         if parts:
-            parts.append(" " if separator is None else separator)
-        parts += _parts(_assigned(argument, source))
+            parts.append(separator)
+        parts += group
     return parts
 
 
 def _logged(call: ast.Call, source: Source) -> list[Part]:
     if called_name(call) == "set_postfix":
         pairs = _pairs(call.args[0]) if call.args else _keywords(call)
-        return [part for name, value in pairs for part in (", ", f"{name}=", value)][1:]
+        return _joined(", ", [[f"{name}=", value] for name, value in pairs])
     if not call.args:
         return []
     message, *arguments = call.args
@@ -83,7 +88,7 @@ def _logged(call: ast.Call, source: Source) -> list[Part]:
 
 
 def _assigned(node: ast.expr, source: Source) -> ast.expr:
-    """The text of a message that is built first and printed afterwards."""
+    """Follow a variable to the message that was built in it before it is printed."""
     if not isinstance(node, ast.Name):
         return node
     message: ast.expr | None = None
@@ -120,7 +125,7 @@ def _parts(node: ast.expr) -> list[Part]:
             func=ast.Attribute(value=ast.Constant(value=str(text)), attr="join"),
             args=[ast.List(elts=items) | ast.Tuple(elts=items)],
         ):
-            return [part for item in items for part in (text, *_parts(item))][1:]
+            return _joined(text, [_parts(item) for item in items])
         case ast.Call(args=[mapping]) if called_name(node) == "dumps":
             return _mapping(mapping, '"')
     return _mapping(node, "'")
@@ -170,7 +175,7 @@ def _formatted(text: str, call: ast.Call, values: list[ast.expr]) -> list[Part]:
 
 
 def _variants(parts: list[Part], call: ast.Call, source: Source) -> Iterator[list[Part]]:
-    """One call prints two kinds of line in `for phase in ["train", "val"]`."""
+    """Yield each form of a line, as one call prints two in `for phase in ["train", "val"]`."""
     for variable in parts:
         if isinstance(variable, ast.Name) and (texts := _texts_of(variable.id, call, source)):
             for text in texts:
@@ -180,7 +185,7 @@ def _variants(parts: list[Part], call: ast.Call, source: Source) -> Iterator[lis
 
 
 def _texts_of(name: str, call: ast.Call, source: Source) -> list[str]:
-    """The texts that a loop's variable goes through, or that callers give for a parameter."""
+    """Return the strings that a loop's variable takes, or that callers give for a parameter."""
     values: list[object] = []
     for outer in source.enclosing(call):
         if isinstance(outer, ast.For) and isinstance(outer.iter, ast.List | ast.Tuple):
@@ -192,7 +197,9 @@ def _texts_of(name: str, call: ast.Call, source: Source) -> list[str]:
         elif isinstance(outer, ast.FunctionDef):
             parameters = [argument.arg for argument in outer.args.args if argument.arg != "self"]
             defaults = dict(zip(parameters[::-1], outer.args.defaults[::-1], strict=False))
-            for caller in source.calls(outer.name) if name in parameters else ():
+            if name not in parameters:
+                continue
+            for caller in source.calls(outer.name):
                 given = defaults | dict(zip(parameters, caller.args, strict=False))
                 values.append(literal(keyword(caller, name) or given.get(name)))
     return list(dict.fromkeys(value for value in values if isinstance(value, str)))

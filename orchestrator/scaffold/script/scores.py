@@ -12,25 +12,25 @@ from orchestrator.scaffold.script.printing import printed_lines
 from orchestrator.scaffold.script.source import Source, called_name, text_of
 
 _TRAINER_LOSS = r"'eval_loss': '?([^\s',}]+)"
-"""As Transformers' Trainer prints each evaluation."""
+"""This matches the line that Transformers' Trainer prints for each evaluation."""
 
 
 @dataclass
 class Scores:
     names: list[str]
-    """The fittest first."""
+    """The names of the scores, the best for ranking trials first."""
     patterns: dict[str, str] = field(default_factory=dict)
 
     @property
     def metric(self) -> str | None:
-        """Trials that are ranked by a training score overfit, and a test score is then no test."""
-        is_fit = self.names and split_in(self.names[0]) not in ("train", "test")
-        return self.names[0] if is_fit else None
+        """The score to rank trials by, unless there are only training and test scores."""
+        is_usable = self.names and split_in(self.names[0]) not in ("train", "test")
+        return self.names[0] if is_usable else None
 
 
 def scores_of(source: Source) -> Scores:
     names = [name for name in _reported_names(source) if infer_mode(name) or split_in(name)]
-    reported = Scores(sorted(dict.fromkeys(names), key=_unfitness))
+    reported = Scores(sorted(dict.fromkeys(names), key=_preference_order))
     if reported.metric:
         return reported
     if source.imports("transformers") and any(
@@ -38,7 +38,7 @@ def scores_of(source: Source) -> Scores:
     ):
         return Scores(["eval_loss"], {"eval_loss": _TRAINER_LOSS})
     printed = _printed_scores(source)
-    names = sorted(dict.fromkeys(reported.names + printed.names), key=_unfitness)
+    names = sorted(dict.fromkeys(reported.names + printed.names), key=_preference_order)
     return Scores(names, printed.patterns)
 
 
@@ -59,7 +59,7 @@ def _uses_lightning(source: Source) -> bool:
 
 
 def _logged_names(name: ast.expr) -> Iterator[str]:
-    """A step that all stages share logs `f"{stage}_loss"`."""
+    """Yield the name in a `self.log` call. For `f"{stage}_loss"` that is `val_loss`."""
     match name:
         case ast.Constant(value=str(text)):
             yield text
@@ -72,20 +72,20 @@ def _printed_scores(source: Source) -> Scores:
     printed = patterns.scores_in(lines)
     found: dict[str, str] = {}
     step = None
-    for score in sorted(printed, key=lambda score: _unfitness(score.name)):
+    for score in sorted(printed, key=lambda score: _preference_order(score.name)):
         adds_little = is_summary(score.name) or not split_in(score.name)
         if score.name in found or (adds_little and any(map(split_in, found))):
             continue
         if pattern := patterns.pattern_for(score, printed, lines):
             count = None if found else patterns.count_for(score, lines)
-            if count and not _starts_again(count, source):
+            if count and not _restarts_each_epoch(count, source):
                 step = patterns.pattern_for(count, patterns.counts_in(lines), lines)
             found[score.name] = pattern
     return Scores(list(found), {"step": step, **found} if step else found)
 
 
-def _starts_again(count: patterns.Printed, source: Source) -> bool:
-    """Whether it counts the batches of an epoch. A count that goes back would mean a new fit."""
+def _restarts_each_epoch(count: patterns.Printed, source: Source) -> bool:
+    """Whether a count restarts in each epoch, which the job would take for a new fit."""
     if count.name in ("epoch", "ep"):
         return False
     loops = [node for node in source.nodes if isinstance(node, ast.For)]
@@ -99,7 +99,8 @@ def _starts_again(count: patterns.Printed, source: Source) -> bool:
     return False
 
 
-def _unfitness(name: str) -> tuple[int, ...]:
+def _preference_order(name: str) -> tuple[int, ...]:
+    """Sort the scores that are best for ranking trials first, such as a validation loss."""
     split = ["val", None, "test", "train"].index(split_in(name))
     mode = infer_mode(name)
     is_loss = "loss" in known_terms(name)

@@ -12,7 +12,7 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 class Source:
-    """`project` is the folder in which the user runs the script."""
+    """The syntax trees of a script and its imports. `project` is the folder it is run in."""
 
     def __init__(self, script: Path, project: Path) -> None:
         self.script, self.project = script, project
@@ -27,11 +27,11 @@ class Source:
 
     @property
     def folders(self) -> list[Path]:
-        """Those from which the script's relative paths may start."""
+        """The folders from which the script's relative paths may start."""
         return list(dict.fromkeys([self.project, self.script.parent]))
 
     def add_modules(self, names: Iterable[str]) -> None:
-        """Those of the project's classes that a config names, as `models.net.Net`."""
+        """Also read the project's modules for class names such as `models.net.Net`."""
         for name in names:
             module = name.rpartition(".")[0].replace(".", "/")
             for folder in self.folders:
@@ -40,7 +40,7 @@ class Source:
                         self._read([file, *needed_files(file)])
 
     def calls(self, *names: str) -> Iterator[ast.Call]:
-        """By the last part of the function's name. With no name, all calls."""
+        """Yield the calls to functions whose last name is one of these, or all calls."""
         for node in self.nodes:
             if isinstance(node, ast.Call) and (not names or called_name(node) in names):
                 yield node
@@ -55,13 +55,13 @@ class Source:
         return False
 
     def words(self) -> set[str]:
-        """The texts and attributes in the code, among which are the keys that it reads."""
+        """Return the strings, attributes and parameters in the code, which include its keys."""
         attributes = {node.attr for node in self.nodes if isinstance(node, ast.Attribute)}
         parameters = {node.arg for node in self.nodes if isinstance(node, ast.arg)}
         return attributes | parameters | {text for node in self.nodes if (text := text_of(node))}
 
     def enclosing(self, node: ast.AST) -> Iterator[ast.AST]:
-        """From the inside out."""
+        """Yield the nodes around a node, from the inside out."""
         while node in self._parents:
             node = self._parents[node]
             yield node
@@ -70,7 +70,7 @@ class Source:
         return next((outer for outer in self.enclosing(node) if isinstance(outer, Function)), None)
 
     def nodes_beside(self, node: ast.AST) -> list[ast.AST]:
-        """Those of the same function, or else of the same file, from top to bottom."""
+        """Return the nodes of the same function, or else of the same file, top to bottom."""
         return _in_order(self.function_of(node) or list(self.enclosing(node))[-1])
 
     def _read(self, files: Iterable[Path]) -> None:
@@ -100,7 +100,7 @@ def keyword(call: ast.Call, name: str) -> ast.expr | None:
 
 
 def literal(node: ast.expr | None) -> Any:
-    """None unless the value is written out."""
+    """Return the value of a literal, or None for any other expression."""
     try:
         return node and ast.literal_eval(node)
     except (ValueError, TypeError):

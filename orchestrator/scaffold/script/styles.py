@@ -36,9 +36,9 @@ class Style:
 
 
 def style_of(source: Source, config: Path | None) -> Style:
-    """`config` is the file that the user names, if any."""
+    """Find out how a script takes its settings. `config` is a file that the user names."""
     if main := _uncalled_function(source):
-        return _function(source, main)
+        return _function_style(source, main)
     words = [str(source.script)]
     if any(_has_subcommands(call) for call in source.calls("LightningCLI")):
         words.append("fit")  # This saves a second import of Lightning.
@@ -49,14 +49,16 @@ def style_of(source: Source, config: Path | None) -> Style:
         description = describe_script(words, str(source.project))
 
     if description.parser == "hydra":
-        return _hydra(words, description)
+        return _hydra_style(words, description)
     if description.parser == "omegaconf":
-        return _omegaconf(source)
+        return _omegaconf_style(source)
     if description.parser == "globals":
-        return _globals(source, description)
+        return _globals_style(source, description)
     if description.parser == "jsonargparse" and source.imports("LightningCLI"):
-        return _lightning_cli(source, words, description, config)
-    return _with_config(source, words, description, config) or _parser(source, words, description)
+        return _lightning_cli_style(source, words, description, config)
+    return _config_file_style(source, words, description, config) or _parser_style(
+        source, words, description
+    )
 
 
 def _has_subcommands(cli: ast.Call) -> bool:
@@ -64,7 +66,7 @@ def _has_subcommands(cli: ast.Call) -> bool:
 
 
 def _uncalled_function(source: Source) -> ast.FunctionDef | None:
-    """Of a file that would do nothing as a script."""
+    """Return the main function of a file that would do nothing if it were run as a script."""
     body = source.main.body
     if any(isinstance(node, ast.If | ast.For | ast.While | ast.With | ast.Try) for node in body):
         return None
@@ -74,7 +76,7 @@ def _uncalled_function(source: Source) -> ast.FunctionDef | None:
     return next((function for function in unused if not function.decorator_list), None)
 
 
-def _function(source: Source, main: ast.FunctionDef) -> Style:
+def _function_style(source: Source, main: ast.FunctionDef) -> Style:
     arguments = main.args
     names = [argument.arg for argument in arguments.args + arguments.kwonlyargs]
     defaults = [None] * (len(arguments.args) - len(arguments.defaults))
@@ -97,7 +99,7 @@ def _run(words: list[Any]) -> Any:
     return words[0] if len(words) == 1 else [*words, _ARGUMENTS]
 
 
-def _parser(source: Source, words: list[Any], description: Description) -> Style:
+def _parser_style(source: Source, words: list[Any], description: Description) -> Style:
     values = _defaults(description)
     numbers = {
         name: value
@@ -118,7 +120,7 @@ def _parser(source: Source, words: list[Any], description: Description) -> Style
 
 
 def _required_value(option: Declared, source: Source) -> Any:
-    """None where only the user can know."""
+    """Guess a value for a required option. Return None where only the user can know."""
     if option.default is not None or option.type in ("int", "float"):
         return option.default
     if option.choices:
@@ -128,7 +130,7 @@ def _required_value(option: Declared, source: Source) -> Any:
     return data_for(option.name, source.project)
 
 
-def _hydra(words: list[str], description: Description) -> Style:
+def _hydra_style(words: list[str], description: Description) -> Style:
     values = _defaults(description)
     params = {o.name: None for o in description.options if o.required or o.default == "???"}
     style = Style({"run": _run(words), "arguments": "hydra"}, values, params)
@@ -143,28 +145,31 @@ def _hydra(words: list[str], description: Description) -> Style:
     return style
 
 
-def _omegaconf(source: Source) -> Style:
+def _omegaconf_style(source: Source) -> Style:
     """The script merges `lr=0.1` into a config that it loads."""
     config = configs.named_in(source) or configs.likeliest(source, source.words())
     values = configs.values_in(config) if config else {}
     return Style({"run": str(source.script), "arguments": "hydra"}, values)
 
 
-def _globals(source: Source, description: Description) -> Style:
-    """As in nanoGPT, where a Python file of settings may come before the options."""
-    values, words = _defaults(description), list[Any]([str(source.script)])
+def _globals_style(source: Source, description: Description) -> Style:
+    """Describe a script like nanoGPT's, where a Python file of settings may precede the options."""
+    values = _defaults(description)
+    words: list[Any] = [str(source.script)]
     if config := _python_config(source, values):
         words.append(config)
         values |= _assigned_in(config)
     style = Style({"run": _run(words), "arguments": "equals"}, values)
     if str(values.get("device")).startswith("cuda") and not _has_gpu():
-        style.params = {"device": "cpu"} | ({"compile": False} if values.get("compile") else {})
+        style.params["device"] = "cpu"
+        if values.get("compile"):
+            style.params["compile"] = False
         style.notes.append("This machine has no GPU, so `params` asks for the CPU.")
     return style
 
 
 def _python_config(source: Source, values: dict[str, Any]) -> Path | None:
-    """One whose data has been prepared, unless the script's own has."""
+    """Find a Python config whose data has been prepared, unless the script's own data has."""
 
     def is_prepared(settings: dict[str, Any]) -> bool:
         folder = source.project / "data" / str(settings.get("dataset"))
@@ -194,7 +199,7 @@ def _has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
-def _lightning_cli(
+def _lightning_cli_style(
     source: Source, words: list[Any], description: Description, config: Path | None
 ) -> Style:
     values = _defaults(description)
@@ -217,7 +222,7 @@ def _lightning_cli(
     return Style(settings, values, dict.fromkeys(required))
 
 
-def _with_config(
+def _config_file_style(
     source: Source, words: list[Any], description: Description, config: Path | None
 ) -> Style | None:
     option = next(filter(_takes_a_config, description.options), None)
@@ -247,7 +252,9 @@ def _with_config(
         return Style({"run": _run([*words, *flags, config])}, options, required)
 
     style = Style({"run": [*words, *flags, _CONFIG], "config_file": str(config)}, values)
-    for own in (own for own in others if own.required):
+    for own in others:
+        if not own.required:
+            continue
         word = str(required[own.name] or own.name.upper())
         if own.positional and option and option.positional and _is_before(own, option, description):
             style.settings["run"].insert(style.settings["run"].index(_CONFIG), word)
@@ -273,6 +280,6 @@ def _takes_a_config(option: Declared) -> bool:
 
 
 def _reads_a_named_config(source: Source) -> bool:
-    """With no parser, as in `yaml.safe_load(open(sys.argv[1]))`."""
+    """Whether a script loads a config with no parser, as in `load(open(sys.argv[1]))`."""
     loads = any("load" in called_name(call) for call in source.calls())
     return loads and "argv" in source.words()

@@ -1,4 +1,4 @@
-"""The command that lists a cluster's jobs."""
+"""The commands about a cluster: its queue, and a Ray that is kept ready between jobs."""
 
 import json
 import sys
@@ -28,3 +28,21 @@ def queue(
         print(json.dumps(jobs, indent=2))
     else:
         print(*queue_lines(jobs), sep="\n")
+
+
+def up(
+    slots: Annotated[
+        int | None, typer.Option(min=1, help="The most trials that a job runs at once.")
+    ] = None,
+) -> None:
+    """Keep a local Ray ready, so that jobs start sooner. Ends after an idle hour."""
+    from orchestrator.cluster import up as keeper
+
+    print(keeper.up(slots))
+
+
+def down() -> None:
+    """End what `up` has started."""
+    from orchestrator.cluster import up as keeper
+
+    print("Stopped." if keeper.down() else "Nothing is up.")
