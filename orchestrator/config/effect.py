@@ -9,7 +9,7 @@ from orchestrator.config import tree
 from orchestrator.config.data import DataConfig
 from orchestrator.config.model import ModelConfig
 from orchestrator.config.optimizer import OptimizerConfig
-from orchestrator.config.program import OF_OUR_LOOP
+from orchestrator.config.program import LOOP_SECTIONS
 from orchestrator.config.references import is_reference
 from orchestrator.config.scaling import ScalingConfig
 from orchestrator.config.section import Section
@@ -59,7 +59,7 @@ MAX_COMBINATIONS = 512
 
 def sections(experiment: Settings) -> tuple[str, ...]:
     """Return the sections whose keys have effects that are known here."""
-    return () if experiment.run else OF_OUR_LOOP
+    return () if experiment.run else LOOP_SECTIONS
 
 
 def with_swept_arguments(experiment: S) -> S:
@@ -158,7 +158,7 @@ def goes_to_users_code(experiment: Settings, key: str) -> bool:
 _SPLIT_KEYS = ("validation", "test", "folds", "seed", "split", "group", "time", "series_id")
 _TARGET_KEYS = ("target", "horizon", "problem", "positive", "kind")
 
-OF_THE_PROBLEM = tuple(f"data.{name}" for name in (*_SPLIT_KEYS, *_TARGET_KEYS))
+PROBLEM_SETTINGS = tuple(f"data.{name}" for name in (*_SPLIT_KEYS, *_TARGET_KEYS))
 """These settings change the held-out rows or their targets, so that scores are not comparable."""
-OF_THE_LOSS = (*(f"train.{name}" for name in LOSS_KEYS), "data.weight")
+LOSS_SETTINGS = (*(f"train.{name}" for name in LOSS_KEYS), "data.weight")
 """These settings change what `val/loss` and `test/loss` measure."""

@@ -98,12 +98,12 @@ class Experiment(Section):
         if not isinstance(given, Mapping):
             return given
         if given.get("run") is None:
-            for key in program.OF_A_PROGRAM:
+            for key in program.RUN_KEYS:
                 is_default = key == "arguments" and given.get(key) == "auto"
                 if given.get(key) and not is_default:
                     raise ValueError(f"{key} would have no effect without `run`")
             return given
-        for key in program.OF_OUR_LOOP:
+        for key in program.LOOP_SECTIONS:
             if given.get(key):
                 raise ValueError(
                     f"{key} would have no effect beside `run`. Put what your code takes under "
@@ -282,7 +282,7 @@ class Experiment(Section):
     def _json(self, *, defaults: bool = False) -> tree.Tree:
         """Return the settings as plain data, with objects by name and variables as written."""
         settings = self.model_dump(mode="json", exclude_unset=not defaults, fallback=describe)
-        unused_keys = program.OF_OUR_LOOP if self.run else program.OF_A_PROGRAM
+        unused_keys = program.LOOP_SECTIONS if self.run else program.RUN_KEYS
         for key in unused_keys:
             settings.pop(key, None)
         # The dump turns whole-number keys into text and infinities into null, so the arguments

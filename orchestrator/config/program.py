@@ -9,9 +9,9 @@ from pydantic import AfterValidator, BeforeValidator, PlainSerializer, PlainVali
 
 from orchestrator.config.references import describe
 
-OF_OUR_LOOP = ("model", "data", "train", "optimizer", "schedule")
+LOOP_SECTIONS = ("model", "data", "train", "optimizer", "schedule")
 """The sections whose place `run` takes."""
-OF_A_PROGRAM = (
+RUN_KEYS = (
     "run",
     "params",
     "arguments",

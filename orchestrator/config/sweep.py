@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_v
 
 from orchestrator.config import lossless, tree
 from orchestrator.config.direction import Mode
-from orchestrator.config.program import OF_OUR_LOOP
+from orchestrator.config.program import LOOP_SECTIONS
 from orchestrator.config.references import is_reference
 from orchestrator.config.section import (
     Count,
@@ -97,7 +97,7 @@ class PbtConfig(Named):
     """The validations of a generation, after which the worst members go on from the best."""
 
 
-SWEEPABLE = (*OF_OUR_LOOP, "params")
+SWEEPABLE = (*LOOP_SECTIONS, "params")
 
 DEFAULT_SPACE: dict[str, Any] = {
     "optimizer.lr": {"loguniform": [1e-4, 1e-1]},

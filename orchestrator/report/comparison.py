@@ -10,7 +10,7 @@ from rich.table import Table
 
 from orchestrator.config import tree
 from orchestrator.config.direction import infer_mode
-from orchestrator.config.effect import OF_THE_LOSS, OF_THE_PROBLEM
+from orchestrator.config.effect import LOSS_SETTINGS, PROBLEM_SETTINGS
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.resolved import resolved
 from orchestrator.redact import masked
@@ -76,8 +76,8 @@ class Comparison:
     def scores(self) -> list[Row]:
         """No score is marked as the best where the runs define it differently."""
         differing = [row.name for row in self.settings()]
-        other_losses = any(name.startswith(OF_THE_LOSS) for name in differing)
-        other_problems = any(name in OF_THE_PROBLEM for name in differing)
+        other_losses = any(name.startswith(LOSS_SETTINGS) for name in differing)
+        other_problems = any(name in PROBLEM_SETTINGS for name in differing)
         rows = []
         for metric in self.metrics:
             # Further digits are float32's noise: 51 of 60 may be 0.85 or 0.84999999.

@@ -8,7 +8,7 @@ from pathlib import PurePath
 from typing import Any
 
 from orchestrator.config import effect
-from orchestrator.config.effect import OF_THE_LOSS, OF_THE_PROBLEM
+from orchestrator.config.effect import LOSS_SETTINGS, PROBLEM_SETTINGS
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.model import data_of
 from orchestrator.config.references import describe
@@ -39,13 +39,13 @@ def refuse_unlike_settings(experiment: Experiment) -> None:
         raise InputError(
             "train.metrics cannot be swept: it changes no model. List all that you want."
         )
-    if keys := _differing(trials, OF_THE_PROBLEM):
+    if keys := _differing(trials, PROBLEM_SETTINGS):
         raise InputError(
             f"{keys[0]} cannot be swept: it changes the rows or the targets that a trial is judged "
             "on, so the easiest problem would win. Give each value a run of its own."
         )
     by_loss = "val/loss" in given_modes(experiment, "sweep")
-    if by_loss and (keys := [*_differing(trials, OF_THE_LOSS), *_loss_arguments(experiment)]):
+    if by_loss and (keys := [*_differing(trials, LOSS_SETTINGS), *_loss_arguments(experiment)]):
         raise _other_loss(keys[0])
 
 
@@ -80,9 +80,9 @@ def judged_alike(earlier: Experiment, experiment: Experiment) -> bool:
     if earlier.run or experiment.run:
         return bool(earlier.run and experiment.run)
     pair = [_with_split_seed(earlier), _with_split_seed(experiment)]
-    keys = list(OF_THE_PROBLEM)
+    keys = list(PROBLEM_SETTINGS)
     if "val/loss" in given_modes(experiment, "sweep"):
-        keys += OF_THE_LOSS
+        keys += LOSS_SETTINGS
     if "validation" in experiment.data.sources():
         keys.remove("data.seed")
     else:

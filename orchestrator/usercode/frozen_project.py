@@ -20,10 +20,9 @@ from orchestrator.errors import RunError
 from orchestrator.storage import Folder
 from orchestrator.usercode import project_files
 from orchestrator.usercode.git_ignores import ignored_files
-from orchestrator.usercode.imports import needed_files
+from orchestrator.usercode.imports import import_folders, needed_files
 from orchestrator.usercode.project_files import Entry
 from orchestrator.usercode.project_size import MOST_FILES, check_size
-from orchestrator.usercode.resolving import import_folders
 
 FORMAT = 1
 CODE = "code"

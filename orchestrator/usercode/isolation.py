@@ -25,11 +25,12 @@ class Isolation:
     """
 
     def __init__(self) -> None:
-        self._settings = process_state.read_settings()
         self._path = list(sys.path)
         self._modules = set(sys.modules)
         self._patches = process_state.Patches()
         self._first_probe = process_state.probe_training_step()
+        # After the probe, whose first optimizer has torch set a variable of the environment.
+        self._settings = process_state.read_settings()
         self._has_unloaded = False
         self._library_is_patched = False
 
@@ -78,7 +79,7 @@ class Isolation:
         process_state.restore_settings(after_second | set_by_libraries)
         return result
 
-    def is_as_new(self) -> bool:
+    def is_reusable(self) -> bool:
         """Whether all that the trials changed was undone, so that the process can be reused."""
         if self._library_is_patched:
             return False

@@ -102,7 +102,7 @@ class IsolatingWorker(Worker):
         import torch.distributed
 
         lost_group = self._had_group and not torch.distributed.is_initialized()
-        return lost_group or not self._isolation.is_as_new()
+        return lost_group or not self._isolation.is_reusable()
 
 
 def _run(request: TrialRequest, data: TrialData | None, reporter: Reporter) -> Any:

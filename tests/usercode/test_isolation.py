@@ -61,16 +61,16 @@ def test_a_change_to_the_process_is_undone(change):
     with pytest.raises(ZeroDivisionError), isolation.trial():
         exec(f"{change}; 1 / 0")
     assert observed() == before
-    assert isolation.is_as_new()
+    assert isolation.is_reusable()
 
 
 def test_a_hook_on_every_module_spoils_the_worker():
     isolation = Isolation()
     with isolation.trial():
         hook = torch.nn.modules.module.register_module_forward_hook(lambda m, x, y: y * 2)
-    spoiled = not isolation.is_as_new()
+    spoiled = not isolation.is_reusable()
     hook.remove()
-    assert spoiled and isolation.is_as_new()
+    assert spoiled and isolation.is_reusable()
 
 
 def test_each_trial_imports_the_users_files_anew(tmp_path):
@@ -124,7 +124,7 @@ def test_a_files_top_level_draws_alike_in_every_trial_and_leaves_the_generators_
         state = torch.manual_seed(seed).get_state()
         with isolation.trial():
             drawn.append(isolation.import_code(lambda: resolve(f"{tmp_path}/net.py:get", "m"))())
-        assert torch.equal(torch.get_rng_state(), state) and isolation.is_as_new()
+        assert torch.equal(torch.get_rng_state(), state) and isolation.is_reusable()
     assert drawn[0] == drawn[1]
 
 
@@ -136,4 +136,4 @@ def test_a_wrapper_left_in_a_library_spoils_the_worker(tmp_path, monkeypatch):
     isolation = Isolation()
     with isolation.trial():
         isolation.import_code(lambda: resolve(f"{tmp_path}/net.py:Net", "model"))
-    assert not isolation.is_as_new()
+    assert not isolation.is_reusable()
