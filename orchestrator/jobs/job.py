@@ -63,7 +63,7 @@ _DETACH_SECONDS = 15
 
 
 class Job:
-    """Its caller holds the folder's lock. `state` is empty, apart from `kind`, for a new job."""
+    """One process's turn at a job. The caller holds the folder's lock."""
 
     def __init__(
         self,
@@ -74,6 +74,7 @@ class Job:
         confirm: Callable[[], None],
         code: CodePlan | None = None,
     ) -> None:
+        """For a new job, `state` is empty apart from its `kind`."""
         self._experiment, self._run, self._state, self._uri = experiment, run, state, tracking_uri
         self._new = not state.id
         self._code = code or CodePlan(experiment)
@@ -89,12 +90,14 @@ class Job:
     def run(
         self, address: str | None, quiet: bool, in_process: bool = False, priority: int = 0
     ) -> Result:
-        """Raises for every ending but `finished`, after the record is complete."""
+        """Run the job. Every ending but `finished` raises, after the record is complete."""
         with Signals() as signals, self._terminal(quiet, in_process) as progress:
             self._open(priority, in_process)
             error: BaseException | None
             try:
-                with repeating("Writing the report", self._refresh, _REPORT_SECONDS, _REPORT_SHARE):
+                with repeating(
+                    "Writing the report", self._refresh_report, _REPORT_SECONDS, _REPORT_SHARE
+                ):
                     tick = partial(self._tick, progress)
                     experiment = self._experiment if self._code.is_frozen else self._code.located
                     execution = Execution(experiment, self._journal, self._run, signals, tick)
@@ -119,39 +122,24 @@ class Job:
 
     @contextlib.contextmanager
     def _terminal(self, quiet: bool, shared: bool) -> Iterator[Displays]:
-        """A terminal that is `shared` with the user's code gets no live display."""
-        with (open_terminal if shared else quiet_terminal)(self._run, self._confirm) as streams:
-            out, err = (open_console(stream, quiet=quiet) for stream in (streams.out, streams.err))
+        """Show progress. A terminal that is `shared` with the user's code gets no live display."""
+        terminal = open_terminal if shared else quiet_terminal
+        with terminal(self._run, self._confirm) as streams:
+            out = open_console(streams.out, quiet=quiet)
+            err = open_console(streams.err, quiet=quiet)
             log = open_console(streams.log)
             progress = Displays(
                 Progress(self._state, out, err, live=not shared),
                 Progress(self._state, log, log, live=False),
             )
-            self._journal.listeners.append(progress.hear)
+            self._journal.listeners.append(progress.on_event)
             with contextlib.closing(progress), contextlib.closing(self._journal):
                 yield progress
 
     def _open(self, priority: int, in_process: bool) -> None:
-        experiment, kind = self._experiment, self._state.kind
-        notices: list[str] = []
-        if self._new:
-            start = read_start(experiment) if kind == "sweep" else {}
-            notices = store_code(experiment, self._run)
-            metric, mode = ranking_of(experiment, kind)
-            self._journal.record(
-                "job",
-                format=journals.FORMAT,
-                id=uuid.uuid4().hex,
-                kind=kind,
-                metric=metric,
-                mode=mode,
-                objectives=list(objectives_of(experiment, kind).items()),
-                **start,
-                written_choices=experiment._written_choices,
-                provenance=provenance(experiment),
-                python_arguments=python_arguments(experiment),
-                code_digests=code_digests(experiment),
-            )
+        """Record that this process has started or resumed the job, and with which settings."""
+        experiment = self._experiment
+        notices = self._create() if self._new else []
         search = plan_search(self._state, experiment)
         notices += search.notices
         if search.is_changed and (added := added_code(experiment, self._run)):
@@ -198,11 +186,33 @@ class Job:
         if not self._code.starts_over:
             self._open_mirror()
 
+    def _create(self) -> list[str]:
+        """Store a new job's code and record its first event. Return notices for the user."""
+        experiment, kind = self._experiment, self._state.kind
+        start = read_start(experiment) if kind == "sweep" else {}
+        notices = store_code(experiment, self._run)
+        metric, mode = ranking_of(experiment, kind)
+        self._journal.record(
+            "job",
+            format=journals.FORMAT,
+            id=uuid.uuid4().hex,
+            kind=kind,
+            metric=metric,
+            mode=mode,
+            objectives=list(objectives_of(experiment, kind).items()),
+            **start,
+            written_choices=experiment._written_choices,
+            provenance=provenance(experiment),
+            python_arguments=python_arguments(experiment),
+            code_digests=code_digests(experiment),
+        )
+        return notices
+
     def _before_training(self) -> None:
         """A resume changes the folder only here, when the cluster can no longer refuse it."""
         self._detach_at = time.monotonic() + _DETACH_SECONDS
         if not self._experiment.run:
-            self._close_cache()
+            self._make_cache_private()
         if self._new:
             return
         take_edits(self._code, self._experiment, self._journal, self._run)
@@ -221,8 +231,8 @@ class Job:
         write_editable(self._run, layout.EXPERIMENT, content, keep_edits=False)
         self._wrote_settings = True
 
-    def _close_cache(self) -> None:
-        """It holds the rows of the data."""
+    def _make_cache_private(self) -> None:
+        """Close the cache to other users, since it holds the rows of the data."""
         if cache := cache_for(self._run).local:
             permissions.make_private_folder(cache)
 
@@ -237,12 +247,12 @@ class Job:
             detaching.let_go(self._run)
         progress.tick()
         written = self._written_result or {}
-        has_turned = self._state.reason != written.get("reason")
-        if has_turned or time.monotonic() > self._result_due:
+        reason_changed = self._state.reason != written.get("reason")
+        if reason_changed or time.monotonic() > self._result_due:
             self._write_result()
 
-    def _refresh(self) -> None:
-        """The report, from a state of its own, so that no trial waits for the journal's lock."""
+    def _refresh_report(self) -> None:
+        """Rewrite the report from a separate state, so that no trial waits for the journal."""
         if self._state.updated != self._reported:
             state = self._follower.catch_up()
             self._confirm()
@@ -259,37 +269,64 @@ class Job:
         return result
 
     def _close(self, error: BaseException | None, received: int | None, shown: Displays) -> Result:
-        refused = isinstance(error, InputError) and not received
-        # Code that trains by itself may have done much before it is found wanting.
-        worked = self._state.runs_program and self._state.has_worked
-        if (
-            refused
-            and self._new
-            and not detaching.has_let_go()  # Then the folder is the only place for the error.
-            and not (worked or any(t.steps for t in self._state.trials.values()))
-        ):
-            self._withdraw(error)
-        held = any(t.status == "pending" and t.reason for t in self._state.trials.values())
-        outage = error and Failure.of(error).cause == "storage"
-        status = (
-            "finished" if not error else "interrupted" if received or held or outage else "failed"
-        )
-        cause = str(Failure.of(error)) if error and not received else None
-        if refused and not self._new and not self._state.has_worked:
-            self._journal.record("refused", error=cause)
-            if self._wrote_settings:
-                self._write_settings(Experiment._checked(self._state.settings))
+        """Complete the record, and then return the result or raise what ended the job."""
+        failure = Failure.of(error) if error else None
+        is_refused = isinstance(error, InputError) and not received
+        is_outage = failure is not None and failure.cause == "storage"
+        message = str(failure) if failure and not received else None
+
+        if error and is_refused and self._can_undo_start():
+            self._undo_start(error)
+            raise error
+        if is_refused and not self._new and not self._state.has_worked:
+            self._record_refusal(message)
+        elif not error:
+            self._record_end("finished", message)
+        elif received or is_outage or self._has_paused_trial():
+            self._record_end("interrupted", message)
         else:
-            self._journal.record("closed", status=status, error=cause)
-            self._journal.sync()
-            self._write_settings(self._experiment)
+            self._record_end("failed", message)
+        result = self._publish(shown, is_outage)
+
+        if message and detaching.has_let_go():
+            shown.say(f"Error: {message}", "red")
+        if not is_refused and not is_outage:
+            shown.show(summary(self._state, self._run))
+        if received:
+            raise Interrupted(received, result)
+        if not error:
+            return result
+        if failure and is_outage:
+            error = failure.as_error()
+        if self._state.status != "finished":
+            vars(error)["result"] = result
+        raise error
+
+    def _has_paused_trial(self) -> bool:
+        """Return whether a trial was paused for a reason that the user can mend and resume."""
+        trials = self._state.trials.values()
+        return any(trial.status == "pending" and trial.reason for trial in trials)
+
+    def _record_end(self, status: str, message: str | None) -> None:
+        self._journal.record("closed", status=status, error=message)
+        self._journal.sync()
+        self._write_settings(self._experiment)
+
+    def _record_refusal(self, message: str | None) -> None:
+        """Leave a job as it was before a resume that was refused."""
+        self._journal.record("refused", error=message)
+        if self._wrote_settings:
+            self._write_settings(Experiment._checked(self._state.settings))
+
+    def _publish(self, shown: Displays, is_outage: bool) -> Result:
+        """Bring result.json, the report and MLflow up to date with the ended job."""
         self._journal.sync()
         self._write_result()
         try:
             write_report(self._state, self._run)
-        except Exception as problem:  # the job's own outcome matters more
+        except Exception as problem:  # The job's own outcome matters more.
             logger.exception("The report could not be written.")
-            if not outage:
+            if not is_outage:
                 shown.say(f"The report could not be written: {problem}", "yellow")
         if self._mirror and (unsent := self._mirror.close()):
             shown.say(
@@ -297,21 +334,19 @@ class Job:
                 "`orchestrator resume` on the run folder sends the rest.",
                 "yellow",
             )
-        result = self._write_result()
-        if cause and detaching.has_let_go():
-            shown.say(f"Error: {cause}", "red")
-        if not refused and not outage:
-            shown.show(summary(self._state, self._run))
-        if received:
-            raise Interrupted(received, result)
-        if error:
-            error = Failure.of(error).as_error() if outage else error
-            if self._state.status != "finished":
-                vars(error)["result"] = result
-            raise error
-        return result
+        return self._write_result()
 
-    def _withdraw(self, error: BaseException | None) -> None:
+    def _can_undo_start(self) -> bool:
+        """Return whether the job is new, and its folder holds nothing that is worth keeping."""
+        if not self._new:
+            return False
+        if detaching.has_let_go():
+            return False  # The folder is the only place for the error.
+        if self._state.runs_program and self._state.has_worked:
+            return False  # Code that trains by itself may have done much without a report.
+        return not any(trial.steps for trial in self._state.trials.values())
+
+    def _undo_start(self, error: BaseException) -> None:
         """Bad input stopped the job before its first update: leave the folder free for another."""
         self._journal.record("closed", status="failed", error=str(error))
         if self._mirror:
@@ -322,5 +357,3 @@ class Job:
             self._run.remove(name)
         if project:
             (self._run / WITHHELD).remove(project.copies)
-        assert error is not None
-        raise error

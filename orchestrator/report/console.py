@@ -58,7 +58,7 @@ class Progress:
     def show(self, content: RenderableType) -> None:
         self._out.print("", content)
 
-    def hear(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         kind, trial = event["event"], self._state.trials.get(event.get("trial") or "")
         if kind == "notice":
             self.say(event["text"])

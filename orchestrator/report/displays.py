@@ -18,9 +18,9 @@ class Displays:
         for display in self._displays:
             display.show(content)
 
-    def hear(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         for display in self._displays:
-            display.hear(event)
+            display.on_event(event)
 
     def tick(self) -> None:
         for display in self._displays:

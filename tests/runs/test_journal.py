@@ -131,7 +131,7 @@ def test_a_live_board_on_a_terminal_and_plain_lines_in_a_pipe(journal, monkeypat
     monkeypatch.setenv("COLUMNS", "100")
     out = stream()
     progress = Progress(journal.state, open_console(out), open_console(out))
-    journal.listeners.append(progress.hear)
+    journal.listeners.append(progress.on_event)
     for number in range(6):
         begin_trial(journal, number, **{"optimizer.lr": 0.125})
         now[0] += 10
