@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 
 class BackgroundWriter:
-    """One write at a time. Its error is raised in the caller's thread, at a later call."""
+    """Runs one write at a time. Its error is raised in the caller's thread, at a later call."""
 
     def __init__(self) -> None:
         self._pending: Future[None] | None = None

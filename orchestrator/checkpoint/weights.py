@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from orchestrator.errors import InputError
 
 _COMPLEX, _SPARSE = "::real_and_imaginary", ("::indices", "::values", "::size")
-"""End the names of the parts of a tensor that safetensors has no type or layout for."""
+"""These suffixes name the parts of a tensor that safetensors has no type or layout for."""
 
 
 def weights_of(module: nn.Module) -> dict[str, Tensor]:
-    """The state dict without its aliases, as `safetensors.torch.load_model` expects it."""
+    """Return the state dict without its aliases, as `safetensors.torch.load_model` expects."""
     state = module.state_dict()
     for name, value in state.items():
         if not isinstance(value, Tensor):
@@ -47,7 +47,7 @@ def load_weights(module: nn.Module, stored: Mapping[str, Tensor], source: str) -
 
 
 def aliases(state: Mapping[str, Tensor], prefer: Collection[str] = ()) -> set[str]:
-    """The names whose memory is all held by another name. Those in `prefer` are kept first."""
+    """Return the names whose memory another name holds. Those in `prefer` are kept first."""
     by_storage = defaultdict(list)
     for name, tensor in state.items():
         if not nn.parameter.is_lazy(tensor) and tensor.numel() and tensor.layout == torch.strided:
@@ -64,19 +64,21 @@ def aliases(state: Mapping[str, Tensor], prefer: Collection[str] = ()) -> set[st
 
 
 def persistent_buffers(module: nn.Module) -> list[str]:
-    """The names of the buffers that are saved with the weights."""
+    """Return the names of the buffers that are saved with the weights."""
     saved = module.state_dict().keys()
     return [name for name, _ in module.named_buffers() if name in saved]
 
 
 def to_bytes(tensors: Mapping[str, Tensor]) -> bytes:
-    parts = [p for name, tensor in tensors.items() for p in _parts(name, tensor.detach()).items()]
+    parts: list[tuple[str, Tensor]] = []
+    for name, tensor in tensors.items():
+        parts.extend(_parts(name, tensor.detach()).items())
     # safetensors refuses tensors that are strided or share memory, so those are copied.
     users = Counter(part.untyped_storage().data_ptr() for _, part in parts)
-    packed = {
-        key: part.to("cpu", copy=users[part.untyped_storage().data_ptr()] > 1).contiguous()
-        for key, part in parts
-    }
+    packed = {}
+    for key, part in parts:
+        is_shared = users[part.untyped_storage().data_ptr()] > 1
+        packed[key] = part.to("cpu", copy=is_shared).contiguous()
     try:
         return safetensors.torch.save(packed)
     except KeyError as error:

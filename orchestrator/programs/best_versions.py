@@ -22,12 +22,12 @@ _CLOCK_SECONDS = 0.02
 
 
 def series_of(name: str) -> str:
-    """Equal for versions of one file, such as `ckpt_3.pt` and `ckpt_10.pt`."""
+    """Return a key that versions of one file share, such as `ckpt_3.pt` and `ckpt_10.pt`."""
     return re.sub(r"\d+(\.\d+)?", "#", name)
 
 
 def files_of_winner(trial: Folder) -> dict[str, Folder]:
-    """Where each file for `best/` lies: as at the best report, or else as the trial has left it.
+    """Map each file for `best/` to its folder: as at the best report, or else as it was left.
 
     Later members of a series, such as the checkpoints of later epochs, are left out.
     """
@@ -38,7 +38,11 @@ def files_of_winner(trial: Folder) -> dict[str, Folder]:
         return found
     at_best = set(trial.read_json(layout.AT_BEST_INDEX))
     series = set(map(series_of, at_best))
-    found = {n: own for n, own in found.items() if n in at_best or series_of(n) not in series}
+    found = {
+        name: folder
+        for name, folder in found.items()
+        if name in at_best or series_of(name) not in series
+    }
     copies = trial / layout.AT_BEST
     return found | {name: copies for name in copies.files_and_links() if name in at_best}
 
@@ -82,48 +86,51 @@ class LateSaves:
 
 
 def _series_where(files: Files, fits: Callable[[float], bool]) -> set[str]:
-    """`fits` is given the time at which a file was saved."""
+    """Return the series of the files whose time of saving satisfies `fits`."""
     return {series_of(name) for name, (_, stamp) in files.items() if fits(stamp.modified)}
 
 
 class BestVersions:
-    """Code that prints its score does not wait, and may save just before or just after that.
+    """Keeps a copy of a trial's files as they were at its best report.
 
-    So its files are watched for a while, and of each the version nearest in time is kept.
+    Code that prints its score does not wait, and may save just before or just after that. So its
+    files are watched for a while, and of each the version nearest in time is kept.
     """
 
     def __init__(self, trial: Path, files: Callable[[], Files]) -> None:
         self._copies, self._index = trial / layout.AT_BEST, trial / layout.AT_BEST_INDEX
         self._files = files
         self._kept: dict[str, Stamp] = {}
-        self._torn: set[str] = set()
-        """Those of `_kept` that were copied in the midst of a save. Any later version is better."""
+        self._partial: set[str] = set()
+        """The kept files that were copied in the midst of a save. Any later version is better."""
         self._printed_at: float | None = None
         """When the best score was printed, for as long as a nearer version may come."""
         self._is_new_best = self._has_moved_on = False
-        self._rested_at = self._look_at = 0.0
+        self._earliest_scan_at = self._next_scan_at = 0.0
         self._late_saves = LateSaves()
 
     def validated(self, best: bool, waiting: bool, at: float) -> None:
         if waiting:
-            self._take_late_saves()
+            self._copy_late_saves()
             self._late_saves.on_report(self._files, best, at)
         if best and waiting:
             self._printed_at = None
-            self._take_all(self._files())
+            self._copy_all(self._files())
         elif best:
-            self._printed_at, self._is_new_best, self._has_moved_on = at, True, False
-            self._look_at = 0.0
-            self._look()
+            self._printed_at = at
+            self._is_new_best = True
+            self._has_moved_on = False
+            self._next_scan_at = 0.0
+            self._scan()
         else:
-            self._look()
+            self._scan()
             self._has_moved_on = True
 
     def tick(self) -> None:
-        if time.monotonic() >= self._look_at:
-            self._look()
+        if time.monotonic() >= self._next_scan_at:
+            self._scan()
 
-    def _take_late_saves(self) -> None:
+    def _copy_late_saves(self) -> None:
         if not self._late_saves.are_due:
             return
         late = {name: file for name, file in self._files().items() if self._late_saves.covers(name)}
@@ -132,35 +139,36 @@ class BestVersions:
             if series_of(name) in map(series_of, newer):
                 self._drop(name)
         for name, (path, stamp) in newer.items():
-            self._take(name, path, stamp)
+            self._copy(name, path, stamp)
         if newer:
             self._write_index()
 
-    def _look(self) -> None:
-        if self._printed_at is None or (began := time.monotonic()) < self._rested_at:
+    def _scan(self) -> None:
+        began = time.monotonic()
+        if self._printed_at is None or began < self._earliest_scan_at:
             return
         files = self._files()
         # Looking takes a while in a large project, and must leave time for listening.
-        self._rested_at = began + 2 * (time.monotonic() - began)
-        self._consider(files)
-        self._look_at = began + min(1, max(0, time.time() - self._printed_at) / 10)
-        if self._has_moved_on and self._kept and not self._torn and self._is_settled():
+        self._earliest_scan_at = began + 2 * (time.monotonic() - began)
+        self._copy_nearer_versions(files)
+        self._next_scan_at = began + min(1, max(0, time.time() - self._printed_at) / 10)
+        if self._has_moved_on and self._kept and not self._partial and self._is_settled():
             self._printed_at = None
 
     def finish(self, is_final: bool) -> None:
-        """If the trial will not run again, a file that has not changed since needs no copy."""
-        self._take_late_saves()
+        """Take the last saves. If the trial `is_final`, drop the copies of unchanged files."""
+        self._copy_late_saves()
         files = self._files()
         if self._printed_at is not None:
-            self._consider(files)
+            self._copy_nearer_versions(files)
         for name, stamp in self._kept.items():
             if is_final and name in files and files[name][1] == stamp:
                 remove(self._copies / name)
 
-    def _consider(self, files: Files) -> None:
+    def _copy_nearer_versions(self, files: Files) -> None:
         if self._is_new_best:
             self._is_new_best = False
-            self._take_all(files)
+            self._copy_all(files)
             return
         nearest: dict[str, float] = {}
         for name, stamp in self._kept.items():
@@ -171,8 +179,10 @@ class BestVersions:
         for name in sorted(newer, key=lambda name: files[name][1].modified):
             path, stamp = files[name]
             series = series_of(name)
-            if self._distance(stamp) < nearest.get(series, math.inf) or self._goes_on(name, path):
-                self._take(name, path, stamp)
+            if self._distance(stamp) < nearest.get(series, math.inf) or self._was_incomplete(
+                name, path
+            ):
+                self._copy(name, path, stamp)
                 nearest[series] = self._distance(stamp)
                 taken.append(series)
         # Code that keeps only its best checkpoint has deleted the one before.
@@ -189,9 +199,9 @@ class BestVersions:
         assert self._printed_at is not None
         return time.time() - self._printed_at > max(map(self._distance, self._kept.values()))
 
-    def _goes_on(self, name: str, path: str) -> bool:
+    def _was_incomplete(self, name: str, path: str) -> bool:
         """Whether the version that was kept was still being written."""
-        if name in self._torn:
+        if name in self._partial:
             return True
         if self._has_moved_on or name not in self._kept:
             return False
@@ -208,35 +218,38 @@ class BestVersions:
         except OSError:
             return False
 
-    def _take_all(self, files: Files) -> None:
+    def _copy_all(self, files: Files) -> None:
         if not self._kept:
             remove(self._copies)  # of an earlier attempt
         for name in self._kept.keys() - files.keys():
             self._drop(name)
         for name, (path, stamp) in files.items():
             if self._kept.get(name) != stamp:
-                self._take(name, path, stamp)
+                self._copy(name, path, stamp)
         if self._kept or self._index.exists():
             self._write_index()
 
-    def _take(self, name: str, path: str, stamp: Stamp) -> None:
+    def _copy(self, name: str, path: str, stamp: Stamp) -> None:
         target = self._copies / name
         with contextlib.suppress(FileNotFoundError):  # The code has deleted or renamed it.
             draft = self._copies.with_name(f".{layout.AT_BEST}.tmp")
             remove(draft)
-            (copy_link if stat.S_ISLNK(stamp.mode) else copy_file)(Path(path), draft)
+            if stat.S_ISLNK(stamp.mode):
+                copy_link(Path(path), draft)
+            else:
+                copy_file(Path(path), draft)
             target.parent.mkdir(parents=True, exist_ok=True)
             draft.replace(target)
             self._kept[name] = stamp
-            self._torn.discard(name)
+            self._partial.discard(name)
             after = Path(path).lstat()
             if not stamp.size or (after.st_size, after.st_mtime) != (stamp.size, stamp.modified):
-                self._torn.add(name)
+                self._partial.add(name)
 
     def _drop(self, name: str) -> None:
         remove(self._copies / name)
         del self._kept[name]
-        self._torn.discard(name)
+        self._partial.discard(name)
 
     def _write_index(self) -> None:
         content = json.dumps(sorted(self._kept))

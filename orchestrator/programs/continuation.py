@@ -18,7 +18,7 @@ class StartedOver(InputError):
 
 
 class Continuation:
-    """The validations of an attempt that follows a pause, beside those from before."""
+    """Compares the validations of an attempt that follows a pause with those from before."""
 
     def __init__(self, program: Program, has_files: bool) -> None:
         if not has_files:
@@ -32,7 +32,7 @@ class Continuation:
 
     @property
     def is_in_doubt(self) -> bool:
-        """Without steps, its first score again is a plateau or a new start. The next one tells."""
+        """Whether the code repeated its first score, which is a plateau or a new start."""
         return len(self._scores) == 1 and self._scores == self._earlier_scores[:1]
 
     def saw_step_zero(self) -> None:
@@ -54,7 +54,7 @@ class Continuation:
             raise StartedOver(f"it had come to step {trained[-1]}, and then reported step {step}")
 
     def _check_score(self, score: float) -> None:
-        if self._scores[-1:] != [score]:
+        if not self._scores or self._scores[-1] != score:
             self._scores.append(score)
         if len(self._scores) == 2 and self._scores == self._earlier_scores[:2]:
             raise StartedOver("it reported its first scores again")

@@ -14,7 +14,7 @@ TAIL_LINES = 15
 
 
 class Output:
-    """The log and the patterns get the same lines: those that a terminal would be left with."""
+    """Passes the lines that a terminal would be left with to the log and the patterns."""
 
     def __init__(
         self, log: Path, patterns: Mapping[str, str], echo: Callable[[str], None] | None
@@ -30,7 +30,7 @@ class Output:
         return "".join(f"{printable(line)[:300]}\n" for line in self._tail)
 
     def add(self, content: bytes, *, settle: bool = False, last: bool = False) -> list[Printed]:
-        """Returns the new reports. `settle` says that the code is not in the midst of drawing."""
+        """Add output and return its reports. `settle` says that no line is being drawn."""
         text = self._decoder.decode(content, last)
         if self._echo and text:
             self._echo(text)

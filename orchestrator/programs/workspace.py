@@ -17,7 +17,7 @@ from orchestrator.runs import layout
 from orchestrator.storage import Folder
 
 _HOLD_SECONDS = 3.0
-"""Between two uploads, where the store limits the rate of writes to one object."""
+"""Uploads are this far apart where the store limits the rate of writes to one object."""
 
 
 class Workspace:
@@ -60,7 +60,7 @@ class Workspace:
         return bool(self._brought_back) or any(self.files.iterdir())
 
     def validated(self, best: bool, waiting: bool, at: float) -> None:
-        """The code is `waiting` for our answer, or else has printed its score at that time."""
+        """Note a validation. The code is `waiting` for our answer, or printed it at that time."""
         if self._versions:
             self._versions.validated(best, waiting, at)
 
@@ -71,7 +71,7 @@ class Workspace:
             self._pause_mark.unlink(missing_ok=True)
 
     def tick(self) -> None:
-        """Called often while the code runs."""
+        """Look for newly saved files. Call this often while the code runs."""
         if self._versions:
             self._versions.tick()
 
@@ -113,7 +113,8 @@ class Workspace:
     def save(self) -> None:
         """Upload what has changed."""
         stamps = self._stamps()
-        for name in (name for name in stamps if stamps[name] != self._saved.get(name)):
+        changed = [name for name in stamps if stamps[name] != self._saved.get(name)]
+        for name in changed:
             try:
                 self._kept.patiently(partial(_copy, Folder(str(self._root)), self._kept, name))
             except FileNotFoundError:
@@ -124,8 +125,10 @@ class Workspace:
         self._saved, self._saved_at = stamps, time.monotonic()
 
     def _stamps(self) -> dict[str, tuple[int, int]]:
+        if self._kept.local:
+            return {}  # The files are in their place, and nothing is uploaded.
         stamps = {}
-        for path in () if self._kept.local else filter(Path.is_file, self._root.rglob("*")):
+        for path in filter(Path.is_file, self._root.rglob("*")):
             with contextlib.suppress(FileNotFoundError):
                 found = path.stat()
                 stamps[path.relative_to(self._root).as_posix()] = found.st_mtime_ns, found.st_size
@@ -135,7 +138,8 @@ class Workspace:
 def _copy(source: Folder, target: Folder, name: str) -> None:
     from pyarrow import fs
 
-    (reading, origin), (writing, destination) = source.arrow(name), target.arrow(name)
+    reading, origin = source.arrow(name)
+    writing, destination = target.arrow(name)
     with target.writing(name):
         fs.copy_files(
             origin, destination, source_filesystem=reading, destination_filesystem=writing

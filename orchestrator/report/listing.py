@@ -13,7 +13,7 @@ from orchestrator.storage import Folder
 
 
 def run_lines(entries: Sequence[Entry], root: Folder) -> list[str]:
-    """One for each run, and never folded, so that they can be searched and a folder copied."""
+    """Return a line for each run. None is folded, so that a folder can be found and copied."""
     if not entries:
         return [_one_line(f"There are no runs in {near(root)}.")]
     rows = [["folder", "status", "metric", "score"]]

@@ -14,7 +14,7 @@ from orchestrator.storage import Folder
 
 _OF_A_FURTHER_RANK = re.compile(r"output-rank(\d+)\.log")
 _OF_RAYS_CLEANER = "(PlacementGroupCleaner pid="
-"""On a Ray without a dashboard, this actor of Ray Train warns of that every few seconds."""
+"""This actor of Ray Train warns every few seconds if Ray has no dashboard."""
 _TERMINAL_CONTROL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 

@@ -32,7 +32,7 @@ def pairs(values: Mapping[str, Any]) -> str:
 
 
 def scores(metrics: Mapping[str, float], first: str) -> str:
-    """Validation and test metrics, the deciding one first."""
+    """Format the validation and test metrics, with the deciding one first."""
     deciding = [name for name in (first, "train/loss") if name in metrics][:1]
     return pairs({name: metrics[name] for name in deciding + held_out_names(metrics)})
 
@@ -49,11 +49,13 @@ def progress(step: int, total: int | None) -> str:
 
 
 def tally(state: JobState) -> str:
-    """Such as `7 of 16 trials: 2 completed, 5 stopped`, or `step 90 of 450`."""
+    """Describe progress, as in `7 of 16 trials: 2 completed, 5 stopped` or `step 90 of 450`."""
     if state.kind == "train":
         trial = state.trials.get("0")
-        if not trial or not (trial.total_steps or trial.points):
-            return "not begun" if not trial or not state.runs_program else "no report"
+        if not trial:
+            return "not begun"
+        if not trial.total_steps and not trial.points:
+            return "no report" if state.runs_program else "not begun"
         return progress(trial.steps, trial.total_steps)
     counts = Counter(trial.shown_status for trial in state.searched)
     shown = (*ENDED, "running", "paused")
@@ -66,7 +68,7 @@ def tally(state: JobState) -> str:
 
 
 def summary(state: JobState, run: Folder) -> RenderableType:
-    """How the job stands, who leads, and what to type next."""
+    """Show how the job stands, who leads, and what to type next."""
     title = f"{state.name}: {state.status} after {clock(state.seconds)}, {tally(state)}"
     if state.status == "waiting":
         title = f"{state.name}: waiting, {tally(state)}"
@@ -84,10 +86,13 @@ def summary(state: JobState, run: Folder) -> RenderableType:
 
 
 def problems(state: JobState, run: Folder) -> list[Text]:
-    """Each distinct error or cause of divergence, with the trials that met it."""
+    """Return each distinct error or cause of divergence, with the trials that met it."""
     met: dict[str, list[str]] = {}
     for trial in state.trials.values():
-        if text := trial.error or (trial.status in ("diverged", "pending") and trial.reason):
+        text = trial.error
+        if not text and trial.status in ("diverged", "pending"):
+            text = trial.reason
+        if text:
             met.setdefault(without_command(text), []).append(trial.key)
     found = []
     for text, keys in met.items():
@@ -129,10 +134,10 @@ def _winner(state: JobState) -> list[str]:
     who = f"{word}: trial {best.number}" if state.kind == "sweep" else "Best model:"
     if best.variant:
         who += f" ({best.variant})"
-    lines = [
-        f"{who} at step {best.best_step}" + (" of its first seed" if state.seeds > 1 else ""),
-        f"  {scores(all_metrics(state, best), state.metric)}",
-    ]
+    heading = f"{who} at step {best.best_step}"
+    if state.seeds > 1:
+        heading += " of its first seed"
+    lines = [heading, f"  {scores(all_metrics(state, best), state.metric)}"]
     lines += [f"  {key}: {show(value)}" for key, value in best.params.items()]
     if len(state.objectives) > 1:
         lines.append(f"Pareto front: trial {', '.join(trial.key for trial in state.pareto())}")
@@ -140,7 +145,7 @@ def _winner(state: JobState) -> list[str]:
 
 
 def _baselines(state: JobState) -> list[RenderableType]:
-    """A line for each metric, since there are few baselines and may be many metrics."""
+    """Show the baselines with a line for each metric, since there may be many of those."""
     if not (found := comparison(state)):
         return []
     table = Table(box=None, pad_edge=False, header_style="bold")
@@ -153,8 +158,12 @@ def _baselines(state: JobState) -> list[RenderableType]:
             for row in found.rows
         ]
         table.add_row(plain(name), *cells)
-    verdict = [plain(sentence, "yellow" if found.beaten else "") for sentence in found.verdict]
-    return ["", *([table] if found.rows else []), *verdict, *map(plain, found.notes)]
+    parts: list[RenderableType] = [""]
+    if found.rows:
+        parts.append(table)
+    parts += [plain(sentence, "yellow" if found.beaten else "") for sentence in found.verdict]
+    parts += [plain(note) for note in found.notes]
+    return parts
 
 
 def _next_steps(state: JobState, run: Folder) -> list[str]:
@@ -162,18 +171,13 @@ def _next_steps(state: JobState, run: Folder) -> list[str]:
     if state.is_live:
         return [f"Folder: {near(run)}"]
     if state.status != "finished":
-        then = (
-            f"orchestrator resume {folder}"
-            if state.can_go_on
-            else "try a lower rate"
-            if state.runs_program
-            else "try a lower optimizer.lr"
-        )
-        failed = [
-            trial.key for trial in state.trials.values() if state.runs_program and trial.error
-        ]
-        own = failed and layout.trial_folder(run, state.kind, failed[0]) / layout.output_log()
-        return [f"Log:  {near(own or run / layout.LOG)}", f"Next: {then}"]
+        if state.can_go_on:
+            advice = f"orchestrator resume {folder}"
+        elif state.runs_program:
+            advice = "try a lower rate"
+        else:
+            advice = "try a lower optimizer.lr"
+        return [f"Log:  {near(_most_useful_log(state, run))}", f"Next: {advice}"]
     lines = [f"Report: {near(run / layout.REPORT)}"]
     if state.compares_means:
         lines.append(f"Table:  orchestrator table {folder} -o table.tex")
@@ -188,8 +192,17 @@ def _next_steps(state: JobState, run: Folder) -> list[str]:
     return lines
 
 
+def _most_useful_log(state: JobState, run: Folder) -> Folder:
+    """Return the output of a program's first failed trial, or else the job's log."""
+    if state.runs_program:
+        for trial in state.trials.values():
+            if trial.error:
+                return layout.trial_folder(run, state.kind, trial.key) / layout.output_log()
+    return run / layout.LOG
+
+
 def near(folder: Folder) -> str:
-    """The short way to write a folder from here."""
+    """Return a folder's path, relative to the working directory if it lies below that."""
     if folder.local and folder.local.is_relative_to(Path.cwd()):
         return str(folder.local.relative_to(Path.cwd()))
     return str(folder)

@@ -32,7 +32,7 @@ def follow(run: Folder, console: Console) -> JobState:
 
 
 def _while_running(run: Folder) -> Iterator[JobState]:
-    """A resume holds the lock before its journal says so, and a job after that says it is over."""
+    """Yield the state while the job is live. Its lock is held a little longer at both ends."""
     follower = Follower(run)
     while is_driven(run):
         state = follower.catch_up()

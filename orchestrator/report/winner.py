@@ -17,13 +17,12 @@ from orchestrator.storage import Folder
 
 
 def write_winner(experiment: Experiment, run: Folder) -> None:
-    """`experiment` is the winning trial's, on the sweep's own seed."""
+    """Write `winner.yaml` from the winning trial's experiment, on the sweep's own seed."""
     settings = resolved(experiment.model_copy(update={"sweep": SweepConfig(space={})}))
     del settings["sweep"]
     if experiment.run:
-        settings["sweep"] = dict(
-            zip(("metric", "mode"), ranking_of(experiment, "sweep"), strict=True)
-        )
+        metric, mode = ranking_of(experiment, "sweep")
+        settings["sweep"] = {"metric": metric, "mode": mode}
     elif experiment.train.compile == "auto":  # A single run might choose otherwise than the sweep.
         settings["train"]["compile"] = _was_compiled(run / layout.BEST)
     # A setting that mattered only to other trials would now be refused as having no effect.
@@ -42,7 +41,7 @@ def _was_compiled(best: Folder) -> bool:
 
 
 def command(job: JobView) -> str | None:
-    """`train` reads no file from an object store, so there it names a downloaded copy."""
+    """Return the command that trains the winner again. For a bucket it names a local copy."""
     file = layout.WINNER if job.is_sweep else layout.EXPERIMENT
     if not job.best or (job.is_sweep and not job.state.winner) or not job.run.exists(file):
         return None
@@ -51,8 +50,9 @@ def command(job: JobView) -> str | None:
         # A run on a fresh seed keeps the sweep's split.
         seed = job.state.settings.get("seed", 0)
         words.append(f"seed={repeat_seed(seed, job.best.repeat)}")
-        if type(own := job.state.settings.get("params", {}).get("seed")) is int:
-            words.append(f"params.seed={repeat_seed(own, job.best.repeat)}")
+        params_seed = job.state.settings.get("params", {}).get("seed")
+        if type(params_seed) is int:
+            words.append(f"params.seed={repeat_seed(params_seed, job.best.repeat)}")
         data = job.state.settings.get("data")
         if data and data.get("seed") is None and "data.seed" not in job.best.params:
             words.append(f"data.seed={seed}")

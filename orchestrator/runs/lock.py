@@ -77,24 +77,25 @@ def _is_fresh(claim: dict[str, Any]) -> bool:
 
 
 class _Lease:
-    """Renewed only while it is still ours: a process that was cut off may have been replaced."""
+    """The lock in an object store. It is renewed only while no other process has taken it."""
 
     def __init__(self, run: Folder) -> None:
-        self._run, self._me = run, uuid.uuid4().hex
+        self._run, self._id = run, uuid.uuid4().hex
         self._over, self._renewing = threading.Event(), threading.Lock()
         self._lost = False
         found = _claim(run)
         while _is_fresh(found):  # wait to see whether it beats, or is a killed process's
             time.sleep(1)
-            if (now := _claim(run)) != found and now["holder"]:
+            latest = _claim(run)
+            if latest != found and latest["holder"]:
                 raise _taken(run)
-            found = now
+            found = latest
         self._write()
         time.sleep(0.5)  # of two that claim at once, the later write wins
-        if _claim(run)["holder"] != self._me:
+        if _claim(run)["holder"] != self._id:
             raise _taken(run)
-        self._beating = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
-        self._beating.start()
+        self._heartbeat = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
+        self._heartbeat.start()
 
     def confirm(self) -> None:
         if time.time() - self._renewed > _STALE_SECONDS / 2:
@@ -106,9 +107,9 @@ class _Lease:
 
     def close(self) -> None:
         self._over.set()
-        self._beating.join()
+        self._heartbeat.join()
         with contextlib.suppress(OSError):  # it will expire
-            if _claim(self._run)["holder"] == self._me:
+            if _claim(self._run)["holder"] == self._id:
                 self._run.remove(FILE)
 
     def _beat(self) -> None:
@@ -118,7 +119,7 @@ class _Lease:
 
     def _renew(self) -> None:
         def renew() -> None:
-            self._lost = self._lost or _claim(self._run)["holder"] != self._me
+            self._lost = self._lost or _claim(self._run)["holder"] != self._id
             if not self._lost:
                 self._write()
 
@@ -127,5 +128,5 @@ class _Lease:
 
     def _write(self) -> None:
         now = time.time()
-        self._run.write_json(FILE, {"holder": self._me, "time": now})
+        self._run.write_json(FILE, {"holder": self._id, "time": now})
         self._renewed = now

@@ -26,7 +26,7 @@ def _span(name: str) -> tuple[int, int]:
 
 
 def _current(names: list[str]) -> list[str]:
-    """Without those that a merged one has replaced, but that are not yet deleted."""
+    """Return the segments in order, without those that a merged one has replaced."""
     current: list[str] = []
     ours = filter(_NAME.fullmatch, names)
     for name in sorted(ours, key=lambda name: (_span(name)[0], -_span(name)[1])):
@@ -48,12 +48,13 @@ class Position:
 
 
 def read(folder: Folder, positions: dict[str, Position]) -> list[tuple[str, Position, bytes]]:
-    """Each segment, with how much of it was taken under this or earlier names, and the rest."""
+    """Return each segment's name, how much of it has been read under any name, and the rest."""
     while True:
         sizes = _sizes(folder)
         try:
             # The newest first, since it is the next to be replaced.
-            return [_rest(folder, name, sizes[name], positions) for name in reversed(sizes)][::-1]
+            found = [_rest(folder, name, sizes[name], positions) for name in reversed(sizes)]
+            return list(reversed(found))
         except FileNotFoundError:
             if _sizes(folder).keys() == sizes.keys():  # or else the job has just merged some
                 raise
@@ -69,7 +70,7 @@ def _sizes(folder: Folder) -> dict[str, int]:
 def _rest(
     folder: Folder, name: str, size: int, positions: dict[str, Position]
 ) -> tuple[str, Position, bytes]:
-    """A segment that replaces others begins with their whole lines."""
+    """Read what is new in a segment. One that replaces others begins with their lines."""
     first, last = _span(name)
     parts = [taken for part, taken in positions.items() if first <= _span(part)[0] <= last]
     start = Position(sum(part.offset for part in parts), sum(part.lines for part in parts))
@@ -83,20 +84,20 @@ def _rest(
 
 
 def whole_lines(content: bytes) -> bytes:
-    """A kill can cut the last line short, and a power cut leaves zeros where lines were due."""
+    """Return the complete lines. A kill can cut the last short, and a power cut leaves zeros."""
     sound = content.partition(b"\0")[0]
     return sound[: sound.rfind(b"\n") + 1]
 
 
 class DiskWriter:
-    """Each process adds to a segment of its own."""
+    """Writes a journal on a disk, where each process adds to a segment of its own."""
 
     def __init__(self, folder: Folder) -> None:
         self._folder, self._number = folder, _next_number(folder)
         self._file: IO[bytes] | None = None
 
     def write(self, content: bytes) -> int:
-        """Returns how much of it was written."""
+        """Append to the segment, and return how many bytes were written."""
         if not self._file:
             assert self._folder.local
             self._folder.local.mkdir(parents=True, exist_ok=True)
@@ -111,10 +112,11 @@ class DiskWriter:
 
 
 class ObjectWriter:
-    """An object cannot grow, and some stores take only one write a second to it.
+    """Writes a journal in an object store.
 
-    So no name is written twice. Each write is a new object, which replaces the small one before
-    it, and full ones are merged. What was replaced is deleted in the background.
+    An object cannot grow, and some stores take only one write a second to it, so no name is
+    written twice. Each write is a new object, which replaces the small one before it, and full
+    ones are merged. What was replaced is deleted in the background.
     """
 
     def __init__(self, folder: Folder) -> None:
@@ -143,15 +145,16 @@ class ObjectWriter:
             self._deleting = None
 
     def _merge(self) -> None:
-        """Each that stays is over twice the size of all after it, so there are few."""
+        """Merge the last segments, so that each is over twice the size of all after it."""
         sizes = self._folder.sizes()
-        if len(last := list(_mergeable(sizes))[::-1]) > 1:
+        last = sorted(_mergeable(sizes), key=_span)
+        if len(last) > 1:
             content = b"".join(whole_lines(self._folder.read(name)) for name in last)
             self._folder.write(_name(_span(last[0])[0], _span(last[-1])[1]), content)
             self._replaced += last
 
     def _delete_replaced(self, keep: int) -> None:
-        """One that cannot be deleted does no harm, as readers pass over it."""
+        """Delete replaced segments in the background. Readers skip any that remain."""
         while len(self._replaced) > keep:
             self._deleting = self._deleting or ThreadPoolExecutor(4, "journal")
             self._deleting.submit(self._folder.remove, self._replaced.pop(0))

@@ -33,7 +33,7 @@ def warm_up(uri: str) -> None:
 
 
 def take_process() -> sidecar.Sidecar:
-    """MLflow keeps credentials and plugins once it has read them, so those must be this job's."""
+    """Take a sidecar with this job's variables and plugins, which MLflow reads only once."""
     variables = {k: v for k, v in os.environ.items() if not k.startswith(_VOLATILE)}
     files = (file for path in sys.path for file in Path(path).glob("*-info/entry_points.txt"))
     plugins = {file for file in files if b"[mlflow." in file.read_bytes()}
@@ -77,13 +77,14 @@ class Mirror:
             self._begin_round(last=False)
 
     def close(self) -> str | None:
-        """Send what is left, for as long as that gets anywhere. Returns what kept it from it."""
+        """Send what is left, with a few retries. Return the problem if not all has arrived."""
         self._journal.sync()
         has_just_failed = self._round and self._end_round().delay
         tries = 1 if has_just_failed else 0
         while True:
             self._begin_round(last=True)
-            problem, tries = self._end_round().problem, tries + 1
+            problem = self._end_round().problem
+            tries += 1
             throttled = problem and ("429 error" in problem or "code 429" in problem)
             if not problem or tries >= (_LAST_TRIES_IF_THROTTLED if throttled else _LAST_TRIES):
                 break
@@ -117,17 +118,16 @@ class Mirror:
             self._round = self._process.submit(rounds.send, self._uri, self._run, last)
 
     def _end_round(self) -> Outcome:
-        """Waits for it."""
+        """Wait for the current round, and record its outcome."""
         assert self._round
         if (error := self._round.exception()) is None:
             outcome = self._round.result()
         else:  # The process has died, or cannot import MLflow.
             logger.warning("The process that writes to MLflow has failed.", exc_info=error)
-            cause = (
-                "it was ended"
-                if isinstance(error, BrokenExecutor)
-                else without_secrets(repr(error))
-            )
+            if isinstance(error, BrokenExecutor):
+                cause = "it was ended"
+            else:
+                cause = without_secrets(repr(error))
             problem = f"The process that writes to MLflow has failed: {cause}."
             outcome = Outcome(problem=problem, delay=f"{problem} The record will be sent later.")
             if self._process:

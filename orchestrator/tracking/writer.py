@@ -18,8 +18,8 @@ from orchestrator.tracking.view import STATUS_TAG, View, job_files, view_of
 
 logger = logging.getLogger(__name__)
 
-_VISIT_SECONDS = 5.0
-"""Between two visits to a trial that is still running. A short one so takes a single visit."""
+_UPDATE_SECONDS = 5.0
+"""A running trial is sent at most this often, so that a short one is sent only once."""
 _UNSENT_TAG = "orchestrator.unsent"
 _NO_ANSWER = re.compile(r"API request to \S+ failed with (timeout )?exception")
 
@@ -48,10 +48,11 @@ def _milliseconds(seconds: float | None) -> int | None:
     return int(seconds * 1000) if seconds else None
 
 
-def _in_short(error: Exception) -> str:
-    """The HTTP client's messages are long, and name the cause at their end.
+def _short_message(error: Exception) -> str:
+    """Shorten an error's message in its middle.
 
-    Others may hold a remedy anywhere, and are cut only where they go on to quote a whole query.
+    The HTTP client's messages are long, and name the cause at their end. Others may hold a remedy
+    anywhere, and are cut only where they go on to quote a whole query.
     """
     text = redact(" ".join(str(error).split()))
     half = 120 if _is_outage(error) else 600
@@ -65,18 +66,18 @@ def _is_outage(error: Exception) -> bool:
 
 @contextlib.contextmanager
 def _even_if_refused(sent: _Sent, what: str) -> Iterator[None]:
-    """The run gets the rest and its status all the same. In an outage that fails too."""
+    """Note what the store refuses and go on, so that the run still gets its status."""
     try:
         yield
     except Exception as error:
         logger.warning("MLflow did not take %s.", what, exc_info=not sent.refused)
         if sent.refused and "timeout" in str(error).lower():
             raise  # rather than wait as long for each further file
-        sent.refused = sent.refused or f"{what} did not arrive: {_in_short(error)}"
+        sent.refused = sent.refused or f"{what} did not arrive: {_short_message(error)}"
 
 
 class Writer:
-    """Runs are known by their trial's key, and a sweep's own by None.
+    """Sends a job's runs, which it knows by their trial's key, and a sweep's own by None.
 
     After any failure it asks the store what has arrived.
     """
@@ -86,7 +87,7 @@ class Writer:
         self._journal = Follower(run)
         self._state = self._journal.state
         self._stale: dict[str | None, None] = {}
-        self._visited: dict[str, float] = {}
+        self._updated_at: dict[str, float] = {}
         self._sent: dict[str | None, _Sent] = {}
         self._existing: dict[str | None, Any] = {}
         self._store: Store | None = None
@@ -94,14 +95,16 @@ class Writer:
         self._outcome = Outcome()
 
     def send(self, last: bool) -> Outcome:
-        """The `last` round leaves nothing for later."""
+        """Send one round. The `last` leaves nothing for later."""
         self._outcome = outcome = Outcome()
         try:
             self._read_journal()
             self._send_stale(last)
         except Exception as error:  # whatever a store can raise, training goes on
-            first, self._failing = not self._failing, True
-            self._store, outcome.problem = None, _in_short(error)
+            first = not self._failing
+            self._failing = True
+            self._store = None
+            outcome.problem = _short_message(error)
             logger.warning("MLflow could not be reached: %s", outcome.problem, exc_info=first)
             if _is_outage(error):
                 outcome.delay = "MLflow is not answering. Its record will be sent later."
@@ -156,8 +159,8 @@ class Writer:
     def _is_due(self, key: str | None) -> bool:
         if key is None or key not in self._state.unfinished:
             return True
-        visited = self._visited.get(key, self._state.trials[key].created)
-        return time.time() - visited >= _VISIT_SECONDS
+        updated_at = self._updated_at.get(key, self._state.trials[key].created)
+        return time.time() - updated_at >= _UPDATE_SECONDS
 
     def _send(self, store: Store, key: str | None) -> None:
         view = view_of(self._state, self._run, key)
@@ -167,13 +170,13 @@ class Writer:
         self._update(store, self._sent[key], view)
         self._stale.pop(key, None)
         if key:
-            self._visited[key] = time.time()
+            self._updated_at[key] = time.time()
 
     def _open(self, store: Store, key: str | None, view: View) -> _Sent:
         if run := self._existing.get(key):
             sent = _Sent(run.info.run_id, run.info.status, set(run.data.params), run.data.tags)
             sent.ended = run.info.end_time
-            if self._is_whole(key, sent, view):
+            if self._is_complete(key, sent, view):
                 sent.points, sent.files, sent.has_params = len(view.points), len(view.files), True
             else:
                 sent.found = store.logged_steps(run)
@@ -183,36 +186,41 @@ class Writer:
         run_id = store.create(view.name, key, view.began, view.tags | tags)
         return _Sent(run_id, tags=dict(view.tags))
 
-    def _is_whole(self, key: str | None, sent: _Sent, view: View) -> bool:
-        """The status is sent last, so a trial that has ended in the store needs no closer look."""
+    def _is_complete(self, key: str | None, sent: _Sent, view: View) -> bool:
+        """Return whether the store has all of an ended trial, whose status is sent last."""
         state = self._state
         if key is None or state.kind == "train" or key in state.tested:
             return False
-        same = sent.tags.get(STATUS_TAG) == view.tags[STATUS_TAG] and sent.status == view.status
-        same = same and not sent.tags.get(_UNSENT_TAG)
+        status = view.tags[STATUS_TAG]
+        if status not in ("completed", "stopped", "diverged") or sent.tags.get(_UNSENT_TAG):
+            return False
+        if sent.tags.get(STATUS_TAG) != status or sent.status != view.status:
+            return False
         if state.trials[key].promoted_at is not None:  # It may have been stopped once before.
-            same = same and sent.ended == _milliseconds(view.ended)
-        return same and view.tags[STATUS_TAG] in ("completed", "stopped", "diverged")
+            return sent.ended == _milliseconds(view.ended)
+        return True
 
     def _update(self, store: Store, sent: _Sent, view: View) -> None:
         points = [
             p for p in view.points[sent.points :] if (safe_name(p.metric), p.step) not in sent.found
         ]
-        is_first_visit = not sent.has_params
+        is_first_update = not sent.has_params
         # A parameter cannot change in MLflow. What a resume changes is in experiment.yaml.
-        params = view.params() if is_first_visit else {}
+        params = view.params() if is_first_update else {}
         params = {k: v for k, v in params.items() if safe_name(k) not in sent.params}
         tags = {k: v for k, v in view.tags.items() if sent.tags.get(k) != v}
         if sent.status != "RUNNING" and (points or tags):
-            store.set_status(sent.run_id, "RUNNING", None)  # until all is sent; see `_is_whole`
+            store.set_status(sent.run_id, "RUNNING", None)  # until all is sent; see `_is_complete`
             sent.status = "RUNNING"
         if points or params or tags:
             with _even_if_refused(sent, "some metrics or parameters"):
                 store.log(sent.run_id, points, params, tags)
         sent.points, sent.tags = len(view.points), sent.tags | tags
         sent.has_params = True
-        files = view.files[sent.files :] + (job_files(self._run) if view.closing else [])
-        if is_first_visit or view.status != sent.status:
+        files = view.files[sent.files :]
+        if view.closing:
+            files += job_files(self._run)
+        if is_first_update or view.status != sent.status:
             files += view.final_files
         for folder, name in dict.fromkeys(files):
             if folder.exists(name):

@@ -109,7 +109,7 @@ class Reporter(Supervisor):
                     self._ask()
 
     def _ask(self, last: dict[str, Any] | None = None, wants_verdict: bool = False) -> Reply:
-        """One message at a time, so that they arrive in order and none follows the ending."""
+        """Send the events and wait for the reply. A lock keeps the messages in order."""
         with self._sending:
             if self._over:
                 return Reply()

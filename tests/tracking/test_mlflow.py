@@ -101,7 +101,7 @@ def test_a_job_has_its_owner_and_shows_when_it_waits(tmp_path, uri, monkeypatch,
         assert writer.send(last=False).problem is None
         return runs_of(uri)["job"]
 
-    monkeypatch.setattr("orchestrator.tracking.writer._VISIT_SECONDS", 0)
+    monkeypatch.setattr("orchestrator.tracking.writer._UPDATE_SECONDS", 0)
     with contextlib.closing(open_journal(tmp_path / "job", experiment_of(), kind, uri)) as journal:
         writer = Writer(uri, Folder.at(tmp_path / "job"))
         record_opening(journal, journal.state.settings, planned=1, tracking_uri=uri, owner="b")
@@ -245,7 +245,7 @@ def reachable(server, port):
 
 def test_the_record_is_sent_after_an_outage(tmp_path, server, monkeypatch, sidecars_in_thread):
     monkeypatch.setattr("orchestrator.tracking.mirror._SLOW_ROUND_SECONDS", 0.2)
-    monkeypatch.setattr("orchestrator.tracking.writer._VISIT_SECONDS", 0)
+    monkeypatch.setattr("orchestrator.tracking.writer._UPDATE_SECONDS", 0)
     port, uri = free_port(), server.uri
     address = f"http://127.0.0.1:{port}"
     with mirrored(tmp_path / "job", address) as journal:
