@@ -23,7 +23,7 @@ class Worker:
         self._stores: dict[str, Any] = {}
 
     def handle(self, delivery: Delivery) -> None:
-        """Whatever the user's code raises, `sys.exit` too, ends the request and not the worker."""
+        """Carry out a request. Whatever the user's code raises ends it, and not the worker."""
         reporter = Reporter(self._channel, **self._place)
         try:
             self._carry_out(delivery, reporter)
@@ -57,7 +57,7 @@ class Worker:
 
 
 class IsolatingWorker(Worker):
-    """Each trial finds the process as the first one did."""
+    """A worker in which each trial finds the process as the first one did."""
 
     def __init__(self, channel: Channel, has_gpu: bool = False, **place: Any) -> None:
         import torch.distributed
