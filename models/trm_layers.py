@@ -23,8 +23,9 @@ def rms_norm(h: Tensor) -> Tensor:
 
 def stablemax_logits(v: Tensor) -> Tensor:
     """log s(v), for s(v) = v + 1 from zero up and 1 / (1 - v) below. Its softmax is stablemax."""
-    # Both branches are computed everywhere. Unclamped, the unused one has a NaN gradient at ±1.
-    return torch.where(v >= 0, v.clamp(min=0).log1p(), -(-v).clamp(min=0).log1p())
+    # A sign in place of two branches, of which the unused one would have a NaN gradient at ±1.
+    sign = torch.where(v >= 0, 1, -1)
+    return sign * (sign * v).log1p()
 
 
 class SwiGLU(nn.Module):

@@ -113,11 +113,15 @@ def head(tmp_path, monkeypatch):
 
 def test_another_users_cluster_is_joined_only_when_it_is_named(head, monkeypatch):
     said, stranger = [], os.getuid() + 1
-    assert connect._choose(None, said.append) == head
+    assert connect.choose_address(None, said.append) == head
     monkeypatch.setattr(os, "getuid", lambda: stranger)
-    assert connect._choose("auto", said.append) == connect._choose(head, said.append) == head
+    assert (
+        connect.choose_address("auto", said.append)
+        == connect.choose_address(head, said.append)
+        == head
+    )
     assert not said
-    assert connect._choose(None, said.append) is None
+    assert connect.choose_address(None, said.append) is None
     assert "another user's" in said[0] and "--address" in said[0]
 
 

@@ -15,7 +15,6 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_TIMEOUT
 from mlflow.exceptions import MlflowException
-from mlflow.tracking.registry import UnsupportedModelRegistryStoreURIException
 
 from orchestrator.environment import variables
 from orchestrator.errors import RunError
@@ -60,8 +59,11 @@ def _text(value: Any) -> str:
 def _client_of(uri: str) -> MlflowClient:
     try:
         return MlflowClient(connection_uri(uri))
-    except UnsupportedModelRegistryStoreURIException as error:  # raised for tracking too
-        schemes = ", ".join(filter(None, error.supported_uri_schemes))
+    except MlflowException as error:
+        # From MLflow 3.19 the class of an unknown scheme's error is in a private module.
+        if (supported := getattr(error, "supported_uri_schemes", None)) is None:
+            raise
+        schemes = ", ".join(filter(None, supported))
         raise RunError(
             f"Install the MLflow plugin for {uri.partition(':')[0]}, or mend the URI: this MLflow "
             f"has stores for {schemes}."

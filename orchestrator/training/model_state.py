@@ -13,6 +13,7 @@ import dis
 import enum
 import functools
 import hashlib
+import inspect
 import operator
 import sys
 import types
@@ -220,6 +221,17 @@ def _is_replacement(value: Any) -> bool:
 
 
 @functools.cache
+def _is_known_to_library(kind: type, name: str) -> bool:
+    """Whether a library may call a method of this name on its class, which is not read."""
+    if name.startswith("__") or any(hasattr(base, name) for base in kind.__mro__[1:]):
+        return True
+    try:
+        return name in inspect.getsource(sys.modules[kind.__module__])
+    except (OSError, TypeError):  # It has no source.
+        return True
+
+
+@functools.cache
 def _is_foreign(module: str | None) -> bool:
     package = str(module).partition(".")[0]
     is_pythons = package in sys.stdlib_module_names or package == "typing_extensions"
@@ -248,6 +260,8 @@ class _Walk:
         self.names = {"step", "forward"}
         self._names_in_stock_layers: set[str] = set()
         self._library_classes: set[type] = set()
+        self._added_methods: list[tuple[Mapping[str, Any], str]] = []
+        """Transformers, for one, gives `nn.Module` a method. It counts if some code names it."""
         self.containers: list[Any] = []
         self.keys: list[Any] = []
         self.values: list[Any] = []
@@ -301,6 +315,11 @@ class _Walk:
     def _follow_mentioned_names(self) -> bool:
         """Says whether there were any that had not been followed."""
         found = False
+        for members, name in list(self._added_methods):
+            if name in self.names:
+                self._added_methods.remove((members, name))
+                self._follow(members, [name])
+                found = True
         for members, followed in list(self._namespaces):
             names = members.keys() & self.names
             if self.names & _COMPUTED_NAMES:
@@ -474,7 +493,11 @@ class _Walk:
             return
         self._library_classes.add(kind)
         self.classes[kind] = members
-        self._follow_replacements(members)
+        for name in sorted(name for name, value in members.items() if _is_replacement(value)):
+            if _is_known_to_library(kind, name):
+                self._follow(members, [name])
+            else:
+                self._added_methods.append((members, name))
         if "forward" in members:
             self._follow(members, ["forward"])
             if isinstance(members["forward"], types.FunctionType):

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from orchestrator import Callback, Step, Task
 from orchestrator.training import compile_choice, inductor
+from orchestrator.training.model_state import ModelState
 from orchestrator.training.plan import work_on_one_graph
 from tests.models.cases import CASES
 from tests.models.running import after_each_update
@@ -366,6 +367,19 @@ def test_a_late_change_that_replaces_no_object_takes_effect(change, traces, tmp_
     callback = after_each_update(lambda run: change(run.model) if run.step == 3 else None)
     chosen = experiment({"name": tied, "how": "not"}, SGD, callbacks=[callback])
     assert len(assert_as_eager(chosen, table(rows=48), tmp_path)) == 1
+
+
+def test_a_method_that_a_library_adds_to_all_modules_counts_only_if_it_is_called(
+    traces, monkeypatch, tmp_path
+):
+    def impure(module):
+        return random.random()
+
+    monkeypatch.setattr(nn.Module, "drawn_number", impure, raising=False)
+    assert assert_as_eager(experiment(), table(rows=48), tmp_path) == []
+    assert Interpreted.calls
+    calling = Habit(lambda model, inputs: model.drawn_number())
+    assert "random" in ModelState(calling).obstacle
 
 
 def test_a_replaced_function_of_torch_takes_effect(traces, monkeypatch, tmp_path):
