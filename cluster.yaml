@@ -61,8 +61,8 @@ setup_commands:
     numpy==2.4.6 openpyxl==3.1.5 optuna==5.1.0 pandas==3.1.2 pillow==13.0.0 psutil==7.2.2
     pyarrow==26.0.1 pydantic==2.14.4 'ray[train,tune,default]==2.61.0' regex==2026.12.32 requests==2.34.2
     rich==15.0.0 ruamel.yaml==0.19.1 safetensors==0.8.0 scikit-learn==1.9.1 scipy==1.17.1
-    sqlalchemy==2.1.10 threadpoolctl==3.8.0 tomlkit==0.15.3 torch==2.13.0 torchmetrics==1.9.0 typer==0.29.5
-    peft==0.22.0 transformers==5.27.1
+    sqlalchemy==2.1.10 starlette==1.11.2 threadpoolctl==3.8.0 tomlkit==0.15.3 torch==2.13.0
+    torchmetrics==1.9.0 typer==0.29.5 uvicorn==0.58.0 peft==0.22.0 transformers==5.27.1
 
 head_setup_commands: []
 worker_setup_commands:
