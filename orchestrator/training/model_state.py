@@ -77,9 +77,12 @@ class ModelState:
 
     def __init__(self, task: Task, optimizer: Optimizer | None = None) -> None:
         walk = _Walk()
-        walk.follow_task(task)
-        if optimizer is not None:
-            walk.follow_optimizer(optimizer)
+        try:
+            walk.follow_task(task)
+            if optimizer is not None:
+                walk.follow_optimizer(optimizer)
+        except Exception as error:  # Looking at an object may run its code, as a proxy's does.
+            walk.refuse(f"looking at a value that it reads raised a {type(error).__name__}")
         self.description = walk.description
         """All but the tensors' values. It is equal for equal models in other processes."""
         self.tensors = walk.tensors
@@ -290,7 +293,7 @@ class _Walk:
         if "p" in self.names or self.names & _COMPUTED_NAMES:  # Then the rates were described.
             self.dropouts = []
         for name in sorted(self.names & _IMPURE_NAMES):
-            self._refuse(f"its code uses `{name}`")
+            self.refuse(f"its code uses `{name}`")
 
     def follow_optimizer(self, optimizer: Optimizer) -> None:
         """Its tensors and switches. Its numbers may change freely."""
@@ -330,7 +333,7 @@ class _Walk:
             found = found or bool(names)
         return found
 
-    def _refuse(self, obstacle: str) -> None:
+    def refuse(self, obstacle: str) -> None:
         self.obstacle = self.obstacle or obstacle
 
     def _watch(self, container: Any, key: Any) -> Any:
@@ -342,7 +345,7 @@ class _Walk:
     def _follow(self, container: Any, keys: Iterable[Any]) -> None:
         for key in keys:
             if len(self.values) > _MOST_VALUES:
-                self._refuse("it can read too many Python values to watch")
+                self.refuse("it can read too many Python values to watch")
                 return
             self._visit(key)
             self._visit(self._watch(container, key))
@@ -386,10 +389,10 @@ class _Walk:
     def _visit_tensor(self, tensor: Tensor) -> None:
         is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
         if not is_plain or tensor.is_quantized or tensor.is_nested:
-            self._refuse("it has a tensor that is sparse or of a class of its own")
+            self.refuse("it has a tensor that is sparse or of a class of its own")
             return
         if any(_gradient_settings(tensor)[1:]):
-            self._refuse("a tensor has a hook")
+            self.refuse("a tensor has a hook")
         self.tensors.append(tensor)
         self.description.append(describe_tensor(tensor))
         if vars(tensor):
@@ -432,22 +435,22 @@ class _Walk:
         if vars(function):
             self._namespaces.append(_Namespace(vars(function), set()))
         if code.assigns_a_global:
-            self._refuse("its code assigns to a global")
+            self.refuse("its code assigns to a global")
         for module in sorted(code.imports):
             if not _is_library(module):
-                self._refuse(f"its code imports {module}")
+                self.refuse(f"its code imports {module}")
         for name in sorted(code.globals):
             if name in function.__globals__:
                 self._follow(function.__globals__, [name])
             elif name in _IMPURE_BUILTINS or not hasattr(builtins, name):
-                self._refuse(f"its code uses `{name}`")
+                self.refuse(f"its code uses `{name}`")
 
     def _may_read(self, module: str | None) -> bool:
         """For code outside the libraries. That of Python's own modules deals with the world."""
         self.has_users_code |= not is_shipped(module)
         package = str(module).partition(".")[0]
         if package in sys.stdlib_module_names or package == "numpy":
-            self._refuse(f"its code uses `{module}`")
+            self.refuse(f"its code uses `{module}`")
             return False
         return True
 
@@ -457,7 +460,7 @@ class _Walk:
         if owner is not None and not isinstance(owner, types.ModuleType):
             self._visit(owner)
         elif not _is_library(function.__module__) or function.__name__ in _IMPURE_BUILTINS:
-            self._refuse(f"its code uses `{function.__name__}`")
+            self.refuse(f"its code uses `{function.__name__}`")
 
     def _visit_module(self, module: types.ModuleType) -> None:
         if _is_library(module.__name__):
@@ -509,7 +512,7 @@ class _Walk:
             return
         members = getattr(value, "__dict__", None)
         if not isinstance(members, dict) or isinstance(value, torch.jit.ScriptFunction):
-            self._refuse(f"it reads a {kind.__name__}, whose changes cannot be seen")
+            self.refuse(f"it reads a {kind.__name__}, whose changes cannot be seen")
             return
         self._visit_class(kind, is_called=False)
         self.sized.append(members)

@@ -18,9 +18,8 @@ from orchestrator import Callback, Step, Task
 from orchestrator.training import compile_choice, inductor
 from orchestrator.training.model_state import ModelState
 from orchestrator.training.plan import work_on_one_graph
-from tests.models.cases import CASES
 from tests.models.running import after_each_update
-from tests.models.test_contract import data, settings
+from tests.models.test_contract import CASES, data, settings
 from tests.training.helpers import (
     Recorder,
     assert_same,
@@ -151,6 +150,17 @@ def test_our_models_are_traced(family, traces, tmp_path):
     assert Interpreted.calls
 
 
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
+def test_each_of_our_models_trains_as_eagerly_in_a_run_that_is_worth_compiling(
+    case, traces, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(compile_choice, "LEAST_UPDATES", 1)
+    chosen = settings(case, SGD)._with({"train.gradient_checkpointing": None})
+    run(chosen._with({"train.compile": False}), data(case), tmp_path / "eager")
+    run(chosen._with({"train.compile": "auto"}), data(case), tmp_path / "auto")
+    assert_same(saved(tmp_path / "auto"), saved(tmp_path / "eager"), 1e-4)
+
+
 def test_validation_is_compiled_where_it_has_many_batches(traces, tmp_path):
     assert assert_as_eager(experiment(), table(48, 70, classes=2), tmp_path) == []
     assert (len(traces), Interpreted.calls) == (2, 5 + 2 * 4)
@@ -227,9 +237,21 @@ def rescaling(model, inputs):
     return 1.0
 
 
+class Proxy:
+    __slots__ = ()
+    scale = 2.0
+
+    def __getattr__(self, name):
+        raise RuntimeError("It is not connected.")
+
+
+PROXY = Proxy()
+
+
 @pytest.mark.parametrize(
     "habit, why",
     [
+        (lambda *_: PROXY.scale, "raised a RuntimeError"),
         (counting, "changes its own"),
         (counting_short_batches, "changes its own"),
         (lambda *_: 1.0 if next(COUNTER) < 9 else 2.0, "cannot be seen"),
