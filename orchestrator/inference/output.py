@@ -26,6 +26,7 @@ from orchestrator.durable import drafting
 from orchestrator.errors import InputError, RunError
 from orchestrator.overwriting import making_parents, not_ours
 from orchestrator.storage import Folder
+from orchestrator.training.evaluation import BATCHES_KEPT_APART
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _SUFFIXES = (*_SEPARATORS, ".parquet", ".pq")
@@ -73,7 +74,7 @@ def write_tables(
     """Write the tables to one file, which may replace only earlier predictions."""
     first = next(tables)
     check_replaceable(output, raw, inputs, [first])
-    tables = itertools.chain([first], tables)
+    tables = compacted(itertools.chain([first], tables))
     with _draft_of(output) as draft:
         if separator := _separator(output):
             options = pyarrow.csv.WriteOptions(delimiter=separator)
@@ -85,6 +86,13 @@ def write_tables(
             with pyarrow.parquet.ParquetWriter(draft, first.schema) as writer:
                 for row_group in _concatenated(tables, _ROW_GROUP_BYTES):
                     writer.write_table(row_group)
+
+
+def compacted(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Copy every few batches' tables into one, so that their own small buffers are freed."""
+    tables = iter(tables)
+    while few := list(itertools.islice(tables, BATCHES_KEPT_APART)):
+        yield pa.concat_tables(few).combine_chunks()
 
 
 def _suffix(output: Folder) -> str:

@@ -31,7 +31,7 @@ from orchestrator.inference.identifiers import (
     keeps_types,
     with_key_columns,
 )
-from orchestrator.inference.output import check_output, check_replaceable, write_tables
+from orchestrator.inference.output import check_output, check_replaceable, compacted, write_tables
 from orchestrator.inference.reading import Piece, checked_chunks, read_pieces
 from orchestrator.inference.size_estimate import estimate_size, image_files
 from orchestrator.redact import redact
@@ -95,7 +95,7 @@ class Predictor:
         """
         with self._saved.running():
             tables = self._with_file_names(self._predictions(data, embeddings), data)
-            frame = pa.concat_tables(tables).to_pandas()
+            frame = pa.concat_tables(compacted(tables)).to_pandas()
         if hasattr(data, "iloc") and self._saved.info.kind != "series":
             in_index = [name for name in data.index.names if name and name not in data.columns]
             frame = frame.drop(columns=in_index, errors="ignore").set_axis(data.index)
@@ -213,7 +213,7 @@ class Predictor:
 
     def _predict_piece(self, piece: Piece, embeddings: bool, ids: IdColumns) -> list[pa.Table]:
         with self._saved.running():
-            tables = list(self._predict_rows(piece.chunks, embeddings, ids, piece.first))
+            tables = list(compacted(self._predict_rows(piece.chunks, embeddings, ids, piece.first)))
         return [pa.concat_tables(tables).combine_chunks()] if tables else []
 
     def _score_piece(self, piece: Piece) -> Scores:

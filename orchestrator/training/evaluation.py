@@ -1,6 +1,7 @@
 """Metrics over a whole split, with every row counted once."""
 
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -26,9 +27,13 @@ Observations = Mapping[str, Sequence[tuple[Tensor, ...]]]
 CompiledStep = Callable[[Task, Batch], Step | None]
 """Gives the step of a task on a batch, or None where that has to run eagerly."""
 
+BATCHES_KEPT_APART = 16
+"""The small results of so many batches are then joined. Each that is kept lies between freed
+activations, and keeps malloc from using their memory again: gigabytes over a million rows."""
+
 
 class Scores(NamedTuple):
-    """Of one process's part of the rows."""
+    """The sums and observations of one process's part of the rows."""
 
     totals: Totals
     observed: Observations
@@ -47,22 +52,44 @@ def evaluate(
 
 
 def score(task: Task, batches: Iterable[Batch], compiled: CompiledStep | None = None) -> Scores:
-    meter, rows, masked = Meter(), 0, MaskedSteps(task)
-    observed = defaultdict(list)
+    meter, observer, masked = Meter(), _Observer(task), MaskedSteps(task)
+    rows = 0
     with evaluating(task):
-        for batch in batches:
-            if not (count := rows_of(batch)):
-                continue
+        for number, batch in enumerate(filter(rows_of, batches), start=1):
             step = compiled(task, batch) if compiled else None
-            step = checked(step or masked(task.step, batch), count)
+            step = checked(step or masked(task.step, batch), rows_of(batch))
             meter.add(step)
-            rows += count
-            for name, values in step.observed.items():
-                observed[name].append(tuple(value.cpu() for value in values))
-    for name in [n for n in ("auc", KEY) if n in observed and n not in task.whole_set_metrics()]:
-        # A tensor for each batch would cost far more to send and to hold than its numbers.
-        observed[name] = [tuple(map(torch.cat, zip(*observed[name], strict=True)))]
-    return Scores(meter.totals(), dict(observed), rows)
+            observer.add(step)
+            rows += rows_of(batch)
+            if number % BATCHES_KEPT_APART == 0:
+                meter.totals()
+                observer.join_recent()
+    observer.join_recent()
+    return Scores(meter.totals(), observer.observations, rows)
+
+
+class _Observer:
+    """Collects `Step.observed`. A metric of the task's own gets each batch's values apart."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._recent: dict[str, list[tuple[Tensor, ...]]] = defaultdict(list)
+        self.observations: dict[str, list[tuple[Tensor, ...]]] = {}
+
+    def add(self, step: Step) -> None:
+        for name, values in step.observed.items():
+            self._recent[name].append(tuple(value.cpu() for value in values))
+
+    def join_recent(self) -> None:
+        for name, updates in self._recent.items():
+            if name in ("auc", KEY) and name not in self._own_metrics:
+                updates = [tuple(map(torch.cat, zip(*updates, strict=True)))]
+            self.observations.setdefault(name, []).extend(updates)
+        self._recent.clear()
+
+    @functools.cached_property
+    def _own_metrics(self) -> set[str]:
+        return set(self._task.whole_set_metrics())
 
 
 def combine(task: Task, parts: Sequence[Scores]) -> dict[str, float]:
