@@ -31,7 +31,7 @@ def labels_of(frame: pd.DataFrame, saved: dict[str, Any]) -> Any:
 
 
 def train(frame: pd.DataFrame, most_updates: int | None = None) -> dict[str, Any]:
-    """Train for one epoch, and score a tenth of the rows that is held out."""
+    """Train for one epoch, and score a fifth of the rows that is held out."""
     import torch
     from torch import nn
 
@@ -47,7 +47,7 @@ def train(frame: pd.DataFrame, most_updates: int | None = None) -> dict[str, Any
     }
     inputs, labels = encode(frame, saved), labels_of(frame, saved)
     order = torch.randperm(len(frame))
-    held_out, training = order[: len(order) // 10], order[len(order) // 10 :]
+    held_out, training = order[: len(order) // 5], order[len(order) // 5 :]
 
     layers: list[nn.Module] = []
     width = inputs.shape[1]

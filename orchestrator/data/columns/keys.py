@@ -4,6 +4,7 @@ import contextlib
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -44,22 +45,29 @@ def looser_key(text: str) -> str:
     return loose_key(text.rstrip("."))
 
 
-def label_keys(chunk: Chunk, column: str) -> NDArray[np.object_]:
-    """Return a key for each cell, which is equal for 1, 1.0 and 1E+00, and None for a gap."""
+def label_keys(chunk: Chunk, column: str) -> pa.Array:
+    """Return a key for each cell, which is equal for 1, 1.0 and 1E+00, and null for a gap."""
     spellings, places = arrays.distinct(as_text(chunk, column))
-    keys = np.array([*spellings.to_pylist(), None], object)
-    truths = np.flatnonzero(arrays.among(pc.utf8_lower(spellings), list(TRUTHS)))
+    keys = np.array(spellings.to_pylist(), object)
+    truths = arrays.among(pc.utf8_lower(spellings), list(TRUTHS))
     keys[truths] = [key.lower() for key in keys[truths]]
-    if arrays.is_text(chunk.table[column]) or is_number_type(chunk.table[column].type):
-        numerals = read_numerals(chunk, column)
-        values = np.full(len(keys), np.nan)
-        values[places] = numerals.values
-        exact = np.append(arrays.matches(spellings, r"^(-?\d+|true|false)$"), True)
-        for cells in numerals.units.values():
-            exact[places[cells]] = True
-        numeric = np.flatnonzero(np.isfinite(values) & ~exact)
-        keys[numeric] = [f"{value:.15g}" for value in values[numeric].tolist()]
-    return keys[places]
+    cells = chunk.table[column]
+    if arrays.is_text(cells) or is_number_type(cells.type):
+        examples = np.zeros(len(keys) + 1, np.intp)
+        examples[places] = np.arange(len(places))
+        numerals = read_numerals(_cells_at(chunk, column, examples[:-1]), column)
+        keeps_spelling = arrays.matches(spellings, r"^(-?\d+|true|false)$")
+        for has_unit in numerals.units.values():
+            keeps_spelling = keeps_spelling | has_unit
+        numeric = np.isfinite(numerals.values) & ~keeps_spelling
+        keys[numeric] = [f"{value:.15g}" for value in numerals.values[numeric].tolist()]
+    is_gap = places == len(keys)
+    return arrays.texts(keys.tolist()).take(arrays.without(arrays.to_arrow(places), is_gap))
+
+
+def _cells_at(chunk: Chunk, column: str, indices: NDArray[np.intp]) -> Chunk:
+    table = chunk.table.select([column]).take(arrays.to_arrow(indices))
+    return replace(chunk, table=table, rows=chunk.rows[indices])
 
 
 def look_up(

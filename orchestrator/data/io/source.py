@@ -18,6 +18,7 @@ from orchestrator.data.io.files import File, find_files, format_of
 from orchestrator.data.io.json_lines import open_json_lines
 from orchestrator.data.io.names import check_width, pair_up
 from orchestrator.data.io.options import ReadOptions
+from orchestrator.data.io.read_ahead import read_ahead
 from orchestrator.data.io.spreadsheet import open_spreadsheet
 from orchestrator.data.io.style import detect_style
 from orchestrator.errors import DataSettingError, InputError, some
@@ -36,6 +37,10 @@ class Part:
     """The size of the file, if it is in a format that is slow to parse, such as CSV."""
 
     def read(self) -> Iterator[Chunk]:
+        chunks = self._cleaned_chunks()
+        return read_ahead(chunks) if self.text_bytes else chunks
+
+    def _cleaned_chunks(self) -> Iterator[Chunk]:
         style = None
         verbatim = set(pair_up(self.options.verbatim, list(self.columns)).values())
         for chunk in filter(len, self.piece()):

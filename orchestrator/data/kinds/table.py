@@ -150,13 +150,13 @@ class TableKind(Tabular):
         names = self._targets(chunk)
         if len(names) != 1 or self.config.problem == "regression":
             return None
-        return pa.array(columns.label_keys(chunk, names[0]), pa.string())
+        return columns.label_keys(chunk, names[0])
 
     def groups(self, chunk: Chunk) -> pa.Array | None:
         if not self.config.group:
             return None
         name = match_column(self.config.group, chunk.table.column_names, "data.group")
-        return pa.array(columns.label_keys(chunk, name), pa.string())
+        return columns.label_keys(chunk, name)
 
     def stratifies(self, whole: TableSummary) -> bool:
         if len(self.config.targets) != 1:

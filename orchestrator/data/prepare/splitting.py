@@ -244,8 +244,9 @@ class Splitter:
         assert self.draw is not None
         if len(self.draw.strata) == 1:
             return self.draw.draw(np.zeros(len(chunk), np.int64), seen)
-        strata = pc.index_in(kind.labels(chunk), pa.array(list(self.draw.strata)))
-        return self.draw.draw(strata.to_numpy().astype(np.int64), seen)
+        strata = pc.index_in(kind.labels(chunk), arrays.texts(list(self.draw.strata)))
+        assert not strata.null_count, "The survey has counted every label."
+        return self.draw.draw(arrays.to_numpy(strata, np.int64), seen)
 
 
 def held_out(config: DataConfig, fold: int) -> HeldOut:
