@@ -55,9 +55,8 @@ def status(
     ] = False,
 ) -> None:
     """Show a job's progress and leaderboard, also while it runs."""
-    from orchestrator.report.console import open_console
+    from orchestrator.report.console import follow, open_console
     from orchestrator.report.summary import problems, summary
-    from orchestrator.report.watching import follow
 
     run = Folder.at(directory)
     console = open_console(sys.stderr if as_json else sys.stdout)

@@ -25,7 +25,7 @@ from orchestrator.runs import stop_requests
 from orchestrator.runs.listing import reading_run
 
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
-"""With any port, since `ssh -L` may forward another."""
+"""The port may be any, since `ssh -L` may forward another."""
 
 PageMaker = Callable[[Catalog, Query, contextlib.ExitStack], View]
 
@@ -85,8 +85,8 @@ def _query(request: Request) -> Query:
 def _show(catalog: Catalog, request: Request, make: PageMaker) -> Response:
     query = _query(request)
     try:
-        with reading_run(), contextlib.ExitStack() as held:
-            view = make(catalog, query, held)
+        with reading_run(), contextlib.ExitStack() as locks:
+            view = make(catalog, query, locks)
             version = ascii((view.version, query)).encode()
             headers = {"ETag": f'"{hashlib.sha256(version).hexdigest()}"'}
             if request.headers.get("if-none-match") == headers["ETag"]:
@@ -106,8 +106,8 @@ def _stop(catalog: Catalog, request: Request) -> Response:
             with catalog.run(query.get("run")).current() as run:
                 trial = pages.trial_of(run, query.get("trial")) if "trial" in query.values else None
             require_inside(catalog.root, run.folder / stop_requests.FOLDER)
-            said = stop_trial(run.folder, trial.key) if trial else stop_job(run.folder)
-        return PlainTextResponse(printable(said))
+            message = stop_trial(run.folder, trial.key) if trial else stop_job(run.folder)
+        return PlainTextResponse(printable(message))
     except OrchestratorError as error:
         return PlainTextResponse(printable(str(error)), _status_of(error))
 

@@ -18,7 +18,7 @@ _REST_PER_SCAN = 5
 _PATIENCE_SECONDS = 0.3
 """How long a page waits for a scan before it shows the one before."""
 _KEEP_SECONDS = 120
-"""For which a run's state stays in memory after it was last looked at."""
+"""A run's state stays in memory for this long after it was last looked at."""
 
 
 class NotFound(InputError):
@@ -57,11 +57,11 @@ class Catalog:
         with self._lock:
             if time.monotonic() < self._next_scan or (self._scan and self._scan.is_alive()):
                 return None
-            self._scan = threading.Thread(target=self._look, name="scan", daemon=True)
+            self._scan = threading.Thread(target=self._scan_folder, name="scan", daemon=True)
             self._scan.start()
             return self._scan
 
-    def _look(self) -> None:
+    def _scan_folder(self) -> None:
         began = time.monotonic()
         try:
             found = list_runs(self.root, self._describe, lambda f: is_inside(self.root, f))

@@ -39,8 +39,8 @@ def security_policy() -> str:
 
 
 def compile_templates() -> None:
-    """Do before the first request what it would otherwise wait for."""
-    for name in _own_templates().list_templates():
+    """Compile the templates ahead of the first request, which would otherwise wait for that."""
+    for name in _dashboard_templates().list_templates():
         if name.endswith(".html"):
             _templates().get_template(name)
 
@@ -54,7 +54,7 @@ def _encoded(parameters: dict[str, Any]) -> str:
     return urlencode(parameters, doseq=True, errors="surrogateescape")
 
 
-def _own_templates() -> jinja2.PackageLoader:
+def _dashboard_templates() -> jinja2.PackageLoader:
     return jinja2.PackageLoader(__package__)
 
 
@@ -62,7 +62,7 @@ def _own_templates() -> jinja2.PackageLoader:
 def _templates() -> jinja2.Environment:
     report = templates()
     assert report.loader
-    loader = jinja2.ChoiceLoader([_own_templates(), report.loader])
+    loader = jinja2.ChoiceLoader([_dashboard_templates(), report.loader])
     environment = report.overlay(loader=loader, auto_reload=False)
     environment.filters = report.filters | {"ago": _ago, "query": _encoded}
     return environment
@@ -70,7 +70,7 @@ def _templates() -> jinja2.Environment:
 
 @cache
 def _script() -> str:
-    return _own_templates().get_source(_templates(), "live.js")[0]
+    return _dashboard_templates().get_source(_templates(), "live.js")[0]
 
 
 def _ago(moment: float) -> str:

@@ -21,7 +21,7 @@ _HEAD_BYTES = 100
 """A journal begins with its job's time and id, which tell it from a later one in its place."""
 
 JournalFiles = tuple[tuple[str, int, int], ...]
-"""The name, size and modification time of each."""
+"""The name, size and modification time of each file of a journal."""
 
 
 def journal_files(root: Folder, run: Folder) -> JournalFiles:
@@ -114,12 +114,13 @@ class LiveRun:
 
     def _read_head(self) -> bytes:
         folder = self.folder / journal.FOLDER
-        for name in segments.names(folder)[:1]:
-            try:
-                return folder.read_start(name, _HEAD_BYTES)
-            except FileNotFoundError:  # The job has just merged that file into another.
-                return self._head
-        return b""
+        names = segments.names(folder)
+        if not names:
+            return b""
+        try:
+            return folder.read_start(names[0], _HEAD_BYTES)
+        except FileNotFoundError:  # The job has just merged that file into another.
+            return self._head
 
 
 class NotBegun(InputError):

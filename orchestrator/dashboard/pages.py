@@ -9,20 +9,18 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from orchestrator.config import yaml_io
+from orchestrator.dashboard.boundary import Log, log_of
 from orchestrator.dashboard.catalog import Catalog, NotFound
 from orchestrator.dashboard.live_run import LiveRun
-from orchestrator.dashboard.logs import Log, log_of
 from orchestrator.dashboard.paging import Order, page_of
 from orchestrator.dashboard.timeline import timeline
 from orchestrator.errors import InputError, OrchestratorError
 from orchestrator.report import ablation, curves, failures
-from orchestrator.report.bands import bands
-from orchestrator.report.comparison import Comparison, settings_of
-from orchestrator.report.held_out import held_out
+from orchestrator.report.comparison import Comparison, overlaid_curves, settings_of
 from orchestrator.report.job import JobView
-from orchestrator.report.leaderboard import Cell, Row, leaderboard
-from orchestrator.report.overlays import overlaid_curves
-from orchestrator.report.summary import tally
+from orchestrator.report.text import tally
+from orchestrator.runs.display import held_out
+from orchestrator.runs.leaderboard import Cell, Row, leaderboard
 from orchestrator.runs.listing import Entry, entry_of_state
 from orchestrator.runs.result import all_metrics
 from orchestrator.runs.state import ENDED, LIVE, JobState
@@ -33,7 +31,7 @@ _TRIALS_PER_PAGE = 100
 _MOST_CURVES = 400
 _STORE_THREADS = 16
 _MOST_COMPARED = 24
-"""The comparison has as many kinds of line."""
+"""The comparison's charts have this many styles of line."""
 
 
 @dataclass(frozen=True)
@@ -79,20 +77,20 @@ class QueuedJob(NamedTuple):
     share: float
 
 
-def overview(catalog: Catalog, query: Query, held: contextlib.ExitStack) -> View:
+def overview(catalog: Catalog, query: Query, locks: contextlib.ExitStack) -> View:
     entries = dict(catalog.entries())
     live = [name for name, entry in entries.items() if entry.status in LIVE]
     queue = []
 
-    def look_again(name: str) -> None:
-        """A scan may be some seconds old. The next one says what is wrong with a run."""
+    def refresh(name: str) -> None:
+        """Refresh a live run's entry, as a scan may be old. The next scan reports any error."""
         with contextlib.suppress(OrchestratorError), catalog.run(name).current() as run:
             entries[name] = entry_of_state(run.folder, run.state)
             if run.state.is_live:
                 queue.append(_queued(run))
 
     with ThreadPoolExecutor(1 if catalog.root.local else _STORE_THREADS) as threads:
-        list(threads.map(look_again, live))
+        list(threads.map(refresh, live))
     queue.sort(key=lambda job: (job.status == "waiting", -job.priority, job.began, job.name))
 
     words = query.get("find").casefold().split()
@@ -102,9 +100,9 @@ def overview(catalog: Catalog, query: Query, held: contextlib.ExitStack) -> View
     return View("overview.html", lambda: {"queue": queue, "page": page, "total": len(entries)})
 
 
-def run_page(catalog: Catalog, query: Query, held: contextlib.ExitStack) -> View:
+def run_page(catalog: Catalog, query: Query, locks: contextlib.ExitStack) -> View:
     """Show a sweep, or the one trial of a single run."""
-    run = held.enter_context(catalog.run(query.get("run")).current())
+    run = locks.enter_context(catalog.run(query.get("run")).current())
     log = log_of(catalog.root, run.view())
     if run.state.kind == "sweep":
         return View("sweep.html", lambda: _sweep(run, query, log), (run.version, log))
@@ -112,22 +110,22 @@ def run_page(catalog: Catalog, query: Query, held: contextlib.ExitStack) -> View
     return View("single.html", lambda: _job(run, log) | _trial(run, trial, log), (run.version, log))
 
 
-def trial_page(catalog: Catalog, query: Query, held: contextlib.ExitStack) -> View:
-    run = held.enter_context(catalog.run(query.get("run")).current())
+def trial_page(catalog: Catalog, query: Query, locks: contextlib.ExitStack) -> View:
+    run = locks.enter_context(catalog.run(query.get("run")).current())
     trial = trial_of(run, query.get("trial"))
     if run.state.kind != "sweep":
-        return run_page(catalog, query, held)
+        return run_page(catalog, query, locks)
     log = log_of(catalog.root, run.view(), trial.key)
     return View("trial.html", lambda: _trial(run, trial, log), (run.version, log))
 
 
-def comparison_page(catalog: Catalog, query: Query, held: contextlib.ExitStack) -> View:
+def comparison_page(catalog: Catalog, query: Query, locks: contextlib.ExitStack) -> View:
     names = list(dict.fromkeys(query.all("run")))
     if not 2 <= len(names) <= _MOST_COMPARED:
         raise InputError(f"Choose from 2 to {_MOST_COMPARED} runs to compare.")
     runs = {}
     for name in sorted(names):  # Locks that are always taken in one order cannot deadlock.
-        runs[name] = held.enter_context(catalog.run(name).current())
+        runs[name] = locks.enter_context(catalog.run(name).current())
 
     def contents() -> dict[str, Any]:
         comparison = Comparison([runs[name].view() for name in names])
@@ -196,7 +194,7 @@ def _sweep(run: LiveRun, query: Query, log: Log) -> dict[str, Any]:
     drawn = _trials_to_draw(job)
     return contents | {
         "ablation": groups,
-        "bands": bands(job, groups),
+        "bands": curves.bands(job, groups),
         "scores": held_out(job.scores, state.metric),
         "running": _running(state),
         "curves": curves.sweep_curves(job, drawn),

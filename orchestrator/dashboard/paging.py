@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from orchestrator.report.leaderboard import Cell
+from orchestrator.runs.leaderboard import Cell
 
 T = TypeVar("T")
 
@@ -28,8 +28,9 @@ class Page(Generic[T]):
     count: int
     """How many pages there are."""
     first: int
+    """The number of the page's first row, counted from 1."""
     total: int
-    """The place of its first row, from 1, among so many."""
+    """How many rows all pages have."""
 
 
 def page_of(rows: Sequence[T], cell_of: Callable[[T], Cell], order: Order, size: int) -> Page[T]:

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from orchestrator.report.axes import Axis
+from orchestrator.report.chart import Axis
 from orchestrator.report.job import JobView
-from orchestrator.report.summary import clock
+from orchestrator.report.text import clock
 from orchestrator.runs.state import Event, JobState
 
 _THINNEST = 0.2
-"""In percent of the width. Thinner bars that stand side by side are drawn as one."""
+"""Adjacent bars that are thinner than this percentage of the width are drawn as one."""
 _UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
 
 
@@ -81,7 +81,7 @@ class Bar:
     trial: str
     left: float
     right: float
-    """Both in percent of the width."""
+    """`left` and `right` are percentages of the width."""
     style: str
     tip: str
     count: int = 1
@@ -103,15 +103,15 @@ def timeline(job: JobView, history: SlotHistory, now: float) -> Timeline | None:
     first = history.spans[0].start
     length = max(now - first, 0.001)
 
-    def place(seconds: float) -> float:
+    def position(seconds: float) -> float:
         return round(100 * (seconds - first) / length, 2)
 
     name, size = next((unit for unit in _UNITS if length >= 3 * unit[1]), _UNITS[-1])
     axis = Axis.over(f"{name} of running time", (first / size, (first + length) / size))
-    ticks = [(place(value * size), text) for value, text in axis.marks]
+    ticks = [(position(value * size), text) for value, text in axis.marks]
     ticks = [(where, text) for where, text in ticks if 0 <= where <= 100]
-    lanes = [_bars(job, spans, now, place) for spans in _lanes(history.spans, now)]
-    resumes = [place(seconds) for seconds in history.resumes]
+    lanes = [_bars(job, spans, now, position) for spans in _lanes(history.spans, now)]
+    resumes = [position(seconds) for seconds in history.resumes]
     styles = {bar.style for bars in lanes for bar in bars}
     return Timeline(lanes, axis.title, ticks, resumes, styles)
 
@@ -124,26 +124,26 @@ def _lanes(spans: list[Span], now: float) -> list[list[Span]]:
     lanes: list[list[Span]] = []
     busy: list[tuple[float, int]] = []
     free: list[int] = []
-    for own in by_slot.values():
-        while busy and busy[0][0] <= own[0].start:
+    for of_slot in by_slot.values():
+        while busy and busy[0][0] <= of_slot[0].start:
             heapq.heappush(free, heapq.heappop(busy)[1])
         if not free:
             free.append(len(lanes))
             lanes.append([])
         lane = heapq.heappop(free)
-        lanes[lane] += own
-        last_end = own[-1].end
+        lanes[lane] += of_slot
+        last_end = of_slot[-1].end
         heapq.heappush(busy, (now + 1 if last_end is None else last_end, lane))
     return lanes
 
 
 def _bars(
-    job: JobView, spans: list[Span], now: float, place: Callable[[float], float]
+    job: JobView, spans: list[Span], now: float, position: Callable[[float], float]
 ) -> list[Bar]:
     bars: list[Bar] = []
     for span in spans:
         end = now if span.end is None else span.end
-        left, right = place(span.start), place(end)
+        left, right = position(span.start), position(end)
         outcome = span.outcome
         if span.end is None and job.state.trials[span.trial].status != "running":
             outcome = "lost"  # Its driver was killed.
@@ -154,7 +154,7 @@ def _bars(
             bars[-1].count += 1
             bars[-1].tip = f"Trial {bars[-1].trial} and {bars[-1].count - 1} more, {outcome}"
         else:
-            said = "cut short" if outcome == "lost" else outcome
-            tip = f"Trial {span.trial}, {said}: {clock(end - span.start)}"
+            wording = "cut short" if outcome == "lost" else outcome
+            tip = f"Trial {span.trial}, {wording}: {clock(end - span.start)}"
             bars.append(Bar(span.trial, left, right, style, tip))
     return bars

@@ -12,8 +12,7 @@ from orchestrator.errors import RunError
 from orchestrator.jobs.preflight import preflight
 from orchestrator.programs.contract import Supervisor
 from orchestrator.programs.running import run_program
-from orchestrator.report.summary import pairs, scores
-from orchestrator.report.text import plain
+from orchestrator.report.text import pairs, plain, scores
 from orchestrator.storage import Folder
 from orchestrator.tracking.uri import tracking_uri
 from orchestrator.training.contract import Verdict

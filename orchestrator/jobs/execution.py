@@ -23,7 +23,7 @@ from orchestrator.jobs.baselines import Baselines
 from orchestrator.jobs.first_rung import record_first_rung
 from orchestrator.jobs.signals import Signals
 from orchestrator.jobs.stopping import StopRequests
-from orchestrator.report import importance
+from orchestrator.report import search_results
 from orchestrator.report.winner import write_winner
 from orchestrator.runs import layout
 from orchestrator.runs.journal import Journal, read_events
@@ -73,7 +73,7 @@ class Execution:
                         self._choose_first_rung(backend, in_process)
                     loop = self._loop(backend)
                     loop.run()
-                    importance.warm_up(len(self._state.searched))
+                    search_results.warm_up(len(self._state.searched))
                 winner = self._record_winner()
                 if self._signals.received and self._planner.outstanding():
                     raise KeyboardInterrupt

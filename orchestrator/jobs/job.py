@@ -35,8 +35,7 @@ from orchestrator.jobs.signals import Signals
 from orchestrator.jobs.variables import check_digits
 from orchestrator.programs.placement import remove_copies
 from orchestrator.redact import masked
-from orchestrator.report.console import Progress, open_console
-from orchestrator.report.displays import Displays
+from orchestrator.report.console import Displays, Progress, open_console
 from orchestrator.report.page import write_report
 from orchestrator.report.summary import summary
 from orchestrator.runs import journal as journals

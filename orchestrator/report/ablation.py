@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from orchestrator.errors import InputError, some, suggest
-from orchestrator.report.held_out import held_out_names
-from orchestrator.runs.display import show
+from orchestrator.runs.display import held_out_names, is_count_or_speed, show
 from orchestrator.runs.groups import Group, Spread, best_first, leading, ties, with_ties
 from orchestrator.runs.result import groups_of
 from orchestrator.runs.state import JobState
@@ -16,7 +15,8 @@ _DIGITS = 4
 _MOST_DIGITS = 9
 _MOST_LEADERS = 8
 _MOST_METRICS = 4
-_NO_SCORE = re.compile(r"^fold\d+/|/rows$|_runtime$|_per_second$")
+_SMALLEST_FIXED_POINT, _LARGEST_FIXED_POINT = 1e-4, 1e9
+_OF_A_FOLD = re.compile(r"fold\d+/")
 _VALIDATION = re.compile(r"^(val|valid|validation|eval)(?=[/_])")
 
 
@@ -52,7 +52,7 @@ def ablation(
     shown = leading(state, groups)
     if state.variants and not best:
         names = [group.name for group in shown]
-        rank = {trial.number: place for place, trial in enumerate(best_first(state))}
+        rank = {trial.number: index for index, trial in enumerate(best_first(state))}
         shown = sorted(groups, key=lambda g: (names.index(g.name), rank[g.configuration]))
     elif best and not state.variants:
         shown = shown[:1]
@@ -75,7 +75,8 @@ def overview(state: JobState) -> Ablation | None:
     if not state.variants:
         shown = shown[:_MOST_LEADERS]
     reported = dict.fromkeys((name for group in shown for name in group.metrics), 0.0)
-    tested = [name for name in [_test_name(state.metric)] if name in reported]
+    test_metric = _test_name(state.metric)
+    tested = [test_metric] if test_metric in reported else []
     metrics = list(dict.fromkeys([*state.objectives, *tested, *held_out_names(reported)]))
     return Ablation(shown, _searched_keys(state), metrics[:_MOST_METRICS], notes(state, groups))
 
@@ -114,10 +115,10 @@ def _unresolved(state: JobState, groups: Sequence[Group]) -> list[str]:
     found = []
     for metric in dict.fromkeys([*state.objectives, _test_name(state.metric)]):
         tied = ties(state, groups, metric)
-        pairs, told = [], set()
+        pairs, mentioned = [], set()
         for number, others in tied.items():
-            told.add(names[number])
-            if new := [name for name in others if name not in told]:
+            mentioned.add(names[number])
+            if new := [name for name in others if name not in mentioned]:
                 pairs.append(f"{names[number]} cannot be told apart from {', '.join(new)}")
         if pairs:
             found.append(f"In {metric}, with this many seeds, {'; '.join(pairs)}.")
@@ -144,7 +145,9 @@ def _identical(state: JobState, variants: Sequence[Group]) -> list[str]:
     seen: dict[str, Group] = {}
     for group in variants:
         if group.status == "completed" and state.metric in group.metrics:
-            scores = {name: own for name, own in group.metrics.items() if _is_score(state, name)}
+            scores = {
+                name: spread for name, spread in group.metrics.items() if _is_score(state, name)
+            }
             twin = seen.setdefault(repr(sorted(scores.items())), group)
             if twin is not group:
                 found.append(
@@ -162,7 +165,9 @@ def _is_score(state: JobState, name: str) -> bool:
     """Leave out counts and speeds, and what our loop logs of its own course, such as the rate."""
     if name in state.objectives or name == "train/loss":
         return True
-    return not _NO_SCORE.search(name) and (state.runs_program or not name.startswith("train/"))
+    if _OF_A_FOLD.match(name) or is_count_or_speed(name):
+        return False
+    return state.runs_program or not name.startswith("train/")
 
 
 def _searched_keys(state: JobState) -> list[str]:
@@ -195,9 +200,9 @@ def _scores(column: Sequence[Spread | None]) -> list[str]:
 
 
 def _number_format(means: Sequence[float], deviations: Sequence[float]) -> str:
-    """Four digits of the smallest mean, and more where a deviation would round to zero."""
+    """Give the smallest mean four digits, and more where a deviation would round to zero."""
     sizes = [abs(mean) for mean in means] or [1.0]
-    if not 1e-4 <= min(sizes) <= max(sizes) < 1e9:
+    if not _SMALLEST_FIXED_POINT <= min(sizes) <= max(sizes) < _LARGEST_FIXED_POINT:
         return f".{_DIGITS}g"
     if not deviations and all(mean.is_integer() for mean in means):
         return ".0f"

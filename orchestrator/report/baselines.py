@@ -28,7 +28,8 @@ def comparison(state: JobState) -> Comparison | None:
     if not (best := state.best) or not (found := baselines_of(state)):
         return None
     rows = [
-        Row(TITLES[name], own, found.better.get(name, [])) for name, own in found.metrics.items()
+        Row(TITLES[name], metrics, found.better.get(name, []))
+        for name, metrics in found.metrics.items()
     ]
     if not found.comparable:
         names = dict.fromkeys(name for row in rows for name in row.metrics)
@@ -44,11 +45,11 @@ def comparison(state: JobState) -> Comparison | None:
 def _verdict(state: JobState, found: Baselines, who: str) -> list[str]:
     if not found.better:
         judged = any(direction(state, name) for name in found.comparable)
-        return [f"No baseline here beats the {who}."] * judged
+        return [f"No baseline here beats the {who}."] if judged else []
     sentences = []
     for name, metrics in sorted(found.better.items(), key=lambda entry: -len(entry[1])):
         beats = "beat" if name == "boosted_trees" else "beats"
-        every = metrics[1:] and metrics == found.comparable
+        every = len(metrics) > 1 and metrics == found.comparable
         where = "every metric" if every else ", ".join(metrics)
         sentences.append(f"The {TITLES[name]} {beats} the {who} in {where}.")
     return sentences

@@ -17,7 +17,7 @@ _Z = NormalDist().inv_cdf(0.975)
 
 
 def certainty(job: JobView) -> list[str]:
-    """Sentences, the weightiest first."""
+    """Say how sure the result is, in sentences of which the weightiest comes first."""
     if not job.best:
         return []
     if job.state.compares_means:
@@ -31,7 +31,7 @@ def certainty(job: JobView) -> list[str]:
 
 
 def wilson(share: float, count: float) -> tuple[float, float]:
-    """The 95% interval of a proportion."""
+    """Return Wilson's 95% interval of a proportion."""
     centre = share + _Z**2 / (2 * count)
     half = _Z * math.sqrt(share * (1 - share) / count + _Z**2 / (4 * count**2))
     return (centre - half) / (1 + _Z**2 / count), (centre + half) / (1 + _Z**2 / count)

@@ -1,4 +1,4 @@
-"""Several jobs side by side: their scores, and what differs between them."""
+"""Several jobs side by side: their scores, their curves, and what differs between them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,30 +14,31 @@ from orchestrator.config.effect import LOSS_SETTINGS, PROBLEM_SETTINGS
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.resolved import resolved
 from orchestrator.redact import masked
-from orchestrator.report.held_out import held_out_names
+from orchestrator.report.chart import Axis, Chart, Pair
 from orchestrator.report.job import JobView
-from orchestrator.report.summary import clock, near, tally
-from orchestrator.report.text import plain
-from orchestrator.runs.display import show
+from orchestrator.report.text import clock, near, plain, tally
+from orchestrator.runs.display import held_out_names, show
 from orchestrator.runs.journal import current_state
 from orchestrator.runs.state import repeat_seed
 from orchestrator.runs.trial_state import TrialState
 from orchestrator.storage import Folder
 
 ABSENT = "–"
+_DIGITS_OF_A_FLOAT = 17
+_MOST_CHARTS = 9
 
 
 class Row(NamedTuple):
     name: str
     cells: list[str]
-    """One for each job."""
+    """There is one cell for each job."""
     best: tuple[int, ...] = ()
     """The cells that hold the best score."""
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """A sweep stands for its best trial."""
+    """The jobs that are compared. A sweep is represented by its best trial."""
 
     jobs: list[JobView]
 
@@ -62,7 +63,9 @@ class Comparison:
         names = (metric, f"val/{metric.removeprefix('test/')}")
         ranked_by = [pair for job in self.jobs for pair in job.state.objectives.items()]
         modes = {mode for name, mode in ranked_by if name in names}
-        return infer_mode(metric) if not modes else modes.pop() if len(modes) == 1 else None
+        if not modes:
+            return infer_mode(metric)
+        return modes.pop() if len(modes) == 1 else None
 
     def outcomes(self) -> list[Row]:
         states = [job.state for job in self.jobs]
@@ -84,11 +87,15 @@ class Comparison:
             exact = (job.scores.get(metric) for job in self.jobs)
             values = [None if value is None else float(f"{value:.6g}") for value in exact]
             known = {value for value in values if value is not None and math.isfinite(value)}
-            unlike = other_problems or (metric.endswith("/loss") and other_losses)
-            mode = None if unlike else self.mode(metric)
-            top = (min if mode == "min" else max)(known) if mode and len(known) > 1 else math.nan
-            best = tuple(index for index, value in enumerate(values) if value == top)
-            rows += [Row(metric, _told_apart(values), best)] if known else []
+            if not known:
+                continue
+            is_incomparable = other_problems or (metric.endswith("/loss") and other_losses)
+            mode = None if is_incomparable else self.mode(metric)
+            best: tuple[int, ...] = ()
+            if mode and len(known) > 1:
+                top = min(known) if mode == "min" else max(known)
+                best = tuple(index for index, value in enumerate(values) if value == top)
+            rows.append(Row(metric, _distinct_cells(values), best))
         return rows
 
     def settings(self) -> list[Row]:
@@ -99,7 +106,7 @@ class Comparison:
         return sorted(rows, key=lambda row: sections.index(row.name.partition(".")[0]))
 
     def circumstances(self) -> list[Row]:
-        """What else differs, and may explain a difference in the scores."""
+        """Return what else differs, and may explain a difference in the scores."""
         return _differing([_circumstances(job) for job in self.jobs])
 
 
@@ -127,7 +134,8 @@ def as_table(comparison: Comparison) -> RenderableType:
 def _best_model(job: JobView) -> str:
     if not job.best or job.best.best_step is None:
         return ABSENT
-    return f"trial {job.best.key}, " * job.is_sweep + f"step {job.best.best_step}"
+    step = f"step {job.best.best_step}"
+    return f"trial {job.best.key}, {step}" if job.is_sweep else step
 
 
 def settings_of(job: JobView, trial: TrialState | None) -> tree.Tree:
@@ -163,23 +171,58 @@ def _circumstances(job: JobView) -> dict[str, Any]:
 
 
 def _differing(columns: Sequence[Mapping[str, Any] | None]) -> list[Row]:
-    """A column that is None takes no part."""
+    """Return a row for each key whose values differ. A column that is None takes no part."""
     rows = []
     for key in dict.fromkeys(key for column in columns for key in column or ()):
         first, *others = [column.get(key) for column in columns if column is not None]
         if any(other != first for other in others):
-            rows.append(Row(key, _told_apart([(column or {}).get(key) for column in columns])))
+            rows.append(Row(key, _distinct_cells([(column or {}).get(key) for column in columns])))
     return rows
 
 
-def _told_apart(values: Sequence[Any]) -> list[str]:
+def _distinct_cells(values: Sequence[Any]) -> list[str]:
     """Format values, with more digits if the usual four would make two look the same."""
     cells = [ABSENT if value is None else show(value) for value in values]
     numbers = {value for value in values if isinstance(value, float)}
     if len(set(map(show, numbers))) == len(numbers):
         return cells
-    digits = next(
-        (n for n in range(5, 17) if len({f"{v:.{n}g}" for v in numbers}) == len(numbers)), 17
-    )
+    for digits in range(5, _DIGITS_OF_A_FLOAT + 1):
+        if len({f"{number:.{digits}g}" for number in numbers}) == len(numbers):
+            break
     pairs = zip(values, cells, strict=True)
     return [f"{value:.{digits}g}" if isinstance(value, float) else cell for value, cell in pairs]
+
+
+def overlaid_curves(comparison: Comparison) -> list[Chart]:
+    """Draw a chart for each metric. Job i has the style `run<i>`, and a dot at its best model."""
+    held_out = [name for name in comparison.metrics if not name.startswith("test")]
+    names = dict.fromkeys([*held_out[:1], "train/loss", *held_out])
+    charts = [_overlaid_chart(comparison, name) for name in names]
+    return [chart for chart in charts if chart][:_MOST_CHARTS]
+
+
+def _overlaid_chart(comparison: Comparison, metric: str) -> Chart | None:
+    curves = [_curve(job, metric) for job in comparison.jobs]
+    if not any(curves):
+        return None
+    steps, values = zip(*(pair for curve in curves for pair in curve), strict=True)
+    # As it leaves out wild scores, the scale of a loss could lose a whole run that is poor.
+    lowest = [min(value for _, value in curve) for curve in curves if curve]
+    y = Axis.of_scores("", values, "min") if "loss" in metric else Axis.over("", values)
+    if any(y.position(value) in (0, 100) for value in lowest):
+        y = Axis.over("", values, log=min(values) > 0)
+    caption = f"{metric} (log)" if y.log else metric
+    chart = Chart(Axis.over("step", (0, *steps), whole=True), y, caption)
+    drawn = zip(comparison.jobs, comparison.labels, curves, strict=True)
+    for index, (job, label, curve) in enumerate(drawn):
+        chart.line(curve, f"run{index}", label)
+        for step, value in curve:
+            if len(curve) == 1 or (job.best and step == job.best.best_step):
+                chart.dot(step, value, f"run{index}", f"{label}: {show(value)} at step {step}")
+    return chart
+
+
+def _curve(job: JobView, metric: str) -> list[Pair]:
+    trial = job.main_trial
+    points = trial.points if trial else []
+    return [(p.step, p.value) for p in points if p.metric == metric and math.isfinite(p.value)]

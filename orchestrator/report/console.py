@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterator
 from typing import Any, TextIO
 
 from rich.console import Console, Group, RenderableType
@@ -10,15 +11,21 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from orchestrator.failure import without_command
-from orchestrator.report.console_leaderboard import console_leaderboard
-from orchestrator.report.summary import clock, pairs, progress, scores, tally
-from orchestrator.report.text import plain
+from orchestrator.report.summary import console_leaderboard, summary
+from orchestrator.report.text import PIPE_WIDTH, clock, pairs, plain, progress, scores, tally
+from orchestrator.runs.journal import Follower, current_state
+from orchestrator.runs.lock import is_driven
 from orchestrator.runs.result import all_metrics
 from orchestrator.runs.state import Event, JobState
 from orchestrator.runs.trial_state import TrialState
+from orchestrator.storage import Folder
 
 _REFRESH_SECONDS = 0.25
 _LINE_SECONDS = 15
+_LIVE_ROWS = 8
+_RECENT_POINTS = 100
+_WATCH_POLL_SECONDS = 1.0
+_WATCH_PRINT_SECONDS = 10
 
 
 class _Console(Console):
@@ -28,8 +35,8 @@ class _Console(Console):
 
 
 def open_console(stream: TextIO, *, quiet: bool = False) -> Console:
-    """Lines are never folded, so that a path or a command can be copied whole."""
-    width = None if stream.isatty() else 200
+    """Open a console that never folds lines, so that a path or a command can be copied whole."""
+    width = None if stream.isatty() else PIPE_WIDTH
     return _Console(file=stream, quiet=quiet, width=width, soft_wrap=True, force_jupyter=False)
 
 
@@ -125,8 +132,10 @@ class Progress:
         if state.kind == "sweep":
             if not state.trials:
                 return Group("", bar)
-            return Group("", console_leaderboard(state, 8), "", bar)
-        latest = {p.metric: p.value for t in state.trials.values() for p in t.points[-100:]}
+            return Group("", console_leaderboard(state, _LIVE_ROWS), "", bar)
+        latest = {
+            p.metric: p.value for t in state.trials.values() for p in t.points[-_RECENT_POINTS:]
+        }
         loss = {"train/loss": latest["train/loss"]} if "train/loss" in latest else {}
         return Group("", plain(scores(loss | latest, "train/loss")), bar)
 
@@ -158,3 +167,55 @@ class Progress:
 
     def _sweep(self) -> dict[str, Any]:
         return self._state.settings.get("sweep") or {}
+
+
+class Displays:
+    """Shows a job's progress on several consoles at once, such as the terminal and the log."""
+
+    def __init__(self, *displays: Progress) -> None:
+        self._displays = displays
+
+    def say(self, text: str, style: str = "") -> None:
+        for display in self._displays:
+            display.say(text, style)
+
+    def show(self, content: RenderableType) -> None:
+        for display in self._displays:
+            display.show(content)
+
+    def on_event(self, event: Event) -> None:
+        for display in self._displays:
+            display.on_event(event)
+
+    def tick(self) -> None:
+        for display in self._displays:
+            display.tick()
+
+    def close(self) -> None:
+        for display in self._displays:
+            display.close()
+
+
+def follow(run: Folder, console: Console) -> JobState:
+    """Show a job that another process runs until that has ended, and return its last state."""
+    if console.is_terminal and not console.is_dumb_terminal:
+        with Live(console=console, auto_refresh=False, transient=True) as live:
+            for state in _while_running(run):
+                live.update(summary(state, run), refresh=True)
+    else:
+        due, shown = 0.0, None
+        for state in _while_running(run):
+            if state.updated != shown and time.monotonic() >= due:
+                console.print(summary(state, run), "")
+                due, shown = time.monotonic() + _WATCH_PRINT_SECONDS, state.updated
+    return current_state(run)
+
+
+def _while_running(run: Folder) -> Iterator[JobState]:
+    """Yield the state while the job is live. Its lock is held a little longer at both ends."""
+    follower = Follower(run)
+    while is_driven(run):
+        state = follower.catch_up()
+        if state.is_live:
+            yield state
+        time.sleep(_WATCH_POLL_SECONDS)

@@ -1,18 +1,23 @@
-"""Learning curves, and what stopping trials early has saved."""
+"""Learning curves of trials and of means over seeds, and what early stopping has saved."""
 
 import math
 import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from orchestrator.report.axes import Axis
-from orchestrator.report.chart import Chart, Pair
+from orchestrator.report.ablation import Ablation
+from orchestrator.report.chart import MOST_POINTS, Axis, Chart, Pair
 from orchestrator.report.job import JobView
+from orchestrator.runs.groups import Group, spread
 from orchestrator.runs.trial_state import TrialState
 
 _POINTS_IN_ALL = 60_000
+_FEWEST_POINTS = 10
 _MOST_METRICS = 5
+_COLOURS = 8
+_MOST_CHARTS = 4
 
 
 @dataclass(frozen=True)
@@ -21,7 +26,7 @@ class Savings:
     stopped: int
     done: int
     saved: int
-    """Updates that the stopped trials had left."""
+    """The number of updates that the stopped trials had left."""
     stops: list[tuple[int, int]]
     """A number of validations, and how many trials were stopped after it."""
 
@@ -31,7 +36,7 @@ class Savings:
 
 
 def savings(job: JobView) -> Savings | None:
-    """Over the search. What patience, a failure or divergence cut off is not counted as saved."""
+    """Count the updates that the scheduler saved, but not patience, a failure or divergence."""
     budget = job.sweep.time_budget
     causes = {"ASHA": job.sweep.asha, "the scheduler": job.sweep.tune_scheduler is not None}
     causes["the time budget"] = bool(budget and job.state.seconds > budget)
@@ -69,7 +74,7 @@ def sweep_curves(job: JobView, trials: Sequence[TrialState] | None = None) -> Ch
     )
     for rung in _rungs(job, longest):
         chart.upright(rung, f"ASHA compares trials at validation {rung}")
-    most = min(400, max(10, _POINTS_IN_ALL // len(curves)))
+    most = min(MOST_POINTS, max(_FEWEST_POINTS, _POINTS_IN_ALL // len(curves)))
     for trial, curve in curves:
         style, tip = job.style(trial), job.tip(trial)
         chart.line(curve, style, tip, most)
@@ -78,8 +83,8 @@ def sweep_curves(job: JobView, trials: Sequence[TrialState] | None = None) -> Ch
 
 
 def trial_curves(job: JobView) -> list[Chart]:
-    """The best trial's metrics by update, in training and validation. A single run always shows."""
-    trial = job.best if job.is_sweep else next(iter(job.order), None)
+    """Draw the main trial's metrics by update, in training and in validation."""
+    trial = job.main_trial
     if trial is None:
         return []
     series = {}
@@ -118,10 +123,14 @@ def _series(trial: TrialState, deciding: str) -> dict[str, dict[str, list[Pair]]
 
 
 def _split_and_name(metric: str, deciding: str) -> tuple[str, str]:
-    """Code that trains by itself has its own spellings, such as `eval_loss`."""
-    if not (found := re.fullmatch(r"(train|val|valid|validation|eval|test)[/_](.+)", metric)):
-        return "val" if metric == deciding else "", metric
-    return found[1] if found[1] in ("train", "test") else "val", found[2]
+    """Split a name such as `val/loss`, or `eval_loss` from code that trains by itself."""
+    found = re.fullmatch(r"(train|val|valid|validation|eval|test)[/_](.+)", metric)
+    if not found:
+        split = "val" if metric == deciding else ""
+        return split, metric
+    prefix, name = found.groups()
+    split = prefix if prefix in ("train", "test") else "val"
+    return split, name
 
 
 def _metric_chart(name: str, splits: dict[str, list[Pair]], trial: TrialState, unit: str) -> Chart:
@@ -156,3 +165,58 @@ def _rungs(job: JobView, longest: float) -> list[int]:
     count = math.log(longest / grace) / math.log(asha.reduction_factor)
     rungs = {math.ceil(grace * asha.reduction_factor**k) for k in range(math.ceil(count))}
     return sorted(rung for rung in rungs if rung < longest)
+
+
+class Bands(NamedTuple):
+    charts: list[Chart]
+    legend: list[tuple[str, str]]
+    """The style and the name of each configuration."""
+
+
+class _Point(NamedTuple):
+    validation: int
+    mean: float
+    std: float
+
+
+def bands(job: JobView, table: Ablation | None) -> Bands | None:
+    """Draw a chart for each of the table's metrics that has a course over the validations."""
+    if not table:
+        return None
+    styles = [f"group{index % _COLOURS}" for index in range(len(table.groups))]
+    charts = []
+    for metric in table.metrics:
+        curves = [_mean_curve(job, group, metric) for group in table.groups]
+        if any(curves) and not metric.startswith("test"):
+            charts.append(_band_chart(metric, curves, styles, table.groups))
+    legend = [(style, group.name) for style, group in zip(styles, table.groups, strict=True)]
+    return Bands(charts[:_MOST_CHARTS], legend) if charts else None
+
+
+def _mean_curve(job: JobView, group: Group, metric: str) -> list[_Point]:
+    """Average the runs up to the end of the shortest, so that each point has the same runs."""
+    runs = job.state.runs_of(job.state.trials[str(group.configuration)])
+    whole = [run for run in runs if run.status == "completed"] or runs[:1]
+    curves = [[metrics[metric] for _, metrics in run.validations(metric)] for run in whole]
+    points = []
+    for validation, scores in enumerate(zip(*curves, strict=False), 1):
+        found = spread(scores)
+        if found["mean"] is not None and math.isfinite(found["std"] or 0.0):
+            points.append(_Point(validation, found["mean"], found["std"] or 0.0))
+    return points
+
+
+def _band_chart(
+    metric: str, curves: list[list[_Point]], styles: list[str], groups: list[Group]
+) -> Chart:
+    points = [point for curve in curves for point in curve]
+    edges = [point.mean + sign * point.std for point in points for sign in (-1, 1)]
+    x = Axis.over("validation", [1, *(point.validation for point in points)], whole=True)
+    chart = Chart(x, Axis.over("", edges), caption=metric)
+    for curve, style, group in zip(curves, styles, groups, strict=True):
+        if any(point.std for point in curve):
+            chart.band([(at, mean - std, mean + std) for at, mean, std in curve], style, group.name)
+        chart.line([(at, mean) for at, mean, _ in curve], style, group.name)
+        if curve:
+            chart.dot(curve[-1].validation, curve[-1].mean, style, group.name)
+    return chart

@@ -29,8 +29,8 @@ def troubles(job: JobView) -> list[Trouble]:
     """Group the trials that went wrong by their message, the commonest first."""
     found: dict[tuple[str, str], Trouble] = {}
     for trial in job.state.trials.values():
-        if met := _trouble(trial):
-            what, text = met
+        if trouble_of_trial := _trouble(trial):
+            what, text = trouble_of_trial
             kind = (what, re.sub(r"\d+", "0", without_command(text)))
             found.setdefault(kind, Trouble(what, _shortened(text))).trials.append(trial.key)
     return sorted(found.values(), key=lambda trouble: -len(trouble.trials))

@@ -28,7 +28,7 @@ class JobView:
 
     @cached_property
     def sweep(self) -> SweepConfig:
-        """A single run ignores its `sweep` section."""
+        """The sweep's settings, which are empty for a single run: that ignores its section."""
         if not self.is_sweep:
             return SweepConfig(space={}, asha=False)
         return SweepConfig.model_validate(self.state.settings.get("sweep", {}))
@@ -40,8 +40,10 @@ class JobView:
     @cached_property
     def order(self) -> list[TrialState]:
         """All the search's trials: by rank, and then those without a score."""
-        placed = {trial.key for trial in self.ranked}
-        return self.ranked + [trial for trial in self.state.searched if trial.key not in placed]
+        ranked_keys = {trial.key for trial in self.ranked}
+        return self.ranked + [
+            trial for trial in self.state.searched if trial.key not in ranked_keys
+        ]
 
     @cached_property
     def layered(self) -> list[TrialState]:
@@ -52,6 +54,11 @@ class JobView:
     @cached_property
     def best(self) -> TrialState | None:
         return self.state.best
+
+    @property
+    def main_trial(self) -> TrialState | None:
+        """A sweep's best trial, or a single run's only one, even if that has failed."""
+        return self.best if self.is_sweep else next(iter(self.order), None)
 
     @cached_property
     def scores(self) -> dict[str, float]:

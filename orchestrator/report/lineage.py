@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.report.axes import Axis
-from orchestrator.report.chart import Chart, Pair
+from orchestrator.report.chart import Axis, Chart, Pair
 from orchestrator.report.job import JobView
 from orchestrator.runs.state import JobState
 from orchestrator.runs.trial_state import TrialState

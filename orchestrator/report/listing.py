@@ -5,8 +5,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from orchestrator.report.summary import near
-from orchestrator.report.text import plain
+from orchestrator.report.text import near, plain
 from orchestrator.runs.display import show
 from orchestrator.runs.listing import Entry
 from orchestrator.storage import Folder

@@ -5,13 +5,15 @@ import time
 from collections.abc import Iterator
 
 from orchestrator.errors import InputError, some
-from orchestrator.report.summary import progress, scores
+from orchestrator.report.text import progress, scores
 from orchestrator.runs import layout
 from orchestrator.runs.journal import Follower
 from orchestrator.runs.lock import is_driven
 from orchestrator.runs.state import ENDED, JobState
 from orchestrator.storage import Folder
 
+_DISK_POLL_SECONDS = 0.25
+_STORE_POLL_SECONDS = 2.0  # An object store charges for each request.
 _OF_A_FURTHER_RANK = re.compile(r"output-rank(\d+)\.log")
 _OF_RAYS_CLEANER = "(PlacementGroupCleaner pid="
 """This actor of Ray Train warns every few seconds if Ray has no dashboard."""
@@ -19,20 +21,20 @@ _TERMINAL_CONTROL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f
 
 
 def log_files(run: Folder, state: JobState, trial: str | None = None) -> list[Folder]:
-    """The files that a log is read from, in order. Some may not exist.
+    """Return the files that a log is read from, in order. Some may not exist.
 
     A single run is its one trial, so the two have the same log.
     """
     if state.kind == "train":
-        own = _output_files(run) if state.runs_program else []
-        return [*own, run / layout.LOG]
+        outputs = _output_files(run) if state.runs_program else []
+        return [*outputs, run / layout.LOG]
     if trial is None:
         return [run / layout.LOG]
     return _output_files(layout.trial_folder(run, state.kind, trial))
 
 
 def log_tail(run: Folder, state: JobState, trial: str | None, most_bytes: int) -> str:
-    """A log as it is now, with at most `most_bytes` from the end of each of its parts."""
+    """Return a log as it is now, with at most `most_bytes` from the end of each part."""
     parts = []
     for file in log_files(run, state, trial):
         if file.exists():
@@ -47,7 +49,7 @@ def log_tail(run: Folder, state: JobState, trial: str | None, most_bytes: int) -
 
 
 def read_log(run: Folder, trial: str | None, follow: bool) -> Iterator[str]:
-    """A whole log, in pieces. With `follow` they go on until the job or the trial has ended."""
+    """Yield a whole log in pieces, with `follow` until the job or the trial has ended."""
     follower = Follower(run)
     offsets: dict[Folder, int] = {}
     lines_given: set[str] = set()
@@ -69,7 +71,7 @@ def read_log(run: Folder, trial: str | None, follow: bool) -> Iterator[str]:
         yield "".join(new_lines)
         if is_last:
             return
-        time.sleep(0.25 if run.local else 2.0)  # An object store charges for each request.
+        time.sleep(_DISK_POLL_SECONDS if run.local else _STORE_POLL_SECONDS)
 
 
 def _require_trial(state: JobState, trial: str, may_come: bool) -> None:
@@ -98,7 +100,7 @@ def _read_from(file: Folder, offset: int) -> bytes:
 
 
 def _as_text(file: Folder, content: bytes) -> str:
-    """The lines as a terminal would have been left with them, but without colours."""
+    """Return the lines as a terminal would have been left with them, but without colours."""
     rank = _OF_A_FURTHER_RANK.fullmatch(file.name)
     prefix = f"[rank {rank[1]}] " if rank else ""
     lines = content.decode(errors="replace").removesuffix("\n").split("\n") if content else []
@@ -107,7 +109,7 @@ def _as_text(file: Folder, content: bytes) -> str:
 
 
 def _journal_lines(state: JobState, key: str | None) -> list[str]:
-    """The validations and the end of a sweep's trial. A script prints its own scores."""
+    """Describe the validations and the end of a sweep's trial. A script prints its own scores."""
     trial = state.trials.get(key or "")
     if state.kind == "train" or not trial:
         return []

@@ -11,24 +11,19 @@ import jinja2
 
 from orchestrator.config import yaml_io
 from orchestrator.redact import redact
-from orchestrator.report import curves, failures, next_space, parameters, pareto
+from orchestrator.report import curves, failures, next_space, search_results
 from orchestrator.report.ablation import overview
-from orchestrator.report.bands import bands
 from orchestrator.report.baselines import comparison
 from orchestrator.report.certainty import certainty
-from orchestrator.report.comparison import Comparison
-from orchestrator.report.held_out import held_out
-from orchestrator.report.importance import importance
+from orchestrator.report.comparison import Comparison, overlaid_curves
 from orchestrator.report.job import JobView
-from orchestrator.report.leaderboard import leaderboard
 from orchestrator.report.lineage import lineage
-from orchestrator.report.outputs import outputs
-from orchestrator.report.overlays import overlaid_curves
-from orchestrator.report.pictures import pictures
-from orchestrator.report.summary import clock, tally
+from orchestrator.report.outputs import outputs, pictures
+from orchestrator.report.text import clock, tally
 from orchestrator.report.winner import command
 from orchestrator.runs import layout
-from orchestrator.runs.display import show
+from orchestrator.runs.display import held_out, show
+from orchestrator.runs.leaderboard import leaderboard
 from orchestrator.runs.state import JobState
 from orchestrator.storage import Folder
 
@@ -53,7 +48,7 @@ def _contents(job: JobView) -> dict[str, Any]:
     ablation = overview(state)
     return {
         "ablation": ablation,
-        "bands": bands(job, ablation),
+        "bands": curves.bands(job, ablation),
         "job": job,
         "state": state,
         "tally": tally(state),
@@ -62,14 +57,14 @@ def _contents(job: JobView) -> dict[str, Any]:
         "baselines": comparison(state),
         "edges": next_space.edge_warnings(job),
         "next_space": next_space.write_next(job),
-        "front": pareto.front(job),
+        "front": search_results.front(job),
         "command": command(job),
         "curves": curves.sweep_curves(job),
         "lineage": lineage(job),
         "savings": curves.savings(job),
         "leaderboard": leaderboard(state),
-        "parameters": parameters.parameter_charts(job),
-        "importance": importance(job),
+        "parameters": search_results.parameter_charts(job),
+        "importance": search_results.importance(job),
         "history": curves.trial_curves(job),
         "outputs": outputs(job),
         "pictures": pictures(job),
@@ -107,7 +102,7 @@ def _without_passwords(value: Any) -> Any:
 
 
 def _parts(name: str) -> list[str]:
-    """Between which a line may break. Secrets go first, since a part of a URI would hide them."""
+    """Split a name where a line may break. Secrets go first, as a split URI would hide them."""
     return re.split(r"(?<=[./_])", redact(name))
 
 

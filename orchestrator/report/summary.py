@@ -1,13 +1,13 @@
-"""A job in words and tables. Users' text goes into `Text`, so it is never read as markup."""
+"""A job's leaderboard, winner and errors on a console. Users' text is never read as markup."""
 
 import shlex
 import shutil
 from collections import Counter
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
 
-from rich.console import Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.table import Table
 from rich.text import Text
 
@@ -15,56 +15,20 @@ from orchestrator.failure import without_command
 from orchestrator.programs.output import TAIL_LINES
 from orchestrator.report.ablation import overview
 from orchestrator.report.baselines import comparison
-from orchestrator.report.console_leaderboard import console_leaderboard
-from orchestrator.report.held_out import held_out_names
 from orchestrator.report.table_formats import as_lines
-from orchestrator.report.text import plain
+from orchestrator.report.text import PIPE_WIDTH, clock, near, plain, scores, tally
 from orchestrator.runs import layout
 from orchestrator.runs.display import show
+from orchestrator.runs.leaderboard import Row, leaderboard
 from orchestrator.runs.result import all_metrics
-from orchestrator.runs.state import ENDED, JobState
+from orchestrator.runs.state import JobState
 from orchestrator.storage import Folder
 from orchestrator.tracking.uri import default_uri
 
-
-def pairs(values: Mapping[str, Any]) -> str:
-    return "  ".join(f"{key}={show(value)}" for key, value in values.items())
-
-
-def scores(metrics: Mapping[str, float], first: str) -> str:
-    """Format the validation and test metrics, with the deciding one first."""
-    deciding = [name for name in (first, "train/loss") if name in metrics][:1]
-    return pairs({name: metrics[name] for name in deciding + held_out_names(metrics)})
-
-
-def clock(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    if minutes >= 60:
-        return f"{minutes // 60} h {minutes % 60} min"
-    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
-
-
-def progress(step: int, total: int | None) -> str:
-    return f"step {step} of {total}" if total else f"step {step}"
-
-
-def tally(state: JobState) -> str:
-    """Describe progress, as in `7 of 16 trials: 2 completed, 5 stopped` or `step 90 of 450`."""
-    if state.kind == "train":
-        trial = state.trials.get("0")
-        if not trial:
-            return "not begun"
-        if not trial.total_steps and not trial.points:
-            return "no report" if state.runs_program else "not begun"
-        return progress(trial.steps, trial.total_steps)
-    counts = Counter(trial.shown_status for trial in state.searched)
-    shown = (*ENDED, "running", "paused")
-    parts = [f"{counts[status]} {status}" for status in shown if counts[status]]
-    done = f"{sum(counts[status] for status in ENDED)} of {state.planned} trials"
-    repeats = [trial.status in ENDED for trial in state.trials.values() if trial.repeat]
-    runs = "runs on further seeds" if state.seeds > 1 else "confirming runs"
-    confirming = f"; {sum(repeats)} {runs}" if repeats else ""
-    return f"{done}: {', '.join(parts)}{confirming}" if parts else done
+_SUMMARY_ROWS = 10
+_TAIL_BYTES = 4000
+_STYLES = {"running": "cyan", "completed": "green", "stopped": "dim", "pending": "dim"}
+_GAP = 2
 
 
 def summary(state: JobState, run: Folder) -> RenderableType:
@@ -77,9 +41,9 @@ def summary(state: JobState, run: Folder) -> RenderableType:
         parts.append(plain(state.reason, "yellow"))
     ablation = overview(state)
     if state.kind == "sweep" and state.trials and not (ablation and state.status == "finished"):
-        parts += ["", console_leaderboard(state, 10)]
+        parts += ["", console_leaderboard(state, _SUMMARY_ROWS)]
     if ablation:
-        lines = as_lines(ablation, width=shutil.get_terminal_size((200, 0)).columns)
+        lines = as_lines(ablation, width=shutil.get_terminal_size((PIPE_WIDTH, 0)).columns)
         parts += ["", plain("\n".join(lines))]
     parts.append(plain("\n".join(["", *_confirmation(state), *_winner(state)])))
     return Group(*parts, *_baselines(state), plain("\n".join(["", *_next_steps(state, run)])))
@@ -87,23 +51,25 @@ def summary(state: JobState, run: Folder) -> RenderableType:
 
 def problems(state: JobState, run: Folder) -> list[Text]:
     """Return each distinct error or cause of divergence, with the trials that met it."""
-    met: dict[str, list[str]] = {}
+    trials_by_text: dict[str, list[str]] = {}
     for trial in state.trials.values():
         text = trial.error
         if not text and trial.status in ("diverged", "pending"):
             text = trial.reason
         if text:
-            met.setdefault(without_command(text), []).append(trial.key)
+            trials_by_text.setdefault(without_command(text), []).append(trial.key)
     found = []
-    for text, keys in met.items():
+    for text, keys in trials_by_text.items():
         text = state.trials[keys[0]].error or text
         folder, log = layout.trial_folder(run, state.kind, keys[0]), layout.output_log()
         # An error of the code has the end of its output in it already.
         if state.trials[keys[0]].cause in ("input", "machine") and folder.exists(log):
-            tail = folder.read(log)[-4000:].decode(errors="replace").splitlines()[-TAIL_LINES:]
+            tail = (
+                folder.read(log)[-_TAIL_BYTES:].decode(errors="replace").splitlines()[-TAIL_LINES:]
+            )
             text = "\n".join([*tail, text])
         found.append(f"Trial {', '.join(keys)}:\n{text}\n")
-    if state.error and without_command(state.error) not in met:
+    if state.error and without_command(state.error) not in trials_by_text:
         found.append(f"{state.error}\n")
     return [plain(text, "red") for text in found]
 
@@ -201,8 +167,82 @@ def _most_useful_log(state: JobState, run: Folder) -> Folder:
     return run / layout.LOG
 
 
-def near(folder: Folder) -> str:
-    """Return a folder's path, relative to the working directory if it lies below that."""
-    if folder.local and folder.local.is_relative_to(Path.cwd()):
-        return str(folder.local.relative_to(Path.cwd()))
-    return str(folder)
+class _Column:
+    def __init__(self, title: str, cells: Sequence[Text], align: Literal["left", "right"]) -> None:
+        self.lines = [_cell(title, "bold"), *cells]
+        self.width = max(line.cell_len for line in self.lines)
+        for line in self.lines:
+            line.align(align, self.width)
+
+
+@dataclass(frozen=True)
+class ConsoleLeaderboard:
+    trial: _Column
+    progress: list[_Column]
+    """The status and the steps."""
+    metrics: list[_Column]
+    """The metrics' columns, with the deciding one first."""
+    keys: list[_Column]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        shown = [self.trial, self.metrics[0]]
+        room = options.max_width - (self.trial.width + _GAP + self.metrics[0].width)
+        for column in [*self.progress, *self.metrics[1:], *self.keys]:
+            if _GAP + column.width <= room:
+                room -= _GAP + column.width
+                shown.append(column)
+        every = [self.trial, *self.progress, *self.metrics, *self.keys]
+        for cells in zip(*(column.lines for column in every if column in shown), strict=True):
+            line = Text(" " * _GAP).join(cells)
+            line.rstrip()
+            yield line
+        if hidden := sum(column not in shown for column in self.keys):
+            keys = "key is" if hidden == 1 else "keys are"
+            yield Text(f"{hidden} more {keys} in result.json.", "dim")
+
+
+def console_leaderboard(state: JobState, most: int) -> ConsoleLeaderboard:
+    """Draw the best trials, and whichever are running."""
+    board = leaderboard(state)
+    running = [row for row in board.rows[most:] if row.trial.status == "running"]
+    rows = board.rows[:most] + running[:most]
+    trials = [row.trial for row in rows]
+    metrics = list(state.objectives)
+    if rows and rows[0].metric("val/accuracy").text and "val/accuracy" not in metrics:
+        metrics.append("val/accuracy")
+    statuses = [Text(trial.shown_status, _STYLES.get(trial.status, "red")) for trial in trials]
+    return ConsoleLeaderboard(
+        trial=_Column("trial", [Text(trial.key) for trial in trials], "right"),
+        progress=[
+            _Column("status", statuses, "left"),
+            _Column("steps", [Text(str(trial.steps)) for trial in trials], "right"),
+        ],
+        metrics=[
+            _Column(name, [_cell(row.metric(name).text) for row in rows], "right")
+            for name in metrics
+        ],
+        keys=_key_columns(board.keys, rows),
+    )
+
+
+def _key_columns(all_keys: Sequence[str], rows: Sequence[Row]) -> list[_Column]:
+    """Return the columns of the settings, first those in which the trials differ."""
+    keys = [key for key in all_keys if any(row.param(key).text for row in rows)]
+    values = {key: [row.param(key).text for row in rows] for key in keys}
+    titles = _titles(keys)
+    keys.sort(key=lambda key: len(set(values[key])) == 1)
+    return [_Column(titles[key], [_cell(value) for value in values[key]], "left") for key in keys]
+
+
+def _titles(keys: Sequence[str]) -> dict[str, str]:
+    """Give each key the shortest ending that no other key has as its title."""
+    endings = {}
+    for key in keys:
+        parts = key.split(".")
+        endings[key] = [".".join(parts[start:]) for start in reversed(range(len(parts)))]
+    uses = Counter(ending for candidates in endings.values() for ending in candidates)
+    return {key: next((end for end in endings[key] if uses[end] == 1), key) for key in keys}
+
+
+def _cell(text: str, style: str = "") -> Text:
+    return plain(text.replace("\n", " "), style)

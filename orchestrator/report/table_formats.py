@@ -107,7 +107,7 @@ def _one_line(text: str) -> str:
 
 
 def _csv_cell(value: Any) -> Any:
-    """A spreadsheet runs a cell that starts like a formula, even in quotes."""
+    """Escape a cell that starts like a formula, which a spreadsheet runs even in quotes."""
     if value is None or type(value) in (int, float):
         return value
     text = redact(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))

@@ -8,10 +8,12 @@ from dataclasses import InitVar, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.redact import redact
+from orchestrator.runs import notebook
 from orchestrator.runs.baselines import Baselines, baselines_of
-from orchestrator.runs.display import MOST_ROWS, as_html, show
+from orchestrator.runs.display import show
 from orchestrator.runs.groups import Group, group_of, spread, with_ties
 from orchestrator.runs.history import History, history_of, listed_trials
+from orchestrator.runs.leaderboard import Leaderboard
 from orchestrator.runs.state import JobState, repeat_seed
 from orchestrator.runs.trial_state import TrialState
 from orchestrator.storage import Folder
@@ -91,9 +93,11 @@ class Result:
     repeats: list[Trial] | None = None
     """These are the runs of `confirm`, and the folds of each trial."""
     _history: InitVar[History | None] = None
-    """This is not a field, since it is no part of `result.json`."""
+    _leaders: InitVar[Leaderboard | None] = None
+    """These two are not fields, since they are no part of `result.json`."""
 
-    def __post_init__(self, _history: History | None) -> None:
+    def __post_init__(self, _history: History | None, _leaders: Leaderboard | None) -> None:
+        object.__setattr__(self, "_leaders", _leaders or Leaderboard([], [], []))
         object.__setattr__(self, "_history", _history or History({}, {self.metric: self.mode}, []))
 
     @property
@@ -156,14 +160,10 @@ class Result:
         return f"<Result of {self.folder}: {self._headline()}>"
 
     def _repr_html_(self) -> str:
-        trials = {trial.trial: trial for trial in self.trials}
-        winner = [self.best.trial] if self.best else []
-        order = list(dict.fromkeys([*winner, *self._reported.ranking, *trials]))
-        rows = [vars(trials[number]) for number in order[:MOST_ROWS] if number in trials]
         lines = [self.folder, self._headline()]
         if self.error:
             lines.append(self.error.strip().rpartition("\n")[2])
-        return as_html(lines, rows, len(trials), self._reported.objectives)
+        return notebook.as_html(lines, vars(self)["_leaders"], len(self.trials))
 
     def _headline(self) -> str:
         count = "1 trial" if len(self.trials) == 1 else f"{len(self.trials):,} trials"
@@ -199,6 +199,7 @@ def result_of(state: JobState, run: Folder) -> Result:
         groups=with_ties(state, groups_of(state)) if _has_groups(state) else None,
         repeats=repeats or None,
         _history=history_of(state),
+        _leaders=notebook.leaders(state, {key: run.metrics for key, run in listed.items()}),
     )
 
 

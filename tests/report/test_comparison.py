@@ -5,8 +5,7 @@ import re
 import pytest
 
 from orchestrator.cli.main import run
-from orchestrator.report.comparison import Comparison
-from orchestrator.report.overlays import overlaid_curves
+from orchestrator.report.comparison import Comparison, overlaid_curves
 from tests.report.jobs import play
 
 

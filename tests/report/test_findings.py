@@ -7,10 +7,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from scipy import stats
 
-from orchestrator.report import curves, next_space, parameters
-from orchestrator.report.axes import Axis
+from orchestrator.report import curves, next_space, search_results
 from orchestrator.report.certainty import wilson
-from orchestrator.report.importance import importance
+from orchestrator.report.chart import Axis
+from orchestrator.report.search_results import importance
 from tests.report.jobs import EPOCH, SPACE, Page, bowl, play
 
 
@@ -87,7 +87,7 @@ def test_a_best_value_at_the_edge_of_its_range_is_pointed_out(tmp_path, dimensio
 
 def test_each_trial_is_drawn_at_its_value_and_its_score(tmp_path):
     job = play(tmp_path, lambda trial: bowl(trial)[:1], trials=9)
-    chart = parameters.parameter_charts(job)[0]
+    chart = search_results.parameter_charts(job)[0]
     trials = [job.state.trials[dot.tip.split()[1].rstrip(",")] for dot in chart.dots]
     decades = [math.log10(trial.params["optimizer.lr"]) for trial in trials]
     losses = [trial.metrics["val/loss"] for trial in trials]
@@ -118,13 +118,13 @@ def test_the_interval_of_an_accuracy_is_wilsons(right, rows):
 
 def test_one_wild_score_does_not_flatten_the_others():
     axis = Axis.of_scores("loss", [*(0.3 + i / 100 for i in range(20)), 1e12], "min")
-    assert axis.place(0.49) - axis.place(0.3) > 80 and axis.place(1e12) == 100
+    assert axis.position(0.49) - axis.position(0.3) > 80 and axis.position(1e12) == 100
 
 
 @given(st.lists(st.floats(allow_nan=False, allow_infinity=False)), st.sampled_from(["min", "max"]))
 @example([1e275, 1e-301], "min")
 def test_any_scores_get_an_axis(scores, mode):
     axis = Axis.of_scores("score", scores, mode)
-    places = [axis.place(score) for score in sorted(scores)]
+    places = [axis.position(score) for score in sorted(scores)]
     assert places == sorted(places) and all(0 <= place <= 100 for place in places)
     assert 1 <= len({label for _, label in axis.ticks}) == len(axis.ticks) <= 8

@@ -6,7 +6,7 @@ import pytest
 from rich.console import Console
 
 from orchestrator.cli.main import run
-from orchestrator.report.console_leaderboard import console_leaderboard
+from orchestrator.report.summary import console_leaderboard
 from tests.runs.record import begin_trial, end_trial, experiment_of, open_journal
 
 

@@ -11,7 +11,7 @@ from pyarrow import fs
 
 from orchestrator import Experiment, storage
 from orchestrator.config import yaml_io
-from orchestrator.report import pictures
+from orchestrator.report import outputs
 from orchestrator.report.job import JobView
 from orchestrator.report.winner import write_winner
 from orchestrator.storage import Folder
@@ -112,11 +112,11 @@ def test_versions_commit_and_data_are_on_the_page(tmp_path):
 def test_the_best_models_pictures_are_embedded_within_a_budget(tmp_path):
     job = play(tmp_path, lambda trial: [0.5, 0.25, 0.3], trials=1)
     files = {f"artifacts/eye-{step:08d}.png": b"at %d" % step for step in (10, 20, 30)}
-    files |= {"artifacts/big.gif": bytes(pictures.MOST_BYTES), "artifacts/notes.html": b"<p>"}
+    files |= {"artifacts/big.gif": bytes(outputs.MOST_BYTES), "artifacts/notes.html": b"<p>"}
     for name, content in files.items():
         job.folder(job.best).write(name, content)
     job.best.artifacts += [*files, "artifacts/deleted.png"]
-    assert pictures.pictures(job) == [
+    assert outputs.pictures(job) == [
         (
             "artifacts/eye-00000020.png",
             f"data:image/png;base64,{base64.b64encode(b'at 20').decode()}",

@@ -11,7 +11,7 @@ import pytest
 from rich.console import Console
 
 from orchestrator.cli.main import run
-from orchestrator.report import watching
+from orchestrator.report.console import follow
 from orchestrator.runs import lock
 from orchestrator.runs.result import result_of
 from orchestrator.storage import Folder
@@ -106,12 +106,12 @@ def test_looking_at_runs_loads_no_heavy_library(tmp_path):
 
 @pytest.mark.parametrize("terminal", [False, True])
 def test_watching_shows_news_until_the_job_is_gone(tmp_path, monkeypatch, terminal):
-    monkeypatch.setattr(watching, "_PAUSE_SECONDS", 0.01)
-    monkeypatch.setattr(watching, "_PRINT_SECONDS", 0)
+    monkeypatch.setattr("orchestrator.report.console._WATCH_POLL_SECONDS", 0.01)
+    monkeypatch.setattr("orchestrator.report.console._WATCH_PRINT_SECONDS", 0)
     monkeypatch.setenv("TERM", "xterm")
     journal, folder, last = open_journal(tmp_path, experiment_of()), Folder.at(tmp_path), []
     console = Console(file=(screen := io.StringIO()), force_terminal=terminal, width=100)
-    watcher = threading.Thread(target=lambda: last.append(watching.follow(folder, console)))
+    watcher = threading.Thread(target=lambda: last.append(follow(folder, console)))
     with lock.drive(folder):
         watcher.start()
         wait_for(lambda: "running" in screen.getvalue(), 20)

@@ -11,7 +11,7 @@ from scipy import stats
 
 from orchestrator.cli.main import run
 from orchestrator.report.ablation import ablation, overview
-from orchestrator.report.bands import bands
+from orchestrator.report.curves import bands
 from orchestrator.report.job import JobView
 from orchestrator.report.table_formats import as_csv, as_lines, as_markdown, as_tex
 from orchestrator.runs.result import result_of
@@ -110,7 +110,7 @@ def test_a_band_ends_with_the_shortest_run(tmp_path):
     state, _ = play_scores(tmp_path, {"a": [[4.0, 3.0, 0.5], [2.0, 1.0]]})
     [chart] = bands(JobView(state, Folder.at(tmp_path)), overview(state)).charts
     corners = [(1, 3 - 2**0.5), (2, 2 - 2**0.5), (2, 2 + 2**0.5), (1, 3 + 2**0.5)]
-    expected = [(chart.x.place(x) * 10, 1000 - chart.y.place(y) * 10) for x, y in corners]
+    expected = [(chart.x.position(x) * 10, 1000 - chart.y.position(y) * 10) for x, y in corners]
     drawn = [tuple(map(int, point.split(","))) for point in chart.bands[0].points.split()]
     assert np.allclose(drawn, expected, atol=1)
 

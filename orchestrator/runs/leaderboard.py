@@ -1,11 +1,10 @@
-"""A job's trials by rank. The console, the report and the dashboard all draw this table."""
+"""A job's trials by rank. The console, the report, a notebook and the dashboard draw this table."""
 
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from orchestrator.report.held_out import held_out
-from orchestrator.runs.display import show
+from orchestrator.runs.display import held_out, show
 from orchestrator.runs.state import JobState
 from orchestrator.runs.trial_state import TrialState
 
@@ -53,9 +52,9 @@ class Leaderboard:
 def leaderboard(state: JobState) -> Leaderboard:
     ranked = state.ranked()
     rows = [Row(trial, rank, state.mean_metrics(trial)) for rank, trial in enumerate(ranked, 1)]
-    placed = {trial.key for trial in ranked}
+    ranked_keys = {trial.key for trial in ranked}
     for key, trial in state.trials.items():
-        if key not in placed:
+        if key not in ranked_keys:
             has_score = trial.score(state.metric) is not None
             rows.append(Row(trial, None, trial.metrics if has_score else {}))
 
@@ -63,7 +62,9 @@ def leaderboard(state: JobState) -> Leaderboard:
     metrics = list(dict.fromkeys([*state.objectives, *others]))
     most = max(_MOST_METRICS, len(state.objectives))
     keys = list(dict.fromkeys(key for trial in state.searched for key in trial.params))
-    return Leaderboard(metrics[:most], [_VARIANT, *keys] if state.variants else keys, rows)
+    if state.variants:
+        keys.insert(0, _VARIANT)
+    return Leaderboard(metrics[:most], keys, rows)
 
 
 def _cell(value: Any) -> Cell:
