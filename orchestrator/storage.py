@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from orchestrator.durable import drafting_together, sync_folder
@@ -23,7 +23,7 @@ from orchestrator.errors import InputError, check_format
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 300
-# Arrow raises a bare OSError for a store's failures, so only the text tells them apart.
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 10.0
 _PERMANENT_ERROR = re.compile(
     r"ACCESS_DENIED|NO_SUCH|INVALID_ACCESS|SIGNATURE|Permission|status 40[034]"
 )
@@ -57,6 +57,13 @@ def _filesystem(root: str) -> Any:
         return fs.FileSystem.from_uri(root)[0]
     except (ArrowException, OSError) as error:
         raise InputError(f"Cannot open {urlsplit(root).scheme}:// storage: {error}") from None
+
+
+def _kind_of_failure(error: OSError) -> Literal["expired token", "permanent", "transient"]:
+    """Classify a store's failure by its text, since Arrow raises a bare OSError for them all."""
+    if _EXPIRED_TOKEN.search(str(error)):
+        return "expired token"
+    return "permanent" if _PERMANENT_ERROR.search(str(error)) else "transient"
 
 
 def _bucket_of(uri: SplitResult) -> str:
@@ -166,7 +173,7 @@ class Folder:
             return action()
         _waiting.already = True
         deadline = time.monotonic() + PATIENCE_SECONDS
-        pause = 0.5
+        pause = _FIRST_RETRY_SECONDS
         try:
             while True:
                 try:
@@ -174,12 +181,12 @@ class Folder:
                 except OSError as error:
                     if not self.is_outage(error):
                         raise
-                    if time.monotonic() > deadline or _EXPIRED_TOKEN.search(str(error)):
+                    if time.monotonic() > deadline or _kind_of_failure(error) == "expired token":
                         _reached.discard(self._root)  # so that what follows does not wait again
                         raise OSError(errno.EIO, str(error), self.location) from None
                     _in_outage.add(threading.get_ident())
-                    pause = min(2 * pause, 10)
                     time.sleep(pause)
+                    pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
                 else:
                     _reached.add(self._root)
                     return result
@@ -189,10 +196,9 @@ class Folder:
 
     def is_outage(self, error: OSError) -> bool:
         """Whether a store that has answered before now fails, through no fault of the request."""
-        if isinstance(error, FileNotFoundError):
+        if self.local or error.errno or isinstance(error, FileNotFoundError):
             return False
-        is_permanent = _PERMANENT_ERROR.search(str(error)) and not _EXPIRED_TOKEN.search(str(error))
-        return not (self.local or error.errno or is_permanent) and self._root in _reached
+        return self._root in _reached and _kind_of_failure(error) != "permanent"
 
     def info(self, name: str = "") -> Any:
         """Return Arrow's `FileInfo`, also for what does not exist."""

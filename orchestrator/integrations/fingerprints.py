@@ -7,7 +7,7 @@ _MOST_TRAINED_TENSORS = 32
 
 
 def fingerprints(model: Any, *, trained_only: bool) -> list[int]:
-    """One for each tensor, or for some of those that training changes. Sharded ones have none."""
+    """Hash each tensor, or some of those that training changes. Sharded ones are left out."""
     import torch
 
     if model is None:

@@ -32,7 +32,7 @@ class _Report:
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._is_due, self._sent = False, {}
-        if self._is_on_duty(trainer):
+        if self._is_first_of_its_kind(trainer):
             weights = fingerprints(module, trained_only=False)
             trial._announce("training", trainer.global_step, weights)
 
@@ -53,7 +53,7 @@ class _Report:
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self._report_if_due(trainer, module, ends_fit=True)
-        if self._is_on_duty(trainer):
+        if self._is_first_of_its_kind(trainer):
             trial._announce("idle", trainer.global_step, fingerprints(module, trained_only=True))
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
@@ -66,12 +66,12 @@ class _Report:
         trial._announce("idle")
 
     def on_test_end(self, trainer: Any, module: Any) -> None:
-        if self._is_on_duty(trainer):
+        if self._is_first_of_its_kind(trainer):
             trial._report(trainer.callback_metrics, trainer.global_step, automatic=True)
 
     def _report_if_due(self, trainer: Any, module: Any, ends_fit: bool = False) -> None:
         is_due, self._is_due = self._is_due, False
-        if not (is_due and self._is_on_duty(trainer)):
+        if not (is_due and self._is_first_of_its_kind(trainer)):
             return
         metrics = dict(trainer.callback_metrics)
         new = {name: value for name, value in metrics.items() if value is not self._sent.get(name)}
@@ -79,8 +79,8 @@ class _Report:
         weights = fingerprints(module, trained_only=True)
         trial._report(new, trainer.global_step, automatic=True, weights=weights, ends_fit=ends_fit)
 
-    def _is_on_duty(self, trainer: Any) -> bool:
-        """Each Trainer adds one of us to its list of callbacks, which a script may use again."""
+    def _is_first_of_its_kind(self, trainer: Any) -> bool:
+        """Return whether this one reports. A list of callbacks gains one with each Trainer."""
         return next((each for each in trainer.callbacks if isinstance(each, _Report)), None) is self
 
 
@@ -94,10 +94,10 @@ def _new_callback(package: str) -> Any:
 
 
 def callbacks() -> list[Any]:
-    """For `lightning`. There are none outside a trial."""
+    """Return the callbacks for `lightning`. There are none outside a trial."""
     return [_new_callback("lightning.pytorch")] if trial._ADDRESS in os.environ else []
 
 
 def standalone_callbacks() -> list[Any]:
-    """For `pytorch_lightning`, which has classes of its own."""
+    """Return the callbacks for `pytorch_lightning`, which has classes of its own."""
     return [_new_callback("pytorch_lightning")] if trial._ADDRESS in os.environ else []

@@ -32,7 +32,7 @@ def transformers_callback() -> Any:
                 trial._report({"train/loss": logs["loss"]}, state.global_step, automatic=True)
 
         def on_evaluate(self, args: Any, state: Any, control: Any, **more: Any) -> None:
-            """In training it waits for its checkpoint, and for the other evaluation sets."""
+            """Hold the scores, in training, until the checkpoint and all evaluation sets are done."""
             self._waiting |= more["metrics"]
             self._step = state.global_step
             if not self._training:

@@ -73,8 +73,8 @@ def _check_program(experiment: Experiment) -> str:
     with tempfile.TemporaryDirectory() as scratch, contextlib.closing(first_report.forker):
         try:
             outcome = run_program(program_of(experiment, Folder.at(scratch)), first_report)
-        except RuntimeError as error:  # Ray Train has no type for this error.
-            if "outside of a Ray Train" not in str(error):
+        except RuntimeError as error:
+            if not _needs_ray_train_worker(error):
                 raise
             return "The code runs as far as its first call of Ray Train, which needs real workers."
     if outcome.status == "diverged":
@@ -85,3 +85,8 @@ def _check_program(experiment: Experiment) -> str:
         "The experiment is ready to run.",
     ]
     return plain("\n".join(lines)).plain
+
+
+def _needs_ray_train_worker(error: RuntimeError) -> bool:
+    """Recognise a call of Ray Train outside its workers. Ray gives that error nothing but text."""
+    return "outside of a Ray Train" in str(error)

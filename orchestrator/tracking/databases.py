@@ -17,7 +17,7 @@ _engines: set[sqlalchemy.Engine] = set()
 
 @functools.cache
 def blank_store() -> bytes:
-    """The content of an SQLite store that has nothing in it. MLflow takes a second to make one."""
+    """Return the content of an empty SQLite store. MLflow takes a second to make one."""
     with tempfile.TemporaryDirectory(prefix="orchestrator-mlflow-") as scratch:
         file = Path(scratch, "blank.db")
         MlflowClient(connection_uri(f"{SQLITE}{file}")).search_experiments()
@@ -39,7 +39,7 @@ def fill_if_empty(file: Path) -> None:
 
 
 def disconnect() -> None:
-    """MLflow keeps connections for good, even to a file that has been deleted and made anew."""
+    """Close MLflow's connections, which it would keep even to a file that has been replaced."""
     while _engines:
         _engines.pop().dispose()
 

@@ -64,7 +64,7 @@ class Mirror:
         self._process = _prepared_process(uri)
 
     def poll(self) -> None:
-        """Records what the last round has brought, and begins the next when that is due.
+        """Record what the last round has brought, and begin the next when that is due.
 
         Until the first call no store is touched, so a job that is refused leaves no run.
         """
@@ -83,15 +83,15 @@ class Mirror:
         tries = 1 if has_just_failed else 0
         while True:
             self._begin_round(last=True)
-            problem = self._end_round().problem
+            outcome = self._end_round()
             tries += 1
-            throttled = problem and ("429 error" in problem or "code 429" in problem)
-            if not problem or tries >= (_LAST_TRIES_IF_THROTTLED if throttled else _LAST_TRIES):
+            most_tries = _LAST_TRIES_IF_THROTTLED if outcome.is_throttled else _LAST_TRIES
+            if not outcome.problem or tries >= most_tries:
                 break
-            if throttled:
+            if outcome.is_throttled:
                 time.sleep(_SLOW_ROUND_SECONDS)
         self.abandon()
-        return problem
+        return outcome.problem
 
     def withdraw(self) -> None:
         """Close, but if no round has begun, leave no run in the store."""

@@ -12,4 +12,6 @@ class Outcome:
     """Why MLflow lacks something that it should have by now."""
     delay: str | None = None
     """What to tell the user about that, if the job goes on."""
+    is_throttled: bool = False
+    """Whether the problem is that the server has asked for fewer requests."""
     printed: str = ""

@@ -10,7 +10,7 @@ from orchestrator.tracking.schema import free_backup_name, is_outdated, upgrade
 
 
 class RemoteSqlite:
-    """Worked on as a local copy, by the one process that drives the run."""
+    """A local copy of the store, which only the process that drives the run works on."""
 
     def __init__(self, uri: str) -> None:
         home = Folder.at(uri)

@@ -26,12 +26,12 @@ BUSY_SECONDS = 60
 
 
 def store_lock(file: Path) -> filelock.BaseFileLock:
-    """Commands that create or upgrade one store at once would break each other's migrations."""
+    """Return the lock that keeps two commands from creating or upgrading a store at once."""
     return filelock.FileLock(file.with_name(f".{file.name}.lock"))
 
 
 def ensure_current(uri: str, run: Folder | None) -> str | None:
-    """Call this before MLflow opens a store. Returns a sentence if ours had to be upgraded."""
+    """Upgrade our own store before MLflow opens it, and return a notice if that was needed."""
     file = sqlite_file(uri)
     if not file or not file.is_file() or not is_outdated(file):
         return None
@@ -48,7 +48,7 @@ def ensure_current(uri: str, run: Folder | None) -> str | None:
 
 
 def is_outdated(file: Path) -> bool:
-    """A store from a newer MLflow is refused, as there is no way back."""
+    """Return whether an older MLflow wrote the store. Refuse one from a newer MLflow."""
     with contextlib.closing(sqlite3.connect(file, timeout=BUSY_SECONDS)) as database:
         try:
             tables = database.execute("SELECT 1 FROM sqlite_master WHERE name = 'alembic_version'")
@@ -69,7 +69,7 @@ def is_outdated(file: Path) -> bool:
 
 
 def upgrade(file: Path) -> Path:
-    """Returns the backup.
+    """Upgrade a store to the installed MLflow's schema, and return the backup.
 
     MLflow's migrations are no transactions, so they run on a copy, which SQLite then writes over
     the store in one. Jobs that have the store open are locked out meanwhile, and lose nothing.

@@ -38,14 +38,17 @@ TRIAL_TAG = "orchestrator.trial"
 
 # MLflow's limits on one name and one value.
 _LONGEST_NAME, _LONGEST_VALUE = 250, 6000
+_LONGEST_EXPERIMENT_NAME = 400
 _SAVE_SECONDS = 60
+_EXTRA_UPLOAD_SECONDS = 60
+_SLOWEST_BYTES_PER_SECOND = 1_000_000
 _TRAINING = {"mlflow.experimentKind": "custom_model_development"}
 """Without it MLflow's UI opens an experiment on its pages for language-model traces."""
 
 
 @functools.lru_cache(maxsize=4096)
 def safe_name(name: str) -> str:
-    """MLflow allows few characters in a name, and refuses one that is an odd path."""
+    """Clean a name, since MLflow allows few characters and refuses an odd path."""
     parts = [re.sub(r"[^\w .-]", "_", part) for part in name.split("/")]
     cleaned = "/".join(part if part.strip(".") else "_" for part in parts)
     return re.sub(r"^\.\.", "_.", cleaned)[:_LONGEST_NAME].rstrip("/")
@@ -90,7 +93,9 @@ class Store:
             if file:
                 fill_if_empty(file)
             self._client = _client_of(uri)
-            self._experiment = self._open_experiment(experiment[:400], artifacts)
+            self._experiment = self._open_experiment(
+                experiment[:_LONGEST_EXPERIMENT_NAME], artifacts
+            )
 
     def save(self, *, last: bool) -> None:
         """Upload a store that lives in an object store: now and then, and at the end."""
@@ -99,7 +104,7 @@ class Store:
             self._saved = time.monotonic()
 
     def runs(self) -> dict[str | None, Run]:
-        """The job's runs so far, by trial. A sweep's own is under None."""
+        """Return the job's runs so far, by trial. A sweep's own is under None."""
         found: dict[str | None, Run] = {}
         token, query = None, f"tags.`{JOB_TAG}` = '{self._job}'"
         while True:
@@ -109,13 +114,15 @@ class Store:
                 return found
 
     def create(self, name: str, trial: str | None, began: float, tags: Mapping[str, Any]) -> str:
-        tags = {safe_name(key): _text(value) for key, value in tags.items()}
-        own = {JOB_TAG: self._job, **({TRIAL_TAG: trial} if trial else {})}
-        run = self._client.create_run(self._experiment, int(began * 1000), {**tags, **own}, name)
+        labels = {safe_name(key): _text(value) for key, value in tags.items()}
+        labels[JOB_TAG] = self._job
+        if trial:
+            labels[TRIAL_TAG] = trial
+        run = self._client.create_run(self._experiment, int(began * 1000), labels, name)
         return str(run.info.run_id)
 
     def delete_doubles(self, kept: Collection[str]) -> None:
-        """MLflow repeats a request whose answer was lost, which may create a run twice."""
+        """Delete runs that were created twice, as MLflow repeats a request whose answer was lost."""
         query = f"tags.`{JOB_TAG}` = '{self._job}' and attributes.status = 'RUNNING'"
         for run in self._client.search_runs([self._experiment], query):
             if run.info.run_id not in kept:
@@ -134,7 +141,7 @@ class Store:
         self._client.log_batch(run, metrics, settings, labels, synchronous=True)
 
     def upload(self, run: str, folder: Folder, name: str) -> None:
-        """The file `name` of a folder becomes the artifact of that name."""
+        """Upload the file `name` of a folder as the artifact of that name."""
         if self._remote:  # where MLflow would put it, but without needing boto3
             (self._remote.artifacts / run / "artifacts").write(name, folder.read(name))
             return
@@ -143,7 +150,8 @@ class Store:
                 Folder(scratch).write(name, folder.read(name))
             file = Path(folder.local or scratch, name)
             # A server answers only once it has passed the file on to its own store.
-            seconds = MLFLOW_HTTP_REQUEST_TIMEOUT.get() + 60 + file.stat().st_size // 1_000_000
+            seconds = MLFLOW_HTTP_REQUEST_TIMEOUT.get() + _EXTRA_UPLOAD_SECONDS
+            seconds += file.stat().st_size // _SLOWEST_BYTES_PER_SECOND
             with variables(MLFLOW_HTTP_REQUEST_TIMEOUT=str(seconds)):
                 self._client.log_artifact(run, str(file), name.rpartition("/")[0] or None)
 
@@ -154,7 +162,7 @@ class Store:
             self._client.set_terminated(run, status, int(ended * 1000) if ended else None)
 
     def _open_experiment(self, name: str, artifacts: str | None) -> str:
-        """A deleted experiment keeps its name, so the next free one is taken: churn-2."""
+        """Find or create an experiment. A deleted one keeps its name, so churn becomes churn-2."""
         for candidate in itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2))):
             found = self._client.get_experiment_by_name(candidate)
             if found is None:

@@ -40,4 +40,6 @@ def ui_command(directory: str | None, port: int) -> list[str]:
 
 def _store_of(run: Folder) -> str | None:
     state = read_state(run)
-    return state.tracking_uri and relocated(state.tracking_uri, state.folder, run)
+    if not state.tracking_uri:
+        return None
+    return relocated(state.tracking_uri, state.folder, run)

@@ -25,7 +25,7 @@ def default_uri() -> str:
 def tracking_uri(
     tracking: TrackingConfig | Literal[False], run: Folder | None = None
 ) -> str | None:
-    """The store of a new job in the folder `run`. Which schemes there are is up to MLflow."""
+    """Return the store of a new job in the folder `run`. MLflow judges the URI's scheme."""
     if tracking is False:
         return None
     uri = tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")
@@ -65,7 +65,7 @@ def sqlite_file(uri: str) -> Path | None:
 
 
 def connection_uri(uri: str) -> str:
-    """SQLAlchemy would take a % or ? in a database's path for part of the URI's syntax."""
+    """Escape % and ? in a database's path, which SQLAlchemy would take for the URI's syntax."""
     file = sqlite_file(uri)
     return SQLITE + str(file).replace("%", "%25").replace("?", "%3F") if file else uri
 
@@ -76,7 +76,10 @@ def is_remote_sqlite(uri: str) -> bool:
 
 
 def with_password(stored: str) -> str:
-    """A run folder keeps no password, so it has to come from the environment."""
-    if redact(uri := os.environ.get("MLFLOW_TRACKING_URI", "")) != stored and MASK in stored:
+    """Complete a stored URI from the environment, since a run folder keeps no password."""
+    if MASK not in stored:
+        return stored
+    uri = os.environ.get("MLFLOW_TRACKING_URI", "")
+    if redact(uri) != stored:
         raise InputError(f"The password of {stored} is not stored. Set MLFLOW_TRACKING_URI.")
-    return uri if MASK in stored else stored
+    return uri

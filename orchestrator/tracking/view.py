@@ -20,9 +20,16 @@ from orchestrator.storage import Folder
 
 STATUS_TAG = "orchestrator.status"
 
-_ALWAYS = (
-    *("seed", "train.epochs", "train.batch_size", "train.precision", "train.grad_clip"),
-    *("optimizer.name", "optimizer.lr", "optimizer.weight_decay", "schedule.name"),
+_ALWAYS_LOGGED = (
+    "seed",
+    "train.epochs",
+    "train.batch_size",
+    "train.precision",
+    "train.grad_clip",
+    "optimizer.name",
+    "optimizer.lr",
+    "optimizer.weight_decay",
+    "schedule.name",
     "scaling.workers",
 )
 
@@ -47,13 +54,13 @@ class View:
     ended: float | None
     status: str
     params: Callable[[], dict[str, Any]]
-    """Costly to work out, and needed only once."""
+    """This is a function, since the parameters are costly to work out and needed only once."""
     tags: dict[str, Any]
     points: list[Point]
     """`points` and `files` only ever grow."""
     files: list[tuple[Folder, str]] = field(default_factory=list)
     final_files: list[tuple[Folder, str]] = field(default_factory=list)
-    """Sent each time that the trial has ended. A promotion may take it up again."""
+    """These are sent each time that the trial ends. A promotion may take it up again."""
     closing: bool = False
     """The run also stands for the whole job, which has ended: it gets the job's own files."""
 
@@ -161,12 +168,12 @@ def _means(state: JobState) -> dict[str, float]:
 
 
 def _params(settings: tree.Tree) -> dict[str, Any]:
-    """What the user set, and the defaults that runs are compared by. experiment.yaml has all."""
+    """Return what the user set, and the defaults that runs are compared by."""
     try:
         full = tree.flatten(Experiment._checked(settings)._json(defaults=True))
     except InputError:  # a trial that failed for this
         full = {}
-    defaults = {key: full[key] for key in _ALWAYS if full.get(key) is not None}
+    defaults = {key: full[key] for key in _ALWAYS_LOGGED if full.get(key) is not None}
     return defaults | tree.flatten(settings)
 
 
@@ -178,5 +185,5 @@ def _job_tags(state: JobState, run: Folder) -> dict[str, Any]:
 
 
 def _owner_tags(state: JobState) -> dict[str, str]:
-    """MLflow shows its own tag as the user of a run."""
+    """Return the owner's tags. MLflow shows `mlflow.user` as the user of a run."""
     return {"mlflow.user": state.owner, "orchestrator.owner": state.owner} if state.owner else {}

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from typing import Any
 from orchestrator.redact import redact
 from orchestrator.runs.journal import Follower
 from orchestrator.storage import Folder
+from orchestrator.tracking import http_errors
 from orchestrator.tracking.outcome import Outcome
 from orchestrator.tracking.schema import ensure_current
 from orchestrator.tracking.store import Store, safe_name
@@ -21,7 +21,6 @@ logger = logging.getLogger(__name__)
 _UPDATE_SECONDS = 5.0
 """A running trial is sent at most this often, so that a short one is sent only once."""
 _UNSENT_TAG = "orchestrator.unsent"
-_NO_ANSWER = re.compile(r"API request to \S+ failed with (timeout )?exception")
 
 
 @dataclass
@@ -31,7 +30,7 @@ class _Sent:
     run_id: str
     status: str = "RUNNING"
     params: set[str] = field(default_factory=set)
-    """The names of those that were there before this connection."""
+    """The names of the parameters that were there before this connection."""
     tags: dict[str, Any] = field(default_factory=dict)
     has_params: bool = False
     points: int = 0
@@ -42,6 +41,7 @@ class _Sent:
     """The run's end, in milliseconds as MLflow has it."""
     refused: str | None = None
     """Why the run lacks something, though the store does answer."""
+    is_throttled: bool = False
 
 
 def _milliseconds(seconds: float | None) -> int | None:
@@ -55,13 +55,8 @@ def _short_message(error: Exception) -> str:
     anywhere, and are cut only where they go on to quote a whole query.
     """
     text = redact(" ".join(str(error).split()))
-    half = 120 if _is_outage(error) else 600
+    half = 120 if http_errors.is_outage(error) else 600
     return text if len(text) <= 2 * half + 10 else f"{text[:half]} … {text[-half:]}"
-
-
-def _is_outage(error: Exception) -> bool:
-    """Whether MLflow's HTTP client has given up on getting an answer."""
-    return bool(_NO_ANSWER.search(str(error)))
 
 
 @contextlib.contextmanager
@@ -71,9 +66,11 @@ def _even_if_refused(sent: _Sent, what: str) -> Iterator[None]:
         yield
     except Exception as error:
         logger.warning("MLflow did not take %s.", what, exc_info=not sent.refused)
-        if sent.refused and "timeout" in str(error).lower():
+        if sent.refused and http_errors.is_timeout(error):
             raise  # rather than wait as long for each further file
-        sent.refused = sent.refused or f"{what} did not arrive: {_short_message(error)}"
+        if not sent.refused:
+            sent.refused = f"{what} did not arrive: {_short_message(error)}"
+            sent.is_throttled = http_errors.is_throttled(error)
 
 
 class Writer:
@@ -105,14 +102,18 @@ class Writer:
             self._failing = True
             self._store = None
             outcome.problem = _short_message(error)
+            outcome.is_throttled = http_errors.is_throttled(error)
             logger.warning("MLflow could not be reached: %s", outcome.problem, exc_info=first)
-            if _is_outage(error):
+            if http_errors.is_outage(error):
                 outcome.delay = "MLflow is not answering. Its record will be sent later."
             elif first:
                 outcome.delay = f"MLflow's record will be sent later. {outcome.problem}"
             return outcome
         self._failing = False
-        outcome.problem = next((sent.refused for sent in self._sent.values() if sent.refused), None)
+        incomplete = [sent for sent in self._sent.values() if sent.refused]
+        if incomplete:
+            outcome.problem = incomplete[0].refused
+            outcome.is_throttled = incomplete[0].is_throttled
         if outcome.problem and last:
             self._store = None  # The next try finds out what each run lacks.
         return outcome
@@ -127,8 +128,8 @@ class Writer:
             elif event["event"] != "mlflow" and "trial" in event:
                 self._stale[event["trial"]] = None
         if self._state.status != status_before:  # as when the job begins or ceases to wait
-            own_runs = [None] if self._state.kind == "sweep" else list(self._state.trials)
-            self._stale |= dict.fromkeys(own_runs)
+            job_runs = [None] if self._state.kind == "sweep" else list(self._state.trials)
+            self._stale |= dict.fromkeys(job_runs)
 
     def _mark_all(self) -> None:
         self._stale |= dict.fromkeys(self._state.trials)
@@ -201,12 +202,24 @@ class Writer:
         return True
 
     def _update(self, store: Store, sent: _Sent, view: View) -> None:
+        """Send what the run lacks. Its status goes last, as `_is_complete` relies on that."""
+        is_first_update = not sent.has_params
+        self._log_values(store, sent, view)
+        self._upload_files(store, sent, view, is_first_update)
+        unsent = sent.refused or ""
+        if unsent != sent.tags.get(_UNSENT_TAG, ""):
+            store.log(sent.run_id, [], {}, {_UNSENT_TAG: unsent})
+            sent.tags[_UNSENT_TAG] = unsent
+        if view.status != sent.status:
+            store.set_status(sent.run_id, view.status, view.ended)
+            sent.status = view.status
+
+    def _log_values(self, store: Store, sent: _Sent, view: View) -> None:
         points = [
             p for p in view.points[sent.points :] if (safe_name(p.metric), p.step) not in sent.found
         ]
-        is_first_update = not sent.has_params
         # A parameter cannot change in MLflow. What a resume changes is in experiment.yaml.
-        params = view.params() if is_first_update else {}
+        params = {} if sent.has_params else view.params()
         params = {k: v for k, v in params.items() if safe_name(k) not in sent.params}
         tags = {k: v for k, v in view.tags.items() if sent.tags.get(k) != v}
         if sent.status != "RUNNING" and (points or tags):
@@ -217,6 +230,8 @@ class Writer:
                 store.log(sent.run_id, points, params, tags)
         sent.points, sent.tags = len(view.points), sent.tags | tags
         sent.has_params = True
+
+    def _upload_files(self, store: Store, sent: _Sent, view: View, is_first_update: bool) -> None:
         files = view.files[sent.files :]
         if view.closing:
             files += job_files(self._run)
@@ -227,9 +242,3 @@ class Writer:
                 with _even_if_refused(sent, name):
                     store.upload(sent.run_id, folder, name)
         sent.files = len(view.files)
-        if (unsent := sent.refused or "") != sent.tags.get(_UNSENT_TAG, ""):
-            store.log(sent.run_id, [], {}, {_UNSENT_TAG: unsent})
-            sent.tags[_UNSENT_TAG] = unsent
-        if view.status != sent.status:
-            store.set_status(sent.run_id, view.status, view.ended)
-            sent.status = view.status

@@ -9,6 +9,7 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +25,14 @@ _ENTRY = f'exec "${{{interpreter.VARIABLE}:-python}}" -m orchestrator submitted'
 _JOB_SETTINGS = {"RAY_JOB_STOP_WAIT_TIME_S": "300"}  # time for the checkpoints; Ray gives 3 s
 _OLDEST_RAY, _TOO_NEW_RAY = (2, 59), (3, 0)
 _POLL_SECONDS = 1
+_HANDSHAKE_SECONDS = 30
+_FAILED, _BAD_INPUT, _INTERRUPTED, _TERMINATED = 1, 2, 130, 143
 
 
 @dataclass(frozen=True)
 class JobStatus:
     state: str
-    """pending, running, succeeded, failed or stopped."""
+    """The state is pending, running, succeeded, failed or stopped."""
     exit_code: int | None
     """What the command would have ended with here; None while it runs."""
     message: str
@@ -63,11 +66,13 @@ class Jobs:
         with self._explained(job):
             info = self._client.get_job_info(job)
         state = info.status.value.lower()
-        failure = info.driver_exit_code if info.driver_exit_code in (2, 130, 143) else 1
-        code = {"succeeded": 0, "stopped": 143, "failed": failure}.get(state)
+        failure = info.driver_exit_code
+        if failure not in (_BAD_INPUT, _INTERRUPTED, _TERMINATED):
+            failure = _FAILED
+        code = {"succeeded": 0, "stopped": _TERMINATED, "failed": failure}.get(state)
         # Where the command itself ran, the log has the cause, and Ray's message repeats the log.
-        said = info.message if state == "failed" and info.driver_exit_code is None else None
-        return JobStatus(state, code, _pip_failure(said or ""))
+        message = info.message if state == "failed" and info.driver_exit_code is None else None
+        return JobStatus(state, code, _pip_failure(message or ""))
 
     def stop(self, job: str) -> None:
         with self._explained(job):
@@ -77,12 +82,12 @@ class Jobs:
         """Yield the lines of the job's log, and with `follow` go on until the job ends."""
         shown = 0
         while True:
-            over = not follow or self.status(job).exit_code is not None
+            is_last = not follow or self.status(job).exit_code is not None
             with self._explained(job):
                 *whole, rest = self._client.get_job_logs(job).split("\n")
             yield from whole[shown:]
             shown = max(shown, len(whole))
-            if over:
+            if is_last:
                 if rest:
                     yield rest
                 return
@@ -92,10 +97,10 @@ class Jobs:
         """Check Ray's version. Return the header of a needed token, which Ray 2.59 omits."""
         url = f"{self.address}/api/version"
         headers: dict[str, str] = {}
-        answer = requests.get(url, timeout=30)
-        if answer.status_code == 401:
+        answer = requests.get(url, timeout=_HANDSHAKE_SECONDS)
+        if answer.status_code == HTTPStatus.UNAUTHORIZED:
             headers = {"Authorization": f"Bearer {_token()}"}
-            answer = requests.get(url, headers=headers, timeout=30)
+            answer = requests.get(url, headers=headers, timeout=_HANDSHAKE_SECONDS)
         if not answer.ok:  # Ray's client may get in by other means, such as Kubernetes' tokens.
             return {}
         theirs = answer.json()["ray_version"]
