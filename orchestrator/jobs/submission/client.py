@@ -126,10 +126,15 @@ class Jobs:
                 f"No Ray dashboard answers at {self.address}. It is usually on port 8265 of the "
                 "head, and `ray dashboard cluster.yaml` forwards that to this machine."
             ) from None
-        except RuntimeError as error:  # Ray has one type for every HTTP status.
-            if job and "404" in str(error):
+        except RuntimeError as error:
+            if job and _is_not_found(error):
                 raise InputError(f"The cluster at {self.address} has no job {job}.") from None
             raise RunError(f"{self.address}: {' '.join(str(error).split())}") from None
+
+
+def _is_not_found(error: RuntimeError) -> bool:
+    """Recognise the HTTP status 404. Ray's client gives a status only as text, before the body."""
+    return "status code 404:" in str(error)
 
 
 def _pip_failure(message: str) -> str:
