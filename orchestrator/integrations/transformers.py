@@ -32,7 +32,7 @@ def transformers_callback() -> Any:
                 trial._report({"train/loss": logs["loss"]}, state.global_step, automatic=True)
 
         def on_evaluate(self, args: Any, state: Any, control: Any, **more: Any) -> None:
-            """Hold the scores, in training, until the checkpoint and all evaluation sets are done."""
+            """In training, hold the scores until the checkpoint and all evaluations are done."""
             self._waiting |= more["metrics"]
             self._step = state.global_step
             if not self._training:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import os
 import re
 import stat
 import time
@@ -105,7 +106,8 @@ class BestVersions:
         """The kept files that were copied in the midst of a save. Any later version is better."""
         self._printed_at: float | None = None
         """When the best score was printed, for as long as a nearer version may come."""
-        self._is_new_best = self._has_moved_on = False
+        self._is_new_best = False
+        self._has_moved_on = False
         self._earliest_scan_at = self._next_scan_at = 0.0
         self._late_saves = LateSaves()
 
@@ -179,9 +181,8 @@ class BestVersions:
         for name in sorted(newer, key=lambda name: files[name][1].modified):
             path, stamp = files[name]
             series = series_of(name)
-            if self._distance(stamp) < nearest.get(series, math.inf) or self._was_incomplete(
-                name, path
-            ):
+            is_nearer = self._distance(stamp) < nearest.get(series, math.inf)
+            if is_nearer or self._was_incomplete(name, path):
                 self._copy(name, path, stamp)
                 nearest[series] = self._distance(stamp)
                 taken.append(series)
@@ -207,14 +208,14 @@ class BestVersions:
             return False
         try:
             with (self._copies / name).open("rb") as kept, Path(path).open("rb") as current:
-                size = kept.seek(0, 2)
+                size = kept.seek(0, os.SEEK_END)
                 for start in (0, max(0, size - _COMPARED_BYTES)):
                     kept.seek(start)
                     current.seek(start)
                     part = kept.read(_COMPARED_BYTES)
                     if part != current.read(len(part)):
                         return False
-                return current.seek(0, 2) > min(size, self._kept[name].size)
+                return current.seek(0, os.SEEK_END) > min(size, self._kept[name].size)
         except OSError:
             return False
 

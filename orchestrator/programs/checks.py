@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import itertools
 import json
 import shutil
 import tempfile
@@ -24,9 +25,10 @@ from orchestrator.programs.command_line import (
     template_of,
     with_trial,
 )
-from orchestrator.programs.false_placeholders import check_false_placeholders
 from orchestrator.programs.invocation import among_its_neighbours, config_params, config_text
 from orchestrator.programs.placement import directory_for, place_for_a_look
+from orchestrator.programs.probe.parser import Refusal
+from orchestrator.programs.probing import ask, target_of
 from orchestrator.programs.spelling import Question, Spelling, WritesBeforeParsing, settle
 from orchestrator.training.arguments import check_arguments
 from orchestrator.usercode.resolving import resolve
@@ -67,7 +69,7 @@ def _check_script(script: Path) -> None:
 def check_delivery(
     experiment: Experiment, variants: Sequence[Experiment], refuses: bool
 ) -> Spelling | None:
-    """Whether the `params` of these variants arrive. Returns how trials are to write them."""
+    """Check that these variants' `params` arrive, and return how trials are to write them."""
     _check_keys(experiment)
     if kind_of(experiment.run) == "function":
         return None
@@ -102,8 +104,8 @@ def _ask_parser(
                 original = Path(experiment.config_file)
                 text = config_text(experiment.run, params, original)
                 config = stack.enter_context(among_its_neighbours(original, text))
-                own = config_params(experiment.run, params, config_file.read_config(original))
-                configured |= {*own, *tree.flatten(own)}
+                in_config = config_params(experiment.run, params, config_file.read_config(original))
+                configured |= {*in_config, *tree.flatten(in_config)}
             cases.append(case_of(experiment.run, params, files, experiment.seed, config))
         question = Question(
             cases,
@@ -119,7 +121,7 @@ def _ask_parser(
 
 
 def _check_keys(experiment: Experiment) -> None:
-    """`arguments` and `config_file` each need their placeholder."""
+    """Check that `arguments` and `config_file` each have their placeholder."""
     template = template_of(experiment.run)
     has_config = any(CONFIG in word for word in template)
     if experiment.arguments != "auto" and ARGS not in template:
@@ -140,18 +142,64 @@ def _check_config(experiment: Experiment, all_params: Sequence[Mapping[str, Any]
     content = config_file.read_config(file)
     swept = [key.removeprefix("params.") for key in experiment.sweep.space]
     for params in all_params:
-        own = config_params(experiment.run, params, content)
-        for name in config_file.lacking_keys(content, own):
+        in_config = config_params(experiment.run, params, content)
+        for name in config_file.lacking_keys(content, in_config):
             config_file.refuse_lacking_key(file, content, name, swept)
-        config_file.merged_text(file, own)
+        config_file.merged_text(file, in_config)
 
 
 def _with_new_values(variants: Sequence[Experiment]) -> Iterator[Mapping[str, Any]]:
-    """The `params` of enough of them to have every value of every key."""
+    """Yield the `params` of enough variants to cover every value of every key."""
     seen: set[tuple[str, str]] = set()
-    for place, variant in enumerate(variants):
+    for index, variant in enumerate(variants):
         params = lossless.plain(variant.params, str)
         values = {(name, json.dumps(value)) for name, value in tree.flatten(params).items()}
-        if place == 0 or not values <= seen:
+        if index == 0 or not values <= seen:
             yield params
         seen |= values
+
+
+def check_false_placeholders(
+    experiment: Experiment, all_params: Sequence[Mapping[str, Any]]
+) -> None:
+    """Refuse a placeholder that writes `false` for an option that would take it for true.
+
+    argparse's `type=bool` does so. The parser is asked only if a placeholder can be false.
+    """
+    false_names = {
+        name
+        for params in all_params
+        for name, value in tree.flatten(params).items()
+        if value is False
+    }
+    template = template_of(experiment.run)
+    options = {flag: name for flag, name in _options_in(template) if name in false_names}
+    if not options or not target_of(template):
+        return
+    placed = place_for_a_look(experiment)
+    template = template_of(placed.experiment.run)
+    if not (target := target_of(template)):
+        return
+    fixed = [word for word in template[target.start :] if not PLACEHOLDER.search(word)]
+    params = {flag.lstrip("-"): "false" for flag in options}
+    guarded = [folder for folder in (experiment.workdir, experiment.project) if folder]
+    case = {"before": fixed, "params": params, "after": []}
+    answer = ask(target, fixed, placed.directory, guarded, [case])
+    if answer["parser"] != "argparse" or "refusal" not in answer["cases"][0]:
+        return
+    refusal = Refusal(*answer["cases"][0]["refusal"])
+    for flag, name in options.items():
+        if flag.lstrip("-") == refusal.name and refusal.arrives_as_true:
+            raise InputError(
+                f"params.{name}: {target.name} would take `{flag} false` for true. Write "
+                f'"{ARGS}" in the place of that option, with the key {refusal.name}.'
+            )
+
+
+def _options_in(template: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Yield the flag and the parameter of each `--flag={name}` and `--flag {name}`."""
+    for previous, word in itertools.pairwise(template):
+        flag, _, value = word.rpartition("=")
+        placeholder = PLACEHOLDER.fullmatch(value)
+        if placeholder and (flag or previous).startswith("-"):
+            yield flag or previous, placeholder[1]

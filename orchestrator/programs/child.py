@@ -18,6 +18,7 @@ from orchestrator.programs.pausing import RunningCode
 
 _SCRIPT_IMPORTS = ("threadpoolctl", "torch._dynamo")  # The first optimizer would import that.
 _MOST_READS = 64
+_READ_BYTES = 2**16
 
 
 class ProcessFailed(Exception):
@@ -30,9 +31,9 @@ def run_child(words: Sequence[str], script: bool, directory: str, listener: List
     os.umask(umask)
     with (
         _pipe() as (reading, writing),
-        listener.listening(lambda: _read(reading), pipe=reading) as own,
+        listener.listening(lambda: _read(reading), pipe=reading) as trial_variables,
     ):
-        environment = _environment(listener, directory) | own
+        environment = _environment(listener, directory) | trial_variables
         request = {
             "kind": "trial" if script else "command",
             "words": list(words),
@@ -72,7 +73,7 @@ def _wait(fork: Fork, pid: int, listener: Listener) -> int:
     while not _has_answer(fork):
         if listener.ending_since is None:
             continue
-        terminate_at = listener.ending_since + (GRACE_SECONDS if listener.told else 0)
+        terminate_at = listener.ending_since + (GRACE_SECONDS if listener.stop_sent else 0)
         kill_at = terminate_at + GRACE_SECONDS
         with contextlib.suppress(OSError):  # It has ended meanwhile.
             if sent is None and time.monotonic() > terminate_at:
@@ -104,15 +105,17 @@ def _read(descriptor: int) -> bytes:
     pieces = []
     with contextlib.suppress(BlockingIOError):
         for _ in range(_MOST_READS):
-            pieces.append(os.read(descriptor, 2**16))
+            pieces.append(os.read(descriptor, _READ_BYTES))
     return b"".join(pieces)
 
 
 def _environment(listener: Listener, directory: str) -> dict[str, str]:
     """Return the child's variables. A lone worker gets none of torchrun's, which suggest a GPU."""
     environment = os.environ | {"PYTHONUNBUFFERED": "1", "PWD": directory}
-    if own := listener.program.placement.import_path:
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [*own, os.getenv("PYTHONPATH")]))
+    if import_path := listener.program.placement.import_path:
+        environment["PYTHONPATH"] = os.pathsep.join(
+            filter(None, [*import_path, os.getenv("PYTHONPATH")])
+        )
     if listener.supervisor.distributed:
         return environment | ranks.torchrun_variables(listener.supervisor)
-    return {name: value for name, value in environment.items() if name not in ranks.PLACES}
+    return {name: value for name, value in environment.items() if name not in ranks.RANK_VARIABLES}

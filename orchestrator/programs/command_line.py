@@ -27,7 +27,7 @@ def with_trial(params: Any, folder: Path, seed: int) -> Any:
 
 
 def template_of(run: Any) -> list[str]:
-    """A script by itself is given all `params`."""
+    """Return the words of `run` with their placeholders. A lone script is given all `params`."""
     if isinstance(run, str) and program.kind_of(run) == "script":
         return [run, ARGS]
     return program.words_of(run)
@@ -36,7 +36,7 @@ def template_of(run: Any) -> list[str]:
 def case_of(
     run: Any, params: Mapping[str, Any], folder: Path, seed: int, config: Path | None
 ) -> Case:
-    """The words with their placeholders filled in, and the `params` for `{trial.args}`."""
+    """Return the words with their placeholders filled in, and the `params` for `{trial.args}`."""
     template = template_of(run)
     values = {**params, **tree.flatten(params), "trial.folder": str(folder), "trial.seed": seed}
     if config:
@@ -50,8 +50,8 @@ def case_of(
         words[0] = run
     if ARGS not in template:
         return Case(words, {}, [])
-    place = template.index(ARGS)
-    return Case(words[:place], without(params, placeholders_in(template)), words[place + 1 :])
+    index = template.index(ARGS)
+    return Case(words[:index], without(params, placeholders_in(template)), words[index + 1 :])
 
 
 def placeholders_in(words: Sequence[str]) -> set[str]:
@@ -59,7 +59,7 @@ def placeholders_in(words: Sequence[str]) -> set[str]:
 
 
 def without(params: Mapping[str, Any], names: set[str], prefix: str = "") -> dict[str, Any]:
-    """`names` are dotted."""
+    """Return `params` without the keys that have these dotted names."""
     kept = {}
     for key, value in params.items():
         name = f"{prefix}{key}"
@@ -73,7 +73,7 @@ def without(params: Mapping[str, Any], names: set[str], prefix: str = "") -> dic
 
 
 def with_interpreter(words: Sequence[str]) -> list[str]:
-    """A run's copy of a script may not be executed, but its first line says what runs it."""
+    """Prepend the interpreter from a script's first line, if its copy may not be executed."""
     if not program.is_script(words[0]) or os.access(words[0], os.X_OK):
         return list(words)
     first = Path(words[0]).read_text(errors="replace").partition("\n")[0]
@@ -107,7 +107,9 @@ def check_placeholders(words: Sequence[str], params: Mapping[str, Any]) -> None:
 
 def _may_read_params(words: Sequence[str]) -> bool:
     scripts = [Path(word) for word in words if program.is_script(word)]
-    sources = [file.read_text(errors="replace") for own in scripts for file in needed_files(own)]
+    sources = [
+        file.read_text(errors="replace") for script in scripts for file in needed_files(script)
+    ]
     return "-m" in words or any(
         "orchestrator" in text and "params" in text for text in (*sources, *words[1:])
     )

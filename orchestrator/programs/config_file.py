@@ -6,7 +6,7 @@ import io
 import json
 import re
 import tomllib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +65,7 @@ def read_config(file: Path) -> dict[str, Any]:
 
 
 def merged_text(file: Path, params: Mapping[str, Any]) -> str:
-    """The file's other values, its comments and its order stay."""
+    """Return the file's text with `params` merged in. Its comments and its order stay."""
     document = _parse(_text_of(file), file)
     content = _plain(document)
     for name, value in _leaves(content, params):
@@ -80,7 +80,7 @@ def merged_text(file: Path, params: Mapping[str, Any]) -> str:
 
 
 def without_its_secrets(text: str, file: Path) -> str:
-    """The text of a config like `file`, as it may be kept."""
+    """Mask the secrets in the text of a config that has the format of `file`."""
     document = _parse(text, file)
     content = _plain(document)
     secrets = list(_differences(content, masked(content)))
@@ -92,12 +92,12 @@ def without_its_secrets(text: str, file: Path) -> str:
 
 
 def _masked_comment(comment: re.Match[str]) -> str:
-    """A key that is not in use is often kept there."""
+    """Mask the secrets in a comment, where a key that is not in use is often kept."""
     return _SETTING.sub(lambda found: found[1] + masked(found[3], found[2]), comment[0])
 
 
 def names_its_neighbours(file: Path) -> bool:
-    """Whether a text in it is a path from its own folder, as that of a base config is."""
+    """Return whether a value is a path from the file's folder, as that of a base config is."""
     for text in _texts(read_config(file)):
         with contextlib.suppress(OSError, ValueError):
             if text.strip("./") and not Path(text).is_absolute() and (file.parent / text).exists():
@@ -112,19 +112,19 @@ def lacking_keys(content: Mapping[str, Any], params: Mapping[str, Any]) -> list[
 def refuse_lacking_key(
     file: Path, content: Mapping[str, Any], name: str, swept: Collection[str]
 ) -> None:
-    """A fixed parameter may add a key, unless it looks like a slip of the pen."""
+    """Refuse a key that the config lacks, if it is swept or looks like a typo."""
     known = list(tree.flatten(content))
     is_swept = any(name == key or name.startswith(f"{key}.") for key in swept)
     section, _, last = name.rpartition(".")
     siblings = [key.rpartition(".")[2] for key in known if key.rpartition(".")[0] == section]
     alike = difflib.get_close_matches(last, siblings, cutoff=0.8)
-    is_slip = any(re.sub(r"\d", "", key) != re.sub(r"\d", "", last) for key in alike)
-    if is_swept or is_slip:
+    is_typo = any(re.sub(r"\d", "", key) != re.sub(r"\d", "", last) for key in alike)
+    if is_swept or is_typo:
         raise InputError(f"params.{name}: {file.name} has no {name}. {suggest_key(name, known)}")
 
 
 def suggest_key(name: str, known: Collection[str]) -> str:
-    """`lr` is too unlike `optimizer.lr` for `suggest`."""
+    """Suggest a key, also across sections: `lr` is too unlike `optimizer.lr` for `suggest`."""
     last = name.rpartition(".")[2]
     elsewhere = [key for key in known if key.rpartition(".")[2] == last]
     if elsewhere:
@@ -212,7 +212,7 @@ def _as_yaml(value: Any) -> Any:
 def _leaves(
     content: Mapping[str, Any], params: Mapping[str, Any], prefix: str = ""
 ) -> Iterator[tuple[str, Any]]:
-    """A mapping is merged into a section, and replaces any other value."""
+    """Yield the names and values to set. A mapping merges into a section, and replaces others."""
     for key, value in params.items():
         name = f"{prefix}{key}"
         steps = _steps_to(content, name)
@@ -224,14 +224,18 @@ def _leaves(
             yield name, value
 
 
+def _keys_of(section: dict[Any, Any] | list[Any]) -> Iterable[Any]:
+    return section if isinstance(section, dict) else range(len(section))
+
+
 def _steps_to(content: Any, name: str) -> Steps | None:
-    """A key of the config may have dots itself."""
+    """Return the steps to a dotted name, or None. A key of the config may itself have dots."""
     if not isinstance(content, dict | list):
         return None
-    for key in content if isinstance(content, dict) else range(len(content)):
+    for key in _keys_of(content):
         if name == str(key):
             return [key]
-    for key in content if isinstance(content, dict) else range(len(content)):
+    for key in _keys_of(content):
         if name.startswith(f"{key}."):
             inner = _steps_to(content[key], name.removeprefix(f"{key}."))
             if inner:
@@ -272,7 +276,7 @@ def _assign(document: Any, steps: Steps, value: Any) -> None:
 
 
 def _unshared(section: Any) -> Any:
-    """Other places refer to it by its YAML anchor, and are to keep their values."""
+    """Copy a section that has a YAML anchor, so that its aliases keep their values."""
     if isinstance(section, list):
         return CommentedSeq(section)
     copy = CommentedMap(section.items())
@@ -282,7 +286,7 @@ def _unshared(section: Any) -> Any:
 
 def _differences(one: Any, other: Any) -> Iterator[tuple[Steps, Any]]:
     if isinstance(one, dict | list):
-        for key in one if isinstance(one, dict) else range(len(one)):
+        for key in _keys_of(one):
             for steps, value in _differences(one[key], other[key]):
                 yield [key, *steps], value
     elif isinstance(other, str) and one != other:
@@ -291,7 +295,7 @@ def _differences(one: Any, other: Any) -> Iterator[tuple[Steps, Any]]:
 
 def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
+        for key in _keys_of(value):
+            yield from _texts(value[key])
     elif isinstance(value, str):
         yield value

@@ -22,7 +22,7 @@ class Program:
     metric: str
     mode: str
     folder: Folder
-    """The trial's, in the run folder."""
+    """The trial's folder in the run folder."""
     earlier: Sequence[tuple[int, Mapping[str, float]]] = ()
     """The step and the metrics of each validation before a retry or a resume."""
     other_metrics: Sequence[str] = ()
@@ -43,12 +43,16 @@ class Killed(RunError):
 
 
 def with_news(shared: Mapping[str, Any], news: Mapping[str, Any]) -> dict[str, Any]:
-    return {**shared, **news} | {key: shared[key] for key in shared.keys() & {"over"}}
+    """Merge news into what the ranks share. The first rank to say `over` keeps that key."""
+    merged = {**shared, **news}
+    if "over" in shared:
+        merged["over"] = shared["over"]
+    return merged
 
 
 @dataclass
 class Supervisor(Observer):
-    """An observer on every rank. As it stands it is that of a single process."""
+    """The observer of each rank. This base class serves a single process."""
 
     rank: int = 0
     workers: int = 1
@@ -70,18 +74,18 @@ class Supervisor(Observer):
     """Starts scripts and commands. Whoever makes the supervisor closes it."""
 
     def sync_ranks(self, **news: Any) -> dict[str, Any]:
-        """Returns `shared`, as it is now. The first `over` stands."""
+        """Share news with the other ranks, and return `shared` as it is now."""
         self.shared = with_news(self.shared, news)
         return self.shared
 
     def flush(self) -> None:
-        """Returns once the reports so far are in the journal.
+        """Wait until the reports so far are in the journal.
 
         The code may write a checkpoint at any time, and will not report again what is in it.
         """
 
     def alive(self) -> None:
-        """The code has shown that it does not hang."""
+        """Note that the code has shown that it does not hang."""
 
     def abandon(self, outcome: Outcome | Exception) -> None:
         """End the trial from another thread, since its function does not return."""

@@ -5,11 +5,10 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
-from orchestrator.programs.continuation import Continuation
 from orchestrator.programs.contract import Program
 from orchestrator.programs.fits import Fits, Start
 from orchestrator.programs.patterns import STEP
-from orchestrator.programs.steps import Steps
+from orchestrator.programs.steps import Continuation, Steps
 
 
 class Curve:
@@ -36,7 +35,7 @@ class Curve:
         """The current fit's scores, by the code's own step."""
         self._logged: defaultdict[int, dict[str, float]] = defaultdict(dict)
         self._objectives: dict[str, float] = {}
-        """The latest of the sweep's other metrics that came apart from a validation."""
+        """The latest of the sweep's other metrics that came outside a validation."""
         self._uncounted: dict[str, float] = {}
         """The latest of each metric that comes without a step."""
         self._frequent: dict[int, dict[str, float]] = {}
@@ -164,14 +163,14 @@ class Curve:
             step = 0  # The code has not begun to count.
         else:
             step = self._steps.of_validation(given)
-        self.validations = {s: own for s, own in self.validations.items() if s < step}
+        self.validations = {s: metrics for s, metrics in self.validations.items() if s < step}
         self._choose_best()
         return step
 
     def _choose_best(self) -> None:
         copied_at = self._program.copied_at
-        own = [step for step in self.validations if copied_at is None or step > copied_at]
-        self.fits.choose_among(own)
+        steps = [step for step in self.validations if copied_at is None or step > copied_at]
+        self.fits.choose_among(steps)
 
     def _guessed_step(self, score: float) -> int:
         """Guess an uncounted step: an earlier one while the scores repeat, or else the next."""

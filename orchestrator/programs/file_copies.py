@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import shutil
+import stat
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,10 @@ class Stamp(NamedTuple):
     mode: int
     size: int
     modified: float
+
+    @property
+    def is_file_or_link(self) -> bool:
+        return stat.S_ISREG(self.mode) or stat.S_ISLNK(self.mode)
 
 
 def stamps_below(folder: str) -> dict[str, Stamp]:
@@ -40,7 +45,7 @@ def stamps_below(folder: str) -> dict[str, Stamp]:
 
 
 def copy_file(source: str | Path, target: str | Path) -> None:
-    """Holes stay holes, and a file system that can share blocks between files does so."""
+    """Copy a file. Holes stay holes, and a file system that can share blocks does so."""
     try:
         with Path(source).open("rb") as reading, Path(target).open("wb") as writing:
             _copy_ranges(reading.fileno(), writing.fileno())
@@ -66,7 +71,7 @@ def _copy_ranges(source: int, target: int) -> None:
 
 
 def copy_link(source: Path, target: Path) -> None:
-    """One within a working directory, such as Lightning's last.ckpt, must outlast that."""
+    """Copy a link. One into a scratch folder, such as Lightning's last.ckpt, becomes relative."""
     leads_to = str(source.readlink())
     if leads_to.startswith("/") and SCRATCH_PREFIX in leads_to:
         leads_to = os.path.relpath(leads_to, source.parent)
@@ -74,7 +79,7 @@ def copy_link(source: Path, target: Path) -> None:
 
 
 def move(file: Path, target: Path) -> None:
-    """A file or a link, in the place of whatever is there."""
+    """Move a file or a link, replacing whatever is at the target."""
     target.parent.mkdir(parents=True, exist_ok=True)
     remove(target)
     if file.is_symlink():
@@ -84,7 +89,7 @@ def move(file: Path, target: Path) -> None:
 
 
 def remove(path: str | Path) -> None:
-    """Whatever is there. A link is not followed."""
+    """Remove a file, a link or a folder, if there is one. A link is not followed."""
     path = Path(path)
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)

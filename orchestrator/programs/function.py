@@ -49,15 +49,15 @@ def call(function: Callable[[], Any], directory: str, listener: Listener) -> Non
             if reports.is_pausing and not reports.ending:
                 pause_after_print()
         # Several ranks may only leave together, at a report.
-        if reports.ending and not listener.told and supervisor.workers == 1:
-            listener.told = True
+        if reports.ending and not listener.stop_sent and supervisor.workers == 1:
+            listener.stop_sent = True
             raise trial._Stop(0)
 
     def pause_after_print() -> None:
-        if listener.told_to_pause_at is None:
+        if listener.pause_sent_at is None:
             listener.pause_after_round()
             loop_end.before_next_round(trial._leave)
-        elif listener.validations > listener.told_to_pause_at:  # The loop is a library's.
+        elif listener.validations > listener.pause_sent_at:  # The loop is a library's.
             trial._leave()
 
     def give_up_if_overdue() -> None:
@@ -65,7 +65,7 @@ def call(function: Callable[[], Any], directory: str, listener: Listener) -> Non
             return
         if supervisor.echoes:  # No other worker could take over, so it is waited for.
             return
-        give_up_at = listener.ending_since + GRACE_SECONDS * (2 if listener.told else 1)
+        give_up_at = listener.ending_since + GRACE_SECONDS * (2 if listener.stop_sent else 1)
         if time.monotonic() > give_up_at:
             supervisor.needs_restart = True
             listener.workspace.close()
@@ -76,12 +76,12 @@ def call(function: Callable[[], Any], directory: str, listener: Listener) -> Non
     failure: BaseException | None = None
     with (
         _captured(stop_if_due) as read,
-        listener.listening(read, give_up_if_overdue) as own,
-        environment.variables(**own),
+        listener.listening(read, give_up_if_overdue) as trial_variables,
+        environment.variables(**trial_variables),
         environment.variables(PWD=directory),
         contextlib.chdir(directory),
     ):
-        trial._known = {own[trial._ADDRESS]: listener.facts}
+        trial._known = {trial_variables[trial._ADDRESS]: listener.facts}
         try:
             returned = function()
         except SystemExit as exit_request:
@@ -96,7 +96,7 @@ def call(function: Callable[[], Any], directory: str, listener: Listener) -> Non
         supervisor.needs_restart = True
     if failure and reports.is_own_failure():
         raise failure
-    if returned is not None and reports.ending == "interrupted" and not listener.told:
+    if returned is not None and reports.ending == "interrupted" and not listener.stop_sent:
         reports.ending = None  # It has come to its end all the same.
     if not reports.ending and (metrics := trial._numbers(returned)):
         listener.returned(metrics)
@@ -128,7 +128,7 @@ def group_of_one() -> Iterator[None]:
             scratch = stack.enter_context(tempfile.TemporaryDirectory())
             dist.init_process_group("gloo", f"file://{scratch}/store", rank=0, world_size=1)
             stack.callback(_leave_group)
-            stack.enter_context(environment.variables(**ranks.own_places()))
+            stack.enter_context(environment.variables(**ranks.rank_variables()))
         yield
 
 

@@ -63,7 +63,10 @@ def invocation(
     seed: int,
     record: Path | None,
 ) -> Iterator[Invocation]:
-    """`files` is `trial.folder`. The command and the config are kept in the folder `record`."""
+    """Build a trial's command and config, and keep a copy of both in the folder `record`.
+
+    `files` is the folder that the code knows as `trial.folder`.
+    """
     params = with_trial(lossless.plain(params, str), files, seed)
     with contextlib.ExitStack() as stack:
         config, shown_config = None, ""
@@ -71,8 +74,9 @@ def invocation(
             original = Path(arguments.config_file)
             text = config_text(run, params, original)
             kept_text = config_file.without_its_secrets(text, original)
-            kept = record and record / f"{CONFIG_STEM}{original.suffix.lower()}"
-            if kept:
+            kept = None
+            if record:
+                kept = record / f"{CONFIG_STEM}{original.suffix.lower()}"
                 kept.write_text(kept_text, encoding="utf-8")
             if kept and kept_text == text and not config_file.names_its_neighbours(original):
                 config = kept
@@ -93,7 +97,7 @@ def invocation(
 def config_params(
     run: Any, params: Mapping[str, Any], content: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """All but those that the config lacks and that the command has a place for."""
+    """Return the `params` for the config: all but those that it lacks and the command takes."""
     template = template_of(run)
     lacking = set(config_file.lacking_keys(content, params))
     if ARGS in template:
@@ -103,13 +107,13 @@ def config_params(
 
 
 def config_text(run: Any, params: Mapping[str, Any], original: Path) -> str:
-    own = config_params(run, params, config_file.read_config(original))
-    return config_file.merged_text(original, own)
+    in_config = config_params(run, params, config_file.read_config(original))
+    return config_file.merged_text(original, in_config)
 
 
 @contextlib.contextmanager
 def among_its_neighbours(original: Path, text: str) -> Iterator[Path]:
-    """A temporary file, from which relative paths lead where they lead from the original."""
+    """Write a temporary config, from which relative paths lead where the original's do."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         folders = original.parents[:_LINKED_LEVELS]
         copy = Path(scratch, original.relative_to(folders[-1]))

@@ -35,14 +35,14 @@ class Listener:
     workspace: Workspace
     reports: Reports
     output: Output
-    told: bool = False
+    stop_sent: bool = False
     """Whether the code has been told to stop."""
     ending_since: float | None = None
     """When it became clear that the trial is to end."""
     code: RunningCode | None = None
     """The code's process group, or None for a function that runs in this process."""
     validations: int = 0
-    told_to_pause_at: int | None = None
+    pause_sent_at: int | None = None
     """The value of `validations` when the code was told to leave at the end of its round."""
     _closing: threading.Event = field(default_factory=threading.Event)
 
@@ -115,22 +115,24 @@ class Listener:
                 ready, _, _ = select.select(watched, [], [], 0 if busy else timeout)
                 called = server.fileno() in ready
                 last = self._closing.is_set()
-                with self._noting_errors():  # The output first, as it was printed before the call.
+                with (
+                    self._recording_errors()
+                ):  # The output first, as it was printed before the call.
                     busy = self._on_output(read(), called, last)
                     self.workspace.tick()
                 if last:
                     return
-                self.reports.heed_others()
+                self.reports.check_interrupts()
                 if called:
                     self._answer(server.accept()[0])
                 if catch_up_server.fileno() in ready:
                     catch_up_server.sendall(catch_up_server.recv(1))
-                with self._noting_errors():
+                with self._recording_errors():
                     self._pause_if_saved(read)
                 if self.reports.ending and self.ending_since is None:
                     self.ending_since = time.monotonic()
-                    if self.told_to_pause_at is not None:
-                        self.told = True
+                    if self.pause_sent_at is not None:
+                        self.stop_sent = True
                 tick()
 
     def _pause_if_saved(self, read: Callable[[], bytes]) -> None:
@@ -145,7 +147,7 @@ class Listener:
                 reports.leave(has_saved=False)
                 return
         is_due = reports.is_pausing or reports.interrupted_at is not None
-        leaves_by_itself = self.told_to_pause_at is not None
+        leaves_by_itself = self.pause_sent_at is not None
         if not code or not is_due or leaves_by_itself or not saves.fit_last_report():
             return
         with code.frozen():
@@ -154,7 +156,7 @@ class Listener:
                 return
             if code.files_being_written().isdisjoint(map(os.path.realpath, saves.saved())):
                 code.send(signal.SIGTERM)
-                self.told = True
+                self.stop_sent = True
                 reports.leave(has_saved=True)
 
     def returned(self, metrics: Mapping[str, float | None]) -> None:
@@ -184,11 +186,11 @@ class Listener:
             if not request:
                 answer = self.facts
             else:
-                with self._noting_errors():
+                with self._recording_errors():
                     self._on_request(request)
             if "metrics" in request or "leaving" in request:
-                self.told = bool(self.reports.ending)
-                answer = {"stop": self.told, "pause": self.told_to_pause_at is not None}
+                self.stop_sent = bool(self.reports.ending)
+                answer = {"stop": self.stop_sent, "pause": self.pause_sent_at is not None}
             connection.sendall(json.dumps(answer, default=repr).encode() + b"\n")
 
     def _on_request(self, request: dict[str, Any]) -> None:
@@ -201,28 +203,28 @@ class Listener:
             return
         self.reports.library.advance(step, request["weights"])
         self._report(request["metrics"], step, automatic=request["automatic"])
-        self.reports.heed_others()
+        self.reports.check_interrupts()
         if self.reports.is_pausing:
             self._pause_at_report(request["automatic"] and not request["ends_fit"])
 
     def _pause_at_report(self, is_after_checkpoint: bool) -> None:
         """Pause now if a library has just saved, or else once the code has finished its round."""
-        told_at = self.told_to_pause_at
-        has_no_loop = told_at is not None and self.validations > told_at
+        sent_at = self.pause_sent_at
+        has_no_loop = sent_at is not None and self.validations > sent_at
         if has_no_loop or (is_after_checkpoint and self.reports.library.phase == "training"):
             self.reports.leave(has_saved=True)
-        elif told_at is None:
+        elif sent_at is None:
             self.pause_after_round()
 
     def pause_after_round(self) -> None:
-        self.told_to_pause_at = self.validations
+        self.pause_sent_at = self.validations
         if self._saves:
             self._saves.expect_save()
 
     def _leave_after_round(self) -> None:
         """Pause, unless the round that ended was an inner loop and the save is yet to come."""
         is_alone = self.supervisor.workers == 1  # Several ranks can only leave at the same place.
-        has_moved_on = self.validations != self.told_to_pause_at
+        has_moved_on = self.validations != self.pause_sent_at
         is_too_early = is_alone and self._saves is not None and self._saves.is_save_outstanding()
         if has_moved_on or not is_too_early:
             self.reports.leave(has_saved=True)
@@ -249,7 +251,7 @@ class Listener:
             self.workspace.validated(best, printed_at is None, printed_at or time.time())
 
     @contextlib.contextmanager
-    def _noting_errors(self) -> Iterator[None]:
+    def _recording_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:

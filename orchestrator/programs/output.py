@@ -11,6 +11,7 @@ from orchestrator.programs.terminal import Line, Terminal
 from orchestrator.redact import without_secrets
 
 TAIL_LINES = 15
+_LONGEST_TAIL_LINE = 300
 
 
 class Output:
@@ -27,7 +28,7 @@ class Output:
 
     @property
     def tail(self) -> str:
-        return "".join(f"{printable(line)[:300]}\n" for line in self._tail)
+        return "".join(f"{printable(line)[:_LONGEST_TAIL_LINE]}\n" for line in self._tail)
 
     def add(self, content: bytes, *, settle: bool = False, last: bool = False) -> list[Printed]:
         """Add output and return its reports. `settle` says that no line is being drawn."""

@@ -55,9 +55,14 @@ class Patterns:
         if not count:
             return [Printed({}, steps[0], at)] if steps else []
         reports = []
-        for place in range(count):
-            metrics = {name: read_number(own[place]) for name, own in found.items() if own[place:]}
-            reports.append(Printed(metrics, steps[place] if place < len(steps) else None, at))
+        for index in range(count):
+            metrics = {
+                name: read_number(texts[index])
+                for name, texts in found.items()
+                if index < len(texts)
+            }
+            step = steps[index] if index < len(steps) else None
+            reports.append(Printed(metrics, step, at))
         return reports
 
     def steps_in(self, line: str) -> list[int]:
@@ -66,7 +71,7 @@ class Patterns:
 
 
 class _Pattern:
-    """`re` cannot be interrupted while it backtracks, and `regex` can."""
+    """A pattern with a time limit. It uses `regex`, since `re` cannot be interrupted."""
 
     def __init__(self, name: str, text: str) -> None:
         self.name, self._text = name, text
@@ -100,7 +105,7 @@ class _Pattern:
 
 
 def read_number(text: str) -> float | str:
-    """The number that captured text begins with, or else the text itself."""
+    """Return the number that captured text begins with, or else the text itself."""
     try:
         return float(text)
     except ValueError:
@@ -119,7 +124,7 @@ def read_number(text: str) -> float | str:
 
 
 def read_step(text: str) -> int | None:
-    """`3/10` is step 3, and so is epoch 2.5."""
+    """Read a step from captured text. `3/10` is step 3, and so is epoch 2.5."""
     count = _GROUPED.sub("", text[:_LONGEST_NUMBER]).partition("/")[0]
     number = read_number(count)
     if isinstance(number, str) or not 0 <= number < 2**63:

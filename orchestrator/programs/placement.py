@@ -139,5 +139,5 @@ def _located(experiment: Experiment, copy: ProjectCopy) -> Experiment:
         run = copy.locate(run) if isinstance(run, str) else [copy.locate(word) for word in words]
     elif file := source_file(run):
         run = f"{copy.locate(str(file))}:{run.rpartition(':')[2]}"
-    config = experiment.config_file and copy.locate(experiment.config_file)
+    config = copy.locate(experiment.config_file) if experiment.config_file else None
     return experiment.model_copy(update={"run": run, "config_file": config})

@@ -21,7 +21,7 @@ from orchestrator.usercode.imports import needed_files
 OWN_SECONDS = 8.0
 """How long a script may work before it parses, not counting its imports."""
 SECONDS_BEFORE_A_SURE_PARSER = 60.0
-"""The same, for a script that itself calls `parse_args`, perhaps after loading its data."""
+"""The limit for a script that itself calls `parse_args`, perhaps after loading its data."""
 MOST_SECONDS = 180.0
 
 _START = (
@@ -66,7 +66,7 @@ class Target:
 @dataclass(frozen=True)
 class Description:
     parser: str | None = None
-    """argparse, click, jsonargparse, hydra, omegaconf, or globals for nanoGPT's way."""
+    """The parser is argparse, click, jsonargparse, hydra, omegaconf, or globals (nanoGPT's way)."""
     options: list[Declared] = field(default_factory=list)
     commands: list[str] = field(default_factory=list)
     """The subcommands of which one has yet to be chosen."""
@@ -81,16 +81,16 @@ def target_of(words: Sequence[str]) -> Target | None:
     if not is_python and first not in _LAUNCHERS:
         return None
     interpreter = words[0] if is_python else sys.executable
-    for place, word in enumerate(words):
+    for index, word in enumerate(words):
         if word.endswith(".py") and Path(word).is_file():
-            return Target(interpreter, word, None, place + 1, not is_python)
-        if word == "-m" and words[place + 1 :] and not words[place + 1].startswith("torch."):
-            return Target(interpreter, None, words[place + 1], place + 2, not is_python)
+            return Target(interpreter, word, None, index + 1, not is_python)
+        if word == "-m" and words[index + 1 :] and not words[index + 1].startswith("torch."):
+            return Target(interpreter, None, words[index + 1], index + 2, not is_python)
     return None
 
 
 def describe_script(words: Sequence[str], directory: str) -> Description:
-    """What the script takes after these words, which are its path and any subcommand."""
+    """Find what a script takes after these words, which are its path and any subcommand."""
     if (target := target_of(words)) is None:
         return Description()
     answer = ask(target, words[target.start :], directory, [directory])
@@ -107,7 +107,7 @@ def ask(
     style: str = "auto",
     distributed: bool = False,
 ) -> dict[str, Any]:
-    """The answer of `probe.main`. The script may change nothing in the folders `guarded`.
+    """Return the answer of `probe.main`. The script may change nothing in the folders `guarded`.
 
     One that is `distributed` may set up its process group before it parses.
     """
@@ -133,15 +133,15 @@ def ask(
 
 
 def _answer(request: Mapping[str, Any], target: Target, directory: str) -> dict[str, Any]:
-    """`directory` is open to the script's writes unless it is guarded."""
+    """Run the probe once. The script may write to `directory`, unless that is guarded."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         caches = os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")
-        own = {
+        paths = {
             "script": target.script,
             "module": target.module,
             "open": [os.path.realpath(folder) for folder in (scratch, caches, directory)],
         }
-        Path(scratch, "request.json").write_text(json.dumps({**request, **own}))
+        Path(scratch, "request.json").write_text(json.dumps({**request, **paths}))
         problem = _run(target.interpreter, scratch, directory)
         try:
             answer: dict[str, Any] = json.loads(Path(scratch, "answer.json").read_text())
@@ -151,7 +151,7 @@ def _answer(request: Mapping[str, Any], target: Target, directory: str) -> dict[
 
 
 def _run(interpreter: str, scratch: str, directory: str) -> str:
-    """Returns what to say if there is no answer. Nothing that the script has started lives on."""
+    """Run the probe, end all that it started, and return what to say if it left no answer."""
     package_folder = str(Path(__file__).parents[2])
     environment = os.environ | {"TMPDIR": scratch, "WANDB_MODE": "disabled"}
     environment.pop("PYTHONSAFEPATH", None)

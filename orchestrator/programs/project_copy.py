@@ -66,7 +66,7 @@ class ProjectCopy:
         return inside if os.path.realpath(inside) == inside else path
 
     def written(self) -> dict[str, tuple[str, Stamp]]:
-        """The path and the stamp of each new or changed file, by its name for the run folder."""
+        """Return the path and stamp of each new or changed file, by its name in the run folder."""
         return self._written(stamps_below(self._top))
 
     def _path_of(self, name: str) -> Path:
@@ -74,7 +74,7 @@ class ProjectCopy:
         return Path(os.path.normpath(Path(self.directory, *parts)))
 
     def bring_back(self, kept: Path) -> list[str]:
-        """What an earlier attempt has written, but for the project's source. Returns the names."""
+        """Copy in what an earlier attempt wrote, except the project's source. Return the names."""
         names = []
         for name in Folder(str(kept)).files_and_links():
             target = self._path_of(name)
@@ -82,7 +82,10 @@ class ProjectCopy:
             if is_inside and str(target).removeprefix(self._top) not in self._frozen:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 remove(target)
-                (copy_link if (kept / name).is_symlink() else copy_file)(kept / name, target)
+                if (kept / name).is_symlink():
+                    copy_link(kept / name, target)
+                else:
+                    copy_file(kept / name, target)
                 names.append(name)
         return names
 
@@ -108,13 +111,12 @@ class ProjectCopy:
     def _written(self, now: dict[str, Stamp]) -> dict[str, tuple[str, Stamp]]:
         found = {}
         for path, stamp in now.items():
-            is_file = stat.S_ISREG(stamp.mode) or stat.S_ISLNK(stamp.mode)
-            if is_file and self._fresh.get(path) != stamp:
+            if stamp.is_file_or_link and self._fresh.get(path) != stamp:
                 found[name_in_run(path, self.directory)] = path, stamp
         return found
 
     def _planned(self, experiment: Experiment) -> dict[str, Kind]:
-        """What stands for each original path, with every folder before its content."""
+        """Decide what stands for each original path, with every folder before its content."""
         project = self.project
         trees = [project.path(tree) for tree in project.trees]
         plan: dict[str, Kind] = {}
@@ -130,10 +132,10 @@ class ProjectCopy:
         plan |= dict.fromkeys(self._frozen, "frozen")
         plan |= dict.fromkeys(shared, "link")
 
-        holders = {path.rpartition("/")[0] for path in (*self._frozen, *shared)}
-        holders |= {*trees, project.path(project.home)}
-        holders |= {str(parent) for folder in holders for parent in Path(folder).parents}
-        for folder in holders - set(shared):
+        parents = {path.rpartition("/")[0] for path in (*self._frozen, *shared)}
+        parents |= {*trees, project.path(project.home)}
+        parents |= {str(parent) for folder in parents for parent in Path(folder).parents}
+        for folder in parents - set(shared):
             plan[folder] = "folder"
             if folder not in walked:
                 for path in _content_of(folder or "/"):
@@ -141,7 +143,7 @@ class ProjectCopy:
         return _without_what_is_below_links(plan)
 
     def _present(self, trees: list[str], linked: set[str]) -> dict[str, Kind]:
-        """What lies in the project and beside it now, but for source that is new to the job."""
+        """List what lies in the project and beside it now, except source that is new to the job."""
         project = self.project
         plan: dict[str, Kind] = {}
         inside_trees = tuple(f"{tree}/" for tree in trees)

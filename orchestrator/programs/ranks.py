@@ -10,21 +10,22 @@ from typing import Any
 
 from orchestrator.programs.contract import Supervisor
 
-PLACES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK")
-"""The variables that a worker has of itself."""
+RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK")
+"""These variables say which of the ranks a worker is."""
 _POLL_SECONDS = 0.02
 _LEAVING_SECONDS = 11
 """After this long, the other ranks of a trial that is over have been killed."""
 
 
-def own_places() -> dict[str, str]:
-    return {name: os.environ.get(name, "1" if "SIZE" in name else "0") for name in PLACES}
+def rank_variables() -> dict[str, str]:
+    """Return this worker's rank variables, which default to those of a lone worker."""
+    return {name: os.environ.get(name, "1" if "SIZE" in name else "0") for name in RANK_VARIABLES}
 
 
 def torchrun_variables(supervisor: Supervisor) -> dict[str, str]:
     """Return the variables that torchrun would set, with a new port for each trial."""
-    places = own_places()
-    announced: dict[str, Any] = {f"node of {supervisor.rank}": places["NODE_RANK"]}
+    ranks = rank_variables()
+    announced: dict[str, Any] = {f"node of {supervisor.rank}": ranks["NODE_RANK"]}
     if not supervisor.rank:
         with socket.socket() as unused:
             unused.bind(("", 0))
@@ -33,14 +34,14 @@ def torchrun_variables(supervisor: Supervisor) -> dict[str, str]:
     node_keys = [f"node of {rank}" for rank in range(supervisor.workers)]
     shared = _wait_for(supervisor, node_keys)
     host, port = shared.get("rendezvous", (supervisor.host, 0))
-    return places | {
+    return ranks | {
         "MASTER_ADDR": host,
         "MASTER_PORT": str(port),
-        "GROUP_RANK": places["NODE_RANK"],
+        "GROUP_RANK": ranks["NODE_RANK"],
         "GROUP_WORLD_SIZE": str(len({shared.get(key) for key in node_keys})),
         "ROLE_NAME": "default",
-        "ROLE_RANK": places["RANK"],
-        "ROLE_WORLD_SIZE": places["WORLD_SIZE"],
+        "ROLE_RANK": ranks["RANK"],
+        "ROLE_WORLD_SIZE": ranks["WORLD_SIZE"],
         "TORCHELASTIC_RUN_ID": f"trial-{port}",
         "TORCHELASTIC_RESTART_COUNT": "0",
         "TORCHELASTIC_MAX_RESTARTS": "0",
@@ -52,7 +53,9 @@ def torchrun_variables(supervisor: Supervisor) -> dict[str, str]:
 @contextlib.contextmanager
 def places_hidden(hidden: bool) -> Iterator[None]:
     """Hide the rank variables, since code that finds RANK takes itself for one of several."""
-    before = {name: os.environ.pop(name) for name in PLACES if hidden and name in os.environ}
+    before = {
+        name: os.environ.pop(name) for name in RANK_VARIABLES if hidden and name in os.environ
+    }
     try:
         yield
     finally:
@@ -60,22 +63,22 @@ def places_hidden(hidden: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def common_directory(own: str, supervisor: Supervisor) -> Iterator[str]:
+def common_directory(directory: str, supervisor: Supervisor) -> Iterator[str]:
     """Ranks on rank 0's machine run in its directory, as one may read what another has written.
 
     Rank 0 is the last to leave it.
     """
     if supervisor.workers == 1:
-        yield own
+        yield directory
     elif supervisor.rank:
-        first = _wait_for(supervisor, ["directory"]).get("directory", own)
+        of_rank_0 = _wait_for(supervisor, ["directory"]).get("directory", directory)
         try:
-            yield first if Path(first).is_dir() else own
+            yield of_rank_0 if Path(of_rank_0).is_dir() else directory
         finally:
             supervisor.sync_ranks(**{f"{supervisor.rank} has left": True})
     else:
-        supervisor.sync_ranks(directory=own)
-        yield own
+        supervisor.sync_ranks(directory=directory)
+        yield directory
         others = [f"{rank} has left" for rank in range(1, supervisor.workers)]
         _wait_for(supervisor, others, _LEAVING_SECONDS)
 

@@ -117,7 +117,7 @@ class Reports:
         """Return the mean that closes code which has ended without summing up its folds."""
         return {} if self.ending else self._curve.pending_mean_of_folds()
 
-    def heed_others(self) -> None:
+    def check_interrupts(self) -> None:
         """End the trial if the job is interrupted, or another rank has ended it."""
         shared = self._supervisor.shared
         if self.ending:
@@ -215,7 +215,7 @@ class Reports:
                 return
             if "over" in shared:
                 self.ending = "stopped"
-            self.heed_others()
+            self.check_interrupts()
             time.sleep(_POLL_SECONDS)
 
     def _validate(
@@ -236,7 +236,7 @@ class Reports:
             raise InputError("sweep.scheduler pauses trials, which needs `resumable: true`.")
         self._validation_count += 1
         if self._program.resumable:
-            self.heed_others()
+            self.check_interrupts()
         if verdict == "pause":
             self._is_pause_due = True
         is_due = (self._is_pause_due and curve.can_pause) or self.interrupted_at is not None

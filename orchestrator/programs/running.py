@@ -39,8 +39,8 @@ def run_program(program: Program, supervisor: Supervisor) -> Outcome:
             k: copy.deepcopy(v) if lossless.is_plain(v) else v for k, v in program.params.items()
         }
         program = replace(program, params=with_trial(params, workspace.files, program.seed))
-        shown = stack.enter_context(lasting_stream(sys.stdout)) if supervisor.echoes else None
-        echo = partial(print, end="", file=shown, flush=True) if shown else None
+        console = stack.enter_context(lasting_stream(sys.stdout)) if supervisor.echoes else None
+        echo = partial(print, end="", file=console, flush=True) if console else None
         output = Output(workspace.log, {} if supervisor.rank else program.patterns, echo)
         was_paused = workspace.was_paused and program.resumable
         if workspace.was_paused:
@@ -57,7 +57,7 @@ def run_program(program: Program, supervisor: Supervisor) -> Outcome:
         except (Exception, SystemExit) as error:
             failure = Failure(str(error)) if isinstance(error, ProcessFailed) else Failure.of(error)
             if failure.cause == "code":
-                tail = "" if shown else output.tail
+                tail = "" if console else output.tail
                 failure = replace(failure, frames=as_original(call.shown + tail + failure.frames))
             vars(error)["failure"] = failure
             raise

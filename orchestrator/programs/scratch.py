@@ -6,7 +6,6 @@ import fcntl
 import json
 import os
 import shutil
-import stat
 import tempfile
 from pathlib import Path
 
@@ -85,8 +84,7 @@ def _rescue(scratch: Path) -> None:
         return
     began = (scratch / _ATTEMPT).stat().st_ctime_ns
     for path, stamp in stamps_below(str(scratch / MIRROR)).items():
-        is_file = stat.S_ISREG(stamp.mode) or stat.S_ISLNK(stamp.mode)
-        if is_file and os.lstat(path).st_ctime_ns > began:
+        if stamp.is_file_or_link and os.lstat(path).st_ctime_ns > began:
             move(Path(path), written / name_in_run(path, attempt["directory"]))
     (written.parent / _CLAIM).unlink()
 

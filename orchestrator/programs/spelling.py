@@ -10,11 +10,10 @@ from typing import Any
 from orchestrator.config import tree
 from orchestrator.errors import InputError, some
 from orchestrator.programs.config_file import suggest_key
-from orchestrator.programs.probe.forms import Form, Placed, conventional_form
+from orchestrator.programs.probe.forms import LEFT_OUT, Form, Placed, conventional_form
 from orchestrator.programs.probing import Target, ask, target_of
 from orchestrator.programs.unread_arguments import never_reads_arguments
 
-LEFT_OUT = Form("", "fixed")
 _READS_ITS_PARAMS = re.compile(r"\btrial\.params\b|orchestrator\.trial import .*\bparams\b")
 
 
@@ -66,7 +65,9 @@ class Spelling:
         alike = [form for form, tried in written if type(tried) is type(value)]
         # The bounds of a range may be whole where the values between them are not.
         alike.sort(key=lambda form: form.notation == "int")
-        return next(iter(alike or [form for form, _ in written]), None)
+        if alike:
+            return alike[0]
+        return written[0][0] if written else None
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ class Question:
     configured: Collection[str] = ()
     """The names that the script also finds in its config file."""
     refuses: bool = True
-    """A job that began before its parser was asked leaves out what cannot be given."""
+    """This is False for a job that began before its parser was asked, which leaves values out."""
     distributed: bool = False
     has_shared_folders: bool = False
     """Whether `directory` links to folders of the user's that trials may write to."""
@@ -99,7 +100,7 @@ class WritesBeforeParsing(Exception):
 
 
 def settle(question: Question) -> Spelling:
-    """Raises InputError for a value that would not arrive."""
+    """Find the form of each parameter. Raise InputError for a value that would not arrive."""
     first = question.cases[0]
     target = target_of(first.before)
     if target is None or not any(case.params for case in question.cases):
@@ -130,7 +131,7 @@ def settle(question: Question) -> Spelling:
 
 
 def _refuse_if_unread(question: Question, target: Target, parses_other_words: bool) -> None:
-    """A key of which such a script knows nothing may be meant as a mere label of the trial."""
+    """Refuse a parameter that the script never reads. An unknown key may be a mere label."""
     if not (target.script and never_reads_arguments(Path(target.script), parses_other_words)):
         return
     for case in question.cases:
@@ -156,9 +157,9 @@ def _sets_it_itself(target: Target, name: str) -> bool:
 def _as_answered(question: Question, target: Target, answer: Mapping[str, Any]) -> Spelling:
     first = question.cases[0]
     spelling = Spelling(question.style)
-    for place, (case, found) in enumerate(zip(question.cases, answer["cases"], strict=True)):
+    for index, (case, found) in enumerate(zip(question.cases, answer["cases"], strict=True)):
         # Which options a later parser adds may depend on the values, and it saw the first alone.
-        is_in_doubt = place > 0 and answer["stages"] > 1 and bool(found["unknown"])
+        is_in_doubt = index > 0 and answer["stages"] > 1 and bool(found["unknown"])
         for name, value in found["unknown"]:
             if name in question.configured or (not answer["strict"] and _reads_its_params(target)):
                 spelling.left_out.add(name)
@@ -176,7 +177,7 @@ def _as_answered(question: Question, target: Target, answer: Mapping[str, Any]) 
 
 
 def _by_convention(question: Question, target: Target | None, problem: str | None) -> Spelling:
-    """Without a parser to ask, nothing tells whether a value that is left out is the default."""
+    """Use the usual forms. Without a parser, a value that is left out may not be the default."""
     spelling = Spelling(question.style)
     if question.style != "auto" or not question.refuses or (target and _reads_its_params(target)):
         return spelling
@@ -215,7 +216,7 @@ def _unknown(name: str, target: Target, parser: str, found: Mapping[str, Any]) -
 
 
 def _refused(target: Target, case: Case, found: Mapping[str, Any]) -> str:
-    name, reason = found["refusal"]
+    name, reason, _ = found["refusal"]
     flat = {**tree.flatten(case.params), **case.params}
     if name is None and found["commands"]:
         return f"run: {target.name} says: {reason}. {_choose_a_command(target, found)}"

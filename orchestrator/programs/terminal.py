@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 _LONGEST_LINE = 2**20
+_LONGEST_CUT_OFF = 40
+_LONGEST_BAR = 1000
 _MOST_ROWS = 500
 """A display is taken to redraw at most this many rows."""
 _SETTLE_SECONDS = 0.1
@@ -43,7 +45,7 @@ class _Row:
 
 
 class Terminal:
-    """Text that is written over a line replaces all the rest of that line."""
+    """A screen on which text that is written over a line replaces all the rest of that line."""
 
     def __init__(self) -> None:
         self._rows = [_Row()]
@@ -58,14 +60,14 @@ class Terminal:
         self._now = 0.0
 
     def write(self, text: str, *, settle: bool = False, last: bool = False) -> list[Line]:
-        """Returns the lines that have become final. `settle` waits for no nested bar."""
+        """Add output, and return the lines that are now final. `settle` waits for no nested bar."""
         self._now = time.time()
         text = self._cut_off + text
-        cut = _CUT_OFF.search(text, max(0, len(text) - 40))
+        cut = _CUT_OFF.search(text, max(0, len(text) - _LONGEST_CUT_OFF))
         self._cut_off = cut[0] if cut else ""
-        for place, piece in enumerate(_CONTROL.split(text.removesuffix(self._cut_off))):
-            if place % 2:
-                self._obey(piece)
+        for index, piece in enumerate(_CONTROL.split(text.removesuffix(self._cut_off))):
+            if index % 2:  # `split` puts the controls between the pieces of text.
+                self._apply_control(piece)
             elif piece:
                 self._put(piece)
         if last:
@@ -100,7 +102,7 @@ class Terminal:
 
     def _drop_interrupted_bar(self, row: _Row) -> None:
         """A `print` lands behind a tqdm bar that is still running, and will be drawn again."""
-        bar = _TQDM.search(row.text, 0, 1000)
+        bar = _TQDM.search(row.text, 0, _LONGEST_BAR)
         if not bar:
             return
         drawn, printed = row.text[: bar.end()], row.text[bar.end() :]
@@ -109,7 +111,7 @@ class Terminal:
             row.text, row.overwritten = printed.lstrip(), drawn
             row.is_bar = row.is_live = False
 
-    def _obey(self, control: str) -> None:
+    def _apply_control(self, control: str) -> None:
         if control == "\n":
             self._line_feed()
         elif control == "\r":

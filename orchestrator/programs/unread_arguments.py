@@ -27,7 +27,7 @@ _READ_NO_ARGUMENTS = (sys.stdlib_module_names - _MAY_READ_ARGUMENTS) | {
 
 
 def never_reads_arguments(script: Path, argparse_is_given_other_words: bool) -> bool:
-    """A notebook that has become a script often calls `parse_args([])`."""
+    """Return whether a script surely ignores its arguments, as one with `parse_args([])` does."""
     files = needed_files(script)
     own_modules = {name for file in files for name in (file.stem, file.parent.name)}
     for file in files:

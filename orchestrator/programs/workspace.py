@@ -1,7 +1,6 @@
 """A trial's files and its log, on a local disk even where the run folder is not."""
 
 import contextlib
-import stat
 import tempfile
 import threading
 import time
@@ -92,7 +91,7 @@ class Workspace:
     def own_files(self) -> Files:
         found = self._copy.written() if self._copy else {}
         for path, stamp in stamps_below(str(self.files)).items():
-            if stat.S_ISREG(stamp.mode) or stat.S_ISLNK(stamp.mode):
+            if stamp.is_file_or_link:
                 found[path.removeprefix(f"{self.files}/")] = path, stamp
         return found
 

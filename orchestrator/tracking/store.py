@@ -122,7 +122,7 @@ class Store:
         return str(run.info.run_id)
 
     def delete_doubles(self, kept: Collection[str]) -> None:
-        """Delete runs that were created twice, as MLflow repeats a request whose answer was lost."""
+        """Delete runs that exist twice, since MLflow repeats a request whose answer was lost."""
         query = f"tags.`{JOB_TAG}` = '{self._job}' and attributes.status = 'RUNNING'"
         for run in self._client.search_runs([self._experiment], query):
             if run.info.run_id not in kept:

@@ -11,7 +11,9 @@ from orchestrator.programs.probe.forms import arranged, conventional_form
 from orchestrator.programs.probe.parser import (
     UNSEEN,
     Choice,
+    Misread,
     Parser,
+    Refusal,
     Refused,
     Unknown,
     has_arrived,
@@ -20,6 +22,7 @@ from orchestrator.programs.probe.parser import (
 )
 
 Answer = dict[str, Any]
+_LONGEST_REASON = 400
 
 
 def described(parser: Parser, fixed: list[str]) -> Answer:
@@ -36,40 +39,49 @@ def tried(parser: Parser, case: Mapping[str, Any], style: str) -> Answer:
     """Try one trial's `params` on the parser, between the words `before` and `after`.
 
     `forms` has the name, the value and the form of each that the parser knows, and `unknown` the
-    name and the value of the others. A `refusal` has the name, if there is one, and the reason.
+    name and the value of the others. `refusal` is the first `Refusal`, if there is any.
     """
     answer: Answer = {"forms": [], "unknown": [], "known": [], "commands": []}
-    name = None
     try:
         with _parsing():
             parser.select([*case["before"], *case["after"]], case["params"])
         answer["commands"] = parser.commands()
-        chosen: dict[str, tuple[Choice, Any]] = {}
-        for name, value in leaves(parser, case["params"]):
-            try:
-                with _parsing():
-                    chosen[name] = _choose(parser, name, value, style), value
-            except Unknown:
-                answer["unknown"].append([name, value])
-            except Refused as refusal:
-                answer.setdefault("refusal", [name, str(refusal)])
-            else:
-                answer["forms"].append([name, value, asdict(chosen[name][0].form)])
-        name = None
+        chosen = _choose_all(parser, case["params"], style, answer)
         if answer["unknown"]:
             answer["known"] = [option.name for option in parser.declared()]
         placed = [(choice.form, value) for choice, value in chosen.values()]
         answer["words"] = arranged(case["before"], placed, case["after"])
         with _parsing():
             parsed = parser.parse(list(answer["words"]))
-        for name, (choice, _) in chosen.items():  # noqa: B007  (a refusal names it)
-            found = parser.read(parsed, choice.dest)
-            is_other_text = choice.verbatim and is_plain(found) and found != choice.expected
-            if is_other_text or not has_arrived(found, choice.expected):
-                raise Refused(f"it would arrive as {found!r}")
-    except Refused as refusal:
-        answer.setdefault("refusal", [name, str(refusal)])
+    except Refused as error:
+        answer.setdefault("refusal", Refusal.of(None, error))
+        return answer
+    for name, (choice, _) in chosen.items():
+        found = parser.read(parsed, choice.dest)
+        is_other_text = choice.verbatim and is_plain(found) and found != choice.expected
+        if is_other_text or not has_arrived(found, choice.expected):
+            answer.setdefault("refusal", Refusal.of(name, Misread(found)))
+            break
     return answer
+
+
+def _choose_all(
+    parser: Parser, params: Mapping[str, Any], style: str, answer: Answer
+) -> dict[str, tuple[Choice, Any]]:
+    """Return the choice and the value of each accepted parameter, and note all in the answer."""
+    chosen = {}
+    for name, value in leaves(parser, params):
+        try:
+            with _parsing():
+                choice = _choose(parser, name, value, style)
+        except Unknown:
+            answer["unknown"].append([name, value])
+        except Refused as error:
+            answer.setdefault("refusal", Refusal.of(name, error))
+        else:
+            chosen[name] = choice, value
+            answer["forms"].append([name, value, asdict(choice.form)])
+    return chosen
 
 
 def _choose(parser: Parser, name: str, value: Any, style: str) -> Choice:
@@ -83,7 +95,7 @@ def _choose(parser: Parser, name: str, value: Any, style: str) -> Choice:
 
 @contextlib.contextmanager
 def _parsing() -> Iterator[None]:
-    """Turns each way in which a parser fails into `Refused`."""
+    """Turn each way in which a parser fails into `Refused`."""
     printed = io.StringIO()
     try:
         with contextlib.redirect_stderr(printed):
@@ -101,4 +113,4 @@ def _parsing() -> Iterator[None]:
 
 def _in_one_line(text: str) -> str:
     text = text.partition("Config search path:")[0]
-    return " ".join(text.split())[:400].rstrip(".")
+    return " ".join(text.split())[:_LONGEST_REASON].rstrip(".")

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from orchestrator.programs.probe.forms import Form
+from orchestrator.programs.probe.forms import Form, Layout
 from orchestrator.programs.probe.option_parser import Option, OptionParser
 from orchestrator.programs.probe.parser import (
     UNSEEN,
@@ -92,7 +92,9 @@ class Argparse(OptionParser):
 
     def parse(self, words: list[str]) -> Any:
         # Some actions change the default itself.
-        defaults = [(a, copy.copy(a.default)) for a in self._parser._actions if _is_list(a.default)]
+        defaults = [
+            (a, copy.copy(a.default)) for a in self._parser._actions if isinstance(a.default, list)
+        ]
         try:
             parsed, rest = self._parser.parse_known_args([*self._added, *words[self._dropped :]])
         finally:
@@ -104,10 +106,6 @@ class Argparse(OptionParser):
 
     def read(self, parsed: Any, dest: str) -> Any:
         return getattr(parsed, dest, UNSEEN)
-
-
-def _is_list(value: Any) -> bool:
-    return isinstance(value, list)
 
 
 class Jsonargparse(Argparse):
@@ -126,10 +124,10 @@ class Jsonargparse(Argparse):
 
     def takes_whole(self, name: str) -> bool:
         is_group = any(option.dest.startswith(f"{name}.") for option in self.options)
-        return not is_group and self._holder(name) is None and bool(self.named(name))
+        return not is_group and self._parent_option(name) is None and bool(self.named(name))
 
-    def _holder(self, name: str) -> Option | None:
-        """The option for a class or a mapping, below which a dotted name lies."""
+    def _parent_option(self, name: str) -> Option | None:
+        """Return the option for a class or a mapping, below which a dotted name lies."""
         dests = [option.dest for option in self.options]
         for option in self.options:
             below = f"{option.dest}."
@@ -139,13 +137,13 @@ class Jsonargparse(Argparse):
 
     def choose(self, name: str, value: Any, style: str) -> Choice:
         named = self.named(name)
-        option = named[0] if named else self._holder(name)
+        option = named[0] if named else self._parent_option(name)
         if option is None:
             raise Unknown
         if option.kind != "value":
             return super().choose(name, value, style)
         flag = option.flag if named else f"--{name}"
-        layout: Any = "joined" if style == "equals" else "apart"
+        layout: Layout = "joined" if style == "equals" else "apart"
         if option.several and named:
             layout = "spread"
         form = self.placed(Form(flag, layout, "json"), option)

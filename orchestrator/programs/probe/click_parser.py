@@ -8,6 +8,7 @@ from orchestrator.programs.probe.option_parser import Option, OptionParser
 from orchestrator.programs.probe.parser import UNSEEN, plain_choices
 
 _TYPES = {"integer": "int", "float": "float", "text": "str", "boolean": "bool"}
+_TYPERS_OPTIONS = ("install_completion", "show_completion")
 
 
 class Click(OptionParser):
@@ -26,7 +27,7 @@ class Click(OptionParser):
             self._path.append(command)
             context = command.context_class(command, **command.context_settings)
             for parameter in command.params:
-                if parameter.expose_value and parameter.name not in _OF_TYPER:
+                if parameter.expose_value and parameter.name not in _TYPERS_OPTIONS:
                     options = _options_of(parameter, context)
                     self.options += [replace(o, level=len(self.chosen)) for o in options]
             names = command.list_commands(context) if hasattr(command, "list_commands") else []
@@ -36,7 +37,7 @@ class Click(OptionParser):
             self.open_commands = []
 
     def parse(self, words: list[str]) -> Any:
-        """No command's function is called."""
+        """Parse the words level by level, without calling any command's function."""
         values: dict[str, Any] = {}
         context, settings = None, self._settings
         for level, command in enumerate(self._path):
@@ -50,11 +51,9 @@ class Click(OptionParser):
         return parsed.get(dest, UNSEEN)
 
 
-_OF_TYPER = ("install_completion", "show_completion")
-
-
 def _options_of(parameter: Any, context: Any) -> Iterator[Option]:
-    several, repeats = parameter.nargs != 1, parameter.multiple
+    several = parameter.nargs != 1
+    repeats = parameter.multiple
 
     def convert(text: str) -> Any:
         if not hasattr(parameter, "type") or parameter.callback:

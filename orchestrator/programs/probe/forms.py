@@ -20,10 +20,10 @@ class Form:
     """
 
     flag: str
-    """Empty for a positional argument, and for a value that is given by leaving the option out."""
+    """The flag is empty for a positional argument, and for an option that is left out."""
     layout: Layout
     notation: str = "plain"
-    """A key of `NOTATIONS`."""
+    """The notation is a key of `NOTATIONS`."""
     skipped: int = 0
     """The items or the count that the option's default holds already."""
     order: tuple[int, int] = (0, 0)
@@ -62,6 +62,10 @@ class Form:
         return [self.flag, text]
 
 
+LEFT_OUT = Form("", "fixed")
+"""The form of a value that is given by writing nothing."""
+
+
 def _plain(value: Any) -> str:
     if isinstance(value, list | dict):
         return json.dumps(value)
@@ -96,7 +100,7 @@ def _hydra(value: Any) -> str:
     if is_word and value.lower() not in ("true", "false", "null", "inf", "nan"):
         return value
     # A backslash is doubled only where it precedes a quote, the closing one included.
-    escaped = re.sub(r"""(\\*)('|\Z)""", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), value)
+    escaped = re.sub(r"(\\+)(?='|\Z)", r"\1\1", value).replace("'", r"\'")
     return f"'{escaped}'"
 
 
@@ -120,11 +124,11 @@ Placed = tuple[Form, Any]
 
 
 def arranged(before: list[str], params: list[Placed], after: list[str]) -> list[str]:
-    """The words `before`, those of the parameters, and the words `after`."""
+    """Put the parameters' words between the words `before` and `after`."""
     words = list(before)
     for form, value in sorted(params, key=lambda placed: placed[0].order):
-        place = words.index(form.ahead_of) if form.ahead_of in before else len(words)
-        words[place:place] = form.words(value)
+        index = words.index(form.ahead_of) if form.ahead_of in before else len(words)
+        words[index:index] = form.words(value)
     return [*words, *after]
 
 

@@ -29,15 +29,17 @@ class Globals:
         self._values = self._defaults
 
     def select(self, fixed: Sequence[str], params: Mapping[str, Any]) -> None:
-        """A fixed word may name a file that sets other defaults."""
+        """Apply the fixed words, of which one may name a file that sets other defaults."""
         self._values = self.parse(list(fixed))
 
     def declared(self) -> list[Declared]:
-        own = self._configurator.co_names if self._configurator else ()
+        configurator_names = self._configurator.co_names if self._configurator else ()
         return [
             Declared(name, [], as_plain(value), type_of(value))
             for name, value in self._values.items()
-            if is_plain(value) and not name.startswith("_") and name not in ("config_keys", *own)
+            if is_plain(value)
+            and not name.startswith("_")
+            and name not in ("config_keys", *configurator_names)
         ]
 
     def commands(self) -> list[str]:
@@ -77,7 +79,8 @@ class Globals:
             sys.argv[1:] = words
             exec(self._configurator, values)
         else:
-            for name, equals, text in (word.partition("=") for word in words):
+            for word in words:
+                name, equals, text = word.partition("=")
                 if equals:
                     values[name.removeprefix("--")] = _literal(text)
         return values

@@ -29,12 +29,10 @@ class Hydra:
         """The config with the chosen options of its groups, and no other parameter."""
 
     def select(self, fixed: Sequence[str], params: Mapping[str, Any]) -> None:
-        groups = [
-            word
-            for name, value in params.items()
-            if self._is_group(name, value)
-            for word in _form(name).words(value)
-        ]
+        groups = []
+        for name, value in params.items():
+            if self._is_group(name, value):
+                groups += _form(name).words(value)
         self._config = self.parse([*fixed, *groups])
 
     def _options_of(self, group: str) -> list[str]:
@@ -50,8 +48,8 @@ class Hydra:
             for group, chosen in self._config["hydra"]["runtime"]["choices"].items()
             if not group.startswith("hydra/")
         ]
-        own = {key: value for key, value in self._config.items() if key != "hydra"}
-        for name, value in _leaves(own):
+        settings = {key: value for key, value in self._config.items() if key != "hydra"}
+        for name, value in _leaves(settings):
             required = value == "???"
             default = None if required else as_plain(value)
             found.append(Declared(name, [], default, type_of(default), required=required))
@@ -89,7 +87,8 @@ class Hydra:
                 parsed = dict(enumerate(parsed))
             if not isinstance(parsed, dict):
                 return UNSEEN
-            parsed = {str(key): value for key, value in parsed.items()}.get(step, UNSEEN)
+            by_name = {str(key): value for key, value in parsed.items()}
+            parsed = by_name.get(step, UNSEEN)
         return parsed
 
 

@@ -36,6 +36,7 @@ _PREPARING = {"importlib", "argparse", "jsonargparse", "hydra", "click", "typer"
 """The time that is spent in these does not count as the script's own."""
 _SAMPLE_SECONDS = 0.1
 _SECONDS_BETWEEN_PARSERS = 4.0
+# The audit events that change a file, by which of their arguments names it.
 _CHANGES_ITS_FIRST = {"os.remove", "os.rmdir", "os.mkdir", "os.truncate", "shutil.rmtree"}
 _TAKES_A_DESCRIPTOR = {"os.remove", "os.rmdir"}
 _CHANGES_ITS_SECOND = {"os.symlink", "os.link"}
@@ -117,6 +118,7 @@ class Probe:
                 words[:] = sys.argv[1:]
 
     def on_reading_argv(self, frame: FrameType) -> None:
+        """Recognise code that turns `--name=value` into globals, as nanoGPT's does."""
         code = frame.f_code
         if self._answering or self._stages or "globals" not in code.co_names:
             return
@@ -126,31 +128,34 @@ class Probe:
             self._ask(Globals(frame.f_globals, code if in_the_script else None))
 
     def _ask(self, parser: Parser, strict: bool = True, has_help: bool = True) -> None:
-        """Returns only if the script is to go on, since a later parser may know more."""
+        """Ask a parser, and end the process unless a later parser may know more."""
         sys.settrace(None)
         self._answering = True
         self._stages += 1
-        cases, style = self._request["cases"], self._request["style"]
-        if not cases:
+        if self._request["cases"]:
+            goes_on = self._try_cases(parser, strict)
+        else:
             self._answer = described(parser, self._request["fixed"])
             goes_on = not has_help
-        else:
-            answers = [tried(parser, case, style) for case in cases]
-            for answer, earlier in zip(answers, self._answer.get("cases", ()), strict=False):
-                _take_over(answer, earlier)
-            self._answer = {"parser": parser.name, "cases": answers, "strict": strict}
-            goes_on = any(answer["unknown"] for answer in answers)
-            left_over = answers[0]["unknown"]
-            sys.argv[1:] = answers[0].get("words", self._request["fixed"])
-            for name, value in left_over:
-                sys.argv += conventional_form(name, value, "options").words(value)
         if strict or not goes_on:
             self._end(None)
         self._answering = False
         self._deadline_seconds = min(self._request["seconds"], _SECONDS_BETWEEN_PARSERS)
         sys.settrace(self._trace)
 
+    def _try_cases(self, parser: Parser, strict: bool) -> bool:
+        """Try all cases, and make the first the script's arguments. Return if a name is unknown."""
+        answers = [tried(parser, case, self._request["style"]) for case in self._request["cases"]]
+        for answer, earlier in zip(answers, self._answer.get("cases", ()), strict=False):
+            _merge_earlier_answer(answer, earlier)
+        self._answer = {"parser": parser.name, "cases": answers, "strict": strict}
+        sys.argv[1:] = answers[0].get("words", self._request["fixed"])
+        for name, value in answers[0]["unknown"]:
+            sys.argv += conventional_form(name, value, "options").words(value)
+        return any(answer["unknown"] for answer in answers)
+
     def _watch(self) -> None:
+        """End the process once the script has worked for too long, or the parent has gone."""
         spent = 0.0
         while spent < self._deadline_seconds:
             time.sleep(_SAMPLE_SECONDS)
@@ -163,42 +168,47 @@ class Probe:
         self._end(f"it runs for {self._deadline_seconds:g} s without parsing its arguments")
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """The script gets no further than its first change to the user's files."""
-        if event in _TAKES_A_DESCRIPTOR and arguments[-1] not in (None, -1):
-            return  # A part of `rmtree`, whose folder has been looked at.
-        if event == "open":
-            paths = arguments[:1] if arguments[2] & (os.O_WRONLY | os.O_RDWR) else ()
-        elif event in _CHANGES_ITS_FIRST:
-            paths = arguments[:1]
-        elif event in _CHANGES_ITS_SECOND:
-            paths = arguments[1:2]
-        elif event == "os.rename":
-            paths = arguments[:2]
-        else:
-            return
-        for path in paths:
+        """End the script at its first change to the user's files."""
+        for path in _changed_paths(event, arguments):
             if isinstance(path, int) or (event == "os.mkdir" and os.path.isdir(path)):  # noqa: PTH112
                 continue
             real = Path(os.fsdecode(path)).resolve()
-            # The innermost decides, since a project may lie in a folder that is open, or around it.
-            folders = [*self._request["open"], *self._request["guarded"]]
-            around = [folder for folder in folders if real.is_relative_to(folder)]
-            if max(around, key=len, default=None) in self._request["guarded"]:
+            if self._is_guarded(real):
                 self._answer["writes"] = True
                 self._end(f"it writes {real} before it has parsed its arguments")
 
+    def _is_guarded(self, path: Path) -> bool:
+        """Go by the innermost folder, since a project may lie in an open one, or around it."""
+        folders = [*self._request["open"], *self._request["guarded"]]
+        around = [folder for folder in folders if path.is_relative_to(folder)]
+        return max(around, key=len, default=None) in self._request["guarded"]
+
+
+def _changed_paths(event: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return the paths or descriptors that an audit event is about to change."""
+    if event in _TAKES_A_DESCRIPTOR and arguments[-1] not in (None, -1):
+        return ()  # This is a part of `rmtree`, whose folder has been looked at.
+    if event == "open":
+        is_for_writing = arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        return arguments[:1] if is_for_writing else ()
+    if event in _CHANGES_ITS_FIRST:
+        return arguments[:1]
+    if event in _CHANGES_ITS_SECOND:
+        return arguments[1:2]
+    return arguments[:2] if event == "os.rename" else ()
+
 
 class _Argv(list[str]):
-    """Tells the probe who reads the arguments by hand."""
+    """A `sys.argv` that tells the probe when code slices it to read the arguments by hand."""
 
     def __init__(self, words: list[str], probe: Probe) -> None:
         super().__init__(words)
         self._probe = probe
 
-    def __getitem__(self, place: Any) -> Any:
-        if isinstance(place, slice):
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
             self._probe.on_reading_argv(sys._getframe(1))
-        return super().__getitem__(place)
+        return super().__getitem__(index)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)
@@ -215,17 +225,17 @@ def _callers(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def _is_called_by_the_script(frame: FrameType) -> bool:
-    """A library may call such a function while it is imported."""
+    """Return whether the caller is no training library, which may call these on import."""
     return frame.f_back is not None and _library_of(frame.f_back) not in _TRAINERS
 
 
 def _are_ours(words: Any) -> bool:
-    """A script may also parse words of its own, such as none at all for the defaults."""
+    """Return whether the words are our arguments, and not the script's own, such as `[]`."""
     return words is None or any(word in list(sys.argv)[1:] for word in words)
 
 
 def _difference(words: list[str] | None) -> tuple[list[str], int]:
-    """The words that the script has put before its arguments, and how many it has taken off."""
+    """Return the words that the script has prepended to its arguments, and how many it dropped."""
     given = list(sys.argv)[1:]
     words = given if words is None else list(words)
     if len(words) > len(given) and words[len(words) - len(given) :] == given:
@@ -243,15 +253,15 @@ def _leaves_nothing_over(frame: FrameType, parser: object) -> bool:
     return frame.f_code.co_name in ("parse_args", "parse_intermixed_args")
 
 
-def _take_over(answer: Answer, earlier: Answer) -> None:
-    """What an earlier parser has taken is not unknown, though a later one lacks it."""
+def _merge_earlier_answer(answer: Answer, earlier: Answer) -> None:
+    """Count what an earlier parser has accepted as known, though a later one lacks it."""
     unknown = {name for name, _ in answer["unknown"]}
     taken = [form for form in earlier["forms"] if form[0] in unknown]
     answer["forms"] += taken
     taken_names = {name for name, _, _ in taken}
     answer["unknown"] = [pair for pair in answer["unknown"] if pair[0] not in taken_names]
     answer["known"] += earlier["known"]
-    is_refused_as_a_whole = "refusal" in answer and answer["refusal"][0] is None
+    is_refused_as_a_whole = "refusal" in answer and answer["refusal"].name is None
     if taken and is_refused_as_a_whole:  # It has been asked without those.
         del answer["refusal"]
 

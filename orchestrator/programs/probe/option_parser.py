@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from orchestrator.programs.probe.forms import NOTATIONS, Form, Layout
+from orchestrator.programs.probe.forms import LEFT_OUT, NOTATIONS, Form, Layout
 from orchestrator.programs.probe.parser import (
     UNSEEN,
     Choice,
     Declared,
+    Misread,
     Refused,
     Unknown,
     as_plain,
@@ -55,7 +56,9 @@ class Option:
 
     def flag_for(self, name: str) -> str | None:
         spelt_alike = [flag for flag in self.flags if _key(flag) == _key(name)]
-        return f"--{name}" if f"--{name}" in spelt_alike else next(iter(spelt_alike), None)
+        if f"--{name}" in spelt_alike:
+            return f"--{name}"
+        return spelt_alike[0] if spelt_alike else None
 
 
 def _key(word: str) -> str:
@@ -63,7 +66,7 @@ def _key(word: str) -> str:
 
 
 class OptionParser:
-    """A subclass's `select` fills in the attributes."""
+    """The base of parsers with flags. A subclass's `select` fills in the attributes."""
 
     def __init__(self) -> None:
         self.options: list[Option] = []
@@ -77,8 +80,10 @@ class OptionParser:
     def pick_command(
         self, names: Sequence[str], dest: str, fixed: Sequence[str], params: Mapping[str, Any]
     ) -> str | None:
-        """The subcommand that a word of `run` or a parameter names."""
-        start = fixed.index(self.chosen[-1]) + 1 if self.chosen and self.chosen[-1] in fixed else 0
+        """Choose the subcommand that a word of `run` or a parameter names, and return it."""
+        start = 0
+        if self.chosen and self.chosen[-1] in fixed:
+            start = fixed.index(self.chosen[-1]) + 1
         command = next((word for word in fixed[start:] if word in names), None)
         if command is None:
             level = len(self.chosen)
@@ -115,9 +120,10 @@ class OptionParser:
         return bool(self.named(name))
 
     def named(self, name: str) -> list[Option]:
-        """The options that a parameter may set. Those of the innermost subcommand count."""
+        """Return the options that a parameter may set, those of the innermost subcommand first."""
         found = [option for option in self.options if option.flag_for(name)]
-        found = found or [option for option in self.options if option.dest == _key(name)]
+        if not found:
+            found = [option for option in self.options if option.dest == _key(name)]
         return sorted(found, key=lambda option: -option.level)
 
     def choose(self, name: str, value: Any, style: str) -> Choice:
@@ -125,23 +131,23 @@ class OptionParser:
             raise Unknown
         option = named[0]
         if option.kind == "switch":
-            choice = self._switched(option, name, value)
+            choice = self._choose_for_switch(option, name, value)
         elif option.kind == "count":
-            choice = _counted(option, value)
+            choice = _choose_for_count(option, value)
         else:
-            choice = self._valued(option, name, value, style)
+            choice = self._choose_for_value(option, name, value, style)
         return replace(choice, form=self.placed(choice.form, option))
 
     def placed(self, form: Form, option: Option) -> Form:
-        """Positional arguments come first, so that no option with several values takes them."""
+        """Give a form its order. Positional arguments go first, so that no list takes them."""
         if option.kind == "command" or option.comes_last:
-            place = _LAST
+            position = _LAST
         elif option.comes_first:
-            place = _AFTER_POSITIONALS - 1
+            position = _AFTER_POSITIONALS - 1
         else:
-            place = _AFTER_POSITIONALS if option.flags else self.options.index(option)
+            position = _AFTER_POSITIONALS if option.flags else self.options.index(option)
         ahead_of = self.chosen[option.level] if option.level < len(self.chosen) else None
-        return replace(form, order=(option.level, place), ahead_of=ahead_of)
+        return replace(form, order=(option.level, position), ahead_of=ahead_of)
 
     def _siblings(self, option: Option) -> list[Option]:
         return [o for o in self.options if (o.dest, o.level) == (option.dest, option.level)]
@@ -152,7 +158,7 @@ class OptionParser:
                 return Choice(Form(other.flag, "fixed"), other.dest, value)
         return None
 
-    def _switched(self, option: Option, name: str, value: Any) -> Choice:
+    def _choose_for_switch(self, option: Option, name: str, value: Any) -> Choice:
         default = self._siblings(option)[0].default
         if option.opaque:
             if not isinstance(value, bool):
@@ -164,33 +170,33 @@ class OptionParser:
             if value:
                 return Choice(Form(option.flag, "fixed"), option.dest, as_plain(option.constant))
             if not stores_a_boolean and not is_same(default, as_plain(option.constant)):
-                return Choice(Form("", "fixed"), option.dest, UNSEEN)
+                return Choice(LEFT_OUT, option.dest, UNSEEN)
             value = not option.constant if stores_a_boolean else UNSEEN
         if choice := self._switch_for(option, value):
             return choice
         for other in self._siblings(option):
             if other.kind == "value":
-                return self._valued(other, name, value, "options")
+                return self._choose_for_value(other, name, value, "options")
         if is_same(default, value):
-            return Choice(Form("", "fixed"), option.dest, value)
+            return Choice(LEFT_OUT, option.dest, value)
         if default is None and value is False:
-            return Choice(Form("", "fixed"), option.dest, None)
+            return Choice(LEFT_OUT, option.dest, None)
         raise Refused(
             f"{option.flag} takes no value and stores {option.constant!r}, and the default is "
             f"{default!r}"
         )
 
-    def _valued(self, option: Option, name: str, value: Any, style: str) -> Choice:
+    def _choose_for_value(self, option: Option, name: str, value: Any, style: str) -> Choice:
         flag = option.flag_for(name) or option.flag
         default = self._siblings(option)[0].default
-        left_out = Choice(Form("", "fixed"), option.dest, value)
+        left_out = Choice(LEFT_OUT, option.dest, value)
         if value is None and default is None and not option.required:
             return left_out
         is_empty_by_default = default in ([], ()) or (option.repeats and default is None)
         if value == [] and is_empty_by_default:
             return replace(left_out, expected=UNSEEN)
         try:
-            return _written(option, flag, value, style)
+            return _spell_out(option, flag, value, style)
         except Refused as refusal:
             if choice := self._switch_for(option, value):
                 return choice
@@ -204,7 +210,7 @@ class OptionParser:
             raise refusal from None
 
 
-def _counted(option: Option, value: Any) -> Choice:
+def _choose_for_count(option: Option, value: Any) -> Choice:
     least = option.default or 0
     if not isinstance(value, int) or value < least:
         raise Refused(f"{option.flag} counts how often it is given, from {least} on")
@@ -212,7 +218,7 @@ def _counted(option: Option, value: Any) -> Choice:
     return Choice(form, option.dest, int(value) if value > least else UNSEEN)
 
 
-def _written(option: Option, flag: str, value: Any, style: str) -> Choice:
+def _spell_out(option: Option, flag: str, value: Any, style: str) -> Choice:
     """Choose the form in which the value is spelt out after the flag."""
     layout: Layout = "joined" if style == "equals" and flag.startswith("--") else "apart"
     items, skipped = [value], 0
@@ -235,24 +241,24 @@ def _written(option: Option, flag: str, value: Any, style: str) -> Choice:
 
 
 def _notation(option: Option, items: list[Any]) -> tuple[str, list[Any]]:
-    """The first in which the option's type gives the items back, and what it gives."""
+    """Return the first notation in which the items arrive, and what the option makes of them."""
     usable: list[tuple[str, list[Any]]] = []
-    problems = []
+    problems: list[Refused] = []
     for notation in _notations_for(items[0] if len(items) == 1 else "", option):
         try:
             found = [option.convert(NOTATIONS[notation](item)) for item in items]
         except (Exception, SystemExit) as error:
-            problems.append(f"{option.flag or option.dest} does not take it: {error}")
+            problems.append(Refused(f"{option.flag or option.dest} does not take it: {error}"))
             continue
         if is_same(found, items):
             return notation, found
         if all(_is_usable(option, got, item) for got, item in zip(found, items, strict=True)):
             usable.append((notation, found))
         else:
-            problems.append(f"it would arrive as {found[0] if len(found) == 1 else found!r}")
+            problems.append(Misread(found[0] if len(found) == 1 else found))
     if usable:
         return usable[0]
-    raise Refused(problems[0])
+    raise problems[0]
 
 
 def _notations_for(value: Any, option: Option) -> list[str]:
@@ -265,7 +271,8 @@ def _notations_for(value: Any, option: Option) -> list[str]:
     if isinstance(value, list):
         default = option.default if isinstance(option.default, str) else "["
         if not default.startswith(("[", "(")):
-            return ["spaces" if " " in default and "," not in default else "commas", "json"]
+            has_only_spaces = " " in default and "," not in default
+            return ["spaces" if has_only_spaces else "commas", "json"]
         return ["json", "commas", "spaces", "python"]
     return ["json", "python"] if isinstance(value, dict) else ["plain"]
 

@@ -6,12 +6,13 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from orchestrator.programs.probe.forms import Form
 
 UNSEEN: Any = object()
 """This stands for a value that the probe cannot look at."""
+_FALSE_TEXTS = ("", "0", "f", "false", "n", "no", "off")
 
 
 class Unknown(Exception):
@@ -20,6 +21,27 @@ class Unknown(Exception):
 
 class Refused(Exception):
     """The parser does not take a value. The text says why."""
+
+
+class Misread(Refused):
+    """The parser takes the words, but gives the script another value."""
+
+    def __init__(self, found: Any) -> None:
+        super().__init__(f"it would arrive as {found!r}")
+        self.found = found
+
+
+class Refusal(NamedTuple):
+    """A refusal in the probe's answer, where JSON makes a list of it."""
+
+    name: str | None
+    """The parameter, or None if the command as a whole was refused."""
+    reason: str
+    arrives_as_true: bool
+
+    @classmethod
+    def of(cls, name: str | None, error: Refused) -> "Refusal":
+        return cls(name, str(error), isinstance(error, Misread) and error.found is True)
 
 
 @dataclass
@@ -32,7 +54,7 @@ class Declared:
     default: Any = None
     """The default. It is None also if it is no plain value."""
     type: str = ""
-    """int, float, str, bool, list, or empty."""
+    """The type is int, float, str, bool or list, or empty if it is unknown."""
     choices: list[Any] | None = None
     required: bool = False
     positional: bool = False
@@ -46,7 +68,7 @@ class Choice:
     dest: str
     expected: Any
     verbatim: bool = False
-    """Whether that is a text which nothing converts."""
+    """Whether the expected value is a text that nothing converts."""
 
 
 class Parser(Protocol):
@@ -58,16 +80,16 @@ class Parser(Protocol):
     def declared(self) -> list[Declared]: ...
 
     def commands(self) -> list[str]:
-        """The subcommands of which none has been chosen."""
+        """Return the subcommands among which a choice is still to be made."""
 
     def takes_whole(self, name: str) -> bool:
-        """Whether a mapping of this name is one argument, and not a group of dotted ones."""
+        """Return whether a mapping of this name is one argument, and not several dotted ones."""
 
     def choose(self, name: str, value: Any, style: str) -> Choice:
-        """Raises `Unknown` or `Refused`."""
+        """Choose how a parameter is written, or raise `Unknown` or `Refused`."""
 
     def parse(self, words: list[str]) -> Any:
-        """Fails in the parser's own way."""
+        """Parse the words. A failure raises whatever the parser raises."""
 
     def read(self, parsed: Any, dest: str) -> Any: ...
 
@@ -84,7 +106,7 @@ def leaves(
 
 
 def is_same(found: Any, wanted: Any) -> bool:
-    """Equal, apart from what YAML cannot tell: a tuple from a list, a path or an enum from text."""
+    """Compare values as YAML would, which has no tuples, paths or enums."""
     if isinstance(found, enum.Enum):
         return wanted in (found.name, found.value)
     if isinstance(found, os.PathLike):
@@ -115,9 +137,6 @@ def has_arrived(found: Any, wanted: Any) -> bool:
         found = {str(key): item for key, item in found.items()}
         return all(has_arrived(found.get(key, UNSEEN), item) for key, item in wanted.items())
     return not is_plain(found)
-
-
-_FALSE_TEXTS = ("", "0", "f", "false", "n", "no", "off")
 
 
 def is_plain(value: Any) -> bool:
