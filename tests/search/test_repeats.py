@@ -106,6 +106,12 @@ def test_ties_are_those_of_welchs_test(tmp_path):
     assert said in " ".join(ablation(state).notes)
 
 
+def test_a_notebook_shows_the_means_that_rank_the_variants(tmp_path):
+    state, _ = play_scores(tmp_path, {"lucky": [[0.125], [0.875]], "steady": [[0.25], [0.5]]})
+    page = result_of(state, Folder.at(tmp_path))._repr_html_()
+    assert page.index("<td>0.375</td><td>steady</td>") < page.index("<td>0.5</td><td>lucky</td>")
+
+
 def test_a_band_ends_with_the_shortest_run(tmp_path):
     state, _ = play_scores(tmp_path, {"a": [[4.0, 3.0, 0.5], [2.0, 1.0]]})
     [chart] = bands(JobView(state, Folder.at(tmp_path)), overview(state)).charts
