@@ -16,6 +16,9 @@ from orchestrator.data.io.names import distinct_names
 from orchestrator.data.io.options import PART_BYTES, chunk_rows
 
 _TYPED_CHUNK_BYTES = PART_BYTES // 4
+_UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
+"""The name under which pandas stores an index that has none."""
+_INDEXES_OF_DATES = ("datetime64", "datetime", "date")
 
 
 @dataclass(frozen=True)
@@ -27,9 +30,16 @@ class _Selection:
     names: list[str]
 
     @classmethod
-    def of(cls, schema: pa.Schema, name: str, notes: list[str]) -> "_Selection":
-        places = [i for i, n in enumerate(schema.names) if not re.match(r"__index_level_\d+__", n)]
-        return cls(name, places, distinct_names([schema.names[i] for i in places], name, notes))
+    def of(cls, schema: pa.Schema, name: str, notes: list[str], format: int) -> "_Selection":
+        """An unnamed index is data only if it holds dates. It then comes first, as in a CSV."""
+        dates, columns = [], []
+        for place, field in enumerate(schema):
+            if not _UNNAMED_INDEX.match(field.name):
+                columns.append(place)
+            elif format > 2 and _holds_dates(field.type):
+                dates.append(place)
+        names = [""] * len(dates) + [schema.names[place] for place in columns]
+        return cls(name, dates + columns, distinct_names(names, name, notes))
 
     def chunks(self, batches: Iterable[Any], first: int = 1) -> Iterator[Chunk]:
         for batch in batches:
@@ -40,15 +50,19 @@ class _Selection:
             first += table.num_rows
 
 
+def _holds_dates(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_timestamp(kind) or pa.types.is_date(kind))
+
+
 def _rows_per_chunk(rows: int, size: int, columns: int) -> int:
     return max(1, min(chunk_rows(columns), _TYPED_CHUNK_BYTES * rows // max(size, 1)))
 
 
-def open_parquet(file: File) -> OpenedFile:
+def open_parquet(file: File, format: int) -> OpenedFile:
     notes: list[str] = []
     with file.open() as handle:
         stored = pyarrow.parquet.ParquetFile(handle)
-        selection = _Selection.of(stored.schema_arrow, str(file), notes)
+        selection = _Selection.of(stored.schema_arrow, str(file), notes, format)
         groups = [stored.metadata.row_group(i) for i in range(stored.num_row_groups)]
     pieces: list[Piece] = []
     start, first, rows, size = 0, 1, 0, 0
@@ -74,10 +88,10 @@ def _read_groups(
         yield from selection.chunks(stored.iter_batches(step, groups, use_threads=False), first)
 
 
-def open_arrow(file: File) -> OpenedFile:
+def open_arrow(file: File, format: int) -> OpenedFile:
     notes: list[str] = []
     with file.open() as handle:
-        selection = _Selection.of(_ipc_reader(handle).schema, str(file), notes)
+        selection = _Selection.of(_ipc_reader(handle).schema, str(file), notes, format)
     return OpenedFile(str(file), selection.names, [partial(_read_arrow, file, selection)], notes)
 
 
@@ -98,11 +112,11 @@ def _read_arrow(file: File, selection: _Selection) -> Iterator[Chunk]:
         yield from selection.chunks(batches)
 
 
-def open_in_memory(data: Any) -> OpenedFile:
+def open_in_memory(data: Any, format: int) -> OpenedFile:
     """Open an Arrow table or batch, or a pandas frame."""
     notes: list[str] = []
     table = pa.table(data) if isinstance(data, pa.Table | pa.RecordBatch) else _from_frame(data)
-    selection = _Selection.of(table.schema, "the data", notes)
+    selection = _Selection.of(table.schema, "the data", notes, format)
     step = max(1, PART_BYTES * table.num_rows // max(table.nbytes, 1))
     pieces: list[Piece] = [
         InMemory(table.slice(start, step), selection, start + 1)
@@ -114,6 +128,8 @@ def open_in_memory(data: Any) -> OpenedFile:
 def _from_frame(frame: Any) -> pa.Table:
     if any(name is not None and name not in frame.columns for name in frame.index.names):
         frame = frame.reset_index(allow_duplicates=True)
+    elif frame.index.name is None and frame.index.inferred_type in _INDEXES_OF_DATES:
+        frame = frame.reset_index(names="__index_level_0__")
     columns = []
     for _, series in frame.items():
         try:

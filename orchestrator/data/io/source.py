@@ -91,7 +91,7 @@ def open_table(source: Any, options: ReadOptions | None = None) -> TableSource:
     if options.sheet and not (has_sheets or options.hints or options.held_out):
         raise DataSettingError("data.sheet would have no effect: the data is not in a workbook.")
     opened = [one for file in files for one in _open_file(file, options)]
-    opened = opened or [open_in_memory(source)]
+    opened = opened or [open_in_memory(source, options.format)]
     notes = [note for one in opened for note in one.notes]
     columns = _all_columns(opened)
     parts = []
@@ -149,9 +149,9 @@ def _open_file(file: File, options: ReadOptions) -> list[OpenedFile]:
         raise InputError(f"{file} is empty.")
     match format_of(file.location):
         case "parquet":
-            return [open_parquet(file)]
+            return [open_parquet(file, options.format)]
         case "arrow":
-            return [open_arrow(file)]
+            return [open_arrow(file, options.format)]
         case "xlsx":
             opened = open_spreadsheet(file, options)
         case "json":

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from orchestrator.data.io import ReadOptions, open_table
 from orchestrator.data.prepare import sketch, splitting
 from orchestrator.data.prepare.cache import prepare
 from orchestrator.data.prepare.chronology import Trend
@@ -294,6 +295,22 @@ def test_a_table_in_order_of_date_holds_out_its_latest_rows(make, in_files, step
         "test": [*range(270, 300)],
     }
     assert prepared.split.settings == {"split": "time", "time": "date"}
+
+
+@pytest.mark.parametrize("saved_as", ["frame", "csv", "parquet"])
+def test_dates_in_an_unnamed_index_order_the_rows_however_they_are_saved(make, tmp_path, saved_as):
+    source = frame = days(300, 1).set_index("date").rename_axis(None)
+    if saved_as != "frame":
+        source = str(tmp_path / f"days.{saved_as}")
+        getattr(frame, f"to_{saved_as}")(source)
+    prepared = make(train=source, ignore=["column 1"], **PLAIN)
+    assert sorted(members(prepared)[0]["validation"]) == [*range(240, 300)]
+    assert prepared.split.settings == {"split": "time", "time": "column 1"}
+
+
+def test_a_job_of_format_2_still_leaves_an_unnamed_index_out():
+    frame = days().set_index("date").rename_axis(None)
+    assert open_table(frame, ReadOptions(format=2)).columns == ["x", "y"]
 
 
 def test_rows_of_one_time_do_not_straddle_and_the_line_names_the_first_day(make):
