@@ -14,7 +14,9 @@ from .checks import check_counts, check_fraction
 from .shapes import check_labelled, output_shape, zero_padding
 
 RESELECT_EVERY = 15
-"""Updates between two choices of the weights to keep, in the second phase."""
+"""In the second phase, the weights to keep are chosen anew after this many updates."""
+
+_DENSE_PHASE, _PRUNING_PHASE, _FIXED_PHASE = range(3)
 
 
 class FastGRNN(Task):
@@ -74,7 +76,7 @@ class FastGRNN(Task):
         return torch.stack(states).gather(0, last)[0]
 
     def _states(self, projected: Tensor, recurrent: Tensor) -> list[Tensor]:
-        """The zero state and each after it, given W·x as [time, rows, hidden], and Uᵀ."""
+        """Return the zero state and each after it, given W·x as [time, rows, hidden], and Uᵀ."""
         gate_bias, candidate_bias = self.biases.unbind()
         zeta = self.zeta.sigmoid()
         ceiling = zeta + self.nu.sigmoid()
@@ -89,14 +91,14 @@ class FastGRNN(Task):
         return states
 
     def matrices(self) -> list[Tensor]:
-        """W and U, or their low-rank factors: what `sparsity` thins out."""
+        """Return W and U, or their low-rank factors, which `sparsity` thins out."""
         return [*self.w, *(self.u or [])]
 
     def after_update(self, average: Task | None) -> None:
-        if not self.sparsity or self._phase() == 0:
+        if not self.sparsity or self._phase() == _DENSE_PHASE:
             return
         done = self.position.update
-        due = self._phase() == 1 and done - self._pruned_at >= RESELECT_EVERY
+        due = self._phase() == _PRUNING_PHASE and done - self._pruned_at >= RESELECT_EVERY
         if due or not self._pruned:
             self._pruned = [_smallest(matrix, self.sparsity) for matrix in self.matrices()]
             self._pruned_at = done
@@ -106,10 +108,10 @@ class FastGRNN(Task):
                     matrix.masked_fill_(pruned, 0)
 
     def may_be_best(self) -> bool:
-        return not self.sparsity or self._phase() == 2
+        return not self.sparsity or self._phase() == _FIXED_PHASE
 
     def _phase(self) -> int:
-        """The third of the run, 0 to 2, in which the latest update lies."""
+        """Return the third of the run, 0 to 2, in which the latest update lies."""
         return min(math.ceil(3 * self.position.update / self.position.total_updates), 3) - 1
 
     def training_state(self) -> Mapping[str, Tensor]:
@@ -119,7 +121,8 @@ class FastGRNN(Task):
         return {**masks, "pruned_at": torch.tensor(self._pruned_at)}
 
     def load_training_state(self, states: Sequence[Mapping[str, Tensor]]) -> None:
-        if states and (state := states[0]):  # Workers have equal weights, so equal masks.
+        state = states[0] if states else {}  # Workers have equal weights, so equal masks.
+        if state:
             matrices = enumerate(self.matrices())
             self._pruned = [state[f"pruned.{i}"].to(matrix.device) for i, matrix in matrices]
             self._pruned_at = int(state["pruned_at"])
@@ -142,7 +145,7 @@ def _check_data(data: DataInfo, u_rank: int | None) -> None:
 
 
 def _factors(key: str, rows: int, columns: int, rank: int | None) -> nn.ParameterList:
-    """A matrix, or two thin ones whose product stands for it."""
+    """Return a matrix, or two thin ones whose product stands for it."""
     shapes = [(rows, columns)]
     if rank is not None:
         check_counts(1, **{key: rank})
@@ -153,7 +156,7 @@ def _factors(key: str, rows: int, columns: int, rank: int | None) -> nn.Paramete
 
 
 def _smallest(matrix: Tensor, fraction: float) -> Tensor:
-    """A mask of that fraction of the entries, the least in magnitude. One is always spared."""
+    """Return a mask of that fraction of the entries, the smallest. One is always spared."""
     count = min(round(fraction * matrix.numel()), matrix.numel() - 1)
     order = matrix.abs().flatten().argsort(stable=True)
     return (order.argsort() < count).view_as(matrix)

@@ -100,21 +100,21 @@ class Transformers(Task):
         layers = [layer for layer in self.model.modules() if isinstance(layer, nn.Linear)]
         last = [layer for layer in layers if layer.out_features == len(names)][-1]
         last.weight.mul_(torch.tensor(scale)[:, None])
-        if bias := last.bias is not None:
-            last.bias.mul_(torch.tensor(scale)).add_(torch.tensor(mean))
-        return bias
+        if last.bias is None:
+            return False
+        last.bias.mul_(torch.tensor(scale)).add_(torch.tensor(mean))
+        return True
 
     def save_pretrained(self, folder: Path, adapter: bool) -> None:
-        """The task is used up by this."""
+        """Save the model in that library's format. The task cannot be used afterwards."""
         if adapter and not self._lora:
             raise InputError(
                 "This model has no adapter to keep apart: it was trained without lora."
             )
         lora = self._lora or {}
         plain_start = lora.get("init_lora_weights", True) in (True, False, "gaussian")
-        if adapter and (
-            lora.get("use_dora") or lora.get("bias", "none") != "none" or not plain_start
-        ):
+        has_biases = lora.get("bias", "none") != "none"
+        if adapter and (lora.get("use_dora") or has_biases or not plain_start):
             raise InputError(
                 "An adapter with DoRA, biases or a start of its own is exported merged."
             )
@@ -145,4 +145,7 @@ class Transformers(Task):
 
 def _stacks(module: nn.Module) -> Iterator[nn.ModuleList]:
     for child in module.children():
-        yield from [child] if isinstance(child, nn.ModuleList) else _stacks(child)
+        if isinstance(child, nn.ModuleList):
+            yield child
+        else:
+            yield from _stacks(child)

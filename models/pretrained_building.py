@@ -22,13 +22,13 @@ _REFUSED = {
     "mra": "attends in blocks of a fixed length, and only with a CUDA kernel of its own",
 }
 PADDING = "orchestrator_padding"
-"""In a saved model's configuration: how its batches are padded."""
+"""This key of a saved model's configuration says how its batches are padded."""
 
 
 class Built(NamedTuple):
     model: Any
     new_layers: list[str]
-    """Those whose weights the pretrained model does not have."""
+    """The pretrained model has no weights for these layers."""
     padding: Padding
 
 
@@ -42,11 +42,11 @@ def build(data: DataInfo, source: hub.TextModel) -> Built:
     if source.pretrained:
         version = hub.version_of(source.pretrained) or hub.commit_of(source)
         key = json.dumps([*source[:2], config.to_json_string(), data.next_token])
-        read = _read(_Keyed(key, version, source, config, data.next_token))
+        read = _read(_CacheKey(key, version, source, config, data.next_token))
         return read._replace(model=copy.deepcopy(read.model))
     try:
         with hub.quietly():
-            auto = _auto(data.next_token)
+            auto = _auto_class(data.next_token)
             model = auto.from_config(config, dtype=torch.float32, trust_remote_code=False)
     except ValueError as error:
         raise InputError(f"model.config: {str(error).splitlines()[0]}") from None
@@ -62,9 +62,8 @@ def _refuse_misfit(config: Any, data: DataInfo) -> None:
             f"model: a {config.model_type} model {reason}, so a text's output would depend on its "
             "batch. Choose another architecture."
         )
-    sees_ahead = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-        config, "is_decoder", 0
-    )
+    is_decoder = getattr(config, "is_decoder", False)
+    sees_ahead = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not is_decoder
     if data.next_token and (sees_ahead or config.is_encoder_decoder):
         raise no_causal_model(config)
     size = getattr(config.get_text_config(), "vocab_size", None)
@@ -87,11 +86,14 @@ def with_lora(
     named: Mapping[str, Any] = {} if given is True else given
     settings = {_SHORT_NAMES.get(key, key): value for key, value in named.items()}
     known = [field.name for field in dataclasses.fields(peft.LoraConfig) if field.init]
-    for key in settings.keys() - known:
-        raise InputError(f"model.lora.{key} is no setting of LoRA. {suggest(key, known)}")
+    for key in settings:
+        if key not in known:
+            raise InputError(f"model.lora.{key} is no setting of LoRA. {suggest(key, known)}")
     settings.setdefault("target_modules", USUAL_TARGETS.get(model.config.model_type, "all-linear"))
     more = settings.get("modules_to_save") or []
-    settings["modules_to_save"] = sorted({*trained, *([more] if isinstance(more, str) else more)})
+    if isinstance(more, str):
+        more = [more]
+    settings["modules_to_save"] = sorted({*trained, *more})
     settings.setdefault("revision", revision)
     settings["task_type"] = "CAUSAL_LM" if causal else "SEQ_CLS"
     try:
@@ -139,14 +141,14 @@ def _padding_token(config: Any, data: DataInfo, changes: Mapping[str, Any]) -> i
     return next(int(token) for token in choices if token is not None and 0 <= token < size)
 
 
-def _auto(causal: bool) -> Any:
+def _auto_class(causal: bool) -> Any:
     from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
     return AutoModelForCausalLM if causal else AutoModelForSequenceClassification
 
 
 @dataclasses.dataclass(frozen=True)
-class _Keyed:
+class _CacheKey:
     key: str
     version: object
     source: hub.TextModel = dataclasses.field(compare=False)
@@ -155,12 +157,12 @@ class _Keyed:
 
 
 @lru_cache(maxsize=1)
-def _read(wanted: _Keyed) -> Built:
-    """Once for the trials of a worker. It draws nothing from a trial's random numbers."""
+def _read(wanted: _CacheKey) -> Built:
+    """Read a model once for all trials of a worker, without drawing a trial's random numbers."""
     name = str(wanted.source.pretrained)
     with hub.loading(name, "model.pretrained"), torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
-        model, report = _auto(wanted.causal).from_pretrained(
+        model, report = _auto_class(wanted.causal).from_pretrained(
             name,
             revision=wanted.source.revision,
             config=wanted.config,
@@ -178,7 +180,8 @@ def _read(wanted: _Keyed) -> Built:
     in_base = [
         n for n in absent if n.startswith(f"{model.base_model_prefix}.") and "pooler" not in n
     ]
-    if lacking := absent if wanted.causal else in_base:
+    lacking = absent if wanted.causal else in_base
+    if lacking:
         raise InputError(f"model.pretrained: {name} has no weights that fit {some(lacking, 3)}.")
     new_layers = sorted({weight.rpartition(".")[0] for weight in absent})
     model = copy.deepcopy(model)  # Its weights may be mapped from files that can change.

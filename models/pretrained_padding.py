@@ -18,14 +18,14 @@ Padding = Literal["right", "left", "none"]
 
 _TRIED_LENGTHS = (24, 13, 9)
 _TOLERANCE = 1e-4
-"""Of the largest output. Rounding stays well below it."""
+"""The tolerance is relative to the largest output. Rounding stays well below it."""
 _NEVER_PADDED = {"canine", "convbert", "fnet", "funnel", "mobilebert", "nystromformer", "yoso"}
 """These mix in their padding, which hardly shows while their weights are still small."""
 
 
 class Texts(NamedTuple):
     tokens: Tensor
-    """[rows, width], each text on the left"""
+    """The tokens are [rows, width], with each text on the left."""
     lengths: Tensor
     segments: Tensor | None = None
 
@@ -38,7 +38,7 @@ class Texts(NamedTuple):
 class Outputs(NamedTuple):
     logits: Tensor
     embeddings: Tensor | None
-    """The mean of the last layer's states."""
+    """An embedding is the mean of the last layer's states."""
 
 
 def run(model: Any, texts: Texts, padding: Padding, embed: bool = False) -> Outputs:
@@ -70,8 +70,11 @@ def choose_padding(model: Any, next_token: bool) -> Padding:
             ) from None
         if next_token:
             _refuse_seeing_ahead(model, texts, alone)
-        sides: list[Padding] = ["right"] if next_token else ["right", "left"]
-        sides = [] if config.model_type in _NEVER_PADDED else sides
+        sides: list[Padding] = ["right", "left"]
+        if config.model_type in _NEVER_PADDED:
+            sides = []
+        elif next_token:
+            sides = ["right"]
         found = next((side for side in sides if _suits(side, model, texts, alone)), None)
     model.train(was_training)
     return found or "none"
@@ -85,7 +88,7 @@ def no_causal_model(config: Any) -> InputError:
 
 
 def _groups(config: Any, texts: Texts, padding: Padding) -> Iterator[Tensor]:
-    """The rows that may share a pass. Nothing if all may."""
+    """Yield the groups of rows that may share a pass, or nothing if all may."""
     keys = []
     if padding == "none" or _rescales_positions(config, texts.tokens.shape[1]):
         keys.append(texts.lengths)
@@ -117,8 +120,8 @@ def _run_together(model: Any, texts: Texts, padding: Padding, embed: bool) -> Ou
         inputs["token_type_ids"] = texts.segments
     if padding == "left":
         width = real.shape[1]
-        places = (torch.arange(width, device=real.device) + texts.lengths[:, None]) % width
-        inputs = {name: values.gather(1, places) for name, values in inputs.items()}
+        positions = (torch.arange(width, device=real.device) + texts.lengths[:, None]) % width
+        inputs = {name: values.gather(1, positions) for name, values in inputs.items()}
     options = {"output_hidden_states": True} if embed else {}
     # T5Gemma's classifiers turn the cache off themselves, and cannot be told to.
     if hasattr(config, "use_cache") and not model.config.model_type.startswith("t5gemma"):
@@ -142,7 +145,7 @@ def _run_together(model: Any, texts: Texts, padding: Padding, embed: bool) -> Ou
 
 
 def _trial_texts(config: Any, next_token: bool) -> Texts:
-    """Of ordinary tokens, and for a classifier with the end token."""
+    """Make texts of ordinary tokens. An encoder-decoder classifier's end with its end token."""
     text_config = config.get_text_config()
     settings = config.to_dict() | text_config.to_dict()
     special = [value for key, value in settings.items() if key.endswith(("token_id", "index"))]

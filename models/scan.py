@@ -18,7 +18,7 @@ def selective_scan(
     c: Tensor,  # [rows, time, state]
     chunk_size: int = 32,
 ) -> Tensor:
-    """y, shaped like u. It is computed in fp32 or better, also under autocast."""
+    """Return y, shaped like u. It is computed in fp32 or better, also under autocast."""
     time = u.shape[1]
     size = math.ceil(time / math.ceil(time / chunk_size))  # even chunks need the least padding
     dtype = torch.promote_types(u.dtype, torch.float32)
@@ -33,8 +33,9 @@ def selective_scan(
 
 
 def _cut(tensor: Tensor, size: int) -> Tensor:
-    """[rows, time, ...] as [rows, chunks, size, ...]. Padding has Δ = 0, so it changes no state."""
-    if missing := -tensor.shape[1] % size:
+    """Cut the time axis into [chunks, size]. Padding has Δ = 0, so it changes no state."""
+    missing = -tensor.shape[1] % size
+    if missing:
         tensor = functional.pad(tensor, (0, 0) * (tensor.ndim - 2) + (0, missing))
     return torch.unflatten(tensor, 1, (tensor.shape[1] // size, size))
 

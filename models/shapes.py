@@ -25,19 +25,19 @@ def check_labelled(model: str, data: DataInfo, *, tokens: bool = False) -> None:
 
 
 def output_shape(data: DataInfo) -> tuple[int, ...]:
-    """Of one row's output: logits for each label, or a value for each target."""
+    """Return the shape of one row's output: logits for each label, or a value for each target."""
     if data.problem == "classification":
         return (*data.label_shape, data.num_classes)
     return data.label_shape or (1,)
 
 
 def within_lengths(sequences: Tensor, lengths: Tensor) -> Tensor:
-    """For [rows, time, ...], a mask [rows, time] of the steps that are no padding."""
+    """For [rows, time, ...], return a mask [rows, time] of the steps that are not padding."""
     return torch.arange(sequences.shape[1], device=lengths.device) < lengths[:, None]
 
 
 def zero_padding(sequences: Tensor, lengths: Tensor | None) -> Tensor:
-    """[rows, time, ...] with zeros past each row's length, whatever lay there, even NaN."""
+    """Return [rows, time, ...] with zeros past each row's length, even in place of NaN."""
     if lengths is None:
         return sequences
     padding = ~within_lengths(sequences, lengths)

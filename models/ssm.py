@@ -97,13 +97,13 @@ class Labeller(nn.Module):
         self.embed = _embedding(data, size)
         # A table's labels are its target columns, even if there are as many of them as steps.
         self.per_step = data.kind != "table" and data.label_shape[:1] == data.input_shape[:1]
-        self.output_shape = output_shape(data)[self.per_step :]
+        self.output_shape = output_shape(data)[1:] if self.per_step else output_shape(data)
         self.head = nn.Linear(size, math.prod(self.output_shape))
 
     def forward(
         self, inputs: Tensor, layers: nn.Module, lengths: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """The outputs, and the mean state of each row."""
+        """Return the outputs, and the mean state of each row."""
         dtype = self.head.weight.dtype
         inputs = inputs.to(torch.int64 if isinstance(self.embed, nn.Embedding) else dtype)
         states = layers(self.embed(zero_padding(inputs, lengths)).to(dtype))  # [rows, time, size]

@@ -35,7 +35,9 @@ class Puzzles(Dataset[tuple[Tensor, Tensor]]):
         draws: int,
         blanks: Sequence[int] | None = None,
     ) -> None:
-        self._held_out, self._train, self._draws = held_out, train, draws
+        self._held_out = held_out
+        self._train = train
+        self._draws = draws
         self._blanks = blanks
 
     def __len__(self) -> int:
@@ -102,7 +104,8 @@ def read(file: Path) -> Iterator[Solved]:
         raise InputError(f"data.train.path: {file} cannot be read: {error}") from None
     seen = set()
     for number, line in enumerate(lines, 1):
-        if not (found := _PUZZLE.search(line)):
+        found = _PUZZLE.search(line)
+        if not found:
             if number == 1 or not line.strip() or line.startswith("#"):
                 continue
             raise InputError(f"{file}, line {number}: there is no puzzle of 81 digits.")
@@ -122,7 +125,7 @@ def _solve(cells: str) -> tuple[Board, list[Board]]:
 
 
 def eased(solved: Solved, blanks: int, rng: np.random.Generator) -> Solved:
-    """With at most so many blanks. More clues cannot add a solution."""
+    """Return the puzzle with at most so many blanks. More clues cannot add a solution."""
     puzzle, grid = solved
     board = grid.copy()
     board[rng.permutation(np.flatnonzero(puzzle == 0))[:blanks]] = 0

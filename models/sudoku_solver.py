@@ -36,7 +36,8 @@ def solutions(board: Board, rng: np.random.Generator | None = None) -> Iterator[
             move = cell * side + digit - 1
             if not allowed >> move & 1:
                 return
-            allowed, made = allowed & ~rivals[move], made | 1 << move
+            allowed &= ~rivals[move]
+            made |= 1 << move
     unmet = [need for need in needs if not need & made]
     for moves in _search(unmet, allowed, made, rivals, rng):
         yield np.array([move % side + 1 for move in _members(moves)], dtype=np.int64)
@@ -56,7 +57,8 @@ def _search(
         return
     tightest, fewest = 0, math.inf
     for need in unmet:
-        if (count := (need & allowed).bit_count()) < fewest:
+        count = (need & allowed).bit_count()
+        if count < fewest:
             tightest, fewest = need, count
             if count <= 1:
                 break

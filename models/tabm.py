@@ -17,7 +17,7 @@ from .shapes import check_labelled
 from .tabm_embedding import CategoryEmbedding, PiecewiseLinear, ValueEmbedding
 
 Axes = dict[int, tuple[Sequence[Hashable], str]]
-"""By axis: a name for each place along it, and whether a new place starts as `zero` or `fresh`."""
+"""Each axis has a name for each position, and says if a new one starts as `zero` or `fresh`."""
 
 
 class TabM(Task):
@@ -52,8 +52,10 @@ class TabM(Task):
         check_number("value_scale", value_scale, 0, 1000)
         check_number("category_scale", category_scale, 0.001, 1000)
         _check_data(data)
-        self.model_size, self.members = hidden_size, members
-        self.bins, self.embedding_size = bins, embedding_size
+        self.model_size = hidden_size
+        self.members = members
+        self.bins = bins
+        self.embedding_size = embedding_size
         self.classifies = data.problem == "classification"
 
         sizes = torch.tensor(data.category_sizes)
@@ -103,9 +105,9 @@ class TabM(Task):
     def named_axes(
         self, data: DataInfo, inputs: Sequence[Hashable], codes: Mapping[Hashable, list[Hashable]]
     ) -> dict[str, Axes]:
-        """For `train.init_from`: what the tensors' places would stand for, given such data."""
+        """For `train.init_from`, say what the tensors' positions would mean with such data."""
         numbers = [column for column in inputs if column not in codes]
-        embedded = [(c, place) for c in (*numbers, *codes) for place in range(self.embedding_size)]
+        embedded = [(c, index) for c in (*numbers, *codes) for index in range(self.embedding_size)]
         edges = range(max(map(len, data.bin_edges)))
         bins = range(max(1, min(self.bins, len(edges) - 1)))
         by_column: Axes = {0: (numbers, "fresh")}
@@ -116,13 +118,15 @@ class TabM(Task):
             "values.edges": {**by_column, 1: (edges, "fresh")},
             "values.tolerance": by_column,
             "values.table.weight": {0: ([(c, edge) for c in numbers for edge in edges], "zero")},
-            "categories.weight": {0: ([code for own in codes.values() for code in own], "zero")},
+            "categories.weight": {
+                0: ([code for column in codes.values() for code in column], "zero")
+            },
             "first.scales": {2: (embedded, "fresh")},
             "first.shared.weight": {1: (embedded, "zero")},
         }
 
     def _each_member(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """[members, rows, outputs], and the last states [members, rows, width]."""
+        """Return outputs [members, rows, outputs] and last states [members, rows, width]."""
         states = self.layers(self.first(self._embed(inputs.flatten(1).float()))).transpose(0, 1)
         return torch.baddbmm(self.head_bias, states, self.head), states
 

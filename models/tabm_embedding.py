@@ -23,17 +23,23 @@ class PiecewiseLinear(nn.Module):
         super().__init__()
         bins = max(1, min(bins, max(map(len, edges)) - 1))
         lower, slope, share = (torch.zeros(len(edges), bins) for _ in range(3))
-        for column, own in enumerate(edges):
-            places = torch.linspace(0, len(own) - 1, min(len(own), bins + 1)).round().long()
-            kept = torch.tensor(own, dtype=torch.float32)[places]
+        for column, column_edges in enumerate(edges):
+            indices = (
+                torch.linspace(0, len(column_edges) - 1, min(len(column_edges), bins + 1))
+                .round()
+                .long()
+            )
+            kept = torch.tensor(column_edges, dtype=torch.float32)[indices]
             used = len(kept) - 1
-            lower[column, :used], slope[column, :used] = kept[:-1], 1 / kept.diff().clamp(min=1e-30)
+            lower[column, :used] = kept[:-1]
+            slope[column, :used] = 1 / kept.diff().clamp(min=1e-30)
             share[column, :used] = 2 / max(used, 1)
         self.register_buffer("lower", lower)
         self.register_buffer("slope", slope)
         self.register_buffer("share", share[..., None])
         self.linear = nn.Parameter(torch.empty(len(edges), 1, size).uniform_(-1, 1))
-        self.steps, self.scale = nn.Parameter(torch.zeros(len(edges), bins, size)), scale
+        self.steps = nn.Parameter(torch.zeros(len(edges), bins, size))
+        self.scale = scale
 
     def forward(self, numbers: Tensor) -> Tensor:
         filled = ((numbers[..., None] - self.lower) * self.slope).clamp(0, 1) - 0.5
@@ -52,7 +58,8 @@ class CategoryEmbedding(nn.Module):
     def __init__(self, sizes: Sequence[int], size: int, scale: float) -> None:
         super().__init__()
         self.register_buffer("offsets", torch.tensor([0, *sizes[:-1]]).cumsum(0), persistent=False)
-        self.weight, self.scale = nn.Parameter(torch.zeros(sum(sizes), size)), scale
+        self.weight = nn.Parameter(torch.zeros(sum(sizes), size))
+        self.scale = scale
 
     def forward(self, codes: Tensor) -> Tensor:
         return nn.functional.embedding(codes.long() + self.offsets, self.weight) * self.scale
@@ -70,16 +77,18 @@ class ValueEmbedding(nn.Module):
 
     def __init__(self, edges: Edges, size: int, scale: float) -> None:
         super().__init__()
-        own = [torch.tensor(each, dtype=torch.float32) for each in edges]
-        gaps = [each.diff().min() if len(each) > 1 else torch.zeros(()) for each in own]
+        column_edges = [torch.tensor(each, dtype=torch.float32) for each in edges]
+        gaps = [each.diff().min() if len(each) > 1 else torch.zeros(()) for each in column_edges]
         largest = torch.finfo(torch.float32).max
-        self.register_buffer("edges", pad_sequence(own, batch_first=True, padding_value=largest))
+        self.register_buffer(
+            "edges", pad_sequence(column_edges, batch_first=True, padding_value=largest)
+        )
         self.register_buffer("tolerance", torch.stack(gaps) / 100)
         self.table = CategoryEmbedding([self.edges.shape[1]] * len(edges), size, scale)
 
     def forward(self, numbers: Tensor) -> Tensor:
         below = self.edges[:, :-1] < (numbers - self.tolerance)[..., None]
-        places = below.sum(-1, dtype=torch.int32).long()
-        distances = numbers - self.edges.flatten()[places + self.table.offsets]
-        vectors: Tensor = self.table(places)
+        indices = below.sum(-1, dtype=torch.int32).long()
+        distances = numbers - self.edges.flatten()[indices + self.table.offsets]
+        vectors: Tensor = self.table(indices)
         return vectors * (distances.abs() <= self.tolerance)[..., None]

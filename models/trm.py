@@ -18,6 +18,7 @@ from .trm_checks import check_data, check_tokens, count_heads, count_tokens
 from .trm_layers import AttentionMixer, ChannelMixer, SequenceMixer, linear, stablemax_logits
 
 HALT_LOSS_WEIGHT = 0.5
+_INITIAL_HALT_LOGIT = -5.0
 
 
 class TinyRecursiveModel(Task):
@@ -61,7 +62,8 @@ class TinyRecursiveModel(Task):
         heads = count_heads(heads, mixer, hidden_size)
 
         self.model_size = hidden_size
-        self.h_cycles, self.l_cycles = h_cycles, l_cycles
+        self.h_cycles = h_cycles
+        self.l_cycles = l_cycles
         self.max_steps = max_steps
         self.eval_steps = eval_steps
         """Supervision steps in evaluation and prediction. It may be changed on a trained model."""
@@ -86,7 +88,7 @@ class TinyRecursiveModel(Task):
         self.head = linear(hidden_size, data.num_classes)
         self.halt = nn.Linear(hidden_size, 1)
         nn.init.zeros_(self.halt.weight)
-        nn.init.constant_(self.halt.bias, -5.0)
+        nn.init.constant_(self.halt.bias, _INITIAL_HALT_LOGIT)
         self.register_buffer("start_high", torch.randn(hidden_size))
         self.register_buffer("start_low", torch.randn(hidden_size))
         self._carry = Carry()
@@ -96,7 +98,7 @@ class TinyRecursiveModel(Task):
         if self.training:
             return self._supervise(batch)
         high = self._solve(batch["inputs"])
-        return self._judge(high, self._halting_logit(high), batch)
+        return self._loss(high, self._halting_logit(high), batch)
 
     def predict(self, batch: Batch) -> Prediction:
         check_tokens(batch["inputs"], self.length)
@@ -113,11 +115,11 @@ class TinyRecursiveModel(Task):
         self._carry.load(states)
 
     def _supervise(self, batch: Batch) -> Step:
-        """One supervision step on the examples that this batch's places hold."""
+        """Make one supervision step on the examples that this batch's positions hold."""
         held = self._take(batch)
         high, low = self._refine(self._embed(held["inputs"]), held["z_high"], held["z_low"])
         q = self._halting_logit(high)
-        step = self._judge(high, q, {name: held[name] for name in batch})
+        step = self._loss(high, q, {name: held[name] for name in batch})
         steps = held["steps"] + 1
         # A state that has overflowed halts, or it would spoil the following updates too.
         busy = (steps < self.max_steps) & q.isfinite() & ((q <= 0) | (steps < held["min_steps"]))
@@ -128,10 +130,10 @@ class TinyRecursiveModel(Task):
     # What reads `position` stays out of torch.compile, which would compile again for each update.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _take(self, batch: Batch) -> dict[str, Tensor]:
-        """Each place's example and states: those that it holds, or else its row at the start."""
+        """Return each position's example and states: those that it holds, or else its new row's."""
         inputs, position = batch["inputs"], self.position
         end = position.offset + len(inputs)
-        # Drawn for the whole batch, so that a place's draw does not depend on how it is cut up.
+        # Drawn for the whole batch, so that a position's draw does not depend on how it is cut up.
         generator = torch.Generator().manual_seed(position.seed)
         draws = torch.rand(max(position.batch_size, end), 2, generator=generator)
         explores, depth = draws[position.offset : end].T
@@ -151,7 +153,7 @@ class TinyRecursiveModel(Task):
         self._carry.keep(held, busy, self.position.offset, self.position.update)
 
     def _solve(self, inputs: Tensor) -> Tensor:
-        """z_H after every supervision step of an evaluation."""
+        """Return z_H after all the supervision steps of an evaluation."""
         x = self._embed(inputs)
         high, low = self._start(inputs.shape[0])
         for _ in range(self.eval_steps):
@@ -176,7 +178,7 @@ class TinyRecursiveModel(Task):
         return math.sqrt(self.model_size) * torch.cat([prefix, tokens], dim=1)
 
     def _refine(self, x: Tensor, high: Tensor, low: Tensor) -> tuple[Tensor, Tensor]:
-        """One supervision step. Only its last cycle has gradients."""
+        """Make one supervision step. Only its last cycle has gradients."""
         with torch.no_grad():
             for _ in range(self.h_cycles - 1):
                 high, low = self._cycle(x, high, low)
@@ -199,8 +201,8 @@ class TinyRecursiveModel(Task):
         q: Tensor = self.halt(high[:, 0])
         return q[:, 0].float()
 
-    def _judge(self, high: Tensor, q: Tensor, batch: Batch) -> Step:
-        """The standard loss of the answer, plus that of q as a forecast that it is all right."""
+    def _loss(self, high: Tensor, q: Tensor, batch: Batch) -> Step:
+        """Return the answer's standard loss, plus that of q as a forecast that it is right."""
         logits = self._logits(high)
         step = self.score(logits, batch)
         labels = batch["labels"].reshape(len(q), -1)  # [rows, length or 1]
@@ -220,6 +222,6 @@ class TinyRecursiveModel(Task):
 
 
 def _weighted_mean(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """A weighted mean, zero where nothing has weight, and the sum of the weights."""
+    """Return a weighted mean, zero where nothing has weight, and the sum of the weights."""
     total = weights.sum()
     return (values * weights).sum() / total.clamp(min=1), total

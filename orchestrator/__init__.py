@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from orchestrator.runs.result import Result
     from orchestrator.task import Artifact, Prediction, Step, Task
     from orchestrator.training.callbacks import Callback
-    from orchestrator.training.update import Updater
+    from orchestrator.training.updater import Updater
 
 __version__ = environment.VERSION
 
@@ -54,7 +54,7 @@ _NAMES_BY_MODULE = {
     "runs.result": ["Result"],
     "task": ["Artifact", "Prediction", "Step", "Task"],
     "training.callbacks": ["Callback"],
-    "training.update": ["Updater"],
+    "training.updater": ["Updater"],
 }
 
 environment.set_defaults()

@@ -51,16 +51,16 @@ class Position:
     """Where the batch being handed to `Task.step` lies in the run."""
 
     update: int = 0
-    """Updates done so far."""
+    """This counts the updates done so far."""
     total_updates: int = 1
     validations: int = 0
-    """Validations finished so far."""
+    """This counts the validations finished so far."""
     seed: int = 0
-    """Different for each update, and the same on every worker and micro-batch of it."""
+    """The seed differs for each update, and is the same on all its workers and micro-batches."""
     batch_size: int = 0
-    """Places in a full batch, over all workers."""
+    """A full batch has this many rows, over all workers."""
     offset: int = 0
-    """The place of this batch's first row. A place stays with one worker, in short batches too."""
+    """This is the index of the first row in the full batch. An index stays with one worker."""
 
 
 class Task(nn.Module):

@@ -11,7 +11,7 @@ from .settings import Settings
 
 @dataclass(frozen=True)
 class Draws:
-    """Those of an objective that is off are empty."""
+    """The random numbers of one batch. Those of an objective that is off are empty."""
 
     depth: int
     """Steps in the rollout."""
@@ -26,9 +26,9 @@ class Draws:
 
 
 def draw(settings: Settings, images: Tensor, seed: int | None, offset: int = 0) -> Draws:
-    """For `images`, the first at place `offset` of the batch. Evaluation has no seed."""
+    """Draw for `images`, which start at row `offset` of the batch. Evaluation has no seed."""
     lejepa = settings.lejepa
-    # A stream for each purpose, read from place 0 on, so that a place always gets the same.
+    # A stream for each purpose, read from row 0 on, so that a row always gets the same.
     shared, views, masks, actions = np.random.default_rng(seed or 0).spawn(4)
     end = offset + len(images)
     least = settings.max_steps if seed is None else settings.min_steps

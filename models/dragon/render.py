@@ -49,13 +49,12 @@ def render(scene: Scene, settings: ArtifactSettings) -> list[Artifact]:
 def _sheet(columns: list[Column], footer: str = "") -> Image.Image:
     rows, _, height, width = columns[0].pictures.shape
     longest = max(height, width)
-    zoom = _TILE // longest or min(_LARGEST_TILE / longest, 1)
+    zoom = _TILE // longest if longest <= _TILE else min(_LARGEST_TILE / longest, 1)
     across, down = (2 * math.ceil(side * zoom / 2) for side in (width, height))
     pitch = max(across, _TILE) + _GAP
     bottom = _CAPTION + rows * (down + _GAP)
-    sheet = Image.new(
-        "RGB", (_GAP + len(columns) * pitch, bottom + _CAPTION * bool(footer)), "white"
-    )
+    sheet_height = bottom + _CAPTION if footer else bottom
+    sheet = Image.new("RGB", (_GAP + len(columns) * pitch, sheet_height), "white")
     pen = ImageDraw.Draw(sheet)
     for index, column in enumerate(columns):
         left = _GAP + index * pitch
@@ -84,8 +83,8 @@ def _animate(frames: list[Image.Image], settings: ArtifactSettings) -> tuple[str
         try:
             return "mp4", _mp4(frames, settings.fps, ffmpeg)
         except (OSError, subprocess.SubprocessError) as error:
-            said = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip()
-            warnings.warn(f"{ffmpeg} failed, so a GIF is written: {said or error}", stacklevel=1)
+            stderr = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip()
+            warnings.warn(f"{ffmpeg} failed, so a GIF is written: {stderr or error}", stacklevel=1)
     file = io.BytesIO()
     first, *rest = frames
     first.save(file, "GIF", save_all=True, append_images=rest, duration=1000 / settings.fps, loop=0)

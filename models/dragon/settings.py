@@ -131,25 +131,26 @@ def _objectives(given: Any, data: DataInfo) -> list[str]:
         if name not in OBJECTIVES:
             hint = suggest(str(name), OBJECTIVES)
             raise InputError(f"model.objectives: there is no {name!r}. {hint}")
-    faults = {
-        "name one that trains the network: supervised, lejepa, recon or saccade": (
-            set(names) <= {"probe"}
-        ),
-        "saccade sees only glimpses, so it cannot be combined with lejepa or recon": (
-            "saccade" in names and not {"lejepa", "recon"}.isdisjoint(names)
-        ),
-        "supervised needs labels, and the data has none": "supervised" in names
-        and not data.problem,
-        "probe needs class labels, and the data has none": "probe" in names and not data.classes,
-        "only supervised can predict the data's numeric targets, so add it": (
-            data.problem == "regression" and "supervised" not in names
-        ),
-    }
-    for fault, found in faults.items():
-        if found:
-            raise InputError(f"model.objectives: {fault}.")
+    fault = _fault_of(names, data)
+    if fault:
+        raise InputError(f"model.objectives: {fault}.")
     # Labelled data needs some classifier, for `predict` to answer with.
     return [*names, "probe"] if data.classes and "supervised" not in names else names
+
+
+def _fault_of(names: list[str], data: DataInfo) -> str | None:
+    """Return why these objectives do not go together or with the data, if they do not."""
+    if set(names) <= {"probe"}:
+        return "name one that trains the network: supervised, lejepa, recon or saccade"
+    if "saccade" in names and ("lejepa" in names or "recon" in names):
+        return "saccade sees only glimpses, so it cannot be combined with lejepa or recon"
+    if "supervised" in names and not data.problem:
+        return "supervised needs labels, and the data has none"
+    if "probe" in names and not data.classes:
+        return "probe needs class labels, and the data has none"
+    if data.problem == "regression" and "supervised" not in names:
+        return "only supervised can predict the data's numeric targets, so add it"
+    return None
 
 
 def _check_pairs(settings: Settings) -> None:

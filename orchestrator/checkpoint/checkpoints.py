@@ -7,6 +7,7 @@ import contextlib
 import json
 import re
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -34,15 +35,15 @@ class Checkpoint:
     shard_rows: Mapping[str, int] = field(default_factory=dict)
     """The number of rows of each sharded tensor as a whole."""
 
-    def state(self, *place: int) -> dict[str, Any]:
+    def state(self, rank: int | None = None, workers: int = 1) -> dict[str, Any]:
         """Return the state. Given a rank and a worker count, sharded tensors come as `Shard`s."""
         # Copied, because tensors that are read from bytes do not own their memory.
         tensors: dict[str, Any] = from_bytes(self.files[TENSORS], TENSORS)
         tensors = {name: tensor.clone() for name, tensor in tensors.items()}
         rows = self.shard_rows
-        rank, workers = place or (0, 1)
-        for name, part in read_rows(self.folder, self.shard_files, rows, rank, workers).items():
-            tensors[name] = Shard(part, rows[name]) if place else part
+        parts = read_rows(self.folder, self.shard_files, rows, rank or 0, workers)
+        for name, part in parts.items():
+            tensors[name] = part if rank is None else Shard(part, rows[name])
         state: dict[str, Any] = state_tree.join(self.tree, tensors)
         return state
 
@@ -81,7 +82,7 @@ class Checkpoints:
         shard_sums: Mapping[str, str] | None = None,
         beside: Mapping[str, bytes] | None = None,
     ) -> Callable[[], None]:
-        """Copies the state, and returns what writes it.
+        """Copy the state, and return a function that writes the checkpoint.
 
         `best` is the best model's weights, where they are older than this step. `shard_sums` is
         what `write_shards` has returned to all the workers, by rank. `beside` has further files
@@ -149,6 +150,28 @@ class Checkpoints:
             self._names.remove(name)
 
 
+class BackgroundWriter:
+    """Runs one write at a time. Its error is raised in the caller's thread, at a later call."""
+
+    def __init__(self) -> None:
+        self._pending: Future[None] | None = None
+
+    def start(self, write: Callable[[], None]) -> None:
+        self.wait()
+        thread = ThreadPoolExecutor(1, "checkpoint")
+        self._pending = thread.submit(write)
+        thread.shutdown(wait=False)
+
+    def check(self) -> None:
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+
 def _read(folder: Folder) -> Checkpoint | str:
     """Return the checkpoint, or a text that says what is wrong with it."""
     if not folder.exists(MANIFEST):
@@ -161,7 +184,9 @@ def _read(folder: Folder) -> Checkpoint | str:
         wrong = [name for name, expected in sums.items() if checksum(contents[name]) != expected]
         shards = manifest.get("shards", {"crc32": {}, "rows": {}})
         wrong += [
-            name for name, own in shards["crc32"].items() if checksum(folder.read(name)) != own
+            name
+            for name, expected in shards["crc32"].items()
+            if checksum(folder.read(name)) != expected
         ]
     except FileNotFoundError:
         return "a file is missing"

@@ -24,11 +24,12 @@ def digest(tensor: Tensor) -> str:
 def store(job: Folder, tensors: Mapping[str, Tensor], digests: Mapping[str, str]) -> None:
     """Write the frozen weights that the job lacks. Trials that race write the same bytes."""
     sizes = (job / "frozen").sizes()
-    missing = {
-        frozen_file(content): tensors[name]
-        for name, content in digests.items()
-        if sizes.get(frozen_file(content).partition("/")[2], 0) <= tensors[name].nbytes
-    }
+    missing = {}
+    for name, content in digests.items():
+        file = frozen_file(content)
+        stored_size = sizes.get(file.removeprefix("frozen/"), 0)
+        if stored_size <= tensors[name].nbytes:  # A whole file also has a header.
+            missing[file] = tensors[name]
     for file, tensor in missing.items():
         job.write(file, to_bytes({_KEY: tensor}))
     if missing:

@@ -29,9 +29,9 @@ FOLDS = "folds.json"
 _TRAIN_KEYS = {*LOSS_KEYS, "batch_size", "grad_accum_steps", "metric", "mode", "metrics"}
 
 
-def find_model(place: Folder, key: str | None = None) -> Folder:
-    """Return a run's `best/`, or `place` if it is a model folder. `key` is its setting."""
-    runs = [place, place.parent] if place.name == "best" else [place]
+def find_model(location: Folder, key: str | None = None) -> Folder:
+    """Return a run's `best/`, or `location` if it is a model folder. `key` is its setting."""
+    runs = [location, location.parent] if location.name == "best" else [location]
     for run in runs:
         if _runs_program(run):
             prefix = f"{key}: " if key else ""
@@ -39,13 +39,13 @@ def find_model(place: Folder, key: str | None = None) -> Folder:
                 f"{prefix}{redact(str(run))} holds code that trains by itself, "
                 "and this needs a model in our format. Load the files in best/ with your own code."
             )
-    for folder in (place / "best", place):
+    for folder in (location / "best", location):
         if any(map(folder.exists, (DESCRIPTION, WEIGHTS, FOLDS))):
             return folder
     problem = (
-        f"There is no model in {place}. A run has one in best/ from its first validation on."
-        if place.exists()
-        else f"There is no run folder {place}."
+        f"There is no model in {location}. A run has one in best/ from its first validation on."
+        if location.exists()
+        else f"There is no run folder {location}."
     )
     raise InputError(redact(f"{key}: {problem}" if key else problem))
 
@@ -62,21 +62,23 @@ def frozen_file(digest: str) -> str:
 
 def find_frozen(folder: Folder, digests: Mapping[str, str]) -> Folder:
     """Return the folder, or the nearest above it, whose `frozen/` has these weights."""
-    wanted, place = {frozen_file(digest) for digest in digests.values()}, folder
-    while wanted and not any(map(place.exists, sorted(wanted)[:2])):
-        if place.parent == place:
+    wanted = {frozen_file(digest) for digest in digests.values()}
+    location = folder
+    while wanted and not any(map(location.exists, sorted(wanted)[:2])):
+        if location.parent == location:
             raise InputError(
                 redact(
                     f"{folder} needs its run's frozen/ folder, in it or above it. Keep the run "
                     "folder together, or export the model."
                 )
             )
-        place = place.parent
-    there = {f"frozen/{name}" for name in (place / "frozen").names()} if wanted else set()
-    if missing := wanted - there:
-        file = place / min(missing)
+        location = location.parent
+    there = {f"frozen/{name}" for name in (location / "frozen").names()} if wanted else set()
+    missing = wanted - there
+    if missing:
+        file = location / min(missing)
         raise InputError(redact(f"{folder} needs the frozen weight {file}, which is missing."))
-    return place
+    return location
 
 
 def frozen_files(folder: Folder) -> dict[str, Folder]:
@@ -100,7 +102,8 @@ def members(folder: Folder) -> list[Folder]:
 
 
 def require_single(folder: Folder, key: str) -> Folder:
-    if (first := members(folder)[0]) is not folder:
+    first = members(folder)[0]
+    if first is not folder:
         raise InputError(
             redact(f"{key}: {folder} has a model for each fold. Name one, as {first}.")
         )
@@ -182,8 +185,10 @@ class ModelWriter:
     def write(
         self, folder: Folder, weights: bytes, step: int, metrics: Mapping[str, float]
     ) -> None:
-        own = _lines(format=self._format, step=step, metrics=dict(metrics), crc32=checksum(weights))
-        description = f"{{\n{own},\n{self._shared}\n}}\n".encode()
+        varying = _lines(
+            format=self._format, step=step, metrics=dict(metrics), crc32=checksum(weights)
+        )
+        description = f"{{\n{varying},\n{self._shared}\n}}\n".encode()
         folder.write_together({WEIGHTS: weights, DESCRIPTION: description})
 
 

@@ -11,7 +11,7 @@ from orchestrator.errors import InputError
 
 
 def split(value: Any, tensors: dict[str, Any], path: str = "") -> Any:
-    """The JSON of `value`. Its tensors and shards go into `tensors`, each named by its path."""
+    """Return the JSON of `value`. Its tensors and shards go into `tensors`, each by its path."""
     if isinstance(value, Tensor | Shard):
         while path in tensors:
             path += "_"
@@ -38,7 +38,7 @@ def split(value: Any, tensors: dict[str, Any], path: str = "") -> Any:
 
 
 def join(stored: Any, tensors: Mapping[str, Tensor | Shard]) -> Any:
-    """The inverse of `split`."""
+    """Rebuild the value that `split` has taken apart."""
     match stored:
         case {"$tensor": name}:
             return tensors[name]

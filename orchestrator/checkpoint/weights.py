@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from orchestrator.errors import InputError
 
-_COMPLEX, _SPARSE = "::real_and_imaginary", ("::indices", "::values", "::size")
-"""These suffixes name the parts of a tensor that safetensors has no type or layout for."""
+# These suffixes name the parts of a tensor that safetensors has no type or layout for.
+_COMPLEX = "::real_and_imaginary"
+_SPARSE = ("::indices", "::values", "::size")
 
 
 def weights_of(module: nn.Module) -> dict[str, Tensor]:
@@ -57,10 +58,19 @@ def aliases(state: Mapping[str, Tensor], prefer: Collection[str] = ()) -> set[st
         if len(names) == 1:
             continue
         names.sort(key=lambda name: (name not in prefer, name))
-        whole = [n for n in names if state[n].nbytes == state[n].untyped_storage().nbytes()]
-        views = {(state[n].data_ptr(), state[n].shape, state[n].stride()): n for n in names[::-1]}
-        dropped |= set(names) - set(whole[:1] or views.values())
+        dropped |= set(names) - _names_to_keep(names, state)
     return dropped
+
+
+def _names_to_keep(names: list[str], state: Mapping[str, Tensor]) -> set[str]:
+    """Of tensors in one storage, keep the first that spans it, or else the first of each view."""
+    views: dict[tuple[object, ...], str] = {}
+    for name in names:
+        tensor = state[name]
+        if tensor.nbytes == tensor.untyped_storage().nbytes():
+            return {name}
+        views.setdefault((tensor.data_ptr(), tensor.shape, tensor.stride()), name)
+    return set(views.values())
 
 
 def persistent_buffers(module: nn.Module) -> list[str]:
@@ -104,8 +114,8 @@ def _parts(name: str, tensor: Tensor) -> dict[str, Tensor]:
     if tensor.layout != torch.strided:
         sparse = tensor.to_sparse_coo().coalesce()
         indices, values, size = (name + part for part in _SPARSE)
-        places = {indices: sparse.indices(), size: torch.tensor(sparse.shape)}
-        return places | _parts(values, sparse.values())
+        layout = {indices: sparse.indices(), size: torch.tensor(sparse.shape)}
+        return layout | _parts(values, sparse.values())
     if tensor.is_complex() and tensor.dtype != torch.complex64:
         return {name + _COMPLEX: torch.view_as_real(tensor.resolve_conj())}
     return {name: tensor.resolve_conj().resolve_neg()}

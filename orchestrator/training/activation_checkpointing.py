@@ -54,7 +54,7 @@ def _run(layers: Sequence[Callable[[Any], Any]], value: Any) -> Any:
 
 
 def _stacks(module: nn.Module) -> Iterator[nn.Sequential | nn.ModuleList]:
-    """The outermost stacks of a plain module."""
+    """Yield the outermost stacks of a plain module."""
     plain = type(module).forward in (nn.Sequential.forward, nn.ModuleList.forward)
     if isinstance(module, nn.Sequential | nn.ModuleList) and len(module) and plain:
         yield module

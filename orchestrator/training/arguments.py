@@ -13,7 +13,7 @@ _OFF = ("no", "n", "off", "false")
 
 
 def parameters_of(factory: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    """Empty for what has no signature, such as a class written in C."""
+    """Return the parameters, or none for what has no signature, such as a class written in C."""
     try:
         return inspect.signature(factory).parameters
     except ValueError:
@@ -40,17 +40,23 @@ def check_arguments(
     for key, parameter in known.items():
         if parameter.default is parameter.empty and key not in given:
             raise InputError(f"{section}.{key}: {name} needs this argument.")
-        switch = isinstance(parameter.default, bool) or parameter.annotation in (bool, "bool")
-        value = given.get(key)
-        numeric = parameter.annotation in (int, float, "int", "float")
-        if numeric or isinstance(parameter.default, int | float | None):
-            refuse_range(f"{section}.{key}", value)
-        if switch and isinstance(value, str) and value.lower() in _OFF:
-            raise InputError(
-                f"{section}.{key}: {value!r} is text, which Python takes for true. Write false."
-            )
-        if parameter.annotation in (int, "int") and isinstance(value, float) and value % 1:
-            raise InputError(
-                f"{section}.{key}: {name} takes a whole number, not {value}. "
-                "In a sweep, use randint or choice."
-            )
+        _check_value(section, key, given.get(key), parameter, name)
+
+
+def _check_value(
+    section: str, key: str, value: Any, parameter: inspect.Parameter, name: str
+) -> None:
+    """Refuse a value that the parameter would take without an error, but not as it was meant."""
+    is_number = parameter.annotation in (int, float, "int", "float")
+    if is_number or isinstance(parameter.default, int | float | None):
+        refuse_range(f"{section}.{key}", value)
+    is_switch = isinstance(parameter.default, bool) or parameter.annotation in (bool, "bool")
+    if is_switch and isinstance(value, str) and value.lower() in _OFF:
+        raise InputError(
+            f"{section}.{key}: {value!r} is text, which Python takes for true. Write false."
+        )
+    if parameter.annotation in (int, "int") and isinstance(value, float) and value % 1:
+        raise InputError(
+            f"{section}.{key}: {name} takes a whole number, not {value}. "
+            "In a sweep, use randint or choice."
+        )

@@ -15,19 +15,19 @@ from orchestrator.training.distributed import ProcessGroup
 
 
 def rows_of(batch: Any) -> int:
-    """The length of a tensor, or of the first one in a mapping or tuple."""
+    """Return the length of a tensor, or of the first one in a mapping or tuple."""
     while not hasattr(batch, "shape"):
         batch = batch[0] if isinstance(batch, tuple | list) else next(iter(batch.values()))
     return int(batch.shape[0])
 
 
 def row_weights(batch: Batch, info: DataInfo) -> Tensor | None:
-    """Those of `data.weight`. A dataset of the user's may have an input of the same name."""
+    """Return the weights of `data.weight`. A user's dataset may have an input of that name."""
     return batch["weights"] if "weights" in batch and "weights" not in info.named_inputs else None
 
 
 def label_mask(batch: Batch, info: DataInfo) -> Tensor | None:
-    """Which of a series' labels were measured, if some of the split's were not."""
+    """Return which of a series' labels were measured, if some of the split's were not."""
     return batch[LABEL_MASK] if info.masks_gaps and LABEL_MASK in batch else None
 
 
@@ -48,7 +48,7 @@ class WatchedBatch(dict[str, Tensor]):
 
 
 class MicroBatcher:
-    """Cuts one worker's part of a batch by its places in a full batch, however short it is."""
+    """Cuts a worker's part of a batch where it would cut a full one, however short it is."""
 
     def __init__(self, batch_size: int, parts: int, group: ProcessGroup) -> None:
         mine = share(batch_size, group.rank, group.size)
@@ -56,19 +56,20 @@ class MicroBatcher:
         self._parts = [share(len(mine), index, parts) for index in range(parts)]
 
     def __call__(self, batch: Batch) -> list[tuple[Batch, int]]:
-        """The micro-batches that have rows, each with its first place. No rows gives one, empty."""
+        """Return the micro-batches that have rows, with their offsets, or else one empty one."""
         if len(self._parts) == 1:
             return [(batch, self._first)]
         rows = rows_of(batch)
-        return [
-            ({k: v[part.start : part.stop] for k, v in batch.items()}, self._first + part.start)
-            for part in self._parts
-            if part and part.start < rows
-        ] or [(batch, self._first)]
+        micro_batches: list[tuple[Batch, int]] = []
+        for part in self._parts:
+            if part and part.start < rows:
+                micro_batch = {k: v[part.start : part.stop] for k, v in batch.items()}
+                micro_batches.append((micro_batch, self._first + part.start))
+        return micro_batches or [(batch, self._first)]
 
 
 def placed(rows: Rows, train: TrainConfig, device: torch.device, together: bool) -> Rows:
-    """The split for use on a device, if it has such a method. For CUDA graphs it may stay there.
+    """Prepare a split for a device, if it has such a method. For CUDA graphs it may stay there.
 
     `together` promises that all workers take the same batches in step, so that they can share the
     reading.
@@ -87,7 +88,7 @@ def on_device(batches: Iterable[Batch], device: torch.device) -> Iterator[Batch]
 
 @cache
 def _copying_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for the process, since each keeps the memory that it has used."""
+    """Return the process's one copying stream, since each keeps the memory that it has used."""
     return torch.cuda.Stream(device)
 
 
@@ -114,7 +115,8 @@ def _prefetched(batches: Iterable[Batch], device: torch.device) -> Iterator[Batc
 
 def _pinned(tensor: Tensor) -> Tensor:
     """A view that repeats its elements, as `expand` makes one, cannot be pinned."""
-    plain = tensor.is_cpu and tensor.layout == torch.strided
-    return (
-        (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory() if plain else tensor
-    )
+    if not tensor.is_cpu or tensor.layout != torch.strided:
+        return tensor
+    if 0 in tensor.stride():
+        tensor = tensor.contiguous()
+    return tensor.pin_memory()

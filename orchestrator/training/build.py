@@ -1,4 +1,4 @@
-"""From the `model` section to a task."""
+"""Building a task from the `model` section."""
 
 import copy
 
@@ -21,14 +21,14 @@ _WIDTH_NAMES = ("d_model", "hidden_size", "width", "dim", "embed_dim", "hidden_d
 
 
 def own_module(task: Task) -> nn.Module:
-    """The module as its author wrote it. Saved weights and name patterns refer to this."""
+    """Return the module as its author wrote it. Saved weights and name patterns refer to this."""
     return task.module if isinstance(task, ModuleTask) else task
 
 
 def build_task(
     model: ModelConfig, info: DataInfo, train: TrainConfig | None = None, seed: int = 0
 ) -> Task:
-    """A new task on the CPU. Its weights depend on `seed`, and on no other random state."""
+    """Build a task on the CPU. Its weights depend on `seed`, and on no other random state."""
     objective = Objective(info, train or TrainConfig())
     with keeping_random_state():
         factory = check_model_arguments(model)
@@ -48,10 +48,15 @@ def build_task(
 
 
 def model_width(model: ModelConfig, task: Task) -> int | None:
-    """The model's `model_size` attribute, or else an argument with a usual name for a width."""
-    if isinstance(size := getattr(own_module(task), "model_size", None), int):
+    """Return the model's `model_size`, or else an argument with a usual name for a width."""
+    size = getattr(own_module(task), "model_size", None)
+    if isinstance(size, int):
         return size
     parameters = parameters_of(check_model_arguments(model))
     values = {name: parameter.default for name, parameter in parameters.items()}
     values.update(model.arguments)
-    return next((values[name] for name in _WIDTH_NAMES if type(values.get(name)) is int), None)
+    for name in _WIDTH_NAMES:
+        width = values.get(name)
+        if type(width) is int:
+            return width
+    return None

@@ -76,12 +76,14 @@ class Callbacks:
         self._run.step = step
         for member in self.members:
             getattr(member, event)(self._run, *arguments)
-        logged, self._run._logged = self._run._logged, {}
+        logged = self._run._logged
+        self._run._logged = {}
         return logged
 
 
 def _build(config: CallbackConfig) -> Callback:
-    factory, arguments = resolve(config.name, "train.callbacks"), config.model_extra or {}
+    factory = resolve(config.name, "train.callbacks")
+    arguments = config.model_extra or {}
     check_arguments(factory, arguments, "train.callbacks")
     callback = factory(**arguments)
     if not isinstance(callback, Callback):

@@ -34,12 +34,13 @@ class Attributes:
     """The model's state and the optimizer's settings, which a CUDA graph holds as they were."""
 
     def __init__(self, task: Task, optimizer: Optimizer) -> None:
-        self._task, self._optimizer = task, optimizer
+        self._task = task
+        self._optimizer = optimizer
         self._state = ModelState(task, optimizer)
         self._addresses = list(map(Tensor.data_ptr, self._state.tensors))
         self._settings = self._optimizer_settings()
         self.obstacle = self._state.obstacle
-        """Why a change might go unseen, if so."""
+        """This says why a change might go unseen, if it might."""
 
     def changed(self) -> bool:
         if self._optimizer_settings() != self._settings:
@@ -62,14 +63,15 @@ class Attributes:
 
 
 class Watch(TorchFunctionMode):
-    """One update, with a note of each call into torch that its forward passes make."""
+    """Watches one update, and notes each call into torch that its forward passes make."""
 
     def __init__(self, task: Task, on_cpu: bool = False) -> None:
         super().__init__()
-        self._task, self._on_cpu = task, on_cpu
+        self._task = task
+        self._on_cpu = on_cpu
         self.calls: list[Any] = []
         self.obstacle: str | None = None
-        """What the update did that a graph cannot."""
+        """This says what the update did that a graph cannot."""
 
     @contextlib.contextmanager
     def update(self, attributes: Attributes) -> Iterator[None]:

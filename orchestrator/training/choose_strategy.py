@@ -1,4 +1,7 @@
-"""Choosing the strategy that `scaling.strategy` names."""
+"""Choosing the strategy that `scaling.strategy` names.
+
+This is not in `strategy.py`, which `fsdp.py` imports. FSDP is imported only when it is chosen.
+"""
 
 import torch
 
@@ -11,7 +14,7 @@ from orchestrator.training.strategy import Strategy
 def strategy_for(
     experiment: Experiment, task: Task, group: ProcessGroup, device: torch.device
 ) -> Strategy:
-    """Puts the task on its device. Outside a process group there is nobody to share it with."""
+    """Put the task on its device. Outside a process group there is nobody to share it with."""
     if experiment.scaling.strategy == "fsdp":
         from orchestrator.training import fsdp
 

@@ -18,7 +18,7 @@ from orchestrator.training.distributed import ProcessGroup
 def with_balanced_weights(
     experiment: Experiment, data: TrialData, group: ProcessGroup
 ) -> Experiment:
-    """Every worker calls this."""
+    """Work out `train.class_weights: balanced`, if that is set. Every worker calls this."""
     train = experiment.train
     if train.class_weights != "balanced":
         return experiment
@@ -29,15 +29,15 @@ def with_balanced_weights(
 def balanced(
     train: TrainConfig, info: DataInfo, batches: Iterable[Batch], group: ProcessGroup
 ) -> TrainConfig:
-    """With class weights that give each class the same total weight, row weights included."""
+    """Return `train` with weights that give each class the same total, row weights included."""
     _require_classes(info)
-    own = torch.zeros(len(info.classes), dtype=torch.float64)
+    local_totals = torch.zeros(len(info.classes), dtype=torch.float64)
     for batch in batches:
         labels, rows = batch["labels"].long(), row_weights(batch, info)
-        counted = (labels != info.ignore_label) & (labels >= 0) & (labels < len(own))
+        counted = (labels != info.ignore_label) & (labels >= 0) & (labels < len(local_totals))
         weights = None if rows is None else rows.double()[counted]
-        own += labels[counted].bincount(weights, minlength=len(own))
-    totals = [sum(each) for each in zip(*group.gather(own.tolist()), strict=True)]
+        local_totals += labels[counted].bincount(weights, minlength=len(local_totals))
+    totals = [sum(each) for each in zip(*group.gather(local_totals.tolist()), strict=True)]
     seen = {str(label): total for label, total in zip(info.classes, totals, strict=True) if total}
     share = sum(totals) / max(len(seen), 1)
     by_class = {label: share / total for label, total in seen.items()}
@@ -45,27 +45,28 @@ def balanced(
 
 
 def in_class_order(given: Mapping[str, float], info: DataInfo) -> list[float]:
-    """A class that is not named has the weight 1."""
+    """Return the weight of each class. One that is not named has the weight 1."""
     _require_classes(info)
-    exact = {str(label): place for place, label in enumerate(info.classes)}
-    loose = {_loose(label): place for place, label in enumerate(info.classes)}
+    exact = {str(label): index for index, label in enumerate(info.classes)}
+    loose = {_loose(label): index for index, label in enumerate(info.classes)}
     found: dict[int, float] = {}
     for key, weight in given.items():
-        if (place := exact.get(key, loose.get(_loose(key)))) is None:
+        index = exact.get(key, loose.get(_loose(key)))
+        if index is None:
             raise InputError(
                 f"train.class_weights: there is no class {key!r}. {suggest(key, exact)}"
             )
-        if place in found:
-            raise InputError(f"train.class_weights names the class {info.classes[place]!r} twice.")
-        found[place] = weight
-    weights = [found.get(place, 1.0) for place in range(len(info.classes))]
+        if index in found:
+            raise InputError(f"train.class_weights names the class {info.classes[index]!r} twice.")
+        found[index] = weight
+    weights = [found.get(index, 1.0) for index in range(len(info.classes))]
     if not any(weights):
         raise InputError("train.class_weights: every class has the weight 0.")
     return weights
 
 
 def _loose(label: Label) -> str | float:
-    """So that `true` finds True, and 1 finds 1.0."""
+    """Normalise a label, so that `true` finds True, and 1 finds 1.0."""
     with contextlib.suppress(ValueError):
         return float(str(label))
     return str(label).lower()

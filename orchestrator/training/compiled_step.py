@@ -19,7 +19,6 @@ from orchestrator.task import Batch, Number, Step, Task
 from orchestrator.training import scalars
 from orchestrator.training.batches import WatchedBatch, label_mask, rows_of
 from orchestrator.training.capturable import Watch
-from orchestrator.training.device_step import DeviceStep, Divergence, Stepped
 from orchestrator.training.evaluation import checked
 from orchestrator.training.graph_passes import NotCompiled, marker_rates
 from orchestrator.training.inductor import Computation, Kernel, kernel_for
@@ -28,6 +27,7 @@ from orchestrator.training.module_task import ModuleTask
 from orchestrator.training.objective import Objective
 from orchestrator.training.optimizer_formulas import OptimizerFormula, has_formula, has_state
 from orchestrator.training.precision import Precision
+from orchestrator.training.update import DeviceStep, Divergence, Stepped
 
 CHANGES_ITSELF = "it changes its own attributes, or other Python values, in a step"
 WAS_CHANGED = "the model, the optimizer or a value that they read has changed"
@@ -50,8 +50,11 @@ class _Kernels:
         least_operations: int = 0,
     ) -> None:
         """`settings` and the tensors in `others` are all that it reads besides the model."""
-        self._task, self._optimizer, self._others = task, optimizer, list(others)
-        self._settings, self._least_operations = repr(settings), least_operations
+        self._task = task
+        self._optimizer = optimizer
+        self._others = list(others)
+        self._settings = repr(settings)
+        self._least_operations = least_operations
         self._by_shape: dict[Any, Kernel] = {}
         self.state = ModelState(task, optimizer)
         if self.state.obstacle:
@@ -63,7 +66,8 @@ class _Kernels:
         shapes = tuple([(name, value.shape, value.dtype) for name, value in batch.items()])
         kernel = self._by_shape.get(shapes)
         if kernel is None:
-            kernel = self._by_shape[shapes] = self.compile(function, batch)
+            kernel = self.compile(function, batch)
+            self._by_shape[shapes] = kernel
         rows = [value.contiguous() for value in batch.values()]
         inputs = self.state.tensors + self._others + rows
         try:
@@ -72,7 +76,7 @@ class _Kernels:
             raise NotCompiled(f"its compiled step failed ({error})") from None
 
     def refresh(self) -> bool:
-        """Says whether a value was replaced. An equal one, or a like tensor, suits the kernels."""
+        """Return whether a value was replaced. The kernels take an equal one or a like tensor."""
         if self.state.is_untouched():
             return False
         state = ModelState(self._task, self._optimizer)
@@ -103,7 +107,9 @@ class _Kernels:
 
     def _watched(self, function: _Function, batch: Batch) -> tuple[list[Tensor], Any]:
         """Runs the function, and refuses it if it does anything that a graph would leave out."""
-        watch, asked, restore = Watch(self._task, on_cpu=True), set[str](), self.state.restorer()
+        watch = Watch(self._task, on_cpu=True)
+        asked: set[str] = set()
+        restore = self.state.restorer()
         try:
             with scalars.as_tensors(), _marked_dropout(self.state), watch.forward():
                 results = function(WatchedBatch(batch, asked))
@@ -126,7 +132,7 @@ class _Kernels:
 
 
 def _refuse_shared_memory(tensors: Sequence[Tensor]) -> None:
-    """A graph takes its inputs to be apart, and its description does not say whether they are."""
+    """A graph takes its inputs to share no memory, and its description does not say if they do."""
     storages = [tensor.untyped_storage().data_ptr() for tensor in tensors if tensor.numel()]
     if len(set(storages)) < len(storages):
         raise NotCompiled("two of its tensors share their memory")
@@ -144,11 +150,12 @@ def _marked_dropout(state: ModelState) -> Iterator[None]:
 
 
 def _pack(step: Step, *further: Number) -> tuple[Tensor, list[str]]:
-    """All the numbers of a step in one tensor, and the names of its metrics."""
+    """Return all the numbers of a step in one tensor, and the names of its metrics."""
     assert step.count is not None
     numbers = [*further, step.loss, step.count]
     for metric in step.metrics.values():
-        numbers += metric if isinstance(metric, tuple) else (metric, step.count)
+        value, count = metric if isinstance(metric, tuple) else (metric, step.count)
+        numbers += [value, count]
     tensors = [
         number.detach().double().reshape(())
         if isinstance(number, Tensor)
@@ -159,7 +166,7 @@ def _pack(step: Step, *further: Number) -> tuple[Tensor, list[str]]:
 
 
 def _unpack(numbers: list[Any], names: list[str]) -> Step:
-    """The loss of this step is a float."""
+    """Rebuild a step from its packed numbers. Its loss is a float."""
     metrics = {name: (numbers[2 + 2 * i], numbers[3 + 2 * i]) for i, name in enumerate(names)}
     return Step(numbers[0], metrics, numbers[1])
 
@@ -176,7 +183,8 @@ class _OptimizerKernels:
     def __init__(
         self, task: Task, device_step: DeviceStep, settings: Sequence[Any], others: Sequence[Tensor]
     ) -> None:
-        self._device_step, optimizer = device_step, device_step.optimizer
+        self._device_step = device_step
+        optimizer = device_step.optimizer
         self._formula = OptimizerFormula(optimizer)
         self._structure = self._formula.structure()
         self._numbers = np.zeros(2 + len(self._formula.numbers()))
@@ -186,7 +194,7 @@ class _OptimizerKernels:
         self.kernels = _Kernels(task, settings, optimizer, [self._numbers_tensor, *others])
 
     def refresh(self) -> None:
-        """Raises if the graph no longer holds."""
+        """Raise `NotCompiled` if the graph no longer holds."""
         optimizer = self._device_step.optimizer
         if not has_formula(optimizer) or self._formula.structure() != self._structure:
             raise NotCompiled(WAS_CHANGED)
@@ -196,17 +204,17 @@ class _OptimizerKernels:
     def is_in_step(self) -> bool:
         return self._formula.is_in_step()
 
-    def run(self, function: _Function, batch: Batch, own_number: Any) -> tuple[list[Tensor], Any]:
-        """Call `refresh` first. The function gets `own_number` from `traceable_step`."""
-        self._numbers[:] = [self._device_step.clip or 0.0, own_number, *self._formula.numbers()]
+    def run(self, function: _Function, batch: Batch, extra_number: Any) -> tuple[list[Tensor], Any]:
+        """Call `refresh` first. The function gets `extra_number` from `traceable_step`."""
+        self._numbers[:] = [self._device_step.clip or 0.0, extra_number, *self._formula.numbers()]
         return self.kernels.run(function, batch)
 
     def traceable_step(self) -> tuple[DeviceStep, Tensor]:
-        """The eager device step without its EMA, and with inputs of the graph for its numbers."""
+        """Return the device step without its EMA, and with inputs of the graph for its numbers."""
         eager = self._device_step
         is_double = any(parameter.dtype == torch.float64 for parameter in eager.parameters)
         numbers = self._numbers_tensor if is_double else self._numbers_tensor.float()
-        clip, own_number, *optimizer_numbers = numbers.unbind()
+        clip, extra_number, *optimizer_numbers = numbers.unbind()
         self._formula.traced_numbers = iter(optimizer_numbers)
         traceable = dataclasses.replace(
             eager,
@@ -215,7 +223,7 @@ class _OptimizerKernels:
             optimizer_step=self._formula,
             ema=None,
         )
-        return traceable, own_number
+        return traceable, extra_number
 
 
 class CompiledUpdate:
@@ -223,7 +231,9 @@ class CompiledUpdate:
 
     def __init__(self, task: Task, device_step: DeviceStep, keep_gradients: bool) -> None:
         """`keep_gradients` leaves them in `grad`, for the user's code to see."""
-        self._task, self._device_step, self._keep_gradients = task, device_step, keep_gradients
+        self._task = task
+        self._device_step = device_step
+        self._keep_gradients = keep_gradients
         self._parameters = device_step.parameters
         ema = device_step.ema
         averages = [*ema.model.parameters(), *ema.model.buffers()] if ema else []
@@ -232,7 +242,7 @@ class CompiledUpdate:
         _refuse_other_gradients(self._kernels.kernels.state, self._parameters)
 
     def refresh(self) -> None:
-        """Raises if the graph no longer holds."""
+        """Raise `NotCompiled` if the graph no longer holds."""
         self._kernels.refresh()
         if not self._kernels.is_in_step():
             raise NotCompiled("some parameters are left out of some updates")
@@ -245,7 +255,7 @@ class CompiledUpdate:
         loss, norm, *numbers = results[0].tolist()
         for index, gradient in zip(with_gradient, results[1:], strict=True):
             self._parameters[index].grad = gradient
-        self._device_step.divergence.judge(loss, norm)
+        self._device_step.divergence.check(loss, norm)
         if ema:
             ema.updates += 1
         return Stepped(loss, norm, False, [_unpack(numbers, names)])
@@ -277,17 +287,18 @@ class CompiledGradient:
     """Forward and backward as one call, for micro-batches, DDP and optimizers without a formula."""
 
     def __init__(self, task: Task, precision: Precision) -> None:
-        self._task, self._precision = task, precision
+        self._task = task
+        self._precision = precision
         self._parameters = [p for p in task.parameters() if p.requires_grad]
         self._kernels = _Kernels(task, [precision.name])
         _refuse_other_gradients(self._kernels.state, self._parameters)
 
     def refresh(self) -> None:
-        """Raises if the graph no longer holds."""
+        """Raise `NotCompiled` if the graph no longer holds."""
         self._kernels.refresh()
 
     def __call__(self, batch: Batch) -> Step:
-        """As the task's `step`. The backward pass of its loss only hands out the gradients."""
+        """Stand in for the task's `step`. The loss's backward pass only hands out the gradients."""
         self.refresh()
         with self._outside_autocast():
             results, (names, used) = self._kernels.run(self._gradient, batch)
@@ -402,7 +413,8 @@ class CompiledValidation:
         """Runs the step with a stand-in for the objective, whose score it must return untouched."""
         given = dict(batch)
         loss = torch.zeros(())
-        score, scored = Step(loss), []
+        score = Step(loss)
+        scored = []
 
         def stand_in(outputs: Tensor, scored_batch: Batch) -> Step:
             is_as_given = scored_batch.keys() == given.keys() and all(
@@ -413,7 +425,8 @@ class CompiledValidation:
             scored.append(outputs.clone())
             return score
 
-        objective, self._task.objective = self._task.objective, stand_in
+        objective = self._task.objective
+        self._task.objective = stand_in
         try:
             step = self._task.step(batch)
         finally:

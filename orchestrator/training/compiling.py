@@ -6,6 +6,7 @@ from what this process has run before. So a run that is paused or resumed gets t
 
 import copy
 import enum
+import math
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from functools import partial
@@ -32,7 +33,6 @@ from orchestrator.training.contract import TrialData, share
 from orchestrator.training.cuda_graphs import BatchStep, GraphedStep
 from orchestrator.training.ddp import FlatAverage
 from orchestrator.training.determinism import has_recurrent_dropout
-from orchestrator.training.device_step import DeviceStep, Stepped
 from orchestrator.training.devices import device_of
 from orchestrator.training.distributed import ProcessGroup
 from orchestrator.training.evaluation import evaluating
@@ -42,6 +42,7 @@ from orchestrator.training.optimizer_formulas import has_formula, has_state
 from orchestrator.training.plan import Plan
 from orchestrator.training.randomness import keeping_random_state
 from orchestrator.training.scalars import on_host
+from orchestrator.training.update import DeviceStep, Stepped
 
 _SHORT_EPOCH = 50
 """In an epoch of at most so many updates, the short last batch is worth a graph of its own."""
@@ -71,9 +72,14 @@ class Compiler:
         notice: Callable[[str], None],
         in_sweep: bool,
     ) -> None:
-        self._task, self._device_step, self._group = task, device_step, group
-        self._experiment, self._train, self._data = experiment, experiment.train, data
-        self._notice, self._device = notice, device_of(task)
+        self._task = task
+        self._device_step = device_step
+        self._group = group
+        self._experiment = experiment
+        self._train = experiment.train
+        self._data = data
+        self._notice = notice
+        self._device = device_of(task)
         self._plan = Plan.of(self._train, len(data.train))
         self._micro_batches = MicroBatcher(
             self._train.batch_size, self._train.grad_accum_steps, group
@@ -81,21 +87,22 @@ class Compiler:
         self._full_rows = len(share(self._train.batch_size, group.rank, group.size))
         self._has_batch_norm = bool(batch_norms([task]))
         self.chosen = bool(self._train.compile)
-        """What `auto` came to. A resumed run keeps the choice of its checkpoint."""
+        """This says whether to compile. Under `auto` a resumed run keeps its checkpoint's choice.
+        """
         if self._train.compile == "auto":
             self.chosen = self._choose(in_sweep)
-        self._gave_up = self._predates_tracing = False
+        self._gave_up = False
+        self._predates_tracing = False
         self._method: Method | None = None
-        """Settled at the first update, after the checkpoint and the callbacks' `on_start`."""
+        """The method is settled at the first update, after the checkpoint and `on_start`."""
         self._update: CompiledUpdate | None = None
         self._gradient: CompiledGradient | None = None
         self._validation: CompiledValidation | None = None
-        self._validates = self._validation_pays()
+        self._compiles_validation = self._validation_pays()
         self._graphed: GraphedStep | None = None
         self.model_step: Callable[[Batch], Step] = task.step
-        """The task's step, perhaps under `torch.compile`."""
-        self._is_worth_a_kernel = False
-        """Of the batch in hand."""
+        """This is the task's step, perhaps under `torch.compile`."""
+        self._batch_is_worth_compiling = False
 
     @property
     def uses_dynamo(self) -> bool:
@@ -103,8 +110,9 @@ class Compiler:
 
     def state_dict(self) -> dict[str, bool]:
         """A change that the next update would find is found here, since a resume would miss it."""
+        compiled = self._update or self._gradient
         try:
-            if compiled := self._update or self._gradient:
+            if compiled:
                 compiled.refresh()
         except NotCompiled as reason:
             self._give_up(str(reason))
@@ -118,7 +126,7 @@ class Compiler:
             self.chosen = state["chosen"]
 
     def run(self, eager: BatchStep, batch: Batch, is_first: bool) -> Stepped:
-        """One device step. `eager` calls `compiled_gradient` and `model_step`."""
+        """Run one device step. `eager` calls `compiled_gradient` and `model_step`."""
         if self._method is None:
             self._begin()
         if self._graphed:
@@ -127,23 +135,23 @@ class Compiler:
             return eager(batch, nullcontext)
         if is_first:
             return self._run_first(eager, batch)
-        self._is_worth_a_kernel = self._is_worth_compiling(batch)
+        self._batch_is_worth_compiling = self._is_worth_compiling(batch)
         try:
             if self._update is None and self._gradient is None:
                 self._choose_kernels()
-                if self._update and self._is_worth_a_kernel:
+                if self._update and self._batch_is_worth_compiling:
                     build_ahead = partial(self._build_later_kernels, self._update, batch)
                     with inductor.before_waiting(build_ahead):
                         return self._update(batch)
-            if self._update and self._is_worth_a_kernel:
+            if self._update and self._batch_is_worth_compiling:
                 return self._update(batch)
         except NotCompiled as reason:
             self._give_up(str(reason))
         return eager(batch, nullcontext)
 
     def compiled_gradient(self, micro_batch: Batch) -> Step | None:
-        """The task's step with its backward pass done, if that much is compiled."""
-        if self._gradient is None or not self._is_worth_a_kernel:
+        """Return the task's step with its backward pass done, if that much is compiled."""
+        if self._gradient is None or not self._batch_is_worth_compiling:
             return None
         try:
             return self._gradient(micro_batch)
@@ -152,17 +160,17 @@ class Compiler:
             return None
 
     def compiled_validation(self, task: Task, batch: Batch) -> Step | None:
-        """The step of `task` in eval mode, if that is compiled. A short batch never is."""
-        if self._method is not Method.TRACED or not self._validates:
+        """Return the step of `task` in eval mode, if that is compiled. A short batch never is."""
+        if self._method is not Method.TRACED or not self._compiles_validation:
             return None
-        if rows_of(batch) != -(-self._full_rows // self._train.grad_accum_steps):
+        if rows_of(batch) != math.ceil(self._full_rows / self._train.grad_accum_steps):
             return None
         try:
             if self._validation is None:
                 self._validation = CompiledValidation(task)
             return self._validation(batch)
         except NotCompiled:
-            self._validates = False
+            self._compiles_validation = False
             return None
 
     def _choose(self, in_sweep: bool) -> bool:
@@ -177,7 +185,7 @@ class Compiler:
         return self._has_compiler()
 
     def _can_trace(self) -> bool:
-        """As far as the device and the settings tell."""
+        """Return whether the device and the settings allow a trace."""
         train = self._train
         if not on_host(self._device) or self._experiment.scaling.strategy == "fsdp":
             return False
@@ -210,8 +218,10 @@ class Compiler:
     def _agree_with_workers(self) -> None:
         """Choose what all workers must do alike. `_method` is no guide: one may change it alone."""
         wanted = self.chosen and not self._predates_tracing
-        own = (wanted and FlatAverage.suits(self._task), wanted and bool(inductor.compiler()))
-        flat_votes, descent_votes = zip(*self._group.gather(own), strict=True)
+        wants_flat = wanted and FlatAverage.suits(self._task)
+        wants_descent = wanted and bool(inductor.compiler())
+        votes = self._group.gather((wants_flat, wants_descent))
+        flat_votes, descent_votes = zip(*votes, strict=True)
         if all(flat_votes):
             self._device_step.gradients.average_with(FlatAverage(self._task))
         if all(descent_votes):
@@ -274,8 +284,9 @@ class Compiler:
             self._gradient = CompiledGradient(task, device_step.precision)
         elif has_state(device_step.optimizer):  # It has none while no batch has had a label.
             has_own_hook = type(task).after_update is not Task.after_update
-            is_seen = has_own_hook and not is_shipped(type(task).__module__)
-            self._update = CompiledUpdate(task, device_step, is_seen or bool(self._train.callbacks))
+            has_users_hook = has_own_hook and not is_shipped(type(task).__module__)
+            keep_gradients = has_users_hook or bool(self._train.callbacks)
+            self._update = CompiledUpdate(task, device_step, keep_gradients)
 
     def _build_later_kernels(self, update: CompiledUpdate, batch: Batch) -> None:
         """Build those of the short last batch and of validation, while another worker compiles.
@@ -291,7 +302,7 @@ class Compiler:
             with suppress(Exception):
                 update.build_ahead(last)
         has_users_rows = self._experiment.data.transform or self._data.info.kind == "dataset"
-        if validation and self._validates and not has_users_rows:
+        if validation and self._compiles_validation and not has_users_rows:
             ema = self._device_step.ema
             with suppress(Exception), keeping_random_state():
                 task = copy.deepcopy(cast(Task, ema.model) if ema else self._task)
@@ -321,8 +332,8 @@ def _has_fixed_shapes(experiment: Experiment, info: DataInfo) -> bool:
 
 _SHAPING = {"batch_size", "grad_accum_steps", "gradient_checkpointing", "freeze", "distill"}
 _SHAPING |= {"label_smoothing", "precision", "deterministic", *LOSS_KEYS}
-_dynamo_has: list[Any] = []
-"""What Dynamo's cache in this process holds the step of."""
+_dynamo_cache_key: list[Any] = []
+"""This describes the step that Dynamo's cache in this process holds."""
 
 
 def _with_dynamo(
@@ -336,8 +347,8 @@ def _with_dynamo(
     fixed_shapes = _has_fixed_shapes(experiment, info) and info.kind != "dataset"
     settings = experiment.train.model_dump(include=_SHAPING)
     key = [type(own_module(task)), repr(experiment.model), info, settings, eager_masks]
-    if not fixed_shapes or key != _dynamo_has:
+    if not fixed_shapes or key != _dynamo_cache_key:
         torch.compiler.reset()
-        _dynamo_has[:] = key
+        _dynamo_cache_key[:] = key
     dynamic = False if fixed_shapes else None
     return torch.compile(task.step, dynamic=dynamic, options={"fallback_random": eager_masks})

@@ -10,14 +10,15 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Verdict = Literal["continue", "pause", "stop"]
-"""On a validation. A run that pauses writes a checkpoint, and ends as `interrupted`."""
+"""A verdict answers a validation. A run that pauses saves a checkpoint, and ends `interrupted`."""
 
 
 def share(size: int, index: int, parts: int) -> range:
-    """The places that part `index` takes of `size`. Earlier parts are never the smaller ones."""
+    """Return the positions that part `index` takes of `size`. Earlier parts are never smaller."""
     each, extra = divmod(size, parts)
     start = index * each + min(index, extra)
-    return range(start, start + each + (index < extra))
+    length = each + 1 if index < extra else each
+    return range(start, start + length)
 
 
 class Rows(Protocol):
@@ -38,7 +39,7 @@ class Rows(Protocol):
         """One worker's part of each batch of an epoch, from batch `start` on, as CPU tensors.
 
         An epoch has ceil(rows / batch_size) batches, and every worker gets that many. The
-        worker's part is the places `share(batch_size, rank, workers)` that the batch fills,
+        worker's part is the positions `share(batch_size, rank, workers)` that the batch fills,
         so in the last batch it may have no rows. The training split's order depends on `seed`
         and `epoch` alone; other splits keep one order. Global random state is left untouched.
 
@@ -69,17 +70,17 @@ class Membership:
     copied_at: int | None = None
     """The checkpoint of this step is another member's, and has that one's settings."""
     rate_factor: float | None = 1.0
-    """Its rate over that member's. None if that was 0."""
+    """This is its rate divided by that member's, or None if that was 0."""
 
 
 class Observer:
-    """Hears from the loop, on rank 0 only. As it stands it lets a run go to its end in silence."""
+    """Receives the loop's events, on rank 0 only. This base class lets a run go to its end."""
 
     def started(self, step: int, total_steps: int | None) -> None:
         """The loop begins, or goes on from the checkpoint at `step`."""
 
     def logged(self, step: int, metrics: Mapping[str, float]) -> None:
-        """Training metrics, and whatever callbacks log."""
+        """Training metrics have been logged, or whatever callbacks log."""
 
     def validated(self, step: int, metrics: Mapping[str, float], best: bool) -> Verdict:
         """Whether to go on. `best` says that these weights are now the ones in `best/`.
@@ -98,7 +99,7 @@ class Observer:
         """A file was written, at `name` below the trial's folder."""
 
     def notice(self, text: str) -> None:
-        """Something that the user should read."""
+        """Show the user a sentence."""
 
     def interrupted(self) -> bool:
         """Whether to write a checkpoint and leave. Asked at every update, so it must be cheap."""
@@ -118,6 +119,6 @@ class Outcome:
     best_step: int | None = None
     """The step of the weights in `best/`; None where there are none."""
     metrics: Mapping[str, float] = field(default_factory=dict)
-    """Those of the best validation, with the training metrics of that time."""
+    """These are the best validation's metrics, with the training metrics of that time."""
     reason: str | None = None
     """Why the run ended early, as a sentence for the user."""

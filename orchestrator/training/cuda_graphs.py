@@ -15,12 +15,13 @@ from torch import Tensor
 
 from orchestrator.task import Batch, Step, Task
 from orchestrator.training.capturable import Attributes, Watch, sync_debug_mode
-from orchestrator.training.device_step import DeviceStep, Stepped
+from orchestrator.training.update import DeviceStep, Stepped
 
 MOST_SHAPES = 32
 """Batches of further shapes run without a graph."""
 _MOST_CHANGES = 10
 """After so many changes to the model with no replay between them, graphs are given up."""
+_WATCHED_UPDATES = 2
 
 Context = Callable[[], AbstractContextManager[Any]]
 BatchStep = Callable[[Batch, Context], Stepped]
@@ -29,7 +30,7 @@ BatchStep = Callable[[Batch, Context], Stepped]
 
 @cache
 def _stream(device: torch.device) -> torch.cuda.Stream:
-    """One for the process, since cuBLAS keeps a workspace for each."""
+    """Return the process's one side stream, since cuBLAS keeps a workspace for each."""
     return torch.cuda.Stream(device)
 
 
@@ -43,8 +44,12 @@ class GraphedStep:
         device: torch.device,
         notice: Callable[[str], None],
     ) -> None:
-        self._task, self._device_step, self._notice = task, device_step, notice
-        self._stream, self._changes, self._given_up = _stream(device), 0, False
+        self._task = task
+        self._device_step = device_step
+        self._notice = notice
+        self._stream = _stream(device)
+        self._changes = 0
+        self._given_up = False
         self._forget()
 
     def __call__(self, step: BatchStep, batch: Batch) -> Stepped:
@@ -55,8 +60,9 @@ class GraphedStep:
                 self._give_up("the model's attributes or the optimizer's keep changing")
         shapes = tuple((name, value.shape, value.dtype) for name, value in batch.items())
         if self._given_up or (shapes not in self._watches and len(self._watches) >= MOST_SHAPES):
-            return _detached(step(batch, contextlib.nullcontext))
-        if graph := self._graphs.get(shapes):
+            return _run_eagerly(step, batch)
+        graph = self._graphs.get(shapes)
+        if graph:
             self._changes = 0
             return graph.replay(batch)
         with self._on_side_stream():
@@ -65,9 +71,9 @@ class GraphedStep:
     def _prepare(self, step: BatchStep, batch: Batch, shapes: Any) -> Stepped:
         if shapes not in self._watches:
             self._watches[shapes] = []
-            return _detached(step(batch, contextlib.nullcontext))
+            return _run_eagerly(step, batch)
         watches = self._watches[shapes]
-        if len(watches) < 2:
+        if len(watches) < _WATCHED_UPDATES:
             watch = Watch(self._task)
             watches.append(watch)
             with watch.update(self._attributes):
@@ -77,15 +83,15 @@ class GraphedStep:
             return result
         if self._attributes.obstacle:
             self._give_up(self._attributes.obstacle)
-            return _detached(step(batch, contextlib.nullcontext))
+            return _run_eagerly(step, batch)
         if not self._device_step.optimizer_step.on_device:  # as a checkpoint may have left it
             self._give_up("the optimizer's step is not all on the GPU")
-            return _detached(step(batch, contextlib.nullcontext))
+            return _run_eagerly(step, batch)
         try:
             graph = self._graphs[shapes] = _Graph(step, batch, self._device_step, self._pool)
         except _NotCaptured as error:
             self._give_up(f"capturing the step failed: {error}")
-            return _detached(step(batch, contextlib.nullcontext))
+            return _run_eagerly(step, batch)
         return graph.replay(batch)
 
     @contextlib.contextmanager
@@ -121,7 +127,7 @@ class _Graph:
         with torch.cuda.graph(self._graph, pool, stream, capture_error_mode="thread_local"):
             try:
                 with sync_debug_mode("error"):  # before CUDA sees a wait, and spoils the capture
-                    self._result = _detached(step(self._inputs, contextlib.nullcontext))
+                    self._result = _run_eagerly(step, self._inputs)
                 _mapped(self._result, tensors.append)
                 self._numbers = torch.stack([tensor.float().reshape(()) for tensor in tensors])
             except (torch.OutOfMemoryError, torch.AcceleratorError):
@@ -140,6 +146,10 @@ class _Graph:
             parameter.grad = gradient
         numbers = iter(self._numbers.clone().unbind())  # The next replay overwrites them.
         return _mapped(self._result, lambda _: next(numbers))
+
+
+def _run_eagerly(step: BatchStep, batch: Batch) -> Stepped:
+    return _detached(step(batch, contextlib.nullcontext))
 
 
 def _detached(result: Stepped) -> Stepped:

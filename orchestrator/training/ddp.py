@@ -19,6 +19,8 @@ from orchestrator.training.devices import device_of
 Loss = Callable[[], Tensor | None]
 """Runs a forward pass. None is for a pass that has nothing to backpropagate."""
 
+_ONE_BUCKET_MB = 2**20
+
 
 def total_norm(gradients: list[Tensor]) -> Tensor:
     norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
@@ -32,16 +34,16 @@ class Reducer(ABC):
     """Every worker must make every forward and backward pass."""
 
     def passes(self, micro_batches: list[Any]) -> list[Any]:
-        """This worker's micro-batches, and then any that it runs only to stay in step."""
+        """Return this worker's micro-batches, and then any that it runs only to stay in step."""
         return micro_batches
 
     @abstractmethod
     def add(self, loss: Loss) -> None:
-        """A pass that is not the last of its update."""
+        """Make a pass that is not the last of its update."""
 
     @abstractmethod
     def add_and_average(self, loss: Loss, message: Callable[[], Sequence[Number]]) -> Tensor:
-        """The last pass. Leaves the mean of the workers' gradients, and returns their messages'."""
+        """Make the last pass. Leave the workers' mean gradient, and return their mean message."""
 
     def norm(self, gradients: list[Tensor]) -> Tensor:
         """Return the norm of the whole gradient, given this worker's part of it."""
@@ -72,7 +74,8 @@ class DDPModel(Reducer):
         self._sparse = {layer.weight for layer in sparse.sparse_layers(model)}
         self._reduced_dense: set[Tensor] = set()
         if not sparse.reduces_sparse(device_of(model)):
-            self._sparse, self._reduced_dense = set(), self._sparse
+            self._reduced_dense = self._sparse
+            self._sparse = set()
             for layer in sparse.sparse_layers(model):
                 layer.sparse = False
         tallied = _Tallied(model, message_size + len(self._parameters))
@@ -82,37 +85,43 @@ class DDPModel(Reducer):
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(tallied, private)
         # Collectives of the model's own could cross with those of early buckets, so it gets one.
         coupled = getattr(model, "couples_rows", False)
-        self.wrapped = DistributedDataParallel(tallied, bucket_cap_mb=2**20 if coupled else None)
+        self.wrapped = DistributedDataParallel(
+            tallied, bucket_cap_mb=_ONE_BUCKET_MB if coupled else None
+        )
         self._edges = [get_gradient_edge(p) for p in self._parameters]
         self._reached: set[int] = set()
         for index, edge in enumerate(self._edges):
-            edge.node.register_hook(partial(_note, self._reached, index))
+            edge.node.register_hook(partial(_mark_reached, self._reached, index))
         self._settle_buckets()
 
     def add(self, loss: Loss) -> None:
         with self.wrapped.no_sync():
-            if (value := self.wrapped(loss)) is not None:
+            value = self.wrapped(loss)
+            if value is not None:
                 value.backward()
 
     def add_and_average(self, loss: Loss, message: Callable[[], Sequence[Number]]) -> Tensor:
         self._reached.clear()
-        if (value := self.wrapped(loss)) is not None:
+        value = self.wrapped(loss)
+        if value is not None:
             value.backward()
         used = [p.grad is not None for p in self._parameters]
-        # DDP finishes once it has heard of every parameter, so those left out get zeros.
+        # DDP finishes once it has seen every parameter, so those left out get zeros.
         absent = [index for index in range(len(used)) if index not in self._reached]
         roots: list[Any] = [self._tally, *(self._edges[index] for index in absent)]
         torch.autograd.backward(roots, [self._pack(message(), used), *map(self._zeros, absent)])
-        heard, self._tally.grad = self._tally.grad, None
-        assert heard is not None
+        averages = self._tally.grad
+        self._tally.grad = None
+        assert averages is not None
         if not all(used):
-            users = heard[self._message_size :].tolist()
+            users = averages[self._message_size :].tolist()
             for parameter, share in zip(self._parameters, users, strict=True):
                 if not share:  # As on one worker, the optimizer then passes over it.
                     parameter.grad = None
         for weight in self._reduced_dense:
-            weight.grad = None if weight.grad is None else weight.grad.to_sparse(1)
-        return heard[: self._message_size]
+            if weight.grad is not None:
+                weight.grad = weight.grad.to_sparse(1)
+        return averages[: self._message_size]
 
     def _settle_buckets(self) -> None:
         """DDP regroups its buckets after its first pass, which changes the order of its sums.
@@ -160,7 +169,8 @@ class FlatAverage(Reducer):
         return all(p.dtype == torch.float32 and p.is_contiguous() for p in model.parameters())
 
     def add(self, loss: Loss) -> None:
-        if (value := loss()) is not None:
+        value = loss()
+        if value is not None:
             value.backward()
 
     def add_and_average(self, loss: Loss, message: Callable[[], Sequence[Number]]) -> Tensor:
@@ -172,17 +182,17 @@ class FlatAverage(Reducer):
         flat = torch.cat([piece.reshape(-1) for piece in pieces])
         dist.all_reduce(flat)
         flat /= dist.get_world_size()
-        *gradients, heard = flat.split_with_sizes([*self._sizes, len(pieces[-1])])
-        users = heard.tolist()[-len(used) :]
+        *gradients, averages = flat.split_with_sizes([*self._sizes, len(pieces[-1])])
+        users = averages.tolist()[-len(used) :]
         for parameter, gradient, share in zip(parameters, gradients, users, strict=True):
             parameter.grad = gradient.view_as(parameter) if share else None
-        return heard[: -len(used)]
+        return averages[: -len(used)]
 
 
 def shared_buffers(model: nn.Module) -> list[str]:
-    """Those that workers take from rank 0. A sparse one, such as a graph, cannot be broadcast."""
+    """Name the buffers that workers take from rank 0. A sparse one cannot be broadcast."""
     return [n for n in persistent_buffers(model) if model.get_buffer(n).layout == torch.strided]
 
 
-def _note(reached: set[int], index: int, *gradients: Any) -> None:
+def _mark_reached(reached: set[int], index: int, *gradients: Any) -> None:
     reached.add(index)

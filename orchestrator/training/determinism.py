@@ -17,22 +17,22 @@ _thread = threading.local()
 
 @contextlib.contextmanager
 def deterministic(wanted: bool) -> Iterator[None]:
-    """Only kernels that give the same bits each time."""
+    """Allow only kernels that give the same bits each time."""
     if not wanted:
         yield
         return
     cudnn = torch.backends.cudnn
-    was_on, only_warned = (
-        torch.are_deterministic_algorithms_enabled(),
-        torch.is_deterministic_algorithms_warn_only_enabled(),
-    )
+    was_on = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
     before = cudnn.enabled, cudnn.benchmark
     torch.use_deterministic_algorithms(True)
-    cudnn.benchmark, _thread.is_deterministic = False, True
+    cudnn.benchmark = False
+    _thread.is_deterministic = True
     try:
         with variables(**{_WORKSPACE: os.environ.get(_WORKSPACE, ":4096:8")}):
             yield
     except RuntimeError as error:
+        # Torch has no type or code for this error, and only its text names the operation.
         operation, found, _ = str(error).partition(" does not have a deterministic implementation")
         if not found:
             raise
@@ -48,7 +48,7 @@ def deterministic(wanted: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def outside_deterministic_mode() -> Iterator[None]:
-    """For metrics, which are computed on the CPU and come out the same anyway.
+    """Leave the mode for metrics, which are computed on the CPU and come out the same anyway.
 
     In that mode torchmetrics counts with a table of rows × classes². The mode is the whole
     process's, so only the thread that trains may leave it.

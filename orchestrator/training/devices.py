@@ -41,18 +41,19 @@ def device_of(module: nn.Module) -> torch.device:
 
 
 def give_back_large_blocks() -> None:
-    """From now on in this process. glibc keeps freed blocks of up to 32 MiB, and reuses few."""
+    """Have glibc return large blocks from now on. It keeps those up to 32 MiB, and reuses few."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2 * _MB)
 
 
 class MemoryMonitor:
-    """This worker's memory, in MiB."""
+    """Measures this worker's memory, in MiB."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._process = psutil.Process()
-        self._resident, self._read_at = 0.0, -math.inf
+        self._resident = 0.0
+        self._read_at = -math.inf
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
 
@@ -69,12 +70,13 @@ class MemoryMonitor:
         return used
 
     def used(self) -> float:
-        """What `train.max_memory_mb` limits."""
+        """Return the amount that `train.max_memory_mb` limits."""
         self._read_resident_size()
         return self.metrics().get("device_memory_mb", self._resident)
 
     def _read_resident_size(self) -> None:
-        self._resident, self._read_at = self._process.memory_info().rss / _MB, time.monotonic()
+        self._resident = self._process.memory_info().rss / _MB
+        self._read_at = time.monotonic()
 
     def clean_up(self) -> None:
         gc.collect()

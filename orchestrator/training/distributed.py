@@ -11,7 +11,7 @@ import torch.distributed as dist
 from orchestrator.errors import OrchestratorError
 
 T = TypeVar("T")
-_SHORT = 2048
+_SHORT_MESSAGE_BYTES = 2048
 
 
 @dataclass(frozen=True)
@@ -23,22 +23,22 @@ class ProcessGroup:
 
     @classmethod
     def current(cls) -> "ProcessGroup":
-        """torch.distributed's default group, if there is one."""
+        """Return torch.distributed's default group, or one of this process alone."""
         if dist.is_available() and dist.is_initialized():
             return cls(dist.get_rank(), dist.get_world_size())
         return cls()
 
     def gather(self, value: T) -> list[T]:
-        """Every worker's value, in the order of their ranks. Tensors must be on the CPU."""
+        """Return every worker's value, in the order of their ranks. Tensors must be on the CPU."""
         if self.size == 1:
             return [value]
         # One collective carries a short value. all_gather_object needs two: sizes, then contents.
         content = pickle.dumps(value)
-        fits = len(content) <= _SHORT
-        padded = bytearray((content if fits else b"").ljust(_SHORT, b"\0"))
+        fits = len(content) <= _SHORT_MESSAGE_BYTES
+        padded = bytearray((content if fits else b"").ljust(_SHORT_MESSAGE_BYTES, b"\0"))
         device = "cpu" if "cpu" in dist.get_backend_config() else "cuda"
         mine = torch.frombuffer(padded, dtype=torch.uint8).to(device)
-        rows = mine.new_empty(self.size, _SHORT)
+        rows = mine.new_empty(self.size, _SHORT_MESSAGE_BYTES)
         dist.all_gather(list(rows), mine)
         received = [row.tobytes() for row in rows.cpu().numpy()]
         if all(each[0] for each in received):  # No pickle starts with a zero.

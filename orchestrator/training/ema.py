@@ -44,12 +44,12 @@ class ModelEMA:
         self.updates += taken
 
     def next_weight(self) -> Any:
-        """The share of the way to the live weights that the next update goes."""
+        """Return the share of the way to the live weights that the next update goes."""
         return 1 - at_most((1 + self.updates) / (10 + self.updates), self._decay)
 
     @torch.no_grad()
     def move(self, weight: Number, taken: Flag = True) -> None:
-        if isinstance(weight, torch.Tensor):  # which a fused lerp does not take
+        if isinstance(weight, torch.Tensor):  # A fused lerp takes no tensor for its weight.
             moves = torch._foreach_sub(self._live, self._averages)
             torch._foreach_mul_(moves, weight * taken)
             torch._foreach_add_(self._averages, moves)
@@ -59,8 +59,9 @@ class ModelEMA:
             average.copy_(live)
         for name in self._buffers:  # Looked up each time, as a model may replace a buffer.
             copied, buffer = self.model.get_buffer(name), self._source.get_buffer(name)
-            undecided = isinstance(taken, torch.Tensor) and not buffer.is_sparse
-            copied.copy_(buffer.where(torch.as_tensor(taken), copied) if undecided else buffer)
+            if isinstance(taken, torch.Tensor) and not buffer.is_sparse:
+                buffer = buffer.where(taken, copied)
+            copied.copy_(buffer)
 
 
 def _computed_tensors(model: nn.Module) -> list[torch.Tensor]:

@@ -15,7 +15,7 @@ from orchestrator.training.matching import Layout, Matcher
 
 
 def matching(names: Iterable[str], pattern: str, key: str) -> list[str]:
-    """The names that a shell pattern covers. A module's name covers all that is in it."""
+    """Return the names that a shell pattern covers. A module's name covers all that is in it."""
     names = list(names)
     found = [n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
     if not found:
@@ -31,7 +31,7 @@ def matching_parameters(module: nn.Module, pattern: str, key: str) -> list[nn.Pa
 
 
 def freeze(module: nn.Module, patterns: Sequence[str]) -> None:
-    """A frozen batch norm also keeps its running statistics."""
+    """Freeze the matching parameters. A frozen batch norm also keeps its running statistics."""
     frozen = {p for each in patterns for p in matching_parameters(module, each, "train.freeze")}
     for parameter in frozen:
         parameter.requires_grad_(False)
@@ -50,7 +50,8 @@ def initialise(module: nn.Module, config: InitConfig, preprocessing: Mapping[str
     skipped = {n for each in config.skip for n in matching(state, each, "train.init_from.skip")}
     shared = [name for name in state if name in stored and name not in skipped]
     differences = ""
-    if "encoder" in preprocessing and (before := stored_preprocessing(config)):
+    before = stored_preprocessing(config) if "encoder" in preprocessing else {}
+    if before:
         old = Layout.of(before)
         matcher = Matcher(old, Layout.of(preprocessing, like=old), str(config.path))
         stored |= matcher.matched(module, {name: stored[name] for name in shared}, bool(skipped))
@@ -73,7 +74,7 @@ def initialise(module: nn.Module, config: InitConfig, preprocessing: Mapping[str
 
 
 def stored_preprocessing(config: InitConfig) -> dict[str, Any]:
-    """Empty for weights that come without the description of how their data was encoded."""
+    """Return how the weights' data was encoded, or nothing if they come without a description."""
     folder, file = _weights_file(config)
     if file != model_folder.WEIGHTS or not folder.exists(model_folder.DESCRIPTION):
         return {}
@@ -82,8 +83,8 @@ def stored_preprocessing(config: InitConfig) -> dict[str, Any]:
 
 
 def _weights_file(config: InitConfig) -> tuple[Folder, str]:
-    place = Folder.at(config.path)
-    if place.name.endswith(".safetensors") and place.parent.exists(place.name):
-        return place.parent, place.name
-    found = model_folder.find_model(place, "train.init_from")
+    path = Folder.at(config.path)
+    if path.name.endswith(".safetensors") and path.parent.exists(path.name):
+        return path.parent, path.name
+    found = model_folder.find_model(path, "train.init_from")
     return model_folder.require_single(found, "train.init_from"), model_folder.WEIGHTS

@@ -12,7 +12,7 @@ from orchestrator.task import Task
 from orchestrator.training.build import own_module
 from orchestrator.training.distributed import ProcessGroup
 
-Held = Callable[[], Mapping[str, Tensor]]
+LocalWeights = Callable[[], Mapping[str, Tensor]]
 """Gives this worker's part of the weights."""
 
 
@@ -23,10 +23,11 @@ class FrozenWeights:
     """
 
     def __init__(self, task: Task, group: ProcessGroup) -> None:
-        self._task, self._group = task, group
+        self._task = task
+        self._group = group
         self.digests: dict[str, str] = {}
         """The digest of each whole tensor, by its name."""
-        self._held: dict[str, str] = {}
+        self._local_digests: dict[str, str] = {}
 
     def store(self, job: Folder) -> None:
         """Write them into the job's folder. Call this before the model is sharded."""
@@ -45,21 +46,21 @@ class FrozenWeights:
 
         self.digests = self._group.lead(write) if names else {}
 
-    def watch(self, weights: Held) -> None:
+    def watch(self, weights: LocalWeights) -> None:
         if self.digests and not self._task.frozen_base:
-            held = weights()
-            self._held = {name: frozen.digest(held[name]) for name in self.digests}
+            local = weights()
+            self._local_digests = {name: frozen.digest(local[name]) for name in self.digests}
 
-    def drop_changed(self, weights: Held) -> None:
-        if not self._held:
+    def drop_changed(self, weights: LocalWeights) -> None:
+        if not self._local_digests:
             return
-        held = weights()
+        local = weights()
         changed = []
-        for name, digest in self._held.items():
-            if name not in held or frozen.digest(held[name]) != digest:
+        for name, digest in self._local_digests.items():
+            if name not in local or frozen.digest(local[name]) != digest:
                 changed.append(name)
         for name in set().union(*self._group.gather(changed)):
-            del self.digests[name], self._held[name]
+            del self.digests[name], self._local_digests[name]
 
 
 def _is_plain(tensor: Tensor) -> bool:

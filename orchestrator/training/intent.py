@@ -12,7 +12,7 @@ _OWN_LOOP = ("training_step", "configure_optimizers")
 
 
 def refuse_own_loop(model: Any) -> None:
-    """`model` is a module or its class."""
+    """Refuse a module, or its class, that has a training loop of its own."""
     kind = model if isinstance(model, type) else type(model)
     lightning = any(base.__name__ == "LightningModule" for base in kind.__mro__)
     if not issubclass(kind, Task) and (lightning or all(hasattr(kind, n) for n in _OWN_LOOP)):
@@ -33,20 +33,20 @@ def note_ignored_methods(module: nn.Module, notice: Callable[[str], None]) -> No
 
 
 def start_training(task: Task, module: nn.Module, notice: Callable[[str], None]) -> None:
-    """Train mode, but for the parts of `module` that its author left in eval mode.
+    """Set train mode, except in the parts of `module` that its author left in eval mode.
 
     A module that is in eval mode as a whole, as `from_pretrained` gives it, is meant to be trained.
     """
-    left = {name: part for name, part in module.named_modules() if not part.training}
+    in_eval_mode = {name: part for name, part in module.named_modules() if not part.training}
     task.train()
-    if "" in left:
-        if any(map(_depends_on_mode, left.values())):
+    if "" in in_eval_mode:
+        if any(map(_depends_on_mode, in_eval_mode.values())):
             notice("The model was in eval mode as a whole, and is put in train mode.")
         return
-    for part in left.values():
+    for part in in_eval_mode.values():
         part.training = False
-    outermost = [name for name in left if name.rpartition(".")[0] not in left]
-    names = [name for name in outermost if any(map(_depends_on_mode, left[name].modules()))]
+    outermost = [name for name in in_eval_mode if name.rpartition(".")[0] not in in_eval_mode]
+    names = [name for name in outermost if any(map(_depends_on_mode, in_eval_mode[name].modules()))]
     if names:
         notice(
             f"The model left {', '.join(names[:5])} in eval mode, and so it stays: no dropout, and "

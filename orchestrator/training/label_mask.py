@@ -26,7 +26,7 @@ class MaskedSteps:
     def __init__(self, task: Task) -> None:
         self._task = task
         self.reads_mask: bool | None = None
-        """Known after the first batch that has a mask."""
+        """This is known after the first batch that has a mask."""
 
     def __call__(self, step: Callable[[Batch], Step], batch: Batch) -> Step:
         """`step` is the task's, perhaps compiled."""
@@ -35,7 +35,8 @@ class MaskedSteps:
         if mask is None or self.reads_mask:
             return step(batch)
         if self.reads_mask is None:
-            device, asked = device_of(self._task), set[str]()
+            device = device_of(self._task)
+            asked: set[str] = set()
             before = randomness.random_state(device)
             result = self._task.step(WatchedBatch(batch, asked))
             self.reads_mask = LABEL_MASK in asked
@@ -53,7 +54,7 @@ class MaskedSteps:
         with allowing_one_row(batch_norms([self._task])) if lone_row else nullcontext():
             step = self._task.step(batch)
         if not isinstance(step, Step):
-            return step  # which its caller refuses
+            return step  # The caller refuses this.
         if not has_any:
             return Step(step.loss, count=0)
         return dataclasses.replace(step, count=rows_of(batch)) if step.count is None else step

@@ -1,6 +1,7 @@
 """One worker's model and optimizer, put together as the settings ask."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any, cast
@@ -27,7 +28,6 @@ from orchestrator.training.contract import Membership, Rows, TrialData
 from orchestrator.training.cuda_graphs import Context
 from orchestrator.training.ddp import shared_buffers
 from orchestrator.training.determinism import has_recurrent_dropout
-from orchestrator.training.device_step import Stepped
 from orchestrator.training.distributed import SINGLE_PROCESS, ProcessGroup
 from orchestrator.training.evaluation import evaluating, placed_batches
 from orchestrator.training.frozen_weights import FrozenWeights
@@ -39,11 +39,16 @@ from orchestrator.training.objective import Objective
 from orchestrator.training.optimizers import build_optimizer
 from orchestrator.training.plan import Plan
 from orchestrator.training.schedules import Plateau, PlateauState, Schedule
-from orchestrator.training.takeover import take_over
-from orchestrator.training.update import Update, Updater
+from orchestrator.training.update import Stepped
+from orchestrator.training.updater import TrainerUpdater, Update
+
+_SEED_STRIDE = 0x9E3779B1
+"""The seeds of consecutive updates are this far apart. An odd stride repeats no seed."""
 
 
 class Learner:
+    """Updates, validates, saves and loads the model. The loop decides when."""
+
     def __init__(
         self,
         experiment: Experiment,
@@ -57,52 +62,52 @@ class Learner:
         in_sweep: bool = False,
     ) -> None:
         """`job` is where the frozen weights are stored. Without it nothing leaves them out."""
-        train = self._train = experiment.train
-        self._seed, self._group, self._device = experiment.seed, group, device
+        train = experiment.train
+        self._train = train
+        self._seed = experiment.seed
+        self._group = group
+        self._device = device
+        self._notice = notice
         self._plan = Plan.of(train, len(data.train))
-        self._update_seeds = randomness.derive_seed(self._seed, "updates")
+        self._first_update_seed = randomness.derive_seed(self._seed, "updates")
         self._micro_batches = MicroBatcher(train.batch_size, train.grad_accum_steps, group)
-        self.validations, self._notice = 0, notice
-        self.meter = Meter()
         self._optimizer_settings = list(experiment.optimizer.arguments)
+        self.validations = 0
+        self.meter = Meter()
 
         experiment = pretrained_source.as_at_first(experiment, job, resuming)
         self.task = self._build_task(experiment, data)
-        if not resuming:
-            intent.refuse_own_loop(own_module(self.task))
-            intent.note_ignored_methods(own_module(self.task), notice)
-        if train.init_from and not resuming:
-            notice(finetune.initialise(own_module(self.task), train.init_from, data.preprocessing))
-        intent.start_training(self.task, own_module(self.task), notice)
-        finetune.freeze(own_module(self.task), train.freeze)
+        self._prepare_for_training(data, resuming)
         self.frozen = FrozenWeights(self.task, group)
         if job and not resuming and (self.task.frozen_base or train.keep_checkpoints != 0):
             self.frozen.store(job)
+
         self.strategy = strategy_for(experiment, self.task, group, device)
         assert isinstance(self.task.objective, Objective)
-        self.task.objective.place(device)  # now, so that no compiled step has to
+        self.task.objective.move_to(device)  # Otherwise a compiled step would have to.
         self._loss_settings = LossSettings(self.task, train)
-        self.frozen.watch(lambda: self.strategy.held(self.task))
-        self.parameter_count = sum(p.numel() for p in own_module(self.task).parameters())
-        named = own_module(self.task).named_parameters()
-        self._frozen = {name: parameter for name, parameter in named if not parameter.requires_grad}
+        self.frozen.watch(self._local_weights)
+        parameters = dict(own_module(self.task).named_parameters())
+        self.parameter_count = sum(p.numel() for p in parameters.values())
+        self._frozen_parameters = {name: p for name, p in parameters.items() if not p.requires_grad}
+
         self.plateau: Plateau | None = None
-        self.updater = self._build_updater(experiment, notice)
-        if slowness := self.updater.precision.slowness():
-            notice(slowness)
-        size = train.gradient_checkpointing
-        self._checkpointing = ActivationCheckpointing(self.task, size) if size else None
-        self._masked = MaskedSteps(self.task)
-        if train.deterministic and has_recurrent_dropout(self.task):
-            torch.backends.cudnn.enabled = False  # until `deterministic` ends
-        self.compiler = Compiler(
-            self.task, self.updater._device_step, experiment, data, group, notice, in_sweep
-        )
-        self._norms = batch_norms([self.task])
+        self.updater = self._build_updater(experiment)
         self._ema = cast(Task | None, self.updater.average)
-        self._buffers = shared_buffers(self.task) if group.size > 1 else []
-        self._place(self.task)
-        self._seed_own_stream()
+
+        self._checkpointing: ActivationCheckpointing | None = None
+        if train.gradient_checkpointing:
+            self._checkpointing = ActivationCheckpointing(self.task, train.gradient_checkpointing)
+        self._masked_steps = MaskedSteps(self.task)
+        if train.deterministic and has_recurrent_dropout(self.task):
+            torch.backends.cudnn.enabled = False  # `deterministic` restores this when it ends.
+        self.compiler = Compiler(
+            self.task, self.updater.device_step, experiment, data, group, notice, in_sweep
+        )
+        self._batch_norms = batch_norms([self.task])
+        self._shared_buffers = shared_buffers(self.task) if group.size > 1 else []
+        self._set_position(self.task)
+        self._seed_this_worker()
 
     @property
     def scored(self) -> Task:
@@ -110,40 +115,52 @@ class Learner:
         return self.task if self._ema is None else self._ema
 
     def update(self, batch: Batch) -> Update:
-        task, is_first = self.task, not self.updater.step
-        update = self.updater._update(lambda: self.compiler.run(self._device_step, batch, is_first))
-        for step in update.steps:  # Under fp16 a loss may overflow in an update that is skipped.
-            self.meter.add(step, update.loss if self.updater.precision.scales else 0.0)
+        task = self.task
+        is_first = self.updater.step == 0
+        update = self.updater.update_with(
+            lambda: self.compiler.run(self._eager_step, batch, is_first)
+        )
+        # Under fp16 a loss may overflow in an update that is skipped.
+        if_finite = update.loss if self.updater.precision.scales else 0.0
+        for step in update.steps:
+            self.meter.add(step, if_finite)
         if type(task).after_update is not Task.after_update:
-            self._place(task)
+            self._set_position(task)
             if self._ema is not None:
-                self._place(self._ema)
+                self._set_position(self._ema)
             with torch.no_grad():
                 task.after_update(self._ema)
         return update
 
-    def _device_step(self, batch: Batch, around_forward: Context = nullcontext) -> Stepped:
+    def _eager_step(self, batch: Batch, around_forward: Context = nullcontext) -> Stepped:
         parts = self._micro_batches(batch)
         offsets = {id(part): offset for part, offset in parts}
 
         def loss_of(part: Batch) -> Step:
-            self._place(self.task, offsets.get(id(part), 0))
+            self._set_position(self.task, offsets.get(id(part), 0))
             with around_forward():
-                if not self.updater.step and (watched := self._loss_settings.watching(part)):
-                    return self.task.step(watched)  # The compiler gets plain batches only.
-                step = self.compiler.compiled_gradient(part)
-                return step or self._masked(self.compiler.model_step, part)
+                return self._forward(part)
 
-        lone_row = self._norms and any(rows_of(part) == 1 for part, _ in parts)
-        with allowing_one_row(self._norms) if lone_row else nullcontext():
-            return self.updater._device_step(loss_of, [part for part, _ in parts])
+        has_lone_row = bool(self._batch_norms) and any(rows_of(part) == 1 for part, _ in parts)
+        with allowing_one_row(self._batch_norms) if has_lone_row else nullcontext():
+            return self.updater.device_step(loss_of, [part for part, _ in parts])
+
+    def _forward(self, micro_batch: Batch) -> Step:
+        if self.updater.step == 0:
+            watched = self._loss_settings.watching(micro_batch)
+            if watched:
+                return self.task.step(watched)  # The compiler gets plain batches only.
+        step = self.compiler.compiled_gradient(micro_batch)
+        if step is not None:
+            return step
+        return self._masked_steps(self.compiler.model_step, micro_batch)
 
     def check_settings_took_effect(self, batch: Batch) -> None:
         """After an update on `batch`, refuse settings that the model has passed over."""
         if isinstance(self.task, ModuleTask) and self.task.remark:
             self._notice(self.task.remark)
         self._loss_settings.refuse_unused(batch)
-        if self._masked.reads_mask is False:
+        if self._masked_steps.reads_mask is False:
             self._notice(
                 "The model has a loss of its own, so windows in which a target is missing are "
                 f"left out of training and of its scores. {ADVICE}"
@@ -156,7 +173,7 @@ class Learner:
             )
 
     def refuse_thawed(self) -> None:
-        for name, parameter in self._frozen.items():
+        for name, parameter in self._frozen_parameters.items():
             if parameter.grad is not None:
                 raise InputError(
                     f"model: {name} was frozen when the optimizer was built, and DDP and "
@@ -166,52 +183,61 @@ class Learner:
 
     def validate(self, rows: Rows) -> dict[str, float]:
         task = self.scored
-        for name in self._buffers:  # Score rank 0's batch statistics, which are the ones saved.
+        # Score rank 0's batch statistics, which are the ones saved.
+        for name in self._shared_buffers:
             dist.broadcast(task.get_buffer(name), src=0)
-        self._place(task)
-        with randomness.keeping_random_state(self._device), self.updater._evaluating():
+        self._set_position(task)
+        with randomness.keeping_random_state(self._device), self.updater.evaluation_weights():
             batches = placed_batches(task, rows, self._train, self._group)
             metrics = self.strategy.evaluate(task, batches, self.compiler.compiled_validation)
         self.validations += 1
         return metrics
 
     def may_be_best(self) -> bool:
-        self._place(self.task)
+        self._set_position(self.task)
         return self.task.may_be_best()
 
     def artifacts(self, rows: Rows) -> list[Artifact]:
         task = self.scored
         if type(task).artifacts is Task.artifacts:
             return []
-        self._place(task)
-        kept = randomness.keeping_random_state(self._device)
-        with kept, self.updater._evaluating(), evaluating(task):
+        self._set_position(task)
+        with (
+            randomness.keeping_random_state(self._device),
+            self.updater.evaluation_weights(),
+            evaluating(task),
+        ):
             first = next(placed_batches(task, rows, self._train, self._group, together=False))
             return list(task.artifacts(first))
 
     @property
-    def apart(self) -> Mapping[str, str]:
-        """The frozen weights that `weights` leaves out."""
+    def omitted_weights(self) -> Mapping[str, str]:
+        """The digests of the frozen weights that `weights` leaves out, by name."""
         return self.frozen.digests if self.task.frozen_base else {}
 
     def weights(self) -> bytes | None:
-        """Every worker calls this, and rank 0 gets them."""
-        with self.updater._evaluating():
-            return self.strategy.whole(self.scored, self.apart, to_bytes)
+        """Return the scored weights on rank 0, and None elsewhere. Every worker calls this."""
+        with self.updater.evaluation_weights():
+            return self.strategy.with_full_weights(self.scored, self.omitted_weights, to_bytes)
 
     def shared_state(self) -> dict[str, Any]:
-        """What is the same on every worker, or else is a `Shard`. Every worker calls this."""
-        self.frozen.drop_changed(lambda: self.strategy.held(self.task))
+        """Return the state that is the same on every worker, or is a `Shard`. All workers call
+        this.
+        """
+        self.frozen.drop_changed(self._local_weights)
         left_out = self.frozen.digests
         state = self.updater.state_dict() | self.strategy.state(self.updater.optimizer, left_out)
-        if ema := state["ema"]:
+        ema = state["ema"]
+        if ema:
             ema["weights"] = {k: v for k, v in ema["weights"].items() if k not in left_out}
         if self.plateau:
             state["plateau"] = dataclasses.asdict(self.plateau.state)
-        return {"model": state["model"], **state, **({"frozen": left_out} if left_out else {})}
+        if left_out:
+            state["frozen"] = left_out
+        return {"model": state["model"], **state}  # The weights come first in the manifest.
 
-    def own_state(self) -> dict[str, Any]:
-        self._place(self.task)
+    def worker_state(self) -> dict[str, Any]:
+        self._set_position(self.task)
         return {
             "random": randomness.random_state(self._device),
             "task": {k: v.detach().cpu() for k, v in self.task.training_state().items()},
@@ -220,32 +246,57 @@ class Learner:
         }
 
     def load(self, checkpoint: Checkpoint, membership: Membership | None = None) -> dict[str, Any]:
-        """Returns its state. Those that saved it may be more or fewer than the workers now."""
+        """Load a checkpoint and return its state. Another number of workers may have saved it."""
         shared = self.strategy.read(checkpoint)
         if membership and shared["step"] == membership.copied_at:
-            optimizer = self.updater.optimizer
-            take_over(shared, optimizer, self._optimizer_settings, membership.rate_factor)
-        workers, self.frozen.digests = shared["workers"], shared.get("frozen", {})
+            self._apply_own_settings(shared, membership.rate_factor)
+        self.frozen.digests = shared.get("frozen", {})
         left_out = frozen.read(checkpoint.folder, self.frozen.digests)
         self.strategy.load(shared["model"] | left_out)
-        self.frozen.watch(lambda: self.strategy.held(self.task))
+        self.frozen.watch(self._local_weights)
         if shared["ema"]:
             shared["ema"]["weights"] |= left_out
         self.updater.load_state_dict(shared)
         if self.plateau:
             self.plateau.state = PlateauState(**shared["plateau"])
         self.validations = shared["progress"]["validations"]
-        self._place(self.task)
+        self._load_worker_states(shared["workers"])
+        return shared
+
+    def _load_worker_states(self, workers: list[dict[str, Any]]) -> None:
+        self._set_position(self.task)
         self.task.load_training_state(
             [{k: v.to(self._device) for k, v in state["task"].items()} for state in workers]
         )
         rank, size = self._group.rank, self._group.size
         self.meter = Meter(merge(state["meter"] for state in workers[rank::size]))
         self.compiler.load_state_dict(workers[rank % len(workers)].get("compile"))
-        self._seed_own_stream()
+        self._seed_this_worker()
         if rank < len(workers):
             randomness.set_random_state(workers[rank]["random"], self._device)
-        return shared
+
+    def _apply_own_settings(self, state: dict[str, Any], rate_factor: float | None) -> None:
+        """Put this trial's settings into the state of a checkpoint that PBT has copied to it.
+
+        The rates are multiplied, so that what a callback has done to them stays.
+        """
+        rates = state["rates"]
+        stored_groups = state["optimizer"]["param_groups"]
+        groups = self.updater.optimizer.param_groups
+        for index, (stored, group) in enumerate(zip(stored_groups, groups, strict=True)):
+            for key in self._optimizer_settings:
+                if key in group and key != "lr":
+                    stored[key] = group[key]
+            base = float(group["lr"])
+            if rate_factor is not None:
+                scaled = rates["bases"][index] * rate_factor
+                if not math.isclose(scaled, base):
+                    base = scaled
+                stored["lr"] = stored["lr"] * rate_factor
+            rates["bases"][index] = base
+        factor = rate_factor or 1.0
+        rates["ceilings"] = {key: rate * factor for key, rate in rates["ceilings"].items()}
+        state["progress"] |= {"best_step": None, "best": {}, "stale": 0}
 
     def _build_task(self, experiment: Experiment, data: TrialData) -> Task:
         task = build_task(experiment.model, data.info, self._train, self._seed)
@@ -260,49 +311,71 @@ class Learner:
                 task.predict(next(placed_batches(task, data.train, self._train, SINGLE_PROCESS)))
         return task
 
-    def _build_updater(self, experiment: Experiment, notice: Callable[[str], None]) -> Updater:
-        train, plan = self._train, self._plan
-        floor, idle = experiment.schedule.min_lr or 0.0, experiment.schedule.idle_keys()
-        if floor > experiment.optimizer.lr and "min_lr" not in idle:
-            notice(f"Warning: schedule.min_lr, {floor:g}, is above optimizer.lr, which caps it.")
-        noam = experiment.schedule.name == "noam"
-        width = model_width(experiment.model, self.task) if noam else None
-        planned = Schedule(
-            experiment.schedule, experiment.optimizer.lr, plan.total, plan.epoch, width
-        )
-        schedule, plateau = planned.build(), None
-        if experiment.schedule.name == "plateau":
-            plateau = self.plateau = Plateau(experiment, planned.warmup)
-            if train.patience and train.patience <= plateau.patience + 1:
-                notice(
-                    f"Warning: train.patience, {train.patience}, ends the run before a plateau of "
-                    f"{plateau.patience + 1} validations can lower the rate. Raise it, or lower "
-                    "schedule.patience."
-                )
-        trained, graphs = self.strategy.trained, train.compile == "cuda_graphs"
-        updater = Updater(
+    def _prepare_for_training(self, data: TrialData, resuming: bool) -> None:
+        """Check the model, load `train.init_from`, set train mode and apply `train.freeze`."""
+        module = own_module(self.task)
+        if not resuming:
+            intent.refuse_own_loop(module)
+            intent.note_ignored_methods(module, self._notice)
+            if self._train.init_from:
+                self._notice(finetune.initialise(module, self._train.init_from, data.preprocessing))
+        intent.start_training(self.task, module, self._notice)
+        finetune.freeze(module, self._train.freeze)
+
+    def _build_updater(self, experiment: Experiment) -> TrainerUpdater:
+        train = self._train
+        schedule = self._build_schedule(experiment)
+        optimizer = build_optimizer(
+            experiment.optimizer,
             self.task,
-            build_optimizer(
-                experiment.optimizer, self.task, train.lr_scales, notice, trained, graphs
-            ),
-            precision=train.precision,
-            loss_scale=train.loss_scale,
-            grad_clip=train.grad_clip,
-            ema_decay=train.ema_decay,
-            schedule=lambda t, _: schedule(t) * (plateau.state.multiple if plateau else 1.0),
-            total_steps=plan.total,
-            _reducer=self.strategy.reducer,
+            train.lr_scales,
+            self._notice,
+            trained=self.strategy.trained,
+            for_graphs=train.compile == "cuda_graphs",
         )
-        updater._optimizer_step.for_graphs = graphs
+        updater = TrainerUpdater(
+            self.task, optimizer, train, schedule, self._plan.total, self.strategy.reducer
+        )
+        warning = updater.precision.slowness()
+        if warning:
+            self._notice(warning)
         return updater
 
-    def _seed_own_stream(self) -> None:
+    def _build_schedule(self, experiment: Experiment) -> Callable[[int, int], float]:
+        """Return the multiple of the rate for each update, and set `plateau` if there is one."""
+        config, lr = experiment.schedule, experiment.optimizer.lr
+        min_lr = config.min_lr or 0.0
+        if min_lr > lr and "min_lr" not in config.idle_keys():
+            self._notice(
+                f"Warning: schedule.min_lr, {min_lr:g}, is above optimizer.lr, which caps it."
+            )
+        width = model_width(experiment.model, self.task) if config.name == "noam" else None
+        schedule = Schedule(config, lr, self._plan.total, self._plan.epoch, width)
+        multiple = schedule.build()
+        if config.name != "plateau":
+            return lambda update, _: multiple(update)
+
+        plateau = Plateau(experiment, schedule.warmup)
+        self.plateau = plateau
+        patience = self._train.patience
+        if patience and patience <= plateau.patience + 1:
+            self._notice(
+                f"Warning: train.patience, {patience}, ends the run before a plateau of "
+                f"{plateau.patience + 1} validations can lower the rate. Raise it, or lower "
+                "schedule.patience."
+            )
+        return lambda update, _: multiple(update) * plateau.state.multiple
+
+    def _local_weights(self) -> dict[str, torch.Tensor]:
+        return self.strategy.local_weights(self.task)
+
+    def _seed_this_worker(self) -> None:
         seed = randomness.derive_seed(self._seed, self._group.rank, self.updater.step)
         randomness.seed_all(seed, self._device)
 
-    def _place(self, task: Task, offset: int = 0) -> None:
+    def _set_position(self, task: Task, offset: int = 0) -> None:
         done = self.updater.step
-        seed = (self._update_seeds + done * 0x9E3779B1) % 2**31  # An odd stride repeats no seed.
+        seed = (self._first_update_seed + done * _SEED_STRIDE) % 2**31
         # Module.__setattr__ is slow, and has nothing to register here.
         task.__dict__["position"] = Position(
             done, self._plan.total, self.validations, seed, self._train.batch_size, offset

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing, suppress
 from typing import Any
 
@@ -25,15 +25,14 @@ from orchestrator.training.distributed import ProcessGroup
 from orchestrator.training.learner import Learner
 from orchestrator.training.meter import Meter
 from orchestrator.training.plan import Plan, due
-from orchestrator.training.progress import Progress
-from orchestrator.training.records import Records, finite, save_shards
+from orchestrator.training.records import Progress, Records, finite, save_shards
 from orchestrator.training.training_log import TrainingLog
-from orchestrator.training.update import Update
+from orchestrator.training.updater import Update
 
 # Asking a GPU whether the loss is finite makes the host wait for it, so that is done this seldom.
 _GPU_POLL_EVERY = 10
 CHECKPOINT_SPACING = 5.0
-"""Of a job's trials. A resume repeats the updates exactly, so more checkpoints would buy little."""
+"""A job's trials leave this many seconds between checkpoints, as a resume repeats the rest."""
 # A full garbage collection takes longer than a small trial, so only a large model is worth one.
 _LARGE_MODEL = 1_000_000
 
@@ -48,7 +47,7 @@ class Trainer:
     _logged_step: int
     _saved_at: float
     _records: Records
-    """On rank 0 only."""
+    """Only rank 0 has records."""
 
     def __init__(
         self,
@@ -64,14 +63,16 @@ class Trainer:
         With `spacing`, a validation's checkpoint is left out if it comes within so many seconds of
         the last, and is else written in the background.
         """
-        promised = experiment.train.save_every or experiment.train.keep_checkpoints == "all"
-        self._spacing = 0.0 if promised else spacing
-        self._job = job or folder
-        self._experiment, self._data, self._folder = experiment, data, folder
+        self._experiment = experiment
         self._train = experiment.train
+        self._data = data
+        self._folder = folder
+        self._job = job or folder
+        user_chose_checkpoints = self._train.save_every or self._train.keep_checkpoints == "all"
+        self._spacing = 0.0 if user_chose_checkpoints else spacing
         self._group = ProcessGroup.current()
-        self._leads = self._group.rank == 0
-        self._observer = observer if observer and self._leads else Observer()
+        self._is_rank_0 = self._group.rank == 0
+        self._observer = observer if observer and self._is_rank_0 else Observer()
         self._plan = Plan.of(self._train, len(data.train))
         self._device = choose_device(self._train.device, self._group)
         self._memory = MemoryMonitor(self._device)
@@ -84,26 +85,78 @@ class Trainer:
     def run(self, membership: Membership | None = None) -> Outcome:
         membership = membership or Membership()
         self._experiment = with_balanced_weights(self._experiment, self._data, self._group)
-        found = self._group.lead(self._open)
-        if isinstance(found, Outcome):
-            return found
+        earlier = self._group.lead(self._open_records)
+        if isinstance(earlier, Outcome):
+            return earlier
         try:
             with deterministic(self._train.deterministic), closing(self._batches()) as batches:
-                self._start(found, membership)
+                self._start(earlier, membership)
                 if self._progress.step == membership.pause_at and not self._finished:
-                    return self._end(self._outcome("interrupted"))
-                for batch in batches:
-                    if outcome := self._step(batch):
-                        return self._end(outcome)
-                return self._end(self._complete())
+                    outcome = self._outcome("interrupted")
+                else:
+                    outcome = self._train_loop(batches)
+                self._end(outcome)
+                return outcome
         finally:
             self._release()
 
+    def _train_loop(self, batches: Iterable[Batch]) -> Outcome:
+        plan, updater = self._plan, self._learner.updater
+        for batch in batches:
+            update = self._train_step(batch)
+            step = self._progress.step
+
+            if due(step, plan.memory_cleanup_every):
+                self._memory.clean_up()
+            memory_problem = self._check_memory() if due(step, plan.memory_check_every) else None
+
+            should_validate = due(step, plan.eval_every) or self._finished
+            should_save = should_validate or due(step, plan.save_every) or bool(memory_problem)
+            should_poll = should_save or self._device.type == "cpu" or due(step, _GPU_POLL_EVERY)
+
+            if should_poll:
+                reason = updater.divergence()
+                if reason:
+                    return self._outcome("diverged", reason)
+
+            if should_validate:
+                self._record_training_metrics(update)
+                outcome = self._validate(self._training_log.flush())
+                if outcome:
+                    if outcome.status == "interrupted":
+                        self._save_checkpoint()
+                    return outcome
+            elif due(step, plan.log_every):
+                self._record_training_metrics(update)
+                if self._training_log.is_full:
+                    self._training_log.flush()
+
+            should_stop = self._is_interrupted(should_poll) or bool(memory_problem)
+            if should_stop or self._finished:
+                self._save_checkpoint()
+            elif should_save:
+                self._save_periodic_checkpoint()
+            if should_stop and not self._finished:
+                return self._outcome("interrupted", memory_problem)
+        return self._complete()
+
+    def _train_step(self, batch: Batch) -> Update:
+        update = self._learner.update(batch)
+        step = self._learner.updater.step
+        self._progress.step = step
+        if step == 1:
+            self._group.lead(lambda: self._learner.check_settings_took_effect(batch))
+        if self._callbacks.members:
+            self._log(step, self._callbacks.call("on_update", step, update.loss))
+            self._sync_callbacks()
+        return update
+
     def _batches(self) -> Generator[Batch, None, None]:
-        """This worker's rows of each update. Which they are follows from the seed and the step."""
+        """Yield this worker's rows of each update, which follow from the seed and the step."""
         while not self._finished:
             epoch, start = divmod(self._progress.step, self._plan.epoch)
-            batches = placed(self._data.train, self._train, self._device, together=True).batches(
+            rows = placed(self._data.train, self._train, self._device, together=True)
+            batches = rows.batches(
                 self._train.batch_size,
                 seed=self._experiment.seed,
                 epoch=epoch,
@@ -120,107 +173,86 @@ class Trainer:
     def _finished(self) -> bool:
         return self._progress.step >= self._plan.total or self._progress.ended_early is not None
 
-    def _step(self, batch: Batch) -> Outcome | None:
-        """One update and all that is due after it. An outcome means that the run is cut short."""
-        plan, updater = self._plan, self._learner.updater
-        update = self._learner.update(batch)
-        step = self._progress.step = updater.step
-        if step == 1:
-            self._group.lead(lambda: self._learner.check_settings_took_effect(batch))
-        if self._callbacks.members:
-            self._log(step, self._callbacks.call("on_update", step, update.loss))
-            self._hear_callbacks()
-        if due(step, plan.memory_cleanup_every):
-            self._memory.clean_up()
-        over_cap = self._check_memory() if due(step, plan.memory_check_every) else None
-
-        validating = due(step, plan.eval_every) or self._finished
-        saving = validating or due(step, plan.save_every) or over_cap is not None
-        polling = saving or self._device.type == "cpu" or due(step, _GPU_POLL_EVERY)
-        if polling and (reason := updater.divergence()):
-            return self._outcome("diverged", reason)
-        if validating or due(step, plan.log_every):
-            self._note_training(update)
-            training = (
-                self._training_log.flush() if validating or self._training_log.is_full else {}
-            )
-            if validating and (outcome := self._validate(training)):
-                if outcome.status == "interrupted":
-                    self._save_checkpoint()
-                return outcome
-
+    def _is_interrupted(self, should_poll: bool) -> bool:
+        """Pass on the observer's interrupt, and return whether all workers have received one."""
+        gradients = self._learner.updater.gradients
         if self._observer.interrupted():
-            updater.gradients.raise_flag()
-        interrupted = (polling or self._group.size == 1) and updater.gradients.flag_raised()
-        if saving and self._spacing and not (interrupted or over_cap or self._finished):
-            if self._group.lead(self._checkpoint_is_due):
-                self._save_checkpoint(wait=False)
-        elif saving or interrupted:
-            self._save_checkpoint()
-        if (interrupted or over_cap) and not self._finished:
-            return self._outcome("interrupted", over_cap)
-        return None
+            gradients.request_interrupt()
+        if should_poll or self._group.size == 1:
+            return gradients.interrupt_requested()
+        return False
 
-    def _validate(self, training: dict[str, float]) -> Outcome | None:
-        training = training | {PARAMETERS: self._learner.parameter_count}
-        if not self._validation:
-            self._progress.latest = training
+    def _validate(self, train_metrics: dict[str, float]) -> Outcome | None:
+        """Validate, and report the result. An outcome means that the run is cut short."""
+        train_metrics = train_metrics | {PARAMETERS: self._learner.parameter_count}
+        rows = self._validation
+        if not rows:
+            self._progress.latest = train_metrics
             return None
-        began, rows = time.perf_counter(), self._validation
+        started_at = time.perf_counter()
         scores = {f"val/{name}": value for name, value in self._learner.validate(rows).items()}
         if self._callbacks.members:
             scores |= self._callbacks.call("on_validation", self._progress.step, dict(scores))
-            self._hear_callbacks()
-        lead, metrics = self._group.lead, training | scores
-        self._progress, best, outcome = lead(lambda: (self._progress, *self._rank(metrics)))
+            self._sync_callbacks()
+        metrics = train_metrics | scores
+
+        # Every worker takes over rank 0's progress.
+        self._progress, is_best, outcome = self._group.lead(lambda: self._track_best(metrics))
         if not outcome:
-            if plateau := self._learner.plateau:  # Every worker has rank 0's progress.
-                plateau.hear(self._progress.step, self._progress.latest[self._train.metric])
-            weights = self._learner.weights() if best else None
-            outcome = lead(lambda: self._report(scores, metrics, weights, rows))
-        self._training_log.clock += time.perf_counter() - began
+            plateau = self._learner.plateau
+            if plateau:
+                plateau.step(self._progress.step, self._progress.latest[self._train.metric])
+            best_weights = self._learner.weights() if is_best else None
+            outcome = self._group.lead(lambda: self._report(scores, metrics, best_weights, rows))
+        self._training_log.clock += time.perf_counter() - started_at
         return outcome
 
-    def _rank(self, metrics: dict[str, float]) -> tuple[bool, Outcome | None]:
-        """Whether a validation is the best so far, and whether it shows divergence."""
+    def _track_best(self, metrics: dict[str, float]) -> tuple[Progress, bool, Outcome | None]:
+        """Count a validation. Return the progress, whether it is the best, and any divergence."""
         progress, name = self._progress, self._train.metric
         if name not in metrics:
             raise InputError(f"train.metric: there is no {name!r}. {suggest(name, metrics)}")
         for key in (name, "val/loss"):
             if not math.isfinite(metrics.get(key, 0.0)):
-                return False, self._outcome("diverged", f"{key} is {metrics[key]}.")
+                return progress, False, self._outcome("diverged", f"{key} is {metrics[key]}.")
         progress.validations += 1
         progress.latest = finite(metrics)
-        return self._learner.may_be_best() and progress.rank(progress.latest, self._train), None
+        is_best = False
+        if self._learner.may_be_best():
+            is_best = progress.update_best(progress.latest, self._train)
+        return progress, is_best, None
 
     def _report(
-        self, scores: dict[str, float], metrics: dict[str, float], best: bytes | None, rows: Rows
+        self,
+        scores: dict[str, float],
+        metrics: dict[str, float],
+        best_weights: bytes | None,
+        rows: Rows,
     ) -> Outcome | None:
         """Record a validation, with its weights if they are the best, and ask the observer."""
         progress = self._progress
-        if best:
-            self._records.save_best(progress, best)
+        if best_weights:
+            self._records.save_best(progress, best_weights)
         self._records.history.add(progress.step, finite(scores))
         self._records.save_artifacts(progress.step, self._learner.artifacts(rows))
-        ranking = (self._train.metric, PARAMETERS, *self._experiment.sweep.metrics)
-        told = finite(scores | {key: metrics[key] for key in ranking if key in metrics})
-        verdict = self._observer.validated(progress.step, told, best is not None)
+        ranked_by = (self._train.metric, PARAMETERS, *self._experiment.sweep.metrics)
+        reported = finite(scores | {key: metrics[key] for key in ranked_by if key in metrics})
+        verdict = self._observer.validated(progress.step, reported, best_weights is not None)
         if verdict == "continue" or self._finished:
             return None
         return self._outcome("stopped" if verdict == "stop" else "interrupted")
 
-    def _note_training(self, update: Update) -> None:
-        """The means since the last time."""
+    def _record_training_metrics(self, update: Update) -> None:
+        """Add the means since the last entry to the training log."""
         learner, step = self._learner, self._progress.step
         learner.refuse_thawed()
-        totals, learner.meter = learner.meter.totals(), Meter()
+        totals = learner.meter.totals()
+        learner.meter = Meter()
         values = {"lr": update.lr, "grad_norm": float(update.grad_norm)}
         if learner.updater.precision.scales:
             values["loss_scale"] = learner.updater.precision.loss_scale
-        rows, self._logged_step = (
-            self._rows_before(step) - self._rows_before(self._logged_step),
-            step,
-        )
+        rows = self._rows_before(step) - self._rows_before(self._logged_step)
+        self._logged_step = step
         self._training_log.add(step, rows, values, totals, self._memory.metrics())
 
     def _rows_before(self, step: int) -> int:
@@ -228,10 +260,11 @@ class Trainer:
         return epochs * len(self._data.train) + batches * self._train.batch_size
 
     def _log(self, step: int, metrics: Mapping[str, float]) -> None:
-        if self._leads:
+        if self._is_rank_0:
             self._records.log(step, metrics)
 
-    def _hear_callbacks(self) -> None:
+    def _sync_callbacks(self) -> None:
+        """Agree with the other workers on what the callbacks have done to the run."""
         rates = [float(group["lr"]) for group in self._learner.updater.optimizer.param_groups]
         stops, all_rates = zip(*self._group.gather((self._callbacks.want_stop, rates)), strict=True)
         if any(other != rates for other in all_rates):
@@ -242,10 +275,18 @@ class Trainer:
             self._progress.ended_early = "A callback asked to stop."
 
     def _check_memory(self) -> str | None:
-        used, cap = max(self._group.gather(self._memory.used())), self._train.max_memory_mb
+        """Return a sentence for the user if any worker is over the memory cap."""
+        used = max(self._group.gather(self._memory.used()))
+        cap = self._train.max_memory_mb
         if cap and used > cap:
             return f"A worker uses {used:.0f} MB, which is over train.max_memory_mb ({cap:g})."
         return None
+
+    def _save_periodic_checkpoint(self) -> None:
+        if not self._spacing:
+            self._save_checkpoint()
+        elif self._group.lead(self._checkpoint_is_due):
+            self._save_checkpoint(wait=False)
 
     def _checkpoint_is_due(self) -> bool:
         self._records.writer.check()
@@ -256,17 +297,18 @@ class Trainer:
             return
         self._training_log.flush()
         callbacks = [member.state_dict() for member in self._callbacks.members]
-        workers = self._group.gather({**self._learner.own_state(), "callbacks": callbacks})
+        workers = self._group.gather({**self._learner.worker_state(), "callbacks": callbacks})
         progress, learner = self._progress, self._learner
         state = learner.shared_state() | {"progress": vars(progress), "workers": workers}
-        sharded = learner.strategy.sharded
-        sums = save_shards(self._folder, progress.step, state, self._group) if sharded else {}
-        self._group.lead(lambda: self._records.save_checkpoint(progress, state, sums))
+        checksums: dict[str, str] = {}
+        if learner.strategy.sharded:
+            checksums = save_shards(self._folder, progress.step, state, self._group)
+        self._group.lead(lambda: self._records.save_checkpoint(progress, state, checksums))
         if wait:
             self._group.lead(lambda: self._records.writer.wait())
         self._saved_at = time.monotonic()
 
-    def _open(self) -> Outcome | Checkpoint | None:
+    def _open_records(self) -> Outcome | Checkpoint | None:
         models = ModelWriter(
             self._experiment,
             total_steps=self._plan.total,
@@ -278,7 +320,7 @@ class Trainer:
         return self._records.open()
 
     def _start(self, checkpoint: Checkpoint | None, membership: Membership) -> None:
-        learner = self._learner = Learner(
+        learner = Learner(
             self._experiment,
             self._data,
             self._group,
@@ -288,39 +330,51 @@ class Trainer:
             job=self._job,
             in_sweep=str(self._folder).startswith(str(self._job / layout.TRIALS)),
         )
+        self._learner = learner
         rank = self._group.rank
         run = Run(own_module(learner.task), learner.updater.optimizer, rank, self._plan.total)
         self._callbacks = Callbacks(self._train.callbacks, run)
         self._progress = Progress()
         if checkpoint:
-            state = learner.load(checkpoint, membership)
-            self._progress = Progress(**state["progress"])
-            saved = state["workers"][rank % len(state["workers"])]["callbacks"]
-            for member, own in zip(self._callbacks.members, saved, strict=False):
-                member.load_state_dict(own)
+            self._load_checkpoint(checkpoint, membership)
+
         step = self._progress.step
-        if self._leads:
+        if self._is_rank_0:
             self._records.models.describe_task(
-                learner.task.saved_arguments(), learner.apart, learner.compiler.chosen
+                learner.task.saved_arguments(), learner.omitted_weights, learner.compiler.chosen
             )
         weights = learner.weights() if self._progress.best_step == step else None
         self._group.lead(lambda: self._records.rewind(self._progress, weights))
         self._observer.started(step, self._plan.total)
-        groups = learner.updater.optimizer.param_groups
-        rates = [group["lr"] for group in groups]
-        self._log(step, self._callbacks.call("on_start", step))
-        # A checkpoint has the rates that `on_start` set at first, and what became of them.
-        for group, rate in zip(groups, rates if checkpoint else (), strict=False):
-            group["lr"] = rate
+        self._call_on_start(resuming=checkpoint is not None)
         self._training_log = TrainingLog(self._group, self._log, bool(self._callbacks.members))
         self._logged_step = step
         self._saved_at = time.monotonic()
+
+    def _load_checkpoint(self, checkpoint: Checkpoint, membership: Membership) -> None:
+        state = self._learner.load(checkpoint, membership)
+        self._progress = Progress(**state["progress"])
+        workers = state["workers"]
+        callback_states = workers[self._group.rank % len(workers)]["callbacks"]
+        for callback, callback_state in zip(self._callbacks.members, callback_states, strict=False):
+            callback.load_state_dict(callback_state)
+
+    def _call_on_start(self, resuming: bool) -> None:
+        step = self._progress.step
+        groups = self._learner.updater.optimizer.param_groups
+        rates = [group["lr"] for group in groups]
+        self._log(step, self._callbacks.call("on_start", step))
+        if resuming:
+            # The checkpoint has the rates that `on_start` set at first, and what became of them.
+            for group, rate in zip(groups, rates, strict=False):
+                group["lr"] = rate
 
     def _complete(self) -> Outcome:
         progress = self._progress
         last_is_best = progress.best_step is None
         if last_is_best:
-            progress.best_step, progress.best = progress.step, progress.latest
+            progress.best_step = progress.step
+            progress.best = progress.latest
         weights = self._learner.weights()
 
         def save() -> None:
@@ -335,17 +389,16 @@ class Trainer:
         progress = self._progress
         return Outcome(status, progress.step, progress.best_step, progress.best, reason)
 
-    def _end(self, outcome: Outcome) -> Outcome:
+    def _end(self, outcome: Outcome) -> None:
         self._training_log.flush()
         self._log(outcome.steps, self._callbacks.call("on_end", outcome.steps, outcome.status))
         self._observer.closing()
         self._group.lead(lambda: self._records.close(outcome))
-        return outcome
 
     def _release(self) -> None:
         """Leave nothing behind for the next run in this process."""
-        if self._leads:
-            with suppress(Exception):  # Only after another error, which matters more.
+        if self._is_rank_0:
+            with suppress(Exception):  # This fails only after another error, which matters more.
                 self._records.flush()
         learner = vars(self).pop("_learner", None)
         size = sum(p.numel() for p in learner.task.parameters()) if learner else 0

@@ -11,18 +11,20 @@ from orchestrator.training.objective import Objective
 class LossSettings:
     def __init__(self, task: Task, train: TrainConfig) -> None:
         assert isinstance(task.objective, Objective)
-        self._objective, self._train = task.objective, train
+        self._objective = task.objective
+        self._train = train
         self._is_module = isinstance(task, ModuleTask)
         self._asked: set[str] = set()
 
     def watching(self, batch: Batch) -> Batch | None:
-        """For a first update with row weights, since a task may weight a loss of its own."""
+        """Return a watched copy of a batch with row weights, which a task may apply by itself."""
         weighted = row_weights(batch, self._objective.info) is not None
         return WatchedBatch(batch, self._asked) if weighted else None
 
     def refuse_unused(self, batch: Batch) -> None:
-        """After the first update, which was on `batch`."""
-        train, objective, distilling = self._train, self._objective, "soft_logits" in batch
+        """Refuse settings that did not reach the loss in the first update, which was on `batch`."""
+        train, objective = self._train, self._objective
+        distilling = "soft_logits" in batch
         if train.distill and not distilling:
             raise InputError("train.distill: it needs a `teacher`, or else data.soft_targets.")
         given = {

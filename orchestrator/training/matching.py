@@ -1,6 +1,6 @@
 """Fitting stored weights to a model whose columns, categories or classes are partly others.
 
-Each place along an axis of a tensor gets a name, such as a category, and is moved to that name.
+Each position along an axis of a tensor gets a name, such as a category, and is moved to that name.
 """
 
 import re
@@ -15,7 +15,11 @@ from orchestrator.datainfo import DataInfo
 from orchestrator.errors import InputError, some
 
 _ADVICE = "Name the layers that should start anew in train.init_from.skip."
-_UNKNOWN, _MISSING = ("unknown",), ("missing",)
+# These are tuples, so that no category's name can equal them.
+_UNKNOWN = ("unknown",)
+_MISSING = ("missing",)
+_DATE_INPUTS = 5
+_DATE_AND_TIME_INPUTS = 7
 
 
 class Input(NamedTuple):
@@ -34,33 +38,38 @@ class Layout:
     columns: list[str]
     inputs: list[Input]
     codes: dict[Input, list[Input]]
-    """Of each input that holds a category's code."""
+    """Each input that holds a category's code has a list of its codes."""
     outputs: list[str]
     unscaled: set[str]
-    """The columns of numbers that go in as they are."""
+    """These columns of numbers go in as they are."""
 
     @classmethod
     def of(cls, preprocessing: Mapping[str, Any], like: "Layout | None" = None) -> "Layout":
-        """Names that differ from those of `like` only in letter case or spaces become its."""
-        info, encoder = DataInfo.from_json(preprocessing["info"]), preprocessing["encoder"]
+        """Read a layout. A name that `like` has with other letter case or spaces is spelled so."""
+        info = DataInfo.from_json(preprocessing["info"])
+        encoder = preprocessing["encoder"]
         table = encoder.get("columns", encoder)
         columns = table.get("inputs", [])
         inputs: list[Input] = []
-        codes, unscaled = {}, set()
+        codes = {}
+        unscaled = set()
         names = [column["name"] for column in columns]
         keys = _spelled_as(like.columns if like else [], names)
         for name, column in zip(keys, columns, strict=True):
             encoding = column.get("type", "number")
-            own = [Input(name, encoding, part) for part in _parts(column)]
+            parts = [Input(name, encoding, part) for part in _parts(column)]
             if encoding == "ordinal":
                 inputs.append(Input(name, encoding))
-                codes[inputs[-1]] = [Input(name, encoding, _UNKNOWN), *own]
+                codes[inputs[-1]] = [Input(name, encoding, _UNKNOWN), *parts]
             else:
-                inputs += own
+                inputs += parts
             if column.get("deviation", []) is None or encoder.get("normalize") is False:
                 unscaled.add(name)
-        targets = table.get("targets" if info.kind == "series" else "scales", [])
-        outputs = [str(label) for label in info.classes] or [t["name"] for t in targets]
+        if info.classes:
+            outputs = [str(label) for label in info.classes]
+        else:
+            targets = table.get("targets" if info.kind == "series" else "scales", [])
+            outputs = [target["name"] for target in targets]
         outputs = _spelled_as(like.outputs if like else [], outputs)
         return cls(info, keys, inputs, codes, outputs, unscaled)
 
@@ -75,14 +84,14 @@ class Move:
 
     stored_size: int
     sources: tuple[int | None, ...]
-    """For each of the model's places, the stored one. None if it is new."""
+    """This has the stored position for each of the model's, or None for one that is new."""
     new: Literal["zero", "mean", "fresh"] = "fresh"
-    """What a new place starts from. An input of weight 0 and an average class change nothing."""
+    """A new position starts from this. An input of weight 0 and an average class change nothing."""
 
     @classmethod
     def between(cls, old: Sequence[Hashable], new: Sequence[Hashable], start: Any) -> "Move":
-        places = {name: place for place, name in enumerate(old)}
-        return cls(len(old), tuple(places.get(name) for name in new), start)
+        positions = {name: position for position, name in enumerate(old)}
+        return cls(len(old), tuple(positions.get(name) for name in new), start)
 
     @property
     def sizes(self) -> tuple[int, int]:
@@ -94,7 +103,7 @@ class Move:
 
     @property
     def reorders(self) -> bool:
-        return any(source not in (None, place) for place, source in enumerate(self.sources))
+        return any(source not in (None, position) for position, source in enumerate(self.sources))
 
     @property
     def keeps_any(self) -> bool:
@@ -102,25 +111,29 @@ class Move:
 
 
 class Matcher:
+    """Carries weights over from the `old` layout to the `new` one, or refuses to."""
+
     def __init__(self, old: Layout, new: Layout, source: str) -> None:
-        self._old, self._new, self._source = old, new, source
+        self._old = old
+        self._new = new
+        self._source = source
         self._inputs = Move.between(old.inputs, new.inputs, "zero")
         self._outputs = Move.between(old.outputs, new.outputs, "mean")
 
     def differences(self) -> str:
-        """Sentences on what is new and what is gone."""
+        """Return sentences on what is new and what is gone."""
         old, new = self._old, self._new
         what = "classes" if new.info.classes else "targets"
         known = {*old.inputs, *old.all_codes}
+        new_categories = []
+        for value in (*new.inputs, *new.all_codes):
+            is_category = isinstance(value.part, str)
+            if is_category and value not in known and value.column in old.columns:
+                new_categories.append(f"{value.part} in {value.column}")
         found = {
             "New columns": [name for name in new.columns if name not in old.columns],
             "Columns that are gone": [name for name in old.columns if name not in new.columns],
-            "New categories": [
-                f"{value.part} in {value.column}"
-                for value in (*new.inputs, *new.all_codes)
-                if isinstance(value.part, str) and value not in known
-                if value.column in old.columns
-            ],
+            "New categories": new_categories,
             f"New {what}": [name for name in new.outputs if name not in old.outputs],
             f"{what.title()} that are gone": [n for n in old.outputs if n not in new.outputs],
         }
@@ -129,16 +142,21 @@ class Matcher:
     def matched(
         self, module: nn.Module, stored: Mapping[str, Tensor], skips: bool
     ) -> dict[str, Tensor]:
-        """`stored` has only tensors that the module has. `skips`: the user leaves some out."""
-        state, declared = module.state_dict(), self._declared_moves(module)
-        embeddings = {f"{n}.weight".lstrip(".") for n, m in module.named_modules() if _embeds(m)}
-        reader = self._input_layer(module)
+        """Rearrange the stored tensors for the module, which must have all of their names.
+
+        `skips` says that the user has left some tensors out.
+        """
+        state = module.state_dict()
+        declared = self._declared_moves(module)
+        embeddings = _embedding_weights(module)
+        input_weight = self._input_layer(module)
         result = {}
         for name, tensor in stored.items():
             moves = declared.get(name)
             if moves is None:
                 moves = self._moves_by_size(tensor, state[name], name in embeddings)
-                moves |= {1: self._inputs} if name == reader else {}
+                if name == input_weight:
+                    moves[1] = self._inputs
             result[name] = _moved(tensor, state[name], moves)
         misfits = [name for name in result if result[name].shape != state[name].shape]
         if misfits and self._inputs.keeps_any and self._inputs_are_resized():
@@ -147,17 +165,22 @@ class Matcher:
             # Any other matrix as wide as the inputs might read them too.
             width = (len(self._new.inputs),)
             readers = [name for name, tensor in state.items() if tensor.shape[1:] == width]
-            self._refuse_mixing(inputs_are_matched=bool(declared) or readers == [reader])
+            inputs_are_matched = bool(declared) or readers == [input_weight]
+            self._refuse_mixing(inputs_are_matched)
         return result
 
     def _refuse_mixing(self, inputs_are_matched: bool) -> None:
         """Where the shapes agree, nothing else would show that the meanings do not."""
         old, new, inputs = self._old, self._new, self._inputs
         shared = set(old.columns) & set(new.columns)
-        if rescaled := sorted((old.unscaled ^ new.unscaled) & shared):
+        rescaled = sorted((old.unscaled ^ new.unscaled) & shared)
+        if rescaled:
             raise self._refusal(f"data.normalize scales {some(rescaled)} in only one of the runs")
         if inputs.changes and len(old.inputs) == len(new.inputs):
-            same_columns = [i[:2] for i in old.inputs] == [i[:2] for i in new.inputs]
+            same_columns = all(
+                before.column == now.column and before.encoding == now.encoding
+                for before, now in zip(old.inputs, new.inputs, strict=True)
+            )
             in_place = same_columns and not inputs.reorders
             if not in_place and not (inputs_are_matched and inputs.keeps_any):
                 raise self._refusal("the weights would take one input for another")
@@ -177,56 +200,65 @@ class Matcher:
         return widths_differ or (both_coded and old.category_sizes != new.category_sizes)
 
     def _declared_moves(self, module: nn.Module) -> dict[str, dict[int, Move]]:
-        """From a model's `named_axes`, if it has that method."""
+        """Return the moves that a model's `named_axes` implies, if it has that method."""
         named_axes = getattr(module, "named_axes", None)
         if named_axes is None or not (self._old.info.bin_edges and self._inputs.keeps_any):
             return {}
-        old, new = (
-            named_axes(layout.info, layout.inputs, layout.codes)
-            for layout in (self._old, self._new)
-        )
-        return {
-            name: {axis: Move.between(old[name][axis][0], *own) for axis, own in axes.items()}
-            for name, axes in new.items()
-            if name in old
-        }
+        old_axes = named_axes(self._old.info, self._old.inputs, self._old.codes)
+        new_axes = named_axes(self._new.info, self._new.inputs, self._new.codes)
+        moves: dict[str, dict[int, Move]] = {}
+        for name, axes in new_axes.items():
+            if name not in old_axes:
+                continue
+            moves[name] = {}
+            for axis, (new_names, start) in axes.items():
+                old_names, _ = old_axes[name][axis]
+                moves[name][axis] = Move.between(old_names, new_names, start)
+        return moves
 
     def _input_layer(self, module: nn.Module) -> str | None:
-        """The weight of the first layer, if that is a linear one of all inputs."""
+        """Return the name of the first layer's weight, if that is a linear layer of all inputs."""
         for name, layer in module.named_modules():
             if next(layer.parameters(recurse=False), None) is not None:
                 fits = isinstance(layer, nn.Linear) and layer.in_features == len(self._new.inputs)
-                return f"{name}.weight".lstrip(".") if fits and self._inputs.keeps_any else None
+                return _weight_name(name) if fits and self._inputs.keeps_any else None
         return None
 
-    def _moves_by_size(self, stored: Tensor, own: Tensor, is_embedding: bool) -> dict[int, Move]:
+    def _moves_by_size(
+        self, stored: Tensor, current: Tensor, is_embedding: bool
+    ) -> dict[int, Move]:
         """An axis that has grown or shrunk just as the inputs or the outputs have is theirs."""
-        if stored.ndim != own.ndim:
+        if stored.ndim != current.ndim:
             return {}
         moves = {}
-        for axis, sizes in enumerate(zip(stored.shape, own.shape, strict=True)):
+        for axis, sizes in enumerate(zip(stored.shape, current.shape, strict=True)):
             holds_codes = is_embedding and axis == 0 and bool(self._new.codes)
             if sizes[0] == sizes[1] and not holds_codes:
                 continue
-            known = self._code_moves() if holds_codes else self._unit_moves(axis, own.ndim)
+            known = self._code_moves() if holds_codes else self._unit_moves(axis, current.ndim)
             fitting = [move for move in known if move.sizes == sizes and move.keeps_any]
             if len({move.sources for move in fitting}) == 1:
                 moves[axis] = fitting[0]
         return moves
 
     def _unit_moves(self, axis: int, axes: int) -> list[Move]:
-        """The likeliest first: a matrix has its outputs in rows."""
+        """Return the moves that an axis might need, the likeliest first: a matrix's rows are
+        outputs.
+        """
         old, new = self._old.info, self._new.info
         inputs, outputs = [self._inputs], [self._outputs]
         if old.kind == new.kind == "series":  # A model may flatten the steps.
             inputs.append(_for_each_step(self._inputs, new.input_shape[0]))
             outputs.append(_for_each_step(self._outputs, new.label_shape[0]))
-        if axes == 1:  # Such as a norm's scale, which must not start at 0.
+        if axes == 1:  # It may be a norm's scale, which must not start at 0.
             inputs = [Move(move.stored_size, move.sources) for move in inputs]
         return outputs + inputs if axis == 0 else inputs + outputs
 
     def _code_moves(self) -> list[Move]:
-        """For a table of each column's codes, and for one of all. A new code starts as unknown."""
+        """Return moves for each column's table of codes and for a joint one.
+
+        A new code starts as the unknown one.
+        """
         old, new = self._old.codes, self._new.codes
         tables = [(old[column], new[column]) for column in new if column in old]
         tables.append((self._old.all_codes, self._new.all_codes))
@@ -238,18 +270,21 @@ class Matcher:
         return moves
 
 
-def _moved(stored: Tensor, own: Tensor, moves: Mapping[int, Move]) -> Tensor:
-    """`stored` as it is, if the moves do not give it the shape of the model's `own` tensor."""
+def _moved(stored: Tensor, current: Tensor, moves: Mapping[int, Move]) -> Tensor:
+    """Apply the moves, unless they do not give `stored` the shape of the `current` tensor."""
     moves = {axis: move for axis, move in moves.items() if move.changes}
-    if not moves or stored.ndim != own.ndim:
+    if not moves or stored.ndim != current.ndim:
         return stored
-    for axis, sizes in enumerate(zip(stored.shape, own.shape, strict=True)):
-        if sizes != (moves[axis].sizes if axis in moves else (sizes[0], sizes[0])):
+    for axis, (stored_size, size) in enumerate(zip(stored.shape, current.shape, strict=True)):
+        fits = moves[axis].sizes == (stored_size, size) if axis in moves else stored_size == size
+        if not fits:
             return stored
-    result, fresh = stored, torch.zeros(own.shape, dtype=torch.bool)
+    result = stored
+    fresh = torch.zeros(current.shape, dtype=torch.bool)
     for axis, move in moves.items():
-        is_new = torch.tensor([source is None for source in move.sources])
-        is_new = is_new.view([-1 if other == axis else 1 for other in range(own.ndim)])
+        along_axis = [1] * current.ndim
+        along_axis[axis] = -1
+        is_new = torch.tensor([source is None for source in move.sources]).view(along_axis)
         sources = torch.tensor([source or 0 for source in move.sources])
         result = result.index_select(axis, sources)
         if move.new == "fresh":
@@ -259,7 +294,7 @@ def _moved(stored: Tensor, own: Tensor, moves: Mapping[int, Move]) -> Tensor:
         else:
             kept = result.index_select(axis, (~is_new).flatten().nonzero()[:, 0])
             result = torch.where(is_new, kept.float().mean(axis, keepdim=True).to(kept), result)
-    return torch.where(fresh, own.detach().to(result), result)
+    return torch.where(fresh, current.detach().to(result), result)
 
 
 def _for_each_step(move: Move, steps: int) -> Move:
@@ -272,16 +307,28 @@ def _for_each_step(move: Move, steps: int) -> Move:
 
 
 def _parts(column: Mapping[str, Any]) -> list[Hashable]:
-    """What tells a column's inputs, or its codes, apart."""
+    """Return what tells a column's inputs, or its codes, apart."""
     if "values" in column:
         return [*column["values"], _MISSING] if column["gaps"] else list(column["values"])
     if column.get("type") == "date":
-        return list(range(7 if column["clock"] else 5))
-    return list(range(len(column["mean"]) if column.get("type") == "list" else 1))
+        count = _DATE_AND_TIME_INPUTS if column["clock"] else _DATE_INPUTS
+    elif column.get("type") == "list":
+        count = len(column["mean"])
+    else:
+        count = 1
+    return list(range(count))
 
 
-def _embeds(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+def _embedding_weights(module: nn.Module) -> set[str]:
+    return {
+        _weight_name(name)
+        for name, layer in module.named_modules()
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+    }
+
+
+def _weight_name(layer_name: str) -> str:
+    return f"{layer_name}.weight" if layer_name else "weight"
 
 
 def _loose(name: str) -> str:
@@ -289,6 +336,13 @@ def _loose(name: str) -> str:
 
 
 def _spelled_as(old: Sequence[str], new: Sequence[str]) -> list[str]:
-    exact, taken = set(old), set(new)
-    free = {_loose(name): name for name in old if name not in taken}
-    return [name if name in exact else free.pop(_loose(name), name) for name in new]
+    """Return the new names, each in its old spelling if that differs only in case or spaces."""
+    old_names, new_names = set(old), set(new)
+    unmatched = {_loose(name): name for name in old if name not in new_names}
+    spelled = []
+    for name in new:
+        if name in old_names:
+            spelled.append(name)
+        else:
+            spelled.append(unmatched.pop(_loose(name), name))
+    return spelled

@@ -10,7 +10,7 @@ from orchestrator.errors import InputError
 from orchestrator.task import Number, Step
 
 Totals = Mapping[str, Sequence[float]]
-"""For each name, the weighted sum and the sum of the weights."""
+"""Each name has the weighted sum and the sum of the weights."""
 
 _MOST_PENDING = 4096
 

@@ -23,20 +23,23 @@ _UNUSED_LOSS = (
     "The model returns a loss that does not depend on the labels. It is left out, and the model is "
     "trained on the standard loss alone. To add it, subclass orchestrator.Task."
 )
+_LOSS_TOLERANCE = 1e-3
 _Loss = Literal["standard", "own", "next token"]
 
 
 class ModuleTask(Task):
     def __init__(self, module: nn.Module, info: DataInfo, standard_loss: bool = False) -> None:
         super().__init__()
-        self.module, self._info = module, info
+        self.module = module
+        self._info = info
         self.keywords = tuple(name for name in info.named_inputs if name != "inputs")
         self._label_name, self._needs_labels = _label_parameter(module, info)
-        plain = standard_loss or (info.problem and not self._label_name)
-        self._losses: dict[bool, _Loss] = {True: "standard", False: "standard"} if plain else {}
-        """In train mode and in eval mode, once a batch has shown it."""
+        self._losses: dict[bool, _Loss] = {}
+        """This has the kind of loss for each value of `training`, once a batch has shown it."""
+        if standard_loss or (info.problem and not self._label_name):
+            self._losses = {True: "standard", False: "standard"}
         self.remark: str | None = None
-        """For the user, if the module may have meant another loss than the one it is trained on."""
+        """This tells the user if the module may have meant another loss than it is trained on."""
 
     def step(self, batch: Batch) -> Step:
         kind = self.loss_kind(batch)
@@ -64,7 +67,7 @@ class ModuleTask(Task):
         return self._losses.get(False) == "standard"
 
     def loss_kind(self, batch: Batch) -> _Loss:
-        """Which loss the module has in its present mode. The first batch shows it."""
+        """Return which loss the module has in its present mode. The first batch shows it."""
         if self.training not in self._losses:
             find_loss = self._find_loss
             # As a decorator, `disable` would make every command import the compiler, for seconds.
@@ -124,7 +127,7 @@ class ModuleTask(Task):
         return "next token" if self._is_next_token(loss, outputs, labels) else "own"
 
     def _probe(self, batch: Batch, labels: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
-        """One more forward pass, which leaves no trace."""
+        """Make one more forward pass, which leaves no trace."""
         with (
             keeping_random_state(device_of(self)),
             keeping_statistics(list(self.modules())),
@@ -148,18 +151,20 @@ class ModuleTask(Task):
             return (F.cross_entropy(*flat, ignore_index=self._info.ignore_label) - loss).abs()
 
         shifted = distance(logits[:, :-1], labels[:, 1:])
-        return bool(shifted < distance(logits, labels) and shifted < 1e-3 * loss)
+        return bool(shifted < distance(logits, labels) and shifted < _LOSS_TOLERANCE * loss)
 
 
 def _label_parameter(module: nn.Module, info: DataInfo) -> tuple[str | None, bool]:
-    """The name under which `forward` takes labels, if it may, and whether it must have them."""
+    """Return the name under which `forward` takes labels, and whether it must have them."""
     parameters = list(parameters_of(module.forward).values())
     if not info.problem:
         return None, False
     for parameter in parameters[1:]:
         if parameter.name in _LABEL_NAMES and parameter.name not in info.named_inputs:
             return parameter.name, parameter.default is parameter.empty
-    return "labels" if any(p.kind is p.VAR_KEYWORD for p in parameters) else None, False
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return "labels", False
+    return None, False
 
 
 def _loss_and_outputs(result: Any) -> tuple[Tensor | None, Tensor | None]:

@@ -34,7 +34,7 @@ _SUITED: dict[str | None, dict[Any, Any]] = {
     },
 }
 # Each changes what torch's mean divides by.
-_OURS = {
+_REFUSED_ARGUMENTS = {
     "weight": "Use train.class_weights or data.weight.",
     "ignore_index": "The data says which label is ignored.",
     "size_average": "The trainer takes the mean.",
@@ -48,8 +48,10 @@ def checked_loss(config: LossConfig) -> Callable[..., Any]:
     found, given = resolve(config.name, _KEY), config.arguments
     tensors = [] if isinstance(found, type) else [*parameters_of(found)][:2]
     check_arguments(found, given, _KEY, ours=tensors)
-    for key in given.keys() & _OURS.keys() if _is_torchs(found) else ():
-        raise InputError(f"{_KEY}.{key} is not taken. {_OURS[key]}")
+    if _is_torchs(found):
+        for key in given:
+            if key in _REFUSED_ARGUMENTS:
+                raise InputError(f"{_KEY}.{key} is not taken. {_REFUSED_ARGUMENTS[key]}")
     if given.get("reduction", "mean") not in ("mean", "none"):
         raise InputError(f"{_KEY}.reduction: the trainer takes the mean. Leave it out.")
     return found
@@ -72,8 +74,11 @@ class NamedLoss:
             arguments["reduction"] = "none"
         if self._binary and arguments.get("pos_weight") is not None:
             arguments["pos_weight"] = torch.tensor(arguments["pos_weight"]).float().to(device)
-        build = found if isinstance(found, type) else functools.partial(functools.partial, found)
-        self._loss = build(**arguments)
+        self._loss: Any
+        if isinstance(found, type):
+            self._loss = found(**arguments)
+        else:
+            self._loss = functools.partial(found, **arguments)
         if not callable(self._loss):
             raise InputError(f"{_KEY}: a {self.name} cannot be called with (outputs, labels).")
         if isinstance(self._loss, nn.Module):
@@ -86,7 +91,7 @@ class NamedLoss:
 
     def of_classes(self, logits: Tensor, labels: Tensor, one_logit: bool) -> Tensor:
         """`logits` is [items, classes], even if the model gave `one_logit` for each label."""
-        if self._binary and self._first_is_positive:  # which is the one that has `pos_weight`
+        if self._binary and self._first_is_positive:  # `pos_weight` is for the positive class.
             return self.of_values(logits[:, 0] - logits[:, 1], 1 - labels.to(logits.dtype))
         if self._binary or (one_logit and not self._torchs):
             return self.of_values(logits[:, 1] - logits[:, 0], labels.to(logits.dtype))
@@ -97,17 +102,15 @@ class NamedLoss:
         return loss.flatten(1).mean(1) if loss.ndim > 1 else loss
 
     def of_measured(self, outputs: Tensor, labels: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """The sum of the losses of the targets under `mask`, and how many of them it is over."""
+        """Return the sum of the losses of the targets under `mask`, and how many those are."""
         self._takes = self._takes or self._find_what_it_takes(outputs, labels)
         if self._takes == "each value":
             outputs = outputs.where(mask, outputs.detach())  # No NaN comes back from the others.
             return self._call(outputs, labels).where(mask, 0).sum(), mask.sum()
         if self._takes == "values in any shape":
-            outputs, labels, mask = (
-                _one_to_a_row(outputs),
-                _one_to_a_row(labels),
-                _one_to_a_row(mask),
-            )
+            outputs = _one_to_a_row(outputs)
+            labels = _one_to_a_row(labels)
+            mask = _one_to_a_row(mask)
         complete = mask.reshape(len(mask), -1).all(1)
         count = mask[complete].sum()
         if not count:
@@ -121,8 +124,8 @@ class NamedLoss:
         if loss.shape == labels.shape:
             return "each value"
         with contextlib.suppress(Exception):  # It may well need the steps of a window.
-            apart = self._call(_one_to_a_row(outputs), _one_to_a_row(labels))
-            if torch.allclose(apart.mean(), loss.mean(), rtol=1e-4):
+            one_by_one = self._call(_one_to_a_row(outputs), _one_to_a_row(labels))
+            if torch.allclose(one_by_one.mean(), loss.mean(), rtol=1e-4):
                 return "values in any shape"
         return "whole windows"
 

@@ -15,13 +15,13 @@ from orchestrator.training.arguments import check_arguments, parameters_of
 from orchestrator.usercode.resolving import resolve
 
 KEY = "train.metrics"
-"""Also their name in `Step.observed`."""
+"""This is also their name in `Step.observed`."""
 _FROM_THE_DATA = ("task", "num_classes", "num_outputs")
 _OF_PROBABILITIES = ("auc", "average_precision")
 
 
 def standard_metrics(info: DataInfo) -> list[str]:
-    """Those that the standard losses always report."""
+    """Return the names of the metrics that the standard losses always report."""
     if info.next_token:
         return ["accuracy", "perplexity"]
     if info.problem == "classification":
@@ -48,62 +48,62 @@ class NamedMetrics:
     def __init__(self, configs: Sequence[MetricConfig], info: DataInfo) -> None:
         for config in configs:
             _check_fit(config, info)
-        self._info, standard = info, standard_metrics(info)
+        self._info = info
+        standard = standard_metrics(info)
         self.configs = [c for c in configs if not (c.name == c.label and c.name in standard)]
         self._needs_probabilities = any(
             is_reference(config.name) or config.name in _OF_PROBABILITIES for config in self.configs
         )
 
     def of_classes(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """What to keep of a batch until the split is done."""
+        """Return what to keep of a classifier's batch until the split is done."""
         logits = logits[:, : self._info.num_classes]
-        return logits if self._needs_probabilities else logits.argmax(1), labels
+        if self._needs_probabilities:
+            return logits, labels
+        return logits.argmax(1), labels
 
     def of_values(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """As `of_classes`: both as [items, targets], in the units that metrics are reported in."""
+        """Return a regression's outputs and labels as [items, targets], in the reported units."""
         info = self._info
         scale = torch.tensor(info.target_scale or (1.0,), dtype=torch.float64)
         mean = torch.tensor(info.target_mean or (0.0,), dtype=torch.float64)
-        width = info.output_size if labels.shape[-1] == info.output_size and labels.ndim > 1 else 1
-        predicted, true = (
-            v.cpu().double().reshape(-1, width) * scale + mean for v in (outputs, labels)
-        )
+        has_target_axis = labels.shape[-1] == info.output_size and labels.ndim > 1
+        width = info.output_size if has_target_axis else 1
+        predicted = outputs.cpu().double().reshape(-1, width) * scale + mean
+        true = labels.cpu().double().reshape(-1, width) * scale + mean
         return predicted, true
 
     def compute(self, predicted: Tensor, true: Tensor) -> dict[str, float]:
         results: dict[str, float] = {}
-        for config in self.configs if len(true) else ():
+        if len(true) == 0:
+            return results
+        for config in self.configs:
             if is_reference(config.name):
-                results |= self._users(config, predicted, true)
+                results |= self._compute_user_metric(config, predicted, true)
                 continue
-            name, info = str(config.name), self._info
-            if info.masks_gaps and true.isnan().any():
-                value = _of_measured(name, predicted, true)
-            elif info.problem == "regression":
-                value = _of_values(name, predicted, true)
-            elif name in _OF_PROBABILITIES:
-                value = _of_probabilities(name, predicted.double().softmax(1), true, info.positive)
-            else:
-                chosen = predicted if predicted.ndim == 1 else predicted.argmax(1)
-                value = _of_classes(name, chosen, true, info, **config.arguments)
-            results |= {} if value is None else {config.label: float(value)}
+            value = self._compute_built_in(config, predicted, true)
+            if value is not None:
+                results[config.label] = float(value)
         return results
 
-    def _users(self, config: MetricConfig, predicted: Tensor, true: Tensor) -> dict[str, float]:
-        from torchmetrics import Metric
+    def _compute_built_in(
+        self, config: MetricConfig, predicted: Tensor, true: Tensor
+    ) -> Tensor | None:
+        name, info = str(config.name), self._info
+        if info.masks_gaps and true.isnan().any():
+            return _of_measured(name, predicted, true)
+        if info.problem == "regression":
+            return _of_values(name, predicted, true)
+        if name in _OF_PROBABILITIES:
+            return _of_probabilities(name, predicted.double().softmax(1), true, info.positive)
+        chosen = predicted if predicted.ndim == 1 else predicted.argmax(1)
+        return _of_classes(name, chosen, true, info, **config.arguments)
 
-        factory, info = checked_metric(config), self._info
-        known: dict[str, Any] = {"num_outputs": info.output_size}
-        if info.problem == "classification":
-            task = "binary" if info.num_classes == 2 else "multiclass"
-            known = {"task": task, "num_classes": info.num_classes}
-        taken = {key: value for key, value in known.items() if key in parameters_of(factory)}
-        metric = factory(**taken | config.arguments)
-        if not isinstance(metric, Metric):
-            raise InputError(
-                f"{KEY}: {describe(config.name)} gave a {type(metric).__name__}, not a "
-                "torchmetrics.Metric."
-            )
+    def _compute_user_metric(
+        self, config: MetricConfig, predicted: Tensor, true: Tensor
+    ) -> dict[str, float]:
+        info = self._info
+        metric = self._build_user_metric(config)
         if info.problem == "regression":
             metric.set_dtype(torch.float64)
             if info.masks_gaps:
@@ -113,17 +113,39 @@ class NamedMetrics:
                 return {}
             return replay(config.label, metric, [(predicted.squeeze(1), true.squeeze(1))])
         probabilities = predicted.softmax(1)
-        if any(
-            re.match(r"torchmetrics\..*:Binary", describe(kind)) for kind in type(metric).__mro__
-        ):
+        if _is_binary_metric(metric):
             if info.num_classes != 2:
                 raise InputError(f"{KEY}: {describe(config.name)} needs a target of 2 classes.")
-            probabilities, true = probabilities[:, info.positive], (true == info.positive).long()
+            probabilities = probabilities[:, info.positive]
+            true = (true == info.positive).long()
         return replay(config.label, metric, [(probabilities, true)])
+
+    def _build_user_metric(self, config: MetricConfig) -> Any:
+        """Build a torchmetrics object, with the arguments that it takes and the data can supply."""
+        from torchmetrics import Metric
+
+        factory, info = checked_metric(config), self._info
+        known: dict[str, Any] = {"num_outputs": info.output_size}
+        if info.problem == "classification":
+            task = "binary" if info.num_classes == 2 else "multiclass"
+            known = {"task": task, "num_classes": info.num_classes}
+        taken = {key: value for key, value in known.items() if key in parameters_of(factory)}
+        metric = factory(**(taken | config.arguments))
+        if not isinstance(metric, Metric):
+            raise InputError(
+                f"{KEY}: {describe(config.name)} gave a {type(metric).__name__}, not a "
+                "torchmetrics.Metric."
+            )
+        return metric
+
+
+def _is_binary_metric(metric: Any) -> bool:
+    names = map(describe, type(metric).__mro__)
+    return any(re.match(r"torchmetrics\..*:Binary", name) for name in names)
 
 
 def replay(name: str, metric: Any, updates: Sequence[tuple[Tensor, ...]]) -> dict[str, float]:
-    """A torchmetrics object's value in this process alone, with a name for each of its numbers."""
+    """Compute a torchmetrics object in this process alone, and name each of its numbers."""
     metric.cpu().reset()
     for part in metric.modules():
         part.distributed_available_fn = lambda: False
@@ -140,11 +162,11 @@ def replay(name: str, metric: Any, updates: Sequence[tuple[Tensor, ...]]) -> dic
 def _of_classes(
     name: str, chosen: Tensor, true: Tensor, info: DataInfo, average: str | None = None
 ) -> Tensor:
-    """From three counts for each class. A confusion matrix would grow with their square."""
+    """Compute a metric from three counts per class. A confusion matrix would grow quadratically."""
     size = max(info.num_classes, int(true.max()) + 1)
-    hits, predicted, actual = (
-        labels.bincount(minlength=size).double() for labels in (true[chosen == true], chosen, true)
-    )
+    hits = true[chosen == true].bincount(minlength=size).double()
+    predicted = chosen.bincount(minlength=size).double()
+    actual = true.bincount(minlength=size).double()
     items = float(len(true))
     beyond_chance = hits.sum() * items - predicted @ actual
     if name == "accuracy" or average == "micro":
@@ -156,59 +178,63 @@ def _of_classes(
     if name == "mcc":
         spread = (items**2 - predicted @ predicted) * (items**2 - actual @ actual)
         return beyond_chance / spread.sqrt() if spread else torch.zeros(())
-    among = {"precision": predicted, "recall": actual, "f1": (predicted + actual) / 2}[name]
-    each = (hits / among).nan_to_num()
+    denominators = {"precision": predicted, "recall": actual, "f1": (predicted + actual) / 2}
+    by_class = (hits / denominators[name]).nan_to_num()
     if info.num_classes == 2 and not average:
-        return each[info.positive]
+        return by_class[info.positive]
     if average == "weighted":
-        return each @ actual / items
-    return each[predicted + actual > 0].mean()
+        return by_class @ actual / items
+    return by_class[predicted + actual > 0].mean()
 
 
 def _of_probabilities(
     name: str, probabilities: Tensor, true: Tensor, positive: int
 ) -> Tensor | None:
-    """Each class against the rest, or of two the positive. Rows of one class have no ranking."""
-    from torchmetrics.functional import classification as of
+    """Score each class against the rest, or the positive of two. One class alone has no score."""
+    from torchmetrics.functional import classification
 
-    if len(present := true.unique().tolist()) < 2:
+    present = true.unique().tolist()
+    if len(present) < 2:
         return None
-    function = of.binary_auroc if name == "auc" else of.binary_average_precision
-    places = [positive] if probabilities.shape[1] == 2 else present
-    return torch.stack([function(probabilities[:, c], (true == c).long()) for c in places]).mean()
+    function: Callable[..., Tensor] = classification.binary_average_precision
+    if name == "auc":
+        function = classification.binary_auroc
+    classes = [positive] if probabilities.shape[1] == 2 else present
+    scores = [function(probabilities[:, index], (true == index).long()) for index in classes]
+    return torch.stack(scores).mean()
 
 
 def _of_measured(name: str, predicted: Tensor, true: Tensor) -> Tensor | None:
-    """Where `true` is NaN for a series' missing targets."""
+    """Compute a metric of a series, whose missing targets are NaN in `true`."""
     measured = ~true.isnan()
     if name in ("mse", "rmse", "mae"):
         return _of_values(name, predicted[measured], true[measured])
-    each = (
-        _of_values(name, predicted[rows, target, None], true[rows, target, None])
-        for target, rows in enumerate(measured.T)
-    )
-    known = [value for value in each if value is not None]
-    return torch.stack(known).mean() if known else None
+    scores = []
+    for target, rows in enumerate(measured.T):
+        score = _of_values(name, predicted[rows, target, None], true[rows, target, None])
+        if score is not None:
+            scores.append(score)
+    return torch.stack(scores).mean() if scores else None
 
 
 def _of_values(name: str, predicted: Tensor, true: Tensor) -> Tensor | None:
-    from torchmetrics.functional import regression as of
+    from torchmetrics.functional import regression
 
     if name in ("mse", "rmse"):
-        return of.mean_squared_error(predicted, true, squared=name == "mse")
+        return regression.mean_squared_error(predicted, true, squared=name == "mse")
     if name == "mae":
-        return of.mean_absolute_error(predicted, true)
+        return regression.mean_absolute_error(predicted, true)
     if name == "mape":
-        return of.mean_absolute_percentage_error(predicted, true)
+        return regression.mean_absolute_percentage_error(predicted, true)
     if len(true) < 2:
         return None
     # These do not depend on the unit, but torchmetrics takes small sums of squares for 0.
     mean, deviation = true.mean(0), true.std(0)
     unit = deviation.where(deviation > 0, 1.0)
     functions: dict[str, Callable[..., Tensor]] = {
-        "r2": of.r2_score,
-        "pearson": of.pearson_corrcoef,
-        "spearman": of.spearman_corrcoef,
+        "r2": regression.r2_score,
+        "pearson": regression.pearson_corrcoef,
+        "spearman": regression.spearman_corrcoef,
     }
     pairs = zip(((predicted - mean) / unit).T, ((true - mean) / unit).T, strict=True)
     return torch.stack([functions[name](*pair) for pair in pairs]).mean()

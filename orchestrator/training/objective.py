@@ -35,9 +35,9 @@ class Objective:
         self.smoothing = train.label_smoothing
         self.metrics = named_metrics.NamedMetrics(train.metrics, info)
         self.trained = False
-        """It has given a loss that has a gradient."""
+        """This is set once it has given a loss that has a gradient."""
         self.weighted_rows = False
-        """One of those had row weights."""
+        """This is set once such a loss has had row weights."""
         assert train.class_weights != "balanced", "see with_balanced_weights"
         self.by_class = in_class_order(train.class_weights, info) if train.class_weights else None
         if self.smoothing and self.by_class and not all(self.by_class):
@@ -48,17 +48,21 @@ class Objective:
         # A table's training rows all have a target, and masking them slows a small model down.
         self._every_label_counts = info.kind == "table" and info.ignore_label < 0
 
-    def place(self, device: torch.device) -> None:
-        """Make what the loss needs there. A model that only predicts never imports its loss."""
-        self._device = torch.empty(0, device=device).device  # with its index
+    def move_to(self, device: torch.device) -> None:
+        """Build what the loss needs on a device.
+
+        This is not done in `__init__`, so that a model that only predicts never imports its loss.
+        """
+        self._device = torch.empty(0, device=device).device  # This has the device's index too.
         if self.by_class:
             self._class_weights = torch.tensor(self.by_class, device=device)
         if isinstance(self.loss, LossConfig):
             self._named = NamedLoss(self.loss, self.info, device)
 
     def __call__(self, outputs: Tensor, batch: Batch) -> Step:
-        if (self.by_class or isinstance(self.loss, LossConfig)) and outputs.device != self._device:
-            self.place(outputs.device)
+        needs_device = self.by_class or isinstance(self.loss, LossConfig)
+        if needs_device and outputs.device != self._device:
+            self.move_to(outputs.device)
         weights = row_weights(batch, self.info)
         if outputs.requires_grad:
             self.trained = True
@@ -76,7 +80,8 @@ class Objective:
         if self.info.problem == "regression":
             outputs = _shaped_as(batch["labels"], outputs)
             labels = batch["labels"].to(outputs.dtype)
-            if (mask := label_mask(batch, self.info)) is not None:
+            mask = label_mask(batch, self.info)
+            if mask is not None:
                 return self._regress_measured(outputs, labels, mask)
             return self._regress(outputs, labels, weights)
         return self._classify(outputs, batch, weights)
@@ -87,38 +92,50 @@ class Objective:
         training = torch.is_grad_enabled()
         smoothing = self.smoothing if training else 0.0
         teacher = batch["soft_logits"] if training and "soft_logits" in batch else None
-        plain = weights is None and not self.by_class and self._named is None
-        if training and plain and self._every_label_counts and teacher is None and labels.numel():
+        is_plain = weights is None and not self.by_class and self._named is None
+        needs_no_mask = self._every_label_counts and teacher is None and labels.numel() > 0
+        if training and is_plain and needs_no_mask:
             accuracy = (logits.argmax(1) == labels).mean(dtype=torch.float32)
             loss = F.cross_entropy(logits, labels, label_smoothing=smoothing)
             return Step(loss, {"accuracy": accuracy}, labels.numel())
+
         ignored = self.info.ignore_label
         counted = labels != ignored
-        items = count = counted.sum()
-        if plain:
-            shares = None
-            loss = F.cross_entropy(
+        items = counted.sum()
+        if is_plain:
+            item_weights = None
+            total = F.cross_entropy(
                 logits, labels, ignore_index=ignored, reduction="sum", label_smoothing=smoothing
             )
+            count = items
         else:
             one_logit = outputs.numel() < logits.numel()
-            loss, shares = self._weighted_sum(
+            total, item_weights = self._weighted_sum(
                 logits, labels, counted, weights, smoothing, one_logit
             )
-            count = shares.sum()
+            count = item_weights.sum()
+
         if teacher is not None:
-            soft = self._soft_loss(logits, teacher).where(counted, 0)
-            loss = torch.lerp(
-                loss, (soft if shares is None else soft * shares).sum(), self.distill.alpha
-            )
+            soft_losses = self._soft_loss(logits, teacher).where(counted, 0)
+            if item_weights is not None:
+                soft_losses = soft_losses * item_weights
+            total = torch.lerp(total, soft_losses.sum(), self.distill.alpha)
+
         accuracy = ((logits.argmax(1) == labels) & counted).sum() / items.clamp(min=1)
-        observed = {}
-        if not training and logits.shape[1] == 2:
+        metrics = {"accuracy": accuracy if is_plain else (accuracy, items)}
+        observed = {} if training else self._observe_classes(logits, labels, counted)
+        return Step(_mean(total, count), metrics, count, observed)
+
+    def _observe_classes(
+        self, logits: Tensor, labels: Tensor, counted: Tensor
+    ) -> dict[str, tuple[Tensor, ...]]:
+        """Return what the metrics over a whole split need of this batch."""
+        observed: dict[str, tuple[Tensor, ...]] = {}
+        if logits.shape[1] == 2:
             observed["auc"] = (logits.diff()[counted, 0], labels[counted])
-        if not training and self.metrics.configs:
+        if self.metrics.configs:
             observed[named_metrics.KEY] = self.metrics.of_classes(logits[counted], labels[counted])
-        metrics = {"accuracy": accuracy if plain else (accuracy, items)}
-        return Step(_mean(loss, count), metrics, count, observed)
+        return observed
 
     def _weighted_sum(
         self,
@@ -129,25 +146,31 @@ class Objective:
         smoothing: float,
         one_logit: bool,
     ) -> tuple[Tensor, Tensor]:
-        """The weighted sum of the items' losses, and each item's weight."""
-        labels, by_class = labels.where(counted, 0), self._class_weights
-        rows = shares = counted.to(logits.dtype) * (1.0 if weights is None else weights)
-        if by_class is not None:  # The model may have spare logits.
-            by_class = F.pad(by_class, (0, logits.shape[1] - len(by_class)), value=1.0)
-            by_class = by_class.to(logits.dtype)
-            shares = rows * by_class[labels]
+        """Return the weighted sum of the items' losses, and each item's weight."""
+        labels = labels.where(counted, 0)
+        row_weight = counted.to(logits.dtype) * (1.0 if weights is None else weights)
+        item_weights = row_weight
+        class_weights = self._class_weights
+        if class_weights is not None:
+            spare_logits = logits.shape[1] - len(class_weights)
+            class_weights = F.pad(class_weights, (0, spare_logits), value=1.0).to(logits.dtype)
+            item_weights = row_weight * class_weights[labels]
+
         if self._named is None:
-            each = F.cross_entropy(
-                logits, labels, by_class, reduction="none", label_smoothing=smoothing
+            losses = F.cross_entropy(
+                logits, labels, class_weights, reduction="none", label_smoothing=smoothing
             )
-            return (each.where(counted, 0) * rows).sum(), shares
-        each = self._named.of_classes(logits, labels, one_logit)
-        if each.ndim:
-            return (each.where(counted, 0) * shares).sum(), shares
+            return (losses.where(counted, 0) * row_weight).sum(), item_weights
+
+        loss = self._named.of_classes(logits, labels, one_logit)
+        if loss.ndim > 0:
+            return (loss.where(counted, 0) * item_weights).sum(), item_weights
+
+        # The user's loss has taken the mean itself.
         self._refuse_weights(weights)
         if not self._every_label_counts:
-            each = self._named.of_classes(logits[counted], labels[counted], one_logit)
-        return each * shares.sum(), shares
+            loss = self._named.of_classes(logits[counted], labels[counted], one_logit)
+        return loss * item_weights.sum(), item_weights
 
     def _refuse_weights(self, weights: Tensor | None) -> None:
         if weights is not None or self.by_class:
@@ -157,16 +180,18 @@ class Objective:
             )
 
     def _logits(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """One row of logits per label. One logit s becomes (0, s), whose softmax is its sigmoid."""
+        """Return a row of logits for each label.
+
+        A single logit s becomes (0, s), whose softmax is its sigmoid.
+        """
         classes = self.info.num_classes
         if classes == 2 and outputs.shape in (labels.shape, (*labels.shape, 1)):
             return F.pad(outputs.reshape(-1, 1), (1, 0))
         # A vocabulary, or a dataset's classes, may be larger than the part that the data shows.
         open_ended = self.info.kind in ("tokens", "dataset") or self.info.next_token
         width = outputs.shape[-1] if outputs.ndim else 0
-        if outputs.shape[:-1] != labels.shape or (
-            width < classes if open_ended else width != classes
-        ):
+        width_fits = width >= classes if open_ended else width == classes
+        if outputs.shape[:-1] != labels.shape or not width_fits:
             raise InputError(
                 f"model: its output has shape {list(outputs.shape)}, but labels of shape "
                 f"{list(labels.shape)} with {classes} classes need {[*labels.shape, classes]}"
@@ -175,16 +200,17 @@ class Objective:
         return outputs if outputs.ndim == 2 else outputs.reshape(-1, width)
 
     def _soft_loss(self, logits: Tensor, teacher: Tensor) -> Tensor:
-        """τ²·KL(teacher ‖ student) of each item."""
+        """Return τ²·KL(teacher ‖ student) of each item."""
         teacher = teacher.reshape(-1, teacher.shape[-1]).to(logits.dtype)
         if teacher.shape != logits.shape:
             raise InputError(
                 f"train.distill: the teacher gives logits of shape {list(teacher.shape)}, "
                 f"and the model {list(logits.shape)}."
             )
-        heat = self.distill.temperature
-        student = F.log_softmax(logits / heat, 1)
-        return F.kl_div(student, F.softmax(teacher / heat, 1), reduction="none").sum(1) * heat**2
+        temperature = self.distill.temperature
+        student = F.log_softmax(logits / temperature, 1)
+        target = F.softmax(teacher / temperature, 1)
+        return F.kl_div(student, target, reduction="none").sum(1) * temperature**2
 
     def _regress(self, outputs: Tensor, labels: Tensor, weights: Tensor | None) -> Step:
         count = None
@@ -197,16 +223,21 @@ class Objective:
         elif weights is None:
             loss = loss.mean()
         else:
-            each, count = loss.flatten(1).mean(1) if loss.ndim > 1 else loss, weights.sum()
-            loss = _mean((each * weights).sum(), count)
+            row_losses = loss.flatten(1).mean(1) if loss.ndim > 1 else loss
+            count = weights.sum()
+            loss = _mean((row_losses * weights).sum(), count)
+        step = Step(loss, count=count)
         if torch.is_grad_enabled():
-            return Step(loss, count=count)
+            return step
         errors = self._errors(outputs, labels)
-        means = {"mse": errors.square().mean(), "mae": errors.abs().mean()}
-        metrics = {k: v if count is None else (v, len(labels)) for k, v in means.items()}
-        further = self.metrics.configs
-        observed = {named_metrics.KEY: self.metrics.of_values(outputs, labels)} if further else {}
-        return Step(loss, metrics, count, observed)
+        mse, mae = errors.square().mean(), errors.abs().mean()
+        if count is None:
+            step.metrics = {"mse": mse, "mae": mae}
+        else:  # Row weights count in no metric.
+            step.metrics = {"mse": (mse, len(labels)), "mae": (mae, len(labels))}
+        if self.metrics.configs:
+            step.observed = {named_metrics.KEY: self.metrics.of_values(outputs, labels)}
+        return step
 
     def _regress_measured(self, outputs: Tensor, labels: Tensor, mask: Tensor) -> Step:
         """Every mean is over the measured targets, which are therefore the step's count."""
@@ -219,8 +250,9 @@ class Objective:
         if self._named:
             total, count = self._named.of_measured(outputs, labels, mask)
         else:
-            each = self._standard_loss(outputs, labels, "none")
-            total, count = each.where(mask, 0).sum(), mask.sum()
+            losses = self._standard_loss(outputs, labels, "none")
+            total = losses.where(mask, 0).sum()
+            count = mask.sum()
         step = Step(_mean(total, count), count=count)
         if torch.is_grad_enabled():
             return step
@@ -241,7 +273,7 @@ class Objective:
         return function(outputs, labels, reduction=reduction)
 
     def _errors(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """[rows, ..., targets], in the units that metrics are reported in."""
+        """Return the errors as [rows, ..., targets], in the units that metrics are reported in."""
         errors = (outputs - labels).cpu().double()
         if self.info.target_scale:
             errors = errors * errors.new_tensor(self.info.target_scale)
@@ -249,7 +281,7 @@ class Objective:
 
 
 def _shaped_as(labels: Tensor, outputs: Tensor) -> Tensor:
-    """They may differ by a last axis of one place."""
+    """Reshape the outputs like the labels, from which they may differ by a last axis of size 1."""
     if outputs.shape == labels.shape:
         return outputs
     if (*outputs.shape, 1) != labels.shape and outputs.shape != (*labels.shape, 1):
@@ -261,7 +293,7 @@ def _shaped_as(labels: Tensor, outputs: Tensor) -> Tensor:
 
 
 def _mean(total: Tensor, count: Tensor) -> Tensor:
-    """0 where nothing counts."""
+    """Divide a total by its count, giving 0 where nothing counts."""
     return total / (count + (count == 0))
 
 

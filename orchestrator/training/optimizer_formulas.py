@@ -18,7 +18,7 @@ from orchestrator.training.scalars import Flag
 Group = Mapping[str, Any]
 State = Mapping[str, Tensor]
 Changes = list[tuple[Tensor, Tensor]]
-"""Tensors, each with its next value."""
+"""Each pair is a tensor and its next value."""
 
 
 def _adam_numbers(group: Group, step: float) -> list[float]:
@@ -35,8 +35,10 @@ def _adam_numbers(group: Group, step: float) -> list[float]:
     ]
 
 
-def _adam(group: Group, state: State, weight: Tensor, grad: Tensor, n: list[Tensor]) -> Changes:
-    decay, mean_share, square_kept, square_share, step_size, square_correction, eps = n
+def _adam(
+    group: Group, state: State, weight: Tensor, grad: Tensor, numbers: list[Tensor]
+) -> Changes:
+    decay, mean_share, square_kept, square_share, step_size, square_correction, eps = numbers
     decayed = weight
     if group["decoupled_weight_decay"]:
         decayed = weight * decay
@@ -52,8 +54,10 @@ def _sgd_numbers(group: Group, step: float) -> list[float]:
     return [group["lr"], group["weight_decay"], group["momentum"], 1 - group["dampening"]]
 
 
-def _sgd(group: Group, state: State, weight: Tensor, grad: Tensor, n: list[Tensor]) -> Changes:
-    rate, decay, momentum, undamped = n
+def _sgd(
+    group: Group, state: State, weight: Tensor, grad: Tensor, numbers: list[Tensor]
+) -> Changes:
+    rate, decay, momentum, undamped = numbers
     grad = grad + decay * weight
     if not group["momentum"]:
         return [(weight, weight - rate * grad)]
@@ -67,8 +71,10 @@ def _adagrad_numbers(group: Group, step: float) -> list[float]:
     return [rate, group["weight_decay"], group["eps"]]
 
 
-def _adagrad(group: Group, state: State, weight: Tensor, grad: Tensor, n: list[Tensor]) -> Changes:
-    rate, decay, eps = n
+def _adagrad(
+    group: Group, state: State, weight: Tensor, grad: Tensor, numbers: list[Tensor]
+) -> Changes:
+    rate, decay, eps = numbers
     grad = grad + decay * weight
     total = state["sum"] + grad * grad
     return [(weight, weight - rate * grad / (total.sqrt() + eps)), (state["sum"], total)]
@@ -76,7 +82,7 @@ def _adagrad(group: Group, state: State, weight: Tensor, grad: Tensor, n: list[T
 
 class _Formula(NamedTuple):
     numbers: Callable[[Group, float], list[float]]
-    """Computed on the host, from a group and the number of the coming step."""
+    """These are computed on the host, from a group and the number of the coming step."""
     changes: Callable[[Group, State, Tensor, Tensor, list[Tensor]], Changes]
 
 
@@ -119,10 +125,10 @@ class OptimizerFormula:
         self._formula = _FORMULAS[type(optimizer)]
         self._groups = [(group, self._counters(group)) for group in optimizer.param_groups]
         self.traced_numbers: Iterator[Tensor] = iter(())
-        """While it is traced: `numbers`, as inputs of the graph."""
+        """During a trace this yields `numbers`, as inputs of the graph."""
 
     def structure(self) -> list[bool]:
-        """What decides the formula besides the optimizer's switches."""
+        """Return what decides the formula besides the optimizer's switches."""
         return [bool(group.get("momentum")) for group, _ in self._groups]
 
     def is_in_step(self) -> bool:
@@ -130,7 +136,7 @@ class OptimizerFormula:
         return all(len(set(map(Tensor.item, counters))) <= 1 for _, counters in self._groups)
 
     def numbers(self) -> list[float]:
-        """Those of the coming step, for all groups."""
+        """Return the numbers of the coming step, for all groups."""
         numbers = []
         for group, counters in self._groups:
             numbers += self._formula.numbers(group, counters[0].item() + 1 if counters else 1)
@@ -151,6 +157,6 @@ class OptimizerFormula:
                     tensor.copy_(tensor.where(skip, value) if isinstance(skip, Tensor) else value)
 
     def _counters(self, group: Group) -> list[Tensor]:
-        """The step counts of a group's parameters, but for those that have never had a gradient."""
+        """Return the step counts of those of a group's parameters that have had a gradient."""
         states = [self._optimizer.state.get(weight, {}) for weight in group["params"]]
         return [state["step"] for state in states if state.get("step")]

@@ -1,5 +1,6 @@
 """Building the optimizer: its parameter groups, and a second one for those it cannot take."""
 
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -35,22 +36,35 @@ def build_optimizer(
     trained: Callable[[nn.Parameter], torch.Tensor] = lambda parameter: parameter,
     for_graphs: bool = False,
 ) -> Optimizer:
-    """Over what is `trained` of the parameters that are not frozen, which are on their device."""
+    """Build the optimizer over the parameters that are not frozen, which are on their device.
+
+    `trained` gives what this worker updates of a parameter.
+    """
     groups = _groups(task, config.lr, lr_scales)
     groups = [group | {"params": list(map(trained, group["params"]))} for group in groups]
-    arguments = config.arguments
     if isinstance(config.name, str) and config.name in _BUILT_IN:
-        if isinstance(arguments.get("betas"), list):
-            arguments["betas"] = tuple(
-                float(b) if type(b) is int else b for b in arguments["betas"]
-            )
-        arguments.update(_fastest(config.name, arguments, task, for_graphs))
-        try:
-            return _with_momentum(_BUILT_IN[config.name](groups, **arguments))
-        except (ValueError, TypeError, IndexError, RuntimeError) as error:
-            raise InputError(f"optimizer: {config.name} refuses its settings. {error}") from None
+        return _built_in_optimizer(config.name, config.arguments, groups, task, for_graphs)
+    return _user_optimizer(config, groups, task, notice)
+
+
+def _built_in_optimizer(
+    name: str, arguments: dict[str, Any], groups: list[dict[str, Any]], task: Task, for_graphs: bool
+) -> Optimizer:
+    betas = arguments.get("betas")
+    if isinstance(betas, list):
+        arguments["betas"] = tuple(float(beta) if type(beta) is int else beta for beta in betas)
+    arguments.update(_fastest(name, arguments, task, for_graphs))
     try:
-        optimizer = _with_fallback(checked_factory(config), groups, arguments, task, notice)
+        return _with_momentum(_BUILT_IN[name](groups, **arguments))
+    except (ValueError, TypeError, IndexError, RuntimeError) as error:
+        raise InputError(f"optimizer: {name} refuses its settings. {error}") from None
+
+
+def _user_optimizer(
+    config: OptimizerConfig, groups: list[dict[str, Any]], task: Task, notice: Callable[[str], None]
+) -> Optimizer:
+    try:
+        optimizer = _with_fallback(checked_factory(config), groups, config.arguments, task, notice)
     except InputError:
         raise
     except ValueError as error:
@@ -69,20 +83,21 @@ def build_optimizer(
 
 
 def checked_factory(config: OptimizerConfig) -> Callable[..., Any]:
-    """The class or function that the user named, with the names of its arguments checked."""
+    """Return the class or function that the user named, with its arguments' names checked."""
     factory = resolve(config.name, "optimizer.name")
     check_arguments(factory, config.arguments, "optimizer", ours=list(parameters_of(factory))[:1])
     return factory
 
 
 def _groups(task: Task, lr: float, lr_scales: Mapping[str, float]) -> list[dict[str, Any]]:
-    """One group for each pair of decay and rate. The user's scales multiply the model's own."""
-    own: dict[nn.Parameter, Mapping[str, Any]] = {}
+    """Make a group for each pair of decay and rate. The user's scales multiply the model's own."""
+    declared: dict[nn.Parameter, Mapping[str, Any]] = {}
     for group in task.parameter_groups():
-        if unknown := group.keys() - _GROUP_KEYS:
+        unknown = group.keys() - _GROUP_KEYS
+        if unknown:
             key = min(unknown)
             raise InputError(f"model: a parameter group has {key!r}. {suggest(key, _GROUP_KEYS)}")
-        own.update(dict.fromkeys(group["params"], group))
+        declared.update(dict.fromkeys(group["params"], group))
     scales: dict[nn.Parameter, float] = {}
     for pattern, scale in lr_scales.items():
         found = matching_parameters(own_module(task), pattern, "train.lr_scales")
@@ -90,7 +105,7 @@ def _groups(task: Task, lr: float, lr_scales: Mapping[str, float]) -> list[dict[
     members: dict[tuple[float | None, float], list[nn.Parameter]] = {}
     for parameter in task.parameters():
         if parameter.requires_grad:
-            group = own.get(parameter, {})
+            group = declared.get(parameter, {})
             scale = group.get("lr_scale", 1.0) * scales.get(parameter, 1.0)
             members.setdefault((group.get("weight_decay"), scale), []).append(parameter)
     if not members:
@@ -107,7 +122,7 @@ def _groups(task: Task, lr: float, lr_scales: Mapping[str, float]) -> list[dict[
 def _fastest(
     name: str, arguments: Mapping[str, Any], task: Task, for_graphs: bool
 ) -> dict[str, bool]:
-    """The fused kernel wherever it is safe, unless the user chose."""
+    """Return the options for the fused kernel wherever that is safe, unless the user chose."""
     if sparse_layers(task) or "fused" in arguments or "foreach" in arguments:
         return {}
     parameters = [p for p in task.parameters() if p.requires_grad]
@@ -115,12 +130,13 @@ def _fastest(
     on_device = for_graphs and not on_host(device)
     # Fused kernels assume that a parameter and its state have one layout, and a loaded state is
     # contiguous.
-    safe = (
-        all(p.is_floating_point() and p.is_contiguous() for p in parameters)
-        and not (arguments.get("momentum") and (arguments.get("dampening") or not on_device))
-        and (name != "adagrad" or device.type == "cpu")
-    )
-    return {"fused": True} if safe else {"foreach": True}
+    if not all(p.is_floating_point() and p.is_contiguous() for p in parameters):
+        return {"foreach": True}
+    if arguments.get("momentum") and (arguments.get("dampening") or not on_device):
+        return {"foreach": True}
+    if name == "adagrad" and device.type != "cpu":
+        return {"foreach": True}
+    return {"fused": True}
 
 
 def _with_momentum(optimizer: Optimizer) -> Optimizer:
@@ -133,7 +149,7 @@ def _with_momentum(optimizer: Optimizer) -> Optimizer:
 
 
 class CombinedOptimizer(Optimizer):
-    """Several optimizers as one. They work on its groups and its state."""
+    """Makes several optimizers act as one. They work on its groups and its state."""
 
     def __init__(self, parts: Sequence[Optimizer], lr: float) -> None:
         super().__init__([group for part in parts for group in part.param_groups], {"lr": lr})
@@ -151,7 +167,8 @@ class CombinedOptimizer(Optimizer):
     def _share(self) -> None:
         groups = iter(self.param_groups)
         for part in self.parts:
-            part.state, part.param_groups = self.state, [next(groups) for _ in part.param_groups]
+            part.state = self.state
+            part.param_groups = [next(groups) for _ in part.param_groups]
 
 
 def _with_fallback(
@@ -161,13 +178,16 @@ def _with_fallback(
     model: nn.Module,
     notice: Callable[[str], None],
 ) -> Any:
-    """Muon takes real matrices alone, and SparseAdam sparse embeddings."""
+    """Build the optimizer, with a second one for the parameters that it cannot take.
+
+    Muon takes only real matrices, and SparseAdam only sparse embeddings.
+    """
     kind = factory
     if not isinstance(kind, type):
         try:
             return factory([dict(group) for group in groups], **arguments)
         except ValueError as error:
-            if "Muon only supports" not in str(error):
+            if not _muon_got_other_than_matrices(error):
                 raise
             kind = torch.optim.Muon
     parameters = [p for group in groups for p in group["params"]]
@@ -175,8 +195,8 @@ def _with_fallback(
     if issubclass(kind, torch.optim.Muon):
         suited = {p for p in parameters if p.ndim == 2 and not p.is_complex()}
         fallback, shared = torch.optim.AdamW, ("lr", "weight_decay")
-    elif issubclass(kind, torch.optim.SparseAdam) and (layers := sparse_layers(model)):
-        suited = {layer.weight for layer in layers}.intersection(parameters)
+    elif issubclass(kind, torch.optim.SparseAdam) and sparse_layers(model):
+        suited = {layer.weight for layer in sparse_layers(model)}.intersection(parameters)
         fallback, shared = torch.optim.Adam, ("lr", "betas", "eps", "maximize")  # type: ignore[assignment]
     else:
         suited = set(parameters)
@@ -191,6 +211,16 @@ def _with_fallback(
     shared_arguments = {key: value for key, value in arguments.items() if key in shared}
     parts.append(fallback(_restricted(groups, set(parameters) - suited), **shared_arguments))
     return CombinedOptimizer(parts, arguments["lr"])
+
+
+def _muon_got_other_than_matrices(error: ValueError) -> bool:
+    """Torch has no error type for this, so look at the Muon that the error came from, if any."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        optimizer = frame.f_locals.get("self")
+        if isinstance(optimizer, torch.optim.Muon):
+            groups = getattr(optimizer, "param_groups", [])  # It checks its settings first.
+            return any(p.ndim != 2 for group in groups for p in group["params"])
+    return False
 
 
 def _restricted(groups: list[dict[str, Any]], wanted: set[Any]) -> list[dict[str, Any]]:

@@ -9,9 +9,18 @@ from orchestrator.config.sweep import AshaConfig, SweepConfig
 from orchestrator.config.train import TrainConfig
 from orchestrator.errors import InputError
 
-_NUMBERS = (
-    *("optimizer.", "schedule", "seed", "train.lr_scales", "train.grad_clip", "train.ema_decay"),
-    *("train.epochs", "train.max_steps", "train.patience", "train.eval_every", "train.init_from"),
+_NUMERIC_SETTINGS = (
+    "optimizer.",
+    "schedule",
+    "seed",
+    "train.lr_scales",
+    "train.grad_clip",
+    "train.ema_decay",
+    "train.epochs",
+    "train.max_steps",
+    "train.patience",
+    "train.eval_every",
+    "train.init_from",
 )
 """Trials that differ only in these settings share their compiled update."""
 _DROPOUT = re.compile(r"drop_?(out|rate|prob)|p_?drop|(^|[._])drop$")
@@ -33,8 +42,13 @@ class Plan:
     def of(cls, train: TrainConfig, train_rows: int) -> "Plan":
         if train_rows < 1:
             raise InputError("data.train: there are no rows to train on.")
-        epoch = -(-train_rows // train.batch_size)
-        total = min(limit for limit in (train.max_steps, (train.epochs or 0) * epoch) if limit)
+        epoch = (train_rows + train.batch_size - 1) // train.batch_size
+        limits = []
+        if train.max_steps:
+            limits.append(train.max_steps)
+        if train.epochs:
+            limits.append(train.epochs * epoch)
+        total = min(limits)
 
         def updates(interval: int | str | None) -> int:
             return in_updates(interval or 0, epoch=epoch, total=total)
@@ -51,7 +65,7 @@ class Plan:
 
 
 def work_on_one_graph(sweep: SweepConfig) -> dict[str, Any]:
-    """The settings of a smaller sweep: the trials that could share one compiled update.
+    """Return the settings of a smaller sweep: the trials that could share one compiled update.
 
     Workers get these in place of the whole search, and `train.compile: auto` goes by them.
     """
@@ -71,14 +85,14 @@ def work_on_one_graph(sweep: SweepConfig) -> dict[str, Any]:
 
 
 def is_dropout_rate(argument: str) -> bool:
-    """Whether a model's argument is named like one."""
+    """Return whether a model's argument is named like a dropout rate."""
     return bool(_DROPOUT.search(argument))
 
 
 def _shapes_the_graph(key: str) -> bool:
     if key.startswith("model."):
         return not is_dropout_rate(key)
-    return key == "optimizer.name" or not key.startswith(_NUMBERS)
+    return key == "optimizer.name" or not key.startswith(_NUMERIC_SETTINGS)
 
 
 def due(step: int, interval: int) -> bool:

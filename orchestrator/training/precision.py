@@ -14,6 +14,8 @@ _CPU_FEATURES = {
     "bf16": ("avx512_bf16", "amx_bf16", "bf16"),
     "fp16": ("avx512_fp16", "amx_fp16", "fp16_arith"),
 }
+_LEAST_CUDA_CAPABILITY = {"bf16": 8, "fp16": 7}
+_INITIAL_SCALE = 2.0**16
 
 
 class Precision:
@@ -27,7 +29,7 @@ class Precision:
         self._device = device
         self._fixed = None if loss_scale == "dynamic" else float(loss_scale)
         self.scaler = torch.amp.GradScaler(
-            device.type, init_scale=self._fixed or 2.0**16, enabled=self.scales
+            device.type, init_scale=self._fixed or _INITIAL_SCALE, enabled=self.scales
         )
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -50,11 +52,11 @@ class Precision:
         return self.scaler.get_scale()
 
     def slowness(self) -> str | None:
-        """A sentence, if this hardware has no instructions for this precision."""
+        """Return a warning if this hardware has no instructions for this precision."""
         if self.name == "fp32" or self._device.type == "mps":
             return None
         if self._device.type == "cuda":
-            needed = 8 if self.name == "bf16" else 7
+            needed = _LEAST_CUDA_CAPABILITY[self.name]
             native = torch.cuda.get_device_capability(self._device)[0] >= needed
         else:
             features = torch.cpu.get_capabilities()

@@ -22,12 +22,13 @@ _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 
 
 def as_at_first(experiment: Experiment, job: Folder | None, resuming: bool) -> Experiment:
-    """With the hub's commit that the job began with. A folder that has changed is refused."""
+    """Pin the model to the hub's commit that the job began with. Refuse a changed folder."""
     model = text_model_of(experiment)
     if job is None or model is None or not model.pretrained:
         return experiment
     name = hashlib.sha256(json.dumps([model.pretrained, model.revision]).encode()).hexdigest()
-    file, now = f"{_RECORDS}/{name[:16]}.json", _described(model)
+    file = f"{_RECORDS}/{name[:16]}.json"
+    now = _described(model)
     if not job.exists(file):
         job.write_json(file, now)
         return experiment
@@ -41,20 +42,21 @@ def as_at_first(experiment: Experiment, job: Folder | None, resuming: bool) -> E
 
 
 def first_files(job: Folder) -> dict[str, dict[str, str]]:
-    """For each folder that the job has read a model from, what `files_in` gave at first."""
+    """Return what `files_in` gave at first, for each folder that the job has read a model from."""
     names = [name for name in (job / _RECORDS).names() if name.endswith(".json")]
     records = [job.read_json(f"{_RECORDS}/{name}") for name in names]
     return {record["pretrained"]: record["files"] for record in records if "files" in record}
 
 
 def files_in(folder: str) -> dict[str, str]:
-    """The digests of a model's configuration and weights, by the names of their files."""
+    """Return the digests of a model's configuration and weights, by the names of their files."""
     return _digests(folder, hub.version_of(folder))
 
 
 def refuse_other_files(first: dict[str, str], folder: str, weights: bool) -> None:
     now = files_in(folder)
-    for file in sorted({*first, *now}) if weights else [_CONFIG]:
+    compared = sorted({*first, *now}) if weights else [_CONFIG]
+    for file in compared:
         if first.get(file) != now.get(file):
             raise InputError(
                 f"model.pretrained: {Path(folder, file)} has changed since this job began, so its "
@@ -74,7 +76,8 @@ def _described(model: hub.TextModel) -> dict[str, Any]:
 @lru_cache(maxsize=4)
 def _digests(folder: str, version: object) -> dict[str, str]:
     digests = {}
-    for file in (file for pattern in (_CONFIG, *_WEIGHTS) for file in Path(folder).glob(pattern)):
-        with file.open("rb") as stream:
-            digests[file.name] = hashlib.file_digest(stream, "sha256").hexdigest()
+    for pattern in (_CONFIG, *_WEIGHTS):
+        for file in Path(folder).glob(pattern):
+            with file.open("rb") as stream:
+                digests[file.name] = hashlib.file_digest(stream, "sha256").hexdigest()
     return digests

@@ -15,7 +15,7 @@ CPU = torch.device("cpu")
 
 
 def derive_seed(*parts: object) -> int:
-    """A 31-bit seed that is unrelated to that of any other parts."""
+    """Return a 31-bit seed that is unrelated to that of any other parts."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4]) >> 1
 
 

@@ -45,28 +45,29 @@ HOOKS = ("transform", "collate")
 @dataclass(frozen=True)
 class SavedModel:
     task: Task
-    """On the CPU, in eval mode."""
+    """The task is on the CPU, in eval mode."""
     info: DataInfo
     preprocessing: Mapping[str, Any]
     train: TrainConfig
-    """The loss, the metrics and the batch size; the other settings are the defaults."""
+    """This has the run's loss, metrics and batch size. The other settings are the defaults."""
     step: int
     metrics: Mapping[str, float]
     projects: Sequence[Project]
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Without gradients, and with the user's imports meaning what they did in training."""
+        """Turn gradients off, and have the user's imports mean what they did in training."""
         with active(self.projects), evaluating(self.task):
             yield
 
 
 def hook_references(settings: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """Each hook's key, and where its reference lies: in `settings`, or beside its arguments."""
+    """Yield each hook's key, and the mapping and the key under which its reference lies."""
     for key in filter(settings.get, HOOKS):
-        yield (
-            (key, settings, key) if isinstance(settings[key], str) else (key, settings[key], "name")
-        )
+        if isinstance(settings[key], str):
+            yield key, settings, key
+        else:
+            yield key, settings[key], "name"
 
 
 def load_model(folder: Folder, model: str | Callable[..., Any] | None = None) -> SavedModel:
@@ -81,7 +82,8 @@ def load_model(folder: Folder, model: str | Callable[..., Any] | None = None) ->
     for named in (stored["train"].get("loss"), *stored["train"].get("metrics", ())):
         if isinstance(named, dict):
             named["name"] = code_as_trained(named["name"], folder, projects)
-    info, train = DataInfo.from_json(stored["data"]), TrainConfig.model_validate(stored["train"])
+    info = DataInfo.from_json(stored["data"])
+    train = TrainConfig.model_validate(stored["train"])
     with active(projects):
         factory = _stored_factory(described, folder) if model is None else model
         arguments = _stored_arguments(described, folder, bound=getattr(model, "keywords", {}))
@@ -96,7 +98,7 @@ def load_model(folder: Folder, model: str | Callable[..., Any] | None = None) ->
 def running_best(
     experiment: "Experiment", info: DataInfo, run: Folder, group: ProcessGroup, name: str = "best"
 ) -> Iterator[Task]:
-    """A run's best model on its device, in the process that holds the run's own settings."""
+    """Put a run's best model on its device, in the process that holds the run's settings."""
     device = choose_device(experiment.train.device, group)
     task = _rebuilt(experiment, info, run / name)
     with keeping_random_state(device), evaluating(task.to(device)):
@@ -105,10 +107,11 @@ def running_best(
 
 
 def score_test(experiment: "Experiment", data: TrialData, run: Folder) -> dict[str, float]:
-    """The `test/…` metrics of the run's best model. Every rank calls this."""
+    """Return the `test/…` metrics of the run's best model. Every rank calls this."""
     if not data.test:
         return {}
-    group, task = ProcessGroup.current(), _rebuilt(experiment, data.info, run / "best")
+    group = ProcessGroup.current()
+    task = _rebuilt(experiment, data.info, run / "best")
     device = choose_device(experiment.train.device, group)
     strategy = strategy_for(experiment, task, group, device)
     with keeping_random_state(device):
@@ -119,7 +122,7 @@ def score_test(experiment: "Experiment", data: TrialData, run: Folder) -> dict[s
 
 def _rebuilt(experiment: "Experiment", info: DataInfo, folder: Folder) -> Task:
     stored = read_description(folder)
-    # There `balanced` has been worked out.
+    # In the stored class weights, `balanced` has been worked out.
     train = experiment.train.model_copy(
         update={"class_weights": stored["train"].get("class_weights")}
     )
@@ -130,8 +133,9 @@ def _rebuilt(experiment: "Experiment", info: DataInfo, folder: Folder) -> Task:
 
 
 def _restore(task: Task, folder: Folder, description: Mapping[str, Any]) -> None:
-    """Give a task the folder's weights and its place in the run, ready for evaluation."""
-    source, content = f"{folder / WEIGHTS}", read_file(folder, WEIGHTS)
+    """Give a task the folder's weights and its position in the run, ready for evaluation."""
+    source = str(folder / WEIGHTS)
+    content = read_file(folder, WEIGHTS)
     left_out = frozen.read(folder, description.get("frozen", {}))
     load_weights(own_module(task), from_bytes(content, source) | left_out, source)
     # Looked at again, since a running job may have replaced both files meanwhile.
@@ -145,10 +149,11 @@ def _restore(task: Task, folder: Folder, description: Mapping[str, Any]) -> None
 
 
 def _stored_arguments(stored: Mapping[str, Any], folder: Folder, bound: Container[str]) -> Any:
-    """Without the secrets that the caller has `bound` to the model's class."""
+    """Return the stored arguments, without the secrets that the caller has `bound` to the class."""
     arguments = lossless.unpack(stored["arguments"])
     for key in paths.masked_keys("model", arguments):
-        if (name := key.split(".")[1]) not in bound:
+        name = key.split(".")[1]
+        if name not in bound:
             raise InputError(
                 f"{key} held a secret, which is not stored. In {folder / DESCRIPTION} write "
                 f"${{env:NAME}} for its {MASK}, and set that variable. Or from Python give "
@@ -160,7 +165,8 @@ def _stored_arguments(stored: Mapping[str, Any], folder: Folder, bound: Containe
 
 def _stored_factory(stored: Mapping[str, Any], folder: Folder) -> Callable[..., Any]:
     advice = "From Python, give the class or function as `model=`."
-    if unsaved := stored["python_arguments"]:
+    unsaved = stored["python_arguments"]
+    if unsaved:
         raise InputError(
             f"The model in {folder} had arguments that JSON cannot hold: {', '.join(unsaved)}. "
             f"{advice} Bind those to it with functools.partial."

@@ -43,6 +43,7 @@ def as_number(value: Number) -> Number:
 
 
 def variable(value: int | bool, device: torch.device) -> Any:
+    """Return a counter or a flag that an update can change without waiting for the device."""
     return value if on_host(device) else torch.tensor(value, device=device)
 
 
@@ -51,7 +52,7 @@ def not_finite(value: Number) -> Flag:
 
 
 def zero_if(flag: Flag, value: Number) -> Number:
-    """Also where the value is NaN."""
+    """Return 0 if the flag is set, even where the value is NaN."""
     if isinstance(flag, Tensor):
         return torch.where(flag, 0.0, value)
     return 0.0 if flag else value

@@ -17,31 +17,49 @@ from orchestrator.errors import InputError
 from orchestrator.training.arguments import parameters_of
 from orchestrator.usercode.resolving import resolve
 
-_PLATEAU_FACTOR, _PLATEAU_PATIENCE, _PLATEAU_THRESHOLD = 0.1, 2, 1e-4
+Multiplier = Callable[[int], float]
+"""It maps the number of updates done so far to a multiple of the optimizer's rate."""
+
+# These are the defaults of the schedules' settings.
+_POLYNOMIAL_POWER = 2.0
+_STEP_FACTOR = 0.1
+_STEP_STAGES = 3
+_EXPONENTIAL_FINAL_MULTIPLE = 0.01
+_CYCLES = 4
+_ONE_CYCLE_WARMUP_FRACTION = 0.3
+_PLATEAU_FACTOR = 0.1
+_PLATEAU_PATIENCE = 2
+_PLATEAU_THRESHOLD = 1e-4
+
+# `one_cycle` starts and ends at the optimizer's rate divided by these.
+_ONE_CYCLE_START_DIVISOR = 25
+_ONE_CYCLE_END_DIVISOR = 1e4
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Maps t, the updates done before this one, to a multiple of `lr`."""
+    """Builds the function that maps t, the updates done before this one, to a multiple of `lr`."""
 
     config: ScheduleConfig
     lr: float
     run: int
-    """Updates in the run."""
+    """The run has this many updates."""
     epoch: int | None = None
-    """Updates in an epoch."""
+    """An epoch has this many updates."""
     width: int | None = None
-    """The model's, for `noam`."""
+    """`noam` needs the model's width."""
 
-    def build(self) -> Callable[[int], float]:
+    def build(self) -> Multiplier:
         name = self.config.name
         if name == "one_cycle":
             return self._one_cycle()
         if name == "noam":
             return self._noam()
-        after = self._users() if is_reference(name) else getattr(self, f"_{name}")()
+        # Each built-in schedule has a method of its name.
+        builder = self._user_function if is_reference(name) else getattr(self, f"_{name}")
+        after_warmup = builder()
         warmup = self.warmup
-        return lambda t: t / warmup if t < warmup else after(t)
+        return lambda t: t / warmup if t < warmup else after_warmup(t)
 
     def _updates(self, duration: int | str | None, default: int) -> int:
         if duration is None:
@@ -65,85 +83,115 @@ class Schedule:
         return self._updates(self.config.warmup_steps, 0)
 
     @property
-    def _span(self) -> int:
+    def _after_warmup(self) -> int:
         return max(self._total - self.warmup, 1)
 
-    def _constant(self) -> Callable[[int], float]:
+    def _constant(self) -> Multiplier:
         return lambda t: 1.0
 
-    def _plateau(self) -> Callable[[int], float]:
+    def _plateau(self) -> Multiplier:
         """Its drops come from the validations: see `Plateau`."""
         return self._constant()
 
-    def _linear(self) -> Callable[[int], float]:
-        return self._fall(lambda p: 1 - p, self.config.final_lr, self.warmup, self._span)
+    def _linear(self) -> Multiplier:
+        return self._decay(lambda p: 1 - p, self.config.final_lr, self.warmup, self._after_warmup)
 
-    def _cosine(self) -> Callable[[int], float]:
-        return self._fall(_half_cosine, self._min_lr, self.warmup, self._span)
+    def _cosine(self) -> Multiplier:
+        return self._decay(_half_cosine, self._min_lr, self.warmup, self._after_warmup)
 
-    def _polynomial(self) -> Callable[[int], float]:
-        power = self.config.power or 2.0
+    def _polynomial(self) -> Multiplier:
+        power = self.config.power or _POLYNOMIAL_POWER
         final = self.config.final_lr
-        return self._fall(lambda p: math.pow(1 - p, power), final, self.warmup, self._span)
+        return self._decay(lambda p: math.pow(1 - p, power), final, self.warmup, self._after_warmup)
 
-    def _wsd(self) -> Callable[[int], float]:
+    def _wsd(self) -> Multiplier:
         length = self._updates(self.config.decay_steps, max(self._total // 5, 1))
-        return self._fall(lambda p: 1 - p, self._min_lr, self._total - length, length)
+        return self._decay(lambda p: 1 - p, self._min_lr, self._total - length, length)
 
-    def _fall(
+    def _decay(
         self, shape: Callable[[float], float], lowest: float | None, start: int, length: int
-    ) -> Callable[[int], float]:
-        """From 1 at `start` to `lowest` after `length` updates, and level on either side."""
+    ) -> Multiplier:
+        """Fall from 1 at `start` to `lowest` in `length` updates, level on either side."""
         low = self._multiple(lowest)
-        return lambda t: low + (1 - low) * shape(min(max(t - start, 0) / length, 1.0))
-
-    def _step(self) -> Callable[[int], float]:
-        factor, warmup = self.config.factor or 0.1, self.warmup
-        if self.config.milestones:
-            milestones = [self._updates(milestone, 0) for milestone in self.config.milestones]
-            return lambda t: factor ** sum(milestone <= t for milestone in milestones)
-        every = self._updates(self.config.every, math.ceil(self._span / 3))
-        return lambda t: factor ** ((t - warmup) // every)
-
-    def _exponential(self) -> Callable[[int], float]:
-        every, warmup = self._updates(self.config.every, 1), self.warmup
-        rate = self.config.rate or math.pow(0.01, every / self._span)
-        return lambda t: rate ** ((t - warmup) // every)
-
-    def _inverse_sqrt(self) -> Callable[[int], float]:
-        warmup = max(self.warmup, 1)
-        return lambda t: math.sqrt(warmup / max(t, 1))
-
-    def _cyclical(self) -> Callable[[int], float]:
-        period, warmup = self._updates(self.config.period, max(self._span // 4, 2)), self.warmup
-        low = self._multiple(self._min_lr)
-        return lambda t: low + (1 - low) * (1 - abs(2 * ((t - warmup) % period) / period - 1))
-
-    def _warm_restarts(self) -> Callable[[int], float]:
-        first, warmup = self._updates(self.config.period, max(self._span // 4, 2)), self.warmup
-        low, mult = self._multiple(self._min_lr), self.config.mult or 1.0
 
         def multiple(t: int) -> float:
-            into: float = t - warmup if mult > 1 else (t - warmup) % first
-            period: float = first
-            while into >= period:
-                into, period = into - period, period * mult
-            return low + (1 - low) * _half_cosine(into / period)
+            progress = min(max(t - start, 0) / length, 1.0)
+            return low + (1 - low) * shape(progress)
 
         return multiple
 
-    def _one_cycle(self) -> Callable[[int], float]:
-        fraction = 0.3 if self.config.warmup_pct is None else self.config.warmup_pct
-        rise = math.floor(fraction * self._total)
-        fall = self._fall(_half_cosine, self.lr / 1e4, rise, max(self._total - rise, 1))
-        return lambda t: (1 + 24 * t / rise) / 25 if t < rise else fall(t)
+    def _step(self) -> Multiplier:
+        factor = self.config.factor or _STEP_FACTOR
+        warmup = self.warmup
+        if self.config.milestones:
+            milestones = [self._updates(milestone, 0) for milestone in self.config.milestones]
+            return lambda t: factor ** sum(milestone <= t for milestone in milestones)
+        every = self._updates(self.config.every, math.ceil(self._after_warmup / _STEP_STAGES))
+        return lambda t: factor ** ((t - warmup) // every)
 
-    def _noam(self) -> Callable[[int], float]:
+    def _exponential(self) -> Multiplier:
+        every = self._updates(self.config.every, 1)
+        warmup = self.warmup
+        rate = self.config.rate or math.pow(_EXPONENTIAL_FINAL_MULTIPLE, every / self._after_warmup)
+        return lambda t: rate ** ((t - warmup) // every)
+
+    def _inverse_sqrt(self) -> Multiplier:
+        warmup = max(self.warmup, 1)
+        return lambda t: math.sqrt(warmup / max(t, 1))
+
+    @property
+    def _period(self) -> int:
+        return self._updates(self.config.period, max(self._after_warmup // _CYCLES, 2))
+
+    def _cyclical(self) -> Multiplier:
+        period, warmup = self._period, self.warmup
+        low = self._multiple(self._min_lr)
+
+        def multiple(t: int) -> float:
+            into_cycle = (t - warmup) % period
+            height = 1 - abs(2 * into_cycle / period - 1)
+            return low + (1 - low) * height
+
+        return multiple
+
+    def _warm_restarts(self) -> Multiplier:
+        first_period, warmup = self._period, self.warmup
+        low = self._multiple(self._min_lr)
+        growth = self.config.mult or 1.0
+
+        def multiple(t: int) -> float:
+            into_cycle: float = t - warmup
+            period: float = first_period
+            if growth <= 1:
+                into_cycle %= period
+            while into_cycle >= period:
+                into_cycle -= period
+                period *= growth
+            return low + (1 - low) * _half_cosine(into_cycle / period)
+
+        return multiple
+
+    def _one_cycle(self) -> Multiplier:
+        fraction = self.config.warmup_pct
+        if fraction is None:
+            fraction = _ONE_CYCLE_WARMUP_FRACTION
+        rise = math.floor(fraction * self._total)
+        final_lr = self.lr / _ONE_CYCLE_END_DIVISOR
+        decay = self._decay(_half_cosine, final_lr, rise, max(self._total - rise, 1))
+
+        def multiple(t: int) -> float:
+            if t >= rise:
+                return decay(t)
+            return (1 + (_ONE_CYCLE_START_DIVISOR - 1) * t / rise) / _ONE_CYCLE_START_DIVISOR
+
+        return multiple
+
+    def _noam(self) -> Multiplier:
         warmup = max(self._updates(self.config.warmup_steps, self._total // 10), 1)
         size = self.config.model_size or self.width or 1
         return lambda t: min(1, math.pow((t + 1) / warmup, 1.5)) / math.sqrt(size * (t + 1))
 
-    def _users(self) -> Callable[[int], float]:
+    def _user_function(self) -> Multiplier:
         function, total = checked_function(self.config), self._total
 
         def multiple(t: int) -> float:
@@ -160,7 +208,7 @@ class Schedule:
 
 
 def checked_function(config: ScheduleConfig) -> Callable[..., Any]:
-    """The function that the user named as a schedule."""
+    """Return the function that the user named as a schedule, with its signature checked."""
     function = resolve(config.name, "schedule.name")
     parameters = list(parameters_of(function).values())
     try:
@@ -187,9 +235,9 @@ class PlateauState:
     """What a checkpoint keeps of a plateau schedule."""
 
     multiple: float = 1.0
-    """The factor on `optimizer.lr`."""
+    """This multiplies `optimizer.lr`."""
     best: float | None = None
-    """The best score, negated where higher is better."""
+    """The best score is negated where higher is better."""
     stale: int = 0
     cooling: int = 0
 
@@ -202,22 +250,27 @@ class Plateau:
         self.state = PlateauState()
         self.patience = _PLATEAU_PATIENCE if config.patience is None else config.patience
         self._threshold = _PLATEAU_THRESHOLD if config.threshold is None else config.threshold
-        self._factor, self._cooldown = config.factor or _PLATEAU_FACTOR, config.cooldown or 0
+        self._factor = config.factor or _PLATEAU_FACTOR
+        self._cooldown = config.cooldown or 0
         self._floor = min((config.min_lr or 0.0) / rate, 1.0) if rate else 0.0
         self._sign = 1 if experiment.train.direction == "min" else -1
         self._warmup = warmup
 
-    def hear(self, step: int, score: float) -> None:
-        """One validation's `train.metric`. Those during the warm-up do not count."""
-        if step < self._warmup:
+    def step(self, update: int, score: float) -> None:
+        """Take in a validation's `train.metric`. Those during the warm-up do not count."""
+        if update < self._warmup:
             return
-        state, score = self.state, self._sign * score
+        state = self.state
+        score = self._sign * score
         if state.best is None or score < state.best - self._threshold * abs(state.best):
-            state.best, state.stale = score, 0
+            state.best = score
+            state.stale = 0
         else:
             state.stale += 1
         if state.cooling:
-            state.cooling, state.stale = state.cooling - 1, 0
+            state.cooling -= 1
+            state.stale = 0
         if state.stale > self.patience:
             state.multiple = max(state.multiple * self._factor, self._floor)
-            state.cooling, state.stale = self._cooldown, 0
+            state.cooling = self._cooldown
+            state.stale = 0

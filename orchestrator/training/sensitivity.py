@@ -30,16 +30,18 @@ def no_effect_notice(key: str) -> str:
 def keys_without_effect(
     experiment: Experiment, data: TrialData, rivals: Mapping[str, Any]
 ) -> list[str]:
-    """Of `rivals`, those whose value changes nothing. Every rank calls this."""
-    own = _beginning(experiment, {}, data) if rivals else None
-    if own is None:
+    """Return the keys of `rivals` whose value changes nothing. Every rank calls this."""
+    unchanged = _digest_with(experiment, {}, data) if rivals else None
+    if unchanged is None:
         return []
     return [
-        key for key, value in rivals.items() if _beginning(experiment, {key: value}, data) == own
+        key
+        for key, value in rivals.items()
+        if _digest_with(experiment, {key: value}, data) == unchanged
     ]
 
 
-def _beginning(experiment: Experiment, changes: Mapping[str, Any], data: TrialData) -> str | None:
+def _digest_with(experiment: Experiment, changes: Mapping[str, Any], data: TrialData) -> str | None:
     """Return a digest of the first updates, or None if the settings do not go together."""
     group = ProcessGroup.current()
     try:

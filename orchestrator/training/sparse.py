@@ -10,13 +10,14 @@ from torch.optim import Optimizer
 
 
 class _FromValues(nn.Module):
-    """A sparse tensor, from its values. Where those lie is not trained."""
+    """Builds a sparse tensor from its values. Where those lie is not trained."""
 
     indices: Tensor
 
     def __init__(self, like: Tensor) -> None:
         super().__init__()
-        self.size, self.layout = like.shape, like.layout
+        self.size = like.shape
+        self.layout = like.layout
         self.register_buffer("indices", like.to_sparse_coo().coalesce().indices())
 
     def forward(self, values: Tensor) -> Tensor:
@@ -42,7 +43,8 @@ def train_values_of_sparse_parameters(model: nn.Module) -> None:
 def _make_room(parts: Any, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
     """A pattern that is drawn at random may have had another number of values."""
     for name, tensor in {"original0": parts.original0, "0.indices": parts[0].indices}.items():
-        if (stored := state.get(prefix + name)) is not None and stored.shape != tensor.shape:
+        stored = state.get(prefix + name)
+        if stored is not None and stored.shape != tensor.shape:
             tensor.data = tensor.new_empty(stored.shape)
 
 
@@ -55,7 +57,7 @@ def reduces_sparse(device: torch.device) -> bool:
 
 
 def densify_gradients(optimizer: Optimizer) -> None:
-    """Where the optimizer needs that. It then trains as with `sparse=False`."""
+    """Make gradients dense where the optimizer needs that. It trains as with `sparse=False`."""
     for part in getattr(optimizer, "parts", [optimizer]):
         for group in part.param_groups:
             if not _takes_sparse(part, group):

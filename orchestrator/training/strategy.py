@@ -27,10 +27,11 @@ class Strategy:
     sharded = False
 
     def __init__(self, task: Task, group: ProcessGroup, device: torch.device) -> None:
-        self._task, self._group = task.to(device), group
+        self._task = task.to(device)
+        self._group = group
 
     def trained(self, parameter: Tensor) -> Tensor:
-        """What this worker's optimizer updates of a parameter."""
+        """Return what this worker's optimizer updates of a parameter."""
         return parameter
 
     def evaluate(
@@ -38,17 +39,21 @@ class Strategy:
     ) -> dict[str, float]:
         return evaluate(task, batches, group=self._group, compiled=compiled)
 
-    def held(self, task: Task) -> dict[str, Tensor]:
-        """This worker's part of the weights."""
+    def local_weights(self, task: Task) -> dict[str, Tensor]:
+        """Return this worker's part of the weights."""
         return weights_of(own_module(task))
 
-    def whole(self, task: Task, without: Iterable[str], use: Callable[[Any], T]) -> T | None:
-        """On rank 0, what `use` makes of all the weights."""
-        return None if self._group.rank else use(_without(self.held(task), without))
+    def with_full_weights(
+        self, task: Task, without: Iterable[str], use: Callable[[Any], T]
+    ) -> T | None:
+        """Call `use` with all the weights on rank 0, and return its result there."""
+        if self._group.rank != 0:
+            return None
+        return use(_without(self.local_weights(task), without))
 
     def state(self, optimizer: Optimizer, without: Iterable[str]) -> dict[str, Any]:
-        """The weights and the optimizer's state, for a checkpoint."""
-        weights = _without(self.held(self._task), without)
+        """Return the weights and the optimizer's state, for a checkpoint."""
+        weights = _without(self.local_weights(self._task), without)
         return {"model": weights, "optimizer": optimizer.state_dict()}
 
     def read(self, checkpoint: Checkpoint) -> dict[str, Any]:

@@ -24,13 +24,14 @@ class TrainingLog:
     def __init__(
         self, group: ProcessGroup, log: Callable[[int, Mapping[str, float]], None], at_once: bool
     ) -> None:
-        self._group, self._log = group, log
-        self._most = 1 if at_once or group.size == 1 else _MOST_HELD
+        self._group = group
+        self._log = log
+        self._max_capacity = 1 if at_once or group.size == 1 else _MOST_HELD
         self._entries: list[_Entry] = []
-        self._own: list[tuple[Totals, Mapping[str, float]]] = []
-        self._room = 1
+        self._local: list[tuple[Totals, Mapping[str, float]]] = []
+        self._capacity = 1
         self.clock = time.perf_counter()
-        """When the updates of the next entry began."""
+        """This is when the updates of the next entry began."""
 
     def add(
         self,
@@ -41,29 +42,33 @@ class TrainingLog:
         memory: Mapping[str, float],
     ) -> None:
         """`values` are the same on every worker, and `totals` and `memory` are this one's."""
-        began, self.clock = self.clock, time.perf_counter()
-        self._entries.append(_Entry(step, values, rows, max(self.clock - began, 1e-9)))
-        self._own.append((totals, memory))
+        now = time.perf_counter()
+        self._entries.append(_Entry(step, values, rows, max(now - self.clock, 1e-9)))
+        self.clock = now
+        self._local.append((totals, memory))
 
     @property
     def is_full(self) -> bool:
-        return len(self._entries) >= self._room
+        return len(self._entries) >= self._capacity
 
     def flush(self) -> dict[str, float]:
-        """Every worker calls this. Returns what does not depend on the machine, of the last."""
+        """Log the entries. Every worker calls this.
+
+        Return those metrics of the last entry that do not depend on the machine.
+        """
         last: dict[str, float] = {}
         if not self._entries:
             return last
-        workers, seconds = zip(
-            *self._group.gather((self._own, self._entries[-1].seconds)), strict=True
-        )
-        for entry, *own in zip(self._entries, *workers, strict=True):
-            totals, memory = zip(*own, strict=True)
+        gathered = self._group.gather((self._local, self._entries[-1].seconds))
+        workers = [local for local, _ in gathered]
+        for index, entry in enumerate(self._entries):
+            totals, memory = zip(*(worker[index] for worker in workers), strict=True)
             last = {f"train/{k}": v for k, v in {**means(totals), **entry.values}.items()}
             measured = {f"train/{k}": max(worker[k] for worker in memory) for k in memory[0]}
-            self._log(
-                entry.step, last | measured | {"train/rows_per_s": entry.rows / entry.seconds}
-            )
-        self._entries, self._own = [], []
-        self._room = max(1, min(self._most, int(_DELAY_SECONDS / max(seconds))))
+            measured["train/rows_per_s"] = entry.rows / entry.seconds
+            self._log(entry.step, last | measured)
+        self._entries = []
+        self._local = []
+        slowest = max(seconds for _, seconds in gathered)
+        self._capacity = max(1, min(self._max_capacity, int(_DELAY_SECONDS / slowest)))
         return last

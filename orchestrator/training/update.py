@@ -1,272 +1,379 @@
-"""One update. The host sets the learning rates here, and `device_step` does the rest."""
+"""One update: accumulate the gradients, unscale and clip them, step the optimizer, move the EMA.
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from math import inf
-from typing import Any, Literal, NamedTuple, cast
+`DeviceStep` is that sequence, and the classes after it are its parts. `updater.py` sets the
+learning rates beforehand.
+
+On a GPU the host decides nothing here and waits for nothing, provided that `OptimizerStep` is
+`on_device`, and that there is one micro-batch or the counts are not tensors.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
+from torch import Tensor, nn
+from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from orchestrator.checkpoint.weights import load_weights, weights_of
-from orchestrator.config.optimizer import ScheduleConfig
 from orchestrator.errors import InputError
 from orchestrator.task import Number, Step
-from orchestrator.training.ddp import Reducer
-from orchestrator.training.device_step import DeviceStep, Divergence, OptimizerStep, Stepped
-from orchestrator.training.devices import device_of
+from orchestrator.training import scalars
+from orchestrator.training.batches import rows_of
+from orchestrator.training.ddp import DDPModel, Reducer, total_norm
+from orchestrator.training.distributed import ProcessGroup
 from orchestrator.training.ema import ModelEMA
-from orchestrator.training.gradients import GradientAccumulator, LossFunction
+from orchestrator.training.evaluation import checked
+from orchestrator.training.optimizer_formulas import OptimizerFormula
 from orchestrator.training.precision import Precision
-from orchestrator.training.scalars import Flag, variable
-from orchestrator.training.schedules import Schedule
+from orchestrator.training.scalars import Flag, not_finite, on_host, variable
+from orchestrator.training.sparse import densify_gradients
 
-_DEVICE_OPTIONS = ("fused", "foreach", "capturable")
+LossFunction = Callable[[Any], Tensor | Step]
+
+# Under fp16 a run has diverged after this many skipped updates, or losses that are not finite, in
+# a row. A dynamic scale falls from its start to 1 in 16 skips, and no scale cures such a loss.
+MOST_SKIPS = 30
+MOST_BAD_LOSSES = 3
+_CLIP_EPSILON = 1e-6
+_MESSAGE_SIZE = 3
+"""A worker sends its item count, its loss sum and its interrupt flag along with its gradient."""
 
 
-class Update(NamedTuple):
-    """What one update did. On a GPU the numbers are tensors, so that nothing waits for it."""
+class Stepped(NamedTuple):
+    """What a device step did. The fields are those of `Update`."""
 
     loss: Number
-    """The mean over the items of all micro-batches and workers."""
     grad_norm: Number
-    """Before clipping."""
-    lr: float
     skipped: Flag
-    """The fp16 gradients overflowed, and the weights are as they were."""
     steps: list[Step]
-    """What the loss function returned on this worker."""
 
 
-class Updater:
-    """An updater makes the trainer's update in a loop of your own.
+@dataclass
+class DeviceStep:
+    """The same code runs eagerly, is traced for the compiler, and is captured in a CUDA graph."""
 
-        updater = Updater(model, optimizer, precision="bf16", schedule="cosine", total_steps=900)
-        for micro_batches in batches:
-            updater.update(lambda part: F.cross_entropy(model(part[0]), part[1]), micro_batches)
-
-    Under torch.distributed, pass the plain model: it is wrapped in DDP here.
-    """
-
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizer: Optimizer,
-        *,
-        precision: Literal["fp32", "bf16", "fp16"] = "fp32",
-        loss_scale: Literal["dynamic"] | float = "dynamic",
-        grad_clip: float | None = 1.0,
-        ema_decay: float | None = None,
-        schedule: str | Mapping[str, Any] | Callable[[int, int], float] | None = None,
-        total_steps: int | None = None,
-        _reducer: Reducer | None = None,
-    ) -> None:
-        """The arguments mean what the settings of the same names do. `schedule` is a name, a
-        mapping or a function of (update, total_steps). Move the model to its device first."""
-        _check(model, grad_clip, ema_decay)
-        _check_parameters(model, precision)
-        self.step = 0
-        """Updates so far, skipped ones included."""
-        self.optimizer = optimizer
-        device = self._device = device_of(model)
-        self.precision = Precision(precision, loss_scale, device)
-        self.gradients = GradientAccumulator(model, self.precision, _reducer)
-        self._ema = ModelEMA(model, ema_decay) if ema_decay else None
-        self._optimizer_step = OptimizerStep(optimizer, device)
-        self._device_step = DeviceStep(
-            self.gradients,
-            self.precision,
-            grad_clip,
-            Divergence(self.precision.scales, device),
-            optimizer,
-            self._optimizer_step,
-            self._ema,
-        )
-        self._rates = LearningRates(optimizer)
-        self._schedule = _schedule(schedule, self._rates.nominal, total_steps)
-        self._has_modes = all(hasattr(optimizer, mode) for mode in ("train", "eval"))
+    gradients: "GradientAccumulator"
+    precision: Precision
+    clip: Number | None
+    divergence: "Divergence"
+    optimizer: Optimizer
+    optimizer_step: "OptimizerStep | OptimizerFormula"
+    ema: ModelEMA | None
+    compiled_descent: Callable[[Number], float | None] | None = None
+    """It does what `descend` does and returns the norm, or else does nothing and returns None."""
 
     @property
-    def average(self) -> nn.Module | None:
-        """This copy of the model holds the EMA of its weights."""
-        return self._ema.model if self._ema else None
+    def parameters(self) -> list[Tensor]:
+        return [p for group in self.optimizer.param_groups for p in group["params"]]
 
-    def update(self, loss_of: LossFunction, micro_batches: Sequence[Any]) -> Update:
-        """Make one update from all the micro-batches, as if they were one batch. `loss_of`
-        returns the mean loss of one micro-batch, or a `Step` with a count of its own.
+    def __call__(self, loss_of: LossFunction, micro_batches: Sequence[Any]) -> Stepped:
+        for parameter in self.parameters:
+            parameter.grad = None
+        loss, correction, steps, is_empty = self.gradients.accumulate(loss_of, micro_batches)
 
-        A micro-batch is a tensor, or a tuple or mapping of them. `loss_of` runs under autocast.
-        """
-        return self._update(lambda: self._device_step(loss_of, micro_batches))
+        norm: Number | None = None
+        if self.compiled_descent:
+            norm = self.compiled_descent(correction)
+        if norm is None:
+            norm, skipped = self.descend(loss, correction, is_empty)
+        else:
+            skipped = self.divergence.check(loss, norm)
 
-    def _update(self, device_step: Callable[[], Stepped]) -> Update:
-        """Sets the rates, and then has the device take its step."""
-        if self._has_modes:
-            cast(Any, self.optimizer).train()
-        lr = self._rates.apply(self._schedule(self.step), first_update=not self.step)
-        try:
-            self._optimizer_step.send_rates()
-            loss, norm, skipped, steps = device_step()
-        finally:
-            self._rates.note()
-        self.step += 1
-        return Update(loss, norm, lr, skipped, steps)
+        if self.ema:
+            self.ema.update(skipped)
+        return Stepped(loss, norm, skipped, steps)
 
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        """With the weights that a schedule-free optimizer puts in place for evaluation."""
-        if not self._has_modes:
-            yield
-            return
-        optimizer: Any = self.optimizer
-        optimizer.train()
-        # Its way there and back rounds, and one worker goes it more often than the others.
-        parameters = self._device_step.parameters
-        kept = [parameter.detach().clone() for parameter in parameters]
-        optimizer.eval()
-        try:
-            yield
-        finally:
-            optimizer.train()
-            with torch.no_grad():
-                torch._foreach_copy_(parameters, kept)
+    def descend(self, loss: Number, correction: Number, is_empty: Flag) -> tuple[Number, Flag]:
+        """Clip the gradients and step the optimizer. Return the norm, and whether it skipped."""
+        norm = scalars.zero_if(is_empty, self._unscale_and_clip(correction))
+        skipped = self.divergence.check(loss, norm)
+        if isinstance(skipped, Tensor) and not self.optimizer_step.on_device:
+            skipped = bool(skipped)
+        if is_empty is False:
+            self.optimizer_step(skipped)
+        else:
+            self.optimizer_step(is_empty | skipped)
+        return norm, skipped
 
-    def divergence(self) -> str | None:
-        """Return why training cannot go on, or None.
+    def _unscale_and_clip(self, correction: Number) -> Number:
+        """Leave the clipped gradient of the mean loss, and return its norm before clipping."""
+        grads = [p.grad for p in self.parameters if p.grad is not None]
+        if not grads:
+            return 0.0
+        if any(grad.is_sparse for grad in grads):
+            densify_gradients(self.optimizer)
+            grads = [p.grad for p in self.parameters if p.grad is not None]
+        self.precision.unscale(self.optimizer)
 
-        The answer is the same on every worker. On a GPU this waits for the device.
-        """
-        return self._device_step.divergence.reason()
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return all state but the model's own weights, for `load_state_dict`."""
-        ema = self._ema
-        return {
-            "step": self.step,
-            "optimizer": self.optimizer.state_dict(),
-            "rates": self._rates.state_dict(),
-            "scaler": self.precision.scaler.state_dict(),
-            "skips": self._device_step.divergence.counts(),
-            "typical_count": self.gradients.typical_count,
-            "ema": ema and {"updates": int(ema.updates), "weights": weights_of(ema.model)},
-        }
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        # How the optimizer computes suits the device that it is on now, not the one it was on.
-        groups = [
-            {**stored, **{key: group[key] for key in _DEVICE_OPTIONS if key in group}}
-            for stored, group in zip(
-                state["optimizer"]["param_groups"], self.optimizer.param_groups, strict=True
-            )
-        ]
-        self.optimizer.load_state_dict({**state["optimizer"], "param_groups": groups})
-        self._rates.load_state_dict(state.get("rates"))
-        self.precision.scaler.load_state_dict(state["scaler"])
-        self.step = state["step"]
-        self._device_step.divergence = Divergence(
-            self.precision.scales, self._device, state["skips"]
-        )
-        self.gradients.typical_count = state["typical_count"]
-        if self._ema:
-            self._ema.updates = variable(state["ema"]["updates"], self._device)
-            load_weights(self._ema.model, state["ema"]["weights"], "the saved average")
+        dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
+        norm = scalars.as_number(self.gradients.norm(dense)) * correction
+        factor = correction
+        if self.clip is not None:
+            factor = factor * scalars.at_most(self.clip / (norm + _CLIP_EPSILON), 1.0)
+        if isinstance(factor, Tensor) or factor != 1.0:
+            torch._foreach_mul_(grads, factor)
+        return norm
 
 
-class LearningRates:
-    """A rate that the user sets is that of the next update, and the schedule goes on from it.
+class Accumulated(NamedTuple):
+    loss: Number
+    """The loss is the mean over all workers' items."""
+    correction: Number
+    """This factor makes each `grad` the gradient of that mean."""
+    steps: list[Step]
+    """This worker has a step for each of its micro-batches that has rows."""
+    is_empty: Flag = False
+    """There were no items after all, so the gradients mean nothing."""
 
-    Before the first update it takes the place of the optimizer's own, and so is warmed up. Later
-    a rising schedule takes it no higher than itself, or than the rate that the group began with.
+
+class GradientAccumulator:
+    """Sums the gradient of a batch over its micro-batches and workers.
+
+    A micro-batch is weighted by its count, which is known only after its forward pass. So a loss is
+    multiplied by count / `typical_count`, and the sum is corrected by the true total afterwards.
+    That keeps gradients at the size of a mean's, which the fp16 scale relies on.
     """
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(self, model: nn.Module, precision: Precision, reducer: Reducer | None) -> None:
+        """Without a `reducer`, several workers use DDP."""
+        self.typical_count: float | None = None
+        self._precision = precision
+        self._group = ProcessGroup.current()
+        self._couples_rows = getattr(model, "couples_rows", False)
+        if reducer is None and self._group.size > 1:
+            reducer = DDPModel(model, message_size=_MESSAGE_SIZE)
+        self._reducer = reducer
+        self.norm = reducer.norm if reducer else total_norm
+        self._wants_interrupt = False
+        self._interrupts_received: Number = 0.0
+
+    def accumulate(self, loss_of: LossFunction, micro_batches: Sequence[Any]) -> Accumulated:
+        parts = [part for part in micro_batches if self._couples_rows or rows_of(part)]
+        if self._reducer:
+            return self._accumulate_across_workers(self._reducer, loss_of, parts)
+        if len(parts) == 1:
+            return self._backward_whole_batch(self._forward(loss_of, parts[0]))
+        steps = []
+        for part in parts:
+            step = self._forward(loss_of, part)
+            steps.append(step)
+            loss = self._loss_to_backpropagate(step)
+            if loss is not None:
+                self._precision.scale(loss * self._weight(step, len(parts))).backward()
+        count, loss_sum = _totals(steps)
+        return self._result(count, loss_sum, steps)
+
+    def average_with(self, reducer: Reducer) -> None:
+        """Replace DDP, which has given every worker rank 0's weights. All workers call this."""
+        self._reducer = reducer
+
+    def request_interrupt(self) -> None:
+        """Ask all workers to stop. The request travels with the next gradient."""
+        self._wants_interrupt = True
+
+    def interrupt_requested(self) -> bool:
+        """The answer is the same on every worker. On a GPU, asking waits for the device."""
+        if self._reducer:
+            return bool(self._interrupts_received)
+        return self._wants_interrupt
+
+    def _backward_whole_batch(self, step: Step) -> Accumulated:
+        """With nothing to add the gradient to, a GPU need not be asked whether there are items."""
+        is_empty = _count(step) == 0
+        loss: Tensor | None = step.loss
+        device_decides = isinstance(is_empty, Tensor) and step.loss.requires_grad
+        if not device_decides:
+            loss = self._loss_to_backpropagate(step)
+            is_empty = False
+        if loss is not None:
+            self._precision.scale(loss).backward()
+        return Accumulated(_mean_loss(step), 1.0, [step], is_empty)
+
+    def _accumulate_across_workers(
+        self, reducer: Reducer, loss_of: LossFunction, parts: list[Any]
+    ) -> Accumulated:
+        steps: list[Step] = []
+        passes = reducer.passes(parts)
+
+        def loss_of_pass(index: int) -> Tensor | None:
+            if not passes:
+                self._weight(None, len(parts))  # A worker without rows still joins the collectives.
+                return None
+            step = self._forward(loss_of, passes[index])
+            is_padding = index >= len(parts)  # Such a pass only keeps this worker in step.
+            weight = self._weight(None if is_padding else step, len(parts))
+            loss = None
+            if not is_padding:
+                steps.append(step)
+                loss = self._loss_to_backpropagate(step)
+            if loss is None:
+                return step.loss * 0 if reducer.in_step else None
+            if isinstance(weight, Tensor) or weight != 1:
+                loss = loss * weight
+            return self._precision.scale(loss)
+
+        def message() -> tuple[Number, Number, float]:
+            count, loss_sum = _totals(steps)
+            return count, loss_sum, float(self._wants_interrupt)
+
+        last = max(len(passes) - 1, 0)
+        for index in range(last):
+            reducer.add(partial(loss_of_pass, index))
+        mean_message = reducer.add_and_average(partial(loss_of_pass, last), message)
+        means = mean_message.tolist() if mean_message.is_cpu else mean_message.unbind()
+        count, loss_sum, interrupts = (mean * self._group.size for mean in means)
+        self._interrupts_received = self._interrupts_received + interrupts
+        return self._result(count, loss_sum, steps)
+
+    def _forward(self, loss_of: LossFunction, part: Any) -> Step:
+        with self._precision.autocast():
+            result = loss_of(part)
+        if isinstance(result, Tensor):
+            result = Step(result)
+        return checked(result, rows_of(part))
+
+    def _loss_to_backpropagate(self, step: Step) -> Tensor | None:
+        """Return the step's loss, or None if that is a mean of no items, which may be NaN."""
+        if _count(step) == 0:  # This waits for a GPU, if the count is a tensor there.
+            if self._couples_rows and step.loss.requires_grad:
+                return step.loss
+            return None
+        if not step.loss.requires_grad:
+            raise InputError(
+                "model: its loss depends on no trainable parameter. "
+                "Look for a detach(), a no_grad() or too wide a train.freeze."
+            )
+        return step.loss
+
+    def _weight(self, step: Step | None, parts: int) -> Number:
+        count = _count(step) if step else 0.0
+        if self.typical_count is None:
+            self.typical_count = sum(self._group.gather(float(count) * parts)) or 1.0
+        return count * self._group.size / self.typical_count  # The reducer divides by the workers.
+
+    def _result(self, count: Number, loss_sum: Number, steps: list[Step]) -> Accumulated:
+        divisor = count + (count == 0)  # This puts 1 in place of 0 without asking a GPU.
+        is_empty: Flag = False
+        if self._reducer and self._reducer.in_step:
+            is_empty = count == 0
+        loss = loss_sum / divisor
+        correction = (self.typical_count or 1.0) / divisor
+        return Accumulated(loss, correction, steps, is_empty)
+
+
+def _count(step: Step) -> Number:
+    assert step.count is not None
+    return scalars.as_number(step.count)
+
+
+def _mean_loss(step: Step) -> Number:
+    return scalars.zero_if(_count(step) == 0, scalars.as_number(step.loss))
+
+
+def _totals(steps: list[Step]) -> tuple[Number, Number]:
+    """Return the count of all items, and the sum of their losses."""
+    count = sum(map(_count, steps))
+    loss_sum = sum(_mean_loss(step) * _count(step) for step in steps)
+    return count, loss_sum
+
+
+class Divergence:
+    """Decides which updates to skip and when to stop. It keeps count, as a GPU is seldom asked."""
+
+    def __init__(
+        self, scales_loss: bool, device: torch.device, counts: Sequence[int] = (0, 0)
+    ) -> None:
+        skips, bad_losses = counts
+        self._scales_loss = scales_loss
+        self._skips = variable(skips, device)
+        self._bad_losses = variable(bad_losses, device)
+        self._not_finite = variable(False, device)
+        self._overflowed = variable(False, device)
+
+    def check(self, loss: Number, norm: Number) -> Flag:
+        """Record an update's loss and gradient norm, and return whether to skip it."""
+        is_bad = not_finite(loss + norm)
+        if not self._scales_loss:
+            self._not_finite |= is_bad
+            return False
+        # Multiplying by a flag resets a count without a branch, which a graph could not hold.
+        self._skips += 1
+        self._skips *= is_bad
+        self._bad_losses += 1
+        self._bad_losses *= not_finite(loss)
+        self._not_finite |= self._bad_losses >= MOST_BAD_LOSSES
+        self._overflowed |= self._skips >= MOST_SKIPS
+        return is_bad
+
+    def reason(self) -> str | None:
+        if self._not_finite:
+            return "The training loss or its gradient is not finite."
+        if self._scales_loss and self._overflowed:
+            return f"The fp16 gradients overflowed in {MOST_SKIPS} updates in a row."
+        return None
+
+    def counts(self) -> list[int]:
+        return [int(self._skips), int(self._bad_losses)]
+
+
+class OptimizerStep:
+    """Steps the optimizer. A fused one can take its rates, and the order to skip, on the GPU."""
+
+    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
         self._optimizer = optimizer
-        self._bases = [float(group["lr"]) for group in optimizer.param_groups]
-        self._first = self._bases[0]
-        self._ceilings: dict[str, float] = {}
-        self._left: list[Any] = []
-        self.nominal = float(optimizer.defaults.get("lr", self._first))
+        self._device = device
+        self._rates: list[Tensor] = []
+        self.for_graphs = False
+        """Unless this is set, the host has the rates, and waits to learn whether to skip."""
 
-    def apply(self, multiple: float, first_update: bool) -> float:
-        """Returns the rate to log: the first group's, without its `lr_scale`."""
-        groups = self._optimizer.param_groups
-        for index, (group, is_set) in enumerate(zip(groups, self._set_by_user(), strict=True)):
-            rate, is_new = float(group["lr"]), index == len(self._bases)
-            if is_set and not (first_update or is_new):
-                ceiling = self._ceilings.get(str(index), self._bases[index])
-                self._ceilings[str(index)] = max(ceiling, rate)
-                self._bases[index] = rate / (multiple or 1.0)
-                group["lr"] = rate * 1.0  # a new object; see `_set_by_user`
-                continue
-            if is_set:
-                self._bases[index : index + 1] = [rate]
-            group["lr"] = min(
-                self._bases[index] * multiple, 1.0 * self._ceilings.get(str(index), inf)
-            )
-        if groups[0]["lr"] == self._first * multiple:
-            return self.nominal * multiple
-        return float(groups[0]["lr"]) * (self.nominal / self._first if self._first else 1.0)
+    @property
+    def on_device(self) -> bool:
+        """Whether nothing in a step is up to the host."""
+        optimizer = self._optimizer
+        if not self.for_graphs or on_host(self._device) or self._device.type == "mps":
+            return False
+        if type(optimizer) not in (Adam, AdamW, SGD):
+            return False
+        for group in optimizer.param_groups:
+            if not group["fused"]:
+                return False
+            # A skipped first step would leave fused SGD with a momentum that was never set.
+            if group.get("momentum") and not all(map(optimizer.state.get, group["params"])):
+                return False
+        return True
 
-    def note(self) -> None:
-        """Call after the optimizer's step, which may write rates of its own."""
-        self._left = [group["lr"] for group in self._optimizer.param_groups]
+    def send_rates(self) -> None:
+        """Copy the learning rates to the device. Call this before each step, outside any graph."""
+        groups = self._optimizer.param_groups if self.on_device else []
+        if len(self._rates) != len(groups):
+            self._rates = [
+                torch.zeros((), dtype=torch.float32, device=self._device) for _ in groups
+            ]
+        for rate, group in zip(self._rates, groups, strict=True):
+            rate.fill_(group["lr"])
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"bases": list(self._bases), "set": self._set_by_user(), "ceilings": self._ceilings}
+    def __call__(self, skip: Flag) -> None:
+        if self._rates:
+            if skip is not True:
+                self._step_on_device(skip)
+        elif not skip:
+            self._optimizer.step()
 
-    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
-        """After the optimizer's. A checkpoint of format 1 has none."""
-        self.note()
-        if state:
-            self._bases, self._ceilings = list(state["bases"]), dict(state["ceilings"])
-            pairs = zip(self._left, state["set"], strict=True)
-            self._left = [None if is_set else rate for rate, is_set in pairs]
-
-    def _set_by_user(self) -> list[bool]:
-        # By identity, since setting a rate to the value that it has holds it against the schedule.
-        left = iter(self._left)
-        return [group["lr"] is not next(left, None) for group in self._optimizer.param_groups]
-
-
-def _check(model: nn.Module, grad_clip: float | None, ema_decay: float | None) -> None:
-    if isinstance(model, DistributedDataParallel):
-        raise InputError("model: pass the plain model, and call that. Updater wraps it in DDP.")
-    if grad_clip is not None and not grad_clip > 0:
-        raise InputError(f"grad_clip: {grad_clip!r} is not above 0. None turns clipping off.")
-    if ema_decay is not None and not 0 < ema_decay < 1:
-        raise InputError(f"ema_decay: {ema_decay!r} is not between 0 and 1.")
-
-
-def _check_parameters(model: nn.Module, precision: str) -> None:
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad and parameter.layout != torch.strided:
-            raise InputError(
-                f"model: the parameter {name} is a sparse tensor. Make its values the parameter, "
-                "and build the sparse tensor from them in forward."
-            )
-        if parameter.requires_grad and parameter.is_complex() and precision == "fp16":
-            raise InputError(
-                f"precision: fp16 cannot scale the gradient of the complex parameter {name}. "
-                "Use fp32 or bf16."
-            )
-
-
-def _schedule(schedule: Any, lr: float, total_steps: int | None) -> Callable[[int], float]:
-    if schedule is None:
-        return lambda t: 1.0
-    if not total_steps:
-        raise InputError("total_steps: a schedule needs the number of updates in the run.")
-    try:
-        config = ScheduleConfig.model_validate(schedule)
-        if config.name == "plateau":
-            raise ValueError(
-                "plateau follows validations, which an Updater does not see. Step torch's "
-                "ReduceLROnPlateau beside it."
-            )
-        for key, reason in config.idle_keys().items():
-            raise ValueError(f"{key} has no effect: {reason}")
-        return Schedule(config, lr, total_steps).build()
-    except ValueError as error:
-        raise InputError(f"schedule: {error}") from None
+    def _step_on_device(self, skip: Flag) -> None:
+        optimizer: Any = self._optimizer
+        groups = optimizer.param_groups
+        saved_groups = [dict(group) for group in groups]
+        capturing = self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        for group, rate in zip(groups, self._rates, strict=True):
+            group["lr"] = rate
+            if "capturable" in group:
+                group["capturable"] = capturing
+        # This is how GradScaler tells a fused optimizer to skip.
+        optimizer.found_inf = skip.float() if isinstance(skip, Tensor) else None
+        try:
+            optimizer.step()
+        finally:
+            del optimizer.found_inf
+            for group, saved in zip(groups, saved_groups, strict=True):
+                group.update(saved)

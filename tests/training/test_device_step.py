@@ -13,7 +13,7 @@ from orchestrator import InputError, Step, Task, Updater
 from orchestrator.training import scalars
 from orchestrator.training.build import build_task
 from orchestrator.training.capturable import Attributes, Watch
-from orchestrator.training.device_step import MOST_SKIPS
+from orchestrator.training.update import MOST_SKIPS
 from tests.models.cases import CASES
 from tests.models.test_contract import data, settings
 from tests.training.helpers import assert_same, experiment, net, run, saved, table, tokens

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn, optim
 
 from orchestrator import InputError, Step
-from orchestrator.training.device_step import MOST_SKIPS
-from orchestrator.training.update import Updater
+from orchestrator.training.update import MOST_SKIPS
+from orchestrator.training.updater import Updater
 from tests.training.helpers import assert_same
 
 ROWS = [torch.tensor([[6.0, 8.0]])] * 2  # The gradient of mean(w·x) has norm 10.

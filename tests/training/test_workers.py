@@ -11,7 +11,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 from orchestrator import OrchestratorError
 from orchestrator.storage import Folder
-from orchestrator.training import gradients
+from orchestrator.training import update
 from orchestrator.training.ddp import DDPModel
 from orchestrator.training.distributed import ProcessGroup
 from orchestrator.training.saved_model import load_model, score_test
@@ -68,7 +68,7 @@ def count_collectives(*arguments):
         return model
 
     with (
-        mock.patch.object(gradients, "DDPModel", counting),
+        mock.patch.object(update, "DDPModel", counting),
         mock.patch.object(
             ProcessGroup, "gather", autospec=True, side_effect=ProcessGroup.gather
         ) as gather,
