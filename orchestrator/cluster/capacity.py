@@ -23,18 +23,18 @@ def alive_nodes() -> list[Node]:
 
 
 def nodes_by_id() -> dict[str, Node]:
-    """Those that are alive."""
+    """Return the resources of each node that is alive."""
     return {node["NodeID"]: usable_resources(node) for node in ray.nodes() if node["Alive"]}
 
 
 def session_folder() -> Path:
-    """Where Ray keeps this cluster's own files on this node."""
+    """Return where Ray keeps this cluster's own files on this node."""
     context = ray.get_runtime_context()
     return Path(context.get_temp_dir(), context.get_session_name())
 
 
 def on_this_node() -> dict[str, float]:
-    """A resource that keeps an actor beside the caller, safe from the loss of other nodes."""
+    """Return A resource that keeps an actor beside the caller, safe from the loss of other nodes."""
     here = ray.get_runtime_context().get_node_id()
     [names] = (node["Resources"] for node in ray.nodes() if node["NodeID"] == here)
     return {next(n for n in names if n.startswith("node:") and "head" not in n): 0.0001}
@@ -52,7 +52,7 @@ def measure_cluster(private: bool) -> Capacity:
 
 
 def _autoscaler_file() -> Path | None:
-    """Found where the autoscaler runs beside this process, as on the head of `ray up`."""
+    """Find the autoscaler's file, if it runs beside this process as on the head of `ray up`."""
     logs = f"--logs-dir={session_folder() / 'logs'}"
     for process in psutil.process_iter(["cmdline"]):
         if logs in (words := process.info["cmdline"] or ()):
@@ -63,7 +63,7 @@ def _autoscaler_file() -> Path | None:
 
 
 def _possible_nodes(file: Path) -> list[Node]:
-    """Empty if the file does not tell."""
+    """Return all the nodes that the autoscaler may run, or none if its file does not say."""
     with contextlib.suppress(InputError, KeyError, TypeError):
         config: Any = yaml_io.read(file)
         most, nodes = min(config.get("max_workers", _MOST_NODES), _MOST_NODES), []

@@ -20,15 +20,15 @@ class Placed:
 
     actor: Any
     on_card: Place | None = None
-    """Of one that has a GPU."""
+    """The worker's node and card, if it has a GPU."""
 
 
 @dataclass(frozen=True)
 class RayDelivery:
     pickled: bytes
-    """Unpickling it may import the user's code."""
+    """Unpickling the request may import the user's code."""
     reference: Any
-    """To the prepared data, in Ray's object store."""
+    """The reference to the prepared data in Ray's object store."""
 
     def request(self) -> TrialRequest:
         request: TrialRequest = pickle.loads(self.pickled)
@@ -55,7 +55,7 @@ class RayChannel:
         self.mailbox.put.remote(self._letters(message))
 
     def next_request(self) -> RayDelivery | None:
-        """None when the slot is to end."""
+        """Wait for the next request. Return None when the slot is to end."""
         request = ray.get(self.mailbox.get.remote(("request", self.slot, self.rank)))
         return RayDelivery(*request) if request else None
 

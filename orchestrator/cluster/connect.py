@@ -33,9 +33,9 @@ class Connection:
     private: bool
     """Whether the cluster listens on loopback alone."""
     fork_token: str | None = None
-    """None where Ray's processes start as usual."""
+    """The token of the fork servers. It is None where Ray's processes start as usual."""
     raylet: psutil.Process | None = None
-    """Of a private Ray."""
+    """Only a private Ray has its raylet here."""
     most_slots: int | None = None
     name: str = "The job's Ray"
 
@@ -83,7 +83,7 @@ def connect_job(
     say: Callable[[str], None],
     meanwhile: Callable[[], object],
 ) -> Iterator[Connection]:
-    """As `connect`, but a local Ray is shared with the user's other jobs."""
+    """Connect as `connect` does, but share a local Ray with the user's other jobs."""
     named = address or os.environ.get("RAY_ADDRESS") or ray.is_initialized()
     if not (named or in_batch_job()):
         running = local_ray.running()
@@ -138,7 +138,7 @@ def _connect_shared(
 def joined(
     address: str, token: str, runtime_env: Mapping[str, Any] | None = None
 ) -> Iterator[str | None]:
-    """Yields the token, if Ray's processes are to be forked."""
+    """Join a cluster for the block. Yield the token, if Ray's processes are to be forked."""
     forks = sys.platform == "linux" and not _has_own_interpreter()
     forking = {"py_executable": py_executable(token)} if forks else {}
     is_lost = False
@@ -170,7 +170,7 @@ def _has_own_interpreter() -> bool:
 
 
 def choose_address(address: str | None, say: Callable[[str], None]) -> str | None:
-    """The address to join, which is known to answer; None for a private cluster."""
+    """Return the address to join, which is known to answer, or None for a private cluster."""
     if address == "local":
         return None
     if address and address != "auto":
@@ -197,7 +197,11 @@ def choose_address(address: str | None, say: Callable[[str], None]) -> str | Non
 
 
 def _left_by_ray_start(say: Callable[[str], None], anyones: bool) -> str | None:
-    """The address in Ray's file. All users share its folder, and a job sends its code there."""
+    """Read the address that `ray start` has left.
+
+    Another user's is not trusted unasked, since all users share the folder, and a job sends its
+    code to that address.
+    """
     file = ray_temp_dir() / _ADDRESS_FILE
     try:
         if not file.is_file():

@@ -47,7 +47,7 @@ class Keeper:
         self._last_used = time.monotonic()
 
     def serve(self) -> None:
-        """Returns when nobody needs the Ray any more, or it has died."""
+        """Serve requests until nobody needs the Ray any more, or it has died."""
         self._admit()  # The process that has started this one is waiting already.
         while True:
             has_visitor = select.select([self._door], [], [], _POLL_SECONDS)[0]
@@ -69,7 +69,7 @@ class Keeper:
         self._visits.append(visit)
 
     def _visit(self, connection: socket.socket) -> None:
-        """Returns when the other end has closed the connection, or has died."""
+        """Answer one request, and wait until the client closes the connection or dies."""
         with connection, connection.makefile("rb") as lines, contextlib.suppress(ConnectionError):
             if not (line := lines.readline()):
                 return
@@ -127,7 +127,7 @@ class Keeper:
 
 
 def _agent_port_taken() -> contextlib.AbstractContextManager[Any]:
-    """Ray's agent then goes without its web server, whose port a later `ray start` needs.
+    """Hold the port of Ray's agent, which a later `ray start` needs. It then has no web server.
 
     It tries for three seconds first, and Ray's start waits for that.
     """

@@ -29,7 +29,7 @@ _ALSO_READ_AT_START = (
     *("OMP_NUM_THREADS", "CUBLAS_", "NVIDIA_", "NCCL_", "GLOO_"),
     *("AWS_", "GOOGLE_", "AZURE_", "HADOOP_"),
 )
-"""By Ray's own processes or a GPU's, besides the variables that a fork server reads."""
+"""Ray's or a GPU's processes read these as they start, besides those that a fork server does."""
 _OF_A_TERMINAL = (
     *("LANG", "LC_", "RAY_ADDRESS", "RAY_TMPDIR", "PYTHONIOENCODING", "PYTHONDONTWRITEBYTECODE"),
     *("PYTHONSTARTUP", "PYTHON_BASIC_REPL", "PYTHON_FROZEN_MODULES"),
@@ -58,10 +58,10 @@ class LocalRay:
     """The most trials that a job may run at once."""
     traits: dict[str, str]
     environment: dict[str, str]
-    """Of the keeper, and so of every process of its Ray."""
+    """The environment of the keeper, and so of every process of its Ray."""
 
     def mismatch(self) -> str | None:
-        """Why this process cannot share it."""
+        """Return why this process cannot share the Ray, or None if it can."""
         own = traits()
         for name in [*own, *self.traits]:
             if own.get(name) != self.traits.get(name):
@@ -69,13 +69,16 @@ class LocalRay:
         return None
 
     def changes(self) -> dict[str, str | None]:
-        """What makes its environment this process's. None is for a variable to remove."""
+        """Return the variables that make its environment this process's. None removes one."""
         names = {*self.environment, *os.environ} - _OF_A_RANK
         return {n: os.environ.get(n) for n in names if os.environ.get(n) != self.environment.get(n)}
 
 
 def traits() -> dict[str, str]:
-    """What jobs must have in common to share a Ray, since a running process cannot take it on."""
+    """Return what jobs must have in common to share a Ray.
+
+    A running process cannot change any of it.
+    """
     found = {"Python": sys.prefix, "version of a package": _packages(), "group": str(os.getegid())}
     if sys.platform == "linux":
         found["CPU affinity"] = str(sorted(os.sched_getaffinity(0)))
@@ -89,7 +92,7 @@ def traits() -> dict[str, str]:
 
 
 def folder() -> Path:
-    """Of the keepers' sockets and logs. Only its user may enter it."""
+    """Return the folder of the keepers' sockets and logs. Only its user may enter it."""
     own = ray_temp_dir().with_name(f"orchestrator-{os.getuid()}")
     if len(bytes(own)) > _LONGEST_FOLDER:
         return Path("/tmp", f"{own.name}-{_digest(str(own))}")
@@ -97,19 +100,19 @@ def folder() -> Path:
 
 
 def socket_path() -> str:
-    """Of the keeper that suits this process."""
+    """Return the socket of the keeper that suits this process."""
     return str(folder() / f"{_digest(client.namespaces())}-{_digest(traits())}")
 
 
 def running() -> list[LocalRay]:
-    """This user's shared Rays that are ready. None is started."""
+    """Return this user's shared Rays that are ready, without starting one."""
     paths = folder().glob(f"{_digest(client.namespaces())}-*")
     found = (tell(str(path), "status") for path in sorted(paths) if path.is_socket())
     return [ray for ray in found if ray]
 
 
 def tell(path: str, request: str) -> LocalRay | None:
-    """Send a request that starts nothing. None if there is no Ray behind that socket."""
+    """Send a request that starts nothing. Return None if there is no Ray behind that socket."""
     with contextlib.suppress(OSError):
         if connection := client.connect(path):
             with connection:
@@ -123,7 +126,7 @@ def tell(path: str, request: str) -> LocalRay | None:
 def using(
     request: str, meanwhile: Callable[[], object] = lambda: None, slots: int | None = None
 ) -> Iterator[LocalRay]:
-    """The Ray that suits this process, started if need be. It stays for the length of the block.
+    """Find or start the Ray that suits this process. It stays for the length of the block.
 
     Raises PermissionError if the folder of the sockets is not this user's alone.
     """
@@ -141,7 +144,7 @@ def using(
 
 @contextlib.contextmanager
 def early_fork_server(address: str | None) -> Iterator[None]:
-    """For a job that will most likely use a local Ray. It imports while the job is checked.
+    """Start the fork server of a job that will likely use a local Ray, to import meanwhile.
 
     A keeper starts its fork server at once, but Ray only when a job asks for that.
     """
@@ -203,7 +206,7 @@ def _has_relative_import_path() -> bool:
 
 
 def _packages() -> str:
-    """Changes when a package is installed or removed, or a file of this one is edited."""
+    """Return a stamp that changes when a package is installed or removed, or ours is edited."""
     ours = own_files().values()
     folders = [Path(place) for place in (*site.getsitepackages(), site.getusersitepackages())]
     places = [*ours, *filter(Path.is_dir, folders)]

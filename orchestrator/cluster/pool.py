@@ -24,7 +24,10 @@ from orchestrator.worker.protocol import WorkerMessage
 
 _CLOSE_SECONDS = 60
 _MOST_STARTING = max(4, os.cpu_count() or 1)
-"""Slots at once. Their helpers start on this machine, and a trainer's start has a time limit."""
+"""So many slots start at once.
+
+Their helpers start on this machine, and a trainer's start has a time limit.
+"""
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class _Slot:
 
 
 class Pool:
-    """For one thread, to which others `post` its `Mail`, `Exited` and errors."""
+    """The slots of a job. One thread uses it, and gets `Mail`, `Exited` and errors by `post`."""
 
     def __init__(
         self, setup: WorkerSetup, timeout: float, private: bool, post: Callable[[Any], None]
@@ -74,7 +77,7 @@ class Pool:
         self._reader.start()
 
     def request(self, count: int, shape: Shape, placements: Placements) -> None:
-        """Without `placements`, the slots may be anywhere."""
+        """Ask for `count` more slots. Without `placements`, they may be anywhere."""
         if (shape, placements) != (self._shape, self._placements):
             self._reserve(0)
         self._wanted, self._shape, self._placements = count, shape, placements
@@ -82,7 +85,7 @@ class Pool:
         self._reserve(min(count, len(self._reservations)))
 
     def start_granted(self) -> list[tuple[int, Shape]]:
-        """Start the requested slots whose resources have come. To be called often.
+        """Start the requested slots whose resources have come. Call this often.
 
         A `fit` that waits for resources cannot be cancelled. So a placement group waits in its
         stead, which is also what an autoscaler sees, and makes way once `fit` has asked.
@@ -102,7 +105,7 @@ class Pool:
         return number in self._slots and bool(self._slots[number].workers)
 
     def places(self) -> dict[int, list[Place]]:
-        """For each slot, where its workers are."""
+        """Return where the workers of each slot are."""
         return {number: list(slot.places) for number, slot in self._slots.items()}
 
     def on_placed(self, number: int, placed: Placed) -> None:
@@ -116,7 +119,10 @@ class Pool:
             slot.places.append(placed.on_card)
 
     def release(self, number: int, *, kill: bool) -> None:
-        """Idle workers return. Killing the others also ends `fit`."""
+        """End a slot, by asking its idle workers to return or by killing them.
+
+        Either ends `fit`.
+        """
         slot = self._slots.pop(number)
         self._ending = [ended for ended in (*self._ending, slot.ended) if not ended.done()]
         if kill:
@@ -130,7 +136,7 @@ class Pool:
             self.mailbox.put.remote(letters)
 
     def close(self, handle_posts: Callable[[], None]) -> None:
-        """Returns when every `fit` has, so that nothing is left on the cluster."""
+        """End all slots and wait for each `fit`, so that nothing is left on the cluster."""
         self._reserve(0)
         self._make_way(at_once=True)
         for number in list(self._slots):
@@ -166,7 +172,10 @@ class Pool:
         return number, shape
 
     def _make_way(self, *, at_once: bool) -> None:
-        """No sooner than need be, or on a busy cluster another job would take the resources."""
+        """Remove the granted placement groups once `fit` has asked for its own.
+
+        Any sooner, and on a busy cluster another job would take the resources.
+        """
         groups = ray.util.placement_group_table() if self._granted else {}
         new = [groups[name] for name in groups.keys() - self._earlier_groups]
         if self._granted and (at_once or any("CPU" in group["bundles"][0] for group in new)):

@@ -28,7 +28,7 @@ _LONGEST_TEMP_DIR = 36
 
 
 def ray_temp_dir() -> Path:
-    """Where Ray keeps its files. It heeds TMPDIR on Linux only."""
+    """Return where Ray keeps its files. It heeds TMPDIR on Linux only."""
     system = os.environ.get("TMPDIR") if sys.platform == "linux" else None
     return Path(os.environ.get("RAY_TMPDIR") or system or "/tmp", "ray")
 
@@ -51,7 +51,7 @@ def is_running(process: psutil.Process) -> bool:
 
 
 def _environment() -> dict[str, str]:
-    """Of a private Ray's processes."""
+    """Return the environment of a private Ray's processes."""
     environment = PRIVATE_RAY_VARIABLES | os.environ | TRAIN_VARIABLES
     environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     if len(bytes(ray_temp_dir())) > _LONGEST_TEMP_DIR:
@@ -69,7 +69,10 @@ _servers: list[ForkServer] = []
 
 @contextlib.contextmanager
 def fork_server() -> Iterator[ForkServer]:
-    """The one for a private Ray. A job enters this early, so that it imports during the checks."""
+    """Start or reuse a private Ray's fork server.
+
+    A job enters this early, so that it imports during the checks.
+    """
     if _servers:
         yield _servers[0]
         return
@@ -83,7 +86,7 @@ def fork_server() -> Iterator[ForkServer]:
 
 @contextlib.contextmanager
 def private_ray(meanwhile: Callable[[], object] = lambda: None, **options: int) -> Iterator[Head]:
-    """`options` go to `ray.init`."""
+    """Run a private Ray for the length of the block. `options` go to `ray.init`."""
     with subprocess.Popen(
         [sys.executable, "-P", head.__file__, json.dumps(options)],
         env=_environment(),

@@ -73,7 +73,7 @@ def _free_address() -> str:
 
 
 def interface_of(address: str) -> str | None:
-    """The network interface that has an address."""
+    """Return the network interface that has an address."""
     wanted = "127.0.0.1" if address.startswith("127.") else address
     for name, addresses in psutil.net_if_addrs().items():
         if any(own.address.partition("%")[0] == wanted for own in addresses):

@@ -15,7 +15,7 @@ Placements = tuple[tuple[str, ...], ...]
 MOST_ON_A_CARD = 8
 """Processes take turns on a GPU, so more gain little."""
 MOST_THREADS = 8
-"""For `cpus_per_worker: auto`. Small models get slower, not faster, with more."""
+"""The limit of `cpus_per_worker: auto`. Small models get slower, not faster, with more."""
 
 
 class Place(NamedTuple):
@@ -23,7 +23,7 @@ class Place(NamedTuple):
 
     node: str
     card: str | None = None
-    """None without a GPU, and until the worker has started."""
+    """The card is None without a GPU, and until the worker has started."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Shape:
 
     @property
     def resources(self) -> dict[str, float]:
-        """Of one worker, as Ray names them."""
+        """The resources of one worker, as Ray names them."""
         wanted = {"CPU": self.cpus, "GPU": self.gpus}
         wanted[f"accelerator_type:{self.accelerator}"] = 0.001 if self.accelerator else 0
         return {name: amount for name, amount in wanted.items() if amount}
@@ -61,9 +61,9 @@ class Shape:
 @dataclass(frozen=True)
 class Capacity:
     nodes: Sequence[Node]
-    """Those alive now."""
+    """The nodes that are alive now."""
     possible: Sequence[Node] = ()
-    """All that an autoscaler may run; empty on a fixed cluster."""
+    """All the nodes that an autoscaler may run. A fixed cluster has none here."""
     open_ended: bool = False
     """It has an autoscaler, but what that may start is not known."""
 

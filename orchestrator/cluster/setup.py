@@ -11,7 +11,7 @@ class WorkerSetup:
     launches: bool = False
     """Its trials are scripts or commands, so it needs neither torch nor a process group."""
     fork_token: str | None = None
-    """Of the job's fork servers, if Ray's processes come from those."""
+    """The token of the job's fork servers, if Ray's processes come from those."""
     mailbox: Any = None
     slot: int = 0
     threads: int = 1

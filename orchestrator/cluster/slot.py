@@ -17,7 +17,7 @@ _NO_RETRIES: Any = {"max_failures": 0, "max_preemption_failures": 0, "controller
 def start_slot(
     setup: WorkerSetup, shape: Shape, nodes: list[str], timeout: float, private: bool
 ) -> Future[str]:
-    """Runs `fit` in a thread. The future says why it ended, once its resources are free."""
+    """Run `fit` in a thread. The future says why it ended, once its resources are free."""
     from ray.train import FailureConfig, RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer
 

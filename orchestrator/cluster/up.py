@@ -15,7 +15,7 @@ _ENDING_SECONDS = 10
 
 
 def up(slots: int | None) -> str:
-    """Returns when Ray is ready, with a sentence that says so."""
+    """Start a Ray that stays between jobs. Return a sentence for the user once it is ready."""
     if in_batch_job():
         return "Nothing was started: under a batch system, each job has a Ray of its own."
     for ray in _kept():
@@ -31,7 +31,7 @@ def up(slots: int | None) -> str:
 
 
 def down() -> bool:
-    """Whether there was anything to end."""
+    """End the Ray of `up`, and return whether there was one."""
     kept = _kept()
     for ray in kept:
         if ray.jobs:

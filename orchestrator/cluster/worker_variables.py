@@ -51,7 +51,7 @@ that of the environment which Ray has made there for `submit --pip`."""
 
 
 def py_executable(token: str) -> str:
-    """For Ray's `runtime_env`. With an empty token, processes start as usual."""
+    """Return the `py_executable` for Ray. With an empty token, processes start as usual."""
     ray = importlib.util.find_spec("ray")
     assert ray is not None and ray.origin is not None
     parts = {"python": sys.executable, "client": client.__file__, "ray": ray.origin, "token": token}
@@ -60,7 +60,7 @@ def py_executable(token: str) -> str:
 
 
 def setup_hook(changes: Mapping[str, str | None]) -> Callable[[], None]:
-    """For Ray's `runtime_env`: gives each process of a job this one's directory and umask.
+    """Return a hook that gives each of a job's Ray processes this one's directory and umask.
 
     `changes` make the environment of a shared Ray this process's. None removes a variable.
     """
@@ -93,6 +93,6 @@ def show_booked_gpus(has_gpu: bool) -> None:
 
 
 def forget_ray_settings() -> None:
-    """Ray has read them by now, and they are not meant for the user's code."""
+    """Remove Ray's variables. It has read them by now, and they are not for the user's code."""
     for name in (*PRIVATE_RAY_VARIABLES, *TRAIN_VARIABLES):
         os.environ.pop(name, None)

@@ -18,12 +18,12 @@ class Record:
 
 @dataclass(frozen=True)
 class RequestSlots:
-    """So many are wanted beyond those granted. It takes the place of the last request."""
+    """Ask for `count` slots beyond those granted. This replaces the last request."""
 
     count: int
     shape: Shape
     placements: Placements = ()
-    """The last `count` say where they are to be. Empty for anywhere."""
+    """The last `count` of these name the slots' nodes. If there are none, any node will do."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class ReleaseSlot:
 
 @dataclass(frozen=True)
 class PrepareData:
-    """Answered by `DataReady` or `DataFailed`."""
+    """Prepare a trial's data. The answer is `DataReady` or `DataFailed`."""
 
     trial: str | None
 
@@ -46,7 +46,7 @@ class DiscardFiles:
 
     trial: str
     model_too: bool
-    """And its model and history, since it is about to train the very same again."""
+    """Whether to delete its model and history too, since it is about to train the same again."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class StartTrial:
     trial: str
     action: Action
     rungs: frozenset[int] | None
-    """As in `TrialRequest`."""
+    """This becomes `TrialRequest.rungs`."""
 
 
 @dataclass(frozen=True)

@@ -20,4 +20,4 @@ class JobContext:
     journal: Journal
     planner: Planner
     on_data: Callable[[str, Experiment, "Prepared"], None]
-    """Called with each trial's key, its own settings and the data that it is about to use."""
+    """It is called with each trial's key, its settings and the data that it is about to use."""

@@ -113,7 +113,7 @@ class Controller:
 
     @property
     def is_done(self) -> bool:
-        """Every trial has ended or is held. After an interruption: none is on a slot."""
+        """Whether every trial has ended or is held, or has left its slot after an interruption."""
         if self.is_interrupted:
             return not self.trials.count(*ON_A_SLOT, Phase.ORPHANED)
         return self._added_unjudged and len(self.trials) == self.trials.count(Phase.HELD)
@@ -126,7 +126,10 @@ class Controller:
         return self.take_commands()
 
     def take_commands(self) -> list[Command]:
-        """Those not yet returned, as after a searcher has raised in the middle of a step."""
+        """Return the pending commands.
+
+        Some remain if a searcher has raised in the middle of a step.
+        """
         commands, self._commands = self._commands, []
         return commands
 
@@ -191,7 +194,7 @@ class Controller:
             self._admit_trials()
 
     def _has_room(self) -> bool:
-        """A scheduler that pauses gets one new trial beyond the slots.
+        """Whether another trial may be admitted. A scheduler that pauses gets one beyond the slots.
 
         HyperBand halves a bracket as soon as it knows of no trial that has yet to report.
         """
@@ -234,7 +237,7 @@ class Controller:
         return self._search.rungs if trial.in_scheduler else frozenset()
 
     def _slots_needed(self) -> int:
-        """One stays for the winner's test, and enough for the repeats that follow a search."""
+        """Count the slots to keep, with those for a search's repeats and for the winner's test."""
         needed = len(self.trials) - self.trials.count(Phase.HELD) + self._planner.remaining_trials()
         if self._search.is_open:
             needed = max(needed, self._planner.most_repeats)

@@ -7,7 +7,7 @@ from orchestrator.runs.trial_state import Copy
 from orchestrator.storage import Folder
 
 _MARK = "copied.json"
-"""In a member's folder, once a copy is whole: the generation after which it was made."""
+"""This file in a member's folder names the generation of its last complete copy."""
 
 
 class Copies:
@@ -19,7 +19,7 @@ class Copies:
     def __init__(self, state: JobState, run: Folder) -> None:
         self._state, self._run = state, run
         self._generation = 0
-        """Up to which all are known to be made."""
+        """All copies up to this generation are known to be made."""
 
     def make_outstanding(self) -> None:
         if self._generation == self._state.generation:

@@ -24,26 +24,32 @@ if TYPE_CHECKING:
 
 CACHE = ".orchestrator-cache"
 _KEPT_SETS = 2
-"""In Ray's object store, for later trials. A running trial holds on to its own."""
+"""So many data sets are kept for later trials. A running trial holds on to its own."""
 
 
 @dataclass
 class Ready:
     key: str
-    """The fingerprint alone knows the user's functions only by their names."""
+    """This identifies the data.
+
+    The fingerprint alone knows the user's functions only by their names.
+    """
     prepared: Prepared
     reference: Any = None
-    """To its copy in Ray's object store, once it has one."""
+    """The reference to its copy in Ray's object store, once it has one."""
 
 
 def cache_for(run: Folder) -> Folder:
-    """Beside the run, so that later runs find it and every node that sees the one sees both."""
+    """Return the cache's folder.
+
+    It is beside the run, so that later runs find it, and every node that sees the run sees it too.
+    """
     above = run.parent
     return (run if above.local and not os.access(above.local, os.W_OK) else above) / CACHE
 
 
 def data_key(experiment: Experiment) -> str:
-    """Equal for the trials that share their data."""
+    """Return a key that is equal for the trials that share their data."""
     distill = experiment.train.distill
     given = [
         *experiment.data.sources().values(),
@@ -75,7 +81,10 @@ class Datasets:
         self._fingerprints: dict[str, str] = {}
 
     def get(self, experiment: Experiment, trial: str | None) -> Ready | None:
-        """None while it is being prepared. Raises what the preparation raised."""
+        """Return the data, or None while it is being prepared.
+
+        Raise what the preparation raised.
+        """
         key = data_key(experiment)
         if key not in self._ready:
             if key not in self._preparing:

@@ -24,12 +24,12 @@ class Delayed:
 
 @dataclass(frozen=True)
 class Interrupted:
-    """A signal, or `orchestrator stop`."""
+    """The job has got a signal, or `orchestrator stop` has been run."""
 
 
 @dataclass(frozen=True)
 class StopRequested:
-    """`orchestrator stop --trial`."""
+    """`orchestrator stop --trial` has been run."""
 
     trial: str
 
@@ -46,7 +46,7 @@ class TestRequested:
 class ClusterMeasured:
     nodes: Sequence[Node]
     spare_a_cpu: bool = False
-    """Ray tasks of the user's are waiting for one."""
+    """Whether Ray tasks of the user's are waiting for a CPU."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class WorkerSaid:
 @dataclass(frozen=True)
 class DataReady:
     trial: str | None
-    """None for the data that all trials have in common."""
+    """None stands for the data that all trials have in common."""
 
 
 @dataclass(frozen=True)

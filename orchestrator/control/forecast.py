@@ -9,21 +9,21 @@ from orchestrator.runs.trial_state import TrialState
 from orchestrator.search.replay import Result
 
 _FEWEST_TIMED = 3
-"""Validations, before a trial's pace counts as known. The first includes its start."""
+"""A trial's pace is known after so many validations. The first includes its start."""
 _LONGER_THAN_SEEN = 1.5
 """Where trials end early, as by patience, a leader may last this much longer than any has."""
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """All are seconds."""
+    """A trial's expected durations, in seconds."""
 
     whole: float
-    """From the trial's first update to its last."""
+    """The time from the trial's first update to its last."""
     done: float
     """The part of `whole` that it has behind it."""
     validation: float
-    """From one validation to the next."""
+    """The time from one validation to the next."""
     start: float
     """What it takes on top of that to start, or to start again."""
 

@@ -16,7 +16,7 @@ _LINGER_SECONDS = 10
 
 
 class GivingWay:
-    """A part of the controller."""
+    """The part of the controller that claims slots in the queue, and gives them back."""
 
     def __init__(
         self,

@@ -20,7 +20,7 @@ _TRIES_TO_REPORT = 3
 
 
 class Lifecycle:
-    """A part of the controller."""
+    """The part of the controller that queues, pauses, retries and ends trials."""
 
     def __init__(
         self,
@@ -57,7 +57,10 @@ class Lifecycle:
             self._send(PrepareData(trial.key))
 
     def can_end_as_it_stands(self, trial: Trial) -> bool:
-        """Any other that is to stop goes to a slot once more, for a model that fits its record."""
+        """Whether it can end now.
+
+        Otherwise it goes to a slot once more, for a model that fits its record.
+        """
         record = trial.record
         if trial.action == "test":
             return False
@@ -92,7 +95,7 @@ class Lifecycle:
             self.retry(trial, steps=result.steps)
 
     def on_failed(self, trial: Trial, failure: Failure, gpus: float = 0) -> None:
-        """The trial itself is at fault, so that another try would end in the same way."""
+        """Handle a failure of the trial itself, which another try would repeat."""
         packing = self._packing
         if trial.action == "test":
             self.error = failure.as_error("Scoring the test split failed:\n")
@@ -121,7 +124,7 @@ class Lifecycle:
         return alike >= min(_TRIES_TO_REPORT, self._log.state.planned)
 
     def on_lost(self, trial: Trial, reason: str) -> None:
-        """A worker died or hung."""
+        """Retry a trial whose worker died or hung, up to `scaling.max_failures` times."""
         limit = self._max_failures
         count = 1 + (trial.test_losses if trial.action == "test" else trial.record.losses)
         if self.is_interrupted:
@@ -135,7 +138,7 @@ class Lifecycle:
             self.retry(trial, reason=text, lost=True)
 
     def retry(self, trial: Trial, **pause: Any) -> None:
-        """It has left its slot before its end, and goes on from its checkpoint."""
+        """Let a trial that has left its slot before its end go on from its checkpoint."""
         self._record_pause(trial, **pause)
         if trial.validation:
             self._trials.move(trial, Phase.ORPHANED)
@@ -147,6 +150,9 @@ class Lifecycle:
             self._log.record("paused", trial=trial.key, **{"reason": None, "lost": False} | fields)
 
     def met_memory_cap(self, result: Any) -> bool:
-        """Nothing else gives a reason for an interruption. The process stays that large."""
+        """Whether the trial left for `train.max_memory_mb`.
+
+        No other interruption has a reason. The worker's process stays that large.
+        """
         capped = isinstance(result, Outcome) and result.status == "interrupted" and result.reason
         return bool(capped) and not self.is_interrupted

@@ -67,7 +67,10 @@ class _Channel:
         raise Disconnected("The job has ended.")
 
     def tell(self, message: WorkerMessage) -> None:
-        """Nothing could end a trial that hangs here, and it may well be in a debugger."""
+        """Send the message, as a sign of progress.
+
+        Nothing could end a trial that hangs here, and it may well be in a debugger.
+        """
         self._inbox.post(replace(message, active=True))
 
 
@@ -87,7 +90,7 @@ class LocalBackend:
         self._scheduler: Scheduler | None = None
         self._worker: Worker | None = None
         self._libraries: Any = None
-        """Those with threads of their own, which take long to find."""
+        """The loaded libraries that have thread pools. Finding them is slow, so it is done once."""
         self._slot = 0
         self._events: list[Event] = []
         self._changed_by: WorkerMessage | None = None
@@ -198,7 +201,10 @@ class LocalBackend:
 
     @contextlib.contextmanager
     def _threads(self) -> Iterator[None]:
-        """A sweep's are those that it would have on Ray, since they shape the last bits."""
+        """Limit a trial's threads.
+
+        A sweep gets as many as on Ray, since their number shapes the last bits of a result.
+        """
         scaling = self._job.experiment.scaling
         if scaling.cpus_per_worker == "auto" and self._job.journal.state.kind != "sweep":
             yield

@@ -19,19 +19,19 @@ _DELAY_SECONDS = 2
 _HANDLING_SECONDS = 1
 _LEAST_WAIT = 0.001
 _AFTER_A_SYNC = (Answer, StartTrial, DiscardFiles)
-"""These change a trial's folder, which must never be ahead of the journal."""
+"""These commands change a trial's folder, which must never be ahead of the journal."""
 
 
 class Backend(Protocol):
     sizing: Sizing
 
     def open_scheduler(self, replay: Replay) -> None:
-        """Called before the first command for the scheduler."""
+        """Start the scheduler, before the first command for it."""
 
     def now(self) -> float: ...
 
     def receive(self, timeout: float) -> list[Event]:
-        """What has happened since the last call. It waits for something, for at most `timeout`."""
+        """Return the events since the last call, waiting at most `timeout` for the first."""
 
     def execute(self, commands: Sequence[Command]) -> None: ...
 
@@ -42,21 +42,21 @@ class Backend(Protocol):
 
 
 class Inbox:
-    """Through which other threads reach the loop's. An exception that is posted is raised there."""
+    """A queue from other threads to the loop's. An exception that is posted is raised there."""
 
     def __init__(self) -> None:
         self._items: queue.SimpleQueue[tuple[Any, threading.Event | None]] = queue.SimpleQueue()
         self._waiting: list[threading.Event] = []
 
     def post(self, item: Any, wait: bool = False) -> None:
-        """With `wait`, returns once the loop has acted on it, or has taken too long."""
+        """Add an item. With `wait`, block until the loop has acted on it, or has taken too long."""
         handled = threading.Event() if wait else None
         self._items.put((item, handled))
         if handled:
             handled.wait(_HANDLING_SECONDS)
 
     def take(self, timeout: float) -> list[Any]:
-        """All that is there. What the last call returned now counts as handled."""
+        """Return all the items. Those that the last call returned now count as handled."""
         while self._waiting:
             self._waiting.pop().set()
         taken = []
@@ -81,7 +81,7 @@ class Loop:
         self._journal, self._on_tick = journal, on_tick
 
     def run(self, *first: Event) -> None:
-        """Until the controller is done. Raises why it could not go on, if it could not."""
+        """Run until the controller is done, and raise its error if it has one."""
         self._backend.host(lambda: self._run(list(first)))
         if self._controller.error:
             raise self._controller.error

@@ -20,14 +20,20 @@ class Packing:
     """The trials that have run out of memory beside others."""
 
     def measured(self, share: float | None) -> bool:
-        """`share` is of a card's memory. Returns whether that was news."""
+        """Take in the share of a card's memory that a trial used.
+
+        Return whether it is the first.
+        """
         if self.together or share is None:
             return False
         self.together = max(1, int(1 / max(share * _HEADROOM, 1 / MOST_ON_A_CARD)))
         return True
 
     def overflowed(self, trial: str, failure: Failure, gpus: float) -> bool:
-        """Whether the failure of a trial on that much of a card calls for a try on a whole one."""
+        """Take in a trial's failure on `gpus` of a card.
+
+        Return whether to retry it on a whole one.
+        """
         if gpus == 1 or not _OUT_OF_MEMORY.search(failure.message):
             return False
         self.alone.add(trial)
@@ -35,7 +41,7 @@ class Packing:
         return True
 
     def gpus(self, waiting: Iterable[str]) -> float:
-        """For the next slot. Ray counts in ten-thousandths."""
+        """Return the share of a card for the next slot."""
         if not self.together or self.alone.intersection(waiting):
             return 1
         return 10_000 // self.together / 10_000

@@ -9,7 +9,7 @@ from orchestrator.search.planner import Planner
 
 
 class Population:
-    """A part of the controller. It does nothing in a sweep without PBT."""
+    """The part of the controller that runs PBT. It does nothing in other sweeps."""
 
     def __init__(
         self,
@@ -46,7 +46,10 @@ class Population:
             self._wake(self._pbt)
 
     def _wake(self, pbt: Pbt) -> None:
-        """Our loop also goes on if it was lost before its checkpoint, and comes to that again."""
+        """Resume the members that have not finished this generation.
+
+        That includes one on our loop that was lost before it wrote its checkpoint.
+        """
         for trial in self._trials.within(Phase.PAUSED):
             is_done = pbt.has_done_generation(trial.record)
             if is_done and (self._is_program or trial.record.is_checkpoint_current):

@@ -27,7 +27,7 @@ _UNKNOWN_LENGTH = 0.2
 
 
 class Promotions:
-    """A part of the controller. It does nothing in a sweep that does not promote."""
+    """The part of the controller that promotes trials. It does nothing in other sweeps."""
 
     def __init__(
         self,
@@ -49,11 +49,11 @@ class Promotions:
         self.is_open = search.is_open and promotes(experiment)
         """Whether a trial may yet be promoted, even one that has ended."""
         self._dismissed: set[str] = set()
-        """Each ends as soon as it has left its slot."""
+        """Each of these trials ends as soon as it has left its slot."""
         self._unretired: set[str] = set()
         """The scheduler has dismissed these, and so is not told how they end."""
         self._promoted: list[str] = []
-        """Each goes on as soon as it can."""
+        """Each of these trials goes on as soon as it can."""
         self._leaders: list[str] | None = None
         """Once the search is over, the trials that have been chosen to train to their end."""
         self._spared: str | None = None
@@ -130,7 +130,7 @@ class Promotions:
             self._send(DiscardFiles(trial.key, model_too=False))
 
     def _resume(self, key: str) -> bool:
-        """Let a promoted trial go on. False if it has first to leave its slot, and end."""
+        """Let a promoted trial go on. Return False if it must first leave its slot and end."""
         if key in self._dismissed:
             return False
         record, trial = self._state.trials[key], self._trials.get(key)
@@ -172,7 +172,10 @@ class Promotions:
         return trial.phase is Phase.PAUSED if trial else record.was_dismissed
 
     def _close(self) -> None:
-        """A trial that lost its worker between two rungs is not dismissed, but stopped as usual."""
+        """End the paused trials.
+
+        One that lost its worker between two rungs is not dismissed, but stopped as usual.
+        """
         self.is_open = False
         for trial in self._trials.within(Phase.PAUSED):
             if trial.record.checkpointed or self._budget is None:
@@ -184,7 +187,10 @@ class Promotions:
     # Under a time budget.
 
     def _learn_length(self, ranked: list[TrialState]) -> None:
-        """The length of the user's code, or of a trial with patience, shows only at its end."""
+        """Let the leader train to its end, if only that can show how long a trial is.
+
+        That is so for the user's code, and for a trial with patience.
+        """
         if any(record.status == "completed" for record in ranked):
             return
         going_on = [t for t in ranked if self._trials.get(t.key) or t.was_dismissed]
@@ -213,7 +219,10 @@ class Promotions:
         return needed <= self._seconds_left()
 
     def _seconds_to_reserve(self, record: TrialState) -> float:
-        """For a trial like this one. The trial that has the slot leaves at its next validation."""
+        """Return the time to keep free for training a trial like this one whole.
+
+        It includes the wait for the next validation of the trial that has the slot.
+        """
         times = self._forecast(record)
         if times is None or not times.whole:
             return 0

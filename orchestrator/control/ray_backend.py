@@ -46,7 +46,7 @@ _RESERVING_SECONDS = 0.05
 
 class RayBackend:
     def __init__(self, job: JobContext, connection: Connection) -> None:
-        """Raises if the cluster cannot run the job."""
+        """Raise if the cluster cannot run the job."""
         self._job, self._connection = job, connection
         self.sizing = Sizing.plan(
             job.experiment, job.journal.state, measure_cluster(connection.private)
@@ -204,7 +204,7 @@ class RayBackend:
         return []
 
     def _handle_last_posts(self) -> None:
-        """Only a worker that is placed late still needs something done."""
+        """Handle the mail while the job closes, when only a worker that starts late needs action."""
         for item in self._inbox.take(_RESERVING_SECONDS):
             if isinstance(item, Mail):
                 self._events_of(item)

@@ -58,7 +58,10 @@ class Requests:
                 place.remove(name)
 
     def poll(self) -> list[Event]:
-        """Raises for a fault in the data that every trial needs, as that ends the job."""
+        """Return an event for each finished preparation.
+
+        Raise for a fault in the data that every trial needs, as that ends the job.
+        """
         events: list[Event] = []
         for key in list(self._preparing):
             try:

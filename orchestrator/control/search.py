@@ -27,20 +27,20 @@ class Search:
     ) -> None:
         self._planner = planner
         self.results = {trial: list(results) for trial, results in replay.results.items()}
-        """Each searched trial's, those from before a resume included."""
+        """Each searched trial's results, including those from before a resume."""
         self._send = send
         self.is_open = planner.state.kind == "sweep" and planner.searching()
         self.may_pause = may_pause(experiment)
         self.has_scheduler = not experiment.sweep.pbt
-        """PBT is a part of the controller, since it changes trials. No backend hears of them."""
+        """PBT is a part of the controller, since it changes trials. It needs no backend."""
         self._has_own_scheduler = experiment.sweep.tune_scheduler is not None
         self.rungs = _validations_to_wait_at(experiment, planner.state)
         self._concluded: set[str] = set()
-        """The searcher hears no more of these, even if a promotion takes one up again."""
+        """The searcher gets no more results of these trials, even after a promotion."""
         self._searcher = open_searcher(experiment, planner, replay)
 
     def draw_trial(self) -> TrialState | None:
-        """None if the search is over, or the searcher has nothing to suggest for now."""
+        """Return a new trial, or None if the search is over or the searcher has none for now."""
         if repeat := self._planner.add_repeat():  # A configuration's seeds come before the next.
             return repeat
         if not self._planner.remaining_trials():
@@ -51,7 +51,7 @@ class Search:
         return None if draw is None else self._planner.add(draw)
 
     def admit(self, trial: Trial, slots: int) -> None:
-        """Neither the searcher nor the scheduler hears of single runs and confirming repeats."""
+        """Announce a trial to the searcher and the scheduler, unless it is a single run or a repeat."""
         self.recall(trial)
         if trial.in_search and self.has_scheduler:
             trial.in_scheduler = True
@@ -72,13 +72,16 @@ class Search:
         trial.in_search = True
 
     def report(self, trial: Trial, validation: Event) -> None:
-        """One at which the worker waits."""
+        """Send the scheduler a validation at which the worker waits."""
         self._add_result(trial, validation)
         if trial.in_scheduler:
             self._send(Report(trial.key, trial.last))
 
     def pass_by(self, trial: Trial, validation: Event) -> None:
-        """One between rungs is nothing to the scheduler, which could fall far behind on them."""
+        """Give a validation between rungs to the searcher alone.
+
+        The scheduler could fall far behind on those.
+        """
         self._add_result(trial, validation)
         self.learn(trial, None)
 
@@ -92,7 +95,7 @@ class Search:
             self._searcher.on_result(trial.record, (judged or {}) | trial.last)
 
     def conclude(self, trial: Trial, *, failed: bool = False) -> None:
-        """The trial will have no further result. Only the first call counts."""
+        """Retire a trial from the searcher and the scheduler. Only the first call counts."""
         if trial.in_search and trial.key not in self._concluded:
             self._concluded.add(trial.key)
             self._searcher.on_complete(trial.record, trial.last, failed)
@@ -114,7 +117,10 @@ class Search:
 
 
 def _validations_to_wait_at(experiment: Experiment, state: JobState) -> frozenset[int] | None:
-    """None stands for all. A callback may act on any result, and so must not fall behind."""
+    """Return the validations at which a worker waits, or None for all.
+
+    A callback may act on any result, and so must not fall behind.
+    """
     sweep = experiment.sweep
     if sweep.scheduler != "asha" or sweep.callbacks or sweep.time_budget is not None:
         return None

@@ -32,9 +32,9 @@ from orchestrator.training.contract import Outcome
 from orchestrator.worker.protocol import Reply, Tested, WorkerMessage
 
 Scores = Sequence[float | None]
-"""One for each epoch. At None the trial diverges."""
+"""A trial's score after each epoch. At None the trial diverges."""
 _Process = Generator[float | WorkerMessage, Any, WorkerMessage]
-"""Yields seconds to sleep, or a message whose reply it wants. Returns its ending."""
+"""A simulated worker yields seconds to sleep or a message to answer, and returns its ending."""
 
 
 @dataclass
@@ -42,14 +42,14 @@ class Workload:
     """What the trials do. It stands for the run folder too, and so outlives a resume."""
 
     curve: Callable[[TrialState], Scores | str]
-    """A text is the error that the trial fails with."""
+    """It returns a trial's scores, or the text of the error that the trial fails with."""
     seconds: Callable[[TrialState], float] = lambda trial: 0.01
-    """Of an epoch."""
+    """It returns the duration of a trial's epoch."""
     steps_per_epoch: int = 1
     planned_epochs: int | None = None
-    """If the curves end before that, as by patience. 0 for code that does not tell its length."""
+    """Set this if the curves end early, as by patience. 0 is for code of unknown length."""
     checkpoint_every: int | None = None
-    """In epochs. A trial also writes one when it pauses."""
+    """The epochs between checkpoints. A trial also writes one when it pauses."""
     checkpoints: dict[str, int] = field(default_factory=dict)
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     epochs_trained: int = 0
@@ -193,7 +193,7 @@ class SimulatedBackend:
             self.after(wish, lambda: self._resume(number, None))
 
     def _tell_all(self, number: int, message: WorkerMessage) -> None:
-        """As if every rank had said it. Only the first has events."""
+        """Post the message from every rank. Only the first has events."""
         if slot := self.slots.get(number):
             self.post(WorkerSaid(number, 0, message))
             bare = WorkerMessage(
@@ -223,7 +223,7 @@ class SimulatedBackend:
         scores: Scores,
         events: list[dict[str, Any]],
     ) -> Generator[float | WorkerMessage, Any, Outcome]:
-        """It speaks as the real loop does, with a pulse after each epoch."""
+        """Send the messages that the real loop does, with a pulse after each epoch."""
         workload, metric = self._workload, self._state.metric
         size, earlier = workload.steps_per_epoch, set(trial.verdicts)
         epoch = workload.checkpoints.get(trial.key, 0)

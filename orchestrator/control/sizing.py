@@ -25,7 +25,7 @@ class Sizing:
 
     @classmethod
     def plan(cls, experiment: Experiment, state: JobState, capacity: Capacity) -> "Sizing":
-        """Raises if no slot can ever fit."""
+        """Choose the shape and the number of a job's slots. Raise if no slot can ever fit."""
         asked = experiment.sweep.concurrency if state.kind == "sweep" else 1
         runs = state.planned * state.seeds
         concurrency = runs if asked == "auto" else asked
@@ -50,7 +50,7 @@ class Sizing:
             self.measure(self._nodes, self.spare_a_cpu)
 
     def most_for(self, trials: int) -> int:
-        """The slots that so many trials could use if the job had the cluster to itself."""
+        """Count the slots that so many trials could use if the job had the cluster to itself."""
         room = max(self.fit_now, 1)
         if self.can_grow:
             room = max(room, min(self.fit_at_most, self.fit_now + MOST_PENDING))

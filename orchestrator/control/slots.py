@@ -20,18 +20,21 @@ class Work:
     trial: Trial
     last_progress: float
     endings: dict[int, WorkerMessage] = field(default_factory=dict)
-    """By rank."""
+    """Each rank's last message."""
     give_up_at: float | None = None
     """When to stop waiting for the other ranks' endings."""
     delayed: float = 0.0
     """The longest that the controller has kept its workers waiting."""
     shared: dict[str, Any] = field(default_factory=dict)
-    """What the ranks have told each other."""
+    """The values that the ranks have shared with each other."""
     gives_way: bool = False
     """The trial is to write a checkpoint and leave, since another job has a right to the slot."""
 
     def ended_alike(self, workers: int) -> bool:
-        """Ranks that did have made the same collective calls, so they can take another trial."""
+        """Whether all ranks ended in the same way.
+
+        They have then made the same collective calls, and can take another trial.
+        """
         ways = {(end.state, end.failure and end.failure.message) for end in self.endings.values()}
         return len(self.endings) == workers and len(ways) == 1
 
@@ -68,7 +71,7 @@ class Slots:
         return self._slots[number]
 
     def get(self, number: int) -> Slot | None:
-        """None for one that has been released."""
+        """Return the slot, or None if it has been released."""
         return self._slots.get(number)
 
     def add(self, number: int, shape: Shape) -> None:
@@ -80,7 +83,10 @@ class Slots:
         return next((s for s in slots if not s.work and s.is_ready and s.shape == shape), None)
 
     def resize(self, size: int, shape: Shape, placements: Placements) -> None:
-        """Slots at work are never released. Of the others, those that are not ready go first."""
+        """Release idle slots or request more, to reach `size`.
+
+        Those that are not ready go first.
+        """
         free = [slot for slot in self._slots.values() if not slot.work]
         for slot in sorted(free, key=lambda slot: (slot.shape == shape, slot.ready_ranks)):
             if slot.shape != shape or len(self) > size:

@@ -18,7 +18,7 @@ from orchestrator.worker.runners import runner_for
 
 
 class Supervisor:
-    """A part of the controller."""
+    """The part of the controller that handles the workers' messages and timeouts."""
 
     def __init__(
         self,
@@ -128,7 +128,7 @@ class Supervisor:
             work.give_up_at = self._clock() + GRACE_SECONDS
 
     def _on_work_ended(self, slot: Slot, exited: bool = False) -> None:
-        """Go by whatever the ranks have said by now."""
+        """Free the slot and route its trial, by the endings that the ranks have sent so far."""
         work = slot.work
         assert work is not None
         trial, endings = work.trial, list(work.endings.values())

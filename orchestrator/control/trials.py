@@ -44,27 +44,27 @@ TRANSITIONS: dict[Phase, set[Phase]] = {
 
 ON_A_SLOT = (Phase.RUNNING, Phase.WAITING, Phase.LEAVING)
 IN_LINE = (Phase.REPLAYING, Phase.PREPARING, Phase.QUEUED)
-"""About to take a slot."""
+"""The phases of a trial that is about to take a slot."""
 
 
 @dataclass
 class Trial:
     record: TrialState
-    """What the journal says of it."""
+    """The trial's state in the journal."""
     action: Action = "train"
     phase: Phase = Phase.BACKLOG
     slot: int | None = None
     verdict: Verdict = "continue"
-    """The latest on it. A stop is final."""
+    """The latest verdict on the trial. A stop is final."""
     validation: Event | None = None
-    """One that goes into the journal once it has its verdict."""
+    """A validation that goes into the journal once it has its verdict."""
     last: Result = field(default_factory=dict)
     """The latest result that the scheduler has been sent."""
     in_search: bool = False
     """The searcher has yet to learn how it ended."""
     in_scheduler: bool = False
     has_started: bool = False
-    """In this process."""
+    """Whether it has been on a slot since this process took up the job."""
     declined: bool = False
     """A worker that had run other trials could not import its code."""
     test_losses: int = 0
@@ -75,7 +75,7 @@ class Trial:
 
 
 class Trials:
-    """Those that have not ended. Within a phase they keep the order in which they entered it."""
+    """The trials that have not ended. Within a phase they keep the order of their arrival."""
 
     def __init__(self) -> None:
         self._by_key: dict[str, Trial] = {}
@@ -96,7 +96,7 @@ class Trials:
         return trial
 
     def move(self, trial: Trial, phase: Phase) -> None:
-        """The only way in which a trial changes its phase."""
+        """Change a trial's phase. Nothing else may."""
         assert phase in TRANSITIONS[trial.phase], f"{trial.key}: {trial.phase} to {phase}"
         del self._by_phase[trial.phase][trial.key]
         trial.phase = phase

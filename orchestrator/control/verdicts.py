@@ -17,7 +17,7 @@ from orchestrator.worker.protocol import Reply
 
 
 class Verdicts:
-    """A part of the controller."""
+    """The part of the controller that gets validations judged, and answers the workers."""
 
     def __init__(
         self,
@@ -36,12 +36,15 @@ class Verdicts:
         self._log, self._send, self._clock = log, send, clock
 
     def on_passed(self, trial: Trial, validation: Event) -> None:
-        """The worker has gone on without waiting, so its verdict is "continue"."""
+        """Record a validation after which the worker has gone on without waiting."""
         self._search.pass_by(trial, validation)
         self._record(trial, validation, "continue")
 
     def on_wanted(self, trial: Trial, validation: Event, out_of_time: bool) -> None:
-        """One that is repeated, after a resume or the loss of a worker, is not judged again."""
+        """Get a verdict for a worker that waits.
+
+        A validation that is repeated, after a resume or the loss of a worker, is not judged again.
+        """
         proceeded = trial.record.verdicts.get(validation["step"])
         waits = trial.verdict != "stop" and self._population.pauses(trial, validation["step"])
         if waits:
@@ -85,7 +88,7 @@ class Verdicts:
         self._send(Answer(slot.number, rank, Reply(verdict, leave, slot.work.shared)))
 
     def _act(self, trial: Trial, judged: Result | None = None) -> None:
-        """One that is running hears of its verdict at its next validation."""
+        """Act on the trial's verdict. A running trial gets it at its next validation."""
         if trial.validation:
             validation, trial.validation = trial.validation, None
             self._search.learn(trial, judged)

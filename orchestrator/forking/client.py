@@ -60,7 +60,7 @@ def is_read_on_import(variable: str) -> bool:
 
 
 def address_for(token: str, environment: Mapping[str, str]) -> str:
-    """Of the one server for this token, interpreter, node and environment.
+    """Return the socket of the one server for this token, interpreter, node and environment.
 
     A variable that is read at start-up does not reach a fork, so it calls for another server.
     """
@@ -73,7 +73,10 @@ def address_for(token: str, environment: Mapping[str, str]) -> str:
 
 
 def _place() -> list[object]:
-    """Two nodes may share a machine and its /tmp. A fork stays within its server's limits."""
+    """Return what tells this node from another that shares its machine and its /tmp.
+
+    A fork stays within its server's limits.
+    """
     if sys.platform != "linux":
         return []
     found: list[object] = [sorted(os.sched_getaffinity(0)), namespaces()]
@@ -98,7 +101,7 @@ def _make_folder(address: str) -> str:
 
 
 def _require_own(folder: str) -> None:
-    """A request runs code, and holds the client's environment."""
+    """Refuse a folder that others can enter: a request runs code, and holds an environment."""
     status = os.lstat(folder)
     if status.st_uid != os.getuid() or status.st_mode & 0o077:
         raise PermissionError(f"{folder} is open to other users.")
@@ -127,7 +130,7 @@ def listen(address: str) -> socket.socket:
 
 
 def server_command(door: socket.socket, owner: int, imports: Sequence[str]) -> list[str]:
-    """`owner` is a pipe whose end also ends the server. With -1 it ends once it is idle."""
+    """Return a server's command. It ends with the pipe `owner`, or for `NO_OWNER` when idle."""
     server = os.path.join(os.path.dirname(__file__), "server.py")  # noqa: PTH118, PTH120
     return [sys.executable, "-P", "-u", server, str(door.fileno()), str(owner), *imports]
 
@@ -145,7 +148,10 @@ class Fork:
         connection.sendall(json.dumps(request).encode() + b"\n")
 
     def receive(self) -> int:
-        """First the process's id, and then its exit code. Raises EOFError if the server is gone."""
+        """Read the process's id, and the next time its exit code.
+
+        Raise EOFError if the server is gone.
+        """
         content = self.connection.recv(4, socket.MSG_WAITALL)
         if len(content) < 4:
             raise EOFError
@@ -156,7 +162,10 @@ class Fork:
 
 
 def connect_or_start(address: str, start: Callable[[socket.socket], None]) -> socket.socket:
-    """Of several that find no server at once, one calls `start` with the socket to listen on."""
+    """Connect to a server.
+
+    Of several that find none at once, one calls `start` with the socket to listen on.
+    """
     lock = os.open(_make_folder(address), os.O_RDONLY)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -172,7 +181,7 @@ def connect_or_start(address: str, start: Callable[[socket.socket], None]) -> so
 
 
 def _start_server(door: socket.socket) -> None:
-    """Detached, since Ray ends a worker's children with it, and the server has others to serve."""
+    """Start a detached server, since Ray ends a worker's children with it."""
     command = server_command(door, -1, RAY_IMPORTS)
     if child := os.fork():
         os.waitpid(child, 0)
@@ -190,7 +199,7 @@ def _start_server(door: socket.socket) -> None:
 
 
 def _run_in_fork(token: str, words: list[str]) -> int | None:
-    """The exit code, or None if no server would start the script."""
+    """Run the script in a fork. Return its exit code, or None if no server would start it."""
     os.umask(umask := os.umask(0o022))
     request = {
         "kind": "python",

@@ -38,7 +38,10 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def serve(door: socket.socket, owner: int) -> Request | None:
-    """Returns a request in the process that is to carry it out, and None when the server ends."""
+    """Serve forks.
+
+    Return a request in the fork that is to run it, and None when the server ends.
+    """
     watched = [door.fileno()] if owner < 0 else [door.fileno(), owner]
     wardens: set[int] = set()
     last_busy = time.monotonic()
@@ -102,7 +105,7 @@ def _finds_this_package() -> bool:
 
 
 def _fork_and_guard(connection: socket.socket, streams: list[int]) -> None:
-    """In the warden. Returns only in its child."""
+    """Fork the requested process, and supervise it. This returns only in that process."""
     os.setsid()
     if sys.platform == "linux":  # A process that detaches itself then comes here, and not to init.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -127,7 +130,7 @@ def _fork_and_guard(connection: socket.socket, streams: list[int]) -> None:
 
 
 def _wait(child: int, connection: socket.socket) -> int:
-    """Passes on the client's signals. Raises EOFError once the client has gone."""
+    """Pass on the client's signals until the child ends. Raise EOFError if the client goes."""
     woken, wake = socket.socketpair()
     wake.setblocking(False)
     signal.set_wakeup_fd(wake.fileno())
@@ -160,7 +163,7 @@ def _kill_all(group: int) -> None:
 
 
 def become(request: Request) -> int:
-    """Be what a new process with this request's words would be. Returns its exit code."""
+    """Do what a new process with this request's words would do, and return its exit code."""
     words = request["words"]
     os.chdir(request["directory"])
     os.umask(request["umask"])
@@ -243,7 +246,7 @@ def _run_script(file: str) -> int:
 
 
 def leave(codes: list[int]) -> None:
-    """The last exit handler, after the script's threads and its own handlers.
+    """Exit at once. This is the last exit handler, after the script's threads and handlers.
 
     Python would go on to take torch apart, which costs as much as a small trial. That is needed
     only to close a file that the script has left open.

@@ -1,1 +1,1 @@
-"""Ray Tune's Tuner, with the searchers and schedulers that it runs."""
+"""The searchers and schedulers of a sweep, and the adapter to Ray Tune's Tuner."""

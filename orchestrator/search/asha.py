@@ -14,14 +14,14 @@ _MOST_VALIDATIONS = 10**9
 
 
 def rungs_of(config: AshaConfig) -> frozenset[int]:
-    """The validations, counted from 1, at which a trial is judged."""
+    """Return the validations, counted from 1, at which a trial is judged."""
     assert config.grace != "auto", "first_rung.asha_of gives the number"
     count = int(math.log(_MOST_VALIDATIONS / config.grace, config.reduction_factor)) + 1
     return frozenset(math.ceil(config.grace * config.reduction_factor**k) for k in range(count))
 
 
 class ParetoFront:
-    """Of the costs added so far, those that no other dominates."""
+    """The costs added so far that no other dominates."""
 
     def __init__(self) -> None:
         self._members: list[tuple[float, ...]] = []
@@ -30,7 +30,7 @@ class ParetoFront:
         return any(dominates(member, costs) for member in self._members)
 
     def add(self, costs: tuple[float, ...]) -> bool:
-        """Whether they have joined the front."""
+        """Add the costs, and return whether they have joined the front."""
         if self.dominates(costs):
             return False
         kept = [other for other in self._members if other != costs and not dominates(costs, other)]
@@ -56,14 +56,14 @@ class Asha:
         self._objectives = dict(objectives)
         self._judged: set[tuple[str, int]] = set()
         self._rewards: defaultdict[int, list[float]] = defaultdict(list)
-        """For each rung. More is better."""
+        """The rewards at each rung. More is better."""
         self._fronts: defaultdict[int, ParetoFront] = defaultdict(ParetoFront)
         for trial, results in history.items():
             for result in results:
                 self.lets_continue(trial, result)
 
     def lets_continue(self, trial: str, result: Result) -> bool:
-        """A result that it has seen before is not judged again, as the journal has its verdict."""
+        """Judge a result. One that was seen before passes, as the journal has its verdict."""
         rung = result["training_iteration"]
         if rung not in self._rungs or (trial, rung) in self._judged:
             return True

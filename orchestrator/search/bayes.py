@@ -31,7 +31,7 @@ class BayesSearch:
         self._threads = ThreadpoolController()
 
     def suggest(self, number: int, history: History, running: Sequence[Draw] = ()) -> Draw:
-        """Never suggests the settings of an earlier trial of this sweep, or a near copy."""
+        """Suggest settings that are neither those of an earlier trial, nor a near copy of them."""
         known, generator = list(history), np.random.default_rng([self._seed, number])
         taken = [*(o.draw for o in known if not o.source), *running]
         known = [
@@ -65,7 +65,7 @@ class BayesSearch:
         tried: Points,
         generator: np.random.Generator,
     ) -> Points:
-        """The best first, by the lower confidence bound."""
+        """Return candidate points, the best first by the lower confidence bound."""
         cube, costs = self._cube, _normal_ranks(known, generator)
         order = np.argsort(costs, kind="stable")
         half = _MOST_FITTED // 2
@@ -111,7 +111,10 @@ def _ranks(values: Points) -> Points:
 
 
 def _normal_ranks(known: Sequence[Observation], generator: np.random.Generator) -> Points:
-    """Several metrics are weighed anew for each suggestion, so that all of the front is tried."""
+    """Convert the costs to ranks on a normal scale.
+
+    Several metrics are weighed anew for each suggestion, so that all of the front is tried.
+    """
     ranks = np.column_stack([_ranks(costs) for costs in np.transpose([o.costs for o in known])])
     if ranks.shape[1] > 1:
         weighted = ranks * generator.dirichlet(np.ones(ranks.shape[1]))

@@ -22,14 +22,17 @@ _LEAVE_THE_TARGETS = {
     *("categories", "shape", "mean", "std", "transform"),
     *("shuffle", "stride", "soft_targets", "weight", "loader_workers"),
 }
-"""Settings of `data`. What any other does to the validation rows depends on the data."""
+"""These `data` settings change no validation target. What others do depends on the data."""
 _LOSS_WORDS = {"loss", "objective", "objectives"}
 _SAMPLE_ROWS = 5000
 _BATCH_ROWS = 64
 
 
 def refuse_unlike_settings(experiment: Experiment) -> None:
-    """What shows without the data, however the space sets it: by its key or with its section."""
+    """Refuse a space whose trials cannot be compared, as far as that shows without the data.
+
+    The space may set a key alone or with its section.
+    """
     if not runner_for(experiment).has_data:
         return
     trials = _trials(experiment, ("data", "train"))
@@ -50,7 +53,7 @@ def refuse_unlike_settings(experiment: Experiment) -> None:
 
 
 def refuse_other_targets(experiment: Experiment) -> None:
-    """Compares the validation targets under each way of reading the data that trials may have."""
+    """Compare the validation targets under each way of reading the data that trials may have."""
     readings = {
         json.dumps(_reading(trial), sort_keys=True): trial
         for trial in _trials(experiment, ("data", "model"))
@@ -95,7 +98,7 @@ def judged_alike(earlier: Experiment, experiment: Experiment) -> bool:
 
 
 def _wherever_it_lies(setting: Any) -> Any:
-    """A project may have been moved since its last sweep."""
+    """Reduce paths to file names, since a project may have been moved since its last sweep."""
     if isinstance(setting, dict):
         return {key: _wherever_it_lies(value) for key, value in setting.items()}
     return PurePath(setting).name if isinstance(setting, str) else setting
@@ -109,7 +112,7 @@ def _with_split_seed(experiment: Experiment) -> Experiment:
 
 
 def _trials(experiment: Experiment, sections: Sequence[str]) -> list[Experiment]:
-    """The space's extremes for those sections, and what variants and `start_from` set."""
+    """Return the space's extremes for those sections, and what variants and `start_from` set."""
     if experiment.sweep.variants:
         variants = (effect.with_variant(experiment, name) for name in experiment.sweep.variants)
         return [trial for variant in variants for trial in _trials(variant, sections)]
@@ -138,7 +141,7 @@ def _setting(experiment: Experiment, key: str) -> Any:
 
 
 def _loss_arguments(experiment: Experiment) -> list[str]:
-    """Swept arguments of the model whose names say that they are about its loss."""
+    """Return the swept arguments of the model whose names say that they are about its loss."""
     sweep = experiment.sweep
     varied = [key for key, dimension in sweep.space.items() if len(dimension.extremes()) > 1]
     if len(sweep.variants) > 1:
@@ -159,7 +162,7 @@ def _other_loss(key: str) -> InputError:
 
 
 def _reading(experiment: Experiment) -> dict[str, Any]:
-    """The settings of `data` that may change the validation rows or their targets."""
+    """Return the settings of `data` that may change the validation rows or their targets."""
     data, harmless = data_of(experiment), set(_LEAVE_THE_TARGETS)
     if not data.window:  # Only a series' targets are left unscaled without it.
         harmless.add("normalize")
@@ -178,7 +181,10 @@ class _Targets:
 
 
 def _validation_targets(experiment: Experiment) -> _Targets | None:
-    """Of a sample, or of a whole series. None if it cannot be read, which its trial will report."""
+    """Read the targets of a sample, or of a whole series.
+
+    Return None if the data cannot be read, which its trial will report.
+    """
     import numpy as np
 
     from orchestrator.data.prepare.cache import prepare

@@ -46,7 +46,7 @@ def check_components(
 def build_searcher(
     sweep: SweepConfig, seed: int, objectives: Mapping[str, str], format: int = FORMAT
 ) -> Searcher:
-    """Like a scheduler, it knows the sweep's first metric unless it was given its own."""
+    """Build the searcher. It gets the sweep's first metric unless it was given its own."""
     if isinstance(sweep.search, str):
         return _tpe(seed)
     searcher = _seeded_searcher(sweep.search, _ranking(objectives), seed, format)
@@ -88,7 +88,10 @@ def _ranking(objectives: Mapping[str, str]) -> dict[str, str]:
 
 
 def _tpe(seed: int) -> Searcher:
-    """With a constant liar, running trials count as poor ones, so that parallel trials differ."""
+    """Build Optuna's TPE.
+
+    With a constant liar, running trials count as poor ones, so that parallel trials differ.
+    """
     from optuna.samplers import TPESampler
     from ray.tune.search.optuna import OptunaSearch
 

@@ -8,7 +8,7 @@ from orchestrator.runs.groups import differ, spread
 
 
 def rank(scores: Mapping[int, Sequence[float | None]], mode: str) -> dict[str, Any]:
-    """From each trial's scores, where None is a run that diverged or failed.
+    """Rank trials by their scores on fresh seeds, where None is a run that diverged or failed.
 
     The search's own score is left out: it is the luckiest of many, and so too good. A setting
     that lost a run has no mean and comes last. `tied_with` lists the trials that Welch's t-test

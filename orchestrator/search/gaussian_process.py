@@ -10,7 +10,7 @@ from scipy.spatial.distance import cdist
 from orchestrator.search.unit_cube import Points
 
 _LENGTH, _NOISE = 1.0, 0.1
-"""The medians of their log-normal priors."""
+"""The medians of the log-normal priors of the length scales and of the noise."""
 _STEPS = 8
 
 
@@ -31,13 +31,13 @@ class GaussianProcess:
         self._condition(found.x)
 
     def predict(self, features: Points) -> tuple[Points, Points]:
-        """The mean and the standard deviation."""
+        """Return the mean and the standard deviation."""
         covariance, _ = self._kernel(features)
         explained = ((covariance @ self._inverse) * covariance).sum(1)
         return covariance @ self._weights, np.sqrt(np.maximum(self._variance - explained, 0))
 
     def expecting(self, features: Points) -> Self:
-        """As if its own means had been seen there, which leaves less to find out nearby."""
+        """Return a copy that has seen its own means there, which leaves less to find out nearby."""
         other = copy.copy(self)
         other._features = np.vstack([self._features, features])
         other._targets = np.concatenate([self._targets, self.predict(features)[0]])
@@ -45,7 +45,7 @@ class GaussianProcess:
         return other
 
     def _kernel(self, features: Points) -> tuple[Points, Points]:
-        """With the factor that its derivatives by the lengths share."""
+        """Return the covariances, and the factor that their derivatives by the lengths share."""
         distances = np.sqrt(3) * cdist(features / self._lengths, self._features / self._lengths)
         decay = self._variance * np.exp(-distances)
         return (1 + distances) * decay, 3 * decay
@@ -61,7 +61,7 @@ class GaussianProcess:
         return covariance, slope, 2 * np.log(np.diag(factor[0])).sum()
 
     def _loss(self, logs: Points) -> tuple[float, Points]:
-        """Twice the negative log posterior, and its gradient."""
+        """Return twice the negative log posterior, and its gradient."""
         covariance, slope, log_determinant = self._condition(logs)
         residual = self._inverse - np.outer(self._weights, self._weights)
         scaled, pairs = self._features / self._lengths, residual * slope

@@ -14,7 +14,7 @@ _TELLING_VALUES = 4
 
 
 def keys_that_changed_no_score(state: JobState) -> list[str]:
-    """Trials that differ in them have the same curves, as do all that differ in nothing else."""
+    """Return the swept keys for which trials that differ in nothing else have equal curves."""
     curves = _curves(state)
     # In this order a curve is followed by those that equal it or go on from it.
     order = sorted(curves, key=lambda name: (state.trials[name].total_steps or 0, curves[name]))
@@ -40,7 +40,7 @@ def _may_tie_by_chance(trial: TrialState, curve: Curve) -> bool:
 
 
 def untried_rivals(state: JobState, experiment: Experiment, winner: TrialState) -> dict[str, Any]:
-    """For each key of the user's code that the scores leave in doubt, a sound trial's value."""
+    """Return another trial's value for each key of the user's code whose effect is in doubt."""
     keys = [key for key in winner.draw if goes_to_users_code(experiment, key)]
     curves = _curves(state) if keys else {}
     idle = keys_that_changed_no_score(state) if keys else []
@@ -67,7 +67,7 @@ def _curves(state: JobState) -> dict[str, Curve]:
 
 
 def _agree(one: TrialState, other: TrialState, curves: dict[str, Curve]) -> bool:
-    """As far as a scheduler let the shorter one come."""
+    """Whether two trials have the same curves, as far as a scheduler let the shorter one come."""
     shorter, longer = sorted((one, other), key=lambda trial: len(curves[trial.key]))
     length = len(curves[shorter.key]) if shorter.status == "stopped" else None
     same_plan = one.total_steps == other.total_steps

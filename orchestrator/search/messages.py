@@ -29,7 +29,7 @@ class Report:
 
 @dataclass(frozen=True)
 class Retire:
-    """The scheduler will hear no more of a trial that it has not stopped itself."""
+    """The scheduler will get no further result of a trial that it has not stopped itself."""
 
     trial: str
     last: Result
@@ -65,7 +65,7 @@ ToScheduler = Announce | Report | Retire | EndSearch | NoMoreTrials | Finish | S
 
 @dataclass(frozen=True)
 class Decided:
-    """The scheduler's word on a trial, after it has seen the validation at `step`."""
+    """The scheduler's verdict on a trial, after it has seen the validation at `step`."""
 
     trial: str
     verdict: Verdict
@@ -95,12 +95,12 @@ class Settled:
 
 @dataclass(frozen=True)
 class SchedulerIdle:
-    """It has only paused trials, and goes on with none of them."""
+    """The scheduler has only paused trials, and goes on with none of them."""
 
 
 @dataclass(frozen=True)
 class SchedulerEnded:
-    """It has ended the whole search."""
+    """The scheduler has ended the whole search."""
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,9 @@ _RATE = "optimizer.lr"
 _REPLACED_SHARE = 0.25
 _REDRAW_CHANCE = 0.25
 _FACTORS = (0.8, 1.25)
-"""For a key on a log scale."""
+"""A key on a log scale is perturbed by one of these factors."""
 _STEP = 0.1
-"""For any other range, as a share of its width."""
+"""Any other range is perturbed by this share of its width."""
 
 
 class Replacement(NamedTuple):
@@ -44,7 +44,7 @@ class Pbt:
         return cls(sweep.pbt, sweep.space, experiment.seed, state)
 
     def membership(self, member: TrialState) -> Membership:
-        """What the member's next attempt needs to know."""
+        """Return what the member's next attempt needs to know."""
         pause_at = member.last_validation if self.has_done_generation(member) else None
         if not member.copies:
             return Membership(pause_at)
@@ -114,7 +114,7 @@ class Pbt:
 
 
 def _neighbours(dimension: Dimension, place: float) -> Sequence[float]:
-    """The places next to this one that the key may take. A choice of names has only itself."""
+    """Return the neighbouring values that the key may take. A choice of names has only itself."""
     if dimension.choice:
         places = list(dimension.places or ())
         if place not in places:  # A resume has taken it away.
@@ -137,7 +137,7 @@ def _neighbours(dimension: Dimension, place: float) -> Sequence[float]:
 
 
 def keys_that_copies_ignore(state: JobState) -> list[str]:
-    """The keys in which copies differed from their donors, if none has had a score of its own.
+    """Return the keys in which copies differed from their donors, if none has had a score of its own.
 
     Code that loads an optimizer's state gets the donor's rate back with it.
     """

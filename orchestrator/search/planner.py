@@ -38,7 +38,7 @@ class Planner:
         """The number of configurations of each variant."""
 
     def experiment_for(self, trial: TrialState) -> Experiment:
-        """On the sweep's own seed, which is also the one that splits the data."""
+        """Return the trial's settings, with the sweep's seed, which also splits the data."""
         values = chosen_for(self._experiment, self.state, trial)
         ranking = best_validation_by(self.state.objectives)
         if self.state.kind == "sweep" and ranking and runner_for(self._experiment).has_data:
@@ -52,7 +52,7 @@ class Planner:
         return repeat_seed(self._experiment.seed, trial.repeat)
 
     def outstanding(self) -> int:
-        """Trials that are running or still to run."""
+        """Count the trials that are running or still to run."""
         return len(self.state.unfinished) + self.remaining_trials() + len(self._missing_repeats())
 
     def searching(self) -> bool:
@@ -71,7 +71,7 @@ class Planner:
         return spent and bool(self.state.trials)
 
     def choices(self, key: str) -> list[Any] | None:
-        """Of a key of the search space, as the user wrote them."""
+        """Return the choices of a key of the search space, as the user wrote them."""
         return self.space[key].written_choices(self.state.written_choices.get(key)) or None
 
     def params_of(self, draw: Draw) -> dict[str, Any]:
@@ -83,7 +83,7 @@ class Planner:
         return params
 
     def first_draw(self, number: int) -> Draw | None:
-        """What `sweep.start_from` has for a trial. Keys that it leaves open are drawn."""
+        """Return what `sweep.start_from` has for a trial. Keys that it leaves open are drawn."""
         given = start_draw(self.state, number)
         if given is None or not fits(self.space, given):  # A resume has narrowed the space.
             return None
@@ -103,7 +103,7 @@ class Planner:
         return min(unfilled or self._planned, key=lambda name: drawn[name])
 
     def add(self, draw: Draw, origin: TrialState | None = None, repeat: int = 0) -> TrialState:
-        """The search's next trial, or else a repeat of `origin`."""
+        """Record the search's next trial, or else a repeat of `origin`."""
         number = origin.number if origin else len(self.state.searched)
         params = self.params_of(draw) | self._unswept(number)
         variant = origin.variant if origin else self.next_variant()
@@ -142,14 +142,14 @@ class Planner:
         return self.add(origin.draw, origin, repeat)
 
     def add_unjudged(self) -> list[TrialState]:
-        """The new trials that need no scheduler: a single run, or the repeats after a search."""
+        """Add the new trials that need no scheduler: a single run, or the repeats after a search."""
         if self.state.kind == "train":
             return [self.add({})] if self.remaining_trials() else []
         missing = self._missing_repeats()
         return [self.add(origin.draw, origin, repeat) for origin, repeat in missing]
 
     def choose_winner(self) -> TrialState | None:
-        """The run whose weights are the job's best model."""
+        """Return the run whose weights are the job's best model."""
         if self.state.kind == "train":  # which may have no validation, and so no score
             whole = [t for t in self.state.searched if t.status == "completed"]
             stopped = [t for t in self.state.ranked() if t.status == "stopped"]

@@ -31,7 +31,7 @@ from orchestrator.search.replay import Replay, Result
 LEADERS = 2
 """So many trials are trained to their end, however few a sweep has."""
 MOST_PAUSED = 6
-"""At each rung. The others are further from a promotion, and so keep no checkpoint."""
+"""So many trials stay paused at a rung. Those further from a promotion keep no checkpoint."""
 
 
 class _Entry(NamedTuple):
@@ -46,9 +46,9 @@ class _Entry(NamedTuple):
 class _Rung:
     results: list[_Entry] = field(default_factory=list)
     candidates: list[_Entry] = field(default_factory=list)
-    """Of the results, those whose trials have come no further and could still go on."""
+    """The results of the trials that have come no further and could still go on."""
     paused: list[_Entry] = field(default_factory=list)
-    """Of the candidates, those that have not been dismissed."""
+    """The candidates that have not been dismissed."""
     front: ParetoFront = field(default_factory=ParetoFront)
 
 
@@ -61,7 +61,7 @@ class Promotion:
         self._waiting: dict[str, tuple[int, _Entry]] = {}
         """Each candidate's rung, and its result there."""
         self._training: dict[str, int] = {}
-        """How many validations each trial that is to train had when it was last heard of."""
+        """How many validations each trial that is to train had at its last message."""
         self._spared: set[str] = set()
         self._no_more_trials = self._has_settled = False
         self._finishing: set[str] | None = None
@@ -158,7 +158,7 @@ class Promotion:
         return answers
 
     def _promote(self) -> list[str]:
-        """The best share of each rung, and of one that will get no further result a little more."""
+        """Promote the best share of each rung, and a little more of one that is complete."""
         promoted = []
         for level, rung in self._rungs.items():
             share = len(rung.results) / self._factor
@@ -171,7 +171,7 @@ class Promotion:
         return promoted
 
     def _enter(self, trial: str, result: Result) -> _Entry | None:
-        """Add a result to its rung. None if it is at no rung, or is no finite score."""
+        """Add a result to its rung. Return None if it is at no rung, or has no finite score."""
         rung = self._rungs.get(result["training_iteration"])
         costs = costs_of(result, self._objectives)
         if not rung or math.isinf(costs[0]):

@@ -1,4 +1,4 @@
-"""A sweep's past, from its journal, in the form in which its components first heard it."""
+"""A sweep's past, from its journal, in the form in which its components first got it."""
 
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
@@ -30,7 +30,7 @@ class Step(NamedTuple):
     trial: str
     params: dict[str, Any]
     result: Result
-    """For an ending, the trial's last."""
+    """The step that ends a trial has its last result."""
 
 
 class Replay:
@@ -38,9 +38,9 @@ class Replay:
 
     def __init__(self, state: JobState, events: Iterable[Event]) -> None:
         self.results: dict[str, list[Result]] = {}
-        """Each trial's, without those that it repeated."""
+        """Each trial's results, without those that it repeated."""
         self.steps: list[Step] = []
-        """In the order in which they happened. A trial that is to go on has only its draw here."""
+        """The steps as they happened. A trial that is to go on has only its draw here."""
         self._params = {trial.key: dict(trial.params) for trial in state.searched}
         self._over = {
             trial.key
@@ -92,7 +92,7 @@ def _since_last_restart(events: Iterable[Event]) -> list[Event]:
 
 
 class MetricWatch:
-    """For a component that has a metric of its own, which the setting `key` names."""
+    """Checks results for the metric of the searcher or scheduler that the setting `key` names."""
 
     def __init__(self, metric: str | list[str] | None, key: str) -> None:
         self._names = [metric] if isinstance(metric, str) else metric or []
@@ -100,7 +100,10 @@ class MetricWatch:
         self._seen: set[str] = set()
 
     def is_in(self, result: Result) -> bool:
-        """Raises if no result has had it yet. The loop leaves out a value that is not finite."""
+        """Return whether the result has the metric, and raise if none has had it yet.
+
+        The loop leaves out a value that is not finite.
+        """
         self._seen |= result.keys()
         for name in self._names:
             if name not in self._seen:

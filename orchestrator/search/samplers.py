@@ -22,10 +22,10 @@ from orchestrator.config.space import (
 class Observation(NamedTuple):
     draw: Draw
     costs: tuple[float, ...]
-    """For each objective, lower being better."""
+    """There is one cost for each objective, and lower is better."""
     status: str = "completed"
     source: int = 0
-    """From 1 on, an earlier sweep. Its draws may lack keys, and lie outside the bounds."""
+    """Earlier sweeps count from 1. Their draws may lack keys, and lie outside the bounds."""
 
 
 History = Iterable[Observation]
@@ -68,7 +68,7 @@ class GridSearch:
         self._space, self._branches = space, list(conditional_branches(space))
 
     def suggest(self, number: int, history: History, running: Sequence[Draw] = ()) -> Draw:
-        """In the order of Tune's own grid, in which the first key by name changes fastest."""
+        """Return a point in the order of Tune's grid, where the first key by name changes fastest."""
         for fixed, free in self._branches:
             if number >= (size := count_combinations(self._space, free)):
                 number -= int(size)

@@ -6,10 +6,10 @@ from orchestrator.search.replay import Result
 
 
 class Searcher:
-    """As it stands it is that of a single run, which has nothing to vary."""
+    """The base of all searchers. By itself it serves a single run, which has nothing to vary."""
 
     def suggest(self) -> Draw | None:
-        """For the search's next trial. None means "not now"."""
+        """Return the draw of the search's next trial. None means "not now"."""
         return {}
 
     def on_result(self, trial: TrialState, result: Result) -> None:

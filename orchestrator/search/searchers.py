@@ -82,7 +82,7 @@ class Grid(Searcher):
 
 
 class Sampling(Searcher):
-    """For our own samplers, which learn all that they need from the job's state."""
+    """Draws with one of our samplers, which learn all that they need from the job's state."""
 
     def __init__(self, sampler: Sampler, state: JobState, variant: str | None = None) -> None:
         self._sampler = sampler
@@ -98,7 +98,10 @@ class Sampling(Searcher):
         return [trial for trial in self._state.searched if trial.variant == self._variant]
 
     def _running(self) -> Sequence[Draw]:
-        """One that has been told to stop has its score, and is only leaving its slot."""
+        """Return the draws that await a score.
+
+        A trial that is leaving after a stop has its score.
+        """
         unfinished = (t for t in self._state.unfinished.values() if t.variant == self._variant)
         return [trial.draw for trial in unfinished if all(trial.verdicts.values())]
 

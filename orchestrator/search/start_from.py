@@ -85,7 +85,10 @@ def chosen_for(experiment: Experiment, state: JobState, trial: TrialState) -> di
 
 
 def _given_draw(experiment: Experiment, number: int) -> Draw:
-    """With the values that its keys' conditions need. Any other key is drawn later."""
+    """Convert an entry to a draw, with the values that its keys' conditions need.
+
+    Any other key is drawn later.
+    """
     space, (swept, others) = experiment.sweep.space, experiment.sweep.given_for(number)
     known = [key for key in tree.flatten(resolved(experiment)) if tree.split(key)[0] in SWEEPABLE]
     for key in others.keys() - known:
@@ -127,7 +130,7 @@ def _earlier_sweep(place: str, experiment: Experiment) -> JobState:
 def _translated(
     earlier: JobState, trials: list[TrialState], experiment: Experiment
 ) -> list[tuple[TrialState, Draw]]:
-    """A key that it did not sweep has the value that it ran with.
+    """Convert an earlier sweep's trials to draws of this space. An unswept key has its value.
 
     Trials with a choice that has been dropped since are left out, unless no others remain.
     """
@@ -155,7 +158,7 @@ def _translated(
 
 
 def _nearest(dimension: Dimension, value: Any) -> float | None:
-    """Of choices that are numbers, by their ratio if all are positive."""
+    """Return the nearest of numeric choices, by their ratio if all are positive."""
     choices = dimension.offered
     if not choices or any(type(number) not in (int, float) for number in (value, *choices)):
         return None

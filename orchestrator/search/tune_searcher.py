@@ -66,7 +66,7 @@ class TuneSearcher(Searcher):
         self._call("set_search_properties", *ranking, space)
         self._metric = MetricWatch(self._inner.metric, "sweep.search")
         self._open: set[str] = set()
-        """The trials that it has suggested, and whose end it has yet to hear of."""
+        """The trials that it has suggested, and that have not ended."""
         self._points = itertools.count()
         for earlier in state.inherited:
             if earlier["metrics"]:
@@ -141,7 +141,7 @@ class TuneSearcher(Searcher):
             )
 
     def _suggestion(self, key: str) -> Any:
-        """As JSON has it, since searchers make tuples of lists, and NumPy's numbers."""
+        """Return a suggestion as JSON values, since searchers give tuples and NumPy's numbers."""
         return to_jsonable_python(self._call("suggest", key), fallback=lambda value: value.item())
 
     def _values_of(self, draw: Draw) -> dict[str, Any]:
@@ -176,7 +176,7 @@ def _domain(dimension: Dimension, choices: list[Any] | None) -> Any:
 
 
 def _drawn(key: str, value: Any, dimension: Dimension, choices: list[Any] | None) -> float:
-    """A suggested value as the journal keeps it."""
+    """Convert a suggested value to the number that the journal keeps."""
     if choices and (equal := [i for i in dimension.places or () if choices[i] == value]):
         return next((i for i in equal if type(choices[i]) is type(value)), equal[0])  # 1 == True
     if dimension.bounds and isinstance(value, int | float):

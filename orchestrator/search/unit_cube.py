@@ -17,7 +17,7 @@ from orchestrator.config.space import (
 )
 
 Points = NDArray[np.float64]
-"""[points, keys]. NaN stands for a key that a point does not have."""
+"""An array with a row for each point and a column for each key. NaN is for an absent key."""
 
 _NEAR = 0.02
 """The share of each range within which a point is a near copy of another."""
@@ -79,7 +79,7 @@ class UnitCube:
         return active_draw(self._space, draw)
 
     def settled(self, points: Points) -> Points:
-        """As `points_of` gives them for their draws."""
+        """Move points to where `points_of` would put their draws."""
         places = {
             k: a.places(np.nan_to_num(points[:, i])) for i, (k, a) in enumerate(self._axes.items())
         }
@@ -92,7 +92,10 @@ class UnitCube:
     def near(
         self, centres: Points, count: int, spread: float, generator: np.random.Generator
     ) -> Points:
-        """A choice without an order stays, or now and then is drawn again."""
+        """Draw points around `centres`.
+
+        A choice without an order stays, or now and then is drawn again.
+        """
         points = centres[generator.integers(len(centres), size=count)]
         ordered = np.array([axis.is_ordered for axis in self._axes.values()])
         points = points + ordered * spread * generator.standard_normal(points.shape)
@@ -100,7 +103,7 @@ class UnitCube:
         return np.asarray(np.where(anew, generator.random(points.shape), points).clip(0, 1))
 
     def near_copies(self, points: Points, taken: Points) -> NDArray[np.bool_]:
-        """For each point, whether one of `taken` has its choices and nearly its numbers.
+        """Return, for each point, whether one of `taken` has its choices and nearly its numbers.
 
         Where trials crowd, less counts as near, so that they never block over half of the room.
         """
@@ -115,7 +118,10 @@ class UnitCube:
         return np.asarray(distances.min(1, initial=np.inf) < radius)
 
     def features(self, points: Points) -> Points:
-        """A column for each choice without an order. A key that is absent lies in the middle."""
+        """Encode points for a model.
+
+        Each choice without an order gets a column, and a key that is absent lies in the middle.
+        """
         columns = []
         for axis, shares in zip(self._axes.values(), points.T, strict=True):
             if axis.is_ordered:

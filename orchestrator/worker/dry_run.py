@@ -77,7 +77,7 @@ def _asks_for_a_gpu(experiment: Experiment) -> bool:
 
 
 def usual_metrics(experiment: Experiment) -> list[str]:
-    """The standard ones for this data and the built-in `train.metrics`, without the model."""
+    """Return this data's standard metrics and the built-in `train.metrics`, without a model."""
     with tempfile.TemporaryDirectory() as scratch:
         info = prepare(experiment, Folder.at(scratch), engine="local", sample=_GLANCE_ROWS).info
     named = [metric.label for metric in experiment.train.metrics if not is_reference(metric.name)]

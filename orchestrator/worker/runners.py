@@ -42,13 +42,13 @@ class Runner(Protocol):
         """Refuse what can be found wrong before a job starts."""
 
     def import_code(self, experiment: Experiment, run: Folder) -> None:
-        """All of the user's that a trial will use in this process."""
+        """Import all the user's code that a trial will use in this process."""
 
     def run(self, request: TrialRequest, data: TrialData | None, observer: Supervisor) -> Outcome:
-        """One attempt at a trial, on one rank."""
+        """Run one attempt at a trial, on one rank."""
 
     def finish(self, request: TrialRequest, data: TrialData | None, observer: Supervisor) -> Tested:
-        """What is left to do for the winner, on one rank."""
+        """Do what is left to do for the winner, on one rank."""
 
 
 def runner_for(experiment: Experiment) -> Runner:

@@ -42,7 +42,7 @@ class Worker:
         reporter.end(state=state, failure=Failure.of(error))
 
     def _open(self, delivery: Delivery) -> tuple[TrialRequest, TrialData | None]:
-        """Imports all the code that the request names."""
+        """Open a request and its data, and import all the code that it names."""
         request = delivery.request()
         request.experiment._learn_secrets()
         request = replace(request, experiment=locate_code(request.experiment, request.run))

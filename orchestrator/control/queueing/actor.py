@@ -15,7 +15,7 @@ NAME, NAMESPACE = "queue", "orchestrator"
 RENEW_SECONDS = 0.5
 EXPIRY_SECONDS = 8.0
 SETTLING_SECONDS = 1.0
-"""After its first answer, a new queue has heard of every job within this time."""
+"""After its first answer, a new queue has every job's claim within this time."""
 _MEASURE_SECONDS = 1.0
 _REST = 4
 """After a decision the queue makes none for this many times as long, and only answers."""
@@ -52,7 +52,7 @@ class Queue:
         self._measure_at = self._decide_at = 0.0
 
     def renew(self, job: str, claim: Claim, entry: Entry) -> Grant | None:
-        """None until a decision has taken the job into account."""
+        """Store a job's claim and return its grant, or None until a decision has included the job."""
         now = time.monotonic()
         self._members[job] = _Member(claim, entry, now)
         if now >= self._measure_at:
@@ -69,7 +69,7 @@ class Queue:
         self._members.pop(job, None)
 
     def entries(self) -> list[Entry] | None:
-        """None while it may not have heard of every job."""
+        """Return the jobs, or None while the queue is too new to know them all."""
         if time.monotonic() < self._started_at + SETTLING_SECONDS:
             return None
         self._drop_expired()
@@ -81,7 +81,7 @@ class Queue:
 
 
 def find_queue() -> Any:
-    """The actor's handle, or None."""
+    """Return the actor's handle, or None if there is no queue."""
     try:
         return ray.get_actor(NAME, NAMESPACE)
     except ValueError:
@@ -89,7 +89,7 @@ def find_queue() -> Any:
 
 
 def start_queue() -> Any:
-    """The handle, or None if another job was quicker.
+    """Start the actor and return its handle, or None if another job was quicker.
 
     The actor ends with the job that starts it, so nothing stays behind on a cluster.
     """

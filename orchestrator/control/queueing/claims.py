@@ -19,7 +19,7 @@ class HeldSlot:
     number: int
     shape: Shape
     seconds: float = 0.0
-    """Since its workers became ready."""
+    """The time since its workers became ready."""
     is_idle: bool = False
     is_leaving: bool = False
     """Its trial has been told to write a checkpoint and leave."""
@@ -31,7 +31,7 @@ class Demand:
 
     shape: Shape
     wanted: int
-    """Slots, with those that it holds."""
+    """The number of slots that it wants, including those that it holds."""
     held: Sequence[HeldSlot] = ()
     can_pause: bool = True
     can_grow: bool = False
@@ -54,14 +54,14 @@ class Claim:
 @dataclass(frozen=True)
 class Grant:
     slots: int
-    """How many it may hold or ask Ray for."""
+    """How many slots the job may hold or ask Ray for."""
     leave: frozenset[int] = frozenset()
     """The slots that it is to give back."""
     placements: Placements = ()
-    """Where its new slots are to be. Empty for anywhere."""
+    """The nodes of its new slots. If there are none, any node will do."""
     reason: str | None = None
     """Why it has no slot."""
 
 
 EVERYTHING = Grant(sys.maxsize)
-"""For a job that has the cluster to itself."""
+"""The grant of a job that has the cluster to itself."""

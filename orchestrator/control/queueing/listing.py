@@ -14,7 +14,7 @@ _ANSWER_SECONDS = 30
 
 
 def list_queue() -> list[Entry]:
-    """By priority, and those that run before those that wait.
+    """List the jobs by priority, and those that run before those that wait.
 
     A queue ends with the job that began it, so where there is none the others get time to notice.
     """

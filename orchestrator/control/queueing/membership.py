@@ -98,7 +98,7 @@ class Membership:
                 last = grant
 
     def _answer_to(self, call: Any) -> Grant | None:
-        """A queue that hangs is killed, which fails the call."""
+        """Wait for the grant. A queue that hangs is killed, which fails the call."""
         kill_at = time.monotonic() + _HUNG_SECONDS
         while not self._stopped:
             with contextlib.suppress(TimeoutError):

@@ -23,13 +23,13 @@ _TURN_OF_SERVED = 0.25
 """A job waits for its turn this part of the time that it has run. So short jobs come through at
 once, and long ones seldom pay for changing places."""
 _MOST_TAKEOVERS = 32
-"""In one decision. Jobs start only a few slots at a time, so more would stand empty."""
+"""The limit for one decision. Jobs start few slots at a time, so more would stand empty."""
 
 _RANK, _SHARE = attrgetter("rank"), attrgetter("share")
 
 
 def decide(claims: Mapping[str, Claim], nodes: Mapping[str, Node]) -> dict[str, Grant]:
-    """Claims are by job, and nodes by Ray's id."""
+    """Return each job's grant. Claims are keyed by job, and nodes by Ray's id."""
     if len(claims) == 1:
         return dict.fromkeys(claims, EVERYTHING)
     decision = _Decision(claims, nodes)
@@ -63,15 +63,15 @@ class _Job:
         self.is_due = self._due_in <= 0
         """Whether it may take a turn."""
         self.count = self.share = 0
-        """Both with the slots that it is promised, and without those that it is to lose."""
+        """Both include the slots that it is promised, and leave out those that it is to lose."""
         self.rank = (0, self._due_in)
         self.slots: list[_Slot] = []
-        """Those that it holds and keeps so far, in the order in which it would give them up."""
+        """The slots that it holds and keeps so far, in the order in which it would give them up."""
         self.leave: set[int] = set()
         self.new_slots: list[tuple[str, ...]] = []
-        """The nodes of those for which the room is free already."""
+        """The nodes of each new slot for which the room is free already."""
         self.has_lost = False
-        """Then it takes from no other until the slot has gone, or moves could go in a circle."""
+        """A job that has lost a slot takes none until that has gone, or moves could go in a circle."""
         self.waits_for_trials_to_end = False
 
     def add(self, count: int, share: int) -> None:
@@ -94,7 +94,7 @@ class _Decision:
         self._gpus = sum(int(node.get("GPU", 0)) for node in nodes.values())
         self._free_now = Room(nodes)
         self._free_later = Room(nodes)
-        """Once the slots that are taken from their jobs have gone."""
+        """The room that is free once the slots that are taken from their jobs have gone."""
         self._jobs: dict[str, _Job] = {}
         self._wanting: list[_Owner] = []
         self._first_served: _Job | None = None
@@ -142,7 +142,7 @@ class _Decision:
         return job.demand.can_grow and not job.leave and self._first_served in (None, job)
 
     def _share_of(self, shape: Shape) -> int:
-        """The larger of a slot's parts of all CPUs and of all GPUs, as a whole number."""
+        """Return the larger of a slot's parts of all CPUs and of all GPUs, as a whole number."""
         of_cpus = shape.cpus * WHOLE_CARD * max(self._gpus, 1)
         of_gpus = round(shape.gpus * WHOLE_CARD) * self._cpus
         return shape.workers * max(of_cpus, of_gpus)
@@ -169,14 +169,14 @@ class _Decision:
         self._free_later.take(slot.spots)
 
     def _order_of_leaving(self, slot: _Slot) -> tuple[object, ...]:
-        """Node after node, so that what comes free lies together."""
+        """Return a key that sorts slots node after node, so that what comes free lies together."""
         held = slot.held
         node = slot.spots[0].node if slot.spots else ""
         free = self._free_now.cpus.get(node, 0)
         return not held.is_leaving, not held.is_idle, -free, node, held.number
 
     def _line_up(self, job: _Job) -> None:
-        """To be called whenever its share has changed."""
+        """Update the job's position among those that want slots, after its share has changed."""
         owner = job.owner
         is_wanting = job.count < job.demand.wanted
         if is_wanting and job not in owner.wanting:
@@ -230,7 +230,10 @@ class _Decision:
         return spots
 
     def _take_until_it_fits(self, job: _Job, taken: _Taken) -> list[Spot] | None:
-        """Once its owner's other jobs have lost slots, it may be able to take more of others."""
+        """Take slots until one of the job's fits.
+
+        Once its owner's other jobs have lost slots, it may be able to take more of others.
+        """
         while holders := self._holders_for(job):
             for holder in holders:
                 while _may_take(job, holder):
@@ -243,7 +246,7 @@ class _Decision:
         return None
 
     def _holders_for(self, job: _Job) -> list[_Job]:
-        """The jobs that it may take a slot from, in order.
+        """Return the jobs that it may take a slot from, in order.
 
         Of a peer's jobs only the largest gives, or the loser would take from that one in turn.
         """
@@ -257,7 +260,7 @@ class _Decision:
         return sorted(found, key=_order_of_giving_way)
 
     def _put_back_needless(self, taken: _Taken, spots: list[Spot]) -> _Taken:
-        """Returns the slots that are in the way of `spots`."""
+        """Put back the slots that are not in the way of `spots`, and return the others."""
         needed = []
         self._free_later.take(spots)
         for holder, slot in reversed(taken):
@@ -286,7 +289,7 @@ def _put_back(holder: _Job, slot: _Slot) -> None:
 
 
 def _lead_of(holder: _Job, job: _Job) -> int:
-    """By how much a job of the same priority is ahead: as an owner, or within the same owner."""
+    """Return by how much a job of the same priority is ahead: as an owner, or within the same owner."""
     if holder.owner is job.owner:
         return holder.share - job.share
     return holder.owner.share - job.owner.share
@@ -303,7 +306,10 @@ def _may_take(job: _Job, holder: _Job) -> bool:
 
 
 def _may_leave(job: _Job, holder: _Job, slot: _Slot) -> bool:
-    """For a slot that has been taken. One that is only taken in turn has its own turn first."""
+    """Whether a slot that has been taken is to leave now.
+
+    One that is only taken in turn has its own turn first.
+    """
     if slot.held.is_leaving or holder.owner.priority < job.owner.priority:
         return True
     return _lead_of(holder, job) > 0 or slot.held.seconds >= max(job.patience, SHORTEST_TURN)

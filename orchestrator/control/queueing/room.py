@@ -15,7 +15,7 @@ class Spot(NamedTuple):
     node: str
     cpus: int
     card: int
-    """Its index on the node, if `fraction` is not 0."""
+    """The card's index on the node, if `fraction` is not 0."""
     fraction: int
 
 
@@ -52,7 +52,7 @@ class Room:
         return spots
 
     def find(self, shape: Shape) -> list[Spot] | None:
-        """Where one more slot fits. Nothing is taken."""
+        """Return where one more slot fits, without taking the room."""
         if shape not in self._candidates:
             suitable = [node for node in self._nodes if self.suits(node, shape)]
             self._candidates[shape] = suitable[::-1]
@@ -120,6 +120,6 @@ def _fraction_of(shape: Shape) -> int:
 
 
 def _fullest_card(cards: Sequence[int], fraction: int) -> int | None:
-    """Of those on which the fraction fits."""
+    """Return the fullest of the cards on which the fraction fits."""
     fitting = [free for free in cards if free >= fraction]
     return cards.index(min(fitting)) if fitting else None

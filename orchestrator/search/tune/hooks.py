@@ -73,7 +73,7 @@ class ReportingScheduler(NotSaved, TrialScheduler):
         # HyperBand would let each ended trial use up a bracket, so it starts new ones.
         self._past = () if isinstance(inner, HyperBandScheduler) else past
         self._stopping: Trial | None = None
-        """The one that Tune is ending for the result that it has just had."""
+        """The trial that Tune is ending for the result that it has just had."""
 
     def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:
         return True
@@ -146,7 +146,10 @@ class ReportingScheduler(NotSaved, TrialScheduler):
         return math.isfinite(result.get(self._first_metric, math.nan))
 
     def _replay(self, past: Sequence[Step], controller: Any, trainable: str) -> None:
-        """The trials that earlier processes ended. Unfinished ones come through the Tuner."""
+        """Replay the trials that earlier processes ended.
+
+        Unfinished ones come through the Tuner.
+        """
         stubs: dict[str, Trial] = {}
         stopped = set()
         for what, key, params, result in past:
@@ -165,7 +168,7 @@ class ReportingScheduler(NotSaved, TrialScheduler):
 
 
 class Callbacks(NotSaved, CallbackList):
-    """The user's own. What they log is copied to `logs`."""
+    """Runs the user's callbacks, and copies what they log to `logs`."""
 
     def __init__(self, callbacks: list[Callback], trials: TuneTrials, logs: Folder) -> None:
         super().__init__(callbacks)
@@ -207,7 +210,7 @@ class Callbacks(NotSaved, CallbackList):
         pass
 
     def _copy(self, trial: Trial) -> None:
-        """In the place of an earlier process's files, since its results were all told again."""
+        """Copy a trial's logs over those of an earlier process, since its results were replayed."""
         self._uncopied.discard(trial)
         if len(self) and trial.last_result.get("step") and trial.local_path:
             written, kept = Folder.at(trial.local_path), self._logs / self._trials(trial)

@@ -30,7 +30,7 @@ class OwnScheduler(NotSaved, TrialScheduler):
         super().__init__()  # type: ignore[no-untyped-call]
         self._inner, self._trials = inner, trials
         self._replaying: dict[str, Announce] = {}
-        """Each is answered when its last earlier result has come through."""
+        """Each of these is answered when its last earlier result has come through."""
         self._to_resume: list[str] = []
         trials.on_message = self._on_message
 

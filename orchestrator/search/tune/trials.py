@@ -17,7 +17,7 @@ REPEATED = "repeated"
 
 
 def name_of(key: str) -> str:
-    """Of a trial in Tune, of its folder, and of its relay's queue in the mailbox."""
+    """Return the name of a trial in Tune, of its folder, and of its relay's queue."""
     return f"trial-{key}"
 
 
@@ -56,7 +56,10 @@ ToTuner = ToScheduler | Awaited | Close
 
 class Post(Protocol):
     def __call__(self, item: Any, wait: bool = False) -> None:
-        """To the controller's thread. With `wait`, returns once that has acted on it."""
+        """Post an item to the controller's thread.
+
+        With `wait`, block until that has acted on it.
+        """
 
 
 class NotSaved:
@@ -81,16 +84,16 @@ class TuneTrials(NotSaved):
         self.may_pause = may_pause
         self.announced: deque[Announce] = deque()
         self.keys: dict[str, str] = {}
-        """Ours, by Tune's id."""
+        """Our key for each of Tune's trial ids."""
         self.open: dict[str, Trial] = {}
-        """Those that Tune has not ended, by our key."""
+        """The trials that Tune has not ended, by our key."""
         self.retired: dict[str, bool] = {}
-        """Whether each has failed."""
+        """For each retired trial, whether it has failed."""
         self.judged: dict[str, Result] = {}
         """The latest result of each open trial, as the scheduler left it."""
         self.awaited: set[str] = set()
         self.on_message: Callable[[ToScheduler], None] = lambda message: None
-        """For a scheduler of ours, which hears all that does not come through a relay."""
+        """A scheduler of ours sets this, to get the messages that do not come through a relay."""
         self.search_is_over = self.closing = False
         self._paused: set[str] = set()
         self._slots = 1
@@ -122,7 +125,7 @@ class TuneTrials(NotSaved):
 
     @property
     def live(self) -> list[str]:
-        """Those that have a relay, or are getting one."""
+        """The trials that have a relay, or are getting one."""
         return [key for key, trial in self.open.items() if trial.status != Trial.PAUSED]
 
     @property
@@ -140,7 +143,7 @@ class TuneTrials(NotSaved):
         return self.retired.get(self.key_of(trial), False)
 
     def is_abandoned(self, trial: Trial) -> bool:
-        """The job has ended before it, so that the scheduler is to learn nothing from its end."""
+        """Whether the job ended before the trial, whose end the scheduler is then not to learn from."""
         self.receive()
         return self.closing and self.key_of(trial) not in self.retired
 
@@ -155,7 +158,7 @@ class TuneTrials(NotSaved):
             self.decide(trial, "continue")
 
     def notice_pauses(self) -> None:
-        """By a scheduler's verdict, or by its call of Tune's controller."""
+        """Post the pauses that a scheduler has made, by a verdict or through Tune's controller."""
         for key, trial in self.open.items() if self.may_pause else ():
             if trial.status == Trial.PAUSED and key not in self._paused:
                 self._paused.add(key)
@@ -171,7 +174,10 @@ class TuneTrials(NotSaved):
         self.judged.pop(key, None)
 
     def decide(self, trial: Trial, verdict: Verdict) -> None:
-        """One that frees a relay waits for the controller, whose next trial is to have that."""
+        """Post a verdict.
+
+        One that frees a relay waits for the controller, whose next trial is to have that relay.
+        """
         key = self.key_of(trial)
         result = self.judged.get(key)
         decided = Decided(key, verdict, result["step"] if result else None, result)

@@ -123,7 +123,7 @@ class TunerThread:
         self._thread.start()
 
     def send(self, command: ToScheduler) -> list[Letter]:
-        """Returns what is to go to the mailbox."""
+        """Pass a command to the Tuner, and return the letters for the mailbox."""
         self._sent += 1
         if isinstance(command, Report):
             self._messages.put(Awaited(command.trial))
@@ -149,7 +149,7 @@ class TunerThread:
     def on_posted(
         self, item: Added | Idle | FromScheduler | list[FromScheduler]
     ) -> tuple[list[FromScheduler], list[Letter]]:
-        """What the controller is to hear of it, and what may now go to the mailbox."""
+        """Convert a post of the Tuner to events for the controller, and letters for the mailbox."""
         if isinstance(item, Idle):
             return [SchedulerIdle()] if item.messages == self._sent else [], []
         if not isinstance(item, Added):
@@ -170,12 +170,12 @@ class TunerThread:
                 self._open.pop(answer.trial, None)
 
     def end_trials(self) -> list[Letter]:
-        """Returns what is to go to the mailbox before `join` is called."""
+        """End the open trials. Return the letters to send before `join` is called."""
         self._messages.put(Close())
         return [(name_of(key), final_result(last)) for key, last in self._open.items()]
 
     def join(self, meanwhile: Callable[[], None]) -> None:
-        """Raises what the Tuner has raised, such as a callback's error at a last result."""
+        """Wait for the Tuner, and raise its error, such as a callback's at a last result."""
         with self._stack:
             while self._thread.is_alive():
                 meanwhile()
