@@ -26,10 +26,9 @@ import ray
 
 import orchestrator
 from orchestrator.cluster import pool
-from orchestrator.cluster.channel import Placed, RayChannel
+from orchestrator.cluster.channel import Placed, RayChannel, WorkerSetup
 from orchestrator.cluster.connect import joined
 from orchestrator.cluster.private import fork_server, private_ray
-from orchestrator.cluster.setup import WorkerSetup
 from orchestrator.runs.journal import read_events
 from orchestrator.storage import Folder
 from orchestrator.training.contract import Outcome
@@ -74,8 +73,8 @@ def cluster(cpus: int) -> Iterator[None]:
 class SimulatedSlots:
     def serve(self, setup: WorkerSetup) -> None:
         channel = RayChannel(setup.mailbox, setup.slot, 0)
-        channel.tell(Placed(ray.get_runtime_context().current_actor))
-        channel.tell(WorkerMessage(state="ready"))
+        channel.send(Placed(ray.get_runtime_context().current_actor))
+        channel.send(WorkerMessage(state="ready"))
         while delivery := channel.next_request():
             reporter = Reporter(channel)
             reporter.begin(delivery.request())

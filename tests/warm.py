@@ -23,7 +23,7 @@ ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 class WarmWorker:
     def serve(self, setup, rank, workers, store, timeout):
         itself = ray.get_runtime_context().current_actor
-        RayChannel(setup.mailbox, setup.slot, rank).tell(Placed(itself))
+        RayChannel(setup.mailbox, setup.slot, rank).send(Placed(itself))
         import torch.distributed as dist
 
         from orchestrator.cluster.worker import serve

@@ -36,13 +36,13 @@ def up(
     ] = None,
 ) -> None:
     """Keep a local Ray ready, so that jobs start sooner. Ends after an idle hour."""
-    from orchestrator.cluster import up as keeper
+    from orchestrator.cluster import local_ray
 
-    print(keeper.up(slots))
+    print(local_ray.up(slots))
 
 
 def down() -> None:
     """End what `up` has started."""
-    from orchestrator.cluster import up as keeper
+    from orchestrator.cluster import local_ray
 
-    print("Stopped." if keeper.down() else "Nothing is up.")
+    print("Stopped." if local_ray.down() else "Nothing is up.")

@@ -16,6 +16,7 @@ from orchestrator.environment import usable_resources
 from orchestrator.errors import InputError
 
 _MOST_NODES = 1000
+_SMALLEST_AMOUNT = 0.0001
 
 
 def alive_nodes() -> list[Node]:
@@ -34,17 +35,19 @@ def session_folder() -> Path:
 
 
 def on_this_node() -> dict[str, float]:
-    """Return A resource that keeps an actor beside the caller, safe from the loss of other nodes."""
+    """Return a resource that keeps an actor on this node, safe from the loss of others."""
     here = ray.get_runtime_context().get_node_id()
     [names] = (node["Resources"] for node in ray.nodes() if node["NodeID"] == here)
-    return {next(n for n in names if n.startswith("node:") and "head" not in n): 0.0001}
+    this_node = next(name for name in names if name.startswith("node:") and "head" not in name)
+    return {this_node: _SMALLEST_AMOUNT}
 
 
 def measure_cluster(private: bool) -> Capacity:
     if private:
         return Capacity(alive_nodes())
     file = _autoscaler_file()
-    if possible := file and _possible_nodes(file):
+    possible = _possible_nodes(file) if file else []
+    if possible:
         return Capacity(alive_nodes(), possible)
     # KubeRay's autoscaler runs in a container of its own, but its nodes carry this label.
     grouped = any("ray.io/node-group" in node["Labels"] for node in ray.nodes())
@@ -55,10 +58,12 @@ def _autoscaler_file() -> Path | None:
     """Find the autoscaler's file, if it runs beside this process as on the head of `ray up`."""
     logs = f"--logs-dir={session_folder() / 'logs'}"
     for process in psutil.process_iter(["cmdline"]):
-        if logs in (words := process.info["cmdline"] or ()):
-            for word in words:
-                if word.startswith("--autoscaling-config="):
-                    return Path(word.partition("=")[2]).expanduser()
+        words = process.info["cmdline"] or ()
+        if logs not in words:
+            continue
+        for word in words:
+            if word.startswith("--autoscaling-config="):
+                return Path(word.partition("=")[2]).expanduser()
     return None
 
 
@@ -66,10 +71,13 @@ def _possible_nodes(file: Path) -> list[Node]:
     """Return all the nodes that the autoscaler may run, or none if its file does not say."""
     with contextlib.suppress(InputError, KeyError, TypeError):
         config: Any = yaml_io.read(file)
-        most, nodes = min(config.get("max_workers", _MOST_NODES), _MOST_NODES), []
+        most = min(config.get("max_workers", _MOST_NODES), _MOST_NODES)
+        nodes = []
         for name, kind in config["available_node_types"].items():
-            head = name == config["head_node_type"]
-            workers = min(kind.get("max_workers", 0 if head else most), most)
-            nodes += [kind["resources"]] * (head + workers)
+            if name == config["head_node_type"]:
+                count = 1 + min(kind.get("max_workers", 0), most)
+            else:
+                count = min(kind.get("max_workers", most), most)
+            nodes += [kind["resources"]] * count
         return nodes
     return []

@@ -1,4 +1,4 @@
-"""A worker's line to the controller, through the mailbox."""
+"""What a worker gets as it starts, and its line to the controller through the mailbox."""
 
 import pickle
 from dataclasses import dataclass
@@ -12,6 +12,20 @@ from orchestrator.worker.protocol import Reply, TrialRequest, WorkerMessage
 
 if TYPE_CHECKING:
     from orchestrator.data.prepare.prepared import Prepared
+
+
+@dataclass(frozen=True)
+class WorkerSetup:
+    directory: str
+    import_path: list[str]
+    launches: bool = False
+    """Its trials are scripts or commands, so it needs neither torch nor a process group."""
+    fork_token: str | None = None
+    """The token of the job's fork servers, if Ray's processes come from those."""
+    mailbox: Any = None
+    slot: int = 0
+    threads: int = 1
+    has_gpu: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,7 +65,7 @@ class RayChannel:
         reply = self.mailbox.get.remote(("reply", self.slot, self.rank), self._letters(message))
         return Reply(*ray.get(reply))
 
-    def tell(self, message: WorkerMessage | Placed) -> None:
+    def send(self, message: WorkerMessage | Placed) -> None:
         self.mailbox.put.remote(self._letters(message))
 
     def next_request(self) -> RayDelivery | None:

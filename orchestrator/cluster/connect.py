@@ -25,6 +25,7 @@ from orchestrator.errors import InputError, RunError
 from orchestrator.storage import Folder
 
 _ADDRESS_FILE = "ray_current_cluster"
+_CONNECT_SECONDS = 3
 _STARTING = "Starting a private Ray on this machine."
 
 
@@ -50,7 +51,9 @@ class RayLost(RunError):
 
 @contextlib.contextmanager
 def connect(
-    address: str | None, say: Callable[[str], None], meanwhile: Callable[[], object] = lambda: None
+    address: str | None,
+    notify: Callable[[str], None],
+    meanwhile: Callable[[], object] = lambda: None,
 ) -> Iterator[Connection]:
     """Be connected for the length of the block.
 
@@ -59,16 +62,16 @@ def connect(
     if ray.is_initialized():
         if address:
             raise InputError(f"Cannot join {address}: this process is connected to Ray already.")
-        say("Using the Ray cluster that this process is connected to.")
+        notify("Using the Ray cluster that this process is connected to.")
         yield Connection(private=False)
         return
-    if address := choose_address(address or os.environ.get("RAY_ADDRESS"), say):
+    if address := choose_address(address or os.environ.get("RAY_ADDRESS"), notify):
         meanwhile()
-        say(f"Joining the Ray cluster at {address}.")
+        notify(f"Joining the Ray cluster at {address}.")
         with joined(address, uuid.uuid4().hex) as token:
             yield Connection(private=False, fork_token=token)
         return
-    say(_STARTING)
+    notify(_STARTING)
     with (
         fork_server() as server,
         private_ray(meanwhile) as head,
@@ -80,7 +83,7 @@ def connect(
 @contextlib.contextmanager
 def connect_job(
     address: str | None,
-    say: Callable[[str], None],
+    notify: Callable[[str], None],
     meanwhile: Callable[[], object],
 ) -> Iterator[Connection]:
     """Connect as `connect` does, but share a local Ray with the user's other jobs."""
@@ -88,42 +91,42 @@ def connect_job(
     if not (named or in_batch_job()):
         running = local_ray.running()
         is_up = any(other.kept and not other.mismatch() for other in running)
-        address = None if is_up else choose_address(None, say)
+        address = None if is_up else choose_address(None, notify)
         if not address:
-            _say_which(running, say)
-            with _connect_shared(say, meanwhile) as connection:
+            _notify_of_choice(running, notify)
+            with _connect_shared(notify, meanwhile) as connection:
                 yield connection
             return
-    with connect(address, say, meanwhile) as connection:
+    with connect(address, notify, meanwhile) as connection:
         yield connection
 
 
-def _say_which(running: list[local_ray.LocalRay], say: Callable[[str], None]) -> None:
+def _notify_of_choice(running: list[local_ray.LocalRay], notify: Callable[[str], None]) -> None:
     suitable = [other for other in running if not other.mismatch()]
     if suitable and suitable[0].kept:
-        say("Using the Ray of `orchestrator up`.")
+        notify("Using the Ray of `orchestrator up`.")
         return
     if suitable:
-        say("Sharing the private Ray of your other jobs on this machine.")
+        notify("Sharing the private Ray of your other jobs on this machine.")
         return
     for other in running:
         why = other.mismatch()
         if other.kept:
-            say(f"`orchestrator up` is not used, as {why}. Run `up` from here to renew it.")
+            notify(f"`orchestrator up` is not used, as {why}. Run `up` from here to renew it.")
         elif other.jobs:
-            say(f"The Ray of your job in process {other.jobs[0]} is not shared, as {why}.")
-    say(_STARTING)
+            notify(f"The Ray of your job in process {other.jobs[0]} is not shared, as {why}.")
+    notify(_STARTING)
 
 
 @contextlib.contextmanager
 def _connect_shared(
-    say: Callable[[str], None], meanwhile: Callable[[], object]
+    notify: Callable[[str], None], meanwhile: Callable[[], object]
 ) -> Iterator[Connection]:
     with contextlib.ExitStack() as stack:
         try:
             shared = stack.enter_context(local_ray.using("job", meanwhile))
         except OSError as error:
-            say(f"Your other jobs cannot share this Ray: {error}")
+            notify(f"Your other jobs cannot share this Ray: {error}")
             connection = stack.enter_context(connect("local", lambda text: None, meanwhile))
         else:
             raylet = psutil.Process(shared.raylet)
@@ -140,10 +143,12 @@ def joined(
 ) -> Iterator[str | None]:
     """Join a cluster for the block. Yield the token, if Ray's processes are to be forked."""
     forks = sys.platform == "linux" and not _has_own_interpreter()
-    forking = {"py_executable": py_executable(token)} if forks else {}
+    runtime_env = dict(runtime_env or {})
+    if forks:
+        runtime_env["py_executable"] = py_executable(token)
     is_lost = False
     try:
-        join(address, {**(runtime_env or {}), **forking} or None)
+        join(address, runtime_env or None)
         yield token if forks else None
     except RayLost:
         is_lost = True  # Leaving it would hang or crash, before the job's record is complete.
@@ -155,21 +160,21 @@ def joined(
 
 def _leave() -> None:
     """Ray ends the process if another thread collects one of its objects meanwhile."""
-    resume = gc.enable if gc.isenabled() else gc.disable
+    was_collecting = gc.isenabled()
     gc.disable()
     ray.shutdown()
-    resume()
+    if was_collecting:
+        gc.enable()
 
 
 def _has_own_interpreter() -> bool:
     """Whether this runs as a Ray job whose submitter has chosen how its processes start."""
     config = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR") or "{}")
-    return any(
-        map((config.get("runtime_env") or {}).get, ("py_executable", "image_uri", "container"))
-    )
+    runtime_env = config.get("runtime_env") or {}
+    return any(runtime_env.get(key) for key in ("py_executable", "image_uri", "container"))
 
 
-def choose_address(address: str | None, say: Callable[[str], None]) -> str | None:
+def choose_address(address: str | None, notify: Callable[[str], None]) -> str | None:
     """Return the address to join, which is known to answer, or None for a private cluster."""
     if address == "local":
         return None
@@ -179,24 +184,24 @@ def choose_address(address: str | None, say: Callable[[str], None]) -> str | Non
                 f"{address} is not the address of a Ray head, which looks like host:6379. "
                 "Run the command on a node of the cluster."
             )
-        if not _answers(address):
+        if not _is_reachable(address):
             raise InputError(
                 f"No Ray cluster answers at {address}. Check the host and port that `ray start "
                 "--head` printed, or leave out --address and RAY_ADDRESS for a private Ray."
             )
         return address
-    started_here = _left_by_ray_start(say, anyones=address == "auto")
-    if started_here and _answers(started_here):
+    started_here = _address_of_ray_start(notify, of_any_user=address == "auto")
+    if started_here and _is_reachable(started_here):
         return started_here
     if address:
         raise InputError("The address is 'auto', but no cluster from `ray start` is running here.")
     if started_here:
         # ray.init would trust the stale address and wait for many minutes.
-        say(f"The cluster that `ray start` began at {started_here} no longer answers.")
+        notify(f"The cluster that `ray start` began at {started_here} no longer answers.")
     return None
 
 
-def _left_by_ray_start(say: Callable[[str], None], anyones: bool) -> str | None:
+def _address_of_ray_start(notify: Callable[[str], None], of_any_user: bool) -> str | None:
     """Read the address that `ray start` has left.
 
     Another user's is not trusted unasked, since all users share the folder, and a job sends its
@@ -208,18 +213,20 @@ def _left_by_ray_start(say: Callable[[str], None], anyones: bool) -> str | None:
             return None
         with file.open(errors="replace") as opened:
             owners = {file.lstat().st_uid, os.fstat(opened.fileno()).st_uid}
-            if anyones or owners == {os.getuid()}:
+            if of_any_user or owners == {os.getuid()}:
                 return opened.read().strip()
     except OSError:
         return None
-    say(f"{file} is another user's, so that cluster is not joined. To join it, use --address auto.")
+    notify(
+        f"{file} is another user's, so that cluster is not joined. To join it, use --address auto."
+    )
     return None
 
 
-def _answers(address: str) -> bool:
+def _is_reachable(address: str) -> bool:
     host, _, port = address.rpartition(":")
     try:
-        socket.create_connection((host.strip("[]"), int(port)), timeout=3).close()
+        socket.create_connection((host.strip("[]"), int(port)), timeout=_CONNECT_SECONDS).close()
     except (OSError, ValueError, OverflowError):
         return False
     return True

@@ -32,15 +32,15 @@ _AGENT_PORT = 52365
 
 
 class Keeper:
-    def __init__(self, door: socket.socket, stack: contextlib.ExitStack) -> None:
+    def __init__(self, listener: socket.socket, stack: contextlib.ExitStack) -> None:
         """Ray and the fork server end when `stack` is closed."""
-        self._door, self._stack = door, stack
+        self._listener, self._stack = listener, stack
         self._environment = dict(os.environ)
         self._server = stack.enter_context(fork_server())
         self._starting = threading.Lock()
         self._head: Head | None = None
         self._traits: dict[str, str] = {}
-        self._visits: list[threading.Thread] = []
+        self._clients: list[threading.Thread] = []
         self._jobs: list[int] = []
         self._kept = False
         self._slots: int | None = None
@@ -48,30 +48,32 @@ class Keeper:
 
     def serve(self) -> None:
         """Serve requests until nobody needs the Ray any more, or it has died."""
-        self._admit()  # The process that has started this one is waiting already.
+        self._accept()  # The process that has started this one is waiting already.
         while True:
-            has_visitor = select.select([self._door], [], [], _POLL_SECONDS)[0]
+            has_client = select.select([self._listener], [], [], _POLL_SECONDS)[0]
             if not self._is_needed():
                 return
-            if has_visitor:
-                self._admit()
+            if has_client:
+                self._accept()
 
     def _is_needed(self) -> bool:
         if self._head and not self._head.is_running():
             return False
-        self._visits = [visit for visit in self._visits if visit.is_alive()]
+        self._clients = [thread for thread in self._clients if thread.is_alive()]
         is_fresh = time.monotonic() - self._last_used < IDLE_SECONDS
-        return bool(self._visits) or (self._kept and is_fresh)
+        return bool(self._clients) or (self._kept and is_fresh)
 
-    def _admit(self) -> None:
-        visit = threading.Thread(target=self._visit, args=[self._door.accept()[0]], daemon=True)
-        visit.start()
-        self._visits.append(visit)
+    def _accept(self) -> None:
+        connection, _ = self._listener.accept()
+        thread = threading.Thread(target=self._serve_client, args=[connection], daemon=True)
+        thread.start()
+        self._clients.append(thread)
 
-    def _visit(self, connection: socket.socket) -> None:
+    def _serve_client(self, connection: socket.socket) -> None:
         """Answer one request, and wait until the client closes the connection or dies."""
         with connection, connection.makefile("rb") as lines, contextlib.suppress(ConnectionError):
-            if not (line := lines.readline()):
+            line = lines.readline()
+            if not line:
                 return
             message = json.loads(line)
             with self._counting_job(message):
@@ -96,16 +98,17 @@ class Keeper:
             try:
                 self._start_ray(message["traits"], to_stay=request == "up")
             except RunError as error:
-                return {"error": f"{error} Its output is in {self._door.getsockname()}.log."}
+                return {"error": f"{error} Its output is in {self._listener.getsockname()}.log."}
         if request == "up":
             _wait_for_imports(self._server.address)
-            self._kept, self._slots, self._last_used = True, message["slots"], time.monotonic()
+            self._kept, self._slots = True, message["slots"]
+            self._last_used = time.monotonic()
         elif request == "down":
             self._kept, self._slots = False, None
         if not self._head:
             return None
         ray = LocalRay(
-            socket_path=self._door.getsockname(),
+            socket_path=self._listener.getsockname(),
             keeper=os.getpid(),
             raylet=self._head.raylet.pid,
             jobs=self._jobs,
@@ -150,16 +153,16 @@ def main(descriptor: int, directory: str) -> None:
         os._exit(0)
     os.chdir(directory)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    with contextlib.ExitStack() as stack, socket.socket(fileno=descriptor) as door:
-        door.set_inheritable(False)
-        log = Path(f"{door.getsockname()}.log")
+    with contextlib.ExitStack() as stack, socket.socket(fileno=descriptor) as listener:
+        listener.set_inheritable(False)
+        log = Path(f"{listener.getsockname()}.log")
         try:
-            Keeper(door, stack).serve()
+            Keeper(listener, stack).serve()
             if log.exists() and not log.stat().st_size:
                 log.unlink()
         finally:
-            # Before the door closes, as only then can another keeper take this name.
-            Path(door.getsockname()).unlink(missing_ok=True)
+            # Before the listener closes, as only then can another keeper take this name.
+            Path(listener.getsockname()).unlink(missing_ok=True)
 
 
 if __name__ == "__main__":

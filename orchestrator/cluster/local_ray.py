@@ -2,7 +2,8 @@
 
 A keeper (`keeper.py`) listens on a Unix socket, whose name is a digest of all that jobs must have
 in common to share it. It stays for as long as anyone is connected. The system closes the
-connection of a job that is killed, so no record can go stale.
+connection of a job that is killed, so no record can go stale. `up` has it stay between jobs,
+and `down` lets it go.
 """
 
 import contextlib
@@ -14,12 +15,15 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator.cluster.private import fork_server, ray_temp_dir
+import psutil
+
+from orchestrator.cluster.private import fork_server, is_running, ray_temp_dir
 from orchestrator.environment import in_batch_job
 from orchestrator.errors import RunError
 from orchestrator.forking import client
@@ -30,16 +34,18 @@ _ALSO_READ_AT_START = (
     *("AWS_", "GOOGLE_", "AZURE_", "HADOOP_"),
 )
 """Ray's or a GPU's processes read these as they start, besides those that a fork server does."""
-_OF_A_TERMINAL = (
+_TERMINAL_VARIABLES = (
     *("LANG", "LC_", "RAY_ADDRESS", "RAY_TMPDIR", "PYTHONIOENCODING", "PYTHONDONTWRITEBYTECODE"),
     *("PYTHONSTARTUP", "PYTHON_BASIC_REPL", "PYTHON_FROZEN_MODULES"),
 )
 """These differ between a user's shells and notebooks, and change nothing that a trial computes."""
-_OF_A_RANK = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK"}
+_RANK_VARIABLES = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK"}
 _LONGEST_FOLDER = 70
 """On a Mac a socket's path may have 103 characters."""
 _TRIES = 5
 _STATUS_SECONDS = 5
+_ENDING_SECONDS = 10
+_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -62,15 +68,15 @@ class LocalRay:
 
     def mismatch(self) -> str | None:
         """Return why this process cannot share the Ray, or None if it can."""
-        own = traits()
-        for name in [*own, *self.traits]:
-            if own.get(name) != self.traits.get(name):
+        ours = traits()
+        for name in [*ours, *self.traits]:
+            if ours.get(name) != self.traits.get(name):
                 return f"it was started with another {name}"
         return None
 
     def changes(self) -> dict[str, str | None]:
         """Return the variables that make its environment this process's. None removes one."""
-        names = {*self.environment, *os.environ} - _OF_A_RANK
+        names = {*self.environment, *os.environ} - _RANK_VARIABLES
         return {n: os.environ.get(n) for n in names if os.environ.get(n) != self.environment.get(n)}
 
 
@@ -84,7 +90,7 @@ def traits() -> dict[str, str]:
         found["CPU affinity"] = str(sorted(os.sched_getaffinity(0)))
     for name, value in sorted(os.environ.items()):
         is_read = client.is_read_on_import(name) or name.startswith(_ALSO_READ_AT_START)
-        if is_read and not name.startswith(_OF_A_TERMINAL):
+        if is_read and not name.startswith(_TERMINAL_VARIABLES):
             found[name] = value
     if _has_relative_import_path():
         found["directory for its relative PYTHONPATH"] = str(Path.cwd())
@@ -93,10 +99,10 @@ def traits() -> dict[str, str]:
 
 def folder() -> Path:
     """Return the folder of the keepers' sockets and logs. Only its user may enter it."""
-    own = ray_temp_dir().with_name(f"orchestrator-{os.getuid()}")
-    if len(bytes(own)) > _LONGEST_FOLDER:
-        return Path("/tmp", f"{own.name}-{_digest(str(own))}")
-    return own
+    path = ray_temp_dir().with_name(f"orchestrator-{os.getuid()}")
+    if len(bytes(path)) > _LONGEST_FOLDER:
+        return Path("/tmp", f"{path.name}-{_digest(str(path))}")
+    return path
 
 
 def socket_path() -> str:
@@ -107,11 +113,11 @@ def socket_path() -> str:
 def running() -> list[LocalRay]:
     """Return this user's shared Rays that are ready, without starting one."""
     paths = folder().glob(f"{_digest(client.namespaces())}-*")
-    found = (tell(str(path), "status") for path in sorted(paths) if path.is_socket())
+    found = (ask_keeper(str(path), "status") for path in sorted(paths) if path.is_socket())
     return [ray for ray in found if ray]
 
 
-def tell(path: str, request: str) -> LocalRay | None:
+def ask_keeper(path: str, request: str) -> LocalRay | None:
     """Send a request that starts nothing. Return None if there is no Ray behind that socket."""
     with contextlib.suppress(OSError):
         if connection := client.connect(path):
@@ -149,11 +155,13 @@ def early_fork_server(address: str | None) -> Iterator[None]:
     A keeper starts its fork server at once, but Ray only when a job asks for that.
     """
     named = address or os.environ.get("RAY_ADDRESS")
-    is_connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield
+        return
     with contextlib.ExitStack() as stack:
-        if not is_connected and (named == "local" or (not named and in_batch_job())):
+        if named == "local" or (not named and in_batch_job()):
             stack.enter_context(fork_server())
-        elif not is_connected and not named:
+        elif not named:
             with contextlib.suppress(OSError):  # The job meets it again, and tells the user.
                 stack.enter_context(_connected(socket_path()))
         yield
@@ -169,16 +177,22 @@ def _connected(path: str) -> Iterator[socket.socket]:
                 connection.shutdown(socket.SHUT_RDWR)
 
 
-def _start_keeper(door: socket.socket) -> None:
+def _start_keeper(listener: socket.socket) -> None:
     directory = Path.cwd() if _has_relative_import_path() else folder()
-    with Path(f"{door.getsockname()}.log").open("w") as log:
+    with Path(f"{listener.getsockname()}.log").open("w") as log:
         starter = subprocess.Popen(
-            [sys.executable, "-m", "orchestrator.cluster.keeper", str(door.fileno()), directory],
+            [
+                sys.executable,
+                "-m",
+                "orchestrator.cluster.keeper",
+                str(listener.fileno()),
+                directory,
+            ],
             cwd=Path(__file__).parents[2],  # so that it is this copy of the package
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            pass_fds=[door.fileno()],
+            pass_fds=[listener.fileno()],
             start_new_session=True,
         )
     threading.Thread(target=starter.wait, daemon=True).start()  # It forks, and ends at once.
@@ -208,10 +222,47 @@ def _has_relative_import_path() -> bool:
 def _packages() -> str:
     """Return a stamp that changes when a package is installed or removed, or ours is edited."""
     ours = own_files().values()
-    folders = [Path(place) for place in (*site.getsitepackages(), site.getusersitepackages())]
-    places = [*ours, *filter(Path.is_dir, folders)]
-    return f"{min(ours)} {max(place.stat().st_mtime_ns for place in places)}"
+    folders = [Path(path) for path in (*site.getsitepackages(), site.getusersitepackages())]
+    paths = [*ours, *filter(Path.is_dir, folders)]
+    return f"{min(ours)} {max(path.stat().st_mtime_ns for path in paths)}"
 
 
 def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:12]
+
+
+def up(slots: int | None) -> str:
+    """Start a Ray that stays between jobs. Return a sentence for the user once it is ready."""
+    if in_batch_job():
+        return "Nothing was started: under a batch system, each job has a Ray of its own."
+    for ray in _kept():
+        if ray.mismatch():
+            ask_keeper(ray.socket_path, "down")  # It ends after its last job.
+        elif slots in (None, ray.slots):
+            return "It is up already."
+    try:
+        with using("up", slots=slots):
+            return "Ray is up. Jobs on this machine use it until `orchestrator down`."
+    except PermissionError as error:
+        raise RunError(f"{error} Remove it, or set RAY_TMPDIR.") from None
+
+
+def down() -> bool:
+    """End the Ray of `up`, and return whether there was one."""
+    kept = _kept()
+    for ray in kept:
+        if ray.jobs:
+            raise RunError(
+                f"A job still uses it, in process {ray.jobs[0]}. Interrupt that, or wait for it."
+            )
+        with contextlib.suppress(psutil.NoSuchProcess):
+            keeper = psutil.Process(ray.keeper)
+            ask_keeper(ray.socket_path, "down")
+            deadline = time.monotonic() + _ENDING_SECONDS  # A job may have come just now.
+            while is_running(keeper) and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
+    return bool(kept)
+
+
+def _kept() -> list[LocalRay]:
+    return [ray for ray in running() if ray.kept]

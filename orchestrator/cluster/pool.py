@@ -14,10 +14,9 @@ import ray
 from ray.util.placement_group import PlacementGroup
 
 from orchestrator.cluster.capacity import on_this_node
-from orchestrator.cluster.channel import Placed
+from orchestrator.cluster.channel import Placed, WorkerSetup
 from orchestrator.cluster.mailbox import DRIVER, Letter, Mailbox
 from orchestrator.cluster.resources import Place, Placements, Shape
-from orchestrator.cluster.setup import WorkerSetup
 from orchestrator.cluster.slot import start_slot
 from orchestrator.errors import RunError
 from orchestrator.worker.protocol import WorkerMessage
@@ -96,7 +95,7 @@ class Pool:
             self._earlier_groups = set(table())
         started = [self._start(group) for group in granted]
         placed = all(slot.workers for slot in self._slots.values())
-        self._make_way(at_once=placed)
+        self._remove_granted(at_once=placed)
         if placed:  # Until then a new group might take the resources of a slot that is starting.
             self._reserve(min(self._wanted, _MOST_STARTING))
         return started
@@ -124,7 +123,8 @@ class Pool:
         Either ends `fit`.
         """
         slot = self._slots.pop(number)
-        self._ending = [ended for ended in (*self._ending, slot.ended) if not ended.done()]
+        self._ending.append(slot.ended)
+        self._ending = [ended for ended in self._ending if not ended.done()]
         if kill:
             for worker in slot.workers:
                 ray.kill(worker)
@@ -138,7 +138,7 @@ class Pool:
     def close(self, handle_posts: Callable[[], None]) -> None:
         """End all slots and wait for each `fit`, so that nothing is left on the cluster."""
         self._reserve(0)
-        self._make_way(at_once=True)
+        self._remove_granted(at_once=True)
         for number in list(self._slots):
             self.release(number, kill=True)
         deadline = time.monotonic() + _CLOSE_SECONDS
@@ -164,21 +164,28 @@ class Pool:
         self._granted.append(group)
         self._wanted -= 1
         nodes = list(ray.util.placement_group_table(group)["bundles_to_node_id"].values())
-        setup = replace(self._setup, mailbox=self.mailbox, slot=number)
-        setup = replace(setup, threads=shape.cpus, has_gpu=shape.gpus > 0)
+        setup = replace(
+            self._setup,
+            mailbox=self.mailbox,
+            slot=number,
+            threads=shape.cpus,
+            has_gpu=shape.gpus > 0,
+        )
         ended = start_slot(setup, shape, nodes, self._timeout, self._private)
         ended.add_done_callback(lambda ended: self._post(Exited(number, ended.result())))
         self._slots[number] = _Slot(shape, ended, [Place(node) for node in nodes])
         return number, shape
 
-    def _make_way(self, *, at_once: bool) -> None:
+    def _remove_granted(self, *, at_once: bool) -> None:
         """Remove the granted placement groups once `fit` has asked for its own.
 
         Any sooner, and on a busy cluster another job would take the resources.
         """
-        groups = ray.util.placement_group_table() if self._granted else {}
+        if not self._granted:
+            return
+        groups = ray.util.placement_group_table()
         new = [groups[name] for name in groups.keys() - self._earlier_groups]
-        if self._granted and (at_once or any("CPU" in group["bundles"][0] for group in new)):
+        if at_once or any("CPU" in group["bundles"][0] for group in new):
             self._reserve(0)
             while self._granted:
                 ray.util.remove_placement_group(self._granted.pop())
@@ -188,9 +195,9 @@ class Pool:
             ray.util.remove_placement_group(self._reservations.pop())
         while self._shape and len(self._reservations) < count:
             bundles = [self._shape.resources] * self._shape.workers
-            where: Any = None
+            selectors: Any = None
             to_come = self._wanted - len(self._reservations)
             if to_come <= len(self._placements):
-                where = [{"ray.io/node-id": node} for node in self._placements[-to_come]]
-            group = ray.util.placement_group(bundles, bundle_label_selector=where)
+                selectors = [{"ray.io/node-id": node} for node in self._placements[-to_come]]
+            group = ray.util.placement_group(bundles, bundle_label_selector=selectors)
             self._reservations.append(group)

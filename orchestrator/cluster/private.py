@@ -11,7 +11,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +25,8 @@ from orchestrator.forking.owner import ForkServer
 
 _LONGEST_TEMP_DIR = 36
 """Ray puts sockets about 65 characters below it, and on a Mac their paths may have 103 at most."""
+_LOOPBACK_SPELLINGS = {"127.0.0.1": "[::ffff:127.0.0.1]", "[::1]": "[0::1]"}
+"""Given the usual spelling, `ray.init` would try this machine's outward address."""
 
 
 def ray_temp_dir() -> Path:
@@ -98,16 +100,18 @@ def private_ray(meanwhile: Callable[[], object] = lambda: None, **options: int) 
         assert process.stdout
         try:
             meanwhile()
-            if not (said := next((s for s in process.stdout if s.startswith("address ")), None)):
-                raise RunError(f"A private Ray could not be started. See {ray_temp_dir()}.")
-            host, _, port = said.split()[1].rpartition(":")
-            # For 127.0.0.1, spelt so, `ray.init` would try this machine's outward address.
-            family = psutil.Process(process.pid).children()
-            raylet = next(child for child in family if child.name() == "raylet")
-            gcs_server = next(child for child in family if child.name() == "gcs_server")
-            yield Head(f"{_SPELLINGS.get(host, host)}:{port}", raylet, gcs_server)
+            yield _wait_for_head(process.pid, process.stdout)
         finally:
             head.kill_session(process.pid)
 
 
-_SPELLINGS = {"127.0.0.1": "[::ffff:127.0.0.1]", "[::1]": "[0::1]"}
+def _wait_for_head(pid: int, output: Iterable[str]) -> Head:
+    """Read the address that `head.py` prints once its Ray runs, and find that Ray's processes."""
+    line = next((line for line in output if line.startswith("address ")), None)
+    if line is None:
+        raise RunError(f"A private Ray could not be started. See {ray_temp_dir()}.")
+    host, _, port = line.split()[1].rpartition(":")
+    children = psutil.Process(pid).children()
+    raylet = next(child for child in children if child.name() == "raylet")
+    gcs_server = next(child for child in children if child.name() == "gcs_server")
+    return Head(f"{_LOOPBACK_SPELLINGS.get(host, host)}:{port}", raylet, gcs_server)

@@ -17,9 +17,8 @@ import ray
 import ray.train
 from ray.train.backend import Backend, BackendConfig
 
-from orchestrator.cluster.channel import Placed, RayChannel
+from orchestrator.cluster.channel import Placed, RayChannel, WorkerSetup
 from orchestrator.cluster.resources import Place
-from orchestrator.cluster.setup import WorkerSetup
 from orchestrator.cluster.worker_variables import show_booked_gpus
 
 
@@ -53,7 +52,7 @@ def _load(setup: WorkerSetup) -> None:
     channel = RayChannel(setup.mailbox, setup.slot, ray.train.get_context().get_world_rank())
     context, cards = ray.get_runtime_context(), ray.get_gpu_ids()
     on_card = Place(context.get_node_id(), str(cards[0])) if cards else None
-    channel.tell(Placed(context.current_actor, on_card))
+    channel.send(Placed(context.current_actor, on_card))
     show_booked_gpus(setup.has_gpu)
     if setup.launches:
         return
@@ -67,16 +66,18 @@ def _load(setup: WorkerSetup) -> None:
 
 def _free_address() -> str:
     host = ray.util.get_node_ip_address()
+    if ":" in host:
+        host = f"[{host}]"
     with socket.socket() as unused:
         unused.bind(("", 0))
-        return f"tcp://{f'[{host}]' if ':' in host else host}:{unused.getsockname()[1]}"
+        return f"tcp://{host}:{unused.getsockname()[1]}"
 
 
 def interface_of(address: str) -> str | None:
     """Return the network interface that has an address."""
     wanted = "127.0.0.1" if address.startswith("127.") else address
     for name, addresses in psutil.net_if_addrs().items():
-        if any(own.address.partition("%")[0] == wanted for own in addresses):
+        if any(entry.address.partition("%")[0] == wanted for entry in addresses):
             return str(name)
     return None
 
@@ -84,10 +85,13 @@ def interface_of(address: str) -> str | None:
 def _join(rendezvous: str, config: ProcessGroupConfig) -> None:
     context = ray.train.get_context()
     rank, size = context.get_world_rank(), context.get_world_size()
-    places = {"RANK": rank, "WORLD_SIZE": size, "NODE_RANK": context.get_node_rank()}
-    places |= {"LOCAL_RANK": context.get_local_rank()}
-    places |= {"LOCAL_WORLD_SIZE": context.get_local_world_size()}
-    os.environ.update({name: str(place) for name, place in places.items()})
+    os.environ.update(
+        RANK=str(rank),
+        WORLD_SIZE=str(size),
+        NODE_RANK=str(context.get_node_rank()),
+        LOCAL_RANK=str(context.get_local_rank()),
+        LOCAL_WORLD_SIZE=str(context.get_local_world_size()),
+    )
     # Or else Gloo takes the address of the host's name, which on Ubuntu is 127.0.1.1.
     if interface := interface_of("127.0.0.1" if config.folder else ray.util.get_node_ip_address()):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

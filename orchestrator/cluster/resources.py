@@ -12,6 +12,11 @@ Node = Mapping[str, float]
 Placements = tuple[tuple[str, ...], ...]
 """For each of some slots, the id of each worker's node."""
 
+WHOLE_CARD = 10_000
+"""Ray counts a GPU in ten-thousandths."""
+_ROUNDING_ERROR = 1e-9
+_ACCELERATOR_AMOUNT = 0.001
+"""A worker asks for this much of its type of accelerator, only to be on a node that has it."""
 MOST_ON_A_CARD = 8
 """Processes take turns on a GPU, so more gain little."""
 MOST_THREADS = 8
@@ -38,9 +43,12 @@ class Shape:
     @property
     def resources(self) -> dict[str, float]:
         """The resources of one worker, as Ray names them."""
-        wanted = {"CPU": self.cpus, "GPU": self.gpus}
-        wanted[f"accelerator_type:{self.accelerator}"] = 0.001 if self.accelerator else 0
-        return {name: amount for name, amount in wanted.items() if amount}
+        wanted: dict[str, float] = {"CPU": self.cpus}
+        if self.gpus:
+            wanted["GPU"] = self.gpus
+        if self.accelerator:
+            wanted[f"accelerator_type:{self.accelerator}"] = _ACCELERATOR_AMOUNT
+        return wanted
 
     def slots_on(self, nodes: Sequence[Node]) -> int:
         return sum(self._workers_on(node) for node in nodes) // self.workers
@@ -51,11 +59,11 @@ class Shape:
         by_cpu = int(node.get("CPU", 0) // self.cpus)
         if not self.gpus:
             return by_cpu
-        return min(by_cpu, int(node.get("GPU", 0)) * int(1 / self.gpus + 1e-9))
+        return min(by_cpu, int(node.get("GPU", 0)) * int(1 / self.gpus + _ROUNDING_ERROR))
 
     def __str__(self) -> str:
         gpus = f" and {self.gpus:g} {self.accelerator or 'GPU'}" if self.gpus else ""
-        return f"{_some(self.workers, 'worker')} with {_some(self.cpus, 'CPU')}{gpus} each"
+        return f"{_counted(self.workers, 'worker')} with {_counted(self.cpus, 'CPU')}{gpus} each"
 
 
 @dataclass(frozen=True)
@@ -80,24 +88,34 @@ def plan_shape(scaling: ScalingConfig, device: str, trials: int, capacity: Capac
     refuse_cuda_without_gpu(scaling, device)
     nodes, workers = capacity.largest, scaling.workers
     gpus = _gpus_per_worker(scaling, device, nodes)
-    lean = Shape(workers, 1, gpus, scaling.accelerator_type)
+    one_cpu_each = Shape(workers, 1, gpus, scaling.accelerator_type)
     if scaling.cpus_per_worker != "auto":
-        shape = replace(lean, cpus=scaling.cpus_per_worker)
+        shape = replace(one_cpu_each, cpus=scaling.cpus_per_worker)
     else:
-        # As many trials as fit come first; the CPUs left over become threads. But for one on
-        # each node: threads wait for each other, so all stall when Ray or the driver needs a core.
-        spare = without_one_cpu(nodes)
-        slots = max(1, min(trials, lean.slots_on(nodes)))
-        shapes = (replace(lean, cpus=cpus) for cpus in range(MOST_THREADS, 1, -1))
-        shape = next((s for s in shapes if s.slots_on(spare) >= slots), lean)
+        shape = _with_spare_cpus(one_cpu_each, trials, nodes)
     if not capacity.most_slots(shape):
         cpus, cards = (int(sum(node.get(kind, 0) for node in nodes)) for kind in ("CPU", "GPU"))
         raise InputError(
-            f"A trial needs {_some(workers * shape.cpus, 'CPU')} and {workers * gpus:g} GPU "
+            f"A trial needs {_counted(workers * shape.cpus, 'CPU')} and {workers * gpus:g} GPU "
             f"({shape}), but the cluster {'can grow to' if capacity.possible else 'has'} only "
-            f"{_some(cpus, 'CPU')} and {cards} GPU available, on {_some(len(nodes), 'node')}. "
+            f"{_counted(cpus, 'CPU')} and {cards} GPU available, on {_counted(len(nodes), 'node')}. "
             "Change scaling.workers, cpus_per_worker, gpus_per_worker or accelerator_type."
         )
+    return shape
+
+
+def _with_spare_cpus(shape: Shape, trials: int, nodes: Sequence[Node]) -> Shape:
+    """Give the workers, as threads, the CPUs that remain once as many trials as fit have a slot.
+
+    One CPU of each node stays free: threads wait for each other, so all stall when Ray or the
+    driver needs a core.
+    """
+    spare = without_one_cpu(nodes)
+    slots = max(1, min(trials, shape.slots_on(nodes)))
+    for cpus in range(MOST_THREADS, 1, -1):
+        wider = replace(shape, cpus=cpus)
+        if wider.slots_on(spare) >= slots:
+            return wider
     return shape
 
 
@@ -122,5 +140,5 @@ def _gpus_per_worker(scaling: ScalingConfig, device: str, nodes: Sequence[Node])
     return 1 if device == "cuda" or scaling.accelerator_type or found else 0
 
 
-def _some(count: int, noun: str) -> str:
+def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -6,8 +6,8 @@ from concurrent.futures import Future
 from typing import Any
 
 from orchestrator.cluster.capacity import session_folder
+from orchestrator.cluster.channel import WorkerSetup
 from orchestrator.cluster.resources import Shape
-from orchestrator.cluster.setup import WorkerSetup
 from orchestrator.cluster.worker_variables import py_executable
 
 _NO_RETRIES: Any = {"max_failures": 0, "max_preemption_failures": 0, "controller_failure_limit": 0}
@@ -36,23 +36,25 @@ def start_slot(
 
     folder, backend = session_folder(), "nccl" if shape.gpus else "gloo"
     process_group: Any = ProcessGroupConfig(backend, timeout, setup, folder if private else None)
-    where: Any = {"resources_per_worker": shape.resources}
+    placement: Any = {"resources_per_worker": shape.resources}
     # Or else an autoscaler may keep an idle node for the trainer's standing request.
-    where["label_selector"] = [{"ray.io/node-id": node} for node in nodes]
+    placement["label_selector"] = [{"ray.io/node-id": node} for node in nodes]
     # No fork has run on a GPU yet, so these workers start afresh. Their helpers are forked.
-    afresh: Any = {}
+    without_forking: Any = {}
     if shape.gpus and setup.fork_token:
-        afresh["worker_runtime_env"] = {"py_executable": py_executable("")}
+        without_forking["worker_runtime_env"] = {"py_executable": py_executable("")}
     trainer = TorchTrainer(
         train_loop_per_worker,
         torch_config=process_group,
-        scaling_config=ScalingConfig(num_workers=shape.workers, use_gpu=shape.gpus > 0, **where),
+        scaling_config=ScalingConfig(
+            num_workers=shape.workers, use_gpu=shape.gpus > 0, **placement
+        ),
         # Nothing is reported to Ray Train, so its folder stays empty and need not be shared.
         run_config=RunConfig(
             name=f"slot-{uuid.uuid4().hex}",
             storage_path=str(folder),
             failure_config=FailureConfig(**_NO_RETRIES),
-            **afresh,
+            **without_forking,
         ),
     )
     ended = Future[str]()

@@ -8,8 +8,7 @@ from typing import Any
 
 import ray
 
-from orchestrator.cluster.channel import RayChannel
-from orchestrator.cluster.setup import WorkerSetup
+from orchestrator.cluster.channel import RayChannel, WorkerSetup
 from orchestrator.cluster.worker_variables import forget_ray_settings
 from orchestrator.forking.owner import Forker
 from orchestrator.forking.server import limit_threads
@@ -18,11 +17,11 @@ from orchestrator.worker.serving import IsolatingWorker, Worker
 
 
 def serve(setup: WorkerSetup) -> None:
-    _take_after_driver(setup)
+    _adopt_drivers_paths(setup)
     rank, workers = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     channel = RayChannel(setup.mailbox, setup.slot, rank)
     with contextlib.closing(Forker(setup.fork_token)) as forker:
-        place: dict[str, Any] = {
+        fields: dict[str, Any] = {
             "rank": rank,
             "workers": workers,
             "distributed": workers > 1,
@@ -31,16 +30,16 @@ def serve(setup: WorkerSetup) -> None:
         }
         if setup.launches:
             os.environ["OMP_NUM_THREADS"] = str(setup.threads)
-            worker = Worker(channel, **place)
+            worker = Worker(channel, **fields)
         else:
             limit_threads(setup.threads)
-            worker = IsolatingWorker(channel, setup.has_gpu, **place)
-        channel.tell(WorkerMessage(state="ready"))
+            worker = IsolatingWorker(channel, setup.has_gpu, **fields)
+        channel.send(WorkerMessage(state="ready"))
         while delivery := channel.next_request():
             worker.handle(delivery)
 
 
-def _take_after_driver(setup: WorkerSetup) -> None:
+def _adopt_drivers_paths(setup: WorkerSetup) -> None:
     """Let the user's imports and relative paths mean here what they meant on the driver."""
     with contextlib.suppress(OSError):
         os.chdir(setup.directory)

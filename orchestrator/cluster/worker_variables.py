@@ -65,9 +65,9 @@ def setup_hook(changes: Mapping[str, str | None]) -> Callable[[], None]:
     `changes` make the environment of a shared Ray this process's. None removes a variable.
     """
     directory = Path.cwd()
-    os.umask(umask := os.umask(0o022))
+    umask = client.current_umask()
 
-    def take_after_driver() -> None:
+    def adopt_drivers_environment() -> None:
         with contextlib.suppress(OSError):
             os.chdir(directory)
         os.umask(umask)
@@ -79,7 +79,7 @@ def setup_hook(changes: Mapping[str, str | None]) -> Callable[[], None]:
         time.tzset()
         tempfile.tempdir = None
 
-    return take_after_driver
+    return adopt_drivers_environment
 
 
 def show_booked_gpus(has_gpu: bool) -> None:

@@ -38,6 +38,8 @@ from orchestrator.worker.runners import runner_for
 
 _ACTIVE = (*IN_LINE, Phase.RUNNING, Phase.WAITING, Phase.ORPHANED)
 """The phases in which a trial has a claim on a slot."""
+_FEW_SLOTS = 2
+"""A job that needs no more slots than this gains too little from packing to restart them."""
 
 
 class Controller:
@@ -95,7 +97,8 @@ class Controller:
             self._measure_gpu_share,
         )
         self._handlers = self._handlers_by_event()
-        self._has_data = self._added_unjudged = False
+        self._has_data = False
+        self._added_unscheduled = False
         self._send(PrepareData(None))
 
     @property
@@ -116,7 +119,7 @@ class Controller:
         """Whether every trial has ended or is held, or has left its slot after an interruption."""
         if self.is_interrupted:
             return not self.trials.count(*ON_A_SLOT, Phase.ORPHANED)
-        return self._added_unjudged and len(self.trials) == self.trials.count(Phase.HELD)
+        return self._added_unscheduled and len(self.trials) == self.trials.count(Phase.HELD)
 
     def handle(self, event: events.Event, now: float) -> list[Command]:
         self._now = now
@@ -153,7 +156,7 @@ class Controller:
             SearcherCalled: self._on_searcher_called,
             events.SlotGranted: self._on_slot_granted,
             events.SlotExited: self._supervisor.on_slot_exited,
-            events.WorkerSaid: self._supervisor.on_worker_said,
+            events.WorkerReported: self._supervisor.on_worker_reported,
         }
 
     def _clock(self) -> float:
@@ -168,7 +171,7 @@ class Controller:
         if self._has_data:
             self._admit_trials()
         self._sizing.repack(trial.key for trial in self.trials.within(*IN_LINE))
-        self._giving_way.vacate()
+        self._giving_way.give_back_slots()
         self._start_trials()
         self._giving_way.resize(self._slots_needed(), self.trials.count(Phase.PAUSED))
 
@@ -177,7 +180,10 @@ class Controller:
         self._population.advance()
         if self.trials.count(Phase.PAUSED) and self._planner.out_of_time():
             self._verdicts.stop_all(self.trials.within(Phase.PAUSED))
-        while self._has_room() and (trial := self._next_trial()):
+        while self._has_room():
+            trial = self._next_trial()
+            if trial is None:
+                break
             self._search.admit(trial, max(len(self.slots), 1))
             if trial.last:
                 self.trials.move(trial, Phase.REPLAYING)
@@ -187,9 +193,9 @@ class Controller:
         if self._search.is_open and not self._has_searched_trials():
             self._search.close()
             self._population.on_search_closed()
-        if not (self._search.is_open or self._added_unjudged):
-            self._added_unjudged = True
-            for record in self._planner.add_unjudged():
+        if not self._search.is_open and not self._added_unscheduled:
+            self._added_unscheduled = True
+            for record in self._planner.add_unscheduled():
                 self.trials.add(Trial(record))
             self._admit_trials()
 
@@ -216,11 +222,13 @@ class Controller:
         return any(not t.record.repeat and t.phase is not Phase.HELD for t in self.trials)
 
     def _start_trials(self) -> None:
-        while self.trials.count(Phase.QUEUED) and (slot := self.slots.idle(self._sizing.shape)):
-            queued = self.trials.within(Phase.QUEUED)
-            trial = next((trial for trial in queued if trial.record.losses), queued[0])
+        while self.trials.count(Phase.QUEUED):
+            slot = self.slots.idle(self._sizing.shape)
+            if slot is None:
+                return
+            trial = self._first_in_queue()
             record = trial.record
-            is_new = record.number and not (record.repeat or record.attempts)
+            is_new = record.number > 0 and not record.repeat and not record.attempts
             if is_new and self._planner.out_of_time():  # It was drawn in time, but had to wait.
                 self._lifecycle.end_as_it_stands(trial)
                 continue
@@ -230,6 +238,14 @@ class Controller:
             trial.slot, trial.has_started = slot.number, True
             self.trials.move(trial, Phase.RUNNING)
             self._send(StartTrial(slot.number, trial.key, trial.action, self._rungs_of(trial)))
+
+    def _first_in_queue(self) -> Trial:
+        """Return the next trial to start. One that has lost a worker goes before the others."""
+        queued = self.trials.within(Phase.QUEUED)
+        for trial in queued:
+            if trial.record.losses:
+                return trial
+        return queued[0]
 
     def _rungs_of(self, trial: Trial) -> frozenset[int] | None:
         if trial.verdict != "continue" or self._population.exists:
@@ -242,7 +258,8 @@ class Controller:
         if self._search.is_open:
             needed = max(needed, self._planner.most_repeats)
         if not needed and self._runner.has_data and not self._state.winner:
-            return int(any(trial.best_step is not None for trial in self._state.searched))
+            has_model = any(trial.best_step is not None for trial in self._state.searched)
+            return 1 if has_model else 0
         return needed
 
     # The clock, the user, the cluster and the data.
@@ -265,7 +282,7 @@ class Controller:
         self._log.record("stop_requested", trial=trial.key)
         self._log.notice(f"Stopping trial {trial.key}, as `orchestrator stop` asks.")
         if trial.phase in (*ON_A_SLOT, Phase.ORPHANED):
-            return  # Its workers hear of it in their next reply.
+            return  # Its workers get it with their next reply.
         is_unannounced = trial.phase is Phase.BACKLOG
         if is_unannounced:
             self._search.recall(trial)
@@ -318,7 +335,7 @@ class Controller:
 
     def _measure_gpu_share(self, share: float | None) -> None:
         packing = self._sizing.packing
-        worth_new_slots = self._slots_needed() > 2
+        worth_new_slots = self._slots_needed() > _FEW_SLOTS
         if packing and worth_new_slots and packing.measured(share):
             text = (
                 f"A trial took {share:.0%} of its GPU's memory: up to {packing.together} on a card."

@@ -14,7 +14,7 @@ from orchestrator.config import lossless
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.model import data_of
 from orchestrator.config.references import WithArguments
-from orchestrator.control.context import JobContext
+from orchestrator.control.backend import JobContext
 from orchestrator.errors import RunError
 from orchestrator.runs.journal import Journal
 from orchestrator.storage import Folder
@@ -44,25 +44,33 @@ def cache_for(run: Folder) -> Folder:
 
     It is beside the run, so that later runs find it, and every node that sees the run sees it too.
     """
-    above = run.parent
-    return (run if above.local and not os.access(above.local, os.W_OK) else above) / CACHE
+    parent = run.parent
+    if parent.local and not os.access(parent.local, os.W_OK):
+        return run / CACHE
+    return parent / CACHE
 
 
 def data_key(experiment: Experiment) -> str:
     """Return a key that is equal for the trials that share their data."""
-    distill = experiment.train.distill
-    given = [
-        *experiment.data.sources().values(),
-        experiment.data.transform,
-        experiment.data.collate,
-    ]
-    parts = (dict(each).values() if isinstance(each, WithArguments) else [each] for each in given)
-    sources = [id(part) for each in parts for part in each if not lossless.is_plain(part)]
-    start = experiment.train.init_from
-    models = [distill and distill.teacher, start and start.model_dump(mode="json")]
+    distill, init_from = experiment.train.distill, experiment.train.init_from
+    teacher = distill.teacher if distill else None
+    initial_weights = init_from.model_dump(mode="json") if init_from else None
     data = data_of(experiment)
     text_model = getattr(data, "text_model", None)
-    return json.dumps([data.model_dump(mode="json"), text_model, models, sources])
+    models = [teacher, initial_weights]
+    return json.dumps([data.model_dump(mode="json"), text_model, models, _object_ids(experiment)])
+
+
+def _object_ids(experiment: Experiment) -> list[int]:
+    """Return the identities of the Python objects in the data's settings, which JSON lacks."""
+    data = experiment.data
+    parts: list[Any] = []
+    for setting in (*data.sources().values(), data.transform, data.collate):
+        if isinstance(setting, WithArguments):
+            parts += dict(setting).values()
+        else:
+            parts.append(setting)
+    return [id(part) for part in parts if not lossless.is_plain(part)]
 
 
 class Datasets:
@@ -94,8 +102,7 @@ class Datasets:
                 return None
             self._ready[key] = self._publish(key, self._preparing[key].result(), trial)
             del self._preparing[key]
-        self._ready[key] = self._ready.pop(key)
-        self._ready = dict(list(self._ready.items())[-_KEPT_SETS:])
+        self._keep_as_newest(key)
         if trial:
             self._job.on_data(trial, experiment, self._ready[key].prepared)
         return self._ready[key]
@@ -103,6 +110,12 @@ class Datasets:
     def close(self) -> None:
         for future in self._preparing.values():
             future.cancel()
+
+    def _keep_as_newest(self, key: str) -> None:
+        """Move a data set to the end, and drop those that were used longest ago."""
+        self._ready[key] = self._ready.pop(key)
+        for oldest in list(self._ready)[:-_KEPT_SETS]:
+            del self._ready[oldest]
 
     def _prepare(self, experiment: Experiment, future: Future[Prepared]) -> None:
         if not future.set_running_or_notify_cancel():
@@ -117,7 +130,7 @@ class Datasets:
     def _publish(self, key: str, prepared: Prepared, trial: str | None) -> Ready:
         if self._fingerprints.setdefault(key, prepared.fingerprint) != prepared.fingerprint:
             raise RunError("The data has changed since the first trial. Put it back, then resume.")
-        record_data(self._job.journal, prepared, trial)
+        _record_data(self._job.journal, prepared, trial)
         return Ready(prepared.fingerprint + key, prepared)
 
 
@@ -127,7 +140,7 @@ def prepare_for(journal: Journal, run: Folder, experiment: Experiment, engine: A
     return prepare(experiment, cache_for(run), engine=engine, format=journal.state.format)
 
 
-def record_data(journal: Journal, prepared: Prepared, trial: str | None) -> None:
+def _record_data(journal: Journal, prepared: Prepared, trial: str | None) -> None:
     if prepared.fingerprint in journal.state.data:
         return
     journal.record(
@@ -140,6 +153,8 @@ def record_data(journal: Journal, prepared: Prepared, trial: str | None) -> None
         leak=prepared.split.leak,
     )
     sizes = ", ".join(f"{rows:,} {split}" for split, rows in prepared.rows.items() if rows)
-    folds = f" in the first of {count + 1} folds" if (count := len(prepared.other_folds)) else ""
+    folds = ""
+    if prepared.other_folds:
+        folds = f" in the first of {len(prepared.other_folds) + 1} folds"
     for note in [f"Rows{folds}: {sizes}.", *prepared.split.sentences, *prepared.notes]:
         journal.notice(note)

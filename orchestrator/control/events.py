@@ -61,12 +61,12 @@ class SlotGranted:
 class SlotExited:
     slot: int
     cause: str
-    outrun: bool = False
+    lost_resources: bool = False
     """Another job took its resources before it had workers."""
 
 
 @dataclass(frozen=True)
-class WorkerSaid:
+class WorkerReported:
     slot: int
     rank: int
     message: WorkerMessage
@@ -94,7 +94,7 @@ Event = (
     | Grant
     | SlotGranted
     | SlotExited
-    | WorkerSaid
+    | WorkerReported
     | DataReady
     | DataFailed
     | FromScheduler

@@ -36,17 +36,20 @@ def forecast(
     guess: float,
 ) -> Forecast | None:
     """Return None until enough is timed. `guess` stands in for a length that is not known yet."""
-    own = results.get(trial.key, [])
-    timed = own
-    if len(own) < _FEWEST_TIMED:
+    trial_results = results.get(trial.key, [])
+    if not trial_results or not trial_results[-1]["training_iteration"]:
+        return None
+    timed = trial_results
+    if len(timed) < _FEWEST_TIMED:
         timed = [result for others in results.values() for result in others]
-    if len(timed) < _FEWEST_TIMED or not own or not own[-1]["training_iteration"]:
+    if len(timed) < _FEWEST_TIMED:
         return None
     validation = statistics.median_low(result["time_this_iter_s"] for result in timed)
     # The very first also includes what a job does once, such as imports.
     firsts = [others[0]["time_this_iter_s"] for others in results.values() if others][1:]
     start = max(0, statistics.median_low(firsts or [0]) - validation)
-    per_step = validation * own[-1]["training_iteration"] / own[-1]["step"]
+    latest = trial_results[-1]
+    per_step = validation * latest["training_iteration"] / latest["step"]
 
     completed = [other for other in state.searched if other.status == "completed"]
     if completed:

@@ -11,6 +11,7 @@ from orchestrator.runs.recorder import Recorder
 _REPEAT_SECONDS = 0.5
 """How often a demand is sent in which only the durations have changed."""
 _PATIENCE_SECONDS = 15
+"""After this long without a slot, and with no known reason, the user gets a notice."""
 _LINGER_SECONDS = 10
 """For how long a job that is not alone keeps a slot that only paused trials may come to need."""
 
@@ -41,12 +42,12 @@ class GivingWay:
     def on_grant(self, grant: Grant) -> None:
         self._grant = grant
 
-    def vacate(self) -> None:
+    def give_back_slots(self) -> None:
         """Give back the idle slots that the grant does not allow, and call trials off the others.
 
         Where trials cannot pause, the slot that is free first goes in the place of the one named.
         """
-        self._count_slots()  # before a trial starts on a new one
+        self._record_slot_count()  # before a trial starts on a new one
         if self._grant == EVERYTHING:
             return
         for slot in self._slots:
@@ -60,35 +61,37 @@ class GivingWay:
                     f"Trial {slot.work.trial.key} gives way to another job, and will go on from "
                     "its checkpoint."
                 )
-        excess = len(self._slots) - sum(map(_is_leaving, self._slots)) - self._grant.slots
+        staying = [slot for slot in self._slots if not _is_leaving(slot)]
+        excess = max(len(staying) - self._grant.slots, 0)
         idle = [slot for slot in self._slots if not slot.work]
-        for slot in sorted(idle, key=lambda slot: slot.ready_ranks)[: max(excess, 0)]:
+        idle.sort(key=lambda slot: slot.ready_ranks)
+        for slot in idle[:excess]:
             self._slots.release(slot, kill=not slot.is_ready)
 
     def resize(self, needed: int, paused: int) -> None:
         """Ask for as many slots as the job may have. `needed` counts the `paused` trials too."""
         sizing, allowed = self._sizing, self._grant.slots
         if self._grant != EVERYTHING:
-            needed = self._need_of_late(needed, paused)
+            needed = self._recent_need(needed, paused)
         if sizing.spare_a_cpu:  # Other jobs fill the rest of the cluster.
             allowed = max(allowed - 1, 0)
         size = min(sizing.size_for(needed), allowed)
         self._slots.resize(size, sizing.shape, self._grant.placements)
-        self._count_slots()
+        self._record_slot_count()
 
     def on_tick(self, needed: int, paused: int) -> None:
-        self._count_slots()
+        self._record_slot_count()
         self._explain_waiting(needed)
-        self._send_demand(self._need_of_late(needed, paused))
+        self._send_demand(self._recent_need(needed, paused))
 
-    def _need_of_late(self, needed: int, paused: int) -> int:
+    def _recent_need(self, needed: int, paused: int) -> int:
         """Return the most slots that trials have lately needed, not counting paused ones."""
         now, at_present = self._clock(), max(needed - paused, 1)
         if at_present >= self._peak_need or now > self._peak_until:
             self._peak_need, self._peak_until = at_present, now + _LINGER_SECONDS
         return min(needed, self._peak_need)
 
-    def _count_slots(self) -> None:
+    def _record_slot_count(self) -> None:
         now, before = self._clock(), self._log.state.slots
         if self._changed_at is None:
             self._changed_at = now
@@ -103,15 +106,17 @@ class GivingWay:
         if len(self._slots) or not needed:
             self._slotless_since = None
         elif not self._sizing.fit_now:
-            self._wait(f"Waiting for the cluster to grow by nodes for {shape}.")
+            self._record_waiting(f"Waiting for the cluster to grow by nodes for {shape}.")
         elif self._grant.reason:
-            self._wait(self._grant.reason)
+            self._record_waiting(self._grant.reason)
         elif self._slotless_since is None:
             self._slotless_since = now
         elif now - self._slotless_since > _PATIENCE_SECONDS and not self._sizing.spare_a_cpu:
-            self._wait(f"Still waiting for {shape}. The cluster may be busy with other work.")
+            self._record_waiting(
+                f"Still waiting for {shape}. The cluster may be busy with other work."
+            )
 
-    def _wait(self, reason: str) -> None:
+    def _record_waiting(self, reason: str) -> None:
         self._slotless_since = None
         if reason != self._log.state.reason:
             self._log.record("waiting", reason=reason, queued=True)
@@ -132,10 +137,10 @@ class GivingWay:
             for slot in self._slots
         ]
         wanted = sizing.most_for(needed)
-        news = (sizing.shape, wanted, [slot.number for slot in held], self._log.state.reason)
-        if news == self._last_sent and now < self._repeat_at:
+        summary = (sizing.shape, wanted, [slot.number for slot in held], self._log.state.reason)
+        if summary == self._last_sent and now < self._repeat_at:
             return
-        self._last_sent, self._repeat_at = news, now + _REPEAT_SECONDS
+        self._last_sent, self._repeat_at = summary, now + _REPEAT_SECONDS
         assert self._changed_at is not None
         self._send(
             Demand(

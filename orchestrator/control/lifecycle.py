@@ -6,8 +6,8 @@ from typing import Any
 
 from orchestrator.config.experiment import Experiment
 from orchestrator.control.commands import Command, PrepareData
-from orchestrator.control.packing import Packing
 from orchestrator.control.search import Search
+from orchestrator.control.sizing import Packing
 from orchestrator.control.trials import Phase, Trial, Trials
 from orchestrator.errors import OrchestratorError
 from orchestrator.failure import Failure
@@ -16,7 +16,8 @@ from orchestrator.training.contract import Outcome
 from orchestrator.worker.runners import runner_for
 
 STOPPED_ON_REQUEST = "It was stopped by `orchestrator stop`."
-_TRIES_TO_REPORT = 3
+_MOST_EQUAL_FAILURES = 3
+"""The job ends when so many trials have failed in one way before any has had a validation."""
 
 
 class Lifecycle:
@@ -120,8 +121,8 @@ class Lifecycle:
         trials = self._log.state.searched
         if not failure.of_every_trial or any(trial.verdicts for trial in trials):
             return False
-        alike = sum(trial.error == str(failure) for trial in trials)
-        return alike >= min(_TRIES_TO_REPORT, self._log.state.planned)
+        equal_failures = sum(trial.error == str(failure) for trial in trials)
+        return equal_failures >= min(_MOST_EQUAL_FAILURES, self._log.state.planned)
 
     def on_lost(self, trial: Trial, reason: str) -> None:
         """Retry a trial whose worker died or hung, up to `scaling.max_failures` times."""
@@ -147,12 +148,14 @@ class Lifecycle:
 
     def _record_pause(self, trial: Trial, **fields: Any) -> None:
         if trial.action == "train":
-            self._log.record("paused", trial=trial.key, **{"reason": None, "lost": False} | fields)
+            fields = {"reason": None, "lost": False, **fields}
+            self._log.record("paused", trial=trial.key, **fields)
 
     def met_memory_cap(self, result: Any) -> bool:
         """Whether the trial left for `train.max_memory_mb`.
 
         No other interruption has a reason. The worker's process stays that large.
         """
-        capped = isinstance(result, Outcome) and result.status == "interrupted" and result.reason
-        return bool(capped) and not self.is_interrupted
+        if self.is_interrupted or not isinstance(result, Outcome):
+            return False
+        return result.status == "interrupted" and bool(result.reason)

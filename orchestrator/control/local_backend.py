@@ -8,16 +8,16 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.cluster.resources import Capacity, Shape, plan_shape, refuse_cuda_without_gpu
+from orchestrator.config.scaling import ScalingConfig
 from orchestrator.control import commands
-from orchestrator.control.context import JobContext
+from orchestrator.control.backend import Inbox, JobContext
 from orchestrator.control.datasets import Datasets, Ready
-from orchestrator.control.events import Event, SlotGranted, WorkerSaid
-from orchestrator.control.loop import Inbox
+from orchestrator.control.events import Event, SlotGranted, WorkerReported
 from orchestrator.control.requests import Requests
 from orchestrator.control.sizing import Sizing
 from orchestrator.environment import NO_GPUS, variables
@@ -42,11 +42,11 @@ _FORKER = Forker()
 
 @dataclass(frozen=True)
 class _Delivery:
-    given: TrialRequest
+    trial_request: TrialRequest
     ready: Ready | None
 
     def request(self) -> TrialRequest:
-        return self.given
+        return self.trial_request
 
     def data(self) -> "Prepared":
         assert self.ready is not None
@@ -60,13 +60,13 @@ class _Channel:
         """None says that the loop has ended."""
 
     def ask(self, message: WorkerMessage) -> Reply:
-        self.tell(message)
+        self.send(message)
         if reply := self.replies.get():
             return reply
         self.replies.put(None)
         raise Disconnected("The job has ended.")
 
-    def tell(self, message: WorkerMessage) -> None:
+    def send(self, message: WorkerMessage) -> None:
         """Send the message, as a sign of progress.
 
         Nothing could end a trial that hangs here, and it may well be in a debugger.
@@ -82,6 +82,7 @@ class LocalBackend:
             job.journal.notice(f"This process stands for all {workers} workers.")
         self.sizing = Sizing(_SHAPE, 1, Capacity([{"CPU": 1}]))
         self._job, self._runner = job, runner_for(experiment)
+        self._is_sweep = job.journal.state.kind == "sweep"
         self._inbox = Inbox()
         self._channel = _Channel(self._inbox)
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -93,7 +94,7 @@ class LocalBackend:
         """The loaded libraries that have thread pools. Finding them is slow, so it is done once."""
         self._slot = 0
         self._events: list[Event] = []
-        self._changed_by: WorkerMessage | None = None
+        self._unfit_ending: WorkerMessage | None = None
         """The ending of a trial that has left this process unfit for another."""
 
     def open_scheduler(self, replay: Replay) -> None:
@@ -103,14 +104,15 @@ class LocalBackend:
         return time.time()
 
     def receive(self, timeout: float) -> list[Event]:
-        events, self._events = self._events + self._requests.poll(), []
+        events = self._events + self._requests.poll()
+        self._events = []
         for item in self._inbox.take(0 if events else timeout):
             if isinstance(item, BaseException):
                 raise item
             if isinstance(item, WorkerMessage):
-                events.append(WorkerSaid(self._slot, 0, item))
-                if item.needs_restart and self._job.journal.state.kind == "sweep":
-                    self._changed_by = item
+                events.append(WorkerReported(self._slot, 0, item))
+                if item.needs_restart and self._is_sweep:
+                    self._unfit_ending = item
         return events
 
     def execute(self, given: Sequence[commands.Command]) -> None:
@@ -129,7 +131,7 @@ class LocalBackend:
         requests = [command for command in given if isinstance(command, commands.RequestSlots)]
         if requests and requests[-1].count:
             self._slot += 1
-            ready = WorkerSaid(self._slot, 0, WorkerMessage(state="ready"))
+            ready = WorkerReported(self._slot, 0, WorkerMessage(state="ready"))
             self._events += [SlotGranted(self._slot, _SHAPE), ready]
 
     def host(self, loop: Callable[[], None]) -> None:
@@ -160,7 +162,7 @@ class LocalBackend:
         pass
 
     def _start(self, command: commands.StartTrial) -> None:
-        if ending := self._changed_by:
+        if ending := self._unfit_ending:
             text = (
                 "A trial has left this process unfit for another. Resume the sweep without "
                 "--in-process, which replaces such a worker."
@@ -168,7 +170,7 @@ class LocalBackend:
             if ending.state == "declined":
                 text += f" Importing your code again gave:\n{ending.failure}"
             raise RunError(text)
-        if self._job.journal.state.kind == "sweep":
+        if self._is_sweep:
             # A searcher may use the global generators, so it runs only while the trial waits.
             command = replace(command, rungs=None)
         request, data = self._requests.build(command)
@@ -185,45 +187,45 @@ class LocalBackend:
         # An earlier `ray.init` in this process has put Ray's debugger in the place of pdb.
         hook = os.environ.get("PYTHONBREAKPOINT", "")
         debugger = {"PYTHONBREAKPOINT": "" if hook.startswith("ray.") else hook}
-        with variables(**debugger, **hidden), self._threads():
-            self._worker = self._worker or self._new_worker()
+        with variables(**debugger, **hidden), self._limited_threads():
+            if self._worker is None:
+                self._worker = self._new_worker()
             self._worker.handle(_Delivery(request, data))
 
     def _new_worker(self) -> Worker:
         distributed = self._job.experiment.scaling.workers > 1
-        place: dict[str, Any] = {"echoes": True, "distributed": distributed, "forker": _FORKER}
-        if self._job.journal.state.kind != "sweep":
-            return Worker(self._channel, hosts_scripts=True, **place)
+        fields: dict[str, Any] = {"echoes": True, "distributed": distributed, "forker": _FORKER}
+        if not self._is_sweep:
+            return Worker(self._channel, hosts_scripts=True, **fields)
         if self._runner.own_process:
-            return Worker(self._channel, **place)
+            return Worker(self._channel, **fields)
         forget_imported()  # by the checks before the job, so that each trial imports it anew
-        return IsolatingWorker(self._channel, **place)
+        return IsolatingWorker(self._channel, **fields)
 
-    @contextlib.contextmanager
-    def _threads(self) -> Iterator[None]:
-        """Limit a trial's threads.
-
-        A sweep gets as many as on Ray, since their number shapes the last bits of a result.
-        """
+    def _limited_threads(self) -> contextlib.AbstractContextManager[object]:
+        """Limit a trial's threads, unless it is a single run that has not asked for a number."""
         scaling = self._job.experiment.scaling
-        if scaling.cpus_per_worker == "auto" and self._job.journal.state.kind != "sweep":
-            yield
-            return
-        count = scaling.cpus_per_worker
-        if count == "auto":
-            alone = scaling.model_copy(update={"workers": 1, "gpus_per_worker": 0})
-            alone = alone.model_copy(update={"accelerator_type": None})
-            count = plan_shape(alone, "cpu", 1, Capacity([{"CPU": _cores()}])).cpus
-        if self._runner.own_process and self._job.journal.state.kind == "sweep":
-            with variables(OMP_NUM_THREADS=str(count)):
-                yield
-            return
+        if scaling.cpus_per_worker != "auto":
+            count = scaling.cpus_per_worker
+        elif self._is_sweep:
+            count = _threads_on_ray(scaling)
+        else:
+            return contextlib.nullcontext()
+        if self._is_sweep and self._runner.own_process:
+            return variables(OMP_NUM_THREADS=str(count))
         import threadpoolctl
         import torch  # noqa: F401  (first, so that its libraries are found)
 
-        self._libraries = self._libraries or threadpoolctl.ThreadpoolController()
-        with limit_threads(count, self._libraries):
-            yield
+        if self._libraries is None:
+            self._libraries = threadpoolctl.ThreadpoolController()
+        return limit_threads(count, self._libraries)
+
+
+def _threads_on_ray(scaling: ScalingConfig) -> int:
+    """Return the threads that a lone trial would get on Ray. They shape a result's last bits."""
+    one_cpu_worker = {"workers": 1, "gpus_per_worker": 0, "accelerator_type": None}
+    capacity = Capacity([{"CPU": _cores()}])
+    return plan_shape(scaling.model_copy(update=one_cpu_worker), "cpu", 1, capacity).cpus
 
 
 def _cores() -> int:

@@ -1,71 +1,23 @@
 """The one loop of a job: events from the backend to the controller, and its commands back."""
 
-import contextlib
-import queue
-import threading
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable
 
+from orchestrator.control.backend import Backend
 from orchestrator.control.commands import Answer, Command, DiscardFiles, Record, StartTrial
 from orchestrator.control.controller import Controller
-from orchestrator.control.events import Delayed, Event, Tick
-from orchestrator.control.sizing import Sizing
+from orchestrator.control.events import ClusterMeasured, Delayed, Event, Tick
+from orchestrator.control.giving_way import GivingWay
+from orchestrator.control.queueing.claims import Grant
+from orchestrator.control.slots import Slots
 from orchestrator.runs.journal import Journal
-from orchestrator.search.replay import Replay
+from orchestrator.runs.recorder import Recorder
 
 TICK_SECONDS = 0.1
 _DELAY_SECONDS = 2
 """A turn of the loop that takes longer than this has kept the workers waiting."""
-_HANDLING_SECONDS = 1
-_LEAST_WAIT = 0.001
+_SHORTEST_WAIT_SECONDS = 0.001
 _AFTER_A_SYNC = (Answer, StartTrial, DiscardFiles)
 """These commands change a trial's folder, which must never be ahead of the journal."""
-
-
-class Backend(Protocol):
-    sizing: Sizing
-
-    def open_scheduler(self, replay: Replay) -> None:
-        """Start the scheduler, before the first command for it."""
-
-    def now(self) -> float: ...
-
-    def receive(self, timeout: float) -> list[Event]:
-        """Return the events since the last call, waiting at most `timeout` for the first."""
-
-    def execute(self, commands: Sequence[Command]) -> None: ...
-
-    def host(self, loop: Callable[[], None]) -> None:
-        """Run the loop to its end, on a thread of the backend's choice."""
-
-    def close(self) -> None: ...
-
-
-class Inbox:
-    """A queue from other threads to the loop's. An exception that is posted is raised there."""
-
-    def __init__(self) -> None:
-        self._items: queue.SimpleQueue[tuple[Any, threading.Event | None]] = queue.SimpleQueue()
-        self._waiting: list[threading.Event] = []
-
-    def post(self, item: Any, wait: bool = False) -> None:
-        """Add an item. With `wait`, block until the loop has acted on it, or has taken too long."""
-        handled = threading.Event() if wait else None
-        self._items.put((item, handled))
-        if handled:
-            handled.wait(_HANDLING_SECONDS)
-
-    def take(self, timeout: float) -> list[Any]:
-        """Return all the items. Those that the last call returned now count as handled."""
-        while self._waiting:
-            self._waiting.pop().set()
-        taken = []
-        with contextlib.suppress(queue.Empty):
-            taken.append(self._items.get(timeout=timeout))
-            while True:
-                taken.append(self._items.get_nowait())
-        self._waiting = [handled for _, handled in taken if handled]
-        return [item for item, _ in taken]
 
 
 class Loop:
@@ -94,15 +46,17 @@ class Loop:
             if now - last_turn > _DELAY_SECONDS:
                 events.insert(0, Delayed(now - last_turn))
             last_turn = now
-            ticks = now >= tick_at or tick_at - now > 2 * TICK_SECONDS  # The clock was set back.
-            if ticks:
+            clock_was_set_back = tick_at - now > 2 * TICK_SECONDS
+            is_tick = now >= tick_at or clock_was_set_back
+            if is_tick:
                 events += [*self._on_tick(), Tick()]
                 tick_at = now + TICK_SECONDS
-            self._handle(events, now, ticks)
+            self._handle(events, now, sync=is_tick)
             if self._controller.is_done:
                 self._journal.sync()
                 return
-            events = backend.receive(min(max(_LEAST_WAIT, tick_at - backend.now()), TICK_SECONDS))
+            until_tick = max(_SHORTEST_WAIT_SECONDS, tick_at - backend.now())
+            events = backend.receive(min(until_tick, TICK_SECONDS))
 
     def _handle(self, events: list[Event], now: float, sync: bool) -> None:
         """A worker is answered only once what it has said is in the journal."""
@@ -118,3 +72,28 @@ class Loop:
         if sync or any(isinstance(command, _AFTER_A_SYNC) for command in commands):
             self._journal.sync()
         self._backend.execute([c for c in commands if not isinstance(c, Record)])
+
+
+class EarlyClaim:
+    """Stands in for the loop while a sweep prepares its data, before it has a controller.
+
+    It starts no slot. It claims the room of one if the user's own Ray tasks may need a CPU.
+    """
+
+    def __init__(self, backend: Backend, log: Recorder) -> None:
+        self._backend, self._sizing = backend, backend.sizing
+        self._giving_way = GivingWay(
+            Slots(self._send), self._sizing, True, log, self._send, backend.now
+        )
+
+    def tick(self) -> None:
+        for event in self._backend.receive(0):
+            if isinstance(event, ClusterMeasured):
+                self._sizing.measure(event.nodes, event.spare_a_cpu)
+            elif isinstance(event, Grant):
+                self._giving_way.on_grant(event)
+                self._sizing.first_grant = event  # The controller begins with the latest.
+        self._giving_way.on_tick(needed=int(self._sizing.spare_a_cpu), paused=0)
+
+    def _send(self, command: Command) -> None:
+        self._backend.execute([command])

@@ -91,7 +91,9 @@ class Population:
             )
 
     def _warn_of_ignored_keys(self) -> None:
-        if self._pbt and self._is_program and (keys := keys_that_copies_ignore(self._state)):
+        if not self._pbt or not self._is_program:
+            return
+        if keys := keys_that_copies_ignore(self._state):
             self._log.notice(
                 "Warning: members that go on from another's checkpoint with another "
                 f"{' and '.join(keys)} get the very same scores. Loading an optimizer or a "

@@ -20,6 +20,9 @@ from orchestrator.worker.runners import runner_for
 _MARGIN = 0.25
 """Under a time budget, the share that is added to the time that a leader seems to need."""
 _MARGIN_SECONDS = 2
+_LONGEST_CHECK_INTERVAL = 1.0
+_CHECKS_IN_TIME_LEFT = 100
+"""The budget is checked more often as it runs out."""
 _SPARE_AFTER = 0.25
 """After this share of the budget the leader trains on, if no trial has shown how long they are."""
 _UNKNOWN_LENGTH = 0.2
@@ -57,7 +60,7 @@ class Promotions:
         self._leaders: list[str] | None = None
         """Once the search is over, the trials that have been chosen to train to their end."""
         self._spared: str | None = None
-        self._next_look = 0.0
+        self._next_check = 0.0
         """The job's seconds at which the budget is looked at again. Ranking many trials is slow."""
         self._all_drawn = False
 
@@ -87,7 +90,7 @@ class Promotions:
         if self._planner.out_of_time():
             self._close()
             return
-        self._promoted = [key for key in self._promoted if not self._resume(key)]
+        self._resume_promoted()
         if self._leaders is not None:
             self._finish_leaders()
         elif not self._all_drawn and not self._has_trials_to_announce():
@@ -98,9 +101,10 @@ class Promotions:
         """End the search while there is still time to train a late leader whole."""
         if not self.is_open or self._budget is None or self._leaders is not None:
             return
-        if self._log.seconds < self._next_look:
+        if self._log.seconds < self._next_check:
             return
-        self._next_look = self._log.seconds + min(1.0, self._seconds_left() / 100)
+        interval = min(_LONGEST_CHECK_INTERVAL, self._seconds_left() / _CHECKS_IN_TIME_LEFT)
+        self._next_check = self._log.seconds + interval
         ranked = self._state.ranked()
         if self._log.seconds > _SPARE_AFTER * self._budget:
             self._learn_length(ranked)
@@ -128,6 +132,13 @@ class Promotions:
         self._lifecycle.end_as_it_stands(trial)
         if self._deletes_checkpoints:
             self._send(DiscardFiles(trial.key, model_too=False))
+
+    def _resume_promoted(self) -> None:
+        not_yet = []
+        for key in self._promoted:
+            if not self._resume(key):
+                not_yet.append(key)
+        self._promoted = not_yet
 
     def _resume(self, key: str) -> bool:
         """Let a promoted trial go on. Return False if it must first leave its slot and end."""

@@ -13,26 +13,34 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from orchestrator.cluster.capacity import alive_nodes, measure_cluster, on_this_node
-from orchestrator.cluster.channel import Placed
+from orchestrator.cluster.channel import Placed, WorkerSetup
 from orchestrator.cluster.connect import Connection
 from orchestrator.cluster.mailbox import Letter
 from orchestrator.cluster.pool import Exited, Mail, Pool
-from orchestrator.cluster.setup import WorkerSetup
-from orchestrator.cluster.sharing import require_shared_storage
+from orchestrator.config.experiment import Experiment
+from orchestrator.config.references import source_file
 from orchestrator.control import commands
-from orchestrator.control.context import JobContext
+from orchestrator.control.backend import Inbox, JobContext
 from orchestrator.control.datasets import Datasets, Ready
-from orchestrator.control.events import ClusterMeasured, Event, SlotExited, SlotGranted, WorkerSaid
-from orchestrator.control.loop import Inbox
+from orchestrator.control.events import (
+    ClusterMeasured,
+    Event,
+    SlotExited,
+    SlotGranted,
+    WorkerReported,
+)
 from orchestrator.control.queueing.actor import Entry
 from orchestrator.control.queueing.claims import Claim, Demand, Grant
 from orchestrator.control.queueing.membership import Membership
 from orchestrator.control.requests import Requests
 from orchestrator.control.sizing import Sizing
 from orchestrator.data.io import users_tasks
+from orchestrator.data.io.engines import missing_on_other_nodes
+from orchestrator.errors import InputError
 from orchestrator.redact import redact
 from orchestrator.search.messages import ToScheduler
 from orchestrator.search.replay import Replay
+from orchestrator.storage import Folder
 from orchestrator.worker.runners import runner_for
 
 if TYPE_CHECKING:
@@ -53,11 +61,13 @@ class RayBackend:
         )
         if connection.most_slots:
             self.sizing.concurrency = min(self.sizing.concurrency, connection.most_slots)
-        require_shared_storage(job.run, job.experiment)
-        self._announce()
+        _require_shared_storage(job.run, job.experiment)
+        self._announce_size()
         self._inbox = Inbox()
         scaling = job.experiment.scaling
-        self._pool = Pool(self._setup(), scaling.timeout, connection.private, self._inbox.post)
+        self._pool = Pool(
+            self._worker_setup(), scaling.timeout, connection.private, self._inbox.post
+        )
         self._preparations: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         # A daemon, unlike an executor's thread, so that a signal need not wait for a large file.
         threading.Thread(target=self._prepare_data, name="data", daemon=True).start()
@@ -93,7 +103,7 @@ class RayBackend:
 
     def receive(self, timeout: float) -> list[Event]:
         self._connection.check()
-        events = self._requests.poll() + self._look_at_cluster()
+        events = self._requests.poll() + self._poll_cluster()
         for item in self._inbox.take(0 if events else timeout):
             events += self._events_of(item)
         return events
@@ -148,7 +158,7 @@ class RayBackend:
         )
         self._membership.claim(Claim(owner, state.priority, demand, self._pool.places()), entry)
 
-    def _announce(self) -> None:
+    def _announce_size(self) -> None:
         journal, sizing = self._job.journal, self.sizing
         asked, fit = self._job.experiment.sweep.concurrency, sizing.fit_at_most
         at_once = min(sizing.concurrency, journal.state.planned * journal.state.seeds)
@@ -160,7 +170,7 @@ class RayBackend:
         many = f"Up to {most} trials at a time" if most > 1 else "Training"
         journal.record("notice", text=f"{many} on {sizing.shape}.")
 
-    def _setup(self) -> WorkerSetup:
+    def _worker_setup(self) -> WorkerSetup:
         return WorkerSetup(
             directory=str(Path.cwd()),
             import_path=[str(Path(entry).absolute()) for entry in sys.path],
@@ -173,7 +183,7 @@ class RayBackend:
             task()
             del task  # or the last set would stay in the object store
 
-    def _look_at_cluster(self) -> list[Event]:
+    def _poll_cluster(self) -> list[Event]:
         events: list[Event] = []
         now = time.monotonic()
         if now > self._measure_at:
@@ -191,12 +201,14 @@ class RayBackend:
             return [item]
         if isinstance(item, Mail):
             if not isinstance(item.message, Placed):
-                return [WorkerSaid(item.slot, item.rank, item.message)]
+                return [WorkerReported(item.slot, item.rank, item.message)]
             self._pool.on_placed(item.slot, item.message)
         elif isinstance(item, Exited):
             logger.info("Slot %d ended: %s", item.slot, item.cause)
-            outrun = not self._pool.is_placed(item.slot) and "startup timed out" in item.cause
-            return [SlotExited(item.slot, item.cause, outrun)]
+            # Ray Train's error for this timeout has no public type, so only its text tells.
+            timed_out = "startup timed out" in item.cause
+            lost_resources = timed_out and not self._pool.is_placed(item.slot)
+            return [SlotExited(item.slot, item.cause, lost_resources)]
         elif item is not None and self._tuner:
             answers, letters = self._tuner.on_posted(item)
             self._pool.send(letters)
@@ -204,7 +216,7 @@ class RayBackend:
         return []
 
     def _handle_last_posts(self) -> None:
-        """Handle the mail while the job closes, when only a worker that starts late needs action."""
+        """Handle the mail while the job closes. Only a worker that starts late needs action."""
         for item in self._inbox.take(_RESERVING_SECONDS):
             if isinstance(item, Mail):
                 self._events_of(item)
@@ -214,6 +226,30 @@ class RayBackend:
         if data and data.reference is None:
             data.reference = ray.put(data.prepared)
         self._data_in_use[command.slot] = data
-        item = ray.cloudpickle.dumps(request), data and data.reference
+        item = ray.cloudpickle.dumps(request), data.reference if data else None
         ranks = range(self.sizing.shape.workers)
         return [(("request", command.slot, rank), item) for rank in ranks]
+
+
+def _require_shared_storage(run: Folder, experiment: Experiment) -> None:
+    """Refuse a job whose files some node cannot see.
+
+    Any node may prepare data or write a checkpoint. URIs are taken to be reachable.
+    """
+    sources = experiment.data.sources() if runner_for(experiment).has_data else {}
+    keys = {
+        source: f"data.{split}"
+        for split, source in sources.items()
+        if isinstance(source, str) and source.startswith("/") and not source_file(source)
+    }
+    if run.local:
+        keys[str(run.local / "experiment.yaml")] = "--out"
+    # Asked even with no path, so that each node has a job's bundle before any worker imports it.
+    for node, missing in missing_on_other_nodes(list(keys)):
+        if missing:
+            path = missing[0]
+            raise InputError(
+                f"{keys[path]}: the node {node['NodeManagerAddress']} cannot see {path}. "
+                "A cluster of several nodes needs shared storage: a folder that all of them "
+                "mount, or a URI such as s3://bucket/runs."
+            )

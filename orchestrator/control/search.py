@@ -33,7 +33,7 @@ class Search:
         self.may_pause = may_pause(experiment)
         self.has_scheduler = not experiment.sweep.pbt
         """PBT is a part of the controller, since it changes trials. It needs no backend."""
-        self._has_own_scheduler = experiment.sweep.tune_scheduler is not None
+        self._has_tune_scheduler = experiment.sweep.tune_scheduler is not None
         self.rungs = _validations_to_wait_at(experiment, planner.state)
         self._concluded: set[str] = set()
         """The searcher gets no more results of these trials, even after a promotion."""
@@ -51,7 +51,7 @@ class Search:
         return None if draw is None else self._planner.add(draw)
 
     def admit(self, trial: Trial, slots: int) -> None:
-        """Announce a trial to the searcher and the scheduler, unless it is a single run or a repeat."""
+        """Announce a trial to the searcher and the scheduler. Single runs and repeats skip both."""
         self.recall(trial)
         if trial.in_search and self.has_scheduler:
             trial.in_scheduler = True
@@ -77,19 +77,19 @@ class Search:
         if trial.in_scheduler:
             self._send(Report(trial.key, trial.last))
 
-    def pass_by(self, trial: Trial, validation: Event) -> None:
+    def report_to_searcher(self, trial: Trial, validation: Event) -> None:
         """Give a validation between rungs to the searcher alone.
 
         The scheduler could fall far behind on those.
         """
         self._add_result(trial, validation)
-        self.learn(trial, None)
+        self.update_searcher(trial, None)
 
     def _add_result(self, trial: Trial, validation: Event) -> None:
         trial.last = result_of(validation, trial.last)
         self.results.setdefault(trial.key, []).append(trial.last)
 
-    def learn(self, trial: Trial, judged: Result | None) -> None:
+    def update_searcher(self, trial: Trial, judged: Result | None) -> None:
         """Tell the searcher of the result that was last reported."""
         if trial.in_search and trial.key not in self._concluded:
             self._searcher.on_result(trial.record, (judged or {}) | trial.last)
@@ -110,7 +110,7 @@ class Search:
     def close(self) -> None:
         self.is_open = False
         trials = self._planner.state.searched
-        if self._has_own_scheduler and all(trial.status == "completed" for trial in trials):
+        if self._has_tune_scheduler and all(trial.status == "completed" for trial in trials):
             self._planner.notice("sweep.scheduler stopped no trial. Check its max_t or grace.")
         if self.has_scheduler:
             self._send(EndSearch())

@@ -19,7 +19,7 @@ from orchestrator.control.events import (
     Event,
     SlotExited,
     SlotGranted,
-    WorkerSaid,
+    WorkerReported,
 )
 from orchestrator.control.sizing import Sizing
 from orchestrator.failure import Failure
@@ -163,7 +163,7 @@ class SimulatedBackend:
             self.slots[number] = _Slot(shape)
             self._request = commands.RequestSlots(self._request.count - 1, shape)
             self.post(SlotGranted(number, shape))
-            self.after(self._latency(), partial(self._tell_all, number, ready))
+            self.after(self._latency(), partial(self._post_from_all_ranks, number, ready))
 
     def _ask_scheduler(self, command: ToScheduler) -> None:
         assert self.scheduler is not None
@@ -182,25 +182,25 @@ class SimulatedBackend:
         if not slot or not slot.process or slot.hung:
             return
         try:
-            wish = slot.process.send(reply)
+            yielded = slot.process.send(reply)
         except StopIteration as end:
             slot.process = None
-            self._tell_all(number, end.value)
+            self._post_from_all_ranks(number, end.value)
             return
-        if isinstance(wish, WorkerMessage):
-            self.post(WorkerSaid(number, 0, wish))
+        if isinstance(yielded, WorkerMessage):
+            self.post(WorkerReported(number, 0, yielded))
         else:
-            self.after(wish, lambda: self._resume(number, None))
+            self.after(yielded, lambda: self._resume(number, None))
 
-    def _tell_all(self, number: int, message: WorkerMessage) -> None:
+    def _post_from_all_ranks(self, number: int, message: WorkerMessage) -> None:
         """Post the message from every rank. Only the first has events."""
         if slot := self.slots.get(number):
-            self.post(WorkerSaid(number, 0, message))
+            self.post(WorkerReported(number, 0, message))
             bare = WorkerMessage(
                 state=message.state, result=message.result, failure=message.failure
             )
             for rank in range(1, slot.shape.workers):
-                self.post(WorkerSaid(number, rank, bare))
+                self.post(WorkerReported(number, rank, bare))
 
     def _attempt(self, start: commands.StartTrial, trial: TrialState) -> _Process:
         if start.action == "test":
@@ -228,7 +228,7 @@ class SimulatedBackend:
         size, earlier = workload.steps_per_epoch, set(trial.verdicts)
         epoch = workload.checkpoints.get(trial.key, 0)
         planned = len(scores) if workload.planned_epochs is None else workload.planned_epochs
-        total = planned * size or None
+        total = planned * size if planned else None
         events.append({"event": "started", "step": epoch * size, "total_steps": total})
         while epoch < len(scores):
             seconds = workload.seconds(trial)
@@ -243,7 +243,8 @@ class SimulatedBackend:
             validation["seconds"] = seconds
             events.append(validation | {"metrics": {metric: scores[epoch - 1]}})
             waits = epoch * size in earlier or start.rungs is None or epoch in start.rungs
-            sent, events[:] = list(events), []
+            sent = list(events)
+            events.clear()
             reply = yield WorkerMessage(sent, wants_verdict=waits)
             if epoch < len(scores) and reply.verdict == "stop":
                 return self._outcome("stopped", scores[:epoch], epoch)

@@ -1,13 +1,65 @@
-"""How many slots a job should have, and of what shape."""
+"""How many slots a job should have, of what shape, and how many trials share a card."""
 
+import re
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
-from orchestrator.cluster.resources import Capacity, Node, Shape, plan_shape, without_one_cpu
+from orchestrator.cluster.resources import (
+    MOST_ON_A_CARD,
+    WHOLE_CARD,
+    Capacity,
+    Node,
+    Shape,
+    plan_shape,
+    without_one_cpu,
+)
 from orchestrator.config.experiment import Experiment
-from orchestrator.control.packing import Packing
 from orchestrator.control.queueing.claims import EVERYTHING, MOST_PENDING
+from orchestrator.failure import Failure
 from orchestrator.runs.state import JobState
+
+_HEADROOM = 1.25
+# Only the text of an error reaches the driver, and a script or cuBLAS gives no type at all.
+_OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|CUDA error: out of memory|STATUS_ALLOC_FAILED")
+
+
+@dataclass
+class Packing:
+    """The state of `scaling.gpus_per_worker: pack`.
+
+    Until a trial has been measured, each has a card to itself."""
+
+    together: int | None = None
+    alone: set[str] = field(default_factory=set)
+    """The trials that have run out of memory beside others."""
+
+    def measured(self, share: float | None) -> bool:
+        """Take in the share of a card's memory that a trial used.
+
+        Return whether it is the first.
+        """
+        if self.together or share is None:
+            return False
+        needed = max(share * _HEADROOM, 1 / MOST_ON_A_CARD)
+        self.together = max(1, int(1 / needed))
+        return True
+
+    def overflowed(self, trial: str, failure: Failure, gpus: float) -> bool:
+        """Take in a trial's failure on `gpus` of a card.
+
+        Return whether to retry it on a whole one.
+        """
+        if gpus == 1 or not _OUT_OF_MEMORY.search(failure.message):
+            return False
+        self.alone.add(trial)
+        self.together = max(1, round(1 / gpus) // 2)
+        return True
+
+    def gpus(self, waiting: Iterable[str]) -> float:
+        """Return the share of a card for the next slot."""
+        if not self.together or self.alone.intersection(waiting):
+            return 1
+        return (WHOLE_CARD // self.together) / WHOLE_CARD
 
 
 class Sizing:

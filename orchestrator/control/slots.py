@@ -35,12 +35,17 @@ class Work:
 
         They have then made the same collective calls, and can take another trial.
         """
-        ways = {(end.state, end.failure and end.failure.message) for end in self.endings.values()}
+        ways = {
+            (ending.state, ending.failure.message if ending.failure else None)
+            for ending in self.endings.values()
+        }
         return len(self.endings) == workers and len(ways) == 1
 
     def first_ending(self, state: str) -> WorkerMessage | None:
-        endings = (self.endings[rank] for rank in sorted(self.endings))
-        return next((ending for ending in endings if ending.state == state), None)
+        for rank in sorted(self.endings):
+            if self.endings[rank].state == state:
+                return self.endings[rank]
+        return None
 
 
 @dataclass
@@ -79,8 +84,10 @@ class Slots:
         self._requested = None
 
     def idle(self, shape: Shape) -> Slot | None:
-        slots = self._slots.values()
-        return next((s for s in slots if not s.work and s.is_ready and s.shape == shape), None)
+        for slot in self._slots.values():
+            if not slot.work and slot.is_ready and slot.shape == shape:
+                return slot
+        return None
 
     def resize(self, size: int, shape: Shape, placements: Placements) -> None:
         """Release idle slots or request more, to reach `size`.
@@ -104,12 +111,16 @@ class Slots:
 def reason_for_loss(
     endings: list[WorkerMessage], silence: float, shape: Shape, limit: float
 ) -> str:
-    """`silence` is the seconds for which the slot had not reported, and `limit` its timeout."""
-    said = " ".join(ending.failure.message for ending in endings if ending.failure).lower()
+    """Explain to the user why a slot was lost.
+
+    `silence` is the seconds for which it had not reported, and `limit` its timeout. The errors'
+    text is searched, since Gloo's timeouts have no type. That decides only the explanation.
+    """
+    errors = " ".join(ending.failure.message for ending in endings if ending.failure).lower()
     waited = f"one worker kept the others waiting for {limit:g} s (scaling.timeout)"
-    if "lack of memory" in said:
+    if "lack of memory" in errors:
         return "its process was killed, perhaps for lack of memory"
-    if "timed out" in said or "timeout" in said:
+    if "timed out" in errors or "timeout" in errors:
         return f"a collective timed out: {waited}"
     if shape.gpus and shape.workers > 1 and silence >= limit:  # NCCL raises nothing, but aborts.
         return f"a collective seems to have timed out, and NCCL ended its worker: {waited}"

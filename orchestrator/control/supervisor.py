@@ -45,13 +45,14 @@ class Supervisor:
         """Give up on the workers that have been waited for long enough."""
         now, longest = self._clock(), self._longest_silence
         for slot in self._slots:
-            if not (work := slot.work):
+            work = slot.work
+            if not work:
                 continue
             silent = longest is not None and now - work.last_progress > longest
             if work.give_up_at is not None and now > work.give_up_at:
                 self._on_work_ended(slot)
             elif silent and work.trial.phase is not Phase.WAITING:
-                self._vacate(slot, sound=False)
+                self._free_slot(slot, reusable=False)
                 reason = f"it gave no sign of progress for {longest:g} s (scaling.timeout)"
                 self._lifecycle.on_lost(work.trial, reason)
 
@@ -64,19 +65,20 @@ class Supervisor:
                     work.give_up_at += event.seconds
 
     def on_slot_exited(self, event: events.SlotExited) -> None:
-        if not (slot := self._slots.get(event.slot)):
+        slot = self._slots.get(event.slot)
+        if not slot:
             return
         if slot.work:
             self._on_work_ended(slot, exited=True)
             return
         self._slots.release(slot, kill=True)
-        if not slot.is_ready and not event.outrun:
+        if not slot.is_ready and not event.lost_resources:
             self._failed_starts += 1
         if self._failed_starts > max(self._scaling.max_failures, 1):
             text = f"The workers could not be started: {event.cause.strip()}"
             self._lifecycle.error = RunError(text)
 
-    def on_worker_said(self, event: events.WorkerSaid) -> None:
+    def on_worker_reported(self, event: events.WorkerReported) -> None:
         slot, message = self._slots.get(event.slot), event.message
         if not slot:
             return
@@ -88,11 +90,13 @@ class Supervisor:
         assert work is not None
         if message.active and not message.state:
             work.last_progress = self._clock()
-        plain = message.events[:-1] if message.wants_verdict else message.events
-        for entry in plain:
+        unawaited = message.events[:-1] if message.wants_verdict else message.events
+        for entry in unawaited:
             self._on_trial_event(work, entry)
         if message.wants_verdict:
-            self._verdicts.on_wanted(work.trial, message.events[-1], self._planner.out_of_time())
+            self._verdicts.on_verdict_wanted(
+                work.trial, message.events[-1], self._planner.out_of_time()
+            )
         elif message.state:
             self._on_rank_ended(slot, work, event.rank, message)
         else:
@@ -105,7 +109,7 @@ class Supervisor:
         elif kind == "shared":
             work.shared = with_news(work.shared, entry["news"])
         elif kind == "validated":
-            self._verdicts.on_passed(trial, entry)
+            self._verdicts.on_validated(trial, entry)
         else:
             if kind == "started":
                 self._on_trial_started(trial, entry["step"])
@@ -136,27 +140,29 @@ class Supervisor:
         failed, done = work.first_ending("failed"), work.first_ending("done")
         reusable = alike and not exited and not any(ending.needs_restart for ending in endings)
         if failed and failed.failure:
-            self._vacate(slot, sound=reusable)
+            self._free_slot(slot, reusable=reusable)
             self._lifecycle.on_failed(trial, failed.failure, slot.shape.gpus)
         elif done and alike:
-            self._vacate(slot, sound=reusable and not self._lifecycle.met_memory_cap(done.result))
+            self._free_slot(
+                slot, reusable=reusable and not self._lifecycle.met_memory_cap(done.result)
+            )
             self._on_gpu_measured(done.gpu_share)
             self._lifecycle.on_done(trial, done.result)
         elif work.first_ending("declined"):
-            self._vacate(slot, sound=False)
+            self._free_slot(slot, reusable=False)
             trial.declined = True
             self._lifecycle.retry(trial)
         else:
-            self._vacate(slot, sound=False)
+            self._free_slot(slot, reusable=False)
             limit, silence = self._scaling.timeout, self._clock() - work.last_progress
             if work.delayed > limit / 2:  # Its ranks gave up on one that was waiting for us.
                 self._lifecycle.retry(trial)
             else:
                 self._lifecycle.on_lost(trial, reason_for_loss(endings, silence, slot.shape, limit))
 
-    def _vacate(self, slot: Slot, *, sound: bool) -> None:
+    def _free_slot(self, slot: Slot, *, reusable: bool) -> None:
         assert slot.work is not None
         slot.work.trial.slot = None
         slot.work = None
-        if not sound:
+        if not reusable:
             self._slots.release(slot, kill=True)

@@ -35,26 +35,27 @@ class Verdicts:
         self._population = population
         self._log, self._send, self._clock = log, send, clock
 
-    def on_passed(self, trial: Trial, validation: Event) -> None:
+    def on_validated(self, trial: Trial, validation: Event) -> None:
         """Record a validation after which the worker has gone on without waiting."""
-        self._search.pass_by(trial, validation)
+        self._search.report_to_searcher(trial, validation)
         self._record(trial, validation, "continue")
 
-    def on_wanted(self, trial: Trial, validation: Event, out_of_time: bool) -> None:
+    def on_verdict_wanted(self, trial: Trial, validation: Event, out_of_time: bool) -> None:
         """Get a verdict for a worker that waits.
 
         A validation that is repeated, after a resume or the loss of a worker, is not judged again.
         """
-        proceeded = trial.record.verdicts.get(validation["step"])
-        waits = trial.verdict != "stop" and self._population.pauses(trial, validation["step"])
-        if waits:
+        step = validation["step"]
+        proceeded = trial.record.verdicts.get(step)
+        ends_generation = trial.verdict != "stop" and self._population.pauses(trial, step)
+        if ends_generation:
             trial.verdict = "pause"
         if proceeded is not None:
             verdict: Verdict = "continue" if proceeded else "stop"
-            if proceeded and waits:
+            if proceeded and ends_generation:
                 verdict = "pause"
             self._record(trial, validation, verdict)
-            self._give(trial, verdict)
+            self._send_verdict(trial, verdict)
             return
         self._search.report(trial, validation)
         trial.validation = validation
@@ -91,10 +92,10 @@ class Verdicts:
         """Act on the trial's verdict. A running trial gets it at its next validation."""
         if trial.validation:
             validation, trial.validation = trial.validation, None
-            self._search.learn(trial, judged)
+            self._search.update_searcher(trial, judged)
             self._record(trial, validation, trial.verdict)
             if trial.phase is Phase.WAITING:
-                self._give(trial, trial.verdict)
+                self._send_verdict(trial, trial.verdict)
         if trial.phase not in (*ON_A_SLOT, Phase.BACKLOG, Phase.HELD):
             self._lifecycle.route(trial)
 
@@ -103,7 +104,7 @@ class Verdicts:
         if verdict == "stop":  # Its score is final, so the next trial can be drawn already.
             self._search.conclude(trial)
 
-    def _give(self, trial: Trial, verdict: Verdict) -> None:
+    def _send_verdict(self, trial: Trial, verdict: Verdict) -> None:
         assert trial.slot is not None
         slot = self._slots[trial.slot]
         assert slot.work is not None

@@ -28,7 +28,13 @@ RAY_IMPORTS = (
     "torch._dynamo",  # The first optimizer would import it.
     "orchestrator.cluster.preload",
 )
+NO_OWNER = -1
+_INTEGER_BYTES = 4
+"""The size of a process id or an exit code on the socket, as `server.py` sends them."""
 _TRIES = 3
+_BACKLOG = 1024
+_SIGNAL_EXIT_BASE = 128
+"""As in a shell, a process that signal N has ended exits with 128 + N."""
 
 _READ_ON_IMPORT = (
     *("PYTHON", "LD_", "DYLD_", "MALLOC_", "LANG", "LC_", "HOME", "RAY_", "ARROW_", "NPY_"),
@@ -51,7 +57,7 @@ _READ_LATER = (
 )
 """Exceptions to those. Ray sets some for each process, and a fork applies the threads itself.
 
-The last two lines are the same for all of Ray's processes on a node, and a script lacks them.
+Those from RAY_ENABLE_WINDOWS on are the same for all Ray processes of a node. A script lacks them.
 """
 
 
@@ -67,12 +73,12 @@ def address_for(token: str, environment: Mapping[str, str]) -> str:
     variables = sorted(
         (name, value) for name, value in environment.items() if value and is_read_on_import(name)
     )
-    digest = hashlib.sha256(repr([token, sys.executable, _place(), variables]).encode())
+    digest = hashlib.sha256(repr([token, sys.executable, _node_identity(), variables]).encode())
     # Not below TMPDIR, as the path must be short. No other user can foresee the token.
     return f"/tmp/orchestrator-forks-{token}/{digest.hexdigest()[:24]}"
 
 
-def _place() -> list[object]:
+def _node_identity() -> list[object]:
     """Return what tells this node from another that shares its machine and its /tmp.
 
     A fork stays within its server's limits.
@@ -96,11 +102,11 @@ def namespaces() -> list[str]:
 def _make_folder(address: str) -> str:
     folder = os.path.dirname(address)  # noqa: PTH120
     os.makedirs(folder, 0o700, exist_ok=True)  # noqa: PTH103
-    _require_own(folder)
+    _require_private(folder)
     return folder
 
 
-def _require_own(folder: str) -> None:
+def _require_private(folder: str) -> None:
     """Refuse a folder that others can enter: a request runs code, and holds an environment."""
     status = os.lstat(folder)
     if status.st_uid != os.getuid() or status.st_mode & 0o077:
@@ -110,7 +116,7 @@ def _require_own(folder: str) -> None:
 def connect(address: str) -> socket.socket | None:
     connection = socket.socket(socket.AF_UNIX)
     try:
-        _require_own(os.path.dirname(address))  # noqa: PTH120
+        _require_private(os.path.dirname(address))  # noqa: PTH120
         connection.connect(address)
     except (FileNotFoundError, ConnectionRefusedError):
         connection.close()
@@ -123,16 +129,16 @@ def listen(address: str) -> socket.socket:
     _make_folder(address)
     with contextlib.suppress(FileNotFoundError):
         os.unlink(address)  # noqa: PTH108
-    door = socket.socket(socket.AF_UNIX)
-    door.bind(address)
-    door.listen(1024)
-    return door
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(address)
+    listener.listen(_BACKLOG)
+    return listener
 
 
-def server_command(door: socket.socket, owner: int, imports: Sequence[str]) -> list[str]:
+def server_command(listener: socket.socket, owner: int, imports: Sequence[str]) -> list[str]:
     """Return a server's command. It ends with the pipe `owner`, or for `NO_OWNER` when idle."""
     server = os.path.join(os.path.dirname(__file__), "server.py")  # noqa: PTH118, PTH120
-    return [sys.executable, "-P", "-u", server, str(door.fileno()), str(owner), *imports]
+    return [sys.executable, "-P", "-u", server, str(listener.fileno()), str(owner), *imports]
 
 
 class Fork:
@@ -152,8 +158,8 @@ class Fork:
 
         Raise EOFError if the server is gone.
         """
-        content = self.connection.recv(4, socket.MSG_WAITALL)
-        if len(content) < 4:
+        content = self.connection.recv(_INTEGER_BYTES, socket.MSG_WAITALL)
+        if len(content) < _INTEGER_BYTES:
             raise EOFError
         return int.from_bytes(content, signed=True)
 
@@ -171,18 +177,18 @@ def connect_or_start(address: str, start: Callable[[socket.socket], None]) -> so
         fcntl.flock(lock, fcntl.LOCK_EX)
         if connection := connect(address):
             return connection
-        with listen(address) as door:
+        with listen(address) as listener:
             connection = connect(address)
-            start(door)
+            start(listener)
     finally:
         os.close(lock)
     assert connection is not None
     return connection
 
 
-def _start_server(door: socket.socket) -> None:
+def _start_server(listener: socket.socket) -> None:
     """Start a detached server, since Ray ends a worker's children with it."""
-    command = server_command(door, -1, RAY_IMPORTS)
+    command = server_command(listener, NO_OWNER, RAY_IMPORTS)
     if child := os.fork():
         os.waitpid(child, 0)
         return
@@ -192,21 +198,27 @@ def _start_server(door: socket.socket) -> None:
             nothing = os.open(os.devnull, os.O_RDWR)
             for stream in (0, 1, 2):
                 os.dup2(nothing, stream)
-            door.set_inheritable(True)
+            listener.set_inheritable(True)
             os.execv(command[0], command)
     finally:
         os._exit(0)
 
 
+def current_umask() -> int:
+    """Return the umask, which can be read only by setting it."""
+    umask = os.umask(0o022)
+    os.umask(umask)
+    return umask
+
+
 def _run_in_fork(token: str, words: list[str]) -> int | None:
     """Run the script in a fork. Return its exit code, or None if no server would start it."""
-    os.umask(umask := os.umask(0o022))
     request = {
         "kind": "python",
         "words": words,
         "directory": os.getcwd(),  # noqa: PTH109
         "environment": dict(os.environ),
-        "umask": umask,
+        "umask": current_umask(),
         "imports": RAY_IMPORTS,
     }
     for _ in range(_TRIES):  # A server may end for idleness just as it is asked.
@@ -231,7 +243,7 @@ def main(token: str, *words: str) -> None:
     code = _run_in_fork(token, list(words)) if forkable else None
     if code is None:
         os.execv(sys.executable, [sys.executable, *words])
-    os._exit(code if code >= 0 else 128 - code)
+    os._exit(code if code >= 0 else _SIGNAL_EXIT_BASE - code)
 
 
 if __name__ == "__main__":

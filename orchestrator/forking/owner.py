@@ -1,6 +1,5 @@
 """A fork server that ends with the process that has started it."""
 
-import contextlib
 import os
 import socket
 import subprocess
@@ -18,14 +17,14 @@ class ForkServer:
         self.token = uuid.uuid4().hex
         self.address = client.address_for(self.token, environment)
         reading, self._lifeline = os.pipe()
-        with client.listen(self.address) as door, os.fdopen(reading):
+        with client.listen(self.address) as listener, os.fdopen(reading):
             self._process = subprocess.Popen(
-                client.server_command(door, reading, imports),
+                client.server_command(listener, reading, imports),
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                pass_fds=[door.fileno(), reading],
+                pass_fds=[listener.fileno(), reading],
                 start_new_session=True,
             )
 
@@ -42,20 +41,20 @@ class Forker:
 
     def __init__(self, token: str | None = None) -> None:
         self._token = token
-        self._own: ForkServer | None = None
+        self._server: ForkServer | None = None
 
     def connect(self, environment: Mapping[str, str]) -> socket.socket:
-        tokens = [self._token, self._own.token if self._own else None]
+        tokens = [self._token, self._server.token if self._server else None]
         for token in filter(None, tokens):
             if connection := client.connect(client.address_for(token, environment)):
                 return connection
         self.close()
-        self._own = ForkServer(environment)
-        connection = client.connect(self._own.address)
+        self._server = ForkServer(environment)
+        connection = client.connect(self._server.address)
         assert connection is not None
         return connection
 
     def close(self) -> None:
-        if self._own:
-            with contextlib.closing(self._own):
-                self._own = None
+        server, self._server = self._server, None
+        if server:
+            server.close()

@@ -1,9 +1,9 @@
 """The fork server: `server.py SOCKET OWNER MODULE...`, the first two being descriptors.
 
 It imports libraries, never the user's code, and touches neither Ray's core nor CUDA. For each
-request it forks a warden, which forks the process that was asked for. The warden outlives a client
-that is killed, and then kills that process and all that it has started. The process itself could
-not be relied on for that, since it may hang while it holds the GIL.
+request it forks a monitor, which forks the process that was asked for. The monitor outlives a
+client that is killed, and then kills that process and all that it has started. The process itself
+could not be relied on for that, since it may hang while it holds the GIL.
 """
 
 import atexit
@@ -34,41 +34,46 @@ import psutil
 Request = dict[str, Any]
 
 _IDLE_SECONDS = 5
+_INTEGER_BYTES = 4
+"""The size of a process id or an exit code on the socket, as `client.py` reads them."""
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def serve(door: socket.socket, owner: int) -> Request | None:
+def serve(listener: socket.socket, owner: int) -> Request | None:
     """Serve forks.
 
     Return a request in the fork that is to run it, and None when the server ends.
     """
-    watched = [door.fileno()] if owner < 0 else [door.fileno(), owner]
-    wardens: set[int] = set()
+    has_owner = owner >= 0
+    watched = [listener.fileno(), owner] if has_owner else [listener.fileno()]
+    monitors: set[int] = set()
     last_busy = time.monotonic()
     while True:
         ready = select.select(watched, [], [], 1)[0]
-        wardens = {pid for pid in wardens if not os.waitpid(pid, os.WNOHANG)[0]}
-        if wardens or ready:
+        monitors = {pid for pid in monitors if not os.waitpid(pid, os.WNOHANG)[0]}
+        if monitors or ready:
             last_busy = time.monotonic()
-        if owner in ready or (owner < 0 and time.monotonic() - last_busy > _IDLE_SECONDS):
-            remove_address(door.getsockname())
+        is_idle = time.monotonic() - last_busy > _IDLE_SECONDS
+        if owner in ready or (is_idle and not has_owner):
+            remove_address(listener.getsockname())
             return None
-        if door.fileno() not in ready:
+        if listener.fileno() not in ready:
             continue
-        with door.accept()[0] as connection:
+        with listener.accept()[0] as connection:
             try:
                 streams = socket.recv_fds(connection, 1, 3)[1]
                 request: Request = json.loads(connection.makefile("rb").readline())
             except (OSError, ValueError):
                 continue  # The client has died.
             preload(request["imports"])
-            if not (warden := os.fork()):
-                door.close()
-                if owner >= 0:
+            monitor = os.fork()
+            if monitor == 0:
+                listener.close()
+                if has_owner:
                     os.close(owner)
-                _fork_and_guard(connection, streams)
+                _fork_and_monitor(connection, streams)
                 return request
-            wardens.add(warden)
+            monitors.add(monitor)
             for stream in streams:
                 os.close(stream)
 
@@ -104,27 +109,27 @@ def _finds_this_package() -> bool:
     return bool(found and found.origin and Path(found.origin).parent == Path(__file__).parents[1])
 
 
-def _fork_and_guard(connection: socket.socket, streams: list[int]) -> None:
+def _fork_and_monitor(connection: socket.socket, streams: list[int]) -> None:
     """Fork the requested process, and supervise it. This returns only in that process."""
     os.setsid()
     if sys.platform == "linux":  # A process that detaches itself then comes here, and not to init.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     child = os.fork()
-    if not child:
+    if child == 0:
         os.setsid()
         for number, stream in enumerate(streams):
             os.dup2(stream, number)
     for stream in streams:
         os.close(stream)
-    if not child:
+    if child == 0:
         return
     try:
         try:
-            connection.sendall(child.to_bytes(4, signed=True))
+            connection.sendall(child.to_bytes(_INTEGER_BYTES, signed=True))
             code = _wait(child, connection)
         finally:
             _kill_all(child)
-        connection.sendall(code.to_bytes(4, signed=True))
+        connection.sendall(code.to_bytes(_INTEGER_BYTES, signed=True))
     finally:
         os._exit(0)
 
@@ -162,7 +167,7 @@ def _kill_all(group: int) -> None:
                 os.waitpid(-1, 0)
 
 
-def become(request: Request) -> int:
+def run_request(request: Request) -> int:
     """Do what a new process with this request's words would do, and return its exit code."""
     words = request["words"]
     os.chdir(request["directory"])
@@ -222,10 +227,10 @@ def _prepare_trial(seed: int, folder: Path) -> None:
     numpy.random.seed(seed)
     torch.manual_seed(seed)
     # In a new interpreter, the script's own profile.py would be found before the library's.
-    own = {file.stem for file in folder.glob("*.py")}
-    own |= {file.parent.name for file in folder.glob("*/__init__.py")}
-    own -= {"__main__", "orchestrator", *sys.builtin_module_names}
-    for name in [name for name in sys.modules if name.partition(".")[0] in own]:
+    shadowed = {file.stem for file in folder.glob("*.py")}
+    shadowed |= {file.parent.name for file in folder.glob("*/__init__.py")}
+    shadowed -= {"__main__", "orchestrator", *sys.builtin_module_names}
+    for name in [name for name in sys.modules if name.partition(".")[0] in shadowed]:
         del sys.modules[name]
 
 
@@ -233,9 +238,12 @@ def _run_script(file: str) -> int:
     try:
         runpy.run_path(file, run_name="__main__")
     except SystemExit as end:
-        if not isinstance(end.code, int | None):
-            print(end.code, file=sys.stderr)
-        return end.code if isinstance(end.code, int) else int(end.code is not None)
+        if end.code is None:
+            return 0
+        if isinstance(end.code, int):
+            return end.code
+        print(end.code, file=sys.stderr)
+        return 1
     except Exception as error:
         frames = error.__traceback__
         while frames and frames.tb_frame.f_code.co_filename != file:
@@ -245,7 +253,7 @@ def _run_script(file: str) -> int:
     return 0
 
 
-def leave(codes: list[int]) -> None:
+def exit_quickly(codes: list[int]) -> None:
     """Exit at once. This is the last exit handler, after the script's threads and handlers.
 
     Python would go on to take torch apart, which costs as much as a small trial. That is needed
@@ -262,14 +270,14 @@ def leave(codes: list[int]) -> None:
             os._exit(codes[0])
 
 
-def main(door: int, owner: int, modules: list[str]) -> None:
+def main(listener: int, owner: int, modules: list[str]) -> None:
     exit_codes: list[int] = []
-    atexit.register(leave, exit_codes)
+    atexit.register(exit_quickly, exit_codes)
     preload(modules)
-    request = serve(socket.socket(fileno=door), owner)
+    request = serve(socket.socket(fileno=listener), owner)
     if request is None:
         os._exit(0)
-    exit_codes.append(become(request))
+    exit_codes.append(run_request(request))
     sys.exit(exit_codes[0])
 
 

@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING, Literal
 from orchestrator import environment
 from orchestrator.checkpoint.model_folder import whole_description
 from orchestrator.config.experiment import Experiment
-from orchestrator.control.context import JobContext
+from orchestrator.control.backend import Backend, JobContext
 from orchestrator.control.controller import Controller
 from orchestrator.control.datasets import prepare_for
-from orchestrator.control.early_claim import EarlyClaim
 from orchestrator.control.events import Event, Interrupted, TestRequested
 from orchestrator.control.local_backend import LocalBackend
-from orchestrator.control.loop import Backend, Loop
+from orchestrator.control.loop import EarlyClaim, Loop
 from orchestrator.errors import InputError, OrchestratorError, RunError
 from orchestrator.jobs import best
 from orchestrator.jobs.baselines import Baselines

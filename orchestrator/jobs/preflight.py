@@ -8,7 +8,7 @@ from orchestrator.jobs.directions import with_directions
 from orchestrator.programs.checks import check_delivery
 from orchestrator.runs.journal import FORMAT
 from orchestrator.search.comparable import refuse_other_targets, refuse_unlike_settings
-from orchestrator.search.pbt_checks import check_pbt
+from orchestrator.search.pbt import check_pbt
 from orchestrator.search.schedulers import check_promotion
 from orchestrator.search.start_from import read_start
 from orchestrator.worker.checks import Scope, check_metrics, require, users_code

@@ -12,7 +12,7 @@ from typing import Any
 
 from orchestrator.cluster import local_ray
 from orchestrator.cluster.connect import choose_address, joined
-from orchestrator.control.queueing.listing import list_queue
+from orchestrator.control.queueing.actor import list_queue
 from orchestrator.errors import InputError, RunError
 from orchestrator.forking import client
 
@@ -48,7 +48,7 @@ def _on_cluster(address: str) -> list[dict[str, Any]]:
 def _on_local_ray(shared: local_ray.LocalRay) -> list[dict[str, Any]]:
     """A connection to its keeper holds it meanwhile, since Ray kills a process that loses it."""
     with client.connect(shared.socket_path) or contextlib.nullcontext():
-        held = local_ray.tell(shared.socket_path, "status")
+        held = local_ray.ask_keeper(shared.socket_path, "status")
         return _on_cluster(held.address) if held and held.jobs else []
 
 

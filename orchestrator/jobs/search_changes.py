@@ -15,7 +15,7 @@ from orchestrator.errors import InputError, some
 from orchestrator.redact import masked
 from orchestrator.runs.state import Event, JobState
 from orchestrator.search.comparable import refuse_other_targets, refuse_unlike_settings
-from orchestrator.search.pbt_checks import check_pbt
+from orchestrator.search.pbt import check_pbt
 from orchestrator.search.start_from import read_start, unswept_for
 from orchestrator.storage import Folder
 from orchestrator.usercode.snapshot import edited_sources, uncopied_sources

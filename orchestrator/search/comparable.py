@@ -17,8 +17,8 @@ from orchestrator.errors import InputError
 from orchestrator.storage import Folder
 from orchestrator.worker.runners import runner_for
 
-_OF_THE_RANKING = ("train.metric", "train.mode")
-_LEAVE_THE_TARGETS = {
+_RANKING_SETTINGS = ("train.metric", "train.mode")
+_KEEP_THE_TARGETS = {
     *("categories", "shape", "mean", "std", "transform"),
     *("shuffle", "stride", "soft_targets", "weight", "loader_workers"),
 }
@@ -26,6 +26,8 @@ _LEAVE_THE_TARGETS = {
 _LOSS_WORDS = {"loss", "objective", "objectives"}
 _SAMPLE_ROWS = 5000
 _BATCH_ROWS = 64
+_TOLERANCE = 1e-4
+"""Targets are the same if they differ by at most this share of the largest."""
 
 
 def refuse_unlike_settings(experiment: Experiment) -> None:
@@ -36,7 +38,7 @@ def refuse_unlike_settings(experiment: Experiment) -> None:
     if not runner_for(experiment).has_data:
         return
     trials = _trials(experiment, ("data", "train"))
-    if keys := _differing(trials, _OF_THE_RANKING):
+    if keys := _differing(trials, _RANKING_SETTINGS):
         raise InputError(f"{keys[0]} cannot be swept: all trials are ranked in one way.")
     if _differing(trials, ["train.metrics"]):
         raise InputError(
@@ -47,9 +49,10 @@ def refuse_unlike_settings(experiment: Experiment) -> None:
             f"{keys[0]} cannot be swept: it changes the rows or the targets that a trial is judged "
             "on, so the easiest problem would win. Give each value a run of its own."
         )
-    by_loss = "val/loss" in given_modes(experiment, "sweep")
-    if by_loss and (keys := [*_differing(trials, LOSS_SETTINGS), *_loss_arguments(experiment)]):
-        raise _other_loss(keys[0])
+    if _ranks_by_loss(experiment):
+        keys = _differing(trials, LOSS_SETTINGS) + _loss_arguments(experiment)
+        if keys:
+            raise _other_loss(keys[0])
 
 
 def refuse_other_targets(experiment: Experiment) -> None:
@@ -73,8 +76,7 @@ def refuse_other_targets(experiment: Experiment) -> None:
                 f"validation rows or targets ({expected.rows:,} and {targets.rows:,} rows were "
                 "compared). Give each value a run of its own."
             )
-        by_loss = "val/loss" in given_modes(experiment, "sweep")
-        if by_loss and not _same(targets.as_trained, expected.as_trained):
+        if _ranks_by_loss(experiment) and not _same(targets.as_trained, expected.as_trained):
             raise _other_loss(keys)
 
 
@@ -82,25 +84,29 @@ def judged_alike(earlier: Experiment, experiment: Experiment) -> bool:
     """Whether the score of an earlier sweep's trial means what those of this sweep will."""
     if earlier.run or experiment.run:
         return bool(earlier.run and experiment.run)
-    pair = [_with_split_seed(earlier), _with_split_seed(experiment)]
+    before, now = _with_split_seed(earlier), _with_split_seed(experiment)
     keys = list(PROBLEM_SETTINGS)
-    if "val/loss" in given_modes(experiment, "sweep"):
+    if _ranks_by_loss(experiment):
         keys += LOSS_SETTINGS
     if "validation" in experiment.data.sources():
         keys.remove("data.seed")
     else:
         keys.append("data.train")
     return all(
-        _wherever_it_lies(_setting(pair[0], key)) == _wherever_it_lies(_setting(pair[1], key))
+        _without_folders(_setting(before, key)) == _without_folders(_setting(now, key))
         for key in keys
         if key not in experiment.sweep.space
     )
 
 
-def _wherever_it_lies(setting: Any) -> Any:
+def _ranks_by_loss(experiment: Experiment) -> bool:
+    return "val/loss" in given_modes(experiment, "sweep")
+
+
+def _without_folders(setting: Any) -> Any:
     """Reduce paths to file names, since a project may have been moved since its last sweep."""
     if isinstance(setting, dict):
-        return {key: _wherever_it_lies(value) for key, value in setting.items()}
+        return {key: _without_folders(value) for key, value in setting.items()}
     return PurePath(setting).name if isinstance(setting, str) else setting
 
 
@@ -130,8 +136,12 @@ def _trials(experiment: Experiment, sections: Sequence[str]) -> list[Experiment]
 
 
 def _differing(trials: Sequence[Experiment], keys: Sequence[str]) -> list[str]:
-    first, *others = ([_setting(trial, key) for key in keys] for trial in trials)
-    return [key for place, key in enumerate(keys) if any(o[place] != first[place] for o in others)]
+    differing = []
+    for key in keys:
+        first, *others = [_setting(trial, key) for trial in trials]
+        if any(other != first for other in others):
+            differing.append(key)
+    return differing
 
 
 def _setting(experiment: Experiment, key: str) -> Any:
@@ -163,7 +173,7 @@ def _other_loss(key: str) -> InputError:
 
 def _reading(experiment: Experiment) -> dict[str, Any]:
     """Return the settings of `data` that may change the validation rows or their targets."""
-    data, harmless = data_of(experiment), set(_LEAVE_THE_TARGETS)
+    data, harmless = data_of(experiment), set(_KEEP_THE_TARGETS)
     if not data.window:  # Only a series' targets are left unscaled without it.
         harmless.add("normalize")
     if data.targets:  # Otherwise the tokens are the targets.
@@ -217,4 +227,4 @@ def _same(one: Any, other: Any) -> bool:
         return False
     if one.dtype.kind != "f" or other.dtype.kind != "f":
         return bool(np.array_equal(one, other))
-    return bool(np.allclose(one, other, rtol=0, atol=1e-4 * np.abs(one).max(initial=0)))
+    return bool(np.allclose(one, other, rtol=0, atol=_TOLERANCE * np.abs(one).max(initial=0)))

@@ -22,7 +22,7 @@ _SEED_PARAMETERS = (
     "random_state_seed",  # HyperOpt and HEBO
     "random_state",  # BayesOpt
 )
-_CHANGE_TRIALS = (
+_SCHEDULERS_THAT_CHANGE_TRIALS = (
     schedulers.PopulationBasedTraining,
     schedulers.PopulationBasedTrainingReplay,
     schedulers.ResourceChangingScheduler,
@@ -60,7 +60,7 @@ def build_scheduler(sweep: SweepConfig, objectives: Mapping[str, str]) -> schedu
     assert config is not None
     ranking = _ranking(objectives)
     scheduler = _build(config, "sweep.scheduler", schedulers.TrialScheduler, ranking)
-    if isinstance(scheduler, _CHANGE_TRIALS):
+    if isinstance(scheduler, _SCHEDULERS_THAT_CHANGE_TRIALS):
         raise InputError(
             f"sweep.scheduler: {type(scheduler).__name__} changes a trial's settings or resources "
             "while it runs, and here a scheduler may only stop or pause it. For population-based "

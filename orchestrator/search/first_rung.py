@@ -15,21 +15,25 @@ from orchestrator.training.plan import Plan
 
 _PARTS = 5
 """The first rung lies after one of so many equal parts of a trial."""
-_OF_UNKNOWN_LENGTH = 3
+_GRACE_FOR_UNKNOWN_LENGTH = 3
+_STEPS_OF_UNKNOWN_EPOCH = 1000
+"""Where the number of rows does not matter, any long epoch will do."""
 
 
 def asha_of(experiment: Experiment, state: JobState) -> AshaConfig | None:
     """Return the sweep's ASHA, if it has one, with a number for `grace`."""
     asha = experiment.sweep.asha
-    if not asha or asha.grace != "auto":
-        return asha or None
+    if not asha:
+        return None
+    if asha.grace != "auto":
+        return asha
     return asha.model_copy(update={"grace": state.grace or choose_grace(experiment)})
 
 
 def choose_grace(experiment: Experiment, train_rows: int | None = None) -> int:
     """Where trials differ in length, the shortest decides, so that each one reaches the rung."""
     if experiment.run:
-        return _OF_UNKNOWN_LENGTH
+        return _GRACE_FOR_UNKNOWN_LENGTH
     return min(_grace_of(train, train_rows) for train in _trainings(experiment))
 
 
@@ -50,9 +54,9 @@ def _depends_on_rows(train: TrainConfig) -> bool:
 
 def _grace_of(train: TrainConfig, train_rows: int | None) -> int:
     if train_rows is None and _depends_on_rows(train):
-        grace = _OF_UNKNOWN_LENGTH
+        grace = _GRACE_FOR_UNKNOWN_LENGTH
     else:
-        plan = Plan.of(train, train_rows or 1000 * train.batch_size)  # Any long epoch will do.
+        plan = Plan.of(train, train_rows or _STEPS_OF_UNKNOWN_EPOCH * train.batch_size)
         validations = math.ceil(plan.total / plan.eval_every)
         grace = math.ceil(validations / _PARTS)
     # With patience the planned length is only a limit, and often far beyond any trial's end.

@@ -11,7 +11,9 @@ from orchestrator.search.unit_cube import Points
 
 _LENGTH, _NOISE = 1.0, 0.1
 """The medians of the log-normal priors of the length scales and of the noise."""
-_STEPS = 8
+_MOST_EVALUATIONS = 8
+_LOG_RANGE = 4
+"""How far the logarithm of a hyperparameter may move from its prior."""
 
 
 class GaussianProcess:
@@ -19,14 +21,15 @@ class GaussianProcess:
 
     def __init__(self, features: Points, targets: Points) -> None:
         self._features, self._targets = features, targets
-        self._prior = np.log([*[_LENGTH] * features.shape[1], 1.0, _NOISE])
+        lengths, variance = [_LENGTH] * features.shape[1], 1.0
+        self._prior = np.log([*lengths, variance, _NOISE])
         found = optimize.minimize(
             self._loss,
             self._prior,
             jac=True,
             method="L-BFGS-B",
-            bounds=[(centre - 4, centre + 4) for centre in self._prior],
-            options={"maxfun": _STEPS},
+            bounds=[(centre - _LOG_RANGE, centre + _LOG_RANGE) for centre in self._prior],
+            options={"maxfun": _MOST_EVALUATIONS},
         )
         self._condition(found.x)
 

@@ -10,7 +10,9 @@ from orchestrator.runs.state import JobState
 from orchestrator.runs.trial_state import TrialState
 
 Curve = list[tuple[str, int, float]]
-_TELLING_VALUES = 4
+_FEWEST_DISTINCT_VALUES = 4
+"""Two curves with fewer distinct values may be equal by chance."""
+_ROUNDED_DIGITS = 4
 
 
 def keys_that_changed_no_score(state: JobState) -> list[str]:
@@ -34,19 +36,25 @@ def _may_tie_by_chance(trial: TrialState, curve: Curve) -> bool:
     """An accuracy or a rounded loss has few values, and poor trials often begin with the same."""
     if trial.status != "stopped":
         return False
-    if any("loss" in metric and value != round(value, 4) for metric, _, value in curve):
+    if any(
+        "loss" in metric and value != round(value, _ROUNDED_DIGITS) for metric, _, value in curve
+    ):
         return False
-    return len({value for _, _, value in curve}) < _TELLING_VALUES
+    return len({value for _, _, value in curve}) < _FEWEST_DISTINCT_VALUES
 
 
 def untried_rivals(state: JobState, experiment: Experiment, winner: TrialState) -> dict[str, Any]:
     """Return another trial's value for each key of the user's code whose effect is in doubt."""
     keys = [key for key in winner.draw if goes_to_users_code(experiment, key)]
-    curves = _curves(state) if keys else {}
-    idle = keys_that_changed_no_score(state) if keys else []
+    if not keys:
+        return {}
+    curves, idle = _curves(state), keys_that_changed_no_score(state)
+    draws = [state.trials[name].draw for name in curves]
     rivals: dict[str, Any] = {}
-    for key in (k for k in keys if k not in idle and not _shown_to_matter(state, {k}, curves)):
-        others = [d[key] for name in curves if key in (d := state.trials[name].draw)]
+    for key in keys:
+        if key in idle or _shown_to_matter(state, {key}, curves):
+            continue
+        others = [draw[key] for draw in draws if key in draw]
         furthest = max(others, key=lambda value: abs(value - winner.draw[key]), default=None)
         if furthest not in (None, winner.draw[key]):
             rivals |= experiment.sweep.values_of({key: furthest})
@@ -54,14 +62,14 @@ def untried_rivals(state: JobState, experiment: Experiment, winner: TrialState) 
 
 
 def _curves(state: JobState) -> dict[str, Curve]:
-    sound = (t for t in state.searched if t.status in ("completed", "stopped") and t.verdicts)
+    scored = (t for t in state.searched if t.status in ("completed", "stopped") and t.verdicts)
     curves = {
         t.key: [
             (p.metric, p.step, p.value)
             for p in t.points
             if p.metric.startswith("val/") or p.metric == state.metric
         ]
-        for t in sound
+        for t in scored
     }
     return {key: curve for key, curve in curves.items() if curve}
 

@@ -4,6 +4,7 @@ Every decision follows from the seed and the job's state, so a resume needs no r
 """
 
 import math
+import re
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -12,18 +13,30 @@ import numpy as np
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.space import Dimension, Draw, Space, active_draw
 from orchestrator.config.sweep import PbtConfig
+from orchestrator.errors import InputError
 from orchestrator.runs.state import JobState
-from orchestrator.runs.trial_state import TrialState
+from orchestrator.runs.trial_state import Copy, TrialState
 from orchestrator.search.samplers import sample
 from orchestrator.training.contract import Membership
+from orchestrator.worker.runners import runner_for
 
 _RATE = "optimizer.lr"
 _REPLACED_SHARE = 0.25
 _REDRAW_CHANCE = 0.25
 _FACTORS = (0.8, 1.25)
 """A key on a log scale is perturbed by one of these factors."""
-_STEP = 0.1
+_PERTURBATION_STEP = 0.1
 """Any other range is perturbed by this share of its width."""
+_TAKEN_AS_THEY_ARE = (
+    *("optimizer.lr", "optimizer.weight_decay", "optimizer.betas"),
+    *("train.grad_clip", "train.label_smoothing", "train.huber_delta"),
+    *("train.distill.alpha", "train.distill.temperature"),
+)
+_TAKEN_IF_REAL = re.compile(
+    r"optimizer\.(?!initial_accumulator_value$).+"
+    r"|train\.(ema_decay|loss\..+)"
+    r"|model\..*(dropout|drop_path|drop_rate)\w*"
+)
 
 
 class Replacement(NamedTuple):
@@ -49,11 +62,7 @@ class Pbt:
         if not member.copies:
             return Membership(pause_at)
         copy = member.copies[-1]
-        rate, donors_rate = (params.get(_RATE) for params in (copy.params, copy.donor_params))
-        factor: float | None = 1.0
-        if rate != donors_rate:
-            factor = rate / donors_rate if rate is not None and donors_rate else None
-        return Membership(pause_at, copy.step, factor)
+        return Membership(pause_at, copy.step, _rate_factor(copy))
 
     def ends_generation(self, member: TrialState, step: int) -> bool:
         """Whether the member is to wait for the others after its validation at `step`."""
@@ -113,31 +122,44 @@ class Pbt:
         return active_draw(self._space, changed)
 
 
-def _neighbours(dimension: Dimension, place: float) -> Sequence[float]:
+def _rate_factor(copy: Copy) -> float | None:
+    """Return the ratio of a member's learning rate to its donor's, or None if there is none."""
+    rate, donors_rate = copy.params.get(_RATE), copy.donor_params.get(_RATE)
+    if rate == donors_rate:
+        return 1.0
+    if rate is None or not donors_rate:
+        return None
+    return float(rate / donors_rate)
+
+
+def _neighbours(dimension: Dimension, current: float) -> Sequence[float]:
     """Return the neighbouring values that the key may take. A choice of names has only itself."""
     if dimension.choice:
         places = list(dimension.places or ())
-        if place not in places:  # A resume has taken it away.
+        if current not in places:  # A resume has taken it away.
             return places
         if not all(type(value) in (int, float) for value in dimension.offered):
-            return [place]
+            return [current]
         places.sort(key=dimension.value_at)
-        index = places.index(int(place))
-        return [places[i] for i in (index - 1, index + 1) if 0 <= i < len(places)] or [place]
+        index = places.index(int(current))
+        return [places[i] for i in (index - 1, index + 1) if 0 <= i < len(places)] or [current]
     assert dimension.bounds
     low, high = dimension.bounds
     if dimension.is_log:
-        lower, higher = (place * factor for factor in _FACTORS)
+        lower, higher = (current * factor for factor in _FACTORS)
     else:
-        lower, higher = place - _STEP * (high - low), place + _STEP * (high - low)
+        lower, higher = (
+            current - _PERTURBATION_STEP * (high - low),
+            current + _PERTURBATION_STEP * (high - low),
+        )
     if dimension.is_whole:
         lower, higher = math.floor(lower), math.ceil(higher)
     within = [min(max(value, low), high) for value in (lower, higher)]
-    return [value for value in within if value != place] or [place]
+    return [value for value in within if value != current] or [current]
 
 
 def keys_that_copies_ignore(state: JobState) -> list[str]:
-    """Return the keys in which copies differed from their donors, if none has had a score of its own.
+    """Return the keys in which copies differed from donors, if none had a score of its own.
 
     Code that loads an optimizer's state gets the donor's rate back with it.
     """
@@ -145,12 +167,12 @@ def keys_that_copies_ignore(state: JobState) -> list[str]:
     alike = 0
     for member in state.searched:
         for copy in member.copies:
-            own = _score_after(member, copy.step, state.metric)
-            donors = _score_after(state.trials[copy.donor], copy.step, state.metric)
+            score = _score_after(member, copy.step, state.metric)
+            donors_score = _score_after(state.trials[copy.donor], copy.step, state.metric)
             changed = {key for key in copy.params if copy.params[key] != copy.donor_params.get(key)}
-            if own is None or donors is None or not changed:
+            if score is None or donors_score is None or not changed:
                 continue
-            if own != donors:
+            if score != donors_score:
                 return []
             keys |= changed
             alike += 1
@@ -160,3 +182,74 @@ def keys_that_copies_ignore(state: JobState) -> list[str]:
 def _score_after(trial: TrialState, step: int, metric: str) -> float | None:
     later = (metrics[metric] for at, metrics in trial.validations(metric) if at > step)
     return next(later, None)
+
+
+def check_pbt(experiment: Experiment) -> None:
+    """Refuse a population whose members could not go on from each other's checkpoints."""
+    sweep = experiment.sweep
+    if not sweep.pbt:
+        return
+    if obstacle := _obstacle(experiment):
+        raise InputError(f"sweep.scheduler: pbt {obstacle}")
+    for key, dimension in sweep.space.items():
+        if reason := _why_fixed(key, dimension):
+            raise InputError(
+                f"sweep.space: pbt cannot change {key}, since a member goes on from another's "
+                f"checkpoint. {reason} Give it one value outside the space, or use ASHA."
+            )
+    for number in range(len(sweep.start_from)):
+        _, unswept = sweep.given_for(number)
+        if unswept:
+            key = next(iter(unswept))
+            raise InputError(
+                f"sweep.start_from: {key} is not in sweep.space, and the members of a population "
+                "differ in nothing else."
+            )
+
+
+def _obstacle(experiment: Experiment) -> str | None:
+    if not runner_for(experiment).can_pause:
+        return (
+            "pauses trials and copies their checkpoints. If your code goes on from a checkpoint "
+            "in trial.folder, set `resumable: true`."
+        )
+    if experiment.run:
+        return None
+    if experiment.train.keep_checkpoints == 0:
+        return "copies checkpoints, and train.keep_checkpoints is 0."
+    if experiment.data.folds:
+        return "copies one model's checkpoint, and data.folds trains several."
+    return None
+
+
+def _why_fixed(key: str, dimension: Dimension) -> str | None:
+    if key.startswith("params."):
+        if _is_real(dimension):
+            return None
+        return "Whole numbers and names may shape your code's, so only real numbers can change."
+    if key == "train.precision":
+        has_fp16 = "fp16" in dimension.offered
+        return "Only a checkpoint of fp16 has a loss scale." if has_fp16 else None
+    if key in ("schedule", "schedule.name"):
+        names = [_name_of_choice(choice) for choice in dimension.offered]
+        is_mixed = "plateau" in names and any(name != "plateau" for name in names)
+        return "Only a checkpoint of plateau has its drops so far." if is_mixed else None
+    if key.startswith("schedule.") or key in _TAKEN_AS_THEY_ARE:
+        return None
+    if _TAKEN_IF_REAL.fullmatch(key) and _is_real(dimension):
+        return None
+    return (
+        "That can take another rate, weight decay, momentum, schedule, dropout, clipping or label "
+        "smoothing."
+    )
+
+
+def _name_of_choice(choice: object) -> object:
+    return choice.get("name") if isinstance(choice, dict) else choice
+
+
+def _is_real(dimension: Dimension) -> bool:
+    if not dimension.choice:
+        return not dimension.is_whole
+    kinds = set(map(type, dimension.offered))
+    return float in kinds and kinds <= {int, float}

@@ -2,16 +2,17 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from orchestrator.config.experiment import Experiment
 from orchestrator.config.resolved import best_validation_by
 from orchestrator.config.space import Draw, active_draw, fits
 from orchestrator.config.sweep import dotted
+from orchestrator.runs.groups import differ, spread
 from orchestrator.runs.recorder import Recorder
 from orchestrator.runs.state import repeat_seed
 from orchestrator.runs.trial_state import TrialState, trial_key
-from orchestrator.search import confirm
 from orchestrator.search.samplers import RandomSearch
 from orchestrator.search.start_from import chosen_for, start_draw, unswept_for
 from orchestrator.worker.runners import runner_for
@@ -56,19 +57,20 @@ class Planner:
         return len(self.state.unfinished) + self.remaining_trials() + len(self._missing_repeats())
 
     def searching(self) -> bool:
-        return bool(self.remaining_trials()) or any(
-            not t.repeat for t in self.state.unfinished.values()
-        )
+        if self.remaining_trials():
+            return True
+        return any(not trial.repeat for trial in self.state.unfinished.values())
 
     def remaining_trials(self) -> int:
         left = self.state.planned - len(self.state.searched)
         return 0 if left and self.out_of_time() else left
 
     def out_of_time(self) -> bool:
-        spent = self._budget is not None and self._journal.seconds > self._budget
-        if spent and self.state.trials:
-            self.notice("The time budget is spent: trials stop at their next validation.")
-        return spent and bool(self.state.trials)
+        """Whether the time budget is spent. A job gets its first trial in any case."""
+        if self._budget is None or self._journal.seconds <= self._budget or not self.state.trials:
+            return False
+        self.notice("The time budget is spent: trials stop at their next validation.")
+        return True
 
     def choices(self, key: str) -> list[Any] | None:
         """Return the choices of a key of the search space, as the user wrote them."""
@@ -77,9 +79,9 @@ class Planner:
     def params_of(self, draw: Draw) -> dict[str, Any]:
         """Return the values that a draw stands for, as the user wrote them."""
         params = {}
-        for key, place in draw.items():
+        for key, drawn in draw.items():
             choices = self.choices(key)
-            params[key] = choices[int(place)] if choices else place
+            params[key] = choices[int(drawn)] if choices else drawn
         return params
 
     def first_draw(self, number: int) -> Draw | None:
@@ -136,13 +138,16 @@ class Planner:
 
         A scheduler judges first seeds alone, so under one the others wait for the search's end.
         """
-        if self._seeds == 1 or self._has_scheduler or not (missing := self._missing_repeats()):
+        if self._seeds == 1 or self._has_scheduler:
+            return None
+        missing = self._missing_repeats()
+        if not missing:
             return None
         origin, repeat = missing[0]
         return self.add(origin.draw, origin, repeat)
 
-    def add_unjudged(self) -> list[TrialState]:
-        """Add the new trials that need no scheduler: a single run, or the repeats after a search."""
+    def add_unscheduled(self) -> list[TrialState]:
+        """Add the trials that need no scheduler: a single run, or the repeats after a search."""
         if self.state.kind == "train":
             return [self.add({})] if self.remaining_trials() else []
         missing = self._missing_repeats()
@@ -157,9 +162,14 @@ class Planner:
         leaders = self._leaders()
         if not leaders or self.outstanding():
             return next(iter(self.state.contenders()), None)
-        metric, runs = self.state.metric, {t.number: self._repeats(t) for t in leaders}
+        return self._confirmed_winner(leaders)
+
+    def _confirmed_winner(self, leaders: list[TrialState]) -> TrialState:
+        """Rank the leaders by their repeats, record the ranking, and return the best one's run."""
+        metric = self.state.metric
+        runs = {leader.number: self._repeats(leader) for leader in leaders}
         scores = {number: [t.score(metric) for t in repeats] for number, repeats in runs.items()}
-        confirmation = confirm.rank(scores, self.state.mode)
+        confirmation = rank_by_repeats(scores, self.state.mode)
         self._journal.record("confirmed", confirmation=confirmation)
         first = confirmation["ranking"][0]
         origin = self.state.trials[trial_key(first["trial"])]
@@ -204,11 +214,40 @@ class Planner:
         return self.state.searched
 
     def _repeat_numbers(self) -> range:
-        return range(1, self._confirm.seeds + 1 if self._confirm else self._seeds)
+        if self._confirm:
+            return range(1, self._confirm.seeds + 1)
+        return range(1, self._seeds)
 
     def _repeats(self, origin: TrialState) -> list[TrialState]:
         return [self.state.trials[trial_key(origin.number, r)] for r in self._repeat_numbers()]
 
     def _missing_repeats(self) -> list[tuple[TrialState, int]]:
-        wanted = [(origin, r) for origin in self._to_repeat() for r in self._repeat_numbers()]
-        return [(o, r) for o, r in wanted if trial_key(o.number, r) not in self.state.trials]
+        return [
+            (origin, repeat)
+            for origin in self._to_repeat()
+            for repeat in self._repeat_numbers()
+            if trial_key(origin.number, repeat) not in self.state.trials
+        ]
+
+
+def rank_by_repeats(scores: Mapping[int, Sequence[float | None]], mode: str) -> dict[str, Any]:
+    """Rank trials by their scores on fresh seeds, where None is a run that diverged or failed.
+
+    The search's own score is left out: it is the luckiest of many, and so too good. A setting
+    that lost a run has no mean and comes last. `tied_with` lists the trials that Welch's t-test
+    cannot tell from the first.
+    """
+    ranking = [_ranking_entry(trial, runs) for trial, runs in scores.items()]
+    sign = 1 if mode == "min" else -1
+    ranking.sort(key=lambda entry: math.inf if entry["mean"] is None else sign * entry["mean"])
+    first, *rest = ranking
+    tied = [e["trial"] for e in rest if e["mean"] is not None and not _differ(first, e)]
+    return {"ranking": ranking, "tied_with": tied}
+
+
+def _ranking_entry(trial: int, runs: Sequence[float | None]) -> dict[str, Any]:
+    return {"trial": trial, "scores": list(runs), **spread(runs)}
+
+
+def _differ(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    return differ(one, len(one["scores"]), other, len(other["scores"]))

@@ -66,7 +66,7 @@ class Promotion:
         self._no_more_trials = self._has_settled = False
         self._finishing: set[str] | None = None
         """Once the search is over, the only trials that go on."""
-        self._recall(state, replay)
+        self._restore(state, replay)
 
     def answer(self, message: ToScheduler) -> list[FromScheduler]:
         answers: list[FromScheduler] = []
@@ -92,7 +92,7 @@ class Promotion:
                 answers.append(Settled())
         return answers
 
-    def _recall(self, state: JobState, replay: Replay) -> None:
+    def _restore(self, state: JobState, replay: Replay) -> None:
         for trial in state.searched:
             results = replay.results.get(trial.key, [])
             waiting: tuple[int, _Entry] | None = None
@@ -165,8 +165,8 @@ class Promotion:
             is_complete = self._no_more_trials and all(
                 reached >= level for reached in self._training.values()
             )
-            places = max(math.ceil(share), LEADERS) if is_complete else math.floor(share)
-            while rung.candidates and bisect.bisect(rung.results, rung.candidates[0]) <= places:
+            quota = max(math.ceil(share), LEADERS) if is_complete else math.floor(share)
+            while rung.candidates and bisect.bisect(rung.results, rung.candidates[0]) <= quota:
                 promoted.append(self._take(rung.candidates[0].trial))
         return promoted
 

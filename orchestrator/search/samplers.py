@@ -68,15 +68,16 @@ class GridSearch:
         self._space, self._branches = space, list(conditional_branches(space))
 
     def suggest(self, number: int, history: History, running: Sequence[Draw] = ()) -> Draw:
-        """Return a point in the order of Tune's grid, where the first key by name changes fastest."""
+        """Return a point in Tune's order, in which the first key by name changes fastest."""
         for fixed, free in self._branches:
-            if number >= (size := count_combinations(self._space, free)):
+            size = count_combinations(self._space, free)
+            if number >= size:
                 number -= int(size)
                 continue
             draw = dict(fixed)
             for key in sorted(free):
-                number, place = divmod(number, int(count_combinations(self._space, [key])))
-                draw[key] = (self._space[key].places or ())[place]
+                number, index = divmod(number, int(count_combinations(self._space, [key])))
+                draw[key] = (self._space[key].places or ())[index]
             return active_draw(self._space, draw)
         raise IndexError("The grid has no such point.")
 

@@ -11,6 +11,7 @@ from orchestrator.config.resolved import given_modes, resolved
 from orchestrator.config.space import (
     Dimension,
     Draw,
+    Space,
     active_values,
     condition_holds,
     fits,
@@ -37,25 +38,43 @@ def read_start(experiment: Experiment, skip: int = 0) -> dict[str, list[Any]]:
     folders = [entry for entry in sweep.start_from if isinstance(entry, str)]
     read_folders = sum(isinstance(entry, str) for entry in sweep.start_from[:skip])
     first = [_given_draw(experiment, n) for n in range(skip - read_folders, len(sweep.given))]
-    inherited = []
-    for source, place in enumerate(folders[read_folders:], read_folders + 1):
-        earlier = _earlier_sweep(place, experiment)
+    inherited: list[dict[str, Any]] = []
+    for source, folder in enumerate(folders[read_folders:], read_folders + 1):
+        earlier = _earlier_sweep(folder, experiment)
         diverged = [trial for trial in earlier.searched if trial.status == "diverged"]
         draws = _translated(earlier, [*earlier.ranked(), *diverged], experiment)
         if not any(draw for _, draw in draws):
-            raise InputError(f"{_KEY}: no trial of {place} has a score and values of sweep.space.")
-        before = Experiment._checked(earlier.settings)
-        for trial, draw in draws:
-            if not judged_alike(before._with(chosen_for(before, earlier, trial)), experiment):
-                continue
-            means = earlier.mean_metrics(trial)
-            scored = means.keys() & given_modes(experiment, "sweep")
-            metrics = {name: means[name] for name in scored if trial not in diverged}
-            inherited.append({"draw": draw, "metrics": metrics, "source": source})
-        within = (d for t, d in draws if t not in diverged and d and fits(space, d))
-        if (best := next(within, None)) and best not in first:
+            raise InputError(f"{_KEY}: no trial of {folder} has a score and values of sweep.space.")
+        inherited += _inherited_scores(earlier, draws, experiment, source)
+        best = _best_draw_within(space, draws)
+        if best and best not in first:
             first.append(best)
     return {"first_draws": first, "inherited": inherited}
+
+
+def _inherited_scores(
+    earlier: JobState, draws: list[tuple[TrialState, Draw]], experiment: Experiment, source: int
+) -> list[dict[str, Any]]:
+    """Return the draws and scores of the earlier trials that were judged as this sweep's are."""
+    before = Experiment._checked(earlier.settings)
+    inherited = []
+    for trial, draw in draws:
+        if not judged_alike(before._with(chosen_for(before, earlier, trial)), experiment):
+            continue
+        metrics = {}
+        if trial.status != "diverged":
+            means = earlier.mean_metrics(trial)
+            scored = means.keys() & given_modes(experiment, "sweep")
+            metrics = {name: means[name] for name in scored}
+        inherited.append({"draw": draw, "metrics": metrics, "source": source})
+    return inherited
+
+
+def _best_draw_within(space: Space, ranked: list[tuple[TrialState, Draw]]) -> Draw | None:
+    for trial, draw in ranked:
+        if trial.status != "diverged" and draw and fits(space, draw):
+            return draw
+    return None
 
 
 def start_draw(state: JobState, number: int) -> Draw | None:
@@ -89,9 +108,12 @@ def _given_draw(experiment: Experiment, number: int) -> Draw:
 
     Any other key is drawn later.
     """
-    space, (swept, others) = experiment.sweep.space, experiment.sweep.given_for(number)
+    space = experiment.sweep.space
+    swept, others = experiment.sweep.given_for(number)
     known = [key for key in tree.flatten(resolved(experiment)) if tree.split(key)[0] in SWEEPABLE]
-    for key in others.keys() - known:
+    unknown = [key for key in others if key not in known]
+    if unknown:
+        key = unknown[0]
         hint = suggest(key, [*space, *known])
         raise InputError(f"{_KEY}: {key} is neither in sweep.space nor a trial's setting. {hint}")
     try:
@@ -105,23 +127,25 @@ def _given_draw(experiment: Experiment, number: int) -> Draw:
             raise InputError(f"{_KEY}: {key}={value!r} is not in its {space[key].kind}, {allowed}.")
         draw[key] = place
     for key in reversed(keys_in_order(space)):
-        for name, wanted in (space[key].when or {}).items() if key in draw else ():
+        if key not in draw:
+            continue
+        for name, wanted in (space[key].when or {}).items():
             allowed = places_allowed_by(space[name], wanted)
             if draw.setdefault(name, allowed[0]) not in allowed:
                 raise InputError(f"{_KEY}: {key} is set only when {name} is {wanted}.")
     return draw
 
 
-def _earlier_sweep(place: str, experiment: Experiment) -> JobState:
+def _earlier_sweep(folder: str, experiment: Experiment) -> JobState:
     try:
-        earlier = read_state(Folder.at(place))
+        earlier = read_state(Folder.at(folder))
     except InputError as error:
         raise InputError(f"{_KEY}: {error}") from None
     metric, mode = next(iter(given_modes(experiment, "sweep").items()))
     mode = mode or infer_mode(metric)
     if earlier.metric != metric or mode not in (None, earlier.mode):
         raise InputError(
-            f"{_KEY}: {place} was ranked by {earlier.metric} ({earlier.mode}), and this sweep is "
+            f"{_KEY}: {folder} was ranked by {earlier.metric} ({earlier.mode}), and this sweep is "
             f"by {metric} ({mode}), so its scores say nothing here."
         )
     return earlier
@@ -134,12 +158,13 @@ def _translated(
 
     Trials with a choice that has been dropped since are left out, unless no others remain.
     """
-    before, space, now = (
-        Experiment._checked(earlier.settings),
-        experiment.sweep.space,
-        resolved(experiment),
-    )
-    held = [key for key, own in before.sweep.space.items() if own.choice and key not in space]
+    before = Experiment._checked(earlier.settings)
+    space, now = experiment.sweep.space, resolved(experiment)
+    held = [
+        key
+        for key, dimension in before.sweep.space.items()
+        if dimension.choice and key not in space
+    ]
     fixed, exact, near = resolved(before), [], []
     for trial in trials:
         chosen = chosen_for(before, earlier, trial)
@@ -163,7 +188,9 @@ def _nearest(dimension: Dimension, value: Any) -> float | None:
     if not choices or any(type(number) not in (int, float) for number in (value, *choices)):
         return None
     by_ratio = min(value, *choices) > 0
-    distances = [abs(math.log(own / value) if by_ratio else own - value) for own in choices]
+    distances = [
+        abs(math.log(choice / value) if by_ratio else choice - value) for choice in choices
+    ]
     return dimension.place_of(choices[distances.index(min(distances))])
 
 

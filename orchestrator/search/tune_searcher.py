@@ -21,9 +21,10 @@ from orchestrator.search.samplers import RandomSearch
 from orchestrator.search.searcher import Searcher
 
 _FINISHED = tune.search.Searcher.FINISHED
+_ROUNDING_ERROR = 1e-9
 
 
-class _OwnGenerators:
+class _PrivateGenerators:
     """Some searchers draw from the global generators, which a trial in this process reseeds."""
 
     def __init__(self) -> None:
@@ -51,16 +52,17 @@ class TuneSearcher(Searcher):
         self._variant = variant
         state, sweep = planner.state, experiment.sweep
         self._planner, self._space = planner, sweep.space
-        self._generators = _OwnGenerators()
+        self._generators = _PrivateGenerators()
         with self._generators.in_use():
             self._inner: Any = build_searcher(
                 sweep, experiment.seed, state.objectives, state.format
             )
         self._choices = {key: planner.choices(key) for key in self._space}
         if sweep.search == "tpe":
-            # Optuna takes no list or mapping for a choice, so it gets their places.
+            # Optuna takes no list or mapping for a choice, so it gets their indices.
             for key, choices in self._choices.items():
-                self._choices[key] = choices and list(range(len(choices)))
+                if choices:
+                    self._choices[key] = list(range(len(choices)))
         space = {key: _domain(self._space[key], self._choices[key]) for key in self._space}
         ranking = (state.metric, state.mode) if self._inner.metric is None else (None, None)
         self._call("set_search_properties", *ranking, space)
@@ -166,23 +168,32 @@ class TuneSearcher(Searcher):
 
 def _domain(dimension: Dimension, choices: list[Any] | None) -> Any:
     if choices:
-        return tune.choice([choices[place] for place in dimension.places or ()])
+        return tune.choice([choices[index] for index in dimension.places or ()])
     if dimension.randint:
         return tune.randint(dimension.randint[0], dimension.randint[1] + 1)
     if dimension.lograndint:
         return tune.lograndint(dimension.lograndint[0], dimension.lograndint[1] + 1)
     assert dimension.bounds
-    return (tune.uniform if dimension.uniform else tune.loguniform)(*dimension.bounds)
+    if dimension.uniform:
+        return tune.uniform(*dimension.bounds)
+    return tune.loguniform(*dimension.bounds)
 
 
 def _drawn(key: str, value: Any, dimension: Dimension, choices: list[Any] | None) -> float:
     """Convert a suggested value to the number that the journal keeps."""
-    if choices and (equal := [i for i in dimension.places or () if choices[i] == value]):
-        return next((i for i in equal if type(choices[i]) is type(value)), equal[0])  # 1 == True
+    if choices:
+        equal = [index for index in dimension.places or () if choices[index] == value]
+        same_type = [index for index in equal if type(choices[index]) is type(value)]  # 1 == True
+        if same_type:
+            return same_type[0]
+        if equal:
+            return equal[0]
     if dimension.bounds and isinstance(value, int | float):
-        (low, high), number = dimension.bounds, float(value)
-        if dimension.is_whole and number.is_integer() and low <= number <= high:
-            return int(number)
-        if not dimension.is_whole and low - 1e-9 * abs(low) <= number <= high + 1e-9 * abs(high):
+        low, high = dimension.bounds
+        number = float(value)
+        if dimension.is_whole:
+            if number.is_integer() and low <= number <= high:
+                return int(number)
+        elif low - _ROUNDING_ERROR * abs(low) <= number <= high + _ROUNDING_ERROR * abs(high):
             return min(max(number, low), high)
     raise RunError(f"sweep.search suggested {value!r} for {key}, which is not in sweep.space.")

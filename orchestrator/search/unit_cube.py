@@ -45,8 +45,11 @@ class _Axis:
                 self._ranks[place] = beyond
         self._dimension, self._whole = dimension, bool(places)
         self._bounds = dimension.bounds or (0, len(self.order) - 1)
-        low, high = self._bounds[0] - self._whole / 2, self._bounds[1] + self._whole / 2
-        self._low, self._high = (math.log(low), math.log(high)) if dimension.is_log else (low, high)
+        margin = 0.5 if self._whole else 0.0
+        low, high = self._bounds[0] - margin, self._bounds[1] + margin
+        if dimension.is_log:
+            low, high = math.log(low), math.log(high)
+        self._low, self._high = low, high
 
     def shares(self, places: Points) -> Points:
         if self._dimension.choice:
@@ -110,8 +113,8 @@ class UnitCube:
         fine = np.array([axis.is_fine for axis in self._axes.values()])
         # Any difference in a choice, or in which keys a point has, becomes a vast distance.
         scale = np.where(fine, 1, _FAR)
-        own, others = (np.nan_to_num(each * scale, nan=-_FAR) for each in (points, taken))
-        distances = cdist(own, others, "chebyshev")
+        scaled, others = (np.nan_to_num(each * scale, nan=-_FAR) for each in (points, taken))
+        distances = cdist(scaled, others, "chebyshev")
         rivals = np.maximum((distances <= 1).sum(1), 1)
         ranges = np.maximum((fine & ~np.isnan(points)).sum(1), 1)
         radius = np.minimum(_NEAR, 0.25 / rivals ** (1 / ranges))

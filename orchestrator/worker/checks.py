@@ -38,6 +38,16 @@ class Scope:
 
 
 def check_loop(experiment: Experiment, scope: Scope) -> None:
+    _check_validation(experiment, scope)
+    _check_optimizer_arguments(experiment, scope)
+    if scope.data:
+        _check_inputs(experiment, scope)
+    if scope.code:
+        with users_code():
+            _check_code(experiment, scope)
+
+
+def _check_validation(experiment: Experiment, scope: Scope) -> None:
     if scope.kind == "sweep":
         for variant in scope.variants(experiment, "data"):
             require(validates(variant), "A sweep needs data.validation to rank its trials.")
@@ -49,33 +59,41 @@ def check_loop(experiment: Experiment, scope: Scope) -> None:
             experiment.schedule.name != "plateau",
             "schedule: plateau follows validations: set data.validation.",
         )
+
+
+def _check_optimizer_arguments(experiment: Experiment, scope: Scope) -> None:
     for variant in scope.variants(experiment, "optimizer"):
         for name, value in variant.optimizer.arguments.items():
-            for each in value if isinstance(value, list) else [value]:
-                refuse_range(f"optimizer.{name}", each)
-    if scope.data:
-        from orchestrator.data.prepare.cache import check_sources
+            items = value if isinstance(value, list) else [value]
+            for item in items:
+                refuse_range(f"optimizer.{name}", item)
 
-        for variant in scope.variants(experiment, "data") + (
-            scope.variants(experiment, "model") if experiment.model.name == NAME else []
-        ):
-            check_sources(
-                data_of(variant), scope.format, scope.code and not _can_do_without_target(variant)
-            )
-        for variant in scope.variants(experiment, "train"):
-            _check_folders(variant)
-    if scope.code:
-        with users_code():
-            from orchestrator.training.intent import refuse_own_loop
-            from orchestrator.training.model_factory import check_model_arguments
 
-            for variant in scope.variants(experiment, "model"):
-                factory = check_model_arguments(variant.model)
-                if scope.format > 1:
-                    refuse_own_loop(factory)
-            for section in ("optimizer", "schedule", "train", "data"):
-                for variant in scope.variants(experiment, section):
-                    _check_references(variant)
+def _check_inputs(experiment: Experiment, scope: Scope) -> None:
+    from orchestrator.data.prepare.cache import check_sources
+
+    variants = scope.variants(experiment, "data")
+    if experiment.model.name == NAME:
+        variants += scope.variants(experiment, "model")
+    for variant in variants:
+        data = data_of(variant)
+        needs_target = scope.code and not _can_do_without_target(variant)
+        check_sources(data, scope.format, needs_target)
+    for variant in scope.variants(experiment, "train"):
+        _check_folders(variant)
+
+
+def _check_code(experiment: Experiment, scope: Scope) -> None:
+    from orchestrator.training.intent import refuse_own_loop
+    from orchestrator.training.model_factory import check_model_arguments
+
+    for variant in scope.variants(experiment, "model"):
+        factory = check_model_arguments(variant.model)
+        if scope.format > 1:
+            refuse_own_loop(factory)
+    for section in ("optimizer", "schedule", "train", "data"):
+        for variant in scope.variants(experiment, section):
+            _check_references(variant)
 
 
 def _can_do_without_target(experiment: Experiment) -> bool:
@@ -101,23 +119,23 @@ def require(condition: bool, otherwise: str) -> None:
 
 def _check_folders(experiment: Experiment) -> None:
     train = experiment.train
-    places = {
-        "train.init_from": train.init_from and train.init_from.path,
-        "train.distill.teacher": train.distill and train.distill.teacher,
+    paths = {
+        "train.init_from": train.init_from.path if train.init_from else None,
+        "train.distill.teacher": train.distill.teacher if train.distill else None,
     }
-    for key, place in places.items():
-        require(not place or Folder.at(place).exists(), f"{key}: there is nothing at {place}.")
+    for key, path in paths.items():
+        if path and not Folder.at(path).exists():
+            raise InputError(f"{key}: there is nothing at {path}.")
 
 
 def _check_references(experiment: Experiment) -> None:
     for key, reference in experiment._references():
         found = resolve(reference, key)
         if isinstance(reference, WithArguments):
-            function, takes_rows = (
-                resolve(reference.name, key),
-                key in ("data.transform", "data.collate"),
-            )
-            ours = [*[*parameters_of(function)][:1], "training"] * takes_rows
+            function = resolve(reference.name, key)
+            ours = []
+            if key in ("data.transform", "data.collate"):  # We pass the rows, and `training`.
+                ours = [*list(parameters_of(function))[:1], "training"]
             check_arguments(function, reference.arguments, key, ours=ours)
         elif key in ("data.train", "data.validation", "data.test"):
             _refuse_required_arguments(found, key)
@@ -133,10 +151,11 @@ def _check_references(experiment: Experiment) -> None:
         from orchestrator.training.named_loss import checked_loss
 
         checked_loss(experiment.train.loss)
-    for metric in (metric for metric in experiment.train.metrics if is_reference(metric.name)):
-        from orchestrator.training.named_metrics import checked_metric
+    for metric in experiment.train.metrics:
+        if is_reference(metric.name):
+            from orchestrator.training.named_metrics import checked_metric
 
-        checked_metric(metric)
+            checked_metric(metric)
 
 
 def _refuse_required_arguments(function: Callable[..., Any], key: str) -> None:

@@ -8,7 +8,8 @@ import torch
 
 from orchestrator.errors import InputError
 
-# Gloo's errors are plain RuntimeErrors that name the place in its source.
+# For a dead peer or a timeout Gloo raises a plain RuntimeError, and no `DistError` (torch 2.13).
+# Only its text, which names a line of Gloo's source, sets it apart.
 _FROM_GLOO = re.compile(r"\[[^\]]*gloo/[^\]]*:\d+\]")
 
 

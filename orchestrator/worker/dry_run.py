@@ -1,6 +1,5 @@
 """One update, one validation and a checkpoint round trip on a sample, without Ray."""
 
-import contextlib
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -16,7 +15,7 @@ from orchestrator.data.prepare.cache import prepare
 from orchestrator.data.prepare.prepared import Prepared
 from orchestrator.errors import InputError, RunError
 from orchestrator.storage import Folder
-from orchestrator.training.contract import Observer, Rows, Verdict
+from orchestrator.training.contract import Observer, Rows, TrialData, Verdict
 from orchestrator.training.distributed import SINGLE_PROCESS
 from orchestrator.training.loop import Trainer
 from orchestrator.training.named_metrics import standard_metrics
@@ -67,8 +66,8 @@ class _FirstBatch:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def batches(self, batch_size: int, **place: int) -> Iterator[dict[str, Tensor]]:
-        return islice(self.rows.batches(batch_size, **place), 1)
+    def batches(self, batch_size: int, **options: int) -> Iterator[dict[str, Tensor]]:
+        return islice(self.rows.batches(batch_size, **options), 1)
 
 
 def _asks_for_a_gpu(experiment: Experiment) -> bool:
@@ -87,7 +86,8 @@ def usual_metrics(experiment: Experiment) -> list[str]:
 def dry_run(experiment: Experiment, space: Mapping[str, Dimension] | None = None) -> DryRun:
     """Train for one update, and try whether the user's code uses the keys of `space`."""
     brief = experiment._with(_ONE_UPDATE)
-    if for_gpu := _asks_for_a_gpu(experiment):  # Its real batches might take this CPU an hour.
+    for_gpu = _asks_for_a_gpu(experiment)
+    if for_gpu:  # Its real batches might take this CPU an hour.
         train = experiment.train
         least = _FEW_ROWS * train.grad_accum_steps * experiment.scaling.workers
         brief = brief._with({"train.batch_size": min(train.batch_size, least)})
@@ -97,7 +97,8 @@ def dry_run(experiment: Experiment, space: Mapping[str, Dimension] | None = None
         tried = DryRun(prepare(experiment, folder / "data", engine="local", sample=SAMPLE_ROWS))
         data = tried.data.open()
         if for_gpu:
-            data = replace(data, validation=data.validation and _FirstBatch(data.validation))
+            if data.validation:
+                data = replace(data, validation=_FirstBatch(data.validation))
             rows = brief.train.batch_size
             tried.notice(f"This is meant for a GPU, and was tried on the CPU with {rows} rows.")
         first = Trainer(brief, data, folder, tried).run()
@@ -109,10 +110,18 @@ def dry_run(experiment: Experiment, space: Mapping[str, Dimension] | None = None
         with running_best(brief, data.info, folder, SINGLE_PROCESS) as model:
             tried.parameters = sum(parameter.numel() for parameter in model.parameters())
         for key, dimension in (space or {}).items():
-            one, *others = dimension.extremes()
-            if others and not dimension.when and goes_to_users_code(brief, key):
-                with contextlib.suppress(InputError):
-                    varied = brief._with({key: one, "train.max_steps": None, "train.epochs": 1})
-                    if all(keys_without_effect(varied, data, {key: other}) for other in others):
-                        tried.notice(no_effect_notice(key))
+            if _has_no_effect(brief, data, key, dimension):
+                tried.notice(no_effect_notice(key))
     return tried
+
+
+def _has_no_effect(experiment: Experiment, data: TrialData, key: str, dimension: Dimension) -> bool:
+    """Whether the user's code does the same at each extreme of a swept key."""
+    first, *others = dimension.extremes()
+    if not others or dimension.when or not goes_to_users_code(experiment, key):
+        return False
+    try:
+        varied = experiment._with({key: first, "train.max_steps": None, "train.epochs": 1})
+        return all(keys_without_effect(varied, data, {key: other}) for other in others)
+    except InputError:
+        return False

@@ -18,8 +18,8 @@ PULSE_SECONDS = 0.5
 class Reporter(Supervisor):
     """Gathers a trial's events. They are sent at each pulse, or when the trial needs a reply."""
 
-    def __init__(self, channel: Channel, **place: Any) -> None:
-        super().__init__(**place)
+    def __init__(self, channel: Channel, **fields: Any) -> None:
+        super().__init__(**fields)
         self._channel = channel
         self._events: list[dict[str, Any]] = []
         self._active = True
@@ -99,7 +99,7 @@ class Reporter(Supervisor):
             self._over = True
             self._wake_pulse.set()
             restart = needs_restart or self.needs_restart
-            self._channel.tell(WorkerMessage(self._take_events(), needs_restart=restart, **ending))
+            self._channel.send(WorkerMessage(self._take_events(), needs_restart=restart, **ending))
 
     def _pulse(self) -> None:
         with contextlib.suppress(Disconnected):

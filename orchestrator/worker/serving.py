@@ -17,14 +17,14 @@ from orchestrator.worker.runners import runner_for
 class Worker:
     """Serves requests with no reset between them, as suits a single run or a child process."""
 
-    def __init__(self, channel: Channel, **place: Any) -> None:
-        """`place` has the fields of a `Supervisor`."""
-        self._channel, self._place = channel, place
+    def __init__(self, channel: Channel, **fields: Any) -> None:
+        """`fields` go to each request's `Reporter`, which is a `Supervisor`."""
+        self._channel, self._fields = channel, fields
         self._stores: dict[str, Any] = {}
 
     def handle(self, delivery: Delivery) -> None:
         """Carry out a request. Whatever the user's code raises ends it, and not the worker."""
-        reporter = Reporter(self._channel, **self._place)
+        reporter = Reporter(self._channel, **self._fields)
         try:
             self._carry_out(delivery, reporter)
         except KeyboardInterrupt:
@@ -59,12 +59,12 @@ class Worker:
 class IsolatingWorker(Worker):
     """A worker in which each trial finds the process as the first one did."""
 
-    def __init__(self, channel: Channel, has_gpu: bool = False, **place: Any) -> None:
+    def __init__(self, channel: Channel, has_gpu: bool = False, **fields: Any) -> None:
         import torch.distributed
 
         from orchestrator.usercode.isolation import Isolation
 
-        super().__init__(channel, **place)
+        super().__init__(channel, **fields)
         self._has_gpu = has_gpu
         self._had_group = torch.distributed.is_initialized()
         self._isolation = Isolation()

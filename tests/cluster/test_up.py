@@ -12,7 +12,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from orchestrator.cluster import connect, local_ray, up
+from orchestrator.cluster import connect, local_ray
 from orchestrator.cluster.private import is_running
 from orchestrator.errors import RunError
 from tests.jobs.project import Project, grid
@@ -233,7 +233,7 @@ def test_a_job_that_may_not_share_gets_a_ray_of_its_own(monkeypatch, why):
     monkeypatch.setattr("ray.is_initialized", lambda: False)
     if why == "slurm":
         monkeypatch.setenv("SLURM_JOB_ID", "7")
-        assert "Nothing was started" in up.up(None)
+        assert "Nothing was started" in local_ray.up(None)
     elif why == "another user's folder":
         stranger = os.getuid() + 1
         monkeypatch.setattr(os, "getuid", lambda: stranger)
@@ -250,4 +250,4 @@ def test_a_job_that_may_not_share_gets_a_ray_of_its_own(monkeypatch, why):
     if "folder" in why:
         assert "open to other users" in said[-1]
         with pytest.raises(RunError, match="open to other users"):
-            up.up(None)
+            local_ray.up(None)

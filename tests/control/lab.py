@@ -42,7 +42,7 @@ class Job:
             self.places[number] = [Place(node) for node in nodes]
             self.backend.slots[number] = _Slot(shape)
             self.backend.post(events.SlotGranted(number, shape))
-            ready = partial(self.backend._tell_all, number, WorkerMessage(state="ready"))
+            ready = partial(self.backend._post_from_all_ranks, number, WorkerMessage(state="ready"))
             self.backend.after(STARTING_SECONDS, ready)
             self.first_slot_at = self.first_slot_at or self.lab.now
         self.request = commands.RequestSlots(count, shape, among)

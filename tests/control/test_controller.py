@@ -157,7 +157,7 @@ def test_code_is_blamed_for_a_second_import_only_if_a_first_one_works(imports_at
         starts = [command for command in given if isinstance(command, commands.StartTrial)]
         if starts and not declined:
             declined.append(WorkerMessage(state="declined", failure=Failure("no such file")))
-            turn.backend.post(events.WorkerSaid(starts[0].slot, 0, declined[0]))
+            turn.backend.post(events.WorkerReported(starts[0].slot, 0, declined[0]))
             given = [command for command in given if command not in starts]
         execute(given)
 

@@ -2,7 +2,7 @@ import pytest
 
 from orchestrator import Experiment, InputError
 from orchestrator.cluster.resources import Shape
-from orchestrator.control.packing import Packing
+from orchestrator.control.sizing import Packing
 from orchestrator.failure import Failure
 
 NO_MEMORY = Failure("torch.OutOfMemoryError: CUDA out of memory.")

@@ -9,8 +9,8 @@ import orchestrator
 from orchestrator import InputError
 from orchestrator.cli.main import run
 from orchestrator.cluster.resources import Capacity
-from orchestrator.control.early_claim import EarlyClaim
 from orchestrator.control.events import ClusterMeasured
+from orchestrator.control.loop import EarlyClaim
 from orchestrator.control.queueing import actor
 from orchestrator.control.queueing.claims import EVERYTHING, Grant
 from orchestrator.control.sizing import Sizing

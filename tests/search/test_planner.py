@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from orchestrator.search import confirm
+from orchestrator.search.planner import rank_by_repeats
 from orchestrator.storage import Folder
 from tests.runs.record import experiment_of, open_journal
 from tests.search.offline import Killed, Offline
@@ -143,6 +143,6 @@ def test_confirmation_overrules_a_lucky_winner(tmp_path):
 
 
 def test_a_setting_that_diverges_on_a_fresh_seed_comes_last():
-    ranked = confirm.rank({0: [0.99, None], 1: [0.5, 0.6]}, "max")
+    ranked = rank_by_repeats({0: [0.99, None], 1: [0.5, 0.6]}, "max")
     assert [entry["trial"] for entry in ranked["ranking"]] == [1, 0]
     assert ranked["tied_with"] == []

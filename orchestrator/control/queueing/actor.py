@@ -1,15 +1,18 @@
-"""The named actor that holds a cluster's claims, and answers each with a grant."""
+"""The named actor that answers each claim with a grant, and the functions that reach it."""
 
+import contextlib
 import time
 from dataclasses import dataclass
 from typing import Any
 
 import ray
+from ray.exceptions import GetTimeoutError, RayActorError
 
 from orchestrator.cluster.capacity import nodes_by_id, on_this_node
 from orchestrator.cluster.resources import Node
 from orchestrator.control.queueing.claims import Claim, Grant
 from orchestrator.control.queueing.policy import decide
+from orchestrator.errors import RunError
 
 NAME, NAMESPACE = "queue", "orchestrator"
 RENEW_SECONDS = 0.5
@@ -19,6 +22,10 @@ SETTLING_SECONDS = 1.0
 _MEASURE_SECONDS = 1.0
 _REST = 4
 """After a decision the queue makes none for this many times as long, and only answers."""
+_POLL_SECONDS = 0.1
+_ANSWER_SECONDS = 30
+_REPLACEMENT_SECONDS = 3 * RENEW_SECONDS
+"""Within this time another job starts a new queue, if there is any job."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +45,7 @@ class Entry:
 class _Member:
     claim: Claim
     entry: Entry
-    heard_at: float
+    renewed_at: float
 
 
 class Queue:
@@ -52,7 +59,7 @@ class Queue:
         self._measure_at = self._decide_at = 0.0
 
     def renew(self, job: str, claim: Claim, entry: Entry) -> Grant | None:
-        """Store a job's claim and return its grant, or None until a decision has included the job."""
+        """Store a job's claim. Return its grant, or None until a decision has included the job."""
         now = time.monotonic()
         self._members[job] = _Member(claim, entry, now)
         if now >= self._measure_at:
@@ -77,7 +84,7 @@ class Queue:
 
     def _drop_expired(self) -> None:
         oldest = time.monotonic() - EXPIRY_SECONDS
-        self._members = {job: m for job, m in self._members.items() if m.heard_at >= oldest}
+        self._members = {job: m for job, m in self._members.items() if m.renewed_at >= oldest}
 
 
 def find_queue() -> Any:
@@ -99,3 +106,23 @@ def start_queue() -> Any:
         return actor.options(name=NAME, namespace=NAMESPACE, **options).remote()
     except ValueError:
         return None
+
+
+def list_queue() -> list[Entry]:
+    """List the jobs by priority, and those that run before those that wait.
+
+    A queue ends with the job that began it, so where there is none the others get time to notice.
+    """
+    began = last_seen = time.monotonic()
+    while time.monotonic() < last_seen + _REPLACEMENT_SECONDS:
+        queue = find_queue()
+        if queue is not None:
+            with contextlib.suppress(RayActorError, GetTimeoutError):
+                entries: list[Entry] | None = ray.get(queue.entries.remote(), timeout=1)
+                if entries is not None:
+                    return sorted(entries, key=lambda entry: (-entry.priority, not entry.slots))
+            last_seen = time.monotonic()
+        if last_seen > began + _ANSWER_SECONDS:
+            raise RunError(f"The cluster's queue has not answered for {_ANSWER_SECONDS} s.")
+        time.sleep(_POLL_SECONDS)
+    return []

@@ -14,9 +14,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from orchestrator.cluster.resources import Node, Shape
+from orchestrator.cluster.resources import WHOLE_CARD, Node, Shape
 from orchestrator.control.queueing.claims import EVERYTHING, MOST_PENDING, Claim, Grant, HeldSlot
-from orchestrator.control.queueing.room import WHOLE_CARD, Room, Spot
+from orchestrator.control.queueing.room import Room, Spot
 
 SHORTEST_TURN, LONGEST_TURN = 10.0, 300.0
 _TURN_OF_SERVED = 0.25
@@ -71,7 +71,7 @@ class _Job:
         self.new_slots: list[tuple[str, ...]] = []
         """The nodes of each new slot for which the room is free already."""
         self.has_lost = False
-        """A job that has lost a slot takes none until that has gone, or moves could go in a circle."""
+        """It then takes no slot until the lost one has gone, or moves could go in a circle."""
         self.waits_for_trials_to_end = False
 
     def add(self, count: int, share: int) -> None:
@@ -99,7 +99,7 @@ class _Decision:
         self._wanting: list[_Owner] = []
         self._first_served: _Job | None = None
         self._takeovers = 0
-        self._in_vain: set[tuple[Shape, _Owner, bool]] = set()
+        self._failed_takeovers: set[tuple[Shape, _Owner, bool]] = set()
         """Takeovers that have failed, and so would for a job that comes later."""
         owners: dict[tuple[str, int], _Owner] = {}
         for name, claim in claims.items():
@@ -209,24 +209,25 @@ class _Decision:
         self._free_later.take(spots)
         job.add(1, job.slot_share)
         job.is_due = False
-        self._first_served = self._first_served or job
+        if self._first_served is None:
+            self._first_served = job
         return True
 
     def _take_over(self, job: _Job) -> list[Spot] | None:
         """Make room for one slot at the cost of other jobs, if it may."""
         attempt = (job.demand.shape, job.owner, job.is_due)
-        if job.has_lost or self._takeovers == _MOST_TAKEOVERS or attempt in self._in_vain:
+        if job.has_lost or self._takeovers == _MOST_TAKEOVERS or attempt in self._failed_takeovers:
             return None
         taken: _Taken = []
         spots = self._take_until_it_fits(job, taken)
         if not spots:
-            self._in_vain.add(attempt)
+            self._failed_takeovers.add(attempt)
             for holder, slot in reversed(taken):
                 self._free_later.take(slot.spots)
                 _put_back(holder, slot)
             return None
         self._takeovers += 1
-        self._settle(job, self._put_back_needless(taken, spots))
+        self._confirm_takeover(job, self._put_back_needless(taken, spots))
         return spots
 
     def _take_until_it_fits(self, job: _Job, taken: _Taken) -> list[Spot] | None:
@@ -271,7 +272,7 @@ class _Decision:
         self._free_later.give_back(spots)
         return needed
 
-    def _settle(self, job: _Job, taken: _Taken) -> None:
+    def _confirm_takeover(self, job: _Job, taken: _Taken) -> None:
         """No slot is told to leave until all have had their turn, so that none stands empty."""
         all_may_leave = all(_may_leave(job, holder, slot) for holder, slot in taken)
         for holder, slot in taken:
@@ -289,7 +290,7 @@ def _put_back(holder: _Job, slot: _Slot) -> None:
 
 
 def _lead_of(holder: _Job, job: _Job) -> int:
-    """Return by how much a job of the same priority is ahead: as an owner, or within the same owner."""
+    """Return the lead of a job of equal priority: as an owner, or within the same owner."""
     if holder.owner is job.owner:
         return holder.share - job.share
     return holder.owner.share - job.owner.share

@@ -3,10 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from orchestrator.cluster.resources import Node, Place, Shape
+from orchestrator.cluster.resources import WHOLE_CARD, Node, Place, Shape
 
-WHOLE_CARD = 10_000
-"""Ray counts in ten-thousandths."""
+_ROUNDING_ERROR = 1e-6
 
 
 class Spot(NamedTuple):
@@ -116,7 +115,7 @@ class Room:
 
 
 def _fraction_of(shape: Shape) -> int:
-    return int(shape.gpus * WHOLE_CARD + 1e-6)
+    return int(shape.gpus * WHOLE_CARD + _ROUNDING_ERROR)
 
 
 def _fullest_card(cards: Sequence[int], fraction: int) -> int | None:

@@ -69,7 +69,7 @@ class ReportingScheduler(NotSaved, TrialScheduler):
         super().__init__()
         self._inner: Any = inner
         self._trials, self._first_metric = trials, metric
-        self._own_metric = MetricWatch(inner.metric, "sweep.scheduler")
+        self._inner_metric = MetricWatch(inner.metric, "sweep.scheduler")
         # HyperBand would let each ended trial use up a bracket, so it starts new ones.
         self._past = () if isinstance(inner, HyperBandScheduler) else past
         self._stopping: Trial | None = None
@@ -137,7 +137,7 @@ class ReportingScheduler(NotSaved, TrialScheduler):
     def _ask(self, controller: Any, trial: Trial, result: Result) -> str:
         if not self._is_usable(result):
             return self.STOP
-        if not self._own_metric.is_in(result):
+        if not self._inner_metric.is_in(result):
             return self.CONTINUE
         return str(self._inner.on_trial_result(controller, trial, result))
 
@@ -213,7 +213,10 @@ class Callbacks(NotSaved, CallbackList):
         """Copy a trial's logs over those of an earlier process, since its results were replayed."""
         self._uncopied.discard(trial)
         if len(self) and trial.last_result.get("step") and trial.local_path:
-            written, kept = Folder.at(trial.local_path), self._logs / self._trials(trial)
+            written, kept = (
+                Folder.at(trial.local_path),
+                self._logs / self._trials(trial),
+            )
             try:
                 written.copy_to(kept)
                 for name in set(kept.files()) - set(written.files()):

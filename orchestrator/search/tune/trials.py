@@ -100,6 +100,7 @@ class TuneTrials(NotSaved):
         self._received = 0
 
     def __call__(self, trial: Trial) -> str:
+        """Name a trial for Tune. Unlike this object, a bound method would not unpickle."""
         return name_of(self.key_of(trial))
 
     def key_of(self, trial: Trial) -> str:
@@ -107,7 +108,8 @@ class TuneTrials(NotSaved):
 
     def receive(self, wait: bool = False) -> None:
         while wait or not self._messages.empty():
-            message, wait = self._messages.get(), False
+            message = self._messages.get()
+            wait = False
             self._received += 1
             if isinstance(message, Announce):
                 self.announced.append(message)
@@ -143,7 +145,7 @@ class TuneTrials(NotSaved):
         return self.retired.get(self.key_of(trial), False)
 
     def is_abandoned(self, trial: Trial) -> bool:
-        """Whether the job ended before the trial, whose end the scheduler is then not to learn from."""
+        """Whether the job ended before the trial did, so that the scheduler is to ignore it."""
         self.receive()
         return self.closing and self.key_of(trial) not in self.retired
 
@@ -159,7 +161,9 @@ class TuneTrials(NotSaved):
 
     def notice_pauses(self) -> None:
         """Post the pauses that a scheduler has made, by a verdict or through Tune's controller."""
-        for key, trial in self.open.items() if self.may_pause else ():
+        if not self.may_pause:
+            return
+        for key, trial in self.open.items():
             if trial.status == Trial.PAUSED and key not in self._paused:
                 self._paused.add(key)
                 self.decide(trial, "pause")

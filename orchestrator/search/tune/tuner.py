@@ -95,8 +95,8 @@ class TunerThread:
         relay = tune.with_parameters(Relay, mailbox=mailbox)
         callbacks: list[tune.Callback] = []
         if experiment.sweep.callbacks or self._may_pause:  # With any, Tune imports MLflow.
-            own = build_callbacks(experiment.sweep)
-            callbacks.append(Callbacks(own, trials, run / layout.TUNE))
+            users_callbacks = build_callbacks(experiment.sweep)
+            callbacks.append(Callbacks(users_callbacks, trials, run / layout.TUNE))
         tuner = tune.Tuner(
             tune.with_resources(relay, tune.PlacementGroupFactory([dict(relay_resources)])),
             tune_config=tune.TuneConfig(
@@ -151,7 +151,9 @@ class TunerThread:
     ) -> tuple[list[FromScheduler], list[Letter]]:
         """Convert a post of the Tuner to events for the controller, and letters for the mailbox."""
         if isinstance(item, Idle):
-            return [SchedulerIdle()] if item.messages == self._sent else [], []
+            if item.messages != self._sent:  # It has had more to do since.
+                return [], []
+            return [SchedulerIdle()], []
         if not isinstance(item, Added):
             answers = item if isinstance(item, list) else [item]
             self._forget_ended(answers)
@@ -191,8 +193,12 @@ class TunerThread:
             self._error = RunError(f"A process of Ray Tune was lost. Resume the job. {error}")
         except BaseException as error:
             self._error = error
-        ended_early = None if trials.search_is_over else SchedulerEnded()
-        self._post(self._error or ended_early)
+        if self._error:
+            self._post(self._error)
+        elif not trials.search_is_over:
+            self._post(SchedulerEnded())
+        else:
+            self._post(None)  # It only wakes the controller's thread.
 
 
 def _scheduler(
@@ -200,6 +206,6 @@ def _scheduler(
 ) -> TrialScheduler:
     sweep = experiment.sweep
     if sweep.tune_scheduler:
-        theirs = build_scheduler(sweep, state.objectives)
-        return ReportingScheduler(theirs, trials, state.metric, replay.steps)
+        inner = build_scheduler(sweep, state.objectives)
+        return ReportingScheduler(inner, trials, state.metric, replay.steps)
     return OwnScheduler(open_scheduler(experiment, state, replay), trials)
