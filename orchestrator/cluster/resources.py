@@ -98,7 +98,8 @@ def plan_shape(scaling: ScalingConfig, device: str, trials: int, capacity: Capac
         raise InputError(
             f"A trial needs {_counted(workers * shape.cpus, 'CPU')} and {workers * gpus:g} GPU "
             f"({shape}), but the cluster {'can grow to' if capacity.possible else 'has'} only "
-            f"{_counted(cpus, 'CPU')} and {cards} GPU available, on {_counted(len(nodes), 'node')}. "
+            f"{_counted(cpus, 'CPU')} and {cards} GPU available, "
+            f"on {_counted(len(nodes), 'node')}. "
             "Change scaling.workers, cpus_per_worker, gpus_per_worker or accelerator_type."
         )
     return shape
