@@ -29,7 +29,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from orchestrator.environment import log_level, variables
-from orchestrator.training import graph_passes
+from orchestrator.training import graph_passes, onednn
 from orchestrator.training.graph_passes import Draw, NotCompiled
 from orchestrator.training.randomness import keeping_random_state
 
@@ -317,6 +317,8 @@ def _compile(
         compiled.append(compile_fx_inner(inner, examples, **how))
         return compiled[-1]
 
+    if onednn.is_faster_here():
+        onednn.take_large_products(graph)
     for node in graph.graph.nodes:  # Inductor infers the shapes anew, and refuses the trace's.
         node.meta.clear()
     graph_passes.loosen_views(graph)

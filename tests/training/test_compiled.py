@@ -1,6 +1,6 @@
 """The compiled update beside the eager one.
 
-Two tests run Inductor. In the others a kernel is the traced graph, run by the interpreter.
+Three tests run Inductor. In the others a kernel is the traced graph, run by the interpreter.
 """
 
 import itertools
@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.checkpoint import checkpoint
 
 from orchestrator import Callback, Step, Task
-from orchestrator.training import compile_choice, inductor
+from orchestrator.training import compile_choice, inductor, onednn
 from orchestrator.training.model_state import ModelState
 from orchestrator.training.plan import work_on_one_graph
 from tests.models.running import after_each_update
@@ -111,6 +111,23 @@ class Noisy(nn.Linear):
 def test_inductor_gives_the_gradients_of_micro_batches_under_bf16(tmp_path):
     chosen = experiment(Noisy, SGD, grad_accum_steps=2, precision="bf16")
     assert assert_as_eager(chosen, table(rows=48), tmp_path, tolerance=5e-3) == []
+
+
+def wide_net():
+    return nn.Sequential(
+        nn.Linear(6, 512), nn.Tanh(), nn.Linear(512, 520), nn.Tanh(), nn.Linear(520, 3)
+    )
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_large_products_by_onednn_train_as_eagerly(monkeypatch, tmp_path):
+    monkeypatch.setattr(onednn, "is_faster_here", lambda: True)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "kernels"))
+    with torch.profiler.profile() as profile:
+        assert assert_as_eager(experiment(wide_net, SGD), table(rows=48), tmp_path) == []
+    # Five compiled updates, each with the middle layer's output and its two gradients.
+    names = [event.name for event in profile.events()]
+    assert names.count("mkldnn::_linear_pointwise") == 15
 
 
 @pytest.mark.parametrize(
