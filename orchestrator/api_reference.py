@@ -22,10 +22,19 @@ rest of the package is internal. [Your own model](own-models.md#from-python) has
 # Of these classes the page shows only some members. The others are internal, or are settings and
 # fields of result.json, which other pages describe.
 _SHOWN = {
-    "DataInfo": {"input_shape", "output_size", "problem", "classes", "positive", "named_inputs"},
+    "DataInfo": {
+        "input_shape",
+        "output_size",
+        "problem",
+        "classes",
+        "positive",
+        "named_inputs",
+        "category_sizes",
+        "bin_edges",
+    },
     "Experiment": {"from_file", "from_dict"},
     "Predictor": {"predict", "predict_to", "evaluate"},
-    "Result": {"best", "trials", "to_dict", "to_pandas", "history", "plot"},
+    "Result": {"best", "trials", "baselines", "to_dict", "to_pandas", "history", "plot"},
 }
 
 

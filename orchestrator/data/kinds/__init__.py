@@ -1,7 +1,7 @@
 """The kinds of data. Each has a `Kind`, which reads it, and an `Encoder`, which a model keeps.
 
 To add one, subclass both (see `base.py`), list them in `classes_of`, and add its name to
-`data.kind` in `config/data.py`.
+`data.kind` in `config/data.py` and to `DataInfo.kind`.
 """
 
 from orchestrator.config.data import DataConfig
