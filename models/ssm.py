@@ -64,6 +64,8 @@ class SelectiveSSM(Task):
             raise InputError(f"model.{next(iter(given))} has no effect: the data is no series.")
         else:
             self.ends = Labeller(data, hidden_size)
+            # For `train.compile: auto`. No graph can hold a step that picks out the real steps.
+            self.has_varying_shapes = self.ends.per_step and "lengths" in data.named_inputs
 
     def step(self, batch: Batch) -> Step:
         outputs = self.predict(batch).outputs

@@ -18,6 +18,11 @@ _LEAST_SIDE = 8
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
+    left, right = left.detach(), right.detach()  # One may be a parameter.
+    if not torch.backends.mkldnn.enabled:
+        return left.mm(right)
+    if not (right.is_contiguous() or right.t().is_contiguous()):
+        right = right.contiguous()  # With gaps in it, oneDNN is hundreds of times slower, or fails.
     linear = torch.ops.mkldnn._linear_pointwise.default
     result: Tensor = linear(left, right.t(), None, "none", [], "")
     return result
@@ -27,6 +32,7 @@ _library = torch.library.Library("orchestrator", "DEF")
 _library.define("product(Tensor left, Tensor right) -> Tensor")
 _library.impl("product", _product, "CPU")
 _library.impl("product", torch.mm, "Meta")
+_library.impl("product", torch.library.fallthrough_kernel, "Autograd")
 
 
 def is_faster_here() -> bool:

@@ -37,6 +37,7 @@ from tests.training.kernels import Interpreted, interpret_kernels
 from tests.training.test_losses import EVERYTHING, weighted
 
 pytestmark = pytest.mark.skipif(not inductor.compiler(), reason="needs a C++ compiler")
+needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 
 NOISY = {"name": net, "norm": True, "dropout": 0.3}
 TWO_WIDTHS = {"choice": [8, 16]}
@@ -119,7 +120,7 @@ def wide_net():
     )
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@needs_onednn
 def test_large_products_by_onednn_train_as_eagerly(monkeypatch, tmp_path):
     monkeypatch.setattr(onednn, "is_faster_here", lambda: True)
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "kernels"))
@@ -128,6 +129,30 @@ def test_large_products_by_onednn_train_as_eagerly(monkeypatch, tmp_path):
     # Five compiled updates, each with the middle layer's output and its two gradients.
     names = [event.name for event in profile.events()]
     assert names.count("mkldnn::_linear_pointwise") == 15
+
+
+@needs_onednn
+@pytest.mark.parametrize("strides", [(40, 1), (1, 40), (0, 1), (1, 1)], ids=str)
+def test_onednn_gets_no_operand_with_gaps_or_overlaps(strides, capfd):
+    left, right = torch.randn(8, 16), torch.randn(1000).as_strided((16, 24), strides)
+    with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
+        product = torch.ops.orchestrator.product(left, right)
+    torch.testing.assert_close(product, left @ right)
+    assert ",ref:" not in capfd.readouterr().out  # its slow reference kernel
+
+
+@needs_onednn
+def test_a_product_with_a_parameter_needs_no_gradient():
+    """Or else a callback could get a `grad` that does, and that refuses `numpy()`."""
+    weight = nn.Parameter(torch.randn(8, 8))
+    assert not torch.ops.orchestrator.product(weight, weight).requires_grad
+
+
+def test_a_product_keeps_from_onednn_if_the_user_turned_that_off(monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    with torch.profiler.profile() as profile:
+        torch.ops.orchestrator.product(torch.randn(8, 8), torch.randn(8, 8))
+    assert not [event for event in profile.events() if "mkldnn" in event.name]
 
 
 @pytest.mark.parametrize(
@@ -174,8 +199,9 @@ def test_each_of_our_models_trains_as_eagerly_in_a_run_that_is_worth_compiling(
     monkeypatch.setattr(compile_choice, "LEAST_UPDATES", 1)
     chosen = settings(case, SGD)._with({"train.gradient_checkpointing": None})
     run(chosen._with({"train.compile": False}), data(case), tmp_path / "eager")
-    run(chosen._with({"train.compile": "auto"}), data(case), tmp_path / "auto")
+    _, heard = run(chosen._with({"train.compile": "auto"}), data(case), tmp_path / "auto")
     assert_same(saved(tmp_path / "auto"), saved(tmp_path / "eager"), 1e-4)
+    assert not [notice for notice in notices_of(heard) if "trains eagerly" in notice]
 
 
 def test_validation_is_compiled_where_it_has_many_batches(traces, tmp_path):
