@@ -9,8 +9,10 @@ could not be relied on for that, since it may hang while it holds the GIL.
 import atexit
 import contextlib
 import ctypes
+import functools
 import gc
 import importlib
+import importlib.metadata
 import importlib.util
 import io
 import json
@@ -86,7 +88,7 @@ def remove_address(address: str) -> None:
 
 def preload(modules: Iterable[str]) -> None:
     """Elsewhere than on Linux, system libraries are not safe to use after a fork."""
-    missing = [name for name in modules if name not in sys.modules]
+    missing = [name for name in modules if name not in sys.modules and _may_preload(name)]
     if not missing or sys.platform != "linux":
         return
     gc.disable()
@@ -94,13 +96,27 @@ def preload(modules: Iterable[str]) -> None:
     # Asking CUDA itself whether there is a GPU would leave it unusable after a fork.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     for name in missing:
-        if not name.startswith("orchestrator") or _finds_this_package():
-            with contextlib.suppress(Exception):  # A fork that needs it meets the error itself.
-                importlib.import_module(name)
+        with contextlib.suppress(Exception):  # A fork that needs it meets the error itself.
+            importlib.import_module(name)
     os.environ.clear()
     os.environ.update(before)
     gc.freeze()  # A collection in a fork would copy every page that it looks at.
     gc.enable()
+
+
+def _may_preload(module: str) -> bool:
+    package = module.partition(".")[0]
+    if package == "ray":
+        return _ray_can_be_forked()
+    if package == "orchestrator":  # It imports Ray.
+        return _ray_can_be_forked() and _finds_this_package()
+    return True
+
+
+@functools.cache
+def _ray_can_be_forked() -> bool:
+    """Older ones read the job's id and seed new ids on import, so all forks would share those."""
+    return not importlib.metadata.version("ray").startswith(("2.59.", "2.60."))
 
 
 def _finds_this_package() -> bool:

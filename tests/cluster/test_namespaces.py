@@ -41,7 +41,11 @@ def test_two_workers_on_two_networks_train_together(tmp_path, empty_mlflow_store
     project = Project(tmp_path / "project", empty_mlflow_store)
     file = project.write(scaling={"workers": 2, "max_failures": 0, "timeout": 60}, tracking=False)
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    environment |= {"RAY_AUTH_TOKEN": "0" * 32, "RAY_TMPDIR": "/tmp/apart"}
+    environment |= {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": "0" * 32,
+        "RAY_TMPDIR": "/tmp/apart",
+    }
     private = "mkdir -p $RAY_TMPDIR && mount -t tmpfs none $RAY_TMPDIR"
     done = subprocess.run(
         [*APART, private + WIRING + JOB, file],

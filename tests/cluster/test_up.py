@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
@@ -185,9 +185,13 @@ def test_jobs_that_begin_at_once_get_one_keeper_which_ends_with_them(place):
         processes = psutil.process_iter(["cmdline"])
         return [each for each in processes if (each.info["cmdline"] or [""])[-1] == folder]
 
+    def one_is_serving():
+        with suppress(psutil.NoSuchProcess):  # A keeper that has lost the race is just ending.
+            return [len(keeper.children()) for keeper in keepers()] == [1]
+
     with ExitStack() as jobs, ThreadPoolExecutor(4) as threads:
         list(threads.map(jobs.enter_context, [local_ray.early_fork_server(None) for _ in range(4)]))
-        wait_for(lambda: len(keepers()) == 1 and keepers()[0].children())
+        wait_for(one_is_serving)
         [keeper] = keepers()
         [server] = keeper.children()
         assert keeper not in psutil.Process().children(recursive=True)

@@ -68,6 +68,12 @@ def test_a_fork_is_as_a_new_process_and_never_has_stale_code(server, tmp_path):
     assert tell(tmp_path, "", 333, MOOD="calm") == expected | {"forked": False, "mine": 333}
 
 
+def test_forks_draw_different_ids_from_ray(server, tmp_path):
+    (tmp_path / "draw.py").write_text("import ray; print(ray.ObjectRef.from_random().hex())")
+    first, second = (start(server.token, tmp_path / "draw.py").communicate()[0] for _ in range(2))
+    assert first and second and first != second
+
+
 def test_a_fork_may_open_as_many_files_as_its_client(server, tmp_path):
     (tmp_path / "limit.py").write_text("import os; print(os.sysconf('SC_OPEN_MAX'))")
     lowered = f"bash -c 'ulimit -Sn 777; exec \"$@\"' bash {py_executable(server.token)}"

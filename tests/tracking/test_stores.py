@@ -159,7 +159,8 @@ def test_mlflows_own_remedy_is_not_cut(project, old_store, capsys):
 
 
 def tables_of_mlflow():
-    from mlflow.store.db.utils import Base
+    import mlflow.store.db.utils  # noqa: F401  It declares them.
+    from mlflow.store.db.base_sql_model import Base
 
     return Base.metadata.tables
 

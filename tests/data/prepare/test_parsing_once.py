@@ -9,11 +9,12 @@ from tests.data.helpers import prepared_in
 
 @pytest.fixture
 def table(tmp_path, monkeypatch):
+    """It is several chunks longer than the sample that the check for leaks reads first."""
     monkeypatch.setattr(delimited, "CHUNK_BYTES", 2**14)
     monkeypatch.setattr(delimited, "_HEAD_BYTES", 2**12)
     random = np.random.default_rng(0)
-    frame = pd.DataFrame({"x": random.normal(size=3000), "y": random.integers(0, 2, 3000)})
-    frame["colour"] = random.choice(["red", "green", None], 3000)
+    frame = pd.DataFrame({"x": random.normal(size=6000), "y": random.integers(0, 2, 6000)})
+    frame["colour"] = random.choice(["red", "green", None], 6000)
     frame.loc[::7, "x"] = np.nan
     frame.to_csv(tmp_path / "table.csv", index=False)
     return {"train": str(tmp_path / "table.csv"), "target": "y", "folds": 2}
