@@ -8,6 +8,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from importlib.metadata import version
 
 import psutil
 import pytest
@@ -144,7 +145,8 @@ def test_the_ray_of_up_serves_each_job_as_that_job_would_have_it(tmp_path, empty
         assert f"in process {job.pid}" in command("down", code=1)
         worker = psutil.Process(second["pid"])
         assert "forking/server.py" in " ".join(worker.parent().cmdline())
-        assert worker in family(), "It is a fork of the server that `up` keeps."
+        if not version("ray").startswith(("2.59.", "2.60.")):  # Their RAY_AUTH_MODE needs another.
+            assert worker in family(), "It is a fork of the server that `up` keeps."
         job.kill()
         job.communicate()
         wait_for_end([worker])
