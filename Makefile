@@ -53,7 +53,7 @@ bench: install
 	$(BIN)/python benchmarks/commands.py
 	$(BIN)/python benchmarks/scan.py
 	$(BIN)/python benchmarks/steps.py --torch-compile
-	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/steps.py --rounds 5
+	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/steps.py --rounds 21
 	$(BIN)/python benchmarks/steps_on_ray.py
 	$(BIN)/python benchmarks/batches.py
 	$(BIN)/python benchmarks/slots.py results
