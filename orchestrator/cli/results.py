@@ -176,6 +176,8 @@ def ui(
 
     command = ui_command(directory, port)
     print(f"MLflow is starting at http://127.0.0.1:{port}. Ctrl-C stops it.", flush=True)
+    # MLflow would start a process for each kind of its background jobs, which no run here needs.
+    os.environ.setdefault("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
     os.execv(command[0], command)
 
 
