@@ -29,7 +29,7 @@ def is_ours_or_stock(task: Task) -> bool:
 
 def repays_compiling(experiment: Experiment, data: TrialData, task: Task, in_sweep: bool) -> bool:
     """In a sweep, a worker's `sweep` section has only `plan.work_on_one_graph`."""
-    if experiment.scaling.timeout < _LEAST_TIMEOUT or getattr(task, "has_varying_shapes", False):
+    if experiment.scaling.timeout < _LEAST_TIMEOUT:
         return False
     plan = Plan.of(experiment.train, len(data.train))
     updates = float(plan.total)

@@ -177,6 +177,8 @@ class Compiler:
         task = self._task
         if not (self._can_trace() and compile_choice.is_ours_or_stock(task)):
             return False
+        if getattr(task, "has_varying_shapes", False):
+            return False
         if not compile_choice.repays_compiling(self._experiment, self._data, task, in_sweep):
             return False
         state = ModelState(task)
