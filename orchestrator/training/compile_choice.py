@@ -9,7 +9,7 @@ from orchestrator.config.sweep import SweepConfig
 from orchestrator.task import Task
 from orchestrator.training.build import own_module
 from orchestrator.training.contract import TrialData
-from orchestrator.training.model_state import is_shipped
+from orchestrator.training.model_code import is_shipped
 from orchestrator.training.plan import Plan, is_dropout_rate
 
 LEAST_UPDATES = 20_000

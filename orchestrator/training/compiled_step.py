@@ -22,7 +22,8 @@ from orchestrator.training.capturable import Watch
 from orchestrator.training.evaluation import checked
 from orchestrator.training.graph_passes import NotCompiled, marker_rates
 from orchestrator.training.inductor import Computation, Kernel, kernel_for
-from orchestrator.training.model_state import ModelState, describe_tensor
+from orchestrator.training.model_state import ModelState
+from orchestrator.training.model_walk import describe_tensor
 from orchestrator.training.module_task import ModuleTask
 from orchestrator.training.objective import Objective
 from orchestrator.training.optimizer_formulas import OptimizerFormula, has_formula, has_state

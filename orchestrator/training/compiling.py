@@ -37,7 +37,8 @@ from orchestrator.training.devices import device_of
 from orchestrator.training.distributed import ProcessGroup
 from orchestrator.training.evaluation import evaluating
 from orchestrator.training.graph_passes import NotCompiled
-from orchestrator.training.model_state import ModelState, is_shipped
+from orchestrator.training.model_code import is_shipped
+from orchestrator.training.model_state import ModelState
 from orchestrator.training.optimizer_formulas import has_formula, has_state
 from orchestrator.training.plan import Plan
 from orchestrator.training.randomness import keeping_random_state
